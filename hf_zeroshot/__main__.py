@@ -1,0 +1,4 @@
+from hf_zeroshot.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Reading, cleaning, sampling and batching parallel text."""

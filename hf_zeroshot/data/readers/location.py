@@ -1,0 +1,89 @@
+"""Where a file is: on disk or at a URL, perhaps compressed, perhaps inside an archive."""
+
+import io
+import lzma
+import os
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePosixPath
+from typing import IO
+
+import fsspec
+import zstandard
+from datasets import DownloadManager
+from fsspec.utils import infer_compression
+
+from hf_zeroshot.data.readers.source import MAX_LINE_BYTES
+from hf_zeroshot.errors import UsageError
+
+_IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.(?P<kind>zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz))/(?P<member>.+)", re.I)
+_CHAINED = re.compile(r"(?P<kind>zip|tar)://(?P<member>.+?)::(?P<archive>.+)")
+_DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, zstandard.ZstdError)
+
+
+def resolve(name: str, root: str) -> str:
+    name = os.path.expanduser(name)
+    return name if "://" in name or os.path.isabs(name) else f"{root.rstrip('/')}/{name}"
+
+
+class Location:
+    def __init__(self, name: str, root: str, streaming: bool = False) -> None:
+        if chained := _CHAINED.fullmatch(name):
+            outer, member, kind = resolve(chained["archive"], root), chained["member"], chained["kind"]
+        elif (inside := _IN_ARCHIVE.fullmatch(resolve(name, root))) and not os.path.isdir(inside["archive"]):
+            outer, member, kind = inside["archive"], inside["member"], inside["kind"].lower()
+        else:
+            outer, member, kind = resolve(name, root), None, ""
+        self.name = f"{outer}/{member}" if member else outer
+        file_name = PurePosixPath(self.name.partition("?")[0]).name.lower()
+        self._compression = infer_compression(file_name)
+        self.file_name = file_name.rpartition(".")[0] if self._compression else file_name
+
+        if "://" in outer and not streaming:
+            try:
+                outer = DownloadManager().download(outer)
+            except Exception as error:  # each file system raises its own kinds
+                raise UsageError(f"Can't download {outer}: {error}. Check the address, or use a local copy.") from None
+        self.version = self.name
+        if "://" not in outer:
+            if not os.path.isfile(outer):
+                raise UsageError(f"The file {outer} does not exist. Correct its name, or data.root.")
+            status = os.stat(outer)
+            self.version += f":{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+        self._address = f"{'zip' if kind == 'zip' else 'tar'}://{member}::{outer}" if member else outer
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        try:
+            system, path = fsspec.url_to_fs(self._address)
+            with system.open(path, "rb", compression=self._compression) as file:
+                # Zstandard's reader can't read lines by itself.
+                yield io.BufferedReader(file) if self._compression == "zstd" else file
+        except (FileNotFoundError, KeyError):
+            raise UsageError(f"The file {self.name} does not exist. Correct its name, or data.root.") from None
+        except _DAMAGED as error:
+            raise UsageError(f"Can't read {self.name}: {error}. Replace the file if it is damaged.") from None
+
+    def lines(self) -> Iterator[str]:
+        with self.open() as file:
+            yield from text_lines(file, self.name)
+
+
+def text_lines(file: IO[bytes], name: str) -> Iterator[str]:
+    """Lines with their ends. Only a line feed ends one: splitting at a stray CR would shift a side."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
+        if len(line) > MAX_LINE_BYTES:
+            raise UsageError(f"{name}, line {number}: over {MAX_LINE_BYTES:,} bytes. Put one sentence on each line.")
+        try:
+            text = line.decode().removeprefix("\ufeff")
+        except UnicodeDecodeError:
+            text = None
+        if text is None or "\0" in text:
+            raise UsageError(f"{name}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
+        if number == 1 and not text.endswith("\n") and text.count("\r") > 1:
+            raise UsageError(f"{name} ends its lines with CR alone. Save it with LF or CRLF line ends.")
+        yield text

@@ -1,0 +1,1 @@
+"""Scores, analyses, comparisons and the report."""

@@ -1,0 +1,58 @@
+"""The on-target rate, and where the misses went."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from hf_zeroshot.data.identification import NgramIdentifier, comparable, identify, langdetect_knows
+from hf_zeroshot.languages import Direction
+
+MISSES = ("english", "source", "other")
+
+
+class LanguageJudge:
+    """langdetect where it knows both languages of a direction; otherwise n-grams fitted on the training text.
+
+    The source counts because langdetect would take a Kazakh copy for the Russian that was asked for.
+    """
+
+    def __init__(self, training_text: Callable[[], Mapping[str, Sequence[str]]] = dict) -> None:
+        self._training_text = training_text
+
+    @cached_property
+    def _ngrams(self) -> NgramIdentifier | None:
+        texts = {language: sentences for language, sentences in self._training_text().items() if sentences}
+        return NgramIdentifier(texts) if len(texts) > 1 else None
+
+    def _identifier(self, direction: Direction) -> str | None:
+        if not all(map(langdetect_knows, direction)) and self._ngrams and direction[1] in self._ngrams.languages:
+            return "char-ngram"
+        return "langdetect" if langdetect_knows(direction[1]) else None
+
+    def _places(self, lines: Sequence[str], direction: Direction, identifier: str) -> Counter[str]:
+        if identifier == "langdetect":
+            found, (source, target) = list(map(identify, lines)), map(comparable, direction)
+        else:
+            assert self._ngrams is not None
+            found, (source, target) = self._ngrams(lines), direction
+        places = {source: "source", target: "target"}
+        return Counter(
+            "other" if language is None
+            else "english" if language != target and comparable(language) == "en"
+            else places.get(language, "other")
+            for language in found
+        )
+
+    def judge(self, lines: Sequence[str], references: Sequence[str], direction: Direction) -> dict[str, Any]:
+        identifier = self._identifier(direction)
+        if identifier is None:
+            return dict.fromkeys(("on_target", "off_target", "reference_on_target", "identifier"))
+        places = self._places(lines, direction, identifier)
+        ceiling = 100 * self._places(references, direction, identifier)["target"] / len(references) if references else None
+        return {
+            "on_target": 100 * places["target"] / len(lines),
+            "off_target": {place: 100 * places[place] / len(lines) for place in MISSES},
+            "reference_on_target": ceiling,
+            "identifier": identifier,
+        }

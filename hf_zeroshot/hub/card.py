@@ -1,0 +1,81 @@
+"""The model card."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCardData
+from jinja2 import Environment, PackageLoader
+
+from hf_zeroshot.evaluation.results import RESULTS_FILE, read_results
+from hf_zeroshot.evaluation.tables import KIND_NAMES, MEASURE_NAMES, figure
+from hf_zeroshot.languages import base_language, languages_of, untrained_directions
+from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.loading import is_ctranslate2, load_config, load_tokenizer
+
+EXAMPLE_TEXT = "Your sentence here."
+
+
+def model_card(folder: Path, name: str) -> str:
+    config = load_config(folder)
+    family = detect_family(config, load_tokenizer(folder, config))
+    trained = family.manifest.directions
+    zero_shot = [direction for direction in untrained_directions(trained) if family.can_write(direction[1])]
+    results = read_results(folder) if (folder / RESULTS_FILE).is_file() else None
+    metadata = ModelCardData(
+        language=sorted({base_language(code) for code in languages_of(trained)}) or None,
+        library_name="ctranslate2" if is_ctranslate2(folder) else "transformers",
+        pipeline_tag="translation",
+        tags=["translation", "zero-shot-translation", "hf-zeroshot"],
+        base_model=family.manifest.base_model,
+        model_name=name.rpartition("/")[2],
+        eval_results=_eval_results(results) if results else None,
+    )
+    # M2M100's tokenizer can't be set to a language that was added later.
+    settable = getattr(family.tokenizer, "lang_token_to_id", None)
+    source, target = next((d for d in (*zero_shot, *trained) if not settable or family.tag(d[0]) in settable), (None, None))
+    environment = Environment(loader=PackageLoader("hf_zeroshot.hub", "."), trim_blocks=True, keep_trailing_newline=True)
+    return environment.get_template("card.md.jinja").render(
+        metadata=metadata.to_yaml(),
+        name=name,
+        quoted_name=json.dumps(name, ensure_ascii=False),
+        trained=trained,
+        zero_shot=zero_shot,
+        results=results,
+        example=source and target and {"source": source, "target": target, **_stock_call(family, source, target)},
+        is_export=is_ctranslate2(folder),
+        kind_names=KIND_NAMES,
+        figure=figure,
+    )
+
+
+def _eval_results(results: dict[str, Any]) -> list[EvalResult] | None:
+    return [
+        EvalResult(
+            task_type="translation",
+            dataset_type=row["test_set"],
+            dataset_name=f"{row['test_set']} {row['source']}-{row['target']} ({KIND_NAMES[row['kind']]})",
+            dataset_config=f"{row['source']}-{row['target']}",
+            dataset_split=results["split"],
+            metric_type=measure,
+            metric_name=name,
+            metric_value=round(row[measure], 2),
+        )
+        for row in results["directions"]
+        for measure, name in MEASURE_NAMES.items()
+        if row["kind"] != "pivot" and row[measure] is not None
+    ] or None
+
+
+def _stock_call(family: Family, source: str, target: str) -> dict[str, str]:
+    """How the family's own documentation names the languages. Tests hold each against `Translator`."""
+    source_tag, target_tag = family.tag(source), family.tag(target)
+    src_lang = target_tag if family.scheme == "target_tag" else source_tag
+    if hasattr(family.tokenizer, "lang_code_to_token"):
+        src_lang = src_lang.strip("_")
+    prefixes = {"marian": f"{target_tag} ", "marian_one_target": "", "t5": f"translate {source_tag} to {target_tag}: "}
+    if family.scheme in prefixes:
+        return {"text": EXAMPLE_TEXT, "prefix": prefixes[family.scheme]}
+    argument = "decoder_start_token_id" if family.scheme == "mbart25" else "forced_bos_token_id"
+    return {"text": EXAMPLE_TEXT, "src_lang": src_lang, "generate": f', {argument}=tokenizer.convert_tokens_to_ids("{target_tag}")'}

@@ -1,0 +1,136 @@
+"""Losses over the vocabulary, worked out a few positions at a time so that the whole logits never exist.
+
+A kernel takes the logits of some positions, one tensor for each decoder pass, and may overwrite them. It
+returns their summed loss and its gradient for each pass: None for a pass that is a constant.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_zeroshot.losses.precision import at_least_float32
+from hf_zeroshot.models.head import OutputHead
+
+Kernel = Callable[[list[Tensor], slice], tuple[Tensor, Sequence[Tensor | None]]]
+
+# Logits in a chunk: within a CPU's cache, or enough to keep a GPU busy.
+CPU_CHUNK = 2**20
+ACCELERATOR_CHUNK = 2**26
+# Each chunk reads and writes the whole weight, which fewer positions would not pay for.
+MIN_POSITIONS = 256
+
+
+def cross_entropy(labels: Tensor, smoothing: float) -> Kernel:
+    def kernel(logits: list[Tensor], positions: slice) -> tuple[Tensor, Sequence[Tensor | None]]:
+        (scores,), wanted = logits, labels[positions, None]
+        p, normaliser = _softmax(scores)
+        loss = normaliser.sum() - (1 - smoothing) * scores.gather(1, wanted).sum()
+        if smoothing:
+            loss -= smoothing * scores.mean(1).sum()
+            p -= smoothing / scores.size(1)
+        return loss, [p.scatter_add_(1, wanted, p.new_full(wanted.shape, smoothing - 1))]
+
+    return kernel
+
+
+def taught_cross_entropy(labels: Tensor, teacher_share: float) -> Kernel:
+    """Cross-entropy of the first pass against a blend of the labels and the second pass's distribution."""
+
+    def kernel(logits: list[Tensor], positions: slice) -> tuple[Tensor, Sequence[Tensor | None]]:
+        (scores, teacher), wanted = logits, labels[positions, None]
+        p, normaliser = _softmax(scores)
+        blend = teacher.softmax(1).mul_(teacher_share)
+        blend.scatter_add_(1, wanted, p.new_full(wanted.shape, 1 - teacher_share))
+        return normaliser.sum() - scores.mul_(blend).sum(), [p.sub_(blend), None]
+
+    return kernel
+
+
+def symmetric_divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, Sequence[Tensor | None]]:
+    """½ (KL(p‖q) + KL(q‖p)) = ½ Σ (p − q)(a − b) for logits a and b, as the normalisers cancel."""
+    p, q = (scores.softmax(1) for scores in logits)
+    half_gap = logits[0].sub_(logits[1]).mul_(0.5)
+    p_gap = torch.mul(p, half_gap, out=logits[1])
+    q_gap = half_gap.mul_(q)
+    p_mean, q_mean = p_gap.sum(1, keepdim=True), q_gap.sum(1, keepdim=True)
+    for_p = p_gap.addcmul_(p, 0.5 - p_mean).sub_(q, alpha=0.5)
+    for_q = q_gap.neg_().addcmul_(q, 0.5 + q_mean).sub_(p, alpha=0.5)
+    return (p_mean - q_mean).sum(), [for_p, for_q]
+
+
+def divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, Sequence[Tensor | None]]:
+    """KL(p‖q)"""
+    (p, p_normaliser), (q, q_normaliser) = map(_softmax, logits)
+    p_gap = logits[0].sub_(logits[1]).mul_(p)
+    mean = p_gap.sum(1, keepdim=True)
+    return (mean[:, 0] - p_normaliser + q_normaliser).sum(), [p_gap.addcmul_(p, -mean), q.sub_(p)]
+
+
+def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The probabilities and the log of their normaliser, from one round of exponentials."""
+    p = scores.softmax(1)
+    return p, scores.amax(1) - p.amax(1).log()
+
+
+def vocabulary_loss(head: OutputHead, kernel: Kernel, *states: Tensor) -> Tensor:
+    """The kernel's loss, summed over decoder states (N,d) of real positions, one tensor a pass."""
+    if not head.is_plain:
+        return _OnLogits.apply(kernel, *head(torch.cat(states)).chunk(len(states)))
+    bias = None if head.bias is None else head.bias[0]
+    return _OnStates.apply(kernel, head.projection.weight, bias, *map(head.scaled, states))
+
+
+class _OnLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, kernel: Kernel, *logits: Tensor) -> Tensor:
+        with torch.autocast(logits[0].device.type, enabled=False):
+            loss, gradients = kernel([at_least_float32(scores).clone() for scores in logits], slice(None))
+        context.save_for_backward(*gradients)
+        return loss
+
+    @staticmethod
+    def backward(context: Any, *scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(None if gradient is None else gradient * scale[0] for gradient in context.saved_tensors)
+
+
+class _OnStates(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, kernel: Kernel, weight: Tensor, bias: Tensor | None, *states: Tensor) -> Tensor:
+        device = weight.device.type
+        exact = torch.promote_types(weight.dtype, torch.float32)
+        working = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        if working == torch.float16:
+            # These gradients are taken before the loss is scaled, and would underflow.
+            working = exact
+        projection = weight.to(working)
+        size = max(MIN_POSITIONS, (CPU_CHUNK if device == "cpu" else ACCELERATOR_CHUNK) // len(weight))
+        total = weight.new_zeros((), dtype=exact)
+        for_weight = torch.zeros_like(weight, dtype=exact) if context.needs_input_grad[1] else None
+        for_states = [torch.zeros_like(rows, dtype=exact) for rows in states]
+
+        with torch.autocast(device, enabled=False):
+            for start in range(0, len(states[0]), size):
+                positions = slice(start, start + size)
+                chunks = [rows[positions].to(working) for rows in states]
+                logits = [(chunk @ projection.T).to(exact) for chunk in chunks]
+                loss, gradients = kernel(logits if bias is None else [part.add_(bias) for part in logits], positions)
+                total += loss
+                for chunk, gradient, for_rows in zip(chunks, gradients, for_states, strict=True):
+                    if gradient is None:
+                        continue
+                    gradient = gradient.to(working)
+                    for_rows[positions] = gradient @ projection
+                    if for_weight is not None and working == exact:
+                        for_weight.addmm_(gradient.T, chunk)
+                    elif for_weight is not None:
+                        for_weight += gradient.T @ chunk
+                del logits, gradients, gradient
+        context.save_for_backward(for_weight, *for_states)
+        return total
+
+    @staticmethod
+    def backward(context: Any, *scale: Tensor) -> tuple[Tensor | None, ...]:
+        for_weight, *for_states = (None if part is None else part * scale[0] for part in context.saved_tensors)
+        return None, for_weight, None, *for_states

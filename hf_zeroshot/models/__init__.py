@@ -1,0 +1,1 @@
+"""Loading models, making new ones, and the families that know where language tags go."""

@@ -1,0 +1,91 @@
+"""A new joint tokenizer and a new model, both of stock classes."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import MarianConfig, MBartConfig, NllbTokenizer
+
+from hf_zeroshot.errors import UsageError
+from hf_zeroshot.models.loading import refuse_unknown_fields
+from hf_zeroshot.models.manifest import Manifest
+from hf_zeroshot.recipe import Model
+
+_TRANSFORMER_BASE = {
+    "d_model": 512,
+    "encoder_layers": 6,
+    "decoder_layers": 6,
+    "activation_function": "relu",
+    "scale_embedding": True,
+    "max_position_embeddings": 512,
+    "dropout": 0.1,
+}
+_MIN_ALPHABET = 200
+
+
+def tag_of(language: str) -> str:
+    # A bare code as a special token would break apart the words that contain it.
+    return f"__{language}__"
+
+
+def learn_tokenizer(texts: Sequence[str], languages: Sequence[str], vocab_size: int) -> Any:
+    """Joint BPE. Padding is the last row, as CTranslate2's Marian converter expects."""
+    tags = [tag_of(language) for language in sorted(languages)]
+    specials = ["</s>", "<unk>", "<mask>", *tags]
+    texts = [" ".join(text.split()) for text in texts]
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(text.replace(" ", "▁") + "▁")
+    # Chosen here because the trainer breaks ties among rare characters at random.
+    alphabet = sorted(counts, key=lambda character: (-counts[character], character))
+    alphabet = alphabet[: max(_MIN_ALPHABET, vocab_size * 3 // 4)]
+
+    learner = Tokenizer(models.BPE(unk_token="<unk>"))
+    # No merge then crosses punctuation, so the saved tokenizer needs no such step to split alike.
+    learner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()])
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size - 1,
+        special_tokens=specials,
+        initial_alphabet=alphabet,
+        limit_alphabet=len(alphabet),
+        show_progress=False,
+    )
+    learner.train_from_iterator(texts, trainer)
+    learnt = json.loads(learner.to_str())["model"]
+    return NllbTokenizer(
+        vocab={**learnt["vocab"], "<pad>": len(learnt["vocab"])},
+        merges=[tuple(merge) for merge in learnt["merges"]],
+        bos_token="</s>",
+        cls_token="</s>",
+        src_lang=tags[0],
+        additional_special_tokens=tags,
+    )
+
+
+def new_config(recipe: Model, tokenizer: Any, languages: Sequence[str]) -> Any:
+    config_class = MarianConfig if recipe.architecture == "marian" else MBartConfig
+    refuse_unknown_fields(config_class(), recipe.config)
+    width = recipe.config.get("d_model", _TRANSFORMER_BASE["d_model"])
+    vocabulary = {
+        "vocab_size": len(tokenizer),
+        "pad_token_id": tokenizer.pad_token_id,
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "forced_eos_token_id": tokenizer.eos_token_id,
+        "decoder_start_token_id": tokenizer.pad_token_id if config_class is MarianConfig else tokenizer.eos_token_id,
+    }
+    if clashes := vocabulary.keys() & recipe.config.keys():
+        raise UsageError(f"model.config.{clashes.pop()} follows from the tokenizer. Remove it, or set model.vocab_size.")
+    try:
+        heads = next(count for count in (8, 4, 2, 1) if width % count == 0)
+        proportions = {f"{side}_ffn_dim": 4 * width for side in ("encoder", "decoder")}
+        proportions |= {f"{side}_attention_heads": heads for side in ("encoder", "decoder")}
+        config = config_class(**{**_TRANSFORMER_BASE, **proportions, **recipe.config, **vocabulary})
+    except Exception as error:  # transformers' field validation raises a class of its own
+        raise UsageError(f"model.config is not valid: {error}") from None
+    if width % config.encoder_attention_heads or width % config.decoder_attention_heads:
+        raise UsageError(f"model.config: d_model ({width}) must be a multiple of the number of attention heads.")
+    Manifest(f"{recipe.encoder_tag}_tag", {language: tag_of(language) for language in languages}).write(config)
+    return config

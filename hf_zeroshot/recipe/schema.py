@@ -1,0 +1,200 @@
+"""Every key of a recipe, with its type and default."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from hf_zeroshot.errors import did_you_mean
+from hf_zeroshot.languages import CODE_SHAPE, Direction, tidy_code
+
+
+def _checked_code(code: str) -> str:
+    if not CODE_SHAPE.fullmatch(tidy_code(code)):
+        raise ValueError(f"'{code}' is not a language code. Write one like de, quy or zho_Hans.")
+    return tidy_code(code)
+
+
+def _split_direction(direction: Any) -> Any:
+    return direction.split("-") if isinstance(direction, str) else direction
+
+
+def _checked_direction(direction: Direction) -> Direction:
+    if direction[0] == direction[1]:
+        raise ValueError("a direction needs two different languages.")
+    return direction
+
+
+def _checked_slice(text: str) -> str:
+    if not re.fullmatch(r"(-?\d+)?:(-?\d+)?(:([1-9]\d*)?)?", text.replace(" ", "")):
+        raise ValueError(f"'{text}' is not a forward slice. Write one like \"0::3\" or \":1000\".")
+    return text.replace(" ", "")
+
+
+Code = Annotated[str, AfterValidator(_checked_code)]
+Pair = Annotated[tuple[Code, Code], BeforeValidator(_split_direction), AfterValidator(_checked_direction)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, keys: Any) -> Any:
+        if keys is None:
+            return {}
+        for key in keys if isinstance(keys, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key '{key}'.{did_you_mean(str(key), cls.model_fields, cutoff=0)}")
+        return keys
+
+
+class NewLanguage(Section):
+    like: Code
+
+
+class Lora(Section):
+    r: PositiveInt = 16
+    alpha: PositiveInt = 32
+    dropout: float = Field(0.0, ge=0, lt=1)
+    target_modules: list[str] | str = "all-linear"
+
+
+class Model(Section):
+    name_or_path: str | None = None
+    architecture: Literal["marian", "mbart"] = "marian"
+    vocab_size: PositiveInt = 32000
+    config: dict[str, Any] = {}
+    encoder_tag: Literal["source", "target"] = "source"
+    languages: dict[Code, str] = {}
+    new_languages: dict[Code, NewLanguage] = {}
+    lora: Lora | None = None
+    freeze_embeddings: bool = False
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if self.name_or_path is None and (self.new_languages or self.lora):
+            raise ValueError("new_languages and lora adapt a checkpoint. Set name_or_path, or remove them.")
+        if self.name_or_path is not None and self.encoder_tag == "target":
+            raise ValueError("encoder_tag is for new models: a checkpoint keeps its own tags. Remove it.")
+        return self
+
+
+class Holdout(Section):
+    validation: NonNegativeInt = 0
+    test: NonNegativeInt = 0
+
+
+class Entry(Section):
+    files: dict[Code, str] | None = None
+    table: str | None = None
+    dataset: str | None = None
+    columns: dict[Code, str] | None = None
+    sheet: str | None = None
+    config: str | None = None
+    configs: dict[Code, str] | None = None
+    split: str | None = None
+    lines: Annotated[str, AfterValidator(_checked_slice)] | None = None
+    directions: list[Pair] | None = None
+    weight: PositiveFloat = 1.0
+    holdout: Holdout | None = None
+    # It becomes a folder's name.
+    name: Annotated[str, Field(pattern=r"^\w[\w .+-]{0,99}$")] | None = None
+
+    @model_validator(mode="after")
+    def _refuse_mixed_kinds(self) -> Self:
+        kinds = [kind for kind in ("files", "table", "dataset") if getattr(self, kind)]
+        if len(kinds) != 1:
+            raise ValueError("an entry needs exactly one of files, table and dataset.")
+        owners = {
+            "columns": ["table", "dataset"],
+            "sheet": ["table"],
+            "config": ["dataset"],
+            "configs": ["dataset"],
+            "split": ["dataset"],
+        }
+        for key, allowed in owners.items():
+            if getattr(self, key) is not None and kinds[0] not in allowed:
+                raise ValueError(f"{key} goes with {' or '.join(allowed)}, not with {kinds[0]}. Remove it.")
+        return self
+
+    @property
+    def line_slice(self) -> slice:
+        return slice(*(int(bound) if bound else None for bound in (self.lines or ":").split(":")))
+
+
+class Filters(Section):
+    empty: bool = True
+    max_tokens: PositiveInt | None = 256
+    max_length_ratio: Annotated[float, Field(ge=1)] | None = 3.0
+    untranslated: bool = True
+    duplicates: bool = True
+    held_out: bool = True
+    wrong_language: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _false_switches_off(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        return {key: None if key.startswith("max_") and value is False else value for key, value in keys.items()}
+
+
+class Data(Section):
+    root: str = "."
+    train: list[Entry] = []
+    validation: list[Entry] = []
+    test: list[Entry] = []
+    monolingual: list[Entry] = []
+    zero_shot_directions: list[Pair] | None = None
+    filters: Filters = Filters()
+    temperature: PositiveFloat = 1.0
+    streaming: bool = False
+    workers: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_no_entries(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        lists = ("train", "validation", "test", "monolingual")
+        return {key: [] if key in lists and value is None else value for key, value in keys.items()}
+
+    @model_validator(mode="after")
+    def _refuse_misplaced_holdout(self) -> Self:
+        if any(entry.holdout for entry in self.validation + self.test + self.monolingual):
+            raise ValueError("holdout sets training pairs aside. Move that entry under train.")
+        if self.streaming and any(entry.holdout for entry in self.train):
+            raise ValueError("holdout needs a first pass, which streaming skips. List validation and test files.")
+        return self
+
+
+class Decoding(Section):
+    beams: PositiveInt = 5
+    length_penalty: float = 0.6
+    language_contrast: float = Field(0.0, ge=0, lt=1)
+
+
+class Evaluation(Section):
+    baseline: bool = False
+    validation_sentences: PositiveInt = 200
+    representation_sentences: NonNegativeInt = 200
+
+
+class Recipe(Section):
+    name: str = "recipe"
+    model: Model = Model()
+    data: Data = Data()
+    decoding: Decoding = Decoding()
+    evaluation: Evaluation = Evaluation()
+    training: dict[str, Any] = {}

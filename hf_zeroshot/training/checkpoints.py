@@ -1,0 +1,182 @@
+"""Checkpoints that are whole or absent, whenever the process dies."""
+
+import copy
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from transformers import Seq2SeqTrainer
+
+from hf_zeroshot.errors import RunError, UsageError
+
+STAGING = ".saving"
+STATE_FILE = "zeroshot_state.json"
+STATE_FORMAT = 1
+
+
+def checkpoints_in(folder: str | Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in Path(folder).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+
+
+def missing_part(checkpoint: Path) -> str | None:
+    """What a checkpoint lacks for training to go on from it exactly."""
+    parts = {
+        "trainer_state.json": ["trainer_state.json"],
+        "optimizer.pt": ["optimizer*", "global_step*"],
+        "weights": ["*.safetensors", "pytorch_model*"],
+    }
+    return next((name for name, patterns in parts.items() if not any(any(checkpoint.glob(p)) for p in patterns)), None)
+
+
+def refuse_partial(checkpoint: Path) -> None:
+    if not checkpoint.is_dir():
+        raise UsageError(f"The checkpoint {checkpoint} does not exist. Name a checkpoint-STEP folder of a run.")
+    if part := missing_part(checkpoint):
+        raise UsageError(f"{checkpoint} has no {part}, so training can't go on from it. Name a whole checkpoint-STEP folder.")
+
+
+def flush_to_disk(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+@contextmanager
+def reporting_failed_write(what: str, scratch: Path) -> Iterator[None]:
+    try:
+        yield
+    # torch.save reports a full disk as a RuntimeError.
+    except (OSError, SafetensorError, RuntimeError) as error:
+        shutil.rmtree(scratch, ignore_errors=True)
+        raise RunError(
+            f"Could not write {what}: {error}. If the disk is full, free some space and run the same command again. "
+            "Earlier checkpoints are intact."
+        ) from error
+
+
+def mean_weights(checkpoints: list[Path]) -> dict[str, torch.Tensor]:
+    total: dict[str, torch.Tensor] = {}
+    for checkpoint in checkpoints:
+        for file in checkpoint.glob("model*.safetensors"):
+            for name, weight in load_file(file).items():
+                total[name] = weight.float() / len(checkpoints) + total.get(name, 0)
+    if not total:
+        raise RunError("The checkpoints hold no whole model to average. Unset average_checkpoints and run again.")
+    return total
+
+
+class CheckpointingTrainer(Seq2SeqTrainer):
+    """Writes each checkpoint to a staging folder and renames it into place, and keeps secrets out of it."""
+
+    _staging: Path | None = None
+    _continuing = False
+
+    def _own_state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _read_own_state(self, checkpoint: Path) -> dict[str, Any]:
+        if not (checkpoint / STATE_FILE).is_file():
+            return {}
+        state = json.loads((checkpoint / STATE_FILE).read_text(encoding="utf-8"))
+        if state["format"] > STATE_FORMAT:
+            raise UsageError(f"{checkpoint} is from a newer hf-zeroshot. Upgrade to go on from it.")
+        return state
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._staging or super()._get_output_dir(trial))
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        run = Path(self._get_output_dir(trial))
+        staging, name = run / STAGING, f"checkpoint-{self.state.global_step}"
+        if self.args.should_save:
+            shutil.rmtree(staging, ignore_errors=True)
+        self.accelerator.wait_for_everyone()
+        with reporting_failed_write(str(run / name), staging):
+            self._staging = staging
+            try:
+                super()._save_checkpoint(model, trial)
+            finally:
+                self._staging = None
+            if self.state.best_global_step == self.state.global_step:
+                self.state.best_model_checkpoint = str(run / name)
+            self.accelerator.wait_for_everyone()
+            if self.args.should_save:
+                self._publish(staging / name, run)
+        self.accelerator.wait_for_everyone()
+
+    def _publish(self, staged: Path, run: Path) -> None:
+        self.state.save_to_json(str(staged / "trainer_state.json"))
+        (staged / STATE_FILE).write_text(json.dumps({"format": STATE_FORMAT, **self._own_state()}), encoding="utf-8")
+        flush_to_disk(staged)
+        # Old ones leave by a rename too, so that none is ever half deleted under its own name.
+        if (run / staged.name).exists():
+            (run / staged.name).rename(staged.with_name("replaced"))
+        staged.rename(run / staged.name)
+        saved = checkpoints_in(run)
+        protected = (staged.name, Path(self.state.best_model_checkpoint or "").name)
+        surplus = max(0, len(saved) - self.args.save_total_limit) if self.args.save_total_limit else 0
+        for old in [path for path in saved if path.name not in protected][:surplus]:
+            old.rename(staged.with_name(f"old-{old.name}"))
+        shutil.rmtree(staged.parent)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        given: Any = self.args
+        self.args = copy.copy(given)
+        self.args.hub_token = None
+        # A function given in Python may not be picklable.
+        self.args.extra_losses = given.extra_losses and json.loads(json.dumps(given.extra_losses, default=repr))
+        try:
+            super()._save(output_dir, state_dict)
+        finally:
+            self.args = given
+
+    def _init_training_state(self, max_steps: int, *rest: Any) -> tuple[int, int]:
+        position = super()._init_training_state(max_steps, *rest)
+        self.state.compute_steps(self.args, max_steps)
+        if self._continuing:
+            self.state.best_metric = self.state.best_model_checkpoint = self.state.best_global_step = None
+            if self.state.global_step >= max_steps:
+                raise UsageError(
+                    f"continue_from is at step {self.state.global_step}, and this run ends at {max_steps}. "
+                    "max_steps counts both stages: raise it."
+                )
+        return position
+
+    def _run_epoch(self, *arguments: Any, **keywords: Any) -> None:
+        # Resumed from its last step, the stock loop would take one more.
+        if self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*arguments, **keywords)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        own_groups = [{k: v for k, v in group.items() if k != "params"} for group in self.optimizer.param_groups]
+        try:
+            super()._load_optimizer_and_scheduler(checkpoint)
+        except ValueError as error:
+            raise UsageError(f"The optimiser in {checkpoint} trained other parameters ({error}). Use its model settings.") from None
+        if self._continuing and hasattr(self.lr_scheduler, "lr_lambdas"):
+            self.lr_scheduler.base_lrs = [own["initial_lr"] for own in own_groups]
+            for group, own, shape in zip(self.optimizer.param_groups, own_groups, self.lr_scheduler.lr_lambdas, strict=True):
+                group.update(own, lr=own["initial_lr"] * shape(self.lr_scheduler.last_epoch))
+            self.lr_scheduler._last_lr = [group["lr"] for group in self.optimizer.param_groups]
+
+    def _average_checkpoints(self) -> None:
+        weights = mean_weights(checkpoints_in(self.args.output_dir)[-self.args.average_checkpoints :])
+        if self.is_fsdp_enabled:
+            from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+            set_model_state_dict(self.model, weights, options=StateDictOptions(full_state_dict=True, strict=False))
+        else:
+            self.model.load_state_dict(weights, strict=False)

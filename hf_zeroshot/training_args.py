@@ -1,0 +1,103 @@
+"""`ZeroShotTrainingArguments`"""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from transformers import Seq2SeqTrainingArguments
+
+from hf_zeroshot.errors import UsageError
+from hf_zeroshot.losses.transport import SOLVERS
+
+ALIGNMENT_WEIGHTS = ("ot_weight", "ot_relative_weight", "agreement_weight", "sra_weight", "cl_weight", "crossconst_weight")
+SYNTHETIC_RATIOS = ("back_translation_ratio", "distillation_ratio", "denoising_ratio")
+_POSITIVE = ("max_tokens_per_batch", "synthetic_refresh_steps", "synthetic_reuse", "synthetic_beams", "agreement_fraction")
+_NOT_NEGATIVE = (*ALIGNMENT_WEIGHTS, *SYNTHETIC_RATIOS, "alignment_start_step", "synthetic_start_step", "distillation_teacher_share")
+_OWN_TERMS = ("ce", "ot", "ot_relative", "agreement", "sra", "cl", "crossconst", "back_translation", "distillation", "denoising")
+
+
+def _setting(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
+    """`Seq2SeqTrainingArguments` with the zero-shot terms. All are off by default."""
+
+    max_tokens_per_batch: int | None = _setting(
+        None, "Padded tokens of the longer side, in one micro-batch on one device. Unset, batches are counted in rows."
+    )
+    continue_from: str | None = _setting(
+        None, "Another run's checkpoint: keeps its weights, optimiser and step, and takes these losses and this schedule."
+    )
+
+    alignment_start_step: int = _setting(0, "Steps of cross-entropy alone before the weighted terms join.")
+    ot_weight: float = _setting(0.0, "Weight of the state mover's distance, a mean over pairs.")
+    ot_relative_weight: float = _setting(0.0, "Weight of that distance divided by the states' mean norm.")
+    ot_solver: str = _setting("relaxed", "relaxed, exact or sinkhorn.")
+    agreement_weight: float = _setting(0.0, "Weight of the agreement term, per target token.")
+    agreement_fraction: float = _setting(1.0, "Estimate the agreement term on this share of each micro-batch's rows.")
+    sra_weight: float = _setting(0.0, "Weight of the cosine distance between mean-pooled states.")
+    cl_weight: float = _setting(0.0, "Weight of the contrastive term on mean-pooled states.")
+    crossconst_weight: float = _setting(0.0, "Weight of KL(p(y|x) || p(y|y)), per target token.")
+    extra_losses: dict[str, Any] | None = _setting(None, "Your own terms: {name: {function: 'pkg.mod:fn', weight: 0.1}}.")
+
+    back_translation_ratio: float = _setting(0.0, "Batches with a generated source, for each real batch.")
+    back_translation_from: str = _setting("pivot", "Generate that source from the pair's `pivot` side, or its `target`.")
+    distillation_ratio: float = _setting(0.0, "Batches with a target generated from the pivot side, for each real batch.")
+    distillation_teacher_share: float = _setting(
+        0.0, "How much of such a target is the trained direction's distribution; the rest is its output."
+    )
+    denoising_ratio: float = _setting(0.0, "Batches that rebuild a sentence from a damaged copy, for each real batch.")
+    synthetic_start_step: int | None = _setting(None, "When those three kinds of batch join. Unset: alignment_start_step.")
+    synthetic_refresh_steps: int = _setting(100, "Steps between rounds of generating them.")
+    synthetic_reuse: float = _setting(1.0, "How often each generated sentence is trained on.")
+    synthetic_beams: int = _setting(1, "Beams when generating.")
+    zero_shot_directions: list[list[str]] | None = _setting(
+        None, "The directions to generate for. Unset: every untrained pair of the training languages."
+    )
+
+    average_checkpoints: int | None = _setting(None, "End with the mean weights of this many last checkpoints.")
+    logging_nan_inf_filter: bool = _setting(False, "Unused: a loss that is not finite stops the run.")
+
+    def __post_init__(self) -> None:
+        self._check_ranges()
+        self._check_extra_losses()
+        if self.average_checkpoints is not None:
+            if self.load_best_model_at_end:
+                raise UsageError("average_checkpoints and load_best_model_at_end each choose the final weights. Keep one.")
+            if not 1 <= self.average_checkpoints <= (self.save_total_limit or math.inf) or self.save_strategy == "no":
+                raise UsageError("average_checkpoints needs that many checkpoints. Save them, and raise save_total_limit.")
+        super().__post_init__()
+
+    def _check_ranges(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name, None)
+            if setting.name in _NOT_NEGATIVE and value is not None and not 0 <= value < math.inf:
+                raise UsageError(f"{setting.name} is {value}. It must be 0 or more.")
+            if setting.name in _POSITIVE and value is not None and not 0 < value < math.inf:
+                raise UsageError(f"{setting.name} is {value}. It must be above 0.")
+        for name in ("agreement_fraction", "distillation_teacher_share"):
+            if getattr(self, name) > 1:
+                raise UsageError(f"{name} is a share. It must be at most 1.")
+        for name, choices in (("ot_solver", SOLVERS), ("back_translation_from", ("pivot", "target"))):
+            if getattr(self, name) not in choices:
+                raise UsageError(f"{name} is '{getattr(self, name)}'. Choose one of: {', '.join(choices)}.")
+
+    def _check_extra_losses(self) -> None:
+        for name, term in (self.extra_losses or {}).items():
+            if name in _OWN_TERMS:
+                raise UsageError(f"extra_losses: '{name}' is the name of a built-in term. Choose another.")
+            well_formed = isinstance(term, dict) and term.keys() == {"function", "weight"}
+            if not well_formed or not isinstance(term["weight"], int | float) or not math.isfinite(term["weight"]):
+                raise UsageError(f"extra_losses.{name} must be like {{function: 'pkg.mod:fn', weight: 0.1}}.")
+
+    @property
+    def uses_synthetic_data(self) -> bool:
+        return any(getattr(self, name) for name in SYNTHETIC_RATIOS)
+
+    @property
+    def active_settings(self) -> list[str]:
+        """The weights and ratios above 0."""
+        extra = [f"extra_losses.{name}" for name, term in (self.extra_losses or {}).items() if term["weight"]]
+        return [name for name in (*ALIGNMENT_WEIGHTS, *SYNTHETIC_RATIOS) if getattr(self, name)] + extra

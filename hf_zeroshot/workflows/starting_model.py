@@ -1,0 +1,96 @@
+"""The model that a recipe's training starts from: new, pretrained, or another run's checkpoint."""
+
+import atexit
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+from transformers import AutoModelForSeq2SeqLM, NllbTokenizer
+
+from hf_zeroshot.data.cache import cache_path, fingerprint
+from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.errors import UsageError
+from hf_zeroshot.models.creation import learn_tokenizer, new_config
+from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.extension import add_languages
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.loading import load_config, load_model, load_tokenizer
+from hf_zeroshot.recipe import Recipe
+
+_NEW_LANGUAGE_SENTENCES = 200_000
+
+
+@dataclass
+class StartingModel:
+    model: Any
+    family: Family
+    new_rows: list[int]
+
+
+def starting_model(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
+    """The weights of a checkpoint are left to the trainer where the model began as a pretrained one."""
+    settings = recipe.model
+    if settings.name_or_path is not None:
+        return _pretrained(recipe, data, settings.name_or_path)
+    if checkpoint is None:
+        tokenizer = _shared_tokenizer(recipe, data)
+        model = AutoModelForSeq2SeqLM.from_config(new_config(settings, tokenizer, data.languages))
+    else:
+        saved, config = load_config(checkpoint), load_config(checkpoint, settings.config)
+        for key, value in settings.config.items():
+            if "drop" not in key and getattr(saved, key) != value:
+                raise UsageError(f"model.config.{key} is {value}, but {checkpoint} has {getattr(saved, key)}. Make them agree.")
+        tokenizer, model = load_tokenizer(checkpoint, config), load_model(checkpoint, config, torch.float32)
+    family = detect_family(model.config, tokenizer)
+    if family.scheme.endswith("_tag") and family.scheme != f"{settings.encoder_tag}_tag":
+        raise UsageError(f"model.encoder_tag is {settings.encoder_tag}, and {checkpoint} was trained otherwise. Make them agree.")
+    return StartingModel(model, family, [])
+
+
+def _shared_tokenizer(recipe: Recipe, data: TrainingData) -> Any:
+    is_main = not PartialState._shared_state or PartialState().is_main_process
+    box = [_cached_tokenizer(recipe, data) if is_main else None]
+    return (broadcast_object_list(box) if PartialState._shared_state else box)[0]
+
+
+def _cached_tokenizer(recipe: Recipe, data: TrainingData) -> Any:
+    """Kept with the data's cache, so that a second start skips sampling the text and learning from it."""
+    settings = recipe.data
+    versions = [source.version for split in ("train", "validation", "test", "monolingual") for source in data.entries.sources(split)]
+    folder = cache_path(fingerprint(versions, settings.model_dump(exclude={"workers"}), recipe.model.vocab_size))
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            learn_tokenizer(data.tokenizer_text(), data.languages, recipe.model.vocab_size).save_pretrained(f"{scratch}/new")
+            # Another run may have got there first.
+            with suppress(OSError):
+                Path(scratch, "new").rename(folder)
+    return NllbTokenizer.from_pretrained(folder)
+
+
+def _pretrained(recipe: Recipe, data: TrainingData, name: str) -> StartingModel:
+    settings = recipe.model
+    config = load_config(name, settings.config)
+    tokenizer = load_tokenizer(name, config)
+    # Refuses an unknown family or tag before the weights are fetched.
+    detect_family(config, tokenizer, settings.languages)
+    # Adam's small steps would vanish in half-precision weights.
+    model = load_model(name, config, torch.float32)
+    family = detect_family(model.config, tokenizer, settings.languages)
+    family.manifest.directions = []
+    family.manifest.base_model = None if Path(name).exists() else name
+    family.manifest.write(model.config)
+    if not settings.new_languages:
+        return StartingModel(model, family, [])
+    texts = data.text_by_language(_NEW_LANGUAGE_SENTENCES)
+    if absent := settings.new_languages.keys() - texts.keys():
+        raise UsageError(f"model.new_languages has '{absent.pop()}', and the training data does not. Correct the code.")
+    scratch = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    related = {code: new.like for code, new in settings.new_languages.items()}
+    return StartingModel(model, *add_languages(model, family, related, [t for code in related for t in texts[code]], Path(scratch)))

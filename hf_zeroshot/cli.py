@@ -112,14 +112,18 @@ def translate(
     """Write one line for each line read."""
     from hf_zeroshot.workflows.translate import translate_file
 
-    for lines in translate_file(model, file, source, target, via, device, beams=beams, language_contrast=language_contrast):
+    for lines in translate_file(
+        model, file, source, target, via, device, beams=beams, language_contrast=language_contrast
+    ):
         sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode())
         sys.stdout.buffer.flush()
 
 
 @app.command()
 def evaluate(
-    model: Annotated[str, Argument(metavar="MODEL", help="A model's folder or Hub id, or a folder with translations/.")],
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A model's folder or Hub id, or a folder with translations/.")
+    ],
     recipe: RecipePath,
     overrides: Overrides = None,
     split: Annotated[str, Option(help="test or validation.")] = "test",
@@ -136,7 +140,9 @@ def evaluate(
 
 @app.command()
 def compare(
-    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Folders with a results.json. The first is the baseline.")],
+    runs: Annotated[
+        list[Path], Argument(metavar="RUN...", help="Folders with a results.json. The first is the baseline.")
+    ],
     output_dir: Annotated[Path, Option(metavar="DIR", help="Gets the HTML, Markdown and LaTeX.")] = Path("comparison"),
 ) -> None:
     """Put runs in one table, with confidence intervals and significance against the first."""

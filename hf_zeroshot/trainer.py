@@ -45,12 +45,16 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
     loss_is_scaled_for_ga = True
     _hints = True
 
-    def __init__(self, model: Any = None, args: ZeroShotTrainingArguments | None = None, *rest: Any, **keywords: Any) -> None:
+    def __init__(
+        self, model: Any = None, args: ZeroShotTrainingArguments | None = None, *rest: Any, **keywords: Any
+    ) -> None:
         args = args or ZeroShotTrainingArguments(output_dir="trainer_output")
         if not isinstance(args, ZeroShotTrainingArguments):
             raise UsageError("ZeroShotTrainer needs ZeroShotTrainingArguments. Change that class name too.")
         if args.n_gpu > 1:
-            logger.warning("Using one GPU: the terms can't run under DataParallel. Start with `accelerate launch` for all.")
+            logger.warning(
+                "Using one GPU: the terms can't run under DataParallel. Start with `accelerate launch` for all."
+            )
             args._n_gpu = 1
         super().__init__(model, args, *rest, **keywords)
         self.loss_is_scaled_for_ga = True
@@ -60,7 +64,9 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
         # The stock trainer turns the cache off for good, which would make the saved model slow to decode.
         config.use_cache = True
         if args.ddp_find_unused_parameters is None:
-            args.ddp_find_unused_parameters = any(getattr(config, f"{side}_layerdrop", 0) for side in ("encoder", "decoder"))
+            args.ddp_find_unused_parameters = any(
+                getattr(config, f"{side}_layerdrop", 0) for side in ("encoder", "decoder")
+            )
         self._refuse_impossible_terms()
         self._alignment_terms = alignment_terms(args)
         self._monitor = Monitor(["ce", *(term.name for term in self._alignment_terms), *KINDS], self.accelerator)
@@ -70,14 +76,18 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
         self._resumed: dict[str, Any] = {}
         self._started = time.monotonic()
         if self._hints and not args.active_settings:
-            logger.warning("Every zero-shot weight is 0, so this trains on cross-entropy alone. Try ot_weight=0.1 and agreement_weight=0.1.")
+            logger.warning(
+                "Every zero-shot weight is 0, so this trains on cross-entropy alone. Try ot_weight=0.1 and agreement_weight=0.1."
+            )
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *rest: Any, **keywords: Any) -> Any:
         checkpoint = self._starting_checkpoint(resume_from_checkpoint)
         self._resumed = self._read_own_state(checkpoint) if checkpoint else {}
         if self._continuing:
             self._resumed.pop("synthetic", None)
-        if isinstance(self.train_dataset, TextStream) and len(self._resumed.get("rows_read", ())) == len(self.train_dataset.rows_read):
+        if isinstance(self.train_dataset, TextStream) and len(self._resumed.get("rows_read", ())) == len(
+            self.train_dataset.rows_read
+        ):
             self.train_dataset.rows_read[:] = self._resumed["rows_read"]
         if self.is_fsdp_enabled and self._full_copy is None:
             self._full_copy = copy.deepcopy(self._base_model)
@@ -97,7 +107,9 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
         if resume is True:
             whole = [path for path in checkpoints_in(self.args.output_dir) if not missing_part(path)]
             if not whole and not self.args.continue_from:
-                raise UsageError(f"{self.args.output_dir} has no whole checkpoint to resume from. Train without resuming.")
+                raise UsageError(
+                    f"{self.args.output_dir} has no whole checkpoint to resume from. Train without resuming."
+                )
             resume = str(whole[-1]) if whole else None
         self._continuing = not resume and bool(self.args.continue_from)
         if not (named := resume or self.args.continue_from):
@@ -124,7 +136,9 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
             return self._base_model
         from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
-        self._full_copy.load_state_dict(get_model_state_dict(self._base_model, options=StateDictOptions(full_state_dict=True)))
+        self._full_copy.load_state_dict(
+            get_model_state_dict(self._base_model, options=StateDictOptions(full_state_dict=True))
+        )
         return self._full_copy.to(self.args.device)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
@@ -144,7 +158,9 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
         with seeded(args.seed, step, share.place, args.device, own_dropout=not args.torch_compile):
             for kind, batch in self._synthetic.batches(step, share.place) if self._synthetic else ():
                 with nullcontext() if self.is_fsdp_enabled else self.accelerator.no_sync(model):
-                    loss = loss + super().training_step(model, {**batch, "share": share, "kind": kind}, num_items_in_batch)
+                    loss = loss + super().training_step(
+                        model, {**batch, "share": share, "kind": kind}, num_items_in_batch
+                    )
             return loss + super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss(
@@ -181,7 +197,9 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
             # Processes average their gradients, and these are parts of a sum.
             return {"loss": loss * processes, "outputs": outputs}
 
-        with self._forward_replaced(model, torch.compiler.disable(all_passes) if self.args.torch_compile else all_passes):
+        with self._forward_replaced(
+            model, torch.compiler.disable(all_passes) if self.args.torch_compile else all_passes
+        ):
             result = model(input_ids=batch["input_ids"])
         return (result["loss"], result["outputs"]) if return_outputs else result["loss"]
 
@@ -247,4 +265,11 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
             return None
         args = self.args
         repository = args.hub_model_id or Path(args.output_dir).resolve().name
-        return hub.push(args.output_dir, repository, bool(args.hub_private_repo), token or args.hub_token, args.hub_revision, commit_message)
+        return hub.push(
+            args.output_dir,
+            repository,
+            bool(args.hub_private_repo),
+            token or args.hub_token,
+            args.hub_revision,
+            commit_message,
+        )

@@ -9,11 +9,41 @@ from transformers import Seq2SeqTrainingArguments
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.losses.transport import SOLVERS
 
-ALIGNMENT_WEIGHTS = ("ot_weight", "ot_relative_weight", "agreement_weight", "sra_weight", "cl_weight", "crossconst_weight")
+ALIGNMENT_WEIGHTS = (
+    "ot_weight",
+    "ot_relative_weight",
+    "agreement_weight",
+    "sra_weight",
+    "cl_weight",
+    "crossconst_weight",
+)
 SYNTHETIC_RATIOS = ("back_translation_ratio", "distillation_ratio", "denoising_ratio")
-_POSITIVE = ("max_tokens_per_batch", "synthetic_refresh_steps", "synthetic_reuse", "synthetic_beams", "agreement_fraction")
-_NOT_NEGATIVE = (*ALIGNMENT_WEIGHTS, *SYNTHETIC_RATIOS, "alignment_start_step", "synthetic_start_step", "distillation_teacher_share")
-_OWN_TERMS = ("ce", "ot", "ot_relative", "agreement", "sra", "cl", "crossconst", "back_translation", "distillation", "denoising")
+_POSITIVE = (
+    "max_tokens_per_batch",
+    "synthetic_refresh_steps",
+    "synthetic_reuse",
+    "synthetic_beams",
+    "agreement_fraction",
+)
+_NOT_NEGATIVE = (
+    *ALIGNMENT_WEIGHTS,
+    *SYNTHETIC_RATIOS,
+    "alignment_start_step",
+    "synthetic_start_step",
+    "distillation_teacher_share",
+)
+_OWN_TERMS = (
+    "ce",
+    "ot",
+    "ot_relative",
+    "agreement",
+    "sra",
+    "cl",
+    "crossconst",
+    "back_translation",
+    "distillation",
+    "denoising",
+)
 
 
 def _setting(default: Any, description: str) -> Any:
@@ -28,7 +58,8 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
         None, "Padded tokens of the longer side, in one micro-batch on one device. Unset, batches are counted in rows."
     )
     continue_from: str | None = _setting(
-        None, "Another run's checkpoint: keeps its weights, optimiser and step, and takes these losses and this schedule."
+        None,
+        "Another run's checkpoint: keeps its weights, optimiser and step, and takes these losses and this schedule.",
     )
 
     alignment_start_step: int = _setting(0, "Steps of cross-entropy alone before the weighted terms join.")
@@ -40,16 +71,24 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     sra_weight: float = _setting(0.0, "Weight of the cosine distance between mean-pooled states.")
     cl_weight: float = _setting(0.0, "Weight of the contrastive term on mean-pooled states.")
     crossconst_weight: float = _setting(0.0, "Weight of KL(p(y|x) || p(y|y)), per target token.")
-    extra_losses: dict[str, Any] | None = _setting(None, "Your own terms: {name: {function: 'pkg.mod:fn', weight: 0.1}}.")
+    extra_losses: dict[str, Any] | None = _setting(
+        None, "Your own terms: {name: {function: 'pkg.mod:fn', weight: 0.1}}."
+    )
 
     back_translation_ratio: float = _setting(0.0, "Batches with a generated source, for each real batch.")
-    back_translation_from: str = _setting("pivot", "Generate that source from the pair's `pivot` side, or its `target`.")
-    distillation_ratio: float = _setting(0.0, "Batches with a target generated from the pivot side, for each real batch.")
+    back_translation_from: str = _setting(
+        "pivot", "Generate that source from the pair's `pivot` side, or its `target`."
+    )
+    distillation_ratio: float = _setting(
+        0.0, "Batches with a target generated from the pivot side, for each real batch."
+    )
     distillation_teacher_share: float = _setting(
         0.0, "How much of such a target is the trained direction's distribution; the rest is its output."
     )
     denoising_ratio: float = _setting(0.0, "Batches that rebuild a sentence from a damaged copy, for each real batch.")
-    synthetic_start_step: int | None = _setting(None, "When those three kinds of batch join. Unset: alignment_start_step.")
+    synthetic_start_step: int | None = _setting(
+        None, "When those three kinds of batch join. Unset: alignment_start_step."
+    )
     synthetic_refresh_steps: int = _setting(100, "Steps between rounds of generating them.")
     synthetic_reuse: float = _setting(1.0, "How often each generated sentence is trained on.")
     synthetic_beams: int = _setting(1, "Beams when generating.")
@@ -65,9 +104,13 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
         self._check_extra_losses()
         if self.average_checkpoints is not None:
             if self.load_best_model_at_end:
-                raise UsageError("average_checkpoints and load_best_model_at_end each choose the final weights. Keep one.")
+                raise UsageError(
+                    "average_checkpoints and load_best_model_at_end each choose the final weights. Keep one."
+                )
             if not 1 <= self.average_checkpoints <= (self.save_total_limit or math.inf) or self.save_strategy == "no":
-                raise UsageError("average_checkpoints needs that many checkpoints. Save them, and raise save_total_limit.")
+                raise UsageError(
+                    "average_checkpoints needs that many checkpoints. Save them, and raise save_total_limit."
+                )
         super().__post_init__()
 
     def _check_ranges(self) -> None:

@@ -72,5 +72,3 @@ def cached_map(
         new_fingerprint=key,
         desc=label,
     ).data.table
-
-

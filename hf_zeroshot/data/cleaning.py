@@ -17,7 +17,10 @@ EMPTY, TOO_LONG, LENGTH_RATIO, UNTRANSLATED, WRONG_LANGUAGE, HELD_OUT, DUPLICATE
 MAX_SENTENCE_CHARACTERS = 20_000
 # Added to both lengths, since the ratio of two short strings says little.
 _LENGTH_SLACK = 10
-_LETTERS_IN = {re.compile("[\u3400-\u9fff\uf900-\ufaff]"): 3, re.compile("[\u1200-\u139f\u3040-\u30ff\uac00-\ud7af]"): 2}
+_LETTERS_IN = {
+    re.compile("[\u3400-\u9fff\uf900-\ufaff]"): 3,
+    re.compile("[\u1200-\u139f\u3040-\u30ff\uac00-\ud7af]"): 2,
+}
 _SHORTEST_IDENTIFIABLE = 30
 
 

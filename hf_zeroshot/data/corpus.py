@@ -103,7 +103,10 @@ class Corpus:
         stride = next(step for step in range(int(total * 0.618) + 1, 2 * total + 2) if np.gcd(step, total) == 1)
         places = [(seed * 7919 + index) * stride % total for index in range(start, start + count)]
         owners = np.searchsorted(ends, places, side="right").tolist()
-        return [self.example(parts[n], place - int(ends[n]) + len(parts[n].rows)) for n, place in zip(owners, places, strict=True)]
+        return [
+            self.example(parts[n], place - int(ends[n]) + len(parts[n].rows))
+            for n, place in zip(owners, places, strict=True)
+        ]
 
     def language_sample(self, language: str, count: int) -> list[Sentence]:
         parts = [part for part in self.pairs if language in part.direction]

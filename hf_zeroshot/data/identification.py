@@ -57,9 +57,13 @@ class NgramIdentifier:
         from sklearn.pipeline import make_pipeline
 
         self.languages = list(texts)
-        features = HashingVectorizer(analyzer="char_wb", ngram_range=(1, 4), n_features=2**18, alternate_sign=False, norm=None)
+        features = HashingVectorizer(
+            analyzer="char_wb", ngram_range=(1, 4), n_features=2**18, alternate_sign=False, norm=None
+        )
         self._model = make_pipeline(features, MultinomialNB(alpha=0.05, fit_prior=False))
-        self._model.fit([text for each in texts.values() for text in each], [code for code in texts for _ in texts[code]])
+        self._model.fit(
+            [text for each in texts.values() for text in each], [code for code in texts for _ in texts[code]]
+        )
 
     def __call__(self, texts: Sequence[str]) -> list[str | None]:
         guesses = self._model.predict(texts)

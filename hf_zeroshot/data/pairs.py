@@ -93,10 +93,15 @@ def shares(pairs: Sequence[Pairs], temperature: float) -> np.ndarray:
     for part in pairs:
         sizes[part.direction] += len(part.rows)
     largest = max(sizes.values())
-    weights = np.array([
-        (sizes[part.direction] / largest) ** (1 / temperature) * len(part.rows) / max(sizes[part.direction], 1) * part.stored.entry.weight
-        for part in pairs
-    ])
+    weights = np.array(
+        [
+            (sizes[part.direction] / largest) ** (1 / temperature)
+            * len(part.rows)
+            / max(sizes[part.direction], 1)
+            * part.stored.entry.weight
+            for part in pairs
+        ]
+    )
     return weights / weights.sum()
 
 

@@ -79,6 +79,8 @@ class BatchPlan:
         generator = np.random.default_rng([self._seed, 1, epoch])
         by_length = []
         for length in sorted(self._strata):
-            drawn = [np.resize(np.roll(rows, -(epoch * count % len(rows))), count) for rows, count in self._strata[length]]
+            drawn = [
+                np.resize(np.roll(rows, -(epoch * count % len(rows))), count) for rows, count in self._strata[length]
+            ]
             by_length.append(generator.permutation(np.concatenate(drawn)))
         return np.concatenate(by_length), generator.permutation(len(self))

@@ -76,10 +76,14 @@ class TextStream:
                 self.rows_read[index] += 1
                 yield row
             if not self.rows_read[index]:
-                raise UsageError(f"The corpus is empty: {self._sources[index].name} gave 0 rows. Check it, and `lines`.")
+                raise UsageError(
+                    f"The corpus is empty: {self._sources[index].name} gave 0 rows. Check it, and `lines`."
+                )
             self.rows_read[index] = 0
 
-    def batches(self, family: Family, size: BatchSize, seed: int, process: int, processes: int) -> Iterator[list[Example]]:
+    def batches(
+        self, family: Family, size: BatchSize, seed: int, process: int, processes: int
+    ) -> Iterator[list[Example]]:
         """Each process tokenises its own share of every pool of rows."""
         readers = [self._endless_rows(index) for index in range(len(self._entries))]
         limit = token_limit(family, self._filters.max_tokens)

@@ -82,11 +82,15 @@ class TrainingData:
             for language in part.direction:
                 parts[language].append(part)
         return {
-            language: list(dict.fromkeys(
-                sentence
-                for part in own
-                for sentence in part.stored.sentences(language, evenly_spaced(part.rows, min(len(part.rows), 2 * most // len(own) + 1)))
-            ))
+            language: list(
+                dict.fromkeys(
+                    sentence
+                    for part in own
+                    for sentence in part.stored.sentences(
+                        language, evenly_spaced(part.rows, min(len(part.rows), 2 * most // len(own) + 1))
+                    )
+                )
+            )
             for language, own in parts.items()
         }
 
@@ -103,17 +107,24 @@ class TrainingData:
         return Corpus(self.pairs, family, self.settings.filters.max_tokens, self.settings.temperature, self.monolingual)
 
     def unknown_rates(self, family: Family) -> dict[str, float]:
-        return {code: unknown_rate(family, family.sentences(texts, code)) for code, texts in self.text_by_language(1000).items()}
+        return {
+            code: unknown_rate(family, family.sentences(texts, code))
+            for code, texts in self.text_by_language(1000).items()
+        }
 
     def check_languages(self, family: Family) -> None:
         tested = [own.direction for split in ("validation", "test") for own in self.entries.test_sets(split)]
-        named = {"train": self.directions, "validation or data.test": tested, "zero_shot_directions": self.settings.zero_shot_directions or []}
+        named = {
+            "train": self.directions,
+            "validation or data.test": tested,
+            "zero_shot_directions": self.settings.zero_shot_directions or [],
+        }
         named["monolingual"] = [part.direction for part in self.monolingual]
         for place, directions in named.items():
             for source, target in directions:
                 try:
                     family.check(source, target)
                 except UsageError as error:
-                    raise UsageError(f"data.{place} has {source}→{target}. {error} An entry's `directions` can leave it out.") from None
-
-
+                    raise UsageError(
+                        f"data.{place} has {source}→{target}. {error} An entry's `directions` can leave it out."
+                    ) from None

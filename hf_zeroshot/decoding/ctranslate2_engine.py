@@ -30,7 +30,7 @@ class CTranslate2Engine:
             inter_threads=1 if on_gpu else torch.get_num_threads(),
             intra_threads=1,
         )
-        self._ids: dict[str, int] = family.tokenizer.get_vocab()
+        self._ids = family.vocabulary()
         self._tokens = {number: token for token, number in self._ids.items()}
 
     def batches(self, lengths: Sequence[int], config: Any, most_rows: int | None) -> Iterator[list[int]]:
@@ -40,7 +40,9 @@ class CTranslate2Engine:
     def generate(self, sentences: Sequence[Sentence], target: str, config: Any) -> list[list[int]]:
         family, tokens = self.family, self._tokens
         passed_on = {"no_repeat_ngram_size", "repetition_penalty"}
-        if refused := set(unusual_settings(config)) - passed_on | ({"language_contrast"} if config.language_contrast else set()):
+        if refused := set(unusual_settings(config)) - passed_on | (
+            {"language_contrast"} if config.language_contrast else set()
+        ):
             raise UsageError(f"A CTranslate2 export can't decode with {', '.join(refused)}. Use the original model.")
         prompt = family.prompt(target)
         # The export starts the decoder by itself, except where the tag is the start token.

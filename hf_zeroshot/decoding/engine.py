@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import torch
 
+from hf_zeroshot.decoding.search import Reader, Search, search
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.models.family import Family, Sentence
 from hf_zeroshot.models.padding import pad_rows
-from hf_zeroshot.decoding.search import Reader, Search, search
 
 DEFAULT_MAX_LENGTH = 512
 # Bounds on one batch: source tokens times beams, and logits at one step.
@@ -121,7 +121,10 @@ class ModelEngine:
         config.decoder_start_token_id = prompt[0]
         config.forced_bos_token_id = prompt[1] if len(prompt) > 1 else None
         rows = self.model.generate(input_ids=ids.to(device), attention_mask=mask.to(device), generation_config=config)
-        return [row[: row.index(family.eos_id) + 1] if family.eos_id in row else row for row in rows[:, len(prompt) :].tolist()]
+        return [
+            row[: row.index(family.eos_id) + 1] if family.eos_id in row else row
+            for row in rows[:, len(prompt) :].tolist()
+        ]
 
 
 def unusual_settings(config: Any) -> list[str]:

@@ -42,7 +42,9 @@ class TextTranslator:
         hops = list(pairwise([src_lang, *([via] if isinstance(via, str) else via or ()), tgt_lang]))
         for source, target in hops:
             self._engine.family.check(source, target)
-        config = resolved_config(self._engine.generation_config, self._engine.family, {"num_beams": beams, **generation})
+        config = resolved_config(
+            self._engine.generation_config, self._engine.family, {"num_beams": beams, **generation}
+        )
         for source, target in hops:
             lines = self._hop(lines, source, target, config, batch_size)
         return lines
@@ -61,11 +63,15 @@ class TextTranslator:
         translated = [""] * len(pieces)
         unfinished = 0
         for batch in engine.batches([len(sentence.as_source) for _, sentence in pieces], config, batch_size):
-            for position, ids in zip(batch, engine.generate([pieces[p][1] for p in batch], target, config), strict=True):
+            for position, ids in zip(
+                batch, engine.generate([pieces[p][1] for p in batch], target, config), strict=True
+            ):
                 translated[position] = family.detokenize(ids)
                 unfinished += len(family.prompt(target)) + len(ids) >= config.max_length
         if unfinished:
-            logger.warning(f"{unfinished} {source}→{target} translation(s) stopped at the limit of {config.max_length} tokens.")
+            logger.warning(
+                f"{unfinished} {source}→{target} translation(s) stopped at the limit of {config.max_length} tokens."
+            )
         by_line: list[list[str]] = [[] for _ in lines]
         for (number, _), text in zip(pieces, translated, strict=True):
             by_line[number].append(text)

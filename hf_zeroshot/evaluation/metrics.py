@@ -24,11 +24,17 @@ class OnTargetRate(evaluate.Metric):
         return evaluate.MetricInfo(self.__doc__, citation="", features=Features({"predictions": Value("string")}))
 
     def _compute(
-        self, predictions: list[str], language: str, source: str = "en", training_text: Mapping[str, Sequence[str]] | None = None
+        self,
+        predictions: list[str],
+        language: str,
+        source: str = "en",
+        training_text: Mapping[str, Sequence[str]] | None = None,
     ) -> dict[str, Any]:
         scores = LanguageJudge(lambda: training_text or {}).judge(predictions, [], (source, language))
         if scores["identifier"] is None:
-            raise UsageError(f"langdetect does not know '{language}'. Pass training_text with it and the other languages.")
+            raise UsageError(
+                f"langdetect does not know '{language}'. Pass training_text with it and the other languages."
+            )
         return {key: scores[key] for key in ("on_target", "off_target", "identifier")}
 
 

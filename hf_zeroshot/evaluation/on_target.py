@@ -38,8 +38,10 @@ class LanguageJudge:
             found, (source, target) = self._ngrams(lines), direction
         places = {source: "source", target: "target"}
         return Counter(
-            "other" if language is None
-            else "english" if language != target and comparable(language) == "en"
+            "other"
+            if language is None
+            else "english"
+            if language != target and comparable(language) == "en"
             else places.get(language, "other")
             for language in found
         )
@@ -49,7 +51,9 @@ class LanguageJudge:
         if identifier is None:
             return dict.fromkeys(("on_target", "off_target", "reference_on_target", "identifier"))
         places = self._places(lines, direction, identifier)
-        ceiling = 100 * self._places(references, direction, identifier)["target"] / len(references) if references else None
+        ceiling = (
+            100 * self._places(references, direction, identifier)["target"] / len(references) if references else None
+        )
         return {
             "on_target": 100 * places["target"] / len(lines),
             "off_target": {place: 100 * places[place] / len(lines) for place in MISSES},

@@ -35,7 +35,9 @@ def text_path(folder: Path, role: str, test_set: str, direction: Sequence[str], 
     return folder / role / test_set / f"{direction[0]}-{direction[1]}{suffix}.txt"
 
 
-def plan_outputs(test_sets: Sequence[TestSet], trained: Collection[Direction], wanted: Iterable[Direction]) -> list[Output]:
+def plan_outputs(
+    test_sets: Sequence[TestSet], trained: Collection[Direction], wanted: Iterable[Direction]
+) -> list[Output]:
     """Every direction with references, each wanted one that has only source text, and the pivot of each zero-shot one."""
     sets = list(test_sets)
     sources: dict[str, TestSet] = {}
@@ -48,7 +50,9 @@ def plan_outputs(test_sets: Sequence[TestSet], trained: Collection[Direction], w
         if direction not in covered and direction[0] in sources:
             sets.append(TestSet(sources[direction[0]].name, direction, sources[direction[0]].sources))
     direct = [Output(own, direction_kind(own.direction, trained)) for own in sets]
-    routes = [(output, pivot_route(output.test_set.direction, trained)) for output in direct if output.kind == "zero_shot"]
+    routes = [
+        (output, pivot_route(output.test_set.direction, trained)) for output in direct if output.kind == "zero_shot"
+    ]
     return direct + [Output(output.test_set, "pivot", via) for output, via in routes if via]
 
 

@@ -19,12 +19,18 @@ _DISTANCE_PAIRS = 1200
 
 
 @torch.no_grad()
-def analyse_representations(engine: ModelEngine, meanings: Sequence[dict[str, str]], target: str) -> dict[str, Any] | None:
+def analyse_representations(
+    engine: ModelEngine, meanings: Sequence[dict[str, str]], target: str
+) -> dict[str, Any] | None:
     """Where the encoder is told a target, every sentence gets the same `target`, so that only the text differs."""
     languages = sorted({language for meaning in meanings for language in meaning})
     states = {language: _encode(engine, meanings, language, target) for language in languages}
     pooled = {language: {n: rows.mean(0) for n, rows in own.items()} for language, own in states.items()}
-    pairs = [(a, b, shared) for a, b in combinations(languages, 2) if len(shared := sorted(states[a].keys() & states[b].keys())) > 1]
+    pairs = [
+        (a, b, shared)
+        for a, b in combinations(languages, 2)
+        if len(shared := sorted(states[a].keys() & states[b].keys())) > 1
+    ]
     if not pairs:
         return None
     found, related, unrelated = [], [], []

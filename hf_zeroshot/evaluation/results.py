@@ -34,7 +34,9 @@ def score_outputs(outputs: Sequence[Output], judge: LanguageJudge, progress: boo
         source, target = own.direction
         row = {"source": source, "target": target, "kind": output.kind, "via": output.via}
         row |= {"test_set": own.name, "test_hash": own.hash, "sentences": len(output.lines)}
-        row |= corpus_scores(output.lines, own.references, target) | judge.judge(output.lines, own.references, own.direction)
+        row |= corpus_scores(output.lines, own.references, target) | judge.judge(
+            output.lines, own.references, own.direction
+        )
         if output.kind == "zero_shot":
             row["pivot_agreement"] = mutual_bleu(output.lines, pivots[id(own)], target) if id(own) in pivots else None
         rows.append(row)
@@ -51,7 +53,10 @@ def summarise(rows: Sequence[Row]) -> dict[str, Row]:
 
 
 def by_target(rows: Sequence[Row]) -> dict[str, dict[str, Row]]:
-    return {target: summarise([row for row in rows if row["target"] == target]) for target in sorted({row["target"] for row in rows})}
+    return {
+        target: summarise([row for row in rows if row["target"] == target])
+        for target in sorted({row["target"] for row in rows})
+    }
 
 
 def write_results(results: dict[str, Any], folder: Path) -> None:

@@ -42,7 +42,14 @@ def results_text(results: dict[str, Any]) -> str:
     names = list(MEASURE_NAMES.values())
     rows = sorted(results["directions"], key=lambda row: KINDS.index(row["kind"]))
     directions = [
-        [KIND_NAMES[row["kind"]], direction_name(row), row["test_set"], row["identifier"] or "–", *_figures(row), figure(row.get("pivot_agreement"))]
+        [
+            KIND_NAMES[row["kind"]],
+            direction_name(row),
+            row["test_set"],
+            row["identifier"] or "–",
+            *_figures(row),
+            figure(row.get("pivot_agreement")),
+        ]
         for row in rows
     ]
     targets = [
@@ -52,20 +59,35 @@ def results_text(results: dict[str, Any]) -> str:
     ]
     baseline = results.get("baseline")
     summary = [
-        [KIND_NAMES[kind], *_figures(results["summary"][kind]), *(_figures(baseline["summary"].get(kind, {})) if baseline else ())]
+        [
+            KIND_NAMES[kind],
+            *_figures(results["summary"][kind]),
+            *(_figures(baseline["summary"].get(kind, {})) if baseline else ()),
+        ]
         for kind in _measured(results["summary"])
     ]
-    notes = [f"BLEU signature: {signature}" for signature in dict.fromkeys(row["signature"] for row in rows) if signature]
-    notes += [f"chrF signature: {signature}" for signature in dict.fromkeys(row["chrf_signature"] for row in rows) if signature]
+    notes = [
+        f"BLEU signature: {signature}" for signature in dict.fromkeys(row["signature"] for row in rows) if signature
+    ]
+    notes += [
+        f"chrF signature: {signature}"
+        for signature in dict.fromkeys(row["chrf_signature"] for row in rows)
+        if signature
+    ]
     if results["pairwise_bleu"]:
         notes.append(f"Pair-wise BLEU: {figure(mean_of(row['bleu'] for row in results['pairwise_bleu']))}")
     if analysis := results["representations"]:
         notes.append(f"Nearest neighbour is the translation: {figure(analysis['nearest_neighbour'])}%")
-        notes.append(f"Distance between translations, relative to unrelated sentences: {figure(analysis['relative_distance'], 2)}")
+        notes.append(
+            f"Distance between translations, relative to unrelated sentences: {figure(analysis['relative_distance'], 2)}"
+        )
     parts = [
         plain_table(directions, ["kind", "direction", "test set", "identifier", *names, "agrees with pivot"], 4),
         plain_table(targets, ["target", "kind", *names], 2),
         "\n".join(notes),
-        plain_table(summary, [f"{results['system']} ({results['split']})", *names, *(f"baseline {name}" for name in names if baseline)]),
+        plain_table(
+            summary,
+            [f"{results['system']} ({results['split']})", *names, *(f"baseline {name}" for name in names if baseline)],
+        ),
     ]
     return "\n\n".join(part for part in parts if part)

@@ -34,8 +34,12 @@ def model_card(folder: Path, name: str) -> str:
     )
     # M2M100's tokenizer can't be set to a language that was added later.
     settable = getattr(family.tokenizer, "lang_token_to_id", None)
-    source, target = next((d for d in (*zero_shot, *trained) if not settable or family.tag(d[0]) in settable), (None, None))
-    environment = Environment(loader=PackageLoader("hf_zeroshot.hub", "."), trim_blocks=True, keep_trailing_newline=True)
+    source, target = next(
+        (d for d in (*zero_shot, *trained) if not settable or family.tag(d[0]) in settable), (None, None)
+    )
+    environment = Environment(
+        loader=PackageLoader("hf_zeroshot.hub", "."), trim_blocks=True, keep_trailing_newline=True
+    )
     return environment.get_template("card.md.jinja").render(
         metadata=metadata.to_yaml(),
         name=name,
@@ -78,4 +82,8 @@ def _stock_call(family: Family, source: str, target: str) -> dict[str, str]:
     if family.scheme in prefixes:
         return {"text": EXAMPLE_TEXT, "prefix": prefixes[family.scheme]}
     argument = "decoder_start_token_id" if family.scheme == "mbart25" else "forced_bos_token_id"
-    return {"text": EXAMPLE_TEXT, "src_lang": src_lang, "generate": f', {argument}=tokenizer.convert_tokens_to_ids("{target_tag}")'}
+    return {
+        "text": EXAMPLE_TEXT,
+        "src_lang": src_lang,
+        "generate": f', {argument}=tokenizer.convert_tokens_to_ids("{target_tag}")',
+    }

@@ -61,7 +61,9 @@ def push(
 
 
 def _is_path_setting(key: str, value: Any) -> bool:
-    return key.endswith("name_or_path") or (isinstance(value, str) and key.endswith(("_file", "_spm", "vocab")) and PurePath(value).name != value)
+    return key.endswith("name_or_path") or (
+        isinstance(value, str) and key.endswith(("_file", "_spm", "vocab")) and PurePath(value).name != value
+    )
 
 
 def _public_recipe(path: Path) -> str:

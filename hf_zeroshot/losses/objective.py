@@ -69,7 +69,9 @@ def draw_mixed_sequence(step: Step, rows: Tensor) -> tuple[Tensor, Tensor]:
     y, mask_y = pad_rows([family.decoder_input(example.y) for example in examples], family.pad_id)
     width = min(x.size(1), y.size(1))
     draws = [
-        np.random.default_rng([step.seed, step.number, hash((*e.x.as_source, -2, *e.y.as_target)) % 2**63]).random(width)
+        np.random.default_rng([step.seed, step.number, hash((*e.x.as_source, -2, *e.y.as_target)) % 2**63]).random(
+            width
+        )
         for e in examples
     ]
     return mixed_sequence(x, y, mask_x, mask_y, torch.from_numpy(np.stack(draws)), family.pad_id)

@@ -77,7 +77,9 @@ def new_config(recipe: Model, tokenizer: Any, languages: Sequence[str]) -> Any:
         "decoder_start_token_id": tokenizer.pad_token_id if config_class is MarianConfig else tokenizer.eos_token_id,
     }
     if clashes := vocabulary.keys() & recipe.config.keys():
-        raise UsageError(f"model.config.{clashes.pop()} follows from the tokenizer. Remove it, or set model.vocab_size.")
+        raise UsageError(
+            f"model.config.{clashes.pop()} follows from the tokenizer. Remove it, or set model.vocab_size."
+        )
     try:
         heads = next(count for count in (8, 4, 2, 1) if width % count == 0)
         proportions = {f"{side}_ffn_dim": 4 * width for side in ("encoder", "decoder")}

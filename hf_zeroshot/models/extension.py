@@ -33,7 +33,7 @@ def add_languages(
     parents = {tags[code]: family.tag(like, as_target=True) for code, like in related.items()}
     tag_tokens = [] if family.scheme == "t5" else list(tags.values())
 
-    old_rows = _rows(family.tokenizer)
+    old_rows = family.vocabulary()
     folder = Path(tempfile.mkdtemp(dir=scratch))
     family.tokenizer.save_pretrained(folder)
     characters = _missing_characters(family, texts)
@@ -45,16 +45,12 @@ def add_languages(
     if family.scheme != "marian" and tag_tokens:
         tokenizer.add_special_tokens({"extra_special_tokens": tag_tokens}, replace_extra_special_tokens=False)
 
-    rows = _rows(tokenizer)
-    origins = {row: old_rows.get(parents.get(token, token)) for token, row in rows.items()}
-    _rebuild_embeddings(model, origins)
     family.manifest.languages |= tags
     family.manifest.write(model.config)
-    return detect_family(model.config, tokenizer), sorted(row for token, row in rows.items() if token not in old_rows)
-
-
-def _rows(tokenizer: Any) -> dict[str, int]:
-    return {**tokenizer.get_vocab(), **getattr(tokenizer, "lang_token_to_id", {})}
+    extended = detect_family(model.config, tokenizer)
+    rows = extended.vocabulary()
+    _rebuild_embeddings(model, {row: old_rows.get(parents.get(token, token)) for token, row in rows.items()})
+    return extended, sorted(row for token, row in rows.items() if token not in old_rows)
 
 
 def _new_tag(family: Family, code: str) -> str:
@@ -63,7 +59,9 @@ def _new_tag(family: Family, code: str) -> str:
         # T5 is told its languages in words, so only characters can be missing.
         return english_name(code) if is_language(code) and "[" not in english_name(code) else code
     if known != [NO_TAG]:
-        raise UsageError(f"model.new_languages: the checkpoint already has '{code}', as {known[0]}. Remove it from there.")
+        raise UsageError(
+            f"model.new_languages: the checkpoint already has '{code}', as {known[0]}. Remove it from there."
+        )
     return f">>{code}<<" if family.scheme == "marian" else f"__{code}__"
 
 
@@ -76,7 +74,9 @@ def _missing_characters(family: Family, texts: Sequence[str]) -> list[str]:
         counts.update(normalizer.normalize_str(text) if normalizer else pieces.normalize(text) if pieces else text)
     characters = sorted(character for character in counts if not character.isspace() and character != "▁")
     sentences = family.sentences(characters, "")
-    return [c for c, s in zip(characters, sentences, strict=True) if tokenizer.unk_token_id in s.as_source + s.as_target]
+    return [
+        c for c, s in zip(characters, sentences, strict=True) if tokenizer.unk_token_id in s.as_source + s.as_target
+    ]
 
 
 def _read(path: Path) -> Any:
@@ -88,7 +88,11 @@ def _extend_tokenizer_json(folder: Path, characters: list[str]) -> None:
     saved = _read(folder / "tokenizer.json")
     vocab = saved["model"]["vocab"]
     # Added tokens join the model's own list first, so that they keep their ids.
-    added = [token["content"] for token in sorted(saved["added_tokens"], key=lambda token: token["id"]) if token["id"] >= len(vocab)]
+    added = [
+        token["content"]
+        for token in sorted(saved["added_tokens"], key=lambda token: token["id"])
+        if token["id"] >= len(vocab)
+    ]
     if isinstance(vocab, dict):
         for token in added + characters:
             vocab.setdefault(token, len(vocab))
@@ -114,7 +118,8 @@ def _extend_sentencepiece(folder: Path, characters: list[str], tags: list[str]) 
     # M2M100 numbers its tags from the end of this vocabulary, so they move up.
     config = _read(folder / "tokenizer_config.json")
     config["added_tokens_decoder"] = {
-        int(row) + (len(vocab) - size) * (int(row) >= size): token for row, token in config["added_tokens_decoder"].items()
+        int(row) + (len(vocab) - size) * (int(row) >= size): token
+        for row, token in config["added_tokens_decoder"].items()
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-8")
     (folder / "added_tokens.json").unlink(missing_ok=True)

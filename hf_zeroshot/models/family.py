@@ -114,6 +114,10 @@ class Family:
         spelt = [*self.tokenizer.all_special_tokens, *self._tag_of_id.values()]
         return re.compile("|".join(map(re.escape, spelt)))
 
+    def vocabulary(self) -> dict[str, int]:
+        # M2M100's tokenizer may keep its tags apart.
+        return {**self.tokenizer.get_vocab(), **getattr(self.tokenizer, "lang_token_to_id", {})}
+
     def tag_id(self, language: str) -> int:
         if language not in self._tag_ids:
             self._tag_ids[language] = self.tokenizer.convert_tokens_to_ids(self.tag(language, as_target=True))
@@ -123,7 +127,9 @@ class Family:
         """Ids of the text alone. A literal `</s>` or tag in it stays text."""
         if not texts:
             return []
-        side = {"text_target" if as_target and self.has_two_tokenizers else "text": [" ".join(t.split()) for t in texts]}
+        side = {
+            "text_target" if as_target and self.has_two_tokenizers else "text": [" ".join(t.split()) for t in texts]
+        }
         rows = self.tokenizer(
             **side, add_special_tokens=False, split_special_tokens=True, return_attention_mask=False, verbose=False
         )["input_ids"]

@@ -11,4 +11,6 @@ EXPORT_FILES = ("transformers_config.json", "model.bin", "*_vocabulary.json", "z
 
 
 def model_files(folder: Path) -> list[Path]:
-    return sorted({path for pattern in (*MODEL_FILES, *EXPORT_FILES, "pytorch_model*.bin") for path in folder.glob(pattern)})
+    return sorted(
+        {path for pattern in (*MODEL_FILES, *EXPORT_FILES, "pytorch_model*.bin") for path in folder.glob(pattern)}
+    )

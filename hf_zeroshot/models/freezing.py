@@ -18,7 +18,9 @@ def freeze(model: Any, recipe: Model, new_rows: Sequence[int]) -> Tensor | None:
         import peft
 
         lora = recipe.lora
-        config = peft.LoraConfig(r=lora.r, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=lora.target_modules)
+        config = peft.LoraConfig(
+            r=lora.r, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=lora.target_modules
+        )
         try:
             peft.inject_adapter_in_model(config, model)
         except ValueError as error:

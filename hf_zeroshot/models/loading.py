@@ -68,7 +68,9 @@ def load_model(name: str | Path, config: Any, dtype: Any = "auto") -> Any:
             str(name), config=config, dtype=dtype, output_loading_info=True
         )
     if any("lora_" in key for key in report["unexpected_keys"]):
-        raise UsageError(f"{name} is a checkpoint whose LoRA weights are not merged yet. Use the finished run's folder.")
+        raise UsageError(
+            f"{name} is a checkpoint whose LoRA weights are not merged yet. Use the finished run's folder."
+        )
     return model
 
 

@@ -21,7 +21,9 @@ class Manifest:
         if saved is None:
             return None
         if saved["format"] > FORMAT:
-            raise UsageError(f"This model is in format {saved['format']}, from a newer hf-zeroshot. Upgrade to open it.")
+            raise UsageError(
+                f"This model is in format {saved['format']}, from a newer hf-zeroshot. Upgrade to open it."
+            )
         directions = [(source, target) for source, target in saved["directions"]]
         return cls(saved["scheme"], dict(saved["languages"]), directions, saved["base_model"])
 

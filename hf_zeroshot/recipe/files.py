@@ -124,4 +124,6 @@ def _apply_override(keys: dict[str, Any], override: str) -> None:
             node[key] = {}
         node = node[key]
     # A slice such as `100:` would be a mapping in YAML.
-    node[place(node, last)] = text if last == "lines" and text.endswith(":") else _parse_yaml(text, f"The value of {path}")
+    node[place(node, last)] = (
+        text if last == "lines" and text.endswith(":") else _parse_yaml(text, f"The value of {path}")
+    )

@@ -37,7 +37,7 @@ def _checked_direction(direction: Direction) -> Direction:
 
 def _checked_slice(text: str) -> str:
     if not re.fullmatch(r"(-?\d+)?:(-?\d+)?(:([1-9]\d*)?)?", text.replace(" ", "")):
-        raise ValueError(f"'{text}' is not a forward slice. Write one like \"0::3\" or \":1000\".")
+        raise ValueError(f'\'{text}\' is not a forward slice. Write one like "0::3" or ":1000".')
     return text.replace(" ", "")
 
 

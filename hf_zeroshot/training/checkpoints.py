@@ -42,7 +42,9 @@ def refuse_partial(checkpoint: Path) -> None:
     if not checkpoint.is_dir():
         raise UsageError(f"The checkpoint {checkpoint} does not exist. Name a checkpoint-STEP folder of a run.")
     if part := missing_part(checkpoint):
-        raise UsageError(f"{checkpoint} has no {part}, so training can't go on from it. Name a whole checkpoint-STEP folder.")
+        raise UsageError(
+            f"{checkpoint} has no {part}, so training can't go on from it. Name a whole checkpoint-STEP folder."
+        )
 
 
 def flush_to_disk(folder: Path) -> None:
@@ -165,10 +167,14 @@ class CheckpointingTrainer(Seq2SeqTrainer):
         try:
             super()._load_optimizer_and_scheduler(checkpoint)
         except ValueError as error:
-            raise UsageError(f"The optimiser in {checkpoint} trained other parameters ({error}). Use its model settings.") from None
+            raise UsageError(
+                f"The optimiser in {checkpoint} trained other parameters ({error}). Use its model settings."
+            ) from None
         if self._continuing and hasattr(self.lr_scheduler, "lr_lambdas"):
             self.lr_scheduler.base_lrs = [own["initial_lr"] for own in own_groups]
-            for group, own, shape in zip(self.optimizer.param_groups, own_groups, self.lr_scheduler.lr_lambdas, strict=True):
+            for group, own, shape in zip(
+                self.optimizer.param_groups, own_groups, self.lr_scheduler.lr_lambdas, strict=True
+            ):
                 group.update(own, lr=own["initial_lr"] * shape(self.lr_scheduler.last_epoch))
             self.lr_scheduler._last_lr = [group["lr"] for group in self.optimizer.param_groups]
 

@@ -80,9 +80,13 @@ class FeedingTrainer(Seq2SeqTrainer):
         if not wanted or dataset is None:
             return
         if reason := self._required_family.cannot_align:
-            raise UsageError(f"This checkpoint can't train with {', '.join(wanted)}: {reason}. Set that to 0, or use a multilingual model.")
+            raise UsageError(
+                f"This checkpoint can't train with {', '.join(wanted)}: {reason}. Set that to 0, or use a multilingual model."
+            )
         if self.args.uses_synthetic_data and not has_length(dataset):
-            raise UsageError("Synthetic batches are drawn from the whole corpus, which a stream never has. Turn one off.")
+            raise UsageError(
+                "Synthetic batches are drawn from the whole corpus, which a stream never has. Turn one off."
+            )
         if isinstance(dataset, Corpus | TextStream) or user_data.is_text(dataset):
             return
         spread = range(0, len(dataset), max(1, len(dataset) // _ROWS_CHECKED)) if has_length(dataset) else ()
@@ -114,7 +118,9 @@ class FeedingTrainer(Seq2SeqTrainer):
             self._prepare_synthetic_data(size, size.rows)
             return super().get_train_dataloader()
         elif not has_length(dataset):
-            raise UsageError("max_tokens_per_batch sorts the rows by length, so it needs a dataset with a length. Unset it.")
+            raise UsageError(
+                "max_tokens_per_batch sorts the rows by length, so it needs a dataset with a length. Unset it."
+            )
         else:
             lengths = np.fromiter((max(len(row["input_ids"]), len(row["labels"])) for row in dataset), np.uint16)
             plan = BatchPlan([lengths], [1.0], size, seed)

@@ -67,7 +67,9 @@ class Monitor(TrainerCallback):
         own = torch.cat([self._first_bad_step, self._first_bad_step.new_tensor([-int(self._signalled)])])
         *steps, signalled = self._accelerator.gather(own.unsqueeze(0)).amin(0).tolist()
         if min(steps) != _NEVER:
-            names = ", ".join(f"{name}_loss" for name, step in zip(self._names, steps, strict=True) if step == min(steps))
+            names = ", ".join(
+                f"{name}_loss" for name, step in zip(self._names, steps, strict=True) if step == min(steps)
+            )
             raise RunError(
                 f"The loss is not finite: {names} at step {min(steps)}. Earlier checkpoints are intact. "
                 "Lower the learning rate or that term's weight, or use bf16 in place of fp16."

@@ -71,7 +71,9 @@ class SyntheticData:
     def _plan(self, kind: str) -> list[Job]:
         trained, family = self._corpus.directions, self._family
         chosen = self._args.zero_shot_directions
-        directions = untrained_directions(trained) if chosen is None else [(family.code(s), family.code(t)) for s, t in chosen]
+        directions = (
+            untrained_directions(trained) if chosen is None else [(family.code(s), family.code(t)) for s, t in chosen]
+        )
         directions = [direction for direction in directions if all(family.tag(side) != NO_TAG for side in direction)]
         jobs = [self._job(kind, direction) for direction in directions if direction not in trained]
         if not any(jobs):
@@ -104,7 +106,9 @@ class SyntheticData:
             for kind, jobs in self._jobs.items()
         }
         # One translation serves both kinds where their jobs are the same.
-        counts = {job: max(wanted[k] for k in wanted if job in self._jobs[k]) for own in self._jobs.values() for job in own}
+        counts = {
+            job: max(wanted[k] for k in wanted if job in self._jobs[k]) for own in self._jobs.values() for job in own
+        }
         made = self._run(counts, number, ModelEngine(model(), self._family)) if counts else {}
         pool: dict[str, list[Row]] = {}
         for kind, jobs in self._jobs.items():
@@ -180,7 +184,9 @@ class SyntheticData:
                 continue
             size = self._size.scaled(self._ratios[kind] / math.ceil(self._ratios[kind]))
             lengths = [framed_length(self._family, Example(*row[:2])) for row in rows]
-            self._batches[kind] = size.split(lengths, np.random.default_rng([self._args.seed, number, KINDS.index(kind)]))
+            self._batches[kind] = size.split(
+                lengths, np.random.default_rng([self._args.seed, number, KINDS.index(kind)])
+            )
 
     def batches(self, step: int, place: int) -> list[tuple[str, dict[str, Any]]]:
         """What goes with one real micro-batch."""
@@ -203,5 +209,7 @@ class SyntheticData:
 
     def restore(self, state: dict[str, Any]) -> None:
         if state["round"] is not None and state["pool"].keys() == self._ratios.keys():
-            pool = {kind: [tuple(Sentence(*side) for side in row) for row in rows] for kind, rows in state["pool"].items()}
+            pool = {
+                kind: [tuple(Sentence(*side) for side in row) for row in rows] for kind, rows in state["pool"].items()
+            }
             self._adopt(state["round"], pool)

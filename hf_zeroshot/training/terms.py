@@ -19,8 +19,15 @@ from hf_zeroshot.training_args import ZeroShotTrainingArguments
 def alignment_terms(args: ZeroShotTrainingArguments) -> list[Term]:
     terms = [
         Term("ot", args.ot_weight, "sentence", partial(objective.transport, solver=args.ot_solver)),
-        Term("ot_relative", args.ot_relative_weight, "sentence", partial(objective.relative_transport, solver=args.ot_solver)),
-        Term("agreement", args.agreement_weight, "token", partial(objective.agreement, fraction=args.agreement_fraction)),
+        Term(
+            "ot_relative",
+            args.ot_relative_weight,
+            "sentence",
+            partial(objective.relative_transport, solver=args.ot_solver),
+        ),
+        Term(
+            "agreement", args.agreement_weight, "token", partial(objective.agreement, fraction=args.agreement_fraction)
+        ),
         Term("sra", args.sra_weight, "sentence", objective.pooled_distance),
         Term("cl", args.cl_weight, "sentence", objective.contrastive, learns_from_h_y=True),
         Term("crossconst", args.crossconst_weight, "token", objective.cross_consistency, learns_from_h_y=True),
@@ -57,5 +64,7 @@ def _users_total(name: str, function: Callable[[Step], Tensor], step: Step) -> T
     values = function(step)
     if not isinstance(values, Tensor) or values.shape != (len(step.examples),):
         got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
-        raise UsageError(f"extra_losses.{name} must return one value a row, of shape ({len(step.examples)},), not {got}.")
+        raise UsageError(
+            f"extra_losses.{name} must return one value a row, of shape ({len(step.examples)},), not {got}."
+        )
     return values.float().sum()

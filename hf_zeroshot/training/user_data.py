@@ -58,7 +58,9 @@ def text_corpus(dataset: Any, family: Family) -> Corpus:
             family.check(*part.direction)
     corpus = Corpus(pairs, family)
     if too_long := sum(part.dropped["too_long"] for part in pairs):
-        logger.warning(f"{too_long} examples are longer than the model's {family.max_positions} positions, and are left out.")
+        logger.warning(
+            f"{too_long} examples are longer than the model's {family.max_positions} positions, and are left out."
+        )
     warn_of_unknown_tokens(corpus.unknown_rates())
     return corpus
 
@@ -73,7 +75,9 @@ def decoded_corpus(dataset: Any, family: Family) -> Corpus:
         texts = family.detokenize(example.x.as_source), family.detokenize(example.y.as_target)
         by_direction[example.x.language, example.y.language].append(texts)
     stored = [
-        _stored(Dataset.from_dict(dict(zip(direction, zip(*texts, strict=True), strict=True))), list(direction), [direction])
+        _stored(
+            Dataset.from_dict(dict(zip(direction, zip(*texts, strict=True), strict=True))), list(direction), [direction]
+        )
         for direction, texts in by_direction.items()
     ]
     return Corpus(clean_pairs(stored, _ONLY_WHAT_CANNOT_TRAIN, np.zeros(0, np.uint64)), family)

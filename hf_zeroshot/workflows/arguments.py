@@ -27,7 +27,11 @@ def training_settings(recipe: Recipe) -> dict[str, Any]:
         if known[key].type in _SIMPLE_TYPES:
             try:
                 # Several are floats that mean steps when whole and a share of the run when not.
-                value = value if type(value) is int and known[key].type in (float, float | None) else TypeAdapter(known[key].type).validate_python(value)
+                value = (
+                    value
+                    if type(value) is int and known[key].type in (float, float | None)
+                    else TypeAdapter(known[key].type).validate_python(value)
+                )
             except ValidationError as error:
                 raise UsageError(f"training.{key} is {value!r}. {error.errors()[0]['msg']}.") from None
         settings[key] = str(value) if known[key].type in (str, str | None) else value
@@ -41,9 +45,14 @@ def training_arguments(recipe: Recipe) -> ZeroShotTrainingArguments:
     defaults = {"output_dir": f"runs/{recipe.name}", "use_cpu": on_cpu, "logging_steps": 100}
     if recipe.data.validation or any(entry.holdout and entry.holdout.validation for entry in recipe.data.train):
         saves_by_epoch = settings.get("save_strategy") == "epoch" and "eval_steps" not in settings
-        defaults |= {"eval_strategy": "epoch" if saves_by_epoch else "steps", "eval_steps": settings.get("save_steps", 500)}
+        defaults |= {
+            "eval_strategy": "epoch" if saves_by_epoch else "steps",
+            "eval_steps": settings.get("save_steps", 500),
+        }
     elif settings.get("load_best_model_at_end") or settings.get("eval_strategy", "no") != "no":
-        raise UsageError("Validating during training needs validation data. List it in data.validation, or use holdout.")
+        raise UsageError(
+            "Validating during training needs validation data. List it in data.validation, or use holdout."
+        )
     if settings.get("load_best_model_at_end"):
         defaults["metric_for_best_model"] = "bleu"
     if recipe.data.zero_shot_directions is not None:

@@ -15,11 +15,13 @@ from hf_zeroshot.decoding.text import TextTranslator
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.evaluation import results as results_file
+from hf_zeroshot.evaluation.comparison import Comparison
 from hf_zeroshot.evaluation.multiway import multiway_sentences, pairwise_bleu
 from hf_zeroshot.evaluation.on_target import LanguageJudge
 from hf_zeroshot.evaluation.outputs import Output, plan_outputs, read_outputs, translate_outputs, write_outputs
 from hf_zeroshot.evaluation.report import write_report
 from hf_zeroshot.evaluation.representations import analyse_representations
+from hf_zeroshot.evaluation.runs import load_systems
 from hf_zeroshot.languages import Direction
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.recipe import Recipe
@@ -35,8 +37,14 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
     folder = Path(model)
     output_dir = output_dir or (folder / "eval" / split if folder.is_dir() else Path("eval", folder.name, split))
     if (output_dir / "config.json").exists() or (output_dir / TRAINING_LOG).exists():
-        raise UsageError(f"{output_dir} is a run's own folder, whose results stay as they are. Choose another --output-dir.")
-    if (output_dir / "translations").exists() and not (output_dir / "sources").exists() and output_dir.resolve() != folder.resolve():
+        raise UsageError(
+            f"{output_dir} is a run's own folder, whose results stay as they are. Choose another --output-dir."
+        )
+    if (
+        (output_dir / "translations").exists()
+        and not (output_dir / "sources").exists()
+        and output_dir.resolve() != folder.resolve()
+    ):
         raise UsageError(f"{output_dir} holds another tool's translations. Choose another --output-dir.")
     evaluator = Evaluator(recipe, TrainingData(recipe))
     if not evaluator.has(split):
@@ -97,8 +105,12 @@ class Evaluator:
     def _decoding(self, engine: Engine) -> dict[str, Any]:
         """What the recipe sets, else what was saved with the model, else the recipe's defaults."""
         stated = self._recipe.decoding
-        saved = {key: getattr(engine.generation_config, "num_beams" if key == "beams" else key, None) for key, _ in stated}
-        decoding = {key: value if key in stated.model_fields_set or saved[key] is None else saved[key] for key, value in stated}
+        saved = {
+            key: getattr(engine.generation_config, "num_beams" if key == "beams" else key, None) for key, _ in stated
+        }
+        decoding = {
+            key: value if key in stated.model_fields_set or saved[key] is None else saved[key] for key, value in stated
+        }
         return {key: value for key, value in decoding.items() if value or key != "language_contrast"}
 
     def _translated(
@@ -108,7 +120,8 @@ class Evaluator:
         possible = [
             output
             for output in outputs
-            if family.can_read(output.test_set.direction[0]) and all(map(family.can_write, [*output.via, output.test_set.direction[1]]))
+            if family.can_read(output.test_set.direction[0])
+            and all(map(family.can_write, [*output.via, output.test_set.direction[1]]))
         ]
         translate_outputs(possible, partial(TextTranslator(engine).translate, **{"language_contrast": 0.0, **decoding}))
         if PartialState._shared_state and not PartialState().is_main_process:
@@ -132,7 +145,9 @@ class Evaluator:
             "directions": rows,
             "by_target": results_file.by_target(rows),
             "pairwise_bleu": pairwise_bleu(outputs, meanings),
-            "representations": analyse_representations(engine, sample, outputs[0].test_set.direction[1]) if isinstance(engine, ModelEngine) and sample else None,
+            "representations": analyse_representations(engine, sample, outputs[0].test_set.direction[1])
+            if isinstance(engine, ModelEngine) and sample
+            else None,
             "history": log.get("history", []),
         }
 
@@ -143,4 +158,4 @@ def _write(results: dict[str, Any], outputs: Sequence[Output], folder: Path, wit
         shutil.rmtree(folder / "translations", ignore_errors=True)
     write_outputs(outputs, folder, with_translations)
     results_file.write_results(results, folder)
-    write_report([folder], folder / "report.html")
+    write_report(Comparison(load_systems([folder])), folder / "report.html")

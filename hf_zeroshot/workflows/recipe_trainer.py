@@ -27,7 +27,13 @@ class RecipeTrainer(ZeroShotTrainer):
     _hints = False
 
     def __init__(
-        self, *, family: Family, learning_rows: Tensor | None, validation: Sequence[Output], judge: LanguageJudge, **keywords: Any
+        self,
+        *,
+        family: Family,
+        learning_rows: Tensor | None,
+        validation: Sequence[Output],
+        judge: LanguageJudge,
+        **keywords: Any,
     ) -> None:
         self._required_family = family
         self._learning_rows = learning_rows
@@ -42,7 +48,9 @@ class RecipeTrainer(ZeroShotTrainer):
         known += [f"{output.kind}_on_target" for output in self._validation]
         wanted = self.args.metric_for_best_model
         if wanted and wanted.removeprefix("eval_") not in known:
-            raise UsageError(f"training.metric_for_best_model is '{wanted}'. Choose one of: {', '.join(dict.fromkeys(known))}.")
+            raise UsageError(
+                f"training.metric_for_best_model is '{wanted}'. Choose one of: {', '.join(dict.fromkeys(known))}."
+            )
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         loss = super().training_step(model, inputs, num_items_in_batch)
@@ -63,7 +71,9 @@ class RecipeTrainer(ZeroShotTrainer):
         model = self._decoding_model().eval()
         translator = TextTranslator(ModelEngine(model, self._required_family))
         with self.accelerator.autocast():
-            translate_outputs(self._validation, lambda *request: translator.translate(*request, beams=1), progress=False)
+            translate_outputs(
+                self._validation, lambda *request: translator.translate(*request, beams=1), progress=False
+            )
             loss = self._validation_loss(model)
         rows = score_outputs(self._validation, self._judge, progress=False)
         scores = {f"{kind}_{name}": value for kind, own in summarise(rows).items() for name, value in own.items()}

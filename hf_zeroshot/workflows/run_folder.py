@@ -20,7 +20,18 @@ _RUN_FILES = (
     *("checkpoint-[0-9]*", "translations", "references", "sources", "baseline", "eval"),
 )
 # These may differ when a run is resumed, since they don't change the weights.
-_FREE_SETTINGS = ("training.output_dir", "training.hub_", "training.push_to_hub", "training.log", "training.report_to", "training.disable_tqdm", "training.save_", "training.resume_", "data.workers", "name")
+_FREE_SETTINGS = (
+    "training.output_dir",
+    "training.hub_",
+    "training.push_to_hub",
+    "training.log",
+    "training.report_to",
+    "training.disable_tqdm",
+    "training.save_",
+    "training.resume_",
+    "data.workers",
+    "name",
+)
 
 
 class RunFolder:
@@ -47,8 +58,12 @@ class RunFolder:
             raise UsageError(f"{self.path} holds a finished run. {way_out}")
         if not checkpoints_in(self.path):
             return None
-        before, now = (dict(_flat(own.model_dump(mode="json"))) for own in (load_recipe(self.path / RECIPE_FILE), recipe))
-        changed = [key for key in before | now if before.get(key) != now.get(key) and not key.startswith(_FREE_SETTINGS)]
+        before, now = (
+            dict(_flat(own.model_dump(mode="json"))) for own in (load_recipe(self.path / RECIPE_FILE), recipe)
+        )
+        changed = [
+            key for key in before | now if before.get(key) != now.get(key) and not key.startswith(_FREE_SETTINGS)
+        ]
         if changed:
             raise UsageError(
                 f"{self.path} holds an unfinished run of a different recipe: {changed[0]} was {before.get(changed[0])}, "
@@ -63,14 +78,18 @@ class RunFolder:
     def refuse_deleting(self, *inputs: str | None) -> None:
         for needed in (Path(name).resolve() for name in inputs if name):
             if needed == self.path.resolve() or any(needed.is_relative_to(own.resolve()) for own in self._own_files()):
-                raise UsageError(f"--overwrite would delete {needed}, which this run starts from. Choose another output_dir.")
+                raise UsageError(
+                    f"--overwrite would delete {needed}, which this run starts from. Choose another output_dir."
+                )
 
     def begin(self, recipe: Recipe, overwrite: bool) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             (self.path / _UNFINISHED).touch()
         except OSError as error:
-            raise UsageError(f"Can't write to {self.path}: {error.strerror}. Choose another training.output_dir.") from None
+            raise UsageError(
+                f"Can't write to {self.path}: {error.strerror}. Choose another training.output_dir."
+            ) from None
         for path in self._own_files() if overwrite else ():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         scratch = self.path / f".{RECIPE_FILE}"

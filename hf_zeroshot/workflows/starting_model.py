@@ -45,11 +45,15 @@ def starting_model(recipe: Recipe, data: TrainingData, checkpoint: Path | None) 
         saved, config = load_config(checkpoint), load_config(checkpoint, settings.config)
         for key, value in settings.config.items():
             if "drop" not in key and getattr(saved, key) != value:
-                raise UsageError(f"model.config.{key} is {value}, but {checkpoint} has {getattr(saved, key)}. Make them agree.")
+                raise UsageError(
+                    f"model.config.{key} is {value}, but {checkpoint} has {getattr(saved, key)}. Make them agree."
+                )
         tokenizer, model = load_tokenizer(checkpoint, config), load_model(checkpoint, config, torch.float32)
     family = detect_family(model.config, tokenizer)
     if family.scheme.endswith("_tag") and family.scheme != f"{settings.encoder_tag}_tag":
-        raise UsageError(f"model.encoder_tag is {settings.encoder_tag}, and {checkpoint} was trained otherwise. Make them agree.")
+        raise UsageError(
+            f"model.encoder_tag is {settings.encoder_tag}, and {checkpoint} was trained otherwise. Make them agree."
+        )
     return StartingModel(model, family, [])
 
 
@@ -62,11 +66,17 @@ def _shared_tokenizer(recipe: Recipe, data: TrainingData) -> Any:
 def _cached_tokenizer(recipe: Recipe, data: TrainingData) -> Any:
     """Kept with the data's cache, so that a second start skips sampling the text and learning from it."""
     settings = recipe.data
-    versions = [source.version for split in ("train", "validation", "test", "monolingual") for source in data.entries.sources(split)]
+    versions = [
+        source.version
+        for split in ("train", "validation", "test", "monolingual")
+        for source in data.entries.sources(split)
+    ]
     folder = cache_path(fingerprint(versions, settings.model_dump(exclude={"workers"}), recipe.model.vocab_size))
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            learn_tokenizer(data.tokenizer_text(), data.languages, recipe.model.vocab_size).save_pretrained(f"{scratch}/new")
+            learn_tokenizer(data.tokenizer_text(), data.languages, recipe.model.vocab_size).save_pretrained(
+                f"{scratch}/new"
+            )
             # Another run may have got there first.
             with suppress(OSError):
                 Path(scratch, "new").rename(folder)
@@ -93,4 +103,18 @@ def _pretrained(recipe: Recipe, data: TrainingData, name: str) -> StartingModel:
     scratch = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     related = {code: new.like for code, new in settings.new_languages.items()}
-    return StartingModel(model, *add_languages(model, family, related, [t for code in related for t in texts[code]], Path(scratch)))
+    return StartingModel(
+        model, *add_languages(model, family, related, [t for code in related for t in texts[code]], Path(scratch))
+    )
+
+
+def starting_family(recipe: Recipe, data: TrainingData) -> Family:
+    """That of `starting_model`, without the weights where it does not depend on them."""
+    settings = recipe.model
+    if settings.new_languages:
+        return starting_model(recipe, data, None).family
+    if name := settings.name_or_path or recipe.training.get("continue_from"):
+        config = load_config(name, settings.config)
+        return detect_family(config, load_tokenizer(name, config), settings.languages)
+    tokenizer = _shared_tokenizer(recipe, data)
+    return detect_family(new_config(settings, tokenizer, data.languages), tokenizer)

@@ -42,7 +42,9 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any] | None:
     if overwrite:
         folder.refuse_deleting(args.continue_from, args.resume_from_checkpoint, recipe.model.name_or_path)
     if recipe.evaluation.baseline and recipe.model.name_or_path is None:
-        raise UsageError("evaluation.baseline scores the starting checkpoint, and there is none. Set model.name_or_path.")
+        raise UsageError(
+            "evaluation.baseline scores the starting checkpoint, and there is none. Set model.name_or_path."
+        )
     trainer, evaluator = build_trainer(recipe, args, resumed)
 
     if is_main:
@@ -64,18 +66,26 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any] | None:
             (folder.path / TRAINING_LOG).write_text(json.dumps(log), encoding="utf-8")
     # Scored as anyone would load it: in full precision, without the trainer's wrappers.
     vars(model).pop("forward", None)
-    results = evaluator.of_model(ModelEngine(model, family), "test", folder.path, log) if evaluator.has("test") else None
+    results = (
+        evaluator.of_model(ModelEngine(model, family), "test", folder.path, log) if evaluator.has("test") else None
+    )
     if is_main:
-        (folder.path / "README.md").write_text(hub.model_card(folder.path, trainer.hub_model_id or folder.path.name), encoding="utf-8")
+        (folder.path / "README.md").write_text(
+            hub.model_card(folder.path, trainer.hub_model_id or folder.path.name), encoding="utf-8"
+        )
         folder.finish()
         logger.info(f"The model is in {folder.path}.")
         if args.push_to_hub:
-            url = hub.push(folder.path, trainer.hub_model_id, bool(args.hub_private_repo), args.hub_token, args.hub_revision)
+            url = hub.push(
+                folder.path, trainer.hub_model_id, bool(args.hub_private_repo), args.hub_token, args.hub_revision
+            )
             logger.info(f"Uploaded to {url}.")
     return results
 
 
-def build_trainer(recipe: Recipe, args: ZeroShotTrainingArguments, resumed: Path | None = None) -> tuple[RecipeTrainer, Evaluator]:
+def build_trainer(
+    recipe: Recipe, args: ZeroShotTrainingArguments, resumed: Path | None = None
+) -> tuple[RecipeTrainer, Evaluator]:
     """Finds every mistake that can be found before training, and changes no file of the run."""
     checkpoint = resumed or (Path(args.continue_from) if args.continue_from else None)
     if checkpoint:
@@ -108,7 +118,11 @@ def build_trainer(recipe: Recipe, args: ZeroShotTrainingArguments, resumed: Path
         train_dataset=dataset,
         family=start.family,
         learning_rows=freeze(start.model, recipe.model, start.new_rows),
-        validation=[output for output in validation if output.kind != "pivot" and start.family.can_write(output.test_set.direction[1])],
+        validation=[
+            output
+            for output in validation
+            if output.kind != "pivot" and start.family.can_write(output.test_set.direction[1])
+        ],
         judge=evaluator.judge,
     )
     return trainer, evaluator

@@ -17,7 +17,13 @@ _BLOCK_CHARACTERS = 1_000_000
 
 
 def translate_file(
-    model: str, file: Path | None, source: str, target: str, via: Sequence[str] | None, device: str | None, **decoding: Any
+    model: str,
+    file: Path | None,
+    source: str,
+    target: str,
+    via: Sequence[str] | None,
+    device: str | None,
+    **decoding: Any,
 ) -> Iterator[list[str]]:
     """Blocks of translated lines. Someone typing gets each line back at once."""
     from_stdin = file is None or str(file) == "-"

@@ -8,8 +8,7 @@ from hf_zeroshot.languages import base_language, is_language, tidy_code
 
 # Valid codes, of very small languages but for `id`, that in a header mean something else.
 _ORDINARY_NAMES = frozenset(
-    "id src tgt trg ref hyp url uri key doc row num len tag set cat age day sid uid pid tid gid idx seg seq pos "
-    "txt raw new old alt aux bio top end min max sum avg val dev mt ts dt nr to".split()
+    ["id", "src", "tgt", "trg", "ref", "hyp", "url", "uri", "key", "doc", "row", "num", "len", "tag", "set", "cat", "age", "day", "sid", "uid", "pid", "tid", "gid", "idx", "seg", "seq", "pos", "txt", "raw", "new", "old", "alt", "aux", "bio", "top", "end", "min", "max", "sum", "avg", "val", "dev", "mt", "ts", "dt", "nr", "to"]
 )
 
 

@@ -30,16 +30,28 @@ def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
             if is_header(names, wanted, fewest):
                 # A TSV has no quoting, unless its header shows that it was written with it.
                 unquoted = delimiter == "\t" and '"' not in line
-                grid = partial(_tab_rows, location, skipped) if unquoted else partial(_csv_rows, location, skipped, delimiter)
+                grid = (
+                    partial(_tab_rows, location, skipped)
+                    if unquoted
+                    else partial(_csv_rows, location, skipped, delimiter)
+                )
                 return _open_grid(location.name, location.version, grid, wanted, fewest, refuses_extra_cells=True)
-    return _open_grid(location.name, "", lambda: enumerate(line.strip().split(usual) for line in first_lines), wanted, fewest)
+    return _open_grid(
+        location.name, "", lambda: enumerate(line.strip().split(usual) for line in first_lines), wanted, fewest
+    )
 
 
 def _tab_rows(location: Location, skipped: int) -> Iterator[tuple[int, list[str]]]:
     for number, line in islice(enumerate(location.lines(), 1), skipped, None):
         cells = line.rstrip("\r\n").split("\t")
         # Spreadsheets still quote a cell that holds a quote, and double that one.
-        yield number, [cell[1:-1].replace('""', '"') if '""' in cell and _QUOTED_CELL.fullmatch(cell) else cell for cell in cells]
+        yield (
+            number,
+            [
+                cell[1:-1].replace('""', '"') if '""' in cell and _QUOTED_CELL.fullmatch(cell) else cell
+                for cell in cells
+            ],
+        )
 
 
 def _csv_rows(location: Location, skipped: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -80,7 +92,9 @@ def _header(grid: Grid, wanted: Wanted, fewest: int) -> tuple[int, Sequence[Any]
     return next((row for row in islice(grid(), _HEADER_WITHIN) if is_header(row[1], wanted, fewest)), None)
 
 
-def _open_grid(name: str, version: str, grid: Grid, wanted: Wanted, fewest: int, refuses_extra_cells: bool = False) -> Source:
+def _open_grid(
+    name: str, version: str, grid: Grid, wanted: Wanted, fewest: int, refuses_extra_cells: bool = False
+) -> Source:
     top = [row for row in islice(grid(), 2 * _HEADER_WITHIN) if any(map(sentence_of, row[1]))]
     if not top:
         raise UsageError(f"{name} is empty. Check that it is the right file.")

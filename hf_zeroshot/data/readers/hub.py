@@ -22,7 +22,12 @@ def open_dataset(entry: Entry, root: str, split: str, streaming: bool, fewest: i
     split = entry.split or split
     if entry.configs:
         return _joined_by_id(name, entry.configs, split, entry.columns or {})
-    return open_loaded(f"{name} ({entry.config or 'default'}, {split})", _load(name, entry.config, split, streaming), entry.columns, fewest)
+    return open_loaded(
+        f"{name} ({entry.config or 'default'}, {split})",
+        _load(name, entry.config, split, streaming),
+        entry.columns,
+        fewest,
+    )
 
 
 def open_loaded(name: str, dataset: Any, wanted: Mapping[str, str] | None = None, fewest: int = 2) -> Source:

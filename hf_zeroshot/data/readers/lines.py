@@ -51,4 +51,6 @@ def _aligned(sides: list[Location]) -> Iterator[tuple[str | None, ...]]:
             only_blank = only_blank and not any(line and line.strip() for line in row)
         if not only_blank:
             sizes = ", ".join(f"{side.name} has {count} lines" for side, count in zip(sides, counts, strict=True))
-            raise UsageError(f"The sides are of unequal length: {sizes}. Line n of each file must be the same sentence.")
+            raise UsageError(
+                f"The sides are of unequal length: {sizes}. Line n of each file must be the same sentence."
+            )

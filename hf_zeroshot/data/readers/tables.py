@@ -36,7 +36,9 @@ def open_table(entry: Entry, root: str, streaming: bool, fewest: int) -> Source:
         ".tmx": lambda: _translation_units(location, {name.casefold() for name in (entry.columns or {}).values()}),
     }
     if suffix not in readers:
-        raise UsageError(f"Can't tell what {location.name} is. A table ends in .tsv, .csv, .xlsx, .jsonl, .parquet or .tmx.")
+        raise UsageError(
+            f"Can't tell what {location.name} is. A table ends in .tsv, .csv, .xlsx, .jsonl, .parquet or .tmx."
+        )
     return open_records(location.name, location.version, readers[suffix], entry.columns, fewest)
 
 
@@ -96,5 +98,7 @@ def _local_name(element: ElementTree.Element) -> str:
 
 
 def _running_text(element: ElementTree.Element) -> str:
-    inner = [("" if _local_name(child) in _TMX_MARKUP else _running_text(child)) + (child.tail or "") for child in element]
+    inner = [
+        ("" if _local_name(child) in _TMX_MARKUP else _running_text(child)) + (child.tail or "") for child in element
+    ]
     return (element.text or "") + "".join(inner)

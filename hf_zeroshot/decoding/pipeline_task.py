@@ -1,0 +1,60 @@
+"""The class behind `pipeline("translation")`."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from transformers import Pipeline
+
+from hf_zeroshot.decoding.engine import ModelEngine
+from hf_zeroshot.decoding.text import TextTranslator
+from hf_zeroshot.errors import UsageError
+from hf_zeroshot.models.family import FAMILIES, Family
+from hf_zeroshot.models.manifest import Manifest
+
+# Version 4's pipeline took these. Nothing is cut here, and spacing is the tokenizer's.
+_WITHOUT_EFFECT = ("truncation", "clean_up_tokenization_spaces", "return_text", "num_workers")
+
+
+class TranslationTask(Pipeline):
+    """Takes a string or a list of them, and returns `[{"translation_text": …}]` with one item for each."""
+
+    _load_tokenizer = True
+    _load_processor = _load_image_processor = _load_video_processor = _load_feature_extractor = False
+
+    def _make_family(self) -> Family:
+        """An export has its languages' spellings worked out already."""
+        config = self.model.config
+        manifest = Manifest.read(config)
+        assert manifest is not None
+        return FAMILIES[manifest.scheme](config, self.tokenizer, manifest, config.zeroshot_aliases)
+
+    @cached_property
+    def _family(self) -> Family:
+        return self._make_family()
+
+    def _sanitize_parameters(self, **settings: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        settings = {**settings.pop("generate_kwargs", {}), **settings}
+        return {}, {key: value for key, value in settings.items() if key not in _WITHOUT_EFFECT}, {}
+
+    def __call__(self, texts: str | Iterable[str], **settings: Any) -> list[dict[str, str]]:
+        # The stock loop would batch in the given order, and one text may become several pieces.
+        settings = {"batch_size": self._batch_size, **self._forward_params, **self._sanitize_parameters(**settings)[1]}
+        return self.postprocess(self._forward(self.preprocess(texts), **settings))
+
+    def preprocess(self, texts: str | Iterable[str]) -> list[str]:
+        return [texts] if isinstance(texts, str) else list(texts)
+
+    def _forward(
+        self, texts: list[str], src_lang: str | None = None, tgt_lang: str | None = None, **settings: Any
+    ) -> list[str]:
+        family = self._family
+        # Marian is not told its source, and may have only one target.
+        tgt_lang = tgt_lang or (family.tags[0] if len(family.tags) == 1 else None)
+        src_lang = src_lang or (None if family.needs_source_language else tgt_lang)
+        if not (src_lang and tgt_lang):
+            raise UsageError("Name both languages, as in translate(text, src_lang='de', tgt_lang='fr').")
+        return TextTranslator(ModelEngine(self.model, family)).translate(texts, src_lang, tgt_lang, **settings)
+
+    def postprocess(self, translations: list[str]) -> list[dict[str, str]]:
+        return [{"translation_text": text} for text in translations]

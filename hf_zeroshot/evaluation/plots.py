@@ -1,0 +1,69 @@
+"""The report's pictures, as SVG inside data addresses."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any
+
+from matplotlib import colormaps, rc_context
+from matplotlib.figure import Figure
+
+Curve = tuple[Sequence[float], Sequence[float]]
+
+# Text stays text, for the browser's fonts to draw, and a $ in a name is no formula.
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 9}
+_LOOKS = list(product("o^sD", colormaps["tab10"].colors))
+
+
+def _address(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", bbox_inches="tight", dpi=150, metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def _legend(axes: Any, handles: list[Any], labels: Sequence[str], columns: int) -> None:
+    axes.legend(
+        handles,
+        labels,
+        loc="upper center",
+        bbox_to_anchor=(0.5, -0.14 if axes.axison else 0),
+        ncols=columns,
+        frameon=False,
+        columnspacing=0.8,
+        handletextpad=0.3,
+    )
+
+
+def representation_map(points: Mapping[str, Sequence[Sequence[float]]]) -> str:
+    with rc_context(_STYLE):
+        figure = Figure((3.4, 3.4))
+        axes = figure.subplots()
+        axes.set_axis_off()
+        handles = []
+        for number, own in enumerate(points.values()):
+            marker, colour = _LOOKS[number % len(_LOOKS)]
+            handles.append(
+                axes.scatter(
+                    *zip(*own, strict=True), 12, color=colour, marker=marker, alpha=0.6, linewidths=0, rasterized=True
+                )
+            )
+        _legend(axes, handles, list(points), 6)
+        return _address(figure)
+
+
+def curves(lines: Sequence[tuple[int, str, Curve]]) -> str:
+    """Each line is its system's number, which gives its colour in every plot, its name and its points."""
+    with rc_context(_STYLE):
+        figure = Figure((3.6, 2.3))
+        axes = figure.subplots()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_xlabel("step", loc="right", labelpad=0)
+        handles = [
+            axes.plot(
+                *curve, color=_LOOKS[number % len(_LOOKS)][1], linewidth=1.2, marker="." if len(curve[0]) < 10 else None
+            )[0]
+            for number, _, curve in lines
+        ]
+        _legend(axes, handles, [name for _, name, _ in lines], 4)
+        return _address(figure)

@@ -1,0 +1,124 @@
+"""`demo`"""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from hf_zeroshot.data.made_up import GRAMMARS, HUB, write_corpus
+from hf_zeroshot.evaluation.outputs import read_lines, text_path
+from hf_zeroshot.evaluation.results import MEASURES
+from hf_zeroshot.evaluation.tables import KIND_NAMES, MEASURE_NAMES, figure, plain_table
+from hf_zeroshot.recipe import Recipe, parse_recipe
+from hf_zeroshot.workflows.run_folder import RunFolder
+from hf_zeroshot.workflows.train import train
+
+logger = logging.getLogger(__name__)
+
+SYSTEMS = {"zs": "ZS", "ot_at": "OT+AT"}
+_PAIRS = 4000
+_TEST_SENTENCES = 100
+_EXAMPLES = 3
+
+
+def demo_recipes(
+    folder: Path, seed: int, languages: list[str], stage_steps: tuple[int, int] = (900, 600)
+) -> dict[str, Recipe]:
+    """Two systems that share stage one and differ only in the loss of stage two."""
+    first, second = stage_steps
+    shared = {
+        "model": {
+            "vocab_size": 700,
+            "config": {"d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "init_std": 0.06, "dropout": 0.1}
+            | {
+                f"{side}_{key}": n
+                for side in ("encoder", "decoder")
+                for key, n in (("ffn_dim", 128), ("attention_heads", 4))
+            },
+        },
+        "data": {
+            "root": str(folder / "data"),
+            "train": [{"files": {code: f"train.{HUB}-{other}.{code}" for code in (HUB, other)}} for other in languages],
+            "test": [{"files": {code: f"test.{code}" for code in (HUB, *languages)}, "name": "synthetic"}],
+        },
+        "evaluation": {"representation_sentences": 50},
+    }
+    training = {
+        "seed": seed,
+        "max_steps": first + second,
+        "alignment_start_step": first,
+        "max_tokens_per_batch": 600,
+        "learning_rate": 5e-3,
+        "warmup_steps": 100,
+        "lr_scheduler_type": "warmup_stable_decay",
+        "lr_scheduler_kwargs": {"num_decay_steps": second, "decay_type": "linear"},
+        "adam_beta2": 0.98,
+        "label_smoothing_factor": 0.1,
+        "save_steps": first,
+    }
+    own: dict[str, dict[str, Any]] = {
+        "zs": {},
+        "ot_at": {
+            "ot_weight": 0.2,
+            "agreement_weight": 0.2,
+            "agreement_fraction": 0.5,
+            "continue_from": str(folder / "zs" / f"checkpoint-{first}"),
+        },
+    }
+    return {
+        name: parse_recipe(
+            {"name": name, **shared, "training": {**training, **own[name], "output_dir": str(folder / name)}},
+            "the demo",
+        )
+        for name in SYSTEMS
+    }
+
+
+def run_demo(folder: Path, seed: int, overwrite: bool) -> str:
+    others = [code for code in GRAMMARS if code != HUB]
+    recipes = demo_recipes(folder, seed, others)
+    for name, recipe in recipes.items():
+        RunFolder(folder / name).checkpoint_to_resume(recipe, overwrite)
+    notice = (
+        f"This corpus is synthetic: {len(GRAMMARS)} made-up languages with their own words and word orders. "
+        f"Training pairs {', '.join(others)} only with {HUB}."
+    )
+    logger.info(notice)
+    write_corpus(folder / "data", seed, _PAIRS, _TEST_SENTENCES)
+    results = {}
+    for name, recipe in recipes.items():
+        logger.info(f"Training {SYSTEMS[name]}.")
+        results[name] = train(recipe, overwrite)
+    scores = [
+        [
+            KIND_NAMES[kind],
+            MEASURE_NAMES[measure],
+            *(figure(own and own["summary"][kind][measure]) for own in results.values()),
+        ]
+        for kind in ("supervised", "zero_shot", "pivot")
+        for measure in MEASURES
+    ]
+    steps = recipes["zs"].training["max_steps"]
+    return "\n\n".join(
+        [
+            notice,
+            f"Both systems trained for {steps} steps. OT+AT adds its two terms in the second stage.",
+            plain_table(scores, ["", "", *SYSTEMS.values()], 2),
+            _examples(folder, (others[0], others[1])),
+            f"The models and their reports are in {folder / 'zs'} and {folder / 'ot_at'}.",
+        ]
+    )
+
+
+def _examples(folder: Path, direction: tuple[str, str]) -> str:
+    places = {"source": ("zs", "sources"), "reference": ("zs", "references")}
+    places |= {title: (name, "translations") for name, title in SYSTEMS.items()}
+    texts = {
+        title: read_lines(text_path(folder / run, role, "synthetic", direction))
+        for title, (run, role) in places.items()
+    }
+    blocks = [
+        "\n".join(f"  {title:<10}{lines[number]}" for title, lines in texts.items()) for number in range(_EXAMPLES)
+    ]
+    return "\n\n".join(
+        [f"The first test sentences from {direction[0]} to {direction[1]}, which were never paired:", *blocks]
+    )

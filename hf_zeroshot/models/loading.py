@@ -71,6 +71,10 @@ def load_model(name: str | Path, config: Any, dtype: Any = "auto") -> Any:
         raise UsageError(
             f"{name} is a checkpoint whose LoRA weights are not merged yet. Use the finished run's folder."
         )
+    if config.model_type == "marian":
+        # Loading unfreezes the sinusoids, which saving then leaves out: what they learnt would be lost.
+        for side in (model.get_encoder(), model.get_decoder()):
+            side.embed_positions.requires_grad_(False)
     return model
 
 

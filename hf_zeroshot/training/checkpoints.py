@@ -143,6 +143,12 @@ class CheckpointingTrainer(Seq2SeqTrainer):
         finally:
             self.args = given
 
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        # Tied and sinusoidal weights are never saved.
+        unsaved = ("embed_tokens.weight", "embed_positions.weight", "lm_head.weight")
+        missing = [key for key in load_result.missing_keys if not key.endswith(unsaved)]
+        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+
     def _init_training_state(self, max_steps: int, *rest: Any) -> tuple[int, int]:
         position = super()._init_training_state(max_steps, *rest)
         self.state.compute_steps(self.args, max_steps)

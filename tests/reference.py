@@ -1,0 +1,55 @@
+"""The whole loss written plainly, with the stock model's own forward pass and whole logits.
+
+The fast paths are tested against it, and the benchmark times it.
+"""
+
+import torch
+from torch.nn import functional
+
+from hf_zeroshot.losses import agreement_divergence, mixed_sequence, state_movers_distance
+from hf_zeroshot.models.padding import pad_rows
+
+
+def plain_loss(model, family, batch, args, z=None):
+    """`z`, with its mask, fixes the mixed sequence."""
+    examples, device = batch["examples"].rows, batch["labels"].device
+    mask_x, labels = batch["attention_mask"].bool(), batch["labels"]
+    real = labels != -100
+
+    def padded(rows):
+        return [part.to(device) for part in pad_rows(rows, family.pad_id)]
+
+    def logits_over(states, mask, decoder_input_ids):
+        return model(encoder_outputs=(states,), attention_mask=mask, decoder_input_ids=decoder_input_ids, use_cache=False).logits
+
+    def pooled(states, mask):
+        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+    y, mask_y = padded([family.encoder_input(e.y, e.y.language) for e in examples])
+    h_x = model.get_encoder()(input_ids=batch["input_ids"], attention_mask=mask_x)[0]
+    with torch.set_grad_enabled(bool(args.cl_weight or args.crossconst_weight)):
+        learning_h_y = model.get_encoder()(input_ids=y, attention_mask=mask_y)[0]
+    h_y = learning_h_y.detach()
+    logits = logits_over(h_x, mask_x, batch["decoder_input_ids"])
+
+    loss = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=args.label_smoothing_factor)
+    if args.ot_weight or args.ot_relative_weight:
+        distances = state_movers_distance(h_x, h_y, mask_x, mask_y, args.ot_solver)
+        norms = pooled(h_y.norm(dim=-1, keepdim=True), mask_y)[:, 0]
+        loss = loss + args.ot_weight * distances.mean() + args.ot_relative_weight * (distances / norms).mean()
+    if args.agreement_weight:
+        if z is None:
+            (ids_x, real_x), (ids_y, real_y) = (padded([family.decoder_input(getattr(e, side)) for e in examples]) for side in "xy")
+            z = mixed_sequence(ids_x, ids_y, real_x, real_y, pad_id=family.pad_id)
+        divergences = agreement_divergence(logits_over(h_x, mask_x, z[0]), logits_over(h_y, mask_y, z[0]), z[1])
+        loss = loss + args.agreement_weight * divergences.sum() / real.sum()
+    if args.sra_weight:
+        loss = loss + args.sra_weight * (1 - functional.cosine_similarity(pooled(h_x, mask_x), pooled(h_y, mask_y))).mean()
+    if args.cl_weight:
+        cosines = functional.cosine_similarity(pooled(h_x, mask_x)[:, None], pooled(learning_h_y, mask_y)[None], dim=-1)
+        loss = loss - args.cl_weight * (cosines / 0.1).log_softmax(1).diagonal().mean()
+    if args.crossconst_weight:
+        log_p = logits[real].log_softmax(-1)
+        log_q = logits_over(learning_h_y, mask_y, batch["decoder_input_ids"])[real].log_softmax(-1)
+        loss = loss + args.crossconst_weight * (log_p.exp() * (log_p - log_q)).sum() / real.sum()
+    return loss

@@ -1,0 +1,137 @@
+"""Small random models with each family's real tokenizer class, and how each family's documentation uses them."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import sentencepiece
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+from hf_zeroshot.data.made_up import write_corpus
+
+FAMILIES = ("marian", "mbart25", "mbart50", "m2m100", "nllb", "t5", "mt5")
+REAL_CODES = {"qaa": "en", "qab": "de", "qac": "fr", "qad": "it"}
+_MBART = {"en": "en_XX", "de": "de_DE", "fr": "fr_XX", "it": "it_IT"}
+OWN_CODES = {
+    "marian": {"en": ">>eng<<", "de": ">>deu<<", "fr": ">>fra<<", "it": ">>ita<<"},
+    "mbart25": _MBART,
+    "mbart50": _MBART,
+    "m2m100": {code: code for code in _MBART},
+    "nllb": {"en": "eng_Latn", "de": "deu_Latn", "fr": "fra_Latn", "it": "ita_Latn"},
+    **{name: {"en": "English", "de": "German", "fr": "French", "it": "Italian"} for name in ("t5", "mt5")},
+}
+
+
+def write_text(folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        write_corpus(Path(scratch), seed=0, pairs=300, test_sentences=12)
+        for path in Path(scratch).iterdir():
+            name, lines = path.name, path.read_text(encoding="utf-8").splitlines(keepends=True)
+            for private, real in REAL_CODES.items():
+                name = name.replace(private, real)
+            parts = {name: lines[:6], name.replace("test", "valid"): lines[6:]} if "test" in name else {name: lines}
+            for part, own in parts.items():
+                (folder / part).write_text("".join(own), encoding="utf-8")
+
+
+def _pieces(path, texts, size):
+    with open(path, "wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts), model_writer=file, vocab_size=size, character_coverage=1.0, minloglevel=2, num_threads=1, hard_vocab_limit=False
+        )
+    model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    return [(model.id_to_piece(n), model.get_score(n)) for n in range(3, model.get_piece_size())]
+
+
+def _vocabulary_file(path, tokens):
+    path.write_text(json.dumps({token: n for n, token in enumerate(dict.fromkeys(tokens))}))
+    return str(path)
+
+
+def _tokenizer(family, scratch, texts):
+    scored = _pieces(scratch / "a.spm", texts, 300)
+    pieces, specials = [piece for piece, _ in scored], ["<s>", "<pad>", "</s>", "<unk>"]
+    if family.startswith("marian"):
+        # A second model, so that the two sides split the same text differently.
+        target = [piece for piece, _ in _pieces(scratch / "b.spm", texts, 200)]
+        tags = list(OWN_CODES["marian"].values()) if family == "marian" else []
+        vocab = _vocabulary_file(scratch / "vocab.json", ["</s>", "<unk>", *tags, *pieces, *target, "<pad>"])
+        languages = {} if tags else {"source_lang": "en", "target_lang": "de"}
+        if family == "marian_separate":
+            languages |= {"separate_vocabs": True, "target_vocab_file": vocab}
+        return hf.MarianTokenizer(str(scratch / "a.spm"), str(scratch / "b.spm"), vocab, **languages)
+    if family == "m2m100":
+        return hf.M2M100Tokenizer(_vocabulary_file(scratch / "vocab.json", specials + pieces), str(scratch / "a.spm"))
+    if family.endswith("t5"):
+        return hf.T5Tokenizer(vocab=[("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *scored], extra_ids=2)
+    if family == "nllb":
+        learner = Tokenizer(models.BPE(unk_token="<unk>"))
+        learner.pre_tokenizer = pre_tokenizers.Metaspace()
+        learner.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=300, special_tokens=specials, show_progress=False))
+        learnt = json.loads(learner.to_str())["model"]
+        return hf.NllbTokenizer(vocab=learnt["vocab"], merges=[tuple(merge) for merge in learnt["merges"]])
+    if family == "mbart25":
+        return hf.MBartTokenizer(vocab=[(token, 0.0) for token in specials] + scored)
+    return hf.MBart50Tokenizer(vocab=[("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0), *scored])
+
+
+def write_checkpoint(family, folder, corpus):
+    texts = [line for path in sorted(corpus.glob("train.*")) for line in path.read_text(encoding="utf-8").splitlines()]
+    texts += ["translate English to German: French Italian < > / _"] * 50
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer = _tokenizer(family, Path(scratch), texts)
+        tokenizer.save_pretrained(folder)
+    pad, eos = tokenizer.pad_token_id, tokenizer.eos_token_id
+    size = max([*tokenizer.get_vocab().values(), *getattr(tokenizer, "lang_token_to_id", {}).values()]) + 1
+    shared = {"vocab_size": size + 8 * (family == "m2m100"), "d_model": 16, "pad_token_id": pad, "eos_token_id": eos}
+    layers = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in (("layers", 2), ("ffn_dim", 32), ("attention_heads", 2), ("layerdrop", 0.0))}
+    layers |= {"init_std": 0.5, "dropout": 0.0, "attention_dropout": 0.0, "max_position_embeddings": 128, "scale_embedding": True}
+    if family.endswith("t5"):
+        sizes = {"d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0, "initializer_factor": 1.0}
+        config = (hf.T5Config if family == "t5" else hf.MT5Config)(**shared, **sizes, decoder_start_token_id=pad)
+    elif family.startswith("marian"):
+        joint = family != "marian_separate"
+        config = hf.MarianConfig(**shared, **layers, decoder_start_token_id=pad, forced_eos_token_id=eos, share_encoder_decoder_embeddings=joint)
+    else:
+        config = (hf.MBartConfig if family.startswith("mbart") else hf.M2M100Config)(**shared, **layers, decoder_start_token_id=eos)
+    torch.manual_seed(0)
+    model = hf.AutoModelForSeq2SeqLM.from_config(config)
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.normal_(0, 0.5)
+        model.final_logits_bias[0, eos] = 4
+    model.generation_config.max_length = 60
+    model.generation_config._from_model_config = False
+    model.save_pretrained(folder)
+
+
+def load(folder):
+    return hf.AutoModelForSeq2SeqLM.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder)
+
+
+def stock_row(family, tokenizer, x, y, source, target):
+    own = OWN_CODES[family]
+    if family == "marian":
+        x = f"{own[target]} {x}"
+    elif family.endswith("t5"):
+        x = f"translate {own[source]} to {own[target]}: {x}"
+    else:
+        tokenizer.src_lang, tokenizer.tgt_lang = own[source], own[target]
+    return dict(tokenizer(x, text_target=y))
+
+
+def stock_translation(family, model, tokenizer, text, source, target, **settings):
+    tag = OWN_CODES[family][target]
+    if family == "m2m100":
+        settings["forced_bos_token_id"] = tokenizer.get_lang_id(tag)
+    elif family in ("mbart50", "nllb"):
+        settings["forced_bos_token_id"] = tokenizer.convert_tokens_to_ids(tag)
+    elif family == "mbart25":
+        settings["decoder_start_token_id"] = tokenizer.convert_tokens_to_ids(tag)
+    ids = torch.tensor([stock_row(family, tokenizer, text, "", source, target)["input_ids"]])
+    words = tokenizer.decode(model.generate(input_ids=ids, **settings)[0], skip_special_tokens=True)
+    # A random model also writes tags that its tokenizer does not count as special.
+    for own in [*OWN_CODES["marian"].values(), *getattr(tokenizer, "lang_token_to_id", ())]:
+        words = words.replace(own, "")
+    return " ".join(words.split())

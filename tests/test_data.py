@@ -1,0 +1,148 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from hf_zeroshot.data import cleaning
+from hf_zeroshot.data.collation import collate
+from hf_zeroshot.data.entries import Entries
+from hf_zeroshot.data.pairs import sample_text, shares
+from hf_zeroshot.data.sampling import BatchPlan, BatchSize
+from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.recipe import Data, Filters, load_recipe
+from hf_zeroshot.workflows.starting_model import starting_family
+from tests.recipes import history_of, lines_of, write_recipe
+
+DIRTY = [
+    ("A small dog runs along the beach every day.", "Ein kleiner Hund läuft jeden Tag am Strand entlang."),
+    ("A small dog runs along the beach every day.", "Ein kleiner Hund läuft jeden  Tag am Strand entlang."),
+    ("Only one side.", ""),
+    ("word " * 300, "Wort " * 300),
+    ("Yes.", "Das ist eine sehr viel längere Antwort, als hier zu erwarten gewesen wäre."),
+    ("Not translated.", "not translated."),
+    ("1999", "1999"),
+    ("This is in the test set.", "Anders übersetzt."),
+    ("The children are playing in the garden today.", "Les enfants jouent dans le jardin aujourd'hui."),
+]
+HELD_OUT = [("This is in the test set.", "Das steht im Testsatz."), ("Same.", "Same."), ("Same.", "Same.")]
+
+
+@pytest.fixture
+def dirty(tmp_path, command):
+    for name, rows in (("train", DIRTY), ("test", HELD_OUT)):
+        (tmp_path / f"{name}.tsv").write_text("en\tde\n" + "".join(f"{x}\t{y}\n" for x, y in rows), encoding="utf-8")
+    path = write_recipe(tmp_path / "r.yaml", {"data": {"root": str(tmp_path), "train": [{"table": "train.tsv"}], "test": [{"table": "test.tsv"}]}})
+    return lambda *overrides: json.loads(command("inspect", path, *overrides, "--json").out)
+
+
+def test_every_drop_is_counted_by_reason_and_test_data_is_never_filtered(dirty):
+    forward, backward, test, _ = dirty()
+    reasons = ("empty", "too_long", "length_ratio", "untranslated", "held_out", "duplicate")
+    assert forward["dropped"] == backward["dropped"] == dict.fromkeys(reasons, 1)
+    assert (forward["pairs"], forward["kind"], forward["share"]) == (3, "supervised", 0.5)
+    assert forward["examples"] == [list(DIRTY[0]), ["1999", "1999"]]
+    assert forward["example_tokens"][1] == [["__en__", "▁1999", "</s>"], ["__de__", "▁1999", "</s>"]]
+    assert (test["split"], test["pairs"], test["dropped"]) == ("test", 3, {})
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [("max_tokens=null", "too_long"), ("max_length_ratio=false", "length_ratio"), ("untranslated=false", "untranslated"), ("held_out=false", "held_out"), ("duplicates=false", "duplicate"), ("empty=false", "empty")],
+)
+def test_each_filter_can_be_switched_off(dirty, setting, reason):
+    row = dirty(f"data.filters.{setting}")[0]
+    assert row["pairs"] == 4 and reason not in row["dropped"]
+
+
+def test_the_language_filter_is_opt_in(dirty):
+    assert dirty("data.filters.wrong_language=true")[0]["dropped"]["wrong_language"] >= 1
+
+
+def test_duplicates_are_found_across_entries_whichever_way_round(dirty):
+    assert dirty("data.train=[{table: train.tsv}, {table: train.tsv, columns: {de: de, en: en}}]")[0]["pairs"] == 3
+
+
+@pytest.mark.parametrize("code", ["zho-CN", "arb", "rus", "kaz"])
+def test_the_default_filters_keep_good_text_in_other_scripts(ntrex, code):
+    pairs = list(zip(*(map(str.strip, lines_of(ntrex(side))) for side in ("eng", code)), strict=True))
+    kept = [cleaning.verdict(x, y, ("en", code), Filters()) == cleaning.KEPT for x, y in pairs]
+    assert np.mean(kept) > 0.997
+
+
+def test_a_holdout_is_the_same_in_any_row_order_and_never_trained_on(corpus, tmp_path):
+    rows = [f"{x}\t{y}\n" for x, y in zip(*(lines_of(corpus / f"train.en-de.{side}") for side in ("en", "de")), strict=True)]
+    held = []
+    for name, own in (("a.tsv", rows), ("b.tsv", rows[::-1] + rows[:50])):
+        (tmp_path / name).write_text("en\tde\n" + "".join(own), encoding="utf-8")
+        entries = Entries(Data(root=str(tmp_path), train=[{"table": name, "holdout": {"validation": 10, "test": 20}}]))
+        held.append([set(entries.test_sets(split)[0].sources) for split in ("validation", "test")])
+    assert held[0] == held[1] and list(map(len, held[0])) == [10, 20] and held[0][0].isdisjoint(held[0][1])
+    data = TrainingData(load_recipe(write_recipe(tmp_path / "r.yaml", {"data": entries.data.model_dump()})))
+    assert (held[0][0] | held[0][1]).isdisjoint(data.text_by_language(1000)["en"])
+
+
+def test_temperature_and_weight_set_the_shares_of_batches_and_of_the_tokenizers_text(recipe, corpus):
+    data = TrainingData(load_recipe(recipe, ["data.train.0.lines=:160", "data.train.1.lines=:10", "data.train.1.weight=2"]))
+    assert shares(data.pairs, 1) == pytest.approx(np.array([160, 160, 20, 20]) / 360)
+    assert shares(data.pairs, 2) == pytest.approx(np.array([4, 4, 2, 2]) / 12)
+    french, texts = set(lines_of(corpus / "train.en-fr.fr")), sample_text(data.pairs, 2, 10**6)
+    assert np.mean([text in french for text in texts]) == pytest.approx(2 / 12, abs=0.01)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_plan_keeps_its_limit_and_shares_and_reaches_every_example(seed):
+    generator = np.random.default_rng(seed)
+    lengths = [generator.integers(3, 40, count).astype(np.uint16) for count in (3000, 200)]
+    plan, again = (BatchPlan(lengths, [0.6, 0.4], BatchSize(300, 8), seed) for _ in range(2))
+    batches = [plan.batch(number) for number in range(2 * len(plan))]
+    sizes = [[int(lengths[part][row]) for part, row in batch] for batch in batches]
+    assert max(len(own) * max(own) for own in sizes) <= 300
+    assert sum(map(sum, sizes)) / sum(len(own) * max(own) for own in sizes) > 0.98
+    drawn = [example for batch in batches for example in batch]
+    assert len(set(drawn)) == 3200 and np.mean([part for part, _ in drawn]) == pytest.approx(0.4, abs=0.01)
+    assert again.batch(len(plan) + 5) == batches[len(plan) + 5] and batches[: len(plan)] != batches[len(plan) :]
+
+
+@pytest.mark.parametrize("tokens", [None, 100])
+def test_an_unweighted_epoch_holds_each_example_once(tokens):
+    plan = BatchPlan([np.arange(50, dtype=np.uint16) % 7 + 1] * 2, [0.5, 0.5], BatchSize(tokens, 8), 0)
+    counts = Counter(example for number in range(len(plan)) for example in plan.batch(number))
+    assert len(counts) == 100 and set(counts.values()) == {1}
+
+
+def test_a_pair_is_stored_once_and_batches_mix_directions(recipe):
+    loaded = load_recipe(recipe, ["data.workers=2"])
+    data = TrainingData(loaded)
+    corpus = data.corpus(starting_family(loaded, data))
+    assert corpus.pairs[0].stored is corpus.pairs[1].stored
+    plan = BatchPlan(corpus.lengths, corpus.shares, BatchSize(300, 8), 0)
+    batches = [[corpus.example(corpus.pairs[part], row) for part, row in plan.batch(number)] for number in range(len(plan))]
+    assert max(collate(corpus.family, batch)[key].numel() for batch in batches for key in ("input_ids", "labels")) <= 300
+    assert np.median([len({(e.x.language, e.y.language) for e in batch}) for batch in batches]) >= 3
+
+
+def test_a_changed_tokenizer_is_noticed_and_an_unchanged_one_is_not_run_again(recipe, monkeypatch):
+    def total_tokens(size):
+        loaded = load_recipe(recipe, [f"model.vocab_size={size}"])
+        data = TrainingData(loaded)
+        return sum(int(own.sum()) for own in data.corpus(starting_family(loaded, data)).lengths)
+
+    small, large = total_tokens(100), total_tokens(300)
+    monkeypatch.setattr("hf_zeroshot.models.family.Family.tokenize", None)
+    assert total_tokens(100) == small > large
+
+
+def test_inspect_warns_of_text_in_another_language(ntrex, command, tmp_path):
+    files = {"en": str(ntrex("eng")), "de": str(ntrex("fra")), "zh": str(ntrex("zho-CN"))}
+    result = command("inspect", write_recipe(tmp_path / "r.yaml", {"model": {"vocab_size": 1000}, "data": {"train": [{"files": files, "lines": ":40"}]}}))
+    assert result.err.count("does not look like") == 1 and "the 'de' text" in result.err and "look like 'fr'" in result.err
+    assert "en→zh" in result.out and "__zh__" in result.out
+
+
+def test_streaming_trains_without_storing_the_text_and_says_what_it_gives_up(recipe, command, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_zeroshot.data.entries.stored_text", None)
+    monkeypatch.setattr("hf_zeroshot.data.streaming._POOL_ROWS", 50)
+    result = command("train", recipe, "data.streaming=true", "training.ot_weight=0.1", "training.logging_steps=4")
+    assert "duplicates stay" in result.err and history_of(tmp_path / "run")[0]["ot_loss"] > 0
+    assert json.loads((tmp_path / "run" / "checkpoint-4" / "zeroshot_state.json").read_text())["rows_read"] == [25, 25]

@@ -1,0 +1,168 @@
+import json
+
+import pytest
+import torch
+
+from hf_zeroshot import Translator
+from hf_zeroshot.data.collation import collate
+from hf_zeroshot.errors import UsageError
+from hf_zeroshot.losses import objective
+from hf_zeroshot.losses.step import Step
+from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.family import Example
+from tests.recipes import history_of, lines_of, results_of, weights, write_recipe
+from tests.stand_ins import FAMILIES, OWN_CODES, load, stock_row, stock_translation
+
+ALL_TERMS = [f"training.{name}_weight=0.1" for name in ("ot", "agreement", "sra", "cl", "crossconst")]
+
+
+def family_of(folder):
+    model, tokenizer = load(folder)
+    return detect_family(model.config, tokenizer)
+
+
+def fine_tuning(folder):
+    return [f"model.name_or_path={folder}", "model.config={}"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_ids_and_cross_entropy_equal_the_stock_ones_with_two_targets_in_a_batch(name, checkpoint, corpus):
+    model, tokenizer = load(checkpoint(name))
+    family = family_of(checkpoint(name))
+    pairs = [(*(lines_of(corpus / f"test.{side}")[n] for side in direction), *direction) for n, direction in enumerate([("en", "de"), ("de", "fr")])]
+    batch = collate(family, [Example(family.sentences([x], s)[0], family.sentences([y], t)[0]) for x, y, s, t in pairs])
+    total = 0
+    for number, pair in enumerate(pairs):
+        row = stock_row(name, tokenizer, *pair)
+        assert batch["input_ids"][number][batch["attention_mask"][number].bool()].tolist() == row["input_ids"]
+        assert [token for token in batch["labels"][number].tolist() if token != -100] == row["labels"]
+        total += model(**{key: torch.tensor([ids]) for key, ids in row.items()}).loss * len(row["labels"])
+    torch.testing.assert_close(objective.cross_entropy(Step(model, family, batch, (0, 0, 0), False), 0.0), total)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_fine_tuned_model_translates_the_same_through_the_documented_call(name, checkpoint, corpus, recipe, command, tmp_path):
+    command("train", recipe, *fine_tuning(checkpoint(name)), *ALL_TERMS, "decoding.beams=3")
+    model, tokenizer = load(tmp_path / "run")
+    texts = lines_of(corpus / "test.de")[:3]
+    expected = [stock_translation(name, model, tokenizer, text, "de", "fr") for text in texts]
+    assert Translator(tmp_path / "run").translate(texts, "de", "fr") == expected
+    assert not weights(tmp_path / "run").keys() ^ weights(checkpoint(name)).keys()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_text_that_spells_a_control_token_stays_text(name, checkpoint):
+    family = family_of(checkpoint(name))
+    tag = family.tag("de")
+    controls = {family.eos_id, family.pad_id} | (set() if name.endswith("t5") else {family.tag_id("de")})
+    for sentence in family.sentences([f"{tag} a</s> <pad> {tag}", "</s>"], "de"):
+        assert sentence.as_source and controls.isdisjoint(sentence.as_source + sentence.as_target)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_plain_codes_and_the_models_own_name_the_same_tag(name, checkpoint):
+    family = family_of(checkpoint(name))
+    assert len({family.tag(code) for code in ("de", "DE", "deu", OWN_CODES[name]["de"])}) == 1
+    with pytest.raises(UsageError, match="does not know"):
+        family.check("de", "xx")
+
+
+def test_a_code_that_fits_two_tags_needs_a_choice(checkpoint):
+    model, tokenizer = load(checkpoint("nllb"))
+    family = detect_family(model.config, tokenizer)
+    assert [family.tag(code) for code in ("ar", "qu", "sw")] == ["arb_Arab", "quy_Latn", "swh_Latn"]
+    with pytest.raises(UsageError, match="zho_Hans, zho_Hant"):
+        family.tag("zh")
+    assert detect_family(model.config, tokenizer, {"zh": "zho_Hant"}).tag("zh") == "zho_Hant"
+
+
+@pytest.mark.parametrize(("name", "reason"), [("marian_one", "one-target"), ("marian_separate", "separate vocabularies")])
+def test_a_checkpoint_that_cannot_support_a_term_is_refused_and_still_trains_without(name, reason, checkpoint, recipe, command, tmp_path):
+    one_way = [*fine_tuning(checkpoint(name)), "data.train=[{files: {en: train.en-de.en, de: train.en-de.de}, directions: [[en, de]]}]"]
+    assert reason in command("train", recipe, *one_way, "training.ot_weight=0.1", expect=2).err
+    assert not (tmp_path / "run" / "recipe.yaml").exists()
+    command("train", recipe, *one_way)
+    assert len(Translator(tmp_path / "run").translate(["a"], "en", "de")) == 1
+
+
+@pytest.fixture
+def with_new_language(corpus, tmp_path):
+    """Asháninka here is the French stand-in spelt with letters that no checkpoint has."""
+    path = tmp_path / "train.cni"
+    path.write_text((corpus / "train.en-fr.fr").read_text(encoding="utf-8").replace("o", "ɵ").replace("e", "ɛ"), encoding="utf-8")
+    return [f"data.train.1.files={{en: train.en-fr.en, cni: {path}}}", "model.new_languages={cni: {like: fr}}"], lines_of(path)[0]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("frozen", ["model.lora={r: 2}", "model.freeze_embeddings=true"])
+def test_a_new_language_trains_under_freezing_and_survives_reloading(name, frozen, checkpoint, corpus, recipe, command, tmp_path, with_new_language):
+    overrides, sentence = with_new_language
+    result = command("train", recipe, *fine_tuning(checkpoint(name)), *overrides, frozen, "training.weight_decay=0.1", "training.save_steps=2", "training.ot_weight=0.1")
+    assert "<unk>" not in result.err
+    before, after = family_of(checkpoint(name)), family_of(tmp_path / "run")
+    new = after.sentences([sentence], "cni")[0]
+    assert "ɵ" in sentence and after.detokenize(new.as_source) == after.detokenize(new.as_target) == sentence
+    assert after.tokenize(lines_of(corpus / "test.de")) == before.tokenize(lines_of(corpus / "test.de"))
+
+    def rows(folder, family, tokens):
+        matrix = next(weight for key, weight in weights(folder).items() if "shared" in key)
+        return matrix[[family.vocabulary()[token] for token in tokens]]
+
+    assert rows(tmp_path / "run", after, before.vocabulary()).equal(rows(checkpoint(name), before, before.vocabulary()))
+    assert not rows(tmp_path / "run", after, ["ɵ"]).equal(rows(tmp_path / "run" / "checkpoint-2", after, ["ɵ"]))
+    if not name.endswith("t5"):
+        moved = (rows(tmp_path / "run", after, [after.tag("cni")]) - rows(checkpoint(name), before, [before.tag("fr")])).abs().max()
+        assert 0 < moved < 0.01
+    assert not any("lora" in key for key in weights(tmp_path / "run"))
+    assert len(Translator(tmp_path / "run").translate([sentence], "cni", "de", max_length=8)) == 1
+
+
+def test_a_language_is_added_only_on_request(checkpoint, recipe, command, with_new_language):
+    result = command("train", recipe, *fine_tuning(checkpoint("nllb")), with_new_language[0][0], expect=2)
+    assert "'cni'" in result.err and "new_languages" in result.err
+
+
+def test_lora_is_merged_into_the_weights_that_it_adapted(checkpoint, recipe, command, tmp_path):
+    command("train", recipe, *fine_tuning(checkpoint("nllb")), "model.lora={r: 2, alpha: 8}", "training.gradient_checkpointing=true")
+    name = "model.encoder.layers.0.fc1"
+    adapters = weights(tmp_path / "run" / "checkpoint-4")
+    change = 4 * adapters[f"{name}.lora_B.default.weight"] @ adapters[f"{name}.lora_A.default.weight"]
+    assert change.any()
+    torch.testing.assert_close(weights(tmp_path / "run")[f"{name}.weight"], weights(checkpoint("nllb"))[f"{name}.weight"] + change)
+    assert "not merged" in command("translate", tmp_path / "run" / "checkpoint-4", "--from", "de", "--to", "fr", recipe, expect=2).err
+
+
+def test_a_missing_extra_gives_the_install_command(checkpoint, recipe, command, monkeypatch):
+    monkeypatch.setattr("hf_zeroshot.errors.find_spec", lambda _: None)
+    assert "pip install" in command("train", recipe, *fine_tuning(checkpoint("nllb")), "model.lora={}", expect=2).err
+
+
+def test_real_t5_weights(real_data, command, tmp_path):
+    texts = ["A dog runs in the park.", "Two men are playing football."]
+    model, tokenizer = load("google-t5/t5-small")
+    translations = Translator("google-t5/t5-small").translate(texts, "en", "de", beams=2)
+    assert translations == [stock_translation("t5", model, tokenizer, text, "en", "de", num_beams=2, max_length=50) for text in texts]
+    assert "Hund" in translations[0]
+
+    def entry(stem, languages, lines):
+        return {"files": {code: f"{stem}.{code}.gz" for code in languages}, "lines": lines}
+
+    keys = {
+        "model": {"name_or_path": "google-t5/t5-small"},
+        "data": {
+            "root": str(real_data / "multi30k"),
+            "train": [entry("train", ("en", other), ":20") for other in ("de", "cs")],
+            "test": [entry("val", ("en", "de", "fr"), ":4") | {"directions": [["en", "de"], ["en", "fr"]]}],
+            "zero_shot_directions": [],
+        },
+        "decoding": {"beams": 1},
+        "evaluation": {"baseline": True, "representation_sentences": 0},
+        "training": {"output_dir": str(tmp_path / "run"), "max_steps": 2, "per_device_train_batch_size": 2, "save_strategy": "no", "logging_steps": 1, "ot_relative_weight": 1, "agreement_weight": 0.1},
+    }
+    result = command("train", write_recipe(tmp_path / "t5.yaml", keys))
+    results = results_of(tmp_path / "run")
+    assert "tokens of 'cs' are <unk>" in result.err and "baseline BLEU" in result.out
+    assert [(row["target"], row["kind"]) for row in results["directions"]] == [("de", "supervised"), ("fr", "retained")]
+    assert results["summary"]["retained"]["bleu"] > 15 and results["baseline"]["summary"]["retained"]["bleu"] > 15
+    assert history_of(tmp_path / "run")[0]["agreement_loss"] > 0
+    assert json.loads((tmp_path / "run" / "config.json").read_text())["zeroshot"]["base_model"] == "google-t5/t5-small"

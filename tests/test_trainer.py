@@ -1,0 +1,252 @@
+import json
+import os
+import re
+from functools import partial
+
+import numpy as np
+import peft
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+from datasets import Dataset
+from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
+
+from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
+from hf_zeroshot.data.collation import collate
+from hf_zeroshot.errors import RunError, UsageError
+from hf_zeroshot.losses import objective
+from hf_zeroshot.losses.step import Step
+from hf_zeroshot.training.randomness import seeded
+from tests.recipes import lines_of
+from tests.reference import plain_loss
+from tests.stand_ins import FAMILIES, load, stock_row, stock_translation
+
+QUIET = {"disable_tqdm": True, "save_strategy": "no", "use_cpu": True, "logging_steps": 1}
+SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0}
+TERMS = {"ot_weight": 0.3, "ot_relative_weight": 0.5, "agreement_weight": 0.2, "sra_weight": 1.0, "cl_weight": 0.7, "crossconst_weight": 0.25}
+
+
+def pairs(corpus, count=6):
+    return [
+        (x, y, "en", other)
+        for other in ("de", "fr")
+        for x, y in list(zip(*(lines_of(corpus / f"train.en-{other}.{side}") for side in ("en", other)), strict=True))[:count]
+    ]
+
+
+@pytest.fixture
+def make(checkpoint, corpus, tmp_path):
+    """A trainer on a family's stand-in, with text or with rows tokenised in the usual way."""
+
+    def build(family="nllb", tokenised=False, stock=False, config=None, rows=None, wrap=lambda model: model, extra=None, **settings):
+        model, tokenizer = load(checkpoint(family))
+        if config:
+            model = type(model).from_pretrained(checkpoint(family), **config)
+        if rows is None and tokenised:
+            rows = [stock_row(family, tokenizer, *pair) for pair in pairs(corpus)]
+        elif rows is None:
+            rows = [{"translation": {source: x, target: y}} for x, y, source, target in pairs(corpus)]
+        arguments, trainer = (Seq2SeqTrainingArguments, Seq2SeqTrainer) if stock else (ZeroShotTrainingArguments, ZeroShotTrainer)
+        return trainer(
+            model=wrap(model),
+            args=arguments(**{"output_dir": str(tmp_path / "out"), "max_steps": 2, **QUIET, **settings}),
+            processing_class=tokenizer,
+            train_dataset=Dataset.from_list(rows),
+            data_collator=DataCollatorForSeq2Seq(tokenizer, model) if tokenised else None,
+            **(extra or {}),
+        )
+
+    return build
+
+
+def trained_weights(trainer):
+    trainer.train()
+    return trainer.model.state_dict()
+
+
+def gradients(loss, model):
+    return torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad], materialize_grads=True)
+
+
+def assert_equals_reference(trainer):
+    batch = next(iter(trainer.get_train_dataloader()))
+    model, family = trainer._base_model, trainer._family
+    step = Step(model, family, batch, (trainer.args.seed, 0, 0), False)
+    z = objective.draw_mixed_sequence(step, torch.arange(len(step.examples)))
+    ours, plain = trainer.compute_loss(trainer.model, batch), plain_loss(model, family, batch, trainer.args, z)
+    torch.testing.assert_close(ours, plain, rtol=1e-5, atol=1e-5)
+    for own, expected in zip(gradients(ours, model), gradients(plain, model), strict=True):
+        torch.testing.assert_close(own, expected, rtol=0, atol=1e-4 * max(1, float(expected.abs().max())))
+
+
+@pytest.mark.parametrize("term", TERMS)
+def test_each_term_equals_the_plain_version(make, term):
+    assert_equals_reference(make(**{term: TERMS[term]}, label_smoothing_factor=0.1))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_all_terms_together_equal_the_plain_version_in_every_family(make, family):
+    assert_equals_reference(make(family, **TERMS))
+
+
+def test_an_adapter_on_the_head_still_trains_correctly(make):
+    lora = peft.LoraConfig(target_modules=["lm_head", "q_proj"], init_lora_weights=False)
+    assert_equals_reference(make(wrap=partial(peft.get_peft_model, peft_config=lora), **TERMS))
+
+
+def test_each_pass_runs_once_however_many_terms_use_it(make):
+    trainer, calls = make(**TERMS), []
+    for part in (trainer.model.get_encoder(), trainer.model.get_decoder()):
+        part.register_forward_hook(lambda module, *_: calls.append(type(module).__name__[-7:]))
+    trainer.compute_loss(trainer.model, next(iter(trainer.get_train_dataloader())))
+    # x and y; then y over H_x, y over H_y, and z over both at once.
+    assert sorted(calls) == ["Decoder"] * 3 + ["Encoder"] * 2
+
+
+@pytest.mark.parametrize(("family", "smoothing"), [("marian", 0.1), ("mbart25", 0.1), ("m2m100", 0.0), ("t5", 0.0)])
+def test_without_weights_it_is_the_stock_trainer_even_in_its_dropout(make, family, smoothing):
+    config = {"dropout_rate" if family == "t5" else "dropout": 0.1}
+    settings = {**SGD, "learning_rate": 0.01, "label_smoothing_factor": smoothing, "max_steps": 3}
+    ours, stock = (trained_weights(make(family, tokenised=True, stock=stock, config=config, **settings)) for stock in (False, True))
+    torch.testing.assert_close(ours, stock, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("term", [term for term in TERMS if term != "cl_weight"])
+def test_accumulation_changes_neither_the_gradient_nor_the_logged_loss(make, term):
+    whole, split = (
+        make("mbart50", tokenised=True, **SGD, **{term: TERMS[term]}, max_steps=1, per_device_train_batch_size=12 // n, gradient_accumulation_steps=n)
+        for n in (1, 4)
+    )
+    torch.testing.assert_close(trained_weights(whole), trained_weights(split), rtol=0, atol=1e-5)
+    assert whole.state.log_history[0]["loss"] == pytest.approx(split.state.log_history[0]["loss"], rel=1e-5)
+
+
+def test_terms_join_after_the_start_step_and_are_logged_by_name(make):
+    trainer = make(**TERMS, alignment_start_step=1)
+    trainer.train()
+    first, second = trainer.state.log_history[:2]
+    assert [key for key in first if key.endswith("_loss")] == ["ce_loss"]
+    weighted = sum(weight * second[name.replace("weight", "loss")] for name, weight in TERMS.items())
+    assert second["loss"] == pytest.approx(second["ce_loss"] + weighted, rel=1e-5)
+
+
+def test_a_share_of_the_rows_estimates_the_agreement_term_without_bias(make):
+    trainer = make(agreement_weight=1.0)
+    batch = next(iter(trainer.get_train_dataloader()))
+    with torch.no_grad():
+        whole, *estimates = (
+            objective.agreement(Step(trainer.model, trainer._family, batch, (0, 0, place), False), fraction).item()
+            for place, fraction in enumerate([1.0] + [0.25] * 100)
+        )
+    assert np.std(estimates) > 0 and np.mean(estimates) == pytest.approx(whole, rel=0.06)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tokenised_rows_give_the_loss_that_their_text_gives(make, family, corpus):
+    text, tokenised = (make(family, tokenised=form, **TERMS, per_device_train_batch_size=12) for form in (False, True))
+    store = text._corpus
+    examples = [store.example(part, n) for part in store.pairs if part.direction[0] == "en" for n in range(len(part.rows))]
+    batch = tokenised.data_collator(list(tokenised.train_dataset))
+    torch.testing.assert_close(tokenised.compute_loss(tokenised.model, batch), text.compute_loss(text.model, collate(store.family, examples)))
+
+
+@pytest.mark.parametrize("family", ["marian", "mbart25", "nllb", "t5"])
+def test_a_usual_script_adopts_it_by_two_class_names(make, family, corpus, tmp_path):
+    seen = []
+
+    def compute_metrics(prediction):
+        seen.extend(trainer.processing_class.batch_decode(prediction.predictions, skip_special_tokens=True))
+        return {"rows": len(prediction.predictions)}
+
+    trainer = make(family, tokenised=True, extra={"compute_metrics": compute_metrics}, ot_weight=0.1, agreement_weight=0.1, predict_with_generate=True, max_tokens_per_batch=200)
+    trainer.train()
+    before = trainer.model.generation_config.to_dict()
+    assert trainer.evaluate(trainer.train_dataset, max_length=12)["eval_rows"] == 12
+    assert trainer.model.generation_config.to_dict() == before
+    expected = [stock_translation(family, trainer.model, trainer.processing_class, x, s, t, max_length=12) for x, _, s, t in pairs(corpus)]
+    assert [" ".join(re.sub(">>...<<", "", line).split()) for line in seen] == expected
+    trainer.save_model()
+    assert len(Translator(tmp_path / "out").translate(["sa ne."], "de", "fr")) == 1
+
+
+def test_predict_decodes_each_direction_of_a_text_dataset_into_its_own_language(make):
+    trainer = make(predict_with_generate=True, generation_max_length=5, label_smoothing_factor=0.1)
+    predictions = trainer.predict(trainer.train_dataset.select([0, 6])).predictions
+    tags = trainer.processing_class.convert_ids_to_tokens(predictions[:, 1].tolist())
+    assert tags == ["deu_Latn", "eng_Latn", "fra_Latn", "eng_Latn"]
+
+
+def test_rows_without_tags_need_language_columns(make, checkpoint, corpus):
+    tokenizer = load(checkpoint("t5"))[1]
+    rows = [dict(tokenizer(x, text_target=y)) for x, y, _, _ in pairs(corpus)]
+    with pytest.raises(UsageError, match="src_lang"):
+        make("t5", tokenised=True, rows=rows, ot_weight=0.1)
+    labelled = [row | {"src_lang": s, "tgt_lang": t} for row, (_, _, s, t) in zip(rows, pairs(corpus), strict=True)]
+    trainer = make("t5", tokenised=True, rows=labelled, ot_weight=0.1)
+    trainer.train()
+    assert trainer.state.log_history[0]["ot_loss"] > 0
+    assert sorted(trainer.model.config.zeroshot["directions"]) == [["en", "de"], ["en", "fr"]]
+
+
+def squared_states(step):
+    assert set(step.src_lang) | set(step.tgt_lang) <= {"en", "de", "fr"} and not step.h_y.requires_grad
+    return (step.h_x.square().sum(-1) * step.mask_x).sum(1) / step.mask_x.sum(1)
+
+
+def test_a_researchers_term_is_weighted_normalised_and_logged(make):
+    trainer = make(extra_losses={"mine": {"function": f"{__name__}:squared_states", "weight": 0.5}}, gradient_accumulation_steps=2)
+    trainer.train()
+    log = trainer.state.log_history[0]
+    # Layer norm makes each state's squared norm the width.
+    assert log["mine_loss"] == pytest.approx(16, rel=1e-3)
+    assert log["loss"] == pytest.approx(log["ce_loss"] + 8, rel=1e-3)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_term_and_step(make, tmp_path):
+    broken = {"mine": {"function": lambda step: step.h_x.sum((1, 2)) * torch.nan, "weight": 1}}
+    trainer = make(extra_losses=broken, alignment_start_step=2, max_steps=5, save_strategy="steps", save_steps=1)
+    with pytest.raises(RunError, match="mine_loss at step 3"):
+        trainer.train()
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["checkpoint-1", "checkpoint-2"]
+
+
+@pytest.mark.parametrize("settings", [{"bf16": True}, {"gradient_checkpointing": True}, {"torch_compile": True, "torch_compile_backend": "eager"}])
+def test_other_ways_of_running_a_step_give_the_same_loss(make, settings, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    losses = []
+    for own in ({}, settings):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        trainer = make("marian", ot_weight=0.3, agreement_weight=0.2, **own)
+        trainer.train()
+        losses.append([entry["loss"] for entry in trainer.state.log_history[:2]])
+    assert losses[1] == pytest.approx(losses[0], rel=0.02 if "bf16" in settings else 1e-5)
+
+
+def test_gradient_checkpointing_replays_our_dropout(make):
+    plain, replayed = (trained_weights(make(config={"dropout": 0.3}, **SGD, **TERMS, gradient_checkpointing=on)) for on in (False, True))
+    torch.testing.assert_close(plain, replayed, rtol=0, atol=1e-5)
+
+
+def test_our_dropout_has_the_rate_and_scale_of_torchs_and_differs_by_place():
+    stock, masks = torch.nn.functional.dropout, []
+    for place in (0, 0, 1):
+        with seeded(1, 5, place, torch.device("cpu"), own_dropout=True):
+            masks.append(torch.nn.Dropout(0.3)(torch.ones(301, 333)))
+    assert masks[0].eq(0).float().mean().item() == pytest.approx(0.3, abs=0.005)
+    assert masks[0].max().item() == pytest.approx(1 / 0.7, rel=1e-4)
+    assert masks[0].equal(masks[1]) and not masks[0].equal(masks[2]) and torch.nn.functional.dropout is stock
+
+
+def test_an_epoch_of_text_is_every_direction_of_every_row_and_the_model_remembers_them(make, tmp_path, caplog):
+    trainer = make(max_steps=-1, num_train_epochs=1, per_device_train_batch_size=4)
+    trainer.train()
+    trainer.save_model()
+    saved = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert trainer.state.global_step == 24 / 4 and saved["use_cache"] and "weight is 0" in caplog.text
+    assert sorted(saved["zeroshot"]["directions"]) == [["de", "en"], ["en", "de"], ["en", "fr"], ["fr", "en"]]
+
+
+@pytest.mark.parametrize("settings", [{"ot_weight": -1}, {"ot_solver": "fast"}, {"agreement_fraction": 0}, {"extra_losses": {"mine": {"weight": 1}}}])
+def test_bad_arguments_are_refused(settings):
+    with pytest.raises(UsageError, match=next(iter(settings))):
+        ZeroShotTrainingArguments(output_dir="unused", **settings)

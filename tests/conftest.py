@@ -73,7 +73,7 @@ def checkpoint(made_once, corpus):
 def small_demo(made_once):
     def build(folder):
         write_corpus(folder / "data", seed=1, pairs=4000, test_sentences=40)
-        for recipe in demo_recipes(folder, 1, ["qab", "qac"], stage_steps=(500, 300)).values():
+        for recipe in demo_recipes(folder, 1, ["qab", "qac"], stage_steps=(350, 250)).values():
             train(recipe)
 
     return made_once("demo", build)

@@ -1,5 +1,6 @@
 """Stand-ins in the exact layouts of corpora that are too large to test with."""
 
+import gzip
 import json
 import zipfile
 from itertools import combinations, permutations
@@ -18,7 +19,10 @@ def write_hub_dataset(folder, configs):
         (folder / config).mkdir(parents=True)
         for split, rows in splits.items():
             parquet.write_table(pyarrow.Table.from_pylist(rows), folder / config / f"{split}-00000-of-00001.parquet")
-    listed = [{"config_name": config, "data_files": [{"split": split, "path": f"{config}/{split}-*"} for split in splits]} for config, splits in configs.items()]
+    listed = [
+        {"config_name": config, "data_files": [{"split": split, "path": f"{config}/{split}-*"} for split in splits]}
+        for config, splits in configs.items()
+    ]
     (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(listed)}\n---\n")
 
 
@@ -31,7 +35,10 @@ def write_iwslt(folder):
                 archive.writestr(f"{stem}/train.tags.{'-'.join(pair)}.{language}", text)
                 for split in ("dev2010", "tst2010"):
                     segments = [f'<seg id="{n}"> {line} </seg>' for n, line in enumerate(sentences(language, split, 2))]
-                    archive.writestr(f"{stem}/IWSLT17.TED.{split}.{'-'.join(pair)}.{language}.xml", "\n".join(["<mteval>", *segments, "</mteval>"]))
+                    archive.writestr(
+                        f"{stem}/IWSLT17.TED.{split}.{'-'.join(pair)}.{language}.xml",
+                        "\n".join(["<mteval>", *segments, "</mteval>"]),
+                    )
     return folder / f"{stem}.zip" / stem
 
 
@@ -50,10 +57,22 @@ def write_pc6(folder):
 def write_opus(folder):
     configs = {
         "-".join(pair): {
-            split: [{"translation": dict(zip(pair, row, strict=True))} for row in zip(*(sentences(side, split, 2) for side in pair), strict=True)]
+            split: [
+                {"translation": dict(zip(pair, row, strict=True))}
+                for row in zip(*(sentences(side, split, 2) for side in pair), strict=True)
+            ]
             for split in (("train", "validation", "test") if "en" in pair else ("test",))
         }
         for pair in combinations(["ar", "de", "en", "fr", "nl", "ru", "zh"], 2)
     }
     write_hub_dataset(folder / "Helsinki-NLP" / "opus-100", configs)
+    return folder
+
+
+def write_multi30k(folder):
+    for language in ("en", "de", "fr", "cs"):
+        for split, count in (("train", 60), ("val", 2), ("test_2016_flickr", 2)):
+            (folder / f"{split}.{language}.gz").write_bytes(
+                gzip.compress("\n".join(sentences(language, split[:4], count)).encode())
+            )
     return folder

@@ -15,10 +15,18 @@ def tiny_recipe(corpus, output_dir):
         "model": {"vocab_size": 400, "config": dict(TINY_MODEL)},
         "data": {
             "root": str(corpus),
-            "train": [{"files": {"en": f"train.en-{x}.en", x: f"train.en-{x}.{x}"}, "lines": ":40"} for x in ("de", "fr")],
+            "train": [
+                {"files": {"en": f"train.en-{x}.en", x: f"train.en-{x}.{x}"}, "lines": ":40"} for x in ("de", "fr")
+            ],
         },
         "decoding": {"beams": 1},
-        "training": {"output_dir": str(output_dir), "max_steps": 4, "max_tokens_per_batch": 200, "learning_rate": 1e-3, "disable_tqdm": True},
+        "training": {
+            "output_dir": str(output_dir),
+            "max_steps": 4,
+            "max_tokens_per_batch": 200,
+            "learning_rate": 1e-3,
+            "disable_tqdm": True,
+        },
     }
 
 

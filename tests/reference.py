@@ -20,7 +20,9 @@ def plain_loss(model, family, batch, args, z=None):
         return [part.to(device) for part in pad_rows(rows, family.pad_id)]
 
     def logits_over(states, mask, decoder_input_ids):
-        return model(encoder_outputs=(states,), attention_mask=mask, decoder_input_ids=decoder_input_ids, use_cache=False).logits
+        return model(
+            encoder_outputs=(states,), attention_mask=mask, decoder_input_ids=decoder_input_ids, use_cache=False
+        ).logits
 
     def pooled(states, mask):
         return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
@@ -39,12 +41,16 @@ def plain_loss(model, family, batch, args, z=None):
         loss = loss + args.ot_weight * distances.mean() + args.ot_relative_weight * (distances / norms).mean()
     if args.agreement_weight:
         if z is None:
-            (ids_x, real_x), (ids_y, real_y) = (padded([family.decoder_input(getattr(e, side)) for e in examples]) for side in "xy")
+            (ids_x, real_x), (ids_y, real_y) = (
+                padded([family.decoder_input(getattr(e, side)) for e in examples]) for side in "xy"
+            )
             z = mixed_sequence(ids_x, ids_y, real_x, real_y, pad_id=family.pad_id)
         divergences = agreement_divergence(logits_over(h_x, mask_x, z[0]), logits_over(h_y, mask_y, z[0]), z[1])
         loss = loss + args.agreement_weight * divergences.sum() / real.sum()
     if args.sra_weight:
-        loss = loss + args.sra_weight * (1 - functional.cosine_similarity(pooled(h_x, mask_x), pooled(h_y, mask_y))).mean()
+        loss = (
+            loss + args.sra_weight * (1 - functional.cosine_similarity(pooled(h_x, mask_x), pooled(h_y, mask_y))).mean()
+        )
     if args.cl_weight:
         cosines = functional.cosine_similarity(pooled(h_x, mask_x)[:, None], pooled(learning_h_y, mask_y)[None], dim=-1)
         loss = loss - args.cl_weight * (cosines / 0.1).log_softmax(1).diagonal().mean()

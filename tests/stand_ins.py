@@ -39,7 +39,13 @@ def write_text(folder):
 def _pieces(path, texts, size):
     with open(path, "wb") as file:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(texts), model_writer=file, vocab_size=size, character_coverage=1.0, minloglevel=2, num_threads=1, hard_vocab_limit=False
+            sentence_iterator=iter(texts),
+            model_writer=file,
+            vocab_size=size,
+            character_coverage=1.0,
+            minloglevel=2,
+            num_threads=1,
+            hard_vocab_limit=False,
         )
     model = sentencepiece.SentencePieceProcessor(model_file=str(path))
     return [(model.id_to_piece(n), model.get_score(n)) for n in range(3, model.get_piece_size())]
@@ -69,7 +75,9 @@ def _tokenizer(family, scratch, texts):
     if family == "nllb":
         learner = Tokenizer(models.BPE(unk_token="<unk>"))
         learner.pre_tokenizer = pre_tokenizers.Metaspace()
-        learner.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=300, special_tokens=specials, show_progress=False))
+        learner.train_from_iterator(
+            texts, trainers.BpeTrainer(vocab_size=300, special_tokens=specials, show_progress=False)
+        )
         learnt = json.loads(learner.to_str())["model"]
         return hf.NllbTokenizer(vocab=learnt["vocab"], merges=[tuple(merge) for merge in learnt["merges"]])
     if family == "mbart25":
@@ -86,16 +94,34 @@ def write_checkpoint(family, folder, corpus):
     pad, eos = tokenizer.pad_token_id, tokenizer.eos_token_id
     size = max([*tokenizer.get_vocab().values(), *getattr(tokenizer, "lang_token_to_id", {}).values()]) + 1
     shared = {"vocab_size": size + 8 * (family == "m2m100"), "d_model": 16, "pad_token_id": pad, "eos_token_id": eos}
-    layers = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in (("layers", 2), ("ffn_dim", 32), ("attention_heads", 2), ("layerdrop", 0.0))}
-    layers |= {"init_std": 0.5, "dropout": 0.0, "attention_dropout": 0.0, "max_position_embeddings": 128, "scale_embedding": True}
+    layers = {
+        f"{side}_{key}": n
+        for side in ("encoder", "decoder")
+        for key, n in (("layers", 2), ("ffn_dim", 32), ("attention_heads", 2), ("layerdrop", 0.0))
+    }
+    layers |= {
+        "init_std": 0.5,
+        "dropout": 0.0,
+        "attention_dropout": 0.0,
+        "max_position_embeddings": 128,
+        "scale_embedding": True,
+    }
     if family.endswith("t5"):
         sizes = {"d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0, "initializer_factor": 1.0}
         config = (hf.T5Config if family == "t5" else hf.MT5Config)(**shared, **sizes, decoder_start_token_id=pad)
     elif family.startswith("marian"):
         joint = family != "marian_separate"
-        config = hf.MarianConfig(**shared, **layers, decoder_start_token_id=pad, forced_eos_token_id=eos, share_encoder_decoder_embeddings=joint)
+        config = hf.MarianConfig(
+            **shared,
+            **layers,
+            decoder_start_token_id=pad,
+            forced_eos_token_id=eos,
+            share_encoder_decoder_embeddings=joint,
+        )
     else:
-        config = (hf.MBartConfig if family.startswith("mbart") else hf.M2M100Config)(**shared, **layers, decoder_start_token_id=eos)
+        config = (hf.MBartConfig if family.startswith("mbart") else hf.M2M100Config)(
+            **shared, **layers, decoder_start_token_id=eos
+        )
     torch.manual_seed(0)
     model = hf.AutoModelForSeq2SeqLM.from_config(config)
     if hasattr(model, "final_logits_bias"):

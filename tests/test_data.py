@@ -32,7 +32,10 @@ HELD_OUT = [("This is in the test set.", "Das steht im Testsatz."), ("Same.", "S
 def dirty(tmp_path, command):
     for name, rows in (("train", DIRTY), ("test", HELD_OUT)):
         (tmp_path / f"{name}.tsv").write_text("en\tde\n" + "".join(f"{x}\t{y}\n" for x, y in rows), encoding="utf-8")
-    path = write_recipe(tmp_path / "r.yaml", {"data": {"root": str(tmp_path), "train": [{"table": "train.tsv"}], "test": [{"table": "test.tsv"}]}})
+    path = write_recipe(
+        tmp_path / "r.yaml",
+        {"data": {"root": str(tmp_path), "train": [{"table": "train.tsv"}], "test": [{"table": "test.tsv"}]}},
+    )
     return lambda *overrides: json.loads(command("inspect", path, *overrides, "--json").out)
 
 
@@ -48,7 +51,14 @@ def test_every_drop_is_counted_by_reason_and_test_data_is_never_filtered(dirty):
 
 @pytest.mark.parametrize(
     ("setting", "reason"),
-    [("max_tokens=null", "too_long"), ("max_length_ratio=false", "length_ratio"), ("untranslated=false", "untranslated"), ("held_out=false", "held_out"), ("duplicates=false", "duplicate"), ("empty=false", "empty")],
+    [
+        ("max_tokens=null", "too_long"),
+        ("max_length_ratio=false", "length_ratio"),
+        ("untranslated=false", "untranslated"),
+        ("held_out=false", "held_out"),
+        ("duplicates=false", "duplicate"),
+        ("empty=false", "empty"),
+    ],
 )
 def test_each_filter_can_be_switched_off(dirty, setting, reason):
     row = dirty(f"data.filters.{setting}")[0]
@@ -71,7 +81,9 @@ def test_the_default_filters_keep_good_text_in_other_scripts(ntrex, code):
 
 
 def test_a_holdout_is_the_same_in_any_row_order_and_never_trained_on(corpus, tmp_path):
-    rows = [f"{x}\t{y}\n" for x, y in zip(*(lines_of(corpus / f"train.en-de.{side}") for side in ("en", "de")), strict=True)]
+    rows = [
+        f"{x}\t{y}\n" for x, y in zip(*(lines_of(corpus / f"train.en-de.{side}") for side in ("en", "de")), strict=True)
+    ]
     held = []
     for name, own in (("a.tsv", rows), ("b.tsv", rows[::-1] + rows[:50])):
         (tmp_path / name).write_text("en\tde\n" + "".join(own), encoding="utf-8")
@@ -83,7 +95,9 @@ def test_a_holdout_is_the_same_in_any_row_order_and_never_trained_on(corpus, tmp
 
 
 def test_temperature_and_weight_set_the_shares_of_batches_and_of_the_tokenizers_text(recipe, corpus):
-    data = TrainingData(load_recipe(recipe, ["data.train.0.lines=:160", "data.train.1.lines=:10", "data.train.1.weight=2"]))
+    data = TrainingData(
+        load_recipe(recipe, ["data.train.0.lines=:160", "data.train.1.lines=:10", "data.train.1.weight=2"])
+    )
     assert shares(data.pairs, 1) == pytest.approx(np.array([160, 160, 20, 20]) / 360)
     assert shares(data.pairs, 2) == pytest.approx(np.array([4, 4, 2, 2]) / 12)
     french, texts = set(lines_of(corpus / "train.en-fr.fr")), sample_text(data.pairs, 2, 10**6)
@@ -117,8 +131,12 @@ def test_a_pair_is_stored_once_and_batches_mix_directions(recipe):
     corpus = data.corpus(starting_family(loaded, data))
     assert corpus.pairs[0].stored is corpus.pairs[1].stored
     plan = BatchPlan(corpus.lengths, corpus.shares, BatchSize(300, 8), 0)
-    batches = [[corpus.example(corpus.pairs[part], row) for part, row in plan.batch(number)] for number in range(len(plan))]
-    assert max(collate(corpus.family, batch)[key].numel() for batch in batches for key in ("input_ids", "labels")) <= 300
+    batches = [
+        [corpus.example(corpus.pairs[part], row) for part, row in plan.batch(number)] for number in range(len(plan))
+    ]
+    assert (
+        max(collate(corpus.family, batch)[key].numel() for batch in batches for key in ("input_ids", "labels")) <= 300
+    )
     assert np.median([len({(e.x.language, e.y.language) for e in batch}) for batch in batches]) >= 3
 
 
@@ -135,8 +153,15 @@ def test_a_changed_tokenizer_is_noticed_and_an_unchanged_one_is_not_run_again(re
 
 def test_inspect_warns_of_text_in_another_language(ntrex, command, tmp_path):
     files = {"en": str(ntrex("eng")), "de": str(ntrex("fra")), "zh": str(ntrex("zho-CN"))}
-    result = command("inspect", write_recipe(tmp_path / "r.yaml", {"model": {"vocab_size": 1000}, "data": {"train": [{"files": files, "lines": ":40"}]}}))
-    assert result.err.count("does not look like") == 1 and "the 'de' text" in result.err and "look like 'fr'" in result.err
+    result = command(
+        "inspect",
+        write_recipe(
+            tmp_path / "r.yaml", {"model": {"vocab_size": 1000}, "data": {"train": [{"files": files, "lines": ":40"}]}}
+        ),
+    )
+    assert (
+        result.err.count("does not look like") == 1 and "the 'de' text" in result.err and "look like 'fr'" in result.err
+    )
     assert "en→zh" in result.out and "__zh__" in result.out
 
 

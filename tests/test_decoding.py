@@ -27,10 +27,20 @@ def translator(trained):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("settings", [{}, {"num_beams": 4, "length_penalty": 0.6}, {"num_beams": 3, "early_stopping": True}, {"num_beams": 2, "no_repeat_ngram_size": 2}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"num_beams": 4, "length_penalty": 0.6},
+        {"num_beams": 3, "early_stopping": True},
+        {"num_beams": 2, "no_repeat_ngram_size": 2},
+    ],
+)
 def test_search_chooses_what_generate_chooses(name, settings, checkpoint, corpus):
     texts, (model, tokenizer) = lines_of(corpus / "test.de")[:4], load(checkpoint(name))
-    expected = [stock_translation(name, model, tokenizer, text, "de", "fr", max_length=14, **settings) for text in texts]
+    expected = [
+        stock_translation(name, model, tokenizer, text, "de", "fr", max_length=14, **settings) for text in texts
+    ]
     assert Translator(checkpoint(name)).translate(texts, "de", "fr", max_length=14, **settings) == expected
 
 
@@ -38,8 +48,13 @@ def test_a_new_model_translates_the_same_in_stock_transformers(small_demo, sourc
     # The baseline is unsure in this direction, so its beams really compete.
     model, tokenizer = load(small_demo / "zs")
     tokenizer.src_lang = "__qab__"
-    output = model.generate(**tokenizer(sources, padding=True, return_tensors="pt"), forced_bos_token_id=tokenizer.convert_tokens_to_ids("__qac__"))
-    assert Translator(small_demo / "zs").translate(sources, "qab", "qac") == [text.strip() for text in tokenizer.batch_decode(output, skip_special_tokens=True)]
+    output = model.generate(
+        **tokenizer(sources, padding=True, return_tensors="pt"),
+        forced_bos_token_id=tokenizer.convert_tokens_to_ids("__qac__"),
+    )
+    assert Translator(small_demo / "zs").translate(sources, "qab", "qac") == [
+        text.strip() for text in tokenizer.batch_decode(output, skip_special_tokens=True)
+    ]
 
 
 @pytest.mark.parametrize("width", [5, 1000, 4003])
@@ -59,7 +74,12 @@ def test_language_contrast_equals_a_plain_loop(name, checkpoint, corpus):
         words = []
         while len(family.prompt("fr") + words) < 10 and family.eos_id not in words:
             right, *wrong = (
-                model(input_ids=torch.tensor([family.encoder_input(sentence, tag)]), decoder_input_ids=torch.tensor([family.prompt(tag) + words])).logits[0, -1].softmax(0)
+                model(
+                    input_ids=torch.tensor([family.encoder_input(sentence, tag)]),
+                    decoder_input_ids=torch.tensor([family.prompt(tag) + words]),
+                )
+                .logits[0, -1]
+                .softmax(0)
                 for tag in ("fr", "en", "de")
             )
             words.append(int((right - 0.9 * sum(wrong)).argmax()))
@@ -70,7 +90,18 @@ def test_language_contrast_equals_a_plain_loop(name, checkpoint, corpus):
 
 def test_one_line_comes_out_for_each_line_whatever_is_on_it(trained, sources, translator, command, tmp_path):
     first, second = sources[:2]
-    lines = [first, "", "   ", "</s>", f"__qac__ {first} </s>", first.replace(" ", "\u2028", 1), first.replace(" ", "\r", 1), "x" * 900, "😀", second]
+    lines = [
+        first,
+        "",
+        "   ",
+        "</s>",
+        f"__qac__ {first} </s>",
+        first.replace(" ", "\u2028", 1),
+        first.replace(" ", "\r", 1),
+        "x" * 900,
+        "😀",
+        second,
+    ]
     (tmp_path / "in.txt").write_bytes(("\ufeff" + "\r\n".join(lines)).encode())
     output = command("translate", trained, "--from", "qab", "--to", "qaa", tmp_path / "in.txt").out
     translated, alone = output.splitlines(), translator.translate([first, second], "qab", "qaa")
@@ -81,7 +112,9 @@ def test_one_line_comes_out_for_each_line_whatever_is_on_it(trained, sources, tr
 
 def test_a_long_line_is_split_and_nothing_is_cut(translator, sources, monkeypatch):
     seen, engine = [], translator._engine
-    monkeypatch.setattr(engine, "generate", lambda sentences, *_: seen.extend(sentences) or [s.as_source for s in sentences])
+    monkeypatch.setattr(
+        engine, "generate", lambda sentences, *_: seen.extend(sentences) or [s.as_source for s in sentences]
+    )
     for line in (" ".join(sources * 3), " ".join(sources * 3).replace(".", "")):
         assert len(line.split()) > 700 and translator.translate([line], "qab", "qaa") == [line]
     assert max(len(sentence.as_source) for sentence in seen) <= engine.generation_config.max_length * 2 / 3
@@ -103,13 +136,26 @@ def test_several_sentences_on_a_line_are_each_translated(sentences):
 def test_a_pivot_is_two_translations(translator, trained, sources, command, tmp_path):
     expected = translator.translate(translator.translate(sources, "qab", "qaa", beams=2), "qaa", "qac", beams=2)
     (tmp_path / "in.txt").write_text("\n".join(sources), encoding="utf-8")
-    assert command("translate", trained, "--from", "qab", "--to", "qac", "--via", "qaa", "--beams", 2, tmp_path / "in.txt").out.splitlines() == expected
+    assert (
+        command(
+            "translate", trained, "--from", "qab", "--to", "qac", "--via", "qaa", "--beams", 2, tmp_path / "in.txt"
+        ).out.splitlines()
+        == expected
+    )
 
 
 def test_mistakes_exit_2(trained, command, recipe):
-    assert "It knows: qaa, qab, qac" in command("translate", trained, "--from", "qab", "--to", "fr", recipe, expect=2).err
-    assert "absent.txt does not exist" in command("translate", trained, "--from", "qab", "--to", "qac", "absent.txt", expect=2).err
-    assert "does not exist" in command("translate", "./no/such/model", "--from", "qab", "--to", "qac", recipe, expect=2).err
+    assert (
+        "It knows: qaa, qab, qac" in command("translate", trained, "--from", "qab", "--to", "fr", recipe, expect=2).err
+    )
+    assert (
+        "absent.txt does not exist"
+        in command("translate", trained, "--from", "qab", "--to", "qac", "absent.txt", expect=2).err
+    )
+    assert (
+        "does not exist"
+        in command("translate", "./no/such/model", "--from", "qab", "--to", "qac", recipe, expect=2).err
+    )
 
 
 def test_a_terminal_is_answered_line_by_line(trained, translator, sources):
@@ -125,7 +171,12 @@ def test_a_terminal_is_answered_line_by_line(trained, translator, sources):
 
 def test_the_pipeline_shares_its_decoding_with_translate(trained, translator, sources, tmp_path):
     translate = pipeline("translation", model=str(trained), device="cpu", src_lang="qab", tgt_lang="qaa")
-    for settings in ({}, {"batch_size": 3}, {"num_beams": 1, "max_new_tokens": 4}, {"tgt_lang": "qac", "language_contrast": 0.1}):
+    for settings in (
+        {},
+        {"batch_size": 3},
+        {"num_beams": 1, "max_new_tokens": 4},
+        {"tgt_lang": "qac", "language_contrast": 0.1},
+    ):
         expected = translator.translate([*sources, ""], **{"src_lang": "qab", "tgt_lang": "qaa", **settings})
         assert translate([*sources, ""], **settings) == [{"translation_text": text} for text in expected]
     assert translate(sources[0]) == translate(sources[:1]) != translate(sources[0], max_new_tokens=4)
@@ -139,4 +190,6 @@ def test_the_pipeline_shares_its_decoding_with_translate(trained, translator, so
 def test_the_pipeline_serves_stock_checkpoints(name, checkpoint, corpus):
     text = lines_of(corpus / "test.de")[0]
     expected = stock_translation(name, *load(checkpoint(name)), text, "de", "fr", max_length=12)
-    assert pipeline("translation", model=str(checkpoint(name)))(text, src_lang="de", tgt_lang="fr", max_length=12) == [{"translation_text": expected}]
+    assert pipeline("translation", model=str(checkpoint(name)))(text, src_lang="de", tgt_lang="fr", max_length=12) == [
+        {"translation_text": expected}
+    ]

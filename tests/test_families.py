@@ -29,7 +29,10 @@ def fine_tuning(folder):
 def test_ids_and_cross_entropy_equal_the_stock_ones_with_two_targets_in_a_batch(name, checkpoint, corpus):
     model, tokenizer = load(checkpoint(name))
     family = family_of(checkpoint(name))
-    pairs = [(*(lines_of(corpus / f"test.{side}")[n] for side in direction), *direction) for n, direction in enumerate([("en", "de"), ("de", "fr")])]
+    pairs = [
+        (*(lines_of(corpus / f"test.{side}")[n] for side in direction), *direction)
+        for n, direction in enumerate([("en", "de"), ("de", "fr")])
+    ]
     batch = collate(family, [Example(family.sentences([x], s)[0], family.sentences([y], t)[0]) for x, y, s, t in pairs])
     total = 0
     for number, pair in enumerate(pairs):
@@ -41,7 +44,9 @@ def test_ids_and_cross_entropy_equal_the_stock_ones_with_two_targets_in_a_batch(
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_fine_tuned_model_translates_the_same_through_the_documented_call(name, checkpoint, corpus, recipe, command, tmp_path):
+def test_a_fine_tuned_model_translates_the_same_through_the_documented_call(
+    name, checkpoint, corpus, recipe, command, tmp_path
+):
     command("train", recipe, *fine_tuning(checkpoint(name)), *ALL_TERMS, "decoding.beams=3")
     model, tokenizer = load(tmp_path / "run")
     texts = lines_of(corpus / "test.de")[:3]
@@ -76,9 +81,16 @@ def test_a_code_that_fits_two_tags_needs_a_choice(checkpoint):
     assert detect_family(model.config, tokenizer, {"zh": "zho_Hant"}).tag("zh") == "zho_Hant"
 
 
-@pytest.mark.parametrize(("name", "reason"), [("marian_one", "one-target"), ("marian_separate", "separate vocabularies")])
-def test_a_checkpoint_that_cannot_support_a_term_is_refused_and_still_trains_without(name, reason, checkpoint, recipe, command, tmp_path):
-    one_way = [*fine_tuning(checkpoint(name)), "data.train=[{files: {en: train.en-de.en, de: train.en-de.de}, directions: [[en, de]]}]"]
+@pytest.mark.parametrize(
+    ("name", "reason"), [("marian_one", "one-target"), ("marian_separate", "separate vocabularies")]
+)
+def test_a_checkpoint_that_cannot_support_a_term_is_refused_and_still_trains_without(
+    name, reason, checkpoint, recipe, command, tmp_path
+):
+    one_way = [
+        *fine_tuning(checkpoint(name)),
+        "data.train=[{files: {en: train.en-de.en, de: train.en-de.de}, directions: [[en, de]]}]",
+    ]
     assert reason in command("train", recipe, *one_way, "training.ot_weight=0.1", expect=2).err
     assert not (tmp_path / "run" / "recipe.yaml").exists()
     command("train", recipe, *one_way)
@@ -89,15 +101,31 @@ def test_a_checkpoint_that_cannot_support_a_term_is_refused_and_still_trains_wit
 def with_new_language(corpus, tmp_path):
     """Asháninka here is the French stand-in spelt with letters that no checkpoint has."""
     path = tmp_path / "train.cni"
-    path.write_text((corpus / "train.en-fr.fr").read_text(encoding="utf-8").replace("o", "ɵ").replace("e", "ɛ"), encoding="utf-8")
-    return [f"data.train.1.files={{en: train.en-fr.en, cni: {path}}}", "model.new_languages={cni: {like: fr}}"], lines_of(path)[0]
+    path.write_text(
+        (corpus / "train.en-fr.fr").read_text(encoding="utf-8").replace("o", "ɵ").replace("e", "ɛ"), encoding="utf-8"
+    )
+    return [
+        f"data.train.1.files={{en: train.en-fr.en, cni: {path}}}",
+        "model.new_languages={cni: {like: fr}}",
+    ], lines_of(path)[0]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("frozen", ["model.lora={r: 2}", "model.freeze_embeddings=true"])
-def test_a_new_language_trains_under_freezing_and_survives_reloading(name, frozen, checkpoint, corpus, recipe, command, tmp_path, with_new_language):
+def test_a_new_language_trains_under_freezing_and_survives_reloading(
+    name, frozen, checkpoint, corpus, recipe, command, tmp_path, with_new_language
+):
     overrides, sentence = with_new_language
-    result = command("train", recipe, *fine_tuning(checkpoint(name)), *overrides, frozen, "training.weight_decay=0.1", "training.save_steps=2", "training.ot_weight=0.1")
+    result = command(
+        "train",
+        recipe,
+        *fine_tuning(checkpoint(name)),
+        *overrides,
+        frozen,
+        "training.weight_decay=0.1",
+        "training.save_steps=2",
+        "training.ot_weight=0.1",
+    )
     assert "<unk>" not in result.err
     before, after = family_of(checkpoint(name)), family_of(tmp_path / "run")
     new = after.sentences([sentence], "cni")[0]
@@ -106,12 +134,16 @@ def test_a_new_language_trains_under_freezing_and_survives_reloading(name, froze
 
     def rows(folder, family, tokens):
         matrix = next(weight for key, weight in weights(folder).items() if "shared" in key)
-        return matrix[[family.vocabulary()[token] for token in tokens]]
+        return matrix[[family.vocabulary()[token] for token in sorted(tokens)]]
 
     assert rows(tmp_path / "run", after, before.vocabulary()).equal(rows(checkpoint(name), before, before.vocabulary()))
     assert not rows(tmp_path / "run", after, ["ɵ"]).equal(rows(tmp_path / "run" / "checkpoint-2", after, ["ɵ"]))
     if not name.endswith("t5"):
-        moved = (rows(tmp_path / "run", after, [after.tag("cni")]) - rows(checkpoint(name), before, [before.tag("fr")])).abs().max()
+        moved = (
+            (rows(tmp_path / "run", after, [after.tag("cni")]) - rows(checkpoint(name), before, [before.tag("fr")]))
+            .abs()
+            .max()
+        )
         assert 0 < moved < 0.01
     assert not any("lora" in key for key in weights(tmp_path / "run"))
     assert len(Translator(tmp_path / "run").translate([sentence], "cni", "de", max_length=8)) == 1
@@ -123,13 +155,24 @@ def test_a_language_is_added_only_on_request(checkpoint, recipe, command, with_n
 
 
 def test_lora_is_merged_into_the_weights_that_it_adapted(checkpoint, recipe, command, tmp_path):
-    command("train", recipe, *fine_tuning(checkpoint("nllb")), "model.lora={r: 2, alpha: 8}", "training.gradient_checkpointing=true")
+    command(
+        "train",
+        recipe,
+        *fine_tuning(checkpoint("nllb")),
+        "model.lora={r: 2, alpha: 8}",
+        "training.gradient_checkpointing=true",
+    )
     name = "model.encoder.layers.0.fc1"
     adapters = weights(tmp_path / "run" / "checkpoint-4")
     change = 4 * adapters[f"{name}.lora_B.default.weight"] @ adapters[f"{name}.lora_A.default.weight"]
     assert change.any()
-    torch.testing.assert_close(weights(tmp_path / "run")[f"{name}.weight"], weights(checkpoint("nllb"))[f"{name}.weight"] + change)
-    assert "not merged" in command("translate", tmp_path / "run" / "checkpoint-4", "--from", "de", "--to", "fr", recipe, expect=2).err
+    torch.testing.assert_close(
+        weights(tmp_path / "run")[f"{name}.weight"], weights(checkpoint("nllb"))[f"{name}.weight"] + change
+    )
+    assert (
+        "not merged"
+        in command("translate", tmp_path / "run" / "checkpoint-4", "--from", "de", "--to", "fr", recipe, expect=2).err
+    )
 
 
 def test_a_missing_extra_gives_the_install_command(checkpoint, recipe, command, monkeypatch):
@@ -141,7 +184,9 @@ def test_real_t5_weights(real_data, command, tmp_path):
     texts = ["A dog runs in the park.", "Two men are playing football."]
     model, tokenizer = load("google-t5/t5-small")
     translations = Translator("google-t5/t5-small").translate(texts, "en", "de", beams=2)
-    assert translations == [stock_translation("t5", model, tokenizer, text, "en", "de", num_beams=2, max_length=50) for text in texts]
+    assert translations == [
+        stock_translation("t5", model, tokenizer, text, "en", "de", num_beams=2, max_length=50) for text in texts
+    ]
     assert "Hund" in translations[0]
 
     def entry(stem, languages, lines):
@@ -157,7 +202,15 @@ def test_real_t5_weights(real_data, command, tmp_path):
         },
         "decoding": {"beams": 1},
         "evaluation": {"baseline": True, "representation_sentences": 0},
-        "training": {"output_dir": str(tmp_path / "run"), "max_steps": 2, "per_device_train_batch_size": 2, "save_strategy": "no", "logging_steps": 1, "ot_relative_weight": 1, "agreement_weight": 0.1},
+        "training": {
+            "output_dir": str(tmp_path / "run"),
+            "max_steps": 2,
+            "per_device_train_batch_size": 2,
+            "save_strategy": "no",
+            "logging_steps": 1,
+            "ot_relative_weight": 1,
+            "agreement_weight": 0.1,
+        },
     }
     result = command("train", write_recipe(tmp_path / "t5.yaml", keys))
     results = results_of(tmp_path / "run")

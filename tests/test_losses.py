@@ -23,7 +23,10 @@ def looped_distance(x, y, solver):
     costs = torch.stack([torch.stack([(a - b).norm() for b in y]) for a in x])
     if solver == "exact":
         return ot.emd2(mass_x, mass_y, costs)
-    return (sum(m * min(row) for m, row in zip(mass_x, costs, strict=True)) + sum(m * min(column) for m, column in zip(mass_y, costs.T, strict=True))) / 2
+    return (
+        sum(m * min(row) for m, row in zip(mass_x, costs, strict=True))
+        + sum(m * min(column) for m, column in zip(mass_y, costs.T, strict=True))
+    ) / 2
 
 
 class LargestTensor(TorchDispatchMode):
@@ -35,7 +38,10 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize(("solver", "expected", "tolerance"), [("exact", 3.531371, 1e-6), ("relaxed", 2.762132, 1e-6), ("sinkhorn", 3.531371, 1e-2)])
+@pytest.mark.parametrize(
+    ("solver", "expected", "tolerance"),
+    [("exact", 3.531371, 1e-6), ("relaxed", 2.762132, 1e-6), ("sinkhorn", 3.531371, 1e-2)],
+)
 def test_worked_example(solver, expected, tolerance):
     x, y = torch.tensor([[[3.0, 4], [0, 1], [4, 0]]]), torch.tensor([[[0.0, 4], [1, 0]]])
     distance = state_movers_distance(x, y, torch.ones(1, 3), torch.ones(1, 2), solver)
@@ -117,8 +123,14 @@ def test_agreement_equals_plain_loops_whatever_the_padding_holds():
 
 LABELS = torch.arange(600) % 90
 KERNELS = {
-    "cross-entropy": (chunked.cross_entropy(LABELS, 0.1), lambda a: torch.nn.functional.cross_entropy(a, LABELS, label_smoothing=0.1, reduction="sum")),
-    "agreement": (chunked.symmetric_divergence, lambda a, b: agreement_divergence(a[None], b[None], torch.ones(1, 600))[0]),
+    "cross-entropy": (
+        chunked.cross_entropy(LABELS, 0.1),
+        lambda a: torch.nn.functional.cross_entropy(a, LABELS, label_smoothing=0.1, reduction="sum"),
+    ),
+    "agreement": (
+        chunked.symmetric_divergence,
+        lambda a, b: agreement_divergence(a[None], b[None], torch.ones(1, 600))[0],
+    ),
     "divergence": (chunked.divergence, lambda a, b: (a.softmax(1) * (a.log_softmax(1) - b.log_softmax(1))).sum()),
     "taught": (
         chunked.taught_cross_entropy(LABELS, 0.7),
@@ -141,6 +153,9 @@ def test_chunked_losses_equal_those_on_whole_logits(checkpoint, monkeypatch, nam
     with LargestTensor() as largest:
         ours = chunked.vocabulary_loss(head, kernel, *states)
     expected = plain(*map(head, states))
-    gradients = [torch.autograd.grad(3 * loss, [head.projection.weight, *states], materialize_grads=True) for loss in (ours, expected)]
+    gradients = [
+        torch.autograd.grad(3 * loss, [head.projection.weight, *states], materialize_grads=True)
+        for loss in (ours, expected)
+    ]
     torch.testing.assert_close([ours, gradients[0]], [expected, gradients[1]], rtol=1e-6, atol=1e-5)
     assert hooked or largest.size == chunked.MIN_POSITIONS * len(head.projection.weight)

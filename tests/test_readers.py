@@ -21,7 +21,13 @@ from hf_zeroshot.errors import UsageError
 from hf_zeroshot.recipe import Data
 from tests.layouts import write_hub_dataset
 
-PAIRS = [("One dog; a cat, too.", "Én hund; en katt, også."), ("NA", "null"), ("007", "0070"), ('He said "go', 'Han sa "gå'), ("The end.", "Slutt.")]
+PAIRS = [
+    ("One dog; a cat, too.", "Én hund; en katt, også."),
+    ("NA", "null"),
+    ("007", "0070"),
+    ('He said "go', 'Han sa "gå'),
+    ("The end.", "Slutt."),
+]
 EN, NO = ("".join(f"{pair[side]}\n" for pair in PAIRS) for side in (0, 1))
 FILES = {"files": {"en": "a.en", "no": "a.no"}}
 
@@ -45,7 +51,14 @@ def delimited(rows, **dialect):
 
 @pytest.mark.parametrize(
     "english",
-    [EN, "\ufeff" + EN, EN.replace("\n", "\r\n"), EN.rstrip("\n"), EN + "\n \n", *(EN.replace("One dog", f"One{brk}dog") for brk in ("\r", "\u2028", "\x85"))],
+    [
+        EN,
+        "\ufeff" + EN,
+        EN.replace("\n", "\r\n"),
+        EN.rstrip("\n"),
+        EN + "\n \n",
+        *(EN.replace("One dog", f"One{brk}dog") for brk in ("\r", "\u2028", "\x85")),
+    ],
 )
 def test_line_files_as_people_save_them(tmp_path, english):
     write(tmp_path, a_en=english, a_no=NO)
@@ -99,11 +112,22 @@ TABLES = {
     "all-quoted.tsv": delimited([("en", "no"), *PAIRS], delimiter="\t", quoting=csv.QUOTE_ALL),
     "plain.csv": delimited([("en", "no"), *PAIRS]),
     "semicolon.csv": "sep=;\n" + delimited([("en", "no"), *PAIRS], delimiter=";"),
-    "other-columns.csv": delimited([("id", "en", "src", "en_notes", "no"), *((n, x.replace("One ", "One\n"), "web", "", y) for n, (x, y) in enumerate(PAIRS))]),
+    "other-columns.csv": delimited(
+        [
+            ("id", "en", "src", "en_notes", "no"),
+            *((n, x.replace("One ", "One\n"), "web", "", y) for n, (x, y) in enumerate(PAIRS)),
+        ]
+    ),
     "flat.jsonl": "".join(json.dumps({"id": 1, "en": x, "NO": y}) + "\n\n" for x, y in PAIRS),
-    "nested.jsonl": "".join(json.dumps({"translation": row}) + "\n" for row in [{"en": "Alone.", "de": "Allein."}, *({"en": x, "no": y} for x, y in PAIRS)]),
+    "nested.jsonl": "".join(
+        json.dumps({"translation": row}) + "\n"
+        for row in [{"en": "Alone.", "de": "Allein."}, *({"en": x, "no": y} for x, y in PAIRS)]
+    ),
     "memory.tmx": "<tmx><header/><body>"
-    + "".join(f'<tu><tuv xml:lang="EN-GB"><seg><bpt>&lt;b></bpt>{x}</seg></tuv><tuv xml:lang="no"><seg><hi>{y}</hi></seg></tuv></tu>' for x, y in PAIRS)
+    + "".join(
+        f'<tu><tuv xml:lang="EN-GB"><seg><bpt>&lt;b></bpt>{x}</seg></tuv><tuv xml:lang="no"><seg><hi>{y}</hi></seg></tuv></tu>'
+        for x, y in PAIRS
+    )
     + "</body></tmx>",
 }
 
@@ -117,8 +141,12 @@ def test_tables_as_people_save_them(tmp_path, name):
 def test_named_columns_and_the_two_that_may_be_numbers(tmp_path):
     write(tmp_path, a_csv="No,id,en,de\n1,Anjing.,Dog.,Hund.\n", b_csv=" castellano ,RUNASIMI\nPerro.,Allqu.\n")
     assert Entries(Data(root=str(tmp_path), train=[{"table": "a.csv"}])).sources("train")[0].languages == ["en", "de"]
-    assert read(tmp_path, {"table": "a.csv", "columns": {"id": "id", "en": "en"}}, ("id", "en")) == [("Anjing.", "Dog.")]
-    assert read(tmp_path, {"table": "b.csv", "columns": {"es": "Castellano", "qu": "Runasimi"}}, ("es", "qu")) == [("Perro.", "Allqu.")]
+    assert read(tmp_path, {"table": "a.csv", "columns": {"id": "id", "en": "en"}}, ("id", "en")) == [
+        ("Anjing.", "Dog.")
+    ]
+    assert read(tmp_path, {"table": "b.csv", "columns": {"es": "Castellano", "qu": "Runasimi"}}, ("es", "qu")) == [
+        ("Perro.", "Allqu.")
+    ]
 
 
 def test_workbooks(tmp_path):
@@ -129,7 +157,11 @@ def test_workbooks(tmp_path):
     book.save(tmp_path / "one.xlsx")
     book.copy_worksheet(book["Pairs"])
     book.save(tmp_path / "two.xlsx")
-    assert read(tmp_path, {"table": "one.xlsx"}) == read(tmp_path, {"table": "two.xlsx", "sheet": "pairs"}) == [*PAIRS, ("12", "12.5")]
+    assert (
+        read(tmp_path, {"table": "one.xlsx"})
+        == read(tmp_path, {"table": "two.xlsx", "sheet": "pairs"})
+        == [*PAIRS, ("12", "12.5")]
+    )
     with pytest.raises(UsageError, match="Choose one with `sheet`"):
         read(tmp_path, {"table": "two.xlsx"})
 
@@ -145,29 +177,50 @@ def test_parquet_and_datasets(tmp_path, nested):
 
 def test_one_config_a_language_is_joined_by_id(tmp_path):
     english, norwegian = ([{"id": n, "text": pair[side]} for n, pair in enumerate(PAIRS)] for side in (0, 1))
-    write_hub_dataset(tmp_path / "flores", {"eng_Latn": {"devtest": english}, "nob_Latn": {"devtest": norwegian[:0:-1]}})
-    assert read(tmp_path, {"dataset": "flores", "configs": {"en": "eng_Latn", "no": "nob_Latn"}, "split": "devtest"}) == PAIRS[1:]
+    write_hub_dataset(
+        tmp_path / "flores", {"eng_Latn": {"devtest": english}, "nob_Latn": {"devtest": norwegian[:0:-1]}}
+    )
+    assert (
+        read(tmp_path, {"dataset": "flores", "configs": {"en": "eng_Latn", "no": "nob_Latn"}, "split": "devtest"})
+        == PAIRS[1:]
+    )
 
 
 def test_iwslt_layouts(tmp_path):
     for code, text in (("en", "Salt & pepper <3"), ("no", "Salt &amp; pepper")):
-        (tmp_path / f"train.tags.en-no.{code}").write_text(f'<doc docid="1">\n<url>x</url>\n' * (1 + (code == "en")) + f" {text}\n</doc>\n")
-        (tmp_path / f"dev.{code}.xml").write_text(f'<mteval>\n<title>x</title>\n<seg id="1"> {text} </seg>\n</mteval>\n')
-    assert read(tmp_path, {"files": {code: f"train.tags.en-no.{code}" for code in ("en", "no")}}) == [("Salt & pepper <3", "Salt &amp; pepper")]
-    assert read(tmp_path, {"files": {code: f"dev.{code}.xml" for code in ("en", "no")}}) == [("Salt & pepper <3", "Salt & pepper")]
+        (tmp_path / f"train.tags.en-no.{code}").write_text(
+            '<doc docid="1">\n<url>x</url>\n' * (1 + (code == "en")) + f" {text}\n</doc>\n"
+        )
+        (tmp_path / f"dev.{code}.xml").write_text(
+            f'<mteval>\n<title>x</title>\n<seg id="1"> {text} </seg>\n</mteval>\n'
+        )
+    assert read(tmp_path, {"files": {code: f"train.tags.en-no.{code}" for code in ("en", "no")}}) == [
+        ("Salt & pepper <3", "Salt &amp; pepper")
+    ]
+    assert read(tmp_path, {"files": {code: f"dev.{code}.xml" for code in ("en", "no")}}) == [
+        ("Salt & pepper <3", "Salt & pepper")
+    ]
 
 
 @pytest.mark.parametrize(
     ("files", "entry", "message"),
     [
         ({"a_en": EN + "More.\n", "a_no": NO}, FILES, r"a\.en has 6 lines, .*a\.no has 5 lines"),
-        ({"a_en": EN, "a_no": NO.replace("Én", "En").replace("også", "ogs").encode("latin-1")}, FILES, r"a\.no, line 4: this is not UTF-8"),
+        (
+            {"a_en": EN, "a_no": NO.replace("Én", "En").replace("også", "ogs").encode("latin-1")},
+            FILES,
+            r"a\.no, line 4: this is not UTF-8",
+        ),
         ({"a_en": EN.encode("utf-16-le"), "a_no": NO}, FILES, r"a\.en, line 1: this is not UTF-8"),
         ({"a_en": EN.replace("\n", "\r"), "a_no": NO.replace("\n", "\r")}, FILES, "CR alone"),
         ({"a_en": EN}, FILES, r"a\.no does not exist"),
         ({"a_en": "", "a_no": ""}, FILES, r"empty: .*a\.en"),
         ({"a_en": "x" * 1_000_001, "a_no": NO}, FILES, r"a\.en, line 1: over 1,000,000 bytes"),
-        ({"a_gz": gzip.compress(EN.encode())[:-9], "a_no": NO}, {"files": {"en": "a.gz", "no": "a.no"}}, r"Can't read .*a\.gz"),
+        (
+            {"a_gz": gzip.compress(EN.encode())[:-9], "a_no": NO},
+            {"files": {"en": "a.gz", "no": "a.no"}},
+            r"Can't read .*a\.gz",
+        ),
         ({"a_tsv": "en\tno\n" + TSV}, {"table": "a.tsv", "columns": {"en": "en", "no": "Norsk"}}, "no column 'Norsk'"),
         ({"a_tsv": TSV}, {"table": "a.tsv"}, "too few columns named by a language code"),
         ({"a_tsv": "en\tno\na\tb\tc\n"}, {"table": "a.tsv"}, "line 2: 3 cells"),

@@ -15,15 +15,26 @@ def load(tmp_path):
 
 
 def test_extends_merges_mappings_and_overrides_reach_into_lists(load, tmp_path):
-    (tmp_path / "base.yaml").write_text("name: base\ntraining: {seed: 1, max_steps: 5}\ndata: {train: [{table: a.tsv}]}")
+    (tmp_path / "base.yaml").write_text(
+        "name: base\ntraining: {seed: 1, max_steps: 5}\ndata: {train: [{table: a.tsv}]}"
+    )
     recipe = load("extends: base.yaml\ntraining: {seed: 2}", "data.train.0.lines=0:30", "model.config.dropout=3e-1")
-    assert (recipe.name, recipe.training, recipe.model.config) == ("mine", {"seed": 2, "max_steps": 5}, {"dropout": 0.3})
+    assert (recipe.name, recipe.training, recipe.model.config) == (
+        "mine",
+        {"seed": 2, "max_steps": 5},
+        {"dropout": 0.3},
+    )
     assert recipe.data.train[0].line_slice == slice(0, 30)
 
 
 def test_a_recipe_as_people_type_it_survives_a_round_trip_without_its_token(load):
-    recipe = load("\ufeffdata:\r\n  train:\r\n  - files: {EN: a, no: b}\r\n    directions: [[no, en], en-no]\r\ntraining: {save_strategy: no, hub_token: hf_secret}\r\n")
-    assert recipe.data.train[0].files == {"en": "a", "no": "b"} and recipe.data.train[0].directions == [("no", "en"), ("en", "no")]
+    recipe = load(
+        "\ufeffdata:\r\n  train:\r\n  - files: {EN: a, no: b}\r\n    directions: [[no, en], en-no]\r\ntraining: {save_strategy: no, hub_token: hf_secret}\r\n"
+    )
+    assert recipe.data.train[0].files == {"en": "a", "no": "b"} and recipe.data.train[0].directions == [
+        ("no", "en"),
+        ("en", "no"),
+    ]
     again = load(dump_recipe(recipe))
     assert again.data == recipe.data and again.training == {"save_strategy": "no"}
 
@@ -42,7 +53,10 @@ def test_a_recipe_as_people_type_it_survives_a_round_trip_without_its_token(load
         ("extends: absent.yaml", r"absent\.yaml is not a file"),
         ("- a list", "not a recipe"),
         ("#" * 1_000_001, "larger than a recipe may be"),
-        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "fewer YAML aliases"),
+        (
+            "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+            "fewer YAML aliases",
+        ),
     ],
     ids=lambda value: value[:30],
 )
@@ -57,4 +71,8 @@ def test_routes_follow_the_shortest_chain_of_trained_directions():
     assert pivot_route(("nl", "ro"), trained) == ["de", "en", "it"]
     assert pivot_route(("de", "it"), [*trained, ("de", "ar"), ("ar", "it")]) == ["en"]
     assert pivot_route(("ro", "nl"), links) is None
-    assert [direction_kind(d, trained) for d in (("nl", "de"), ("nl", "it"), ("nl", "ja"))] == ["supervised", "zero_shot", "retained"]
+    assert [direction_kind(d, trained) for d in (("nl", "de"), ("nl", "it"), ("nl", "ja"))] == [
+        "supervised",
+        "zero_shot",
+        "retained",
+    ]

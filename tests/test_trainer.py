@@ -23,14 +23,23 @@ from tests.stand_ins import FAMILIES, load, stock_row, stock_translation
 
 QUIET = {"disable_tqdm": True, "save_strategy": "no", "use_cpu": True, "logging_steps": 1}
 SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0}
-TERMS = {"ot_weight": 0.3, "ot_relative_weight": 0.5, "agreement_weight": 0.2, "sra_weight": 1.0, "cl_weight": 0.7, "crossconst_weight": 0.25}
+TERMS = {
+    "ot_weight": 0.3,
+    "ot_relative_weight": 0.5,
+    "agreement_weight": 0.2,
+    "sra_weight": 1.0,
+    "cl_weight": 0.7,
+    "crossconst_weight": 0.25,
+}
 
 
 def pairs(corpus, count=6):
     return [
         (x, y, "en", other)
         for other in ("de", "fr")
-        for x, y in list(zip(*(lines_of(corpus / f"train.en-{other}.{side}") for side in ("en", other)), strict=True))[:count]
+        for x, y in list(zip(*(lines_of(corpus / f"train.en-{other}.{side}") for side in ("en", other)), strict=True))[
+            :count
+        ]
     ]
 
 
@@ -38,7 +47,16 @@ def pairs(corpus, count=6):
 def make(checkpoint, corpus, tmp_path):
     """A trainer on a family's stand-in, with text or with rows tokenised in the usual way."""
 
-    def build(family="nllb", tokenised=False, stock=False, config=None, rows=None, wrap=lambda model: model, extra=None, **settings):
+    def build(
+        family="nllb",
+        tokenised=False,
+        stock=False,
+        config=None,
+        rows=None,
+        wrap=lambda model: model,
+        extra=None,
+        **settings,
+    ):
         model, tokenizer = load(checkpoint(family))
         if config:
             model = type(model).from_pretrained(checkpoint(family), **config)
@@ -46,7 +64,9 @@ def make(checkpoint, corpus, tmp_path):
             rows = [stock_row(family, tokenizer, *pair) for pair in pairs(corpus)]
         elif rows is None:
             rows = [{"translation": {source: x, target: y}} for x, y, source, target in pairs(corpus)]
-        arguments, trainer = (Seq2SeqTrainingArguments, Seq2SeqTrainer) if stock else (ZeroShotTrainingArguments, ZeroShotTrainer)
+        arguments, trainer = (
+            (Seq2SeqTrainingArguments, Seq2SeqTrainer) if stock else (ZeroShotTrainingArguments, ZeroShotTrainer)
+        )
         return trainer(
             model=wrap(model),
             args=arguments(**{"output_dir": str(tmp_path / "out"), "max_steps": 2, **QUIET, **settings}),
@@ -65,7 +85,9 @@ def trained_weights(trainer):
 
 
 def gradients(loss, model):
-    return torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad], materialize_grads=True)
+    return torch.autograd.grad(
+        loss, [weight for weight in model.parameters() if weight.requires_grad], materialize_grads=True
+    )
 
 
 def assert_equals_reference(trainer):
@@ -107,14 +129,24 @@ def test_each_pass_runs_once_however_many_terms_use_it(make):
 def test_without_weights_it_is_the_stock_trainer_even_in_its_dropout(make, family, smoothing):
     config = {"dropout_rate" if family == "t5" else "dropout": 0.1}
     settings = {**SGD, "learning_rate": 0.01, "label_smoothing_factor": smoothing, "max_steps": 3}
-    ours, stock = (trained_weights(make(family, tokenised=True, stock=stock, config=config, **settings)) for stock in (False, True))
+    ours, stock = (
+        trained_weights(make(family, tokenised=True, stock=stock, config=config, **settings)) for stock in (False, True)
+    )
     torch.testing.assert_close(ours, stock, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("term", [term for term in TERMS if term != "cl_weight"])
 def test_accumulation_changes_neither_the_gradient_nor_the_logged_loss(make, term):
     whole, split = (
-        make("mbart50", tokenised=True, **SGD, **{term: TERMS[term]}, max_steps=1, per_device_train_batch_size=12 // n, gradient_accumulation_steps=n)
+        make(
+            "mbart50",
+            tokenised=True,
+            **SGD,
+            **{term: TERMS[term]},
+            max_steps=1,
+            per_device_train_batch_size=12 // n,
+            gradient_accumulation_steps=n,
+        )
         for n in (1, 4)
     )
     torch.testing.assert_close(trained_weights(whole), trained_weights(split), rtol=0, atol=1e-5)
@@ -145,9 +177,13 @@ def test_a_share_of_the_rows_estimates_the_agreement_term_without_bias(make):
 def test_tokenised_rows_give_the_loss_that_their_text_gives(make, family, corpus):
     text, tokenised = (make(family, tokenised=form, **TERMS, per_device_train_batch_size=12) for form in (False, True))
     store = text._corpus
-    examples = [store.example(part, n) for part in store.pairs if part.direction[0] == "en" for n in range(len(part.rows))]
+    examples = [
+        store.example(part, n) for part in store.pairs if part.direction[0] == "en" for n in range(len(part.rows))
+    ]
     batch = tokenised.data_collator(list(tokenised.train_dataset))
-    torch.testing.assert_close(tokenised.compute_loss(tokenised.model, batch), text.compute_loss(text.model, collate(store.family, examples)))
+    torch.testing.assert_close(
+        tokenised.compute_loss(tokenised.model, batch), text.compute_loss(text.model, collate(store.family, examples))
+    )
 
 
 @pytest.mark.parametrize("family", ["marian", "mbart25", "nllb", "t5"])
@@ -158,12 +194,23 @@ def test_a_usual_script_adopts_it_by_two_class_names(make, family, corpus, tmp_p
         seen.extend(trainer.processing_class.batch_decode(prediction.predictions, skip_special_tokens=True))
         return {"rows": len(prediction.predictions)}
 
-    trainer = make(family, tokenised=True, extra={"compute_metrics": compute_metrics}, ot_weight=0.1, agreement_weight=0.1, predict_with_generate=True, max_tokens_per_batch=200)
+    trainer = make(
+        family,
+        tokenised=True,
+        extra={"compute_metrics": compute_metrics},
+        ot_weight=0.1,
+        agreement_weight=0.1,
+        predict_with_generate=True,
+        max_tokens_per_batch=200,
+    )
     trainer.train()
     before = trainer.model.generation_config.to_dict()
     assert trainer.evaluate(trainer.train_dataset, max_length=12)["eval_rows"] == 12
     assert trainer.model.generation_config.to_dict() == before
-    expected = [stock_translation(family, trainer.model, trainer.processing_class, x, s, t, max_length=12) for x, _, s, t in pairs(corpus)]
+    expected = [
+        stock_translation(family, trainer.model, trainer.processing_class, x, s, t, max_length=12)
+        for x, _, s, t in pairs(corpus)
+    ]
     assert [" ".join(re.sub(">>...<<", "", line).split()) for line in seen] == expected
     trainer.save_model()
     assert len(Translator(tmp_path / "out").translate(["sa ne."], "de", "fr")) == 1
@@ -194,7 +241,9 @@ def squared_states(step):
 
 
 def test_a_researchers_term_is_weighted_normalised_and_logged(make):
-    trainer = make(extra_losses={"mine": {"function": f"{__name__}:squared_states", "weight": 0.5}}, gradient_accumulation_steps=2)
+    trainer = make(
+        extra_losses={"mine": {"function": f"{__name__}:squared_states", "weight": 0.5}}, gradient_accumulation_steps=2
+    )
     trainer.train()
     log = trainer.state.log_history[0]
     # Layer norm makes each state's squared norm the width.
@@ -210,7 +259,10 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_term_and_step(mak
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["checkpoint-1", "checkpoint-2"]
 
 
-@pytest.mark.parametrize("settings", [{"bf16": True}, {"gradient_checkpointing": True}, {"torch_compile": True, "torch_compile_backend": "eager"}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"bf16": True}, {"gradient_checkpointing": True}, {"torch_compile": True, "torch_compile_backend": "eager"}],
+)
 def test_other_ways_of_running_a_step_give_the_same_loss(make, settings, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     losses = []
@@ -223,7 +275,10 @@ def test_other_ways_of_running_a_step_give_the_same_loss(make, settings, monkeyp
 
 
 def test_gradient_checkpointing_replays_our_dropout(make):
-    plain, replayed = (trained_weights(make(config={"dropout": 0.3}, **SGD, **TERMS, gradient_checkpointing=on)) for on in (False, True))
+    plain, replayed = (
+        trained_weights(make(config={"dropout": 0.3}, **SGD, **TERMS, gradient_checkpointing=on))
+        for on in (False, True)
+    )
     torch.testing.assert_close(plain, replayed, rtol=0, atol=1e-5)
 
 
@@ -246,7 +301,10 @@ def test_an_epoch_of_text_is_every_direction_of_every_row_and_the_model_remember
     assert sorted(saved["zeroshot"]["directions"]) == [["de", "en"], ["en", "de"], ["en", "fr"], ["fr", "en"]]
 
 
-@pytest.mark.parametrize("settings", [{"ot_weight": -1}, {"ot_solver": "fast"}, {"agreement_fraction": 0}, {"extra_losses": {"mine": {"weight": 1}}}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"ot_weight": -1}, {"ot_solver": "fast"}, {"agreement_fraction": 0}, {"extra_losses": {"mine": {"weight": 1}}}],
+)
 def test_bad_arguments_are_refused(settings):
     with pytest.raises(UsageError, match=next(iter(settings))):
         ZeroShotTrainingArguments(output_dir="unused", **settings)

@@ -7,7 +7,43 @@ _SENTENCE_END = re.compile(r"[.!?…؟।][\"'”’»)\]]{0,3} |[。！？][”
 # Where to cut a piece that is still too long, from the best place to the worst.
 _WEAKER_ENDS = (_SENTENCE_END, re.compile(r"[,;:،] |[，、；：]"), re.compile(" "))
 _ABBREVIATIONS = frozenset(
-    ["mrs", "prof", "gen", "gov", "sen", "rep", "rev", "sgt", "col", "capt", "mme", "mlle", "sra", "srta", "dott", "ing", "etc", "bzw", "usw", "ggf", "evtl", "vgl", "inkl", "sog", "tzv", "např", "resp", "vs", "ca", "inc", "ltd", "corp", "fig", "vol", "approx"]
+    [
+        "mrs",
+        "prof",
+        "gen",
+        "gov",
+        "sen",
+        "rep",
+        "rev",
+        "sgt",
+        "col",
+        "capt",
+        "mme",
+        "mlle",
+        "sra",
+        "srta",
+        "dott",
+        "ing",
+        "etc",
+        "bzw",
+        "usw",
+        "ggf",
+        "evtl",
+        "vgl",
+        "inkl",
+        "sog",
+        "tzv",
+        "např",
+        "resp",
+        "vs",
+        "ca",
+        "inc",
+        "ltd",
+        "corp",
+        "fig",
+        "vol",
+        "approx",
+    ]
 )
 _UNSPACED_END = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]$")
 

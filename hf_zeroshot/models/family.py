@@ -125,14 +125,18 @@ class Family:
 
     def tokenize(self, texts: Sequence[str], *, as_target: bool = False) -> list[list[int]]:
         """Ids of the text alone. A literal `</s>` or tag in it stays text."""
-        if not texts:
-            return []
-        side = {
-            "text_target" if as_target and self.has_two_tokenizers else "text": [" ".join(t.split()) for t in texts]
-        }
-        rows = self.tokenizer(
-            **side, add_special_tokens=False, split_special_tokens=True, return_attention_mask=False, verbose=False
-        )["input_ids"]
+        texts = [" ".join(text.split()) for text in texts]
+        if self.tokenizer.is_fast:
+            # Faster than through the wrapper, which sets these three again at each of its own calls.
+            backend = self.tokenizer.backend_tokenizer
+            backend.no_padding()
+            backend.no_truncation()
+            backend.encode_special_tokens = True
+            rows = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        else:
+            side = {"text_target" if as_target and self.has_two_tokenizers else "text": texts}
+            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            rows = self.tokenizer(**side, **options)["input_ids"] if texts else []
         return [row if self._control_ids.isdisjoint(row) else self._spelt_out(row) for row in rows]
 
     def _spelt_out(self, row: list[int]) -> list[int]:

@@ -15,14 +15,13 @@ from hf_zeroshot.workflows.train import train
 logger = logging.getLogger(__name__)
 
 SYSTEMS = {"zs": "ZS", "ot_at": "OT+AT"}
+_STAGE_STEPS = (700, 400)
 _PAIRS = 4000
 _TEST_SENTENCES = 100
 _EXAMPLES = 3
 
 
-def demo_recipes(
-    folder: Path, seed: int, languages: list[str], stage_steps: tuple[int, int] = (900, 600)
-) -> dict[str, Recipe]:
+def demo_recipes(folder: Path, seed: int, languages: list[str], stage_steps: tuple[int, int]) -> dict[str, Recipe]:
     """Two systems that share stage one and differ only in the loss of stage two."""
     first, second = stage_steps
     shared = {
@@ -58,8 +57,8 @@ def demo_recipes(
     own: dict[str, dict[str, Any]] = {
         "zs": {},
         "ot_at": {
-            "ot_weight": 0.2,
-            "agreement_weight": 0.2,
+            "ot_weight": 0.5,
+            "agreement_weight": 0.5,
             "agreement_fraction": 0.5,
             "continue_from": str(folder / "zs" / f"checkpoint-{first}"),
         },
@@ -75,7 +74,7 @@ def demo_recipes(
 
 def run_demo(folder: Path, seed: int, overwrite: bool) -> str:
     others = [code for code in GRAMMARS if code != HUB]
-    recipes = demo_recipes(folder, seed, others)
+    recipes = demo_recipes(folder, seed, others, _STAGE_STEPS)
     for name, recipe in recipes.items():
         RunFolder(folder / name).checkpoint_to_resume(recipe, overwrite)
     notice = (

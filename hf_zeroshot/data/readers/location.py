@@ -59,10 +59,11 @@ class Location:
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         try:
-            system, path = fsspec.url_to_fs(self._address)
+            # Uncached, since two sides read at once would share one position in a tar file.
+            system, path = fsspec.url_to_fs(self._address, skip_instance_cache=True)
             with system.open(path, "rb", compression=self._compression) as file:
-                # Zstandard's reader can't read lines by itself.
-                yield io.BufferedReader(file) if self._compression == "zstd" else file
+                # Remote files and Zstandard's reader can't read a line of bounded length by themselves.
+                yield io.BufferedReader(file)
         except (FileNotFoundError, KeyError):
             raise UsageError(f"The file {self.name} does not exist. Correct its name, or data.root.") from None
         except _DAMAGED as error:

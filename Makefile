@@ -1,0 +1,71 @@
+# Every target makes the environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+# The version that the figures in docs/ were measured with. The package itself takes any recent one.
+TORCH ?= torch==2.13.0
+# A folder with multi30k/ and ntrex/. Without it the recipes download Multi30k, and the tests that need either skip.
+HF_ZEROSHOT_DATA ?= ../shared/data
+RUNS ?= runs/multi30k
+export HF_ZEROSHOT_DATA
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+EOLE := .venv-eole
+MULTI30K := $(wildcard $(HF_ZEROSHOT_DATA)/multi30k)
+TRAIN := $(BIN)/hf-zeroshot train
+SETTINGS = $(if $(MULTI30K),data.root=$(MULTI30K)) training.output_dir=$(@D)
+ROOT := $(if $(MULTI30K),--root $(MULTI30K))
+SYSTEMS := zs sra cl ot at ot_at crossconst
+
+.PHONY: install demo test test-gpu lint multi30k reproduce bench bench-scale
+.SECONDARY:
+
+install: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/hf-zeroshot demo --overwrite
+
+test: $(READY)
+	.ci/install-browser || echo "Without Chromium, the tests of the report will skip."
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A run's card is the last file that it writes, so a finished run is skipped and an unfinished one resumes.
+$(RUNS)/zs/README.md: | $(READY)
+	$(TRAIN) recipes/multi30k/zs.yaml $(SETTINGS)
+
+# Going on from ZS's stage one gives the same weights as running the recipe whole.
+$(RUNS)/%/README.md: | $(RUNS)/zs/README.md
+	$(TRAIN) recipes/multi30k/$*.yaml $(SETTINGS) training.continue_from=$(RUNS)/zs/checkpoint-2500
+
+multi30k: $(RUNS)/zs/README.md $(RUNS)/ot_at/README.md
+	$(BIN)/hf-zeroshot compare $(^D) --output-dir $(RUNS)/comparison
+
+reproduce: $(SYSTEMS:%=$(RUNS)/%/README.md)
+	$(BIN)/hf-zeroshot compare $(^D) --output-dir $(RUNS)/comparison
+
+$(EOLE)/.installed:
+	$(PYTHON) -m venv $(EOLE)
+	$(EOLE)/bin/pip install --quiet "$(TORCH)" eole==0.6.4
+	touch $@
+
+bench: $(READY) $(EOLE)/.installed $(RUNS)/zs/README.md
+	$(BIN)/python -m benchmarks.training $(ROOT) --eole $(EOLE)/bin/python
+	$(BIN)/python -m benchmarks.translation $(ROOT) $(RUNS)/zs
+
+bench-scale: $(READY) $(RUNS)/zs/README.md
+	$(BIN)/python -m benchmarks.scale --model $(RUNS)/zs

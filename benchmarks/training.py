@@ -1,0 +1,120 @@
+"""The time and memory of training: python -m benchmarks.training --help"""
+
+import argparse
+import multiprocessing
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+from tabulate import tabulate
+
+from benchmarks.shared import machine, multi30k, ratio
+from benchmarks.training_systems import Sample, timed_eole_pass, timed_pass
+from hf_zeroshot.data.collation import framed_length
+from hf_zeroshot.data.sampling import BatchPlan, BatchSize
+from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.models.creation import new_config
+from hf_zeroshot.workflows.starting_model import starting_family
+
+
+@dataclass(frozen=True)
+class Shape:
+    config: dict[str, Any] | None  # None: the recipe's
+    words: int
+    tokens_per_batch: int
+    batches: int
+    rounds: int
+    label_smoothing: float = 0.1
+
+
+SHAPES = {
+    "recipe": Shape(None, 4000, 1500, batches=12, rounds=3),
+    "base": Shape({}, 32000, 1500, batches=2, rounds=2),
+    # One batch, so that the stock trainer's is of 4,000 tokens too; without smoothing, which would cost it more memory.
+    "wide": Shape(None, 256000, 4000, batches=1, rounds=2, label_smoothing=0.0),
+}
+STOCK, OURS, PLAIN = "stock CE", "our CE (ZS)", "plain OT+AT, stock batches"
+
+
+def systems(root: str | None, with_rivals: bool) -> dict[str, tuple[str, dict[str, Any]]]:
+    in_recipe = {key: value for key, value in multi30k(root).training.items() if key.startswith(("ot_", "agreement_"))}
+    exact = {"ot_weight": 0.1, "agreement_weight": 0.1}
+    rivals = {name: ("ours", {f"{name.lower()}_weight": 1.0}) for name in ("SRA", "CL", "CrossConST")}
+    return {
+        STOCK: ("stock", {}),
+        "stock CE, grouped by length": ("stock", {"train_sampling_strategy": "group_by_length"}),
+        PLAIN: ("plain", exact),
+        "plain OT+AT, our batches": ("plain on our batches", exact),
+        OURS: ("ours", {}),
+        "our OT": ("ours", {"ot_weight": 0.1}),
+        "our AT, every row": ("ours", {"agreement_weight": 0.1}),
+        "our OT+AT, every row": ("ours", exact),
+        "our OT+AT, as in ot_at.yaml": ("ours", in_recipe),
+        **(rivals if with_rivals else {}),
+    }
+
+
+def draw_sample(root: str | None, shape: Shape, scale: int) -> Sample:
+    """Whole batches of the Multi30k recipe, at evenly spaced ranks of sentence length."""
+    recipe = multi30k(root)
+    data = TrainingData(recipe)
+    family = starting_family(recipe, data)
+    corpus = data.corpus(family)
+    plan = BatchPlan(corpus.lengths, corpus.shares.tolist(), BatchSize(shape.tokens_per_batch, 1), seed=0)
+    batches = [[corpus.example(corpus.pairs[part], row) for part, row in plan.batch(n)] for n in range(len(plan))]
+    batches.sort(key=lambda batch: max(framed_length(family, example) for example in batch))
+    count = min(len(batches), shape.batches * scale)
+    chosen = [batches[(2 * n + 1) * len(batches) // (2 * count)] for n in range(count)]
+    model = recipe.model if shape.config is None else recipe.model.model_copy(update={"config": shape.config})
+    config = new_config(model, family.tokenizer, data.languages)
+    config.vocab_size = config.decoder_vocab_size = shape.words
+    return Sample(config, family.tokenizer, chosen, shape.tokens_per_batch, shape.label_smoothing)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--root", help="Multi30k's folder; by default it is downloaded")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the number of batches; try 20 on a GPU")
+    parser.add_argument("--eole", help="the Python of an environment that has Eole")
+    options = parser.parse_args()
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.training_systems", "transformers.models.marian.modeling_marian"])
+    print(machine())
+
+    for name in options.shapes:
+        shape = SHAPES[name]
+        sample = draw_sample(options.root, shape, 1 if name == "wide" else options.scale)
+        jobs = {title: (timed_pass, (*how, sample)) for title, how in systems(options.root, name == "recipe").items()}
+        if options.eole:
+            jobs["Eole CE"] = (timed_eole_pass, (options.eole, sample))
+        seconds, peaks = ({title: [] for title in jobs} for _ in range(2))
+        for number in range(shape.rounds):
+            for title in list(jobs)[:: -1 if number % 2 else 1]:
+                if number and not seconds[title]:
+                    continue
+                with context.Pool(1) as pool:
+                    if measured := pool.apply(*jobs[title]):
+                        seconds[title].append(measured[0])
+                        peaks[title].append(measured[1])
+
+        tokens = sum(len(row["labels"]) for row in sample.rows())
+        against = [title for title in (OURS, STOCK, PLAIN, "plain OT+AT, our batches", "Eole CE") if seconds.get(title)]
+        rows = [
+            [
+                title,
+                f"{tokens / statistics.median(own):,.0f}",
+                f"{max(peaks[title]):.2f}",
+                *(ratio(own, seconds[other]) for other in against),
+            ]
+            if own
+            else [title, "failed" if title == "Eole CE" else "out of memory"]
+            for title, own in seconds.items()
+        ]
+        print(f"\n{name}: {len(sample.rows())} examples, {tokens} target tokens, {shape.rounds} rounds\n")
+        headers = ["system", "tokens/s", "peak GB", *(f"time ÷ {title}" for title in against)]
+        print(tabulate(rows, headers, "github", disable_numparse=True), flush=True)
+
+
+if __name__ == "__main__":
+    main()

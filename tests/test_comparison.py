@@ -1,0 +1,110 @@
+import json
+import shutil
+from itertools import permutations
+
+import pytest
+from playwright.sync_api import sync_playwright
+from sacrebleu.metrics import BLEU
+
+from hf_zeroshot.evaluation.significance import half_interval, resampled_bleu
+from tests.recipes import lines_of, results_of
+
+HOSTILE = "<script>alert(1)</script> | 50%_$x$ \\input{a}"
+
+
+def copy_run(run, folder, **changes):
+    shutil.copytree(run, folder, ignore=shutil.ignore_patterns("checkpoint-*"))
+    (folder / "results.json").write_text(json.dumps(results_of(run) | changes))
+    return folder
+
+
+def row_of(text, start):
+    return next(line for line in text.splitlines() if line.startswith(start))
+
+
+def test_directions_that_got_significantly_worse_are_marked(small_demo, command, tmp_path):
+    twin = copy_run(small_demo / "ot_at", tmp_path / "twin", system="twin")
+    command("compare", small_demo / "ot_at", small_demo / "zs", twin, "--output-dir", tmp_path)
+    worse, same = (
+        row_of((tmp_path / "comparison.md").read_text(), "| zero-shot | qab→qac").strip("| ").split(" | ")[-2:]
+    )
+    assert worse.endswith("▼") and same.endswith("p=1.000") and "±" in same
+    assert r"$\downarrow$" in (tmp_path / "comparison.tex").read_text()
+
+
+def test_intervals_are_sacrebleus(trained):
+    lines, references = (
+        lines_of(trained / role / "synthetic" / "qab-qac.txt") for role in ("translations", "references")
+    )
+    theirs = BLEU().corpus_score(lines, [references], n_bootstrap=1000)
+    assert half_interval(resampled_bleu(lines, references, "qac")) == pytest.approx(theirs._ci, rel=0.15)
+
+
+def test_seeds_of_one_system_become_one_row_with_their_spread(trained, command, tmp_path):
+    directions = [row | {"bleu": row["bleu"] - 2} for row in results_of(trained)["directions"]]
+    other = copy_run(trained, tmp_path / "other", seed=2, directions=directions)
+    row = row_of(command("compare", trained, other, "--output-dir", tmp_path).out, "ot_at").split()
+    assert row[1:3] == ["2", f"{results_of(trained)['summary']['supervised']['bleu'] - 1:.1f}"] and "1.4)" in row
+
+
+def test_different_test_sets_are_refused(trained, command, tmp_path):
+    other = copy_run(
+        trained, tmp_path / "other", directions=[row | {"test_hash": "0"} for row in results_of(trained)["directions"]]
+    )
+    assert "different test sets" in command("compare", trained, other, expect=2).err
+    assert "no results.json" in command("compare", trained, tmp_path, expect=2).err
+    assert "newer" in command("compare", copy_run(trained, tmp_path / "new", format=2), expect=2).err
+
+
+def test_results_alone_compare_without_intervals(trained, command, tmp_path):
+    shutil.copy(trained / "results.json", tmp_path)
+    assert "lacks its translations" in command("compare", tmp_path, "--output-dir", tmp_path).out
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if program is None:
+        pytest.skip("Chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+def opened(browser, path):
+    page, events = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True), []
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or events.append(request.url))
+    page.on("dialog", lambda dialog: events.append(dialog.dismiss()))
+    page.goto(path.as_uri())
+    assert not events and page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    return page
+
+
+def test_the_page_leads_with_the_verdict_and_keeps_users_text_as_text(small_demo, browser, command, tmp_path):
+    run = copy_run(small_demo / "ot_at", tmp_path / "run", system=HOSTILE)
+    for path in (run / "translations" / "synthetic").iterdir():
+        path.write_text("\n".join(["مرحبا بالعالم.", f"你好，世界。{HOSTILE}", *lines_of(path)[2:]]), encoding="utf-8")
+    command("compare", small_demo / "zs", run, "--output-dir", tmp_path)
+    page = opened(browser, tmp_path / "comparison.html")
+    sections = page.eval_on_selector_all("section", "all => all.map(section => section.id)")
+    assert sections == ["verdict", "scores", "heat-maps", "off-target", "maps", "training", "samples"]
+    assert page.locator("#verdict .answer").first.inner_text() == "No" and HOSTILE in page.inner_text("#verdict")
+    assert page.locator("script").count() == 0 and page.locator("#maps img").count() == 2
+    assert "agreement_loss" in page.inner_text("#training") and "worst" in page.inner_text("#samples")
+    assert page.get_by_text("مرحبا").first.evaluate("cell => getComputedStyle(cell).direction") == "rtl"
+    assert f"你好，世界。{HOSTILE}" in page.inner_text("#samples")
+    assert r"50\%\_\$x\$ \textbackslash{}input\{a\}" in (tmp_path / "comparison.tex").read_text()
+    assert r"&lt;script>alert(1)&lt;/script> \|" in (tmp_path / "comparison.md").read_text()
+
+
+def test_the_page_stays_readable_at_30_languages(trained, browser, command, tmp_path):
+    results, codes = results_of(trained), [f"q{a}{b}" for a in "abc" for b in "abcdefghij"]
+    template = next(row for row in results["directions"] if row["kind"] == "zero_shot")
+    results["directions"] = [template | {"source": s, "target": t, "on_target": 100} for s, t in permutations(codes, 2)]
+    results["representations"]["map"] = {code: [[n, n % 7]] for n, code in enumerate(codes)}
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    command("compare", tmp_path, "--output-dir", tmp_path)
+    page = opened(browser, tmp_path / "comparison.html")
+    assert page.locator(".heat").first.locator("td[title]").count() == 870
+    assert max(table.bounding_box()["width"] for table in page.locator(".heat").all()) <= 1180
+    assert page.locator(".heat td[title]").first.evaluate("cell => parseFloat(getComputedStyle(cell).fontSize)") >= 12

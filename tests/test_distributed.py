@@ -1,0 +1,170 @@
+"""Two real processes against one."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from hf_zeroshot.data.sampling import BatchPlan
+from tests.recipes import (
+    ROOT,
+    assert_same_weights,
+    history_of,
+    largest_difference,
+    lines_of,
+    results_of,
+    tiny_recipe,
+    write_recipe,
+)
+from tests.test_runs import LONG, wait_for
+from tests.test_synthetic import ALL_KINDS, from_the_baseline
+
+SGD = ["training.optim=sgd", "training.learning_rate=0.1", "training.logging_steps=1"]
+LAYERDROP = ["model.config.encoder_layerdrop=0.4", "model.config.decoder_layerdrop=0.4"]
+CASES = {
+    "ce": [],
+    **{term: [f"training.{term}_weight=0.5"] for term in ("ot", "ot_relative", "agreement", "sra", "crossconst")},
+    "fraction": ["training.agreement_weight=0.5", "training.agreement_fraction=0.3"],
+    "layerdrop": [
+        "training.ot_weight=0.5",
+        "training.agreement_weight=0.5",
+        *LAYERDROP,
+        "training.gradient_checkpointing=true",
+    ],
+    "rows": ["training.ot_weight=0.5", "training.max_tokens_per_batch=null", "training.per_device_train_batch_size=50"],
+}
+
+
+def launch(config, *arguments, **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--config_file",
+        ROOT / "recipes" / "accelerate" / f"{config}.yaml",
+    ]
+    return subprocess.Popen(
+        [*launcher, "--main_process_port", str(port), *map(str, arguments)],
+        cwd=ROOT,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        **options,
+    )
+
+
+def finish(process):
+    out, err = process.communicate(timeout=600)
+    assert process.returncode == 0, err[-6000:]
+    return out
+
+
+CONTRASTIVE = [
+    *SGD,
+    "training.cl_weight=1",
+    "training.max_tokens_per_batch=null",
+    "model.config.dropout=0",
+    "training.max_steps=2",
+]
+SYNTHETIC = [
+    *SGD,
+    *ALL_KINDS,
+    "training.max_steps=3",
+    "training.synthetic_refresh_steps=2",
+    "decoding.beams=1",
+    "data.test.0.lines=:7",
+]
+
+
+@pytest.fixture(scope="module")
+def in_two_processes(made_once, corpus, small_demo):
+    def build(folder):
+        recipe = write_recipe(folder / "tiny.yaml", tiny_recipe(corpus, folder))
+        cases = {name: [*SGD, *own] for name, own in CASES.items()} | {"cl": CONTRASTIVE}
+        runs = [[recipe, *own, f"training.output_dir={folder / name}"] for name, own in cases.items()]
+        runs.append(from_the_baseline(small_demo, folder / "synthetic", *SYNTHETIC))
+        (folder / "runs.json").write_text(json.dumps(runs, default=str))
+        finish(launch("cpu", "-m", "tests.launched", folder / "runs.json"))
+
+    return made_once("two-processes", build)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_processes_equal_one_with_twice_the_accumulation(name, in_two_processes, recipe, command, tmp_path):
+    command("train", recipe, *SGD, *CASES[name], "training.gradient_accumulation_steps=2")
+    assert_same_weights(tmp_path / "run", in_two_processes / name, tolerance=1e-6)
+    for ours, theirs in zip(history_of(tmp_path / "run"), history_of(in_two_processes / name), strict=True):
+        assert {key: theirs[key] for key in ours if "loss" in key} == pytest.approx(
+            {key: ours[key] for key in ours if "loss" in key}, rel=1e-4
+        )
+    assert name == "ce" or largest_difference(tmp_path / "run", in_two_processes / "ce") > 1e-4
+
+
+def test_the_contrastive_term_takes_negatives_from_all_processes(
+    in_two_processes, recipe, command, tmp_path, monkeypatch
+):
+    single = BatchPlan.batch
+    monkeypatch.setattr(
+        BatchPlan, "batch", lambda plan, number: single(plan, 2 * number) + single(plan, 2 * number + 1)
+    )
+    command("train", recipe, *CONTRASTIVE)
+    assert_same_weights(tmp_path / "run", in_two_processes / "cl", tolerance=1e-6)
+
+
+def test_generating_and_evaluating_are_shared_and_count_each_sentence_once(
+    in_two_processes, small_demo, command, tmp_path
+):
+    command("train", *from_the_baseline(small_demo, tmp_path, *SYNTHETIC, "training.gradient_accumulation_steps=2"))
+    assert_same_weights(tmp_path, in_two_processes / "synthetic", tolerance=1e-5)
+    assert results_of(tmp_path)["directions"] == results_of(in_two_processes / "synthetic")["directions"]
+    assert len(lines_of(in_two_processes / "synthetic" / "translations" / "synthetic" / "qab-qac.pivot.txt")) == 7
+
+
+def test_two_killed_processes_resume_exactly_in_a_later_epoch(recipe, command, tmp_path):
+    arguments = [
+        "-m",
+        "hf_zeroshot",
+        "train",
+        recipe,
+        *LONG,
+        *SGD,
+        "data.test=[{files: {en: test.en, de: test.de}, lines: ':1'}]",
+    ]
+    with launch("cpu", *arguments) as process:
+        wait_for(tmp_path / "run" / "checkpoint-15", process)
+        for own in [*psutil.Process(process.pid).children(recursive=True), process]:
+            own.kill()
+    assert not (tmp_path / "run" / "model.safetensors").exists()
+    assert finish(launch("cpu", *arguments)).count("BLEU signature") == 1
+    command(
+        "train",
+        recipe,
+        *LONG,
+        *SGD,
+        "training.gradient_accumulation_steps=2",
+        f"training.output_dir={tmp_path}/unbroken",
+    )
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken", tolerance=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("config", ["ddp", "fsdp"])
+def test_two_gpus_equal_one_with_twice_the_accumulation(config, recipe, command, tmp_path):
+    finish(launch(config, "-m", "hf_zeroshot", "train", recipe, *SGD, *CASES["layerdrop"]))
+    command(
+        "train",
+        recipe,
+        *SGD,
+        *CASES["layerdrop"],
+        "training.gradient_accumulation_steps=2",
+        f"training.output_dir={tmp_path}/one",
+    )
+    assert_same_weights(tmp_path / "run", tmp_path / "one", tolerance=1e-4)

@@ -1,0 +1,86 @@
+import json
+import subprocess
+import sys
+
+import ctranslate2
+import pytest
+
+from hf_zeroshot import Translator
+from tests.recipes import lines_of, results_of, weights
+from tests.stand_ins import FAMILIES
+from tests.test_families import fine_tuning
+
+WITHOUT_OUR_PACKAGE = """
+import json, sys
+sys.modules.update(dict.fromkeys(["hf_zeroshot", "langcodes", "datasets", "pydantic"]))
+from transformers import pipeline
+for folder, texts, settings in json.load(sys.stdin):
+    print(json.dumps(pipeline("translation", model=folder, trust_remote_code=True)(texts, **settings)))
+"""
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "new mbart", "target tag", "added language"])
+def test_ctranslate2_gives_the_same_greedy_output(name, checkpoint, corpus, recipe, command, tmp_path):
+    settings = {
+        "new mbart": lambda: ["model.architecture=mbart", "model.config.init_std=0.5"],
+        "target tag": lambda: ["model.encoder_tag=target", "model.config.init_std=0.5"],
+        "added language": lambda: [
+            *fine_tuning(checkpoint("marian")),
+            "model.new_languages={cni: {like: de}}",
+            "data.train.0.files={en: train.en-de.en, cni: train.en-de.de}",
+        ],
+    }
+    if name in settings:
+        command("train", recipe, *settings[name]())
+    model = tmp_path / "run" if name in settings else checkpoint(name)
+    command("export", model, tmp_path / "ct2", "--format", "ctranslate2")
+    request = lines_of(corpus / "test.fr"), "fr", "cni" if name == "added language" else "de"
+    expected = Translator(model).translate(*request, max_length=10)
+    assert any(expected) and Translator(tmp_path / "ct2").translate(*request, max_length=10) == expected
+
+
+def test_an_int8_export_translates_and_evaluates(trained, command, tmp_path):
+    command("export", trained, tmp_path / "int8", "--format", "ctranslate2", "--quantization", "int8")
+    command("evaluate", tmp_path / "int8", trained / "recipe.yaml")
+    ours, exported = (
+        results_of(folder)["summary"]["supervised"]["bleu"] for folder in (trained, tmp_path / "int8" / "eval" / "test")
+    )
+    assert exported == pytest.approx(ours, abs=3) and ctranslate2.Translator(
+        str(tmp_path / "int8")
+    ).compute_type.startswith("int8")
+    assert "already holds" in command("export", trained, tmp_path / "int8", "--format", "pipeline", expect=2).err
+    request = ["--from", "qab", "--to", "qac", trained / "recipe.yaml", "--language-contrast", 0.1]
+    assert "can't decode with language_contrast" in command("translate", tmp_path / "int8", *request, expect=2).err
+
+
+def test_a_new_model_suits_ctranslate2s_own_converter(trained, small_demo, tmp_path):
+    assert not weights(trained)["model.shared.weight"][-1].any()
+    ctranslate2.converters.TransformersConverter(str(trained)).convert(str(tmp_path), force=True)
+    translator, line = Translator(trained), lines_of(small_demo / "data" / "test.qab")[0]
+    tokenizer = translator._engine.family.tokenizer
+    result = ctranslate2.Translator(str(tmp_path)).translate_batch(
+        [["__qab__", *tokenizer.tokenize(line), "</s>"]], [["__qaa__"]], beam_size=1
+    )
+    assert [tokenizer.convert_tokens_to_string(result[0].hypotheses[0][1:])] == translator.translate(
+        [line], "qab", "qaa", beams=1
+    )
+
+
+def test_a_pipeline_export_gives_the_same_where_our_package_is_absent(
+    trained, small_demo, checkpoint, command, tmp_path
+):
+    texts = [*lines_of(small_demo / "data" / "test.qab")[:4], "", "</s>"]
+    cases = {trained: {"src_lang": "qab", "tgt_lang": "qac"}} | {
+        checkpoint(name): {"src_lang": "de", "tgt_lang": "fr", "max_length": 9} for name in ("nllb", "marian", "t5")
+    }
+    for model in cases:
+        command("export", model, tmp_path / model.name, "--format", "pipeline")
+    requests = json.dumps([[str(tmp_path / model.name), texts, settings] for model, settings in cases.items()])
+    answers = subprocess.check_output(
+        [sys.executable, "-c", WITHOUT_OUR_PACKAGE], input=requests, text=True, cwd=tmp_path
+    )
+    for answer, (model, settings) in zip(answers.splitlines(), cases.items(), strict=True):
+        assert [item["translation_text"] for item in json.loads(answer)] == Translator(model).translate(
+            texts, **settings
+        )
+    assert "custom_pipelines" not in (trained / "config.json").read_text()

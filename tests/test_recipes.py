@@ -1,0 +1,65 @@
+"""Every recipe in the project runs for a few steps."""
+
+import pytest
+
+from hf_zeroshot.recipe import load_recipe
+from tests import layouts
+from tests.recipes import ROOT, history_of, results_of
+
+RECIPES = sorted(
+    str(path.relative_to(ROOT / "recipes"))
+    for path in (ROOT / "recipes").glob("*/*.yaml")
+    if path.parent.name != "accelerate" and path.name != "base.yaml"
+)
+SHORT = [
+    "training.max_steps=2",
+    "training.alignment_start_step=1",
+    "training.synthetic_start_step=1",
+    "training.synthetic_refresh_steps=1",
+    "training.gradient_accumulation_steps=1",
+    "training.max_tokens_per_batch=200",
+    "training.logging_steps=1",
+    "training.eval_strategy=no",
+    "decoding.beams=1",
+    "evaluation.representation_sentences=0",
+]
+SMALL = [
+    "model.vocab_size=300",
+    "model.config={d_model: 16, encoder_layers: 1, decoder_layers: 1, max_position_embeddings: 24}",
+]
+# How many directions of each kind the results must hold.
+KINDS = {
+    "iwslt17": (8, 12),
+    "iwslt_b": (8, 12),
+    "pc6": (10, 20),
+    "opus7": (12, 30),
+    "multi30k": (6, 6),
+    "finetune": (4, 2),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_recipe_runs(name, checkpoint, corpus, command, tmp_path):
+    path, data = ROOT / "recipes" / name, tmp_path / "data"
+    group = path.parent.name
+    data.mkdir()
+    if group == "finetune":
+        root, model = corpus, [f"model.name_or_path={checkpoint(path.stem)}"]
+    else:
+        write = {
+            "iwslt17": layouts.write_iwslt,
+            "iwslt_b": layouts.write_iwslt,
+            "pc6": layouts.write_pc6,
+            "opus7": layouts.write_opus,
+            "multi30k": layouts.write_multi30k,
+        }
+        root, model = write[group](data), SMALL
+    command("train", path, f"data.root={root}", f"training.output_dir={tmp_path}/run", *SHORT, *model)
+
+    rows = results_of(tmp_path / "run")["directions"]
+    assert tuple(sum(row["kind"] == kind for row in rows) for kind in ("supervised", "zero_shot")) == KINDS[group]
+    weighted = [key for key, value in load_recipe(path).training.items() if key.endswith("_weight") and value]
+    assert history_of(tmp_path / "run")[1].keys() >= {key.replace("_weight", "_loss") for key in weighted}
+    assert (path.parent / "README.md").is_file()
+    if group == "iwslt_b":
+        assert ["de", "en", "it"] in [row["via"] for row in rows]

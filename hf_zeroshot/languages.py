@@ -45,7 +45,7 @@ def spellings(code: str) -> list[set[str]]:
     language = _parse(code)
     exact = {language.language or code, re.split("[_-]", bare_code(code))[0]}
     three_letters = {language.to_alpha3()} if language.language else set()
-    return [*own, exact | three_letters, {base_language(code)}, {MACROLANGUAGES.get(language.language, code)}]
+    return [*own, exact | three_letters, {base_language(code)}, {MACROLANGUAGES.get(language.language or "", code)}]
 
 
 def english_name(code: str) -> str:

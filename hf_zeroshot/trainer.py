@@ -23,6 +23,7 @@ from hf_zeroshot.losses.objective import Term
 from hf_zeroshot.losses.step import Step
 from hf_zeroshot.models.detection import MODEL_TYPES
 from hf_zeroshot.models.memory import keep_freed_memory
+from hf_zeroshot.training import sharding
 from hf_zeroshot.training.checkpoints import CheckpointingTrainer, checkpoints_in, missing_part, refuse_partial
 from hf_zeroshot.training.feeding import Share, token_count
 from hf_zeroshot.training.monitor import Monitor
@@ -58,15 +59,12 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
             args._n_gpu = 1
         super().__init__(model, args, *rest, **keywords)
         self.loss_is_scaled_for_ga = True
+        if self.is_fsdp_enabled and (
+            not self.accelerator.is_fsdp2 or self.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading
+        ):
+            raise UsageError("FSDP needs fsdp_version: 2 and fsdp_cpu_ram_efficient_loading: false. Set those.")
         if type(self.data_collator) is DataCollatorWithPadding:
             self.data_collator = DataCollatorForSeq2Seq(self.data_collator.tokenizer)
-        config = self._base_model.config
-        # The stock trainer turns the cache off for good, which would make the saved model slow to decode.
-        config.use_cache = True
-        if args.ddp_find_unused_parameters is None:
-            args.ddp_find_unused_parameters = any(
-                getattr(config, f"{side}_layerdrop", 0) for side in ("encoder", "decoder")
-            )
         self._refuse_impossible_terms()
         self._alignment_terms = alignment_terms(args)
         self._monitor = Monitor(["ce", *(term.name for term in self._alignment_terms), *KINDS], self.accelerator)
@@ -77,8 +75,17 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
         self._started = time.monotonic()
         if self._hints and not args.active_settings:
             logger.warning(
-                "Every zero-shot weight is 0, so this trains on cross-entropy alone. Try ot_weight=0.1 and agreement_weight=0.1."
+                "Every zero-shot weight is 0, so this trains on cross-entropy alone. "
+                "Try ot_weight=0.1 and agreement_weight=0.1."
             )
+
+    def _build_accelerator_args(self, **keywords: Any) -> dict[str, Any]:
+        # With gradient checkpointing the stock default is off, and DDP then waits for the layers that LayerDrop skips.
+        config = getattr(self.model, "config", None)
+        drops_layers = any(getattr(config, f"{side}_layerdrop", 0) for side in ("encoder", "decoder"))
+        if self.args.ddp_find_unused_parameters is None and drops_layers:
+            self.args.ddp_find_unused_parameters = True
+        return super()._build_accelerator_args(**keywords)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *rest: Any, **keywords: Any) -> Any:
         checkpoint = self._starting_checkpoint(resume_from_checkpoint)
@@ -91,6 +98,7 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
             self.train_dataset.rows_read[:] = self._resumed["rows_read"]
         if self.is_fsdp_enabled and self._full_copy is None:
             self._full_copy = copy.deepcopy(self._base_model)
+            sharding.shard(self.model, self.accelerator.state.fsdp_plugin)
         if self.args.device.type == "cpu":
             keep_freed_memory()
         self._started = time.monotonic()
@@ -99,6 +107,9 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
         if self._monitor.terminated:
             logger.warning(f"Stopped by SIGTERM, with step {self.state.global_step} saved. Resume to go on from there.")
             raise SystemExit(128 + signal.SIGTERM)
+        # The stock trainer turns the cache off for good, which would make the saved model slow to decode.
+        for model in filter(None, (self._base_model, self._full_copy)):
+            model.config.use_cache = True
         if self.args.average_checkpoints:
             self._average_checkpoints()
         return output
@@ -134,11 +145,7 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
         """A model that each process can decode with at its own pace. Every process must call it."""
         if self._full_copy is None:
             return self._base_model
-        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-
-        self._full_copy.load_state_dict(
-            get_model_state_dict(self._base_model, options=StateDictOptions(full_state_dict=True))
-        )
+        self._full_copy.load_state_dict(sharding.whole_weights(self._base_model))
         return self._full_copy.to(self.args.device)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:

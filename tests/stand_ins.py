@@ -8,6 +8,7 @@ import sentencepiece
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M100_CODES
 
 from hf_zeroshot.data.made_up import write_corpus
 
@@ -69,7 +70,12 @@ def _tokenizer(family, scratch, texts):
             languages |= {"separate_vocabs": True, "target_vocab_file": vocab}
         return hf.MarianTokenizer(str(scratch / "a.spm"), str(scratch / "b.spm"), vocab, **languages)
     if family == "m2m100":
-        return hf.M2M100Tokenizer(_vocabulary_file(scratch / "vocab.json", specials + pieces), str(scratch / "a.spm"))
+        tags = [f"__{code}__" for code in M2M100_CODES["m2m100"]]
+        return hf.M2M100Tokenizer(
+            _vocabulary_file(scratch / "vocab.json", specials + pieces),
+            str(scratch / "a.spm"),
+            additional_special_tokens=tags,
+        )
     if family.endswith("t5"):
         return hf.T5Tokenizer(vocab=[("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *scored], extra_ids=2)
     if family == "nllb":

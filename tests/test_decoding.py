@@ -64,7 +64,7 @@ def test_top_of_rows_equals_topk(width):
     torch.testing.assert_close(top_of_rows(scores, 6), tuple(scores.topk(min(6, width))))
 
 
-@pytest.mark.parametrize("name", ["nllb", "marian", "t5"])
+@pytest.mark.parametrize("name", ["mbart50", "marian", "t5"])
 def test_language_contrast_equals_a_plain_loop(name, checkpoint, corpus):
     translator = Translator(checkpoint(name))
     model, family = translator._engine.model, translator._engine.family
@@ -82,9 +82,9 @@ def test_language_contrast_equals_a_plain_loop(name, checkpoint, corpus):
                 .softmax(0)
                 for tag in ("fr", "en", "de")
             )
-            words.append(int((right - 0.9 * sum(wrong)).argmax()))
+            words.append(int((right - 0.45 * sum(wrong)).argmax()))
         expected.append(family.detokenize(words))
-    assert translator.translate(texts, "de", "fr", max_length=10, language_contrast=0.9) == expected
+    assert translator.translate(texts, "de", "fr", max_length=10, language_contrast=0.45) == expected
     assert translator.translate(texts, "de", "fr", max_length=10) != expected
 
 

@@ -20,6 +20,7 @@ from tests.recipes import (
     tiny_recipe,
     write_recipe,
 )
+from tests.test_families import fine_tuning
 from tests.test_runs import LONG, wait_for
 from tests.test_synthetic import ALL_KINDS, from_the_baseline
 
@@ -125,6 +126,33 @@ def test_generating_and_evaluating_are_shared_and_count_each_sentence_once(
     assert_same_weights(tmp_path, in_two_processes / "synthetic", tolerance=1e-5)
     assert results_of(tmp_path)["directions"] == results_of(in_two_processes / "synthetic")["directions"]
     assert len(lines_of(in_two_processes / "synthetic" / "translations" / "synthetic" / "qab-qac.pivot.txt")) == 7
+
+
+def test_fsdp_equals_one_process_with_twice_the_accumulation(recipe, checkpoint, small_demo, command, tmp_path):
+    def cases(side):
+        # FSDP can't load an optimiser without state. A large epsilon keeps Adam from magnifying rounding errors.
+        shared = [recipe, "training.adam_epsilon=1", "training.learning_rate=0.1", "training.save_steps=2"]
+        adapted = [
+            *fine_tuning(checkpoint("t5")),
+            "model.lora={r: 2}",
+            *CASES["crossconst"],
+            "training.learning_rate=0.01",
+        ]
+        return {
+            "layerdrop": [*shared, *CASES["layerdrop"]],
+            "first": [*shared, *CASES["sra"]],
+            "continued": [*shared, *CASES["ot"], f"training.continue_from={tmp_path}/{side}/first/checkpoint-2"],
+            "lora": [*shared, *adapted, "training.average_checkpoints=2"],
+            "synthetic": from_the_baseline(small_demo, tmp_path, *SYNTHETIC),
+        }
+
+    runs = [[*own, f"training.output_dir={tmp_path}/two/{name}"] for name, own in cases("two").items()]
+    (tmp_path / "runs.json").write_text(json.dumps(runs, default=str))
+    finish(launch("fsdp", "--gpu_ids=-1,-1", "-m", "tests.launched", tmp_path / "runs.json"))
+    for name, own in cases("one").items():
+        command("train", *own, "training.gradient_accumulation_steps=2", f"training.output_dir={tmp_path}/one/{name}")
+        assert_same_weights(tmp_path / "one" / name, tmp_path / "two" / name, tolerance=1e-5)
+        assert any((tmp_path / "two" / name).glob("checkpoint-*/*fsdp*"))
 
 
 def test_two_killed_processes_resume_exactly_in_a_later_epoch(recipe, command, tmp_path):

@@ -143,7 +143,8 @@ def test_evaluate_repeats_a_runs_scores_without_touching_them(trained, command, 
 
 
 def test_directions_without_references_are_still_translated(trained, command, tmp_path):
-    pairs = "data.test=[{files: {qaa: test.qaa, qab: test.qab}, lines: ':9'}, {files: {qaa: test.qaa, qac: test.qac}, lines: '9:20'}]"
+    pairs = "data.test=[{files: {qaa: test.qaa, qab: test.qab}, lines: ':9'}, "
+    pairs += "{files: {qaa: test.qaa, qac: test.qac}, lines: '9:20'}]"
     command(
         "evaluate",
         trained,

@@ -90,7 +90,7 @@ def test_training_uploads_the_model_and_nothing_private(hub, checkpoint, corpus,
     assert (card.data.pipeline_tag, card.data.language, len(card.data.eval_results)) == (
         "translation",
         ["de", "en", "fr"],
-        6,
+        7,
     )
     assert "de→fr" in card.text and "Gu, Shuhao" in card.text and '"me/model"' in card.text
 
@@ -147,5 +147,5 @@ def test_the_cards_examples_run(name, checkpoint, recipe, command, tmp_path, mon
     ):
         exec(example, {"print": printed.append})
     # A random model also writes tags that its tokenizer does not count as special.
-    without_tags = [" ".join(re.sub(r">>...<<|__\w\w\w?__", "", text).split()) for text in printed]
+    without_tags = [" ".join(re.sub(r">>...<<|__[a-z]{2,3}__", "", text).split()) for text in printed]
     assert without_tags == Translator("run").translate([EXAMPLE_TEXT], "de", "fr") * 2

@@ -125,7 +125,8 @@ TABLES = {
     ),
     "memory.tmx": "<tmx><header/><body>"
     + "".join(
-        f'<tu><tuv xml:lang="EN-GB"><seg><bpt>&lt;b></bpt>{x}</seg></tuv><tuv xml:lang="no"><seg><hi>{y}</hi></seg></tuv></tu>'
+        f'<tu><tuv xml:lang="EN-GB"><seg><bpt>&lt;b></bpt>{x}</seg></tuv>'
+        f'<tuv xml:lang="no"><seg><hi>{y}</hi></seg></tuv></tu>'
         for x, y in PAIRS
     )
     + "</body></tmx>",

@@ -29,7 +29,8 @@ def test_extends_merges_mappings_and_overrides_reach_into_lists(load, tmp_path):
 
 def test_a_recipe_as_people_type_it_survives_a_round_trip_without_its_token(load):
     recipe = load(
-        "\ufeffdata:\r\n  train:\r\n  - files: {EN: a, no: b}\r\n    directions: [[no, en], en-no]\r\ntraining: {save_strategy: no, hub_token: hf_secret}\r\n"
+        "\ufeffdata:\r\n  train:\r\n  - files: {EN: a, no: b}\r\n    directions: [[no, en], en-no]\r\n"
+        "training: {save_strategy: no, hub_token: hf_secret}\r\n"
     )
     assert recipe.data.train[0].files == {"en": "a", "no": "b"} and recipe.data.train[0].directions == [
         ("no", "en"),

@@ -221,7 +221,8 @@ def test_validation_logs_both_kinds_of_direction_and_can_choose_the_checkpoint(r
 
 
 def test_help_does_not_import_torch():
-    program = "import sys\nfrom hf_zeroshot.cli import app\napp(['train', '--help'], standalone_mode=False)\nassert 'torch' not in sys.modules"
+    program = "import sys\nfrom hf_zeroshot.cli import app\n"
+    program += "app(['train', '--help'], standalone_mode=False)\nassert 'torch' not in sys.modules"
     assert (
         "--overwrite"
         in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout

@@ -132,8 +132,8 @@ def warn_of_unknown_tokens(rates: dict[str, float]) -> None:
     for language, rate in rates.items():
         if rate > UNKNOWN_WARNING_RATE:
             logger.warning(
-                f"{rate:.0%} of the tokens of '{language}' are <unk>: the tokenizer lacks its characters, and the model "
-                "can't write them. For a checkpoint, list the language in model.new_languages to add them."
+                f"{rate:.0%} of the tokens of '{language}' are <unk>: the tokenizer lacks its characters, and the "
+                "model can't write them. For a checkpoint, list the language in model.new_languages to add them."
             )
 
 

@@ -122,7 +122,7 @@ class Entries:
 
     def declared_directions(self) -> list[Direction]:
         """The training directions, without a pass over the text."""
-        directions = []
+        directions: list[Direction] = []
         for index, entry in enumerate(self.data.train):
             if entry.directions or entry.files:
                 directions += entry.directions or permutations(entry.files or (), 2)

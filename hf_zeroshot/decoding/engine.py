@@ -24,7 +24,9 @@ _OWN_SETTINGS = {
 
 class Engine(Protocol):
     family: Family
-    generation_config: Any
+
+    @property
+    def generation_config(self) -> Any: ...
 
     def batches(self, lengths: Sequence[int], config: Any, most_rows: int | None) -> Iterator[list[int]]: ...
 
@@ -46,8 +48,9 @@ def resolved_config(saved: Any, family: Family, changes: Mapping[str, Any]) -> A
     config.max_new_tokens = config.forced_bos_token_id = None
     config.num_beams = 1 if config.num_beams is None else config.num_beams
     config.length_penalty = 1.0 if config.length_penalty is None else config.length_penalty
-    if config.num_beams < 1 or not 0 <= config.language_contrast < 1:
-        raise UsageError("The number of beams must be at least 1, and the language contrast at least 0 and below 1.")
+    # From 0.5 on, two wrong tags could outweigh every word.
+    if config.num_beams < 1 or not 0 <= config.language_contrast < 0.5:
+        raise UsageError("The number of beams must be at least 1, and language_contrast at least 0 and below 0.5.")
     if (config.num_return_sequences or 1) != 1:
         raise UsageError("Each text gets one translation. For num_return_sequences, call the model's generate.")
     return config

@@ -38,7 +38,7 @@ def text_path(folder: Path, role: str, test_set: str, direction: Sequence[str], 
 def plan_outputs(
     test_sets: Sequence[TestSet], trained: Collection[Direction], wanted: Iterable[Direction]
 ) -> list[Output]:
-    """Every direction with references, each wanted one that has only source text, and the pivot of each zero-shot one."""
+    """Every direction with references, each wanted one with only source text, and each zero-shot one's pivot."""
     sets = list(test_sets)
     sources: dict[str, TestSet] = {}
     for own in test_sets:

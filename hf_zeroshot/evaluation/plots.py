@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from matplotlib import colormaps, rc_context
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 Curve = tuple[Sequence[float], Sequence[float]]
 
 # Text stays text, for the browser's fonts to draw, and a $ in a name is no formula.
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 9}
-_LOOKS = list(product("o^sD", colormaps["tab10"].colors))
+_LOOKS = list(product("o^sD", (f"C{number}" for number in range(10))))
 
 
 def _address(figure: Figure) -> str:
@@ -42,11 +42,10 @@ def representation_map(points: Mapping[str, Sequence[Sequence[float]]]) -> str:
         axes.set_axis_off()
         handles = []
         for number, own in enumerate(points.values()):
+            xs, ys = zip(*own, strict=True)
             marker, colour = _LOOKS[number % len(_LOOKS)]
             handles.append(
-                axes.scatter(
-                    *zip(*own, strict=True), 12, color=colour, marker=marker, alpha=0.6, linewidths=0, rasterized=True
-                )
+                axes.scatter(xs, ys, 12, color=colour, marker=marker, alpha=0.6, linewidths=0, rasterized=True)
             )
         _legend(axes, handles, list(points), 6)
         return _address(figure)

@@ -14,7 +14,7 @@ SIGNIFICANCE = 0.05
 
 
 def resampled_bleu(lines: Sequence[str], references: Sequence[str], language: str) -> np.ndarray:
-    """BLEU on each bootstrap resample. Sets of one size get the same resamples, so that their scores can be averaged."""
+    """BLEU on each bootstrap resample. Sets of one size get the same resamples, so their scores can be averaged."""
     statistics = np.array(bleu_metric(language)._extract_corpus_statistics(lines, [references]), np.float64)
     generator, scores = np.random.default_rng(len(lines)), []
     for _ in range(RESAMPLES):

@@ -78,9 +78,7 @@ def results_text(results: dict[str, Any]) -> str:
         notes.append(f"Pair-wise BLEU: {figure(mean_of(row['bleu'] for row in results['pairwise_bleu']))}")
     if analysis := results["representations"]:
         notes.append(f"Nearest neighbour is the translation: {figure(analysis['nearest_neighbour'])}%")
-        notes.append(
-            f"Distance between translations, relative to unrelated sentences: {figure(analysis['relative_distance'], 2)}"
-        )
+        notes.append(f"Distance between translations ÷ unrelated sentences: {figure(analysis['relative_distance'], 2)}")
     parts = [
         plain_table(directions, ["kind", "direction", "test set", "identifier", *names, "agrees with pivot"], 4),
         plain_table(targets, ["target", "kind", *names], 2),

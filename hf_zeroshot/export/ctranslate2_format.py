@@ -27,7 +27,7 @@ class _Converter(Converter):
         model, family, tokenizer = self._model, self._family, self._family.tokenizer
         kind = model.config.model_type
         if kind in ("marian", "mbart"):
-            model.config.normalize_before = kind == "mbart"
+            model.config.normalize_before = model.config.normalize_embedding = kind == "mbart"
         loader = {"m2m_100": loaders.M2M100Loader, "t5": loaders.T5Loader, "mt5": loaders.MT5Loader}.get(
             kind, loaders.BartLoader
         )()

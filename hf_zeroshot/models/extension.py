@@ -40,7 +40,8 @@ def add_languages(
     if family.tokenizer.is_fast:
         _extend_tokenizer_json(folder, characters)
     else:
-        _extend_sentencepiece(folder, characters, tag_tokens if family.scheme == "marian" else [])
+        numbered_tags = getattr(family.tokenizer, "lang_token_to_id", {})
+        _extend_sentencepiece(folder, characters, tag_tokens if family.scheme == "marian" else [], numbered_tags)
     tokenizer = type(family.tokenizer).from_pretrained(folder)
     if family.scheme != "marian" and tag_tokens:
         tokenizer.add_special_tokens({"extra_special_tokens": tag_tokens}, replace_extra_special_tokens=False)
@@ -101,7 +102,7 @@ def _extend_tokenizer_json(folder: Path, characters: list[str]) -> None:
     (folder / "tokenizer.json").write_text(json.dumps(saved), encoding="utf-8")
 
 
-def _extend_sentencepiece(folder: Path, characters: list[str], tags: list[str]) -> None:
+def _extend_sentencepiece(folder: Path, characters: list[str], tags: list[str], numbered_tags: dict[str, int]) -> None:
     for path in (*folder.glob("*.spm"), *folder.glob("*.bpe.model")):
         proto = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
         present = {piece.piece for piece in proto.pieces}
@@ -115,12 +116,11 @@ def _extend_sentencepiece(folder: Path, characters: list[str], tags: list[str]) 
     for token in characters + tags:
         vocab.setdefault(token, len(vocab))
     (folder / "vocab.json").write_text(json.dumps(vocab), encoding="utf-8")
-    # M2M100 numbers its tags from the end of this vocabulary, so they move up.
+    # M2M100 numbers its tags from the end of this vocabulary, so they move up. Listing them keeps their ids taken.
     config = _read(folder / "tokenizer_config.json")
-    config["added_tokens_decoder"] = {
-        int(row) + (len(vocab) - size) * (int(row) >= size): token
-        for row, token in config["added_tokens_decoder"].items()
-    }
+    added = {row: {"content": tag, "special": True} for tag, row in numbered_tags.items()}
+    added |= {int(row): token for row, token in config["added_tokens_decoder"].items()}
+    config["added_tokens_decoder"] = {row + (len(vocab) - size) * (row >= size): token for row, token in added.items()}
     (folder / "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-8")
     (folder / "added_tokens.json").unlink(missing_ok=True)
 

@@ -66,7 +66,7 @@ class NewLanguage(Section):
 class Lora(Section):
     r: PositiveInt = 16
     alpha: PositiveInt = 32
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     target_modules: list[str] | str = "all-linear"
 
 
@@ -182,7 +182,7 @@ class Data(Section):
 class Decoding(Section):
     beams: PositiveInt = 5
     length_penalty: float = 0.6
-    language_contrast: float = Field(0.0, ge=0, lt=1)
+    language_contrast: float = Field(default=0.0, ge=0, lt=0.5)
 
 
 class Evaluation(Section):

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from transformers import Seq2SeqTrainer
 
 from hf_zeroshot.errors import RunError, UsageError
+from hf_zeroshot.training.sharding import set_whole_weights
 
 STAGING = ".saving"
 STATE_FILE = "zeroshot_state.json"
@@ -81,6 +82,7 @@ def mean_weights(checkpoints: list[Path]) -> dict[str, torch.Tensor]:
 class CheckpointingTrainer(Seq2SeqTrainer):
     """Writes each checkpoint to a staging folder and renames it into place, and keeps secrets out of it."""
 
+    args: Any
     _staging: Path | None = None
     _continuing = False
 
@@ -133,7 +135,7 @@ class CheckpointingTrainer(Seq2SeqTrainer):
         shutil.rmtree(staged.parent)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        given: Any = self.args
+        given = self.args
         self.args = copy.copy(given)
         self.args.hub_token = None
         # A function given in Python may not be picklable.
@@ -185,10 +187,8 @@ class CheckpointingTrainer(Seq2SeqTrainer):
             self.lr_scheduler._last_lr = [group["lr"] for group in self.optimizer.param_groups]
 
     def _average_checkpoints(self) -> None:
-        weights = mean_weights(checkpoints_in(self.args.output_dir)[-self.args.average_checkpoints :])
+        weights: dict[str, Any] = mean_weights(checkpoints_in(self.args.output_dir)[-self.args.average_checkpoints :])
         if self.is_fsdp_enabled:
-            from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-
-            set_model_state_dict(self.model, weights, options=StateDictOptions(full_state_dict=True, strict=False))
+            set_whole_weights(self.model, weights)
         else:
             self.model.load_state_dict(weights, strict=False)

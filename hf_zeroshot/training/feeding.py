@@ -40,6 +40,7 @@ def token_count(batch: dict[str, Any]) -> Any:
 
 
 class FeedingTrainer(Seq2SeqTrainer):
+    data_collator: Any
     _synthetic: SyntheticData | None = None
     _uses_stock_loader = True
 
@@ -81,7 +82,8 @@ class FeedingTrainer(Seq2SeqTrainer):
             return
         if reason := self._required_family.cannot_align:
             raise UsageError(
-                f"This checkpoint can't train with {', '.join(wanted)}: {reason}. Set that to 0, or use a multilingual model."
+                f"This checkpoint can't train with {', '.join(wanted)}: {reason}. "
+                "Set that to 0, or use a multilingual model."
             )
         if self.args.uses_synthetic_data and not has_length(dataset):
             raise UsageError(
@@ -147,7 +149,7 @@ class FeedingTrainer(Seq2SeqTrainer):
     def _get_dataloader(self, dataset: Any, *arguments: Any, **keywords: Any) -> Any:
         if user_data.is_text(dataset):
             dataset = user_data.tokenised(dataset, self._required_family)
-        users_collator: Any = self.data_collator
+        users_collator = self.data_collator
         self.data_collator = KeepingLanguages(users_collator)
         try:
             return super()._get_dataloader(dataset, *arguments, **keywords)

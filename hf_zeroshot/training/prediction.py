@@ -16,6 +16,7 @@ def model_inputs(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 class PredictingTrainer(FeedingTrainer):
+    compute_metrics: Any
     _predicting = False
 
     def _with_decoder_inputs(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +51,7 @@ class PredictingTrainer(FeedingTrainer):
 
     def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
         """Generated batches are padded to one length with -100, which no tokenizer can decode."""
-        users_metrics: Any = self.compute_metrics
+        users_metrics = self.compute_metrics
         pad_id = self._base_model.config.pad_token_id
 
         def decodable(predictions: Any) -> Any:

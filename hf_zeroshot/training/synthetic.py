@@ -120,7 +120,7 @@ class SyntheticData:
 
     def _run(self, counts: dict[Job, int], number: int, engine: ModelEngine) -> dict[Job, list[Row]]:
         """For each job: the real sentence, the generated one, and what that was generated from."""
-        made = {}
+        made: dict[Job, list[Row]] = {}
         for index, (job, count) in enumerate(counts.items()):
             parts = [part for part in self._corpus.pairs if part.direction == (job.anchor, job.partner)]
             parts = parts or [part for part in self._corpus.pairs if part.direction == (job.partner, job.anchor)]
@@ -146,7 +146,9 @@ class SyntheticData:
             longest = _MAX_LENGTH_RATIO * (lengths[batch[0]] + _LENGTH_SLACK)
             config.max_length = min(int(longest), family.max_positions - max(family.overhead(target, target)))
             own += zip(batch, engine.generate([sentences[position] for position in batch], target, config), strict=True)
-        generated = [ids if ids[-1:] == [family.eos_id] else [] for _, ids in sorted(gather_object(own))]
+        generated: list[list[int]] = [
+            ids if ids[-1:] == [family.eos_id] else [] for _, ids in sorted(gather_object(own))
+        ]
         return [family.sentence(ids, target, is_target=True) for ids in generated]
 
     def _is_usable(self, real: Sentence, generated: Sentence, origin: Sentence) -> bool:

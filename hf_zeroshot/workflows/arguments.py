@@ -17,24 +17,22 @@ _SIMPLE_TYPES = [form for kind in (int, float, bool) for form in (kind, kind | N
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:
     """The section with its keys and simple values checked. Null stands for the default."""
-    known = {setting.name: setting for setting in fields(ZeroShotTrainingArguments) if setting.init}
+    known: dict[str, Any] = {
+        setting.name: setting.type for setting in fields(ZeroShotTrainingArguments) if setting.init
+    }
     settings = {}
     for key, value in recipe.training.items():
         if key not in known:
             raise UsageError(f"training: unknown key '{key}'.{did_you_mean(key, known, cutoff=0)}")
         if value is None:
             continue
-        if known[key].type in _SIMPLE_TYPES:
+        # Several floats mean steps when whole and a share of the run when not, so a whole number stays one.
+        if known[key] in _SIMPLE_TYPES and not (type(value) is int and known[key] in (float, float | None)):
             try:
-                # Several are floats that mean steps when whole and a share of the run when not.
-                value = (
-                    value
-                    if type(value) is int and known[key].type in (float, float | None)
-                    else TypeAdapter(known[key].type).validate_python(value)
-                )
+                value = TypeAdapter(known[key]).validate_python(value)
             except ValidationError as error:
                 raise UsageError(f"training.{key} is {value!r}. {error.errors()[0]['msg']}.") from None
-        settings[key] = str(value) if known[key].type in (str, str | None) else value
+        settings[key] = str(value) if known[key] in (str, str | None) else value
     return settings
 
 
@@ -42,7 +40,7 @@ def training_arguments(recipe: Recipe) -> ZeroShotTrainingArguments:
     settings = training_settings(recipe)
     on_cpu = not torch.accelerator.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     # Without use_cpu, processes on a CPU would quietly run as separate jobs.
-    defaults = {"output_dir": f"runs/{recipe.name}", "use_cpu": on_cpu, "logging_steps": 100}
+    defaults: dict[str, Any] = {"output_dir": f"runs/{recipe.name}", "use_cpu": on_cpu, "logging_steps": 100}
     if recipe.data.validation or any(entry.holdout and entry.holdout.validation for entry in recipe.data.train):
         saves_by_epoch = settings.get("save_strategy") == "epoch" and "eval_steps" not in settings
         defaults |= {

@@ -91,7 +91,7 @@ def run_demo(folder: Path, seed: int, overwrite: bool) -> str:
         [
             KIND_NAMES[kind],
             MEASURE_NAMES[measure],
-            *(figure(own and own["summary"][kind][measure]) for own in results.values()),
+            *(figure(own["summary"][kind][measure]) for own in results.values() if own),
         ]
         for kind in ("supervised", "zero_shot", "pivot")
         for measure in MEASURES

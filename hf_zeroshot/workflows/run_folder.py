@@ -66,8 +66,9 @@ class RunFolder:
         ]
         if changed:
             raise UsageError(
-                f"{self.path} holds an unfinished run of a different recipe: {changed[0]} was {before.get(changed[0])}, "
-                f"and is now {now.get(changed[0])}. Use its {RECIPE_FILE} to resume. {way_out}"
+                f"{self.path} holds an unfinished run of a different recipe: {changed[0]} was "
+                f"{before.get(changed[0])}, and is now {now.get(changed[0])}. Use its {RECIPE_FILE} to resume. "
+                f"{way_out}"
             )
         whole = [path for path in checkpoints_in(self.path) if not missing_part(path)]
         if not whole:

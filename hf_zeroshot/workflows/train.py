@@ -52,7 +52,7 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any] | None:
     trainer.accelerator.wait_for_everyone()
     if resumed:
         logger.info(f"Resuming from {resumed}.")
-    trainer.train(resumed and str(resumed))
+    trainer.train(str(resumed) if resumed else None)
 
     model, family = trainer._decoding_model(), trainer._required_family
     merge_lora(model)

@@ -8,13 +8,14 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import PurePosixPath
 from typing import IO
 
 import fsspec
 import zstandard
 from datasets import DownloadManager
+from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from hf_zeroshot.data.readers.source import MAX_LINE_BYTES
@@ -54,16 +55,22 @@ class Location:
                 raise UsageError(f"The file {outer} does not exist. Correct its name, or data.root.")
             status = os.stat(outer)
             self.version += f":{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-        self._address = f"{'zip' if kind == 'zip' else 'tar'}://{member}::{outer}" if member else outer
+        self._outer, self._member, self._in_zip = outer, member, kind == "zip"
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         try:
-            # Uncached, since two sides read at once would share one position in a tar file.
-            system, path = fsspec.url_to_fs(self._address, skip_instance_cache=True)
-            with system.open(path, "rb", compression=self._compression) as file:
+            with ExitStack() as opened:
+                system, path = fsspec.url_to_fs(self._outer)
+                file = opened.enter_context(system.open(path, "rb"))
+                if self._member and self._in_zip:
+                    file = opened.enter_context(zipfile.ZipFile(file)).open(self._member)
+                elif self._member:
+                    archive = opened.enter_context(tarfile.open(fileobj=file))
+                    by_name = {os.path.normpath(member.name): member for member in archive if member.isfile()}
+                    file = archive.extractfile(by_name[self._member])
                 # Remote files and Zstandard's reader can't read a line of bounded length by themselves.
-                yield io.BufferedReader(file)
+                yield io.BufferedReader(compr[self._compression](file, mode="rb"))
         except (FileNotFoundError, KeyError):
             raise UsageError(f"The file {self.name} does not exist. Correct its name, or data.root.") from None
         except _DAMAGED as error:

@@ -60,7 +60,7 @@ reproduce: $(SYSTEMS:%=$(RUNS)/%/README.md)
 
 $(EOLE)/.installed:
 	$(PYTHON) -m venv $(EOLE)
-	$(EOLE)/bin/pip install --quiet "$(TORCH)" eole==0.6.4
+	$(EOLE)/bin/pip install --quiet "$(TORCH)" eole==0.6.4 aiohttp
 	touch $@
 
 bench: $(READY) $(EOLE)/.installed $(RUNS)/zs/README.md

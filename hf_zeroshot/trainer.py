@@ -27,6 +27,7 @@ from hf_zeroshot.training import sharding
 from hf_zeroshot.training.checkpoints import CheckpointingTrainer, checkpoints_in, missing_part, refuse_partial
 from hf_zeroshot.training.feeding import Share, token_count
 from hf_zeroshot.training.monitor import Monitor
+from hf_zeroshot.training.muon import MuonWithAdamW
 from hf_zeroshot.training.prediction import PredictingTrainer, model_inputs
 from hf_zeroshot.training.randomness import seeded
 from hf_zeroshot.training.synthetic import KINDS
@@ -86,6 +87,13 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
         if self.args.ddp_find_unused_parameters is None and drops_layers:
             self.args.ddp_find_unused_parameters = True
         return super()._build_accelerator_args(**keywords)
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        if self.args.muon and self.optimizer is None:
+            trained = self.model if model is None else model
+            decayed = set(self.get_decay_parameter_names(trained))
+            self.optimizer = MuonWithAdamW.of(trained, self.args, decayed)
+        return super().create_optimizer(model)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *rest: Any, **keywords: Any) -> Any:
         checkpoint = self._starting_checkpoint(resume_from_checkpoint)

@@ -96,6 +96,7 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
         None, "The directions to generate for. Unset: every untrained pair of the training languages."
     )
 
+    muon: bool = _setting(False, "Train the layers' matrices with Muon and the rest with AdamW, in place of `optim`.")
     average_checkpoints: int | None = _setting(None, "End with the mean weights of this many last checkpoints.")
     logging_nan_inf_filter: bool = _setting(False, "Unused: a loss that is not finite stops the run.")
 

@@ -36,6 +36,7 @@ CASES = {
         *LAYERDROP,
         "training.gradient_checkpointing=true",
     ],
+    "muon": ["training.muon=true", "training.adam_epsilon=1", "training.learning_rate=0.003"],
     "rows": ["training.ot_weight=0.5", "training.max_tokens_per_batch=null", "training.per_device_train_batch_size=50"],
 }
 
@@ -142,6 +143,7 @@ def test_fsdp_equals_one_process_with_twice_the_accumulation(recipe, checkpoint,
             "layerdrop": [*shared, *CASES["layerdrop"]],
             "first": [*shared, *CASES["sra"]],
             "continued": [*shared, *CASES["ot"], f"training.continue_from={tmp_path}/{side}/first/checkpoint-2"],
+            "muon": [*shared, *CASES["muon"]],
             "lora": [*shared, *adapted, "training.average_checkpoints=2"],
             "synthetic": from_the_baseline(small_demo, tmp_path, *SYNTHETIC),
         }

@@ -176,7 +176,8 @@ class CheckpointingTrainer(Seq2SeqTrainer):
             super()._load_optimizer_and_scheduler(checkpoint)
         except ValueError as error:
             raise UsageError(
-                f"The optimiser in {checkpoint} trained other parameters ({error}). Use its model settings."
+                f"The optimiser in {checkpoint} trained other parameters ({error}). "
+                "Use that run's model settings, and its `optim` and `muon`."
             ) from None
         if self._continuing and hasattr(self.lr_scheduler, "lr_lambdas"):
             self.lr_scheduler.base_lrs = [own["initial_lr"] for own in own_groups]

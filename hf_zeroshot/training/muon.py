@@ -1,0 +1,74 @@
+"""Muon (Jordan et al. 2024) for the layers' matrices, and AdamW for everything else."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import TrainingArguments
+
+_MOMENTUM = 0.95
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+_ITERATIONS = 5
+# Updates are scaled to the size of AdamW's (Liu et al. 2025), so that one learning rate serves both.
+_ADAMW_UPDATE_SIZE = 0.2
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """Matrices (k,r,c) with the same singular vectors, and singular values near 1."""
+    if matrices.size(1) > matrices.size(2):
+        return orthogonalised(matrices.mT).mT
+    a, b, c = _NEWTON_SCHULZ
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class MuonWithAdamW(torch.optim.AdamW):
+    """torch's own Muon takes matrices only, and works in bfloat16, which most CPUs emulate slowly."""
+
+    @classmethod
+    def of(cls, model: Any, args: TrainingArguments, decayed: Collection[str]) -> "MuonWithAdamW":
+        head = model.get_output_embeddings()
+        matrices = {id(m.weight) for m in model.modules() if isinstance(m, nn.Linear)} - set(map(id, head.parameters()))
+        groups = defaultdict(list)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                groups[id(parameter) in matrices, args.weight_decay if name in decayed else 0.0].append(parameter)
+        return cls(
+            [{"params": members, "muon": muon, "weight_decay": decay} for (muon, decay), members in groups.items()],
+            lr=args.learning_rate,
+            betas=(args.adam_beta1, args.adam_beta2),
+            eps=args.adam_epsilon,
+        )
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"] if group["muon"] else ():
+                if parameter.grad is not None:
+                    by_shape[parameter.shape].append(parameter)
+            for parameters in by_shape.values():
+                self._update(parameters, group["lr"], group["weight_decay"])
+        return super().step(closure)
+
+    def _update(self, parameters: list[Tensor], rate: float, decay: float) -> None:
+        updates = orthogonalised(torch.stack([self._take_direction(parameter) for parameter in parameters]))
+        for parameter, update in zip(parameters, updates, strict=True):
+            if isinstance(parameter, DTensor):
+                update = distribute_tensor(update, parameter.device_mesh, parameter.placements, src_data_rank=None)
+            parameter.mul_(1 - rate * decay).sub_(update, alpha=rate * _ADAMW_UPDATE_SIZE * max(update.shape) ** 0.5)
+
+    def _take_direction(self, parameter: Any) -> Tensor:
+        """Nesterov momentum. The gradient is removed, so that AdamW passes this parameter by."""
+        gradient, parameter.grad = parameter.grad, None
+        if not (state := self.state[parameter]):
+            # Loading an AdamW's state reads a step from each parameter.
+            state.update(step=torch.zeros(()), momentum=torch.zeros_like(parameter))
+        direction = gradient.lerp(state["momentum"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
+        return (direction.full_tensor() if isinstance(direction, DTensor) else direction).float()

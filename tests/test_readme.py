@@ -1,0 +1,83 @@
+"""The README's examples, and the package as it is installed."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.workflows.arguments import training_settings
+from tests.recipes import ROOT, TINY_MODEL, lines_of, results_of
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
+SHRUNK = [
+    f"model.config={TINY_MODEL}",
+    "model.vocab_size=400",
+    "training.max_steps=2",
+    "training.alignment_start_step=1",
+    "training.synthetic_start_step=1",
+    "training.synthetic_refresh_steps=1",
+    "training.max_tokens_per_batch=200",
+    "decoding.beams=1",
+]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+
+
+def test_the_readmes_examples_run(corpus, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(corpus, "data")
+    (recipe,) = blocks(ROOT / "README.md", "yaml")
+    (tmp_path / "my.yaml").write_text(recipe)
+    lines = [line for block in blocks(ROOT / "README.md", "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("hf-zeroshot ")]
+    printed = {own[0]: command(*own, *(SHRUNK if "my.yaml" in own else ())).out for own in commands}
+    assert printed["translate"].count("\n") == len(lines_of("data/test.de"))
+    assert {row["kind"] for row in results_of("runs/my")["directions"]} == {"supervised", "zero_shot", "pivot"}
+    for block in blocks(ROOT / "README.md", "python"):
+        exec(block, {})
+    assert (tmp_path / "runs/tuned/model.safetensors").is_file()
+
+
+def test_the_docs_recipes_are_valid_and_their_links_and_targets_exist(tmp_path):
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
+    for page in PAGES:
+        for block in blocks(page, "yaml"):
+            (tmp_path / "example.yaml").write_text(block)
+            training_settings(load_recipe(tmp_path / "example.yaml"))
+        text = page.read_text(encoding="utf-8")
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            linked = page.parent / path if path else page
+            assert linked.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings], page
+        assert set(re.findall(r"(?:^|`)make ([\w-]+)(?=`|$| +#| [A-Z]+=)", text, re.M)) <= set(targets), page
+
+
+def test_the_wheel_trains_and_reports_outside_the_checkout(recipe, tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "hf_zeroshot", source / "hf_zeroshot")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    build = "from setuptools import build_meta; build_meta.build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "installed")
+    program = "import hf_zeroshot.cli as cli; print(cli.__file__); cli.main()"
+    test_data = "data.test=[{files: {en: test.en, de: test.de}, lines: ':2'}]"
+    result = subprocess.run(
+        [sys.executable, "-c", program, "train", recipe, test_data],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(tmp_path / "installed")},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith(str(tmp_path / "installed"))
+    assert (tmp_path / "run" / "report.html").is_file() and (tmp_path / "run" / "README.md").is_file()

@@ -42,7 +42,10 @@ def test_it_equals_torchs_muon_on_the_layers_and_adamw_on_the_rest(checkpoint, t
 
 
 def test_a_checkpoint_continues_exactly_and_only_with_its_own_optimiser(recipe, command, tmp_path):
-    muon, onward = ["training.muon=true", "training.save_steps=2"], f"training.continue_from={tmp_path}/run/checkpoint-2"
+    muon, onward = (
+        ["training.muon=true", "training.save_steps=2"],
+        f"training.continue_from={tmp_path}/run/checkpoint-2",
+    )
     command("train", recipe, *muon)
     command("train", recipe, *muon, onward, f"training.output_dir={tmp_path}/continued")
     command("train", recipe, f"training.output_dir={tmp_path}/adamw")

@@ -20,7 +20,9 @@ def run(request, tmp_path, monkeypatch):
 def test_the_model_translates_as_it_did(run):
     for row in results_of(run)["directions"]:
         name = f"test/{row['source']}-{row['target']}"
-        lines = Translator(run).translate(lines_of(run / f"sources/{name}.txt"), row["source"], row["target"], row["via"])
+        lines = Translator(run).translate(
+            lines_of(run / f"sources/{name}.txt"), row["source"], row["target"], row["via"]
+        )
         assert lines == lines_of(run / f"translations/{name}{'.pivot' if row['via'] else ''}.txt")
 
 

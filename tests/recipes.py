@@ -40,7 +40,12 @@ def weights(folder):
 
 
 def assert_same_weights(first, second, tolerance=0.0):
-    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=tolerance)
+    # A key's bias cancels in the softmax, so its gradient is rounding noise, which Adam scales up.
+    ours, theirs = (
+        {name: weight for name, weight in weights(folder).items() if not (tolerance and name.endswith("k_proj.bias"))}
+        for folder in (first, second)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
 
 
 def largest_difference(first, second):

@@ -125,6 +125,7 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
             if getattr(self, name) > 1:
                 raise UsageError(f"{name} is a share. It must be at most 1.")
         for name, choices in (("ot_solver", SOLVERS), ("back_translation_from", ("pivot", "target"))):
+            setattr(self, name, str(getattr(self, name)).strip().lower())
             if getattr(self, name) not in choices:
                 raise UsageError(f"{name} is '{getattr(self, name)}'. Choose one of: {', '.join(choices)}.")
 

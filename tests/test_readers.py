@@ -109,6 +109,9 @@ TABLES = {
     "windows.tsv": "\ufeff EN \tNo\r\n" + TSV.replace("\n", "\r\n").replace("One dog", "One\rdog"),
     "titled.tsv": "Our corpus\n\nen\tno\n\n\t\n" + TSV.rstrip(),
     "spreadsheet.tsv": delimited([("en", "no"), *PAIRS], delimiter="\t"),
+    "broken-cells.tsv": delimited(
+        [("en", "no"), *((x.replace("; ", ";\n"), y.replace(" ", "\n")) for x, y in PAIRS)], delimiter="\t"
+    ),
     "all-quoted.tsv": delimited([("en", "no"), *PAIRS], delimiter="\t", quoting=csv.QUOTE_ALL),
     "plain.csv": delimited([("en", "no"), *PAIRS]),
     "semicolon.csv": "sep=;\n" + delimited([("en", "no"), *PAIRS], delimiter=";"),
@@ -245,3 +248,9 @@ def test_a_changed_file_is_noticed(tmp_path):
     read(tmp_path, FILES)
     write(tmp_path, a_en=EN.replace("dog", "fox"))
     assert read(tmp_path, FILES)[0][0].startswith("One fox")
+
+
+def test_quotes_that_open_and_close_in_different_rows_of_a_tsv_stay_text(tmp_path):
+    rows = [("He said:", '"Gå'), ('home now"', 'hjem nå"'), ('"Yes', "Ja"), ('or no"', "eller nei")]
+    write(tmp_path, a_tsv="en\tno\n" + "".join(f"{x}\t{y}\n" for x, y in rows))
+    assert read(tmp_path, {"table": "a.tsv"}) == rows

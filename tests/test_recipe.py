@@ -27,6 +27,11 @@ def test_extends_merges_mappings_and_overrides_reach_into_lists(load, tmp_path):
     assert recipe.data.train[0].line_slice == slice(0, 30)
 
 
+def test_choices_may_have_capitals_and_numbers_may_be_quoted(load):
+    typed = load("model: {architecture: mBART, config: {d_model: '64', dropout: '0.1', activation_function: relu}}")
+    assert typed == load("model: {architecture: mbart, config: {d_model: 64, dropout: 0.1, activation_function: relu}}")
+
+
 def test_a_recipe_as_people_type_it_survives_a_round_trip_without_its_token(load):
     recipe = load(
         "\ufeffdata:\r\n  train:\r\n  - files: {EN: a, no: b}\r\n    directions: [[no, en], en-no]\r\n"

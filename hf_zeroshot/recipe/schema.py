@@ -1,6 +1,7 @@
 """Every key of a recipe, with its type and default."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -41,6 +42,15 @@ def _checked_slice(text: str) -> str:
     return text.replace(" ", "")
 
 
+def _unquoted_number(value: Any) -> Any:
+    if isinstance(value, str):
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(value)
+    return value
+
+
+AnyCase = BeforeValidator(lambda choice: choice.strip().lower() if isinstance(choice, str) else choice)
 Code = Annotated[str, AfterValidator(_checked_code)]
 Pair = Annotated[tuple[Code, Code], BeforeValidator(_split_direction), AfterValidator(_checked_direction)]
 
@@ -72,10 +82,10 @@ class Lora(Section):
 
 class Model(Section):
     name_or_path: str | None = None
-    architecture: Literal["marian", "mbart"] = "marian"
+    architecture: Annotated[Literal["marian", "mbart"], AnyCase] = "marian"
     vocab_size: PositiveInt = 32000
-    config: dict[str, Any] = {}
-    encoder_tag: Literal["source", "target"] = "source"
+    config: dict[str, Annotated[Any, AfterValidator(_unquoted_number)]] = {}
+    encoder_tag: Annotated[Literal["source", "target"], AnyCase] = "source"
     languages: dict[Code, str] = {}
     new_languages: dict[Code, NewLanguage] = {}
     lora: Lora | None = None

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -18,7 +19,9 @@ Grid = Callable[[], Iterator[tuple[int, Sequence[Any]]]]  # rows, each with its 
 Wanted = Mapping[str, str] | None
 
 _HEADER_WITHIN = 30
-_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
+_CELL_LINES = 30
+_OPEN_CELL = re.compile(r'"(?:[^"]|"")*+')
+_QUOTED_CELL = re.compile(_OPEN_CELL.pattern + '"')
 
 
 def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
@@ -31,7 +34,7 @@ def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
                 # A TSV has no quoting, unless its header shows that it was written with it.
                 unquoted = delimiter == "\t" and '"' not in line
                 grid = (
-                    partial(_tab_rows, location, skipped)
+                    partial(_tab_rows, location, skipped, len(line.split("\t")))
                     if unquoted
                     else partial(_csv_rows, location, skipped, delimiter)
                 )
@@ -41,17 +44,37 @@ def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
     )
 
 
-def _tab_rows(location: Location, skipped: int) -> Iterator[tuple[int, list[str]]]:
-    for number, line in islice(enumerate(location.lines(), 1), skipped, None):
-        cells = line.rstrip("\r\n").split("\t")
-        # Spreadsheets still quote a cell that holds a quote, and double that one.
-        yield (
-            number,
-            [
-                cell[1:-1].replace('""', '"') if '""' in cell and _QUOTED_CELL.fullmatch(cell) else cell
-                for cell in cells
-            ],
-        )
+def _tab_rows(location: Location, skipped: int, width: int) -> Iterator[tuple[int, list[str]]]:
+    """Spreadsheets still quote a cell that holds a quote or a line break. Any other quote is text."""
+    lines = ((number, line.rstrip("\r\n")) for number, line in islice(enumerate(location.lines(), 1), skipped, None))
+    ahead = deque(islice(lines, _CELL_LINES))
+    while ahead:
+        number, line = ahead.popleft()
+        cells = line.split("\t")
+        if _OPEN_CELL.fullmatch(cells[-1]):
+            cells = _take_rest_of_row(line, ahead, width) or cells
+        ahead.extend(islice(lines, _CELL_LINES - len(ahead)))
+        yield number, [_unquoted(cell) if cell.startswith('"') else cell for cell in cells]
+
+
+def _take_rest_of_row(text: str, ahead: deque[tuple[int, str]], width: int) -> list[str] | None:
+    """The row's cells, if the next lines close its open quote and leave it as wide as the header."""
+    for count, (_, line) in enumerate(ahead, 1):
+        text += "\n" + line
+        cells = text.split("\t")
+        if len(cells) > width:
+            break
+        closed = all(_QUOTED_CELL.fullmatch(cell) for cell in cells if "\n" in cell)
+        if len(cells) == width and closed and not _OPEN_CELL.fullmatch(cells[-1]):
+            for _ in range(count):
+                ahead.popleft()
+            return cells
+    return None
+
+
+def _unquoted(cell: str) -> str:
+    needed_quotes = ('""' in cell or "\n" in cell) and _QUOTED_CELL.fullmatch(cell)
+    return cell[1:-1].replace('""', '"') if needed_quotes else cell
 
 
 def _csv_rows(location: Location, skipped: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -97,6 +97,18 @@ def test_the_page_leads_with_the_verdict_and_keeps_users_text_as_text(small_demo
     assert r"&lt;script>alert(1)&lt;/script> \|" in (tmp_path / "comparison.md").read_text()
 
 
+def test_the_verdict_names_a_stronger_pivot_through_another_system(trained, browser, command, tmp_path):
+    def scored(name, direct, pivot):
+        results, bleu = results_of(trained), {"zero_shot": direct, "pivot": pivot, "supervised": 50}
+        directions = [row | {"bleu": bleu[row["kind"]]} for row in results["directions"]]
+        summary = {kind: scores | {"bleu": bleu[kind]} for kind, scores in results["summary"].items()}
+        return copy_run(trained, tmp_path / name, system=name, directions=directions, summary=summary)
+
+    command("compare", scored("first", 1, 45), scored("second", 40, 5), "--output-dir", tmp_path)
+    verdict = opened(browser, tmp_path / "comparison.html").inner_text("#verdict")
+    assert "Yes" in verdict and verdict.count("Pivoting through first does better, at 45.0.") == 1
+
+
 def test_the_page_stays_readable_at_30_languages(trained, browser, command, tmp_path):
     results, codes = results_of(trained), [f"q{a}{b}" for a in "abc" for b in "abcdefghij"]
     template = next(row for row in results["directions"] if row["kind"] == "zero_shot")

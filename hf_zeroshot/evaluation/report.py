@@ -60,6 +60,10 @@ def verdict(comparison: Comparison, index: int) -> dict[str, str]:
     answer = "Too close to call" if abs(gap) <= (interval or 0) else "Yes" if gap > 0 else "No"
     spread = "" if interval is None else f" ±{interval:.1f}"
     detail = f"Direct {direct.mean:.1f} BLEU, pivot {pivot.mean:.1f}: a difference of {gap:+.1f}{spread}.{language}"
+    pivots = {own.name: mean_over_seeds(own, "summary", "pivot", "bleu") or 0.0 for own in comparison.systems}
+    strongest = max(pivots, key=pivots.__getitem__)
+    if answer != "No" and pivots[strongest] > max(direct.mean, pivots[system.name]):
+        detail += f" Pivoting through {strongest} does better, at {pivots[strongest]:.1f}."
     return {"system": system.name, "answer": answer, "detail": detail}
 
 

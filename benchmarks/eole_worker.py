@@ -7,13 +7,14 @@ import json
 import resource
 import sys
 import time
+from itertools import takewhile
 
 import torch
 from eole.bin.run.train import train
 from eole.config.run import TrainConfig
 from eole.trainer import Trainer
 
-own_step = Trainer._train_step
+own_step, own_batches = Trainer._train_step, Trainer._accum_batches
 durations: list[float] = []
 
 
@@ -33,6 +34,8 @@ def timed_step(trainer: Trainer, *arguments: object, **keywords: object) -> None
 
 
 Trainer._train_step = timed_step
+# Eole reads a corpus round and round, even with single_pass. Its first bucket is the whole sample.
+Trainer._accum_batches = lambda trainer, batches: own_batches(trainer, takewhile(lambda item: item[1] == 0, batches))
 train(TrainConfig(**json.load(sys.stdin)))
 peak = (
     torch.cuda.max_memory_allocated()

@@ -154,7 +154,7 @@ def timed_eole_pass(python: str, sample: Sample) -> tuple[float, float] | None:
             },
             "training": {
                 "model_path": f"{folder}/model",
-                "single_pass": True,
+                "bucket_size": len(rows),
                 "batch_type": "tokens",
                 "normalization": "tokens",
                 # Eole counts a start token too, and should need no more batches than we do.
@@ -173,7 +173,7 @@ def timed_eole_pass(python: str, sample: Sample) -> tuple[float, float] | None:
             },
         }
         worker = [python, str(Path(__file__).with_name("eole_worker.py"))]
-        result = subprocess.run(worker, input=json.dumps(settings), capture_output=True, text=True)
+        result = subprocess.run(worker, input=json.dumps(settings), capture_output=True, text=True, timeout=1800)
     if result.returncode:
         print(f"Eole failed: {result.stderr[-800:]}", file=sys.stderr)
         return None

@@ -44,6 +44,7 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
     or tokenised rows, whose languages come from the tags in their ids or else from `src_lang` and `tgt_lang` columns.
     """
 
+    optimizer: Any
     loss_is_scaled_for_ga = True
     _hints = True
 

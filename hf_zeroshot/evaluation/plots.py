@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 Curve = tuple[Sequence[float], Sequence[float]]
 
 # Text stays text, for the browser's fonts to draw, and a $ in a name is no formula.
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 9}
+_STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 9}
 _LOOKS = list(product("o^sD", (f"C{number}" for number in range(10))))
 
 

@@ -31,6 +31,7 @@ from hf_zeroshot.training.muon import MuonWithAdamW
 from hf_zeroshot.training.prediction import PredictingTrainer, model_inputs
 from hf_zeroshot.training.randomness import seeded
 from hf_zeroshot.training.synthetic import KINDS
+from hf_zeroshot.training.teacher import AveragedTeacher
 from hf_zeroshot.training.terms import alignment_terms, synthetic_term
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
@@ -73,6 +74,7 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
         self.add_callback(self._monitor)
         self._compile = cache(partial(torch.compile, dynamic=True, backend=args.torch_compile_backend or "inductor"))
         self._full_copy: Any = None
+        self._teacher: AveragedTeacher | None = None
         self._resumed: dict[str, Any] = {}
         self._started = time.monotonic()
         if self._hints and not args.active_settings:
@@ -101,6 +103,8 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
         self._resumed = self._read_own_state(checkpoint) if checkpoint else {}
         if self._continuing:
             self._resumed.pop("synthetic", None)
+        if self.args.teacher_average_steps and self.args.uses_synthetic_data:
+            self._teacher = AveragedTeacher(self.args.teacher_average_steps, self.args.first_synthetic_step, checkpoint)
         if isinstance(self.train_dataset, TextStream) and len(self._resumed.get("rows_read", ())) == len(
             self.train_dataset.rows_read
         ):
@@ -150,6 +154,13 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
             state["rows_read"] = self.train_dataset.rows_read
         return state
 
+    def _save_own_files(self, checkpoint: Path) -> None:
+        if self._teacher:
+            self._teacher.save(checkpoint)
+
+    def _teaching_model(self) -> Any:
+        return self._teacher.model if self._teacher else self._decoding_model()
+
     def _decoding_model(self) -> Any:
         """A model that each process can decode with at its own pace. Every process must call it."""
         if self._full_copy is None:
@@ -158,11 +169,13 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
         return self._full_copy.to(self.args.device)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
+        if self._teacher:
+            self._teacher.follow(self.state.global_step, self._decoding_model)
         if self._synthetic:
             if "synthetic" in self._resumed:
                 self._synthetic.restore(self._resumed.pop("synthetic"))
             with self.accelerator.autocast():
-                self._synthetic.prepare(self.state.global_step, self._decoding_model)
+                self._synthetic.prepare(self.state.global_step, self._teaching_model)
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
@@ -202,6 +215,7 @@ class ZeroShotTrainer(PredictingTrainer, CheckpointingTrainer):
                 (self.args.seed, number, share.place),
                 any(term.learns_from_h_y for term in terms),
                 self._compile if self.args.torch_compile else lambda module: module,
+                self._teacher and self._teacher.model,
             )
             loss: Any = 0
             with self.accelerator.autocast():

@@ -30,7 +30,9 @@ _NOT_NEGATIVE = (
     *SYNTHETIC_RATIOS,
     "alignment_start_step",
     "synthetic_start_step",
+    "back_translation_teacher_share",
     "distillation_teacher_share",
+    "teacher_average_steps",
 )
 _OWN_TERMS = (
     "ce",
@@ -79,6 +81,9 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     back_translation_from: str = _setting(
         "pivot", "Generate that source from the pair's `pivot` side, or its `target`."
     )
+    back_translation_teacher_share: float = _setting(
+        0.0, "How much of such a batch's target is the trained direction's distribution; the rest is the real text."
+    )
     distillation_ratio: float = _setting(
         0.0, "Batches with a target generated from the pivot side, for each real batch."
     )
@@ -92,6 +97,9 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     synthetic_refresh_steps: int = _setting(100, "Steps between rounds of generating them.")
     synthetic_reuse: float = _setting(1.0, "How often each generated sentence is trained on.")
     synthetic_beams: int = _setting(1, "Beams when generating.")
+    teacher_average_steps: int = _setting(
+        0, "Generate and teach with a running average of the weights over this many steps. 0: with the model itself."
+    )
     zero_shot_directions: list[list[str]] | None = _setting(
         None, "The directions to generate for. Unset: every untrained pair of the training languages."
     )
@@ -121,7 +129,7 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
                 raise UsageError(f"{setting.name} is {value}. It must be 0 or more.")
             if setting.name in _POSITIVE and value is not None and not 0 < value < math.inf:
                 raise UsageError(f"{setting.name} is {value}. It must be above 0.")
-        for name in ("agreement_fraction", "distillation_teacher_share"):
+        for name in ("agreement_fraction", "back_translation_teacher_share", "distillation_teacher_share"):
             if getattr(self, name) > 1:
                 raise UsageError(f"{name} is a share. It must be at most 1.")
         for name, choices in (("ot_solver", SOLVERS), ("back_translation_from", ("pivot", "target"))):
@@ -140,6 +148,10 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     @property
     def uses_synthetic_data(self) -> bool:
         return any(getattr(self, name) for name in SYNTHETIC_RATIOS)
+
+    @property
+    def first_synthetic_step(self) -> int:
+        return self.alignment_start_step if self.synthetic_start_step is None else self.synthetic_start_step
 
     @property
     def active_settings(self) -> list[str]:

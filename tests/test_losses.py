@@ -132,14 +132,16 @@ KERNELS = {
         lambda a, b: agreement_divergence(a[None], b[None], torch.ones(1, 600))[0],
     ),
     "divergence": (chunked.divergence, lambda a, b: (a.softmax(1) * (a.log_softmax(1) - b.log_softmax(1))).sum()),
-    "taught": (
-        chunked.taught_cross_entropy(LABELS, 0.7),
-        lambda a, b: -((0.7 * b.detach().softmax(1) + 0.3 * torch.eye(a.size(1))[LABELS]) * a.log_softmax(1)).sum(),
-    ),
 }
 
 
-@pytest.mark.parametrize("name", KERNELS)
+def taught(vocabulary):
+    teacher = torch.randn(600, vocabulary, dtype=torch.float64)
+    target = 0.7 * teacher.softmax(1) + 0.3 * torch.eye(vocabulary)[LABELS]
+    return chunked.taught_cross_entropy(LABELS, teacher.__getitem__, 0.7), lambda a: -(target * a.log_softmax(1)).sum()
+
+
+@pytest.mark.parametrize("name", [*KERNELS, "taught"])
 @pytest.mark.parametrize("family", ["mbart50", "t5"])
 @pytest.mark.parametrize("hooked", [False, True])
 def test_chunked_losses_equal_those_on_whole_logits(checkpoint, monkeypatch, name, family, hooked):
@@ -147,8 +149,8 @@ def test_chunked_losses_equal_those_on_whole_logits(checkpoint, monkeypatch, nam
     head = OutputHead(AutoModelForSeq2SeqLM.from_pretrained(checkpoint(family)).double())
     if hooked:
         head.projection.register_forward_hook(lambda _, __, logits: 2 * logits)
-    kernel, plain = KERNELS[name]
     torch.manual_seed(0)
+    kernel, plain = KERNELS.get(name) or taught(len(head.projection.weight))
     states = [torch.randn(600, 16, dtype=torch.float64, requires_grad=True) for _ in range(plain.__code__.co_argcount)]
     with LargestTensor() as largest:
         ours = chunked.vocabulary_loss(head, kernel, *states)

@@ -2,14 +2,16 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from hf_zeroshot.data.noise import damaged
 from hf_zeroshot.models.family import Sentence
 from hf_zeroshot.recipe import load_recipe
 from hf_zeroshot.training.synthetic import Job, SyntheticData
+from hf_zeroshot.training.teacher import AveragedTeacher
 from hf_zeroshot.workflows.arguments import training_arguments
 from hf_zeroshot.workflows.train import build_trainer
-from tests.recipes import assert_same_weights, history_of, lines_of, results_of
+from tests.recipes import assert_same_weights, history_of, largest_difference, lines_of, results_of
 from tests.stand_ins import FAMILIES
 
 ALL_KINDS = [
@@ -17,6 +19,8 @@ ALL_KINDS = [
     "training.distillation_ratio=1.5",
     "training.distillation_teacher_share=0.5",
     "training.denoising_ratio=0.5",
+    "training.back_translation_teacher_share=0.5",
+    "training.teacher_average_steps=3",
 ]
 
 
@@ -51,7 +55,9 @@ def test_each_kind_pairs_a_real_sentence_with_a_made_one(pool, small_demo):
     text = synthetic._family.detokenize
     real = {code: set(lines_of(small_demo / "data" / f"train.qaa-{code}.{code}")) for code in ("qab", "qac")}
     back, distilled, denoised = synthetic._pool.values()
-    assert {(x.language, y.language, text(y.as_target) in real["qac"]) for x, y in back} == {("qab", "qac", True)}
+    assert {(x.language, y.language, t.language, text(y.as_target) in real["qac"]) for x, y, t in back} == {
+        ("qab", "qac", "qaa", True)
+    }
     assert {(x.language, y.language, t.language, text(x.as_source) in real["qab"]) for x, y, t in distilled} == {
         ("qab", "qac", "qaa", True)
     }
@@ -72,6 +78,58 @@ def test_output_in_the_wrong_language_or_copied_is_dropped(pool):
     real, other = synthetic._corpus.language_sample("qab", 2)[0], synthetic._corpus.language_sample("qac", 2)[0]
     assert synthetic._is_usable(real, other, real)
     assert not synthetic._is_usable(real, other, Sentence("qaa", other.as_source, other.as_target))
+
+
+def test_a_loop_is_dropped_unless_the_real_sentence_has_one_too(pool):
+    synthetic = pool("training.distillation_ratio=1")
+    real, generated, origin = synthetic._pool["distillation"][0]
+
+    def looping(sentence):
+        ids = [*sentence.as_target, *sentence.as_target[-3:]]
+        return Sentence(sentence.language, ids, ids)
+
+    assert not synthetic._is_usable(real, looping(generated), origin)
+    assert synthetic._is_usable(looping(real), looping(generated), origin)
+
+
+def test_the_teacher_is_a_mean_and_then_a_moving_average(tmp_path):
+    student = torch.nn.Linear(1, 1, bias=False)
+
+    def follow(teacher, steps):
+        for step in steps:
+            student.weight.data.fill_(step)
+            teacher.follow(step, lambda: student)
+        return teacher.model and teacher.model.weight.item()
+
+    teacher = AveragedTeacher(span=4, needed_at=10, checkpoint=None)
+    assert follow(teacher, range(6)) is None
+    assert follow(teacher, [6, 7, 7, 8, 9]) == 7.5
+    teacher.save(tmp_path)
+    resumed = AveragedTeacher(span=4, needed_at=10, checkpoint=tmp_path)
+    assert follow(teacher, [10]) == follow(resumed, [10]) == 0.75 * 7.5 + 0.25 * 10
+
+
+def test_a_teacher_of_one_step_is_the_model_itself_and_a_slower_one_is_not(small_demo, command, tmp_path):
+    for span in (0, 1, 3):
+        settings = [*ALL_KINDS, f"training.teacher_average_steps={span}", "training.synthetic_refresh_steps=2"]
+        command(
+            "train",
+            *from_the_baseline(small_demo, tmp_path / str(span), *settings, "training.max_steps=3", "data.test=null"),
+        )
+    assert_same_weights(tmp_path / "0", tmp_path / "1")
+    assert largest_difference(tmp_path / "0", tmp_path / "3") > 1e-4
+
+
+@pytest.mark.parametrize("setting", ["training.bf16=true", "model.lora={r: 2}", "training.gradient_checkpointing=true"])
+def test_the_teacher_works_with(setting, small_demo, command, tmp_path):
+    steps = ["training.max_steps=2", "training.logging_steps=2", "training.synthetic_refresh_steps=1"]
+    command(
+        "train",
+        *from_the_baseline(
+            small_demo, tmp_path, *ALL_KINDS, *steps, setting, "training.use_cpu=true", "data.test=null"
+        ),
+    )
+    assert history_of(tmp_path)[0]["distillation_loss"] > 0
 
 
 def test_on_a_chain_generation_follows_trained_directions(pool):

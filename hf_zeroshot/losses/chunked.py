@@ -1,7 +1,7 @@
 """Losses over the vocabulary, worked out a few positions at a time so that the whole logits never exist.
 
 A kernel takes the logits of some positions, one tensor for each decoder pass, and may overwrite them. It
-returns their summed loss and its gradient for each pass: None for a pass that is a constant.
+returns their summed loss and its gradient for each pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 from hf_zeroshot.losses.precision import at_least_float32
 from hf_zeroshot.models.head import OutputHead
 
-Kernel = Callable[[list[Tensor], slice], tuple[Tensor, Sequence[Tensor | None]]]
+Kernel = Callable[[list[Tensor], slice], tuple[Tensor, Sequence[Tensor]]]
 
 # Logits in a chunk: within a CPU's cache, or enough to keep a GPU busy.
 CPU_CHUNK = 2**20
@@ -23,7 +23,7 @@ MIN_POSITIONS = 256
 
 
 def cross_entropy(labels: Tensor, smoothing: float) -> Kernel:
-    def kernel(logits: list[Tensor], positions: slice) -> tuple[Tensor, Sequence[Tensor | None]]:
+    def kernel(logits: list[Tensor], positions: slice) -> tuple[Tensor, Sequence[Tensor]]:
         (scores,), wanted = logits, labels[positions, None]
         p, normaliser = _softmax(scores)
         loss = normaliser.sum() - (1 - smoothing) * scores.gather(1, wanted).sum()
@@ -35,20 +35,20 @@ def cross_entropy(labels: Tensor, smoothing: float) -> Kernel:
     return kernel
 
 
-def taught_cross_entropy(labels: Tensor, teacher_share: float) -> Kernel:
-    """Cross-entropy of the first pass against a blend of the labels and the second pass's distribution."""
+def taught_cross_entropy(labels: Tensor, teacher_logits: Callable[[slice], Tensor], teacher_share: float) -> Kernel:
+    """Cross-entropy against a blend of the labels and a teacher's distribution."""
 
-    def kernel(logits: list[Tensor], positions: slice) -> tuple[Tensor, Sequence[Tensor | None]]:
-        (scores, teacher), wanted = logits, labels[positions, None]
+    def kernel(logits: list[Tensor], positions: slice) -> tuple[Tensor, Sequence[Tensor]]:
+        (scores,), wanted = logits, labels[positions, None]
         p, normaliser = _softmax(scores)
-        blend = teacher.softmax(1).mul_(teacher_share)
+        blend = teacher_logits(positions).softmax(1, dtype=p.dtype).mul_(teacher_share)
         blend.scatter_add_(1, wanted, p.new_full(wanted.shape, 1 - teacher_share))
-        return normaliser.sum() - scores.mul_(blend).sum(), [p.sub_(blend), None]
+        return normaliser.sum() - scores.mul_(blend).sum(), [p.sub_(blend)]
 
     return kernel
 
 
-def symmetric_divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, Sequence[Tensor | None]]:
+def symmetric_divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, Sequence[Tensor]]:
     """½ (KL(p‖q) + KL(q‖p)) = ½ Σ (p − q)(a − b) for logits a and b, as the normalisers cancel."""
     p, q = (scores.softmax(1) for scores in logits)
     half_gap = logits[0].sub_(logits[1]).mul_(0.5)
@@ -60,7 +60,7 @@ def symmetric_divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, Sequen
     return (p_mean - q_mean).sum(), [for_p, for_q]
 
 
-def divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, Sequence[Tensor | None]]:
+def divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, Sequence[Tensor]]:
     """KL(p‖q)"""
     (p, p_normaliser), (q, q_normaliser) = map(_softmax, logits)
     p_gap = logits[0].sub_(logits[1]).mul_(p)
@@ -92,7 +92,7 @@ class _OnLogits(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(None if gradient is None else gradient * scale[0] for gradient in context.saved_tensors)
+        return None, *(gradient * scale[0] for gradient in context.saved_tensors)
 
 
 class _OnStates(torch.autograd.Function):
@@ -118,8 +118,6 @@ class _OnStates(torch.autograd.Function):
                 loss, gradients = kernel(logits if bias is None else [part.add_(bias) for part in logits], positions)
                 total += loss
                 for chunk, gradient, for_rows in zip(chunks, gradients, for_states, strict=True):
-                    if gradient is None:
-                        continue
                     gradient = gradient.to(working)
                     for_rows[positions] = gradient @ projection
                     if for_weight is not None and working == exact:

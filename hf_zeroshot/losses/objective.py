@@ -31,10 +31,10 @@ def cross_entropy(step: Step, smoothing: float) -> Tensor:
     return chunked.vocabulary_loss(step.head, chunked.cross_entropy(step.labels, smoothing), step.translation_states)
 
 
-def distillation(step: Step, teacher_share: float) -> Tensor:
-    teacher = step.teacher_states(step.batch["examples"].teacher_sources)
-    kernel = chunked.taught_cross_entropy(step.labels, teacher_share)
-    return chunked.vocabulary_loss(step.head, kernel, step.translation_states, teacher)
+def taught_cross_entropy(step: Step, teacher_share: float) -> Tensor:
+    teacher_logits = step.teacher_logits(step.batch["examples"].teacher_sources)
+    kernel = chunked.taught_cross_entropy(step.labels, teacher_logits, teacher_share)
+    return chunked.vocabulary_loss(step.head, kernel, step.translation_states)
 
 
 def transport(step: Step, solver: str) -> Tensor:

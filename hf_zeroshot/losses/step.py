@@ -31,12 +31,14 @@ class Step:
         seeds: tuple[int, int, int],
         learns_from_h_y: bool,
         compile_module: Callable[[Any], Any] = lambda module: module,
+        teacher: Any = None,
     ) -> None:
         self.head = OutputHead(model)
         self.batch = batch
         self.seed, self.number, self.place = seeds
         self._model = model
         self._family = family
+        self._teacher = teacher
         self._encoder = compile_module(model.get_encoder())
         self._decoder = compile_module(model.get_decoder())
         self._learns_from_h_y = learns_from_h_y
@@ -106,8 +108,15 @@ class Step:
         """The same for p(y | y)."""
         return self._predict_labels(self.learning_h_y, self.mask_y)
 
-    def teacher_states(self, sources: Sequence[Sentence]) -> Tensor:
-        """The same for p(y | another source), as a constant and without dropout."""
+    def teacher_logits(self, sources: Sequence[Sentence]) -> Callable[[slice], Tensor]:
+        """Those of p(y | another source) for any slice of `labels`, by the teacher or else the model itself."""
+        step = self if self._teacher is None else Step(self._teacher, self._family, self.batch, (0, 0, 0), False)
+        states, device = step._constant_states(sources), self.labels.device.type
+        # The kernel that asks for them runs with autocast off.
+        as_now = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+        return as_now(lambda positions: step.head(states[positions]))
+
+    def _constant_states(self, sources: Sequence[Sentence]) -> Tensor:
         was_training = self._model.training
         self._model.eval()
         try:

@@ -89,6 +89,9 @@ class CheckpointingTrainer(Seq2SeqTrainer):
     def _own_state(self) -> dict[str, Any]:
         raise NotImplementedError
 
+    def _save_own_files(self, checkpoint: Path) -> None:
+        raise NotImplementedError
+
     def _read_own_state(self, checkpoint: Path) -> dict[str, Any]:
         if not (checkpoint / STATE_FILE).is_file():
             return {}
@@ -122,6 +125,7 @@ class CheckpointingTrainer(Seq2SeqTrainer):
     def _publish(self, staged: Path, run: Path) -> None:
         self.state.save_to_json(str(staged / "trainer_state.json"))
         (staged / STATE_FILE).write_text(json.dumps({"format": STATE_FORMAT, **self._own_state()}), encoding="utf-8")
+        self._save_own_files(staged)
         flush_to_disk(staged)
         # Old ones leave by a rename too, so that none is ever half deleted under its own name.
         if (run / staged.name).exists():

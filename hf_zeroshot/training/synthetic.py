@@ -29,7 +29,7 @@ _MAX_LENGTH_RATIO = 2.0
 _LENGTH_SLACK = 5
 _COPIED_SHARE = 0.8
 
-# A source, a target and, for distillation, the sentence that the teacher reads.
+# A source, a target and, except in denoising, the sentence that the teacher reads.
 Row = tuple[Sentence, ...]
 
 
@@ -42,12 +42,28 @@ class Job:
     route: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Made:
+    """A real pair, a sentence in a third language, and what that was generated from."""
+
+    real: Sentence
+    partner: Sentence
+    generated: Sentence
+    origin: Sentence
+
+
+def _repeated_triples(sentence: Sentence) -> int:
+    ids = sentence.as_target
+    triples = list(zip(ids, ids[1:], ids[2:], strict=False))
+    return len(triples) - len(set(triples))
+
+
 class SyntheticData:
     """A pool of rows, renewed every `synthetic_refresh_steps` and dealt out by step and place like the real ones."""
 
     def __init__(self, corpus: Corpus, args: ZeroShotTrainingArguments, size: BatchSize, rows_per_batch: float) -> None:
         self._corpus, self._family, self._args = corpus, corpus.family, args
-        self._start = args.alignment_start_step if args.synthetic_start_step is None else args.synthetic_start_step
+        self._start = args.first_synthetic_step
         self._ratios = {kind: ratio for kind in KINDS if (ratio := getattr(args, f"{kind}_ratio"))}
         self._size = size
         self._places = args.gradient_accumulation_steps * args.world_size
@@ -112,15 +128,19 @@ class SyntheticData:
         made = self._run(counts, number, ModelEngine(model(), self._family)) if counts else {}
         pool: dict[str, list[Row]] = {}
         for kind, jobs in self._jobs.items():
-            rows = [row for job in jobs for row in made[job][: wanted[kind]]]
-            pool[kind] = rows if kind == "distillation" else [(generated, real) for real, generated, _ in rows]
+            kept = [own for job in jobs for own in made[job][: wanted[kind]]]
+            pool[kind] = [
+                (own.real, own.generated, own.origin)
+                if kind == "distillation"
+                else (own.generated, own.real, own.partner)
+                for own in kept
+            ]
         if "denoising" in self._ratios:
             pool["denoising"] = self._damaged_rows(number)
         self._adopt(number, pool)
 
-    def _run(self, counts: dict[Job, int], number: int, engine: ModelEngine) -> dict[Job, list[Row]]:
-        """For each job: the real sentence, the generated one, and what that was generated from."""
-        made: dict[Job, list[Row]] = {}
+    def _run(self, counts: dict[Job, int], number: int, engine: ModelEngine) -> dict[Job, list[Made]]:
+        made: dict[Job, list[Made]] = {}
         for index, (job, count) in enumerate(counts.items()):
             parts = [part for part in self._corpus.pairs if part.direction == (job.anchor, job.partner)]
             parts = parts or [part for part in self._corpus.pairs if part.direction == (job.partner, job.anchor)]
@@ -129,8 +149,11 @@ class SyntheticData:
             outputs = inputs = [pair[job.route[0]] for pair in pairs]
             for _, target in pairwise(job.route):
                 inputs, outputs = outputs, self._translate(outputs, target, engine)
-            rows = zip((pair[job.anchor] for pair in pairs), outputs, inputs, strict=True)
-            made[job] = [row for row in rows if self._is_usable(*row)]
+            made[job] = [
+                Made(pair[job.anchor], pair[job.partner], output, origin)
+                for pair, output, origin in zip(pairs, outputs, inputs, strict=True)
+                if self._is_usable(pair[job.anchor], output, origin)
+            ]
         self.kept_share = sum(map(len, made.values())) / sum(counts.values())
         return made
 
@@ -157,6 +180,9 @@ class SyntheticData:
         if not ids or longer > _MAX_LENGTH_RATIO * shorter:
             return False
         if any(len(set(ids) & set(other.as_target)) > _COPIED_SHARE * len(set(ids)) for other in (real, origin)):
+            return False
+        # A model trained on its own loops writes more of them.
+        if _repeated_triples(generated) > _repeated_triples(real):
             return False
         if generated.language in self._identifiable and self._identify(ids) != generated.language:
             return False

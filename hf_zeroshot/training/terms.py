@@ -40,8 +40,8 @@ def alignment_terms(args: ZeroShotTrainingArguments) -> list[Term]:
 
 
 def synthetic_term(kind: str, args: ZeroShotTrainingArguments) -> Term:
-    if kind == "distillation" and args.distillation_teacher_share:
-        return Term(kind, 1.0, "token", partial(objective.distillation, teacher_share=args.distillation_teacher_share))
+    if kind != "denoising" and (share := getattr(args, f"{kind}_teacher_share")):
+        return Term(kind, 1.0, "token", partial(objective.taught_cross_entropy, teacher_share=share))
     return Term(kind, 1.0, "token", partial(objective.cross_entropy, smoothing=args.label_smoothing_factor))
 
 

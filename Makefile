@@ -15,7 +15,7 @@ MULTI30K := $(wildcard $(HF_ZEROSHOT_DATA)/multi30k)
 TRAIN := $(BIN)/hf-zeroshot train
 SETTINGS = $(if $(MULTI30K),data.root=$(MULTI30K)) training.output_dir=$(@D)
 ROOT := $(if $(MULTI30K),--root $(MULTI30K))
-SYSTEMS := zs sra cl ot at ot_at crossconst
+SYSTEMS := zs sra cl ot at ot_at crossconst best
 
 .PHONY: install demo test test-gpu lint multi30k reproduce bench bench-scale
 .SECONDARY:
@@ -45,14 +45,14 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 # A run's card is the last file that it writes, so a finished run is skipped and an unfinished one resumes.
-$(RUNS)/zs/README.md: | $(READY)
-	$(TRAIN) recipes/multi30k/zs.yaml $(SETTINGS)
+$(RUNS)/zs/README.md $(RUNS)/best/README.md: | $(READY)
+	$(TRAIN) recipes/multi30k/$(notdir $(@D)).yaml $(SETTINGS)
 
 # Going on from ZS's stage one gives the same weights as running the recipe whole.
 $(RUNS)/%/README.md: | $(RUNS)/zs/README.md
 	$(TRAIN) recipes/multi30k/$*.yaml $(SETTINGS) training.continue_from=$(RUNS)/zs/checkpoint-2500
 
-multi30k: $(RUNS)/zs/README.md $(RUNS)/ot_at/README.md
+multi30k: $(RUNS)/zs/README.md $(RUNS)/ot_at/README.md $(RUNS)/best/README.md
 	$(BIN)/hf-zeroshot compare $(^D) --output-dir $(RUNS)/comparison
 
 reproduce: $(SYSTEMS:%=$(RUNS)/%/README.md)

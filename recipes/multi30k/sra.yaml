@@ -2,4 +2,4 @@
 extends: zs.yaml
 training:
   output_dir: runs/multi30k/sra
-  sra_weight: 1.0
+  sra_weight: 25.0

@@ -100,13 +100,17 @@ def _trainer(kind: str, settings: dict[str, Any], sample: Sample, model: Any, sc
     )
 
 
+def _limit_memory() -> None:
+    """So that too large a step fails to allocate, in this process or a child, and the machine stays usable."""
+    if not torch.cuda.is_available():
+        resource.setrlimit(resource.RLIMIT_DATA, (int(0.8 * psutil.virtual_memory().available),) * 2)
+
+
 def timed_pass(kind: str, settings: dict[str, Any], sample: Sample) -> tuple[float, float] | None:
     """Seconds and peak gigabytes, or None if it runs out of memory."""
     disable_progress_bars()
     ZeroShotTrainer._hints = False
-    if not torch.cuda.is_available():
-        # A failed allocation, not the kernel's choice of a process to kill.
-        resource.setrlimit(resource.RLIMIT_DATA, (int(0.9 * psutil.virtual_memory().available),) * 2)
+    _limit_memory()
     model, stopwatch = AutoModelForSeq2SeqLM.from_config(sample.config), Stopwatch()
     try:
         with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/log", "w") as log, redirect_stdout(log):
@@ -129,6 +133,7 @@ def timed_pass(kind: str, settings: dict[str, Any], sample: Sample) -> tuple[flo
 
 def timed_eole_pass(python: str, sample: Sample) -> tuple[float, float] | None:
     """The same ids, written as words. Eole adds the end token itself."""
+    _limit_memory()
     config, rows = sample.config, sample.rows()
     on_gpu = torch.cuda.is_available()
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,9 +1,11 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import ctranslate2
 import pytest
+import torch
 
 from hf_zeroshot import Translator
 from tests.recipes import lines_of, results_of, weights
@@ -37,6 +39,14 @@ def test_ctranslate2_gives_the_same_greedy_output(name, checkpoint, corpus, reci
     request = lines_of(corpus / "test.fr"), "fr", "cni" if name == "added language" else "de"
     expected = Translator(model).translate(*request, max_length=10)
     assert any(expected) and Translator(tmp_path / "ct2").translate(*request, max_length=10) == expected
+
+
+def test_an_export_leaves_torch_its_threads(trained, command, tmp_path, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    command("export", trained, tmp_path / "ct2", "--format", "ctranslate2")
+    Translator(tmp_path / "ct2").translate(["a"], "de", "en")
+    assert torch.get_num_threads() == 2
 
 
 def test_an_int8_export_translates_and_evaluates(trained, command, tmp_path):

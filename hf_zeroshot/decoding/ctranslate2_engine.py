@@ -21,15 +21,17 @@ class CTranslate2Engine:
 
         self.family = family
         self.generation_config = GenerationConfig.from_pretrained(str(folder))
-        on_gpu = device.type == "cuda"
+        on_gpu, threads = device.type == "cuda", torch.get_num_threads()
         self._translator = ctranslate2.Translator(
             str(folder),
             device="cuda" if on_gpu else "cpu",
             device_index=(device.index or 0) if on_gpu else 0,
             # On a CPU, a batch for each thread beats sharing every small product among them.
-            inter_threads=1 if on_gpu else torch.get_num_threads(),
+            inter_threads=1 if on_gpu else threads,
             intra_threads=1,
         )
+        # CTranslate2 has set the OpenMP thread count that torch shares with it.
+        torch.set_num_threads(threads)
         self._ids = family.vocabulary()
         self._tokens = {number: token for token, number in self._ids.items()}
 

@@ -45,7 +45,7 @@ def test_an_export_leaves_torch_its_threads(trained, command, tmp_path, request)
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     command("export", trained, tmp_path / "ct2", "--format", "ctranslate2")
-    Translator(tmp_path / "ct2").translate(["a"], "de", "en")
+    Translator(tmp_path / "ct2").translate(["a"], "qab", "qaa")
     assert torch.get_num_threads() == 2
 
 

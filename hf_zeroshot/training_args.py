@@ -66,7 +66,7 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
 
     alignment_start_step: int = _setting(0, "Steps of cross-entropy alone before the weighted terms join.")
     ot_weight: float = _setting(0.0, "Weight of the state mover's distance, a mean over pairs.")
-    ot_relative_weight: float = _setting(0.0, "Weight of that distance divided by the states' mean norm.")
+    ot_relative_weight: float = _setting(0.0, "Weight of that distance between states scaled to a mean norm of 1.")
     ot_solver: str = _setting("relaxed", "relaxed, exact or sinkhorn.")
     agreement_weight: float = _setting(0.0, "Weight of the agreement term, per target token.")
     agreement_fraction: float = _setting(1.0, "Estimate the agreement term on this share of each micro-batch's rows.")

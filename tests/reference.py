@@ -35,10 +35,11 @@ def plain_loss(model, family, batch, args, z=None):
     logits = logits_over(h_x, mask_x, batch["decoder_input_ids"])
 
     loss = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=args.label_smoothing_factor)
-    if args.ot_weight or args.ot_relative_weight:
-        distances = state_movers_distance(h_x, h_y, mask_x, mask_y, args.ot_solver)
-        norms = pooled(h_y.norm(dim=-1, keepdim=True), mask_y)[:, 0]
-        loss = loss + args.ot_weight * distances.mean() + args.ot_relative_weight * (distances / norms).mean()
+    if args.ot_weight:
+        loss = loss + args.ot_weight * state_movers_distance(h_x, h_y, mask_x, mask_y, args.ot_solver).mean()
+    if args.ot_relative_weight:
+        units = (h / pooled(h.norm(dim=-1, keepdim=True), mask)[:, None] for h, mask in ((h_x, mask_x), (h_y, mask_y)))
+        loss = loss + args.ot_relative_weight * state_movers_distance(*units, mask_x, mask_y, args.ot_solver).mean()
     if args.agreement_weight:
         if z is None:
             (ids_x, real_x), (ids_y, real_y) = (

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import ot
 import pytest
@@ -7,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForSeq2SeqLM
 
 from hf_zeroshot.losses import agreement_divergence, chunked, mixed_sequence, state_movers_distance
+from hf_zeroshot.losses.objective import relative_transport
 from hf_zeroshot.losses.transport import SOLVERS
 from hf_zeroshot.models.head import OutputHead
 
@@ -96,6 +98,18 @@ def test_no_tensor_has_both_lengths_and_the_width(solver):
     with LargestTensor() as largest:
         state_movers_distance(x.requires_grad_(), y, mask_x, mask_y, solver).sum().backward()
     assert largest.size <= 2 * 30 * 34
+
+
+def test_the_relative_distance_neither_sees_nor_pulls_on_the_scale_of_the_states():
+    h_x, h_y, mask_x, mask_y = random_pairs(0)
+    scale = torch.tensor(3.0, dtype=torch.float64, requires_grad=True)
+    plain, scaled = (
+        relative_transport(SimpleNamespace(h_x=h_x * own, h_y=h_y, mask_x=mask_x, mask_y=mask_y), "relaxed")
+        for own in (1, scale)
+    )
+    scaled.backward()
+    assert plain > 0 and scaled.item() == pytest.approx(plain.item())
+    assert scale.grad.item() == pytest.approx(0, abs=1e-6)
 
 
 def test_mixed_sequence_cuts_to_the_shorter_and_takes_two_thirds_from_y():

@@ -42,9 +42,15 @@ def transport(step: Step, solver: str) -> Tensor:
 
 
 def relative_transport(step: Step, solver: str) -> Tensor:
-    """The distance in units of the target's mean state norm, which takes out the model's width."""
-    unit = without_padding(step.h_y, step.mask_y).norm(dim=-1).sum(1) / step.mask_y.sum(1)
-    return (state_movers_distance(step.h_x, step.h_y, step.mask_x, step.mask_y, solver) / unit).sum()
+    """The distance once each sentence's states have a mean norm of 1, which takes out the model's width."""
+    h_x, h_y = _at_unit_scale(step.h_x, step.mask_x), _at_unit_scale(step.h_y, step.mask_y)
+    return state_movers_distance(h_x, h_y, step.mask_x, step.mask_y, solver).sum()
+
+
+def _at_unit_scale(states: Tensor, mask: Tensor) -> Tensor:
+    # The gradient goes through the scale too, or the term would reward shrinking every state.
+    states = without_padding(states, mask)
+    return states / (states.norm(dim=-1).sum(1) / mask.sum(1))[:, None, None]
 
 
 def agreement(step: Step, fraction: float) -> Tensor:

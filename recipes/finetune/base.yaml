@@ -22,6 +22,7 @@ training:
   label_smoothing_factor: 0.1
   save_total_limit: 2
   # A pretrained model has had stage one, so the terms apply from the first step.
+  # These weights come from small models trained from nothing. Their effect on a pretrained one has not been measured.
   ot_relative_weight: 1.0
   agreement_weight: 0.1
   agreement_fraction: 0.25

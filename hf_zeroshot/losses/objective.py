@@ -50,7 +50,7 @@ def relative_transport(step: Step, solver: str) -> Tensor:
 def _at_unit_scale(states: Tensor, mask: Tensor) -> Tensor:
     # The gradient goes through the scale too, or the term would reward shrinking every state.
     states = without_padding(states, mask)
-    return states / (states.norm(dim=-1).sum(1) / mask.sum(1))[:, None, None]
+    return states / mean_pooled(states.norm(dim=-1, keepdim=True), mask)[:, None]
 
 
 def agreement(step: Step, fraction: float) -> Tensor:

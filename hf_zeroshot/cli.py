@@ -76,9 +76,11 @@ def train(
     """Train a recipe, or resume it, and score it if it has test data."""
     loaded = _recipe(recipe, overrides)
     from hf_zeroshot.workflows import train as workflow
+    from hf_zeroshot.workflows.processes import leave_processes
 
     with _working():
         results = workflow.train(loaded, overwrite)
+        leave_processes()
     _print_results(results)
 
 
@@ -132,9 +134,12 @@ def evaluate(
     """Score a model, or another tool's translations, on a recipe's data."""
     loaded = _recipe(recipe, overrides)
     from hf_zeroshot.workflows import evaluate as workflow
+    from hf_zeroshot.workflows.processes import join_processes, leave_processes
 
     with _working():
+        join_processes()
         results = workflow.evaluate(model, loaded, split, output_dir)
+        leave_processes()
     _print_results(results)
 
 

@@ -1,5 +1,6 @@
-"""Trains several recipes in one launch, since starting the processes takes longer than the training."""
+"""What the distributed tests launch: a command, or several recipes, since starting takes longer than training."""
 
+import atexit
 import json
 import os
 import sys
@@ -8,8 +9,10 @@ from pathlib import Path
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 
+from hf_zeroshot import cli
 from hf_zeroshot.recipe import load_recipe
 from hf_zeroshot.workflows import starting_model
+from hf_zeroshot.workflows.processes import leave_processes
 from hf_zeroshot.workflows.train import train
 
 
@@ -26,11 +29,30 @@ def allow_fsdp_on_cpus():
     AcceleratorState.__init__ = started
 
 
-if __name__ == "__main__":
+def fail_if_gloo_still_runs():
+    """Such a thread aborts only the odd exit. This fails every one."""
+    if any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")):
+        print("Gloo's threads outlived the work.", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def train_all(runs):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if os.environ.get("ACCELERATE_USE_FSDP"):
         allow_fsdp_on_cpus()
     if not PartialState(cpu=True).is_main_process:
         starting_model.learn_tokenizer = None
-    for path, *overrides in json.loads(Path(sys.argv[1]).read_text()):
+    for path, *overrides in runs:
         train(load_recipe(path, overrides))
+    leave_processes()
+    if os.environ.get("ACCELERATE_USE_FSDP"):
+        # Sharding keeps the group alive, so its threads can't be joined. Only this stand-in for GPUs shards over gloo.
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    atexit.register(fail_if_gloo_still_runs)
+    if sys.argv[1].endswith(".json"):
+        train_all(json.loads(Path(sys.argv[1]).read_text()))
+    else:
+        cli.main()

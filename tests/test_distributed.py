@@ -129,6 +129,13 @@ def test_generating_and_evaluating_are_shared_and_count_each_sentence_once(
     assert len(lines_of(in_two_processes / "synthetic" / "translations" / "synthetic" / "qab-qac.pivot.txt")) == 7
 
 
+def test_a_launched_evaluate_writes_once_what_one_process_writes(trained, command, tmp_path):
+    arguments = ["evaluate", trained, trained / "recipe.yaml", "decoding.beams=1", "data.test.0.lines=:7"]
+    printed = finish(launch("cpu", "-m", "tests.launched", *arguments, "--output-dir", tmp_path / "two"))
+    assert printed == command(*arguments, "--output-dir", tmp_path / "one").out
+    assert results_of(tmp_path / "two")["directions"] == results_of(tmp_path / "one")["directions"]
+
+
 def test_fsdp_equals_one_process_with_twice_the_accumulation(recipe, checkpoint, small_demo, command, tmp_path):
     def cases(side):
         # FSDP can't load an optimiser without state. A large epsilon keeps Adam from magnifying rounding errors.
@@ -160,7 +167,7 @@ def test_fsdp_equals_one_process_with_twice_the_accumulation(recipe, checkpoint,
 def test_two_killed_processes_resume_exactly_in_a_later_epoch(recipe, command, tmp_path):
     arguments = [
         "-m",
-        "hf_zeroshot",
+        "tests.launched",
         "train",
         recipe,
         *LONG,

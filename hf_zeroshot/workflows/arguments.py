@@ -1,16 +1,14 @@
 """A recipe's `training` section as `ZeroShotTrainingArguments`."""
 
-import os
-import sys
 from dataclasses import fields
 from typing import Any
 
-import torch
 from pydantic import TypeAdapter, ValidationError
 
 from hf_zeroshot.errors import UsageError, did_you_mean
 from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
+from hf_zeroshot.workflows.processes import on_cpu, prefer_loopback
 
 _SIMPLE_TYPES = [form for kind in (int, float, bool) for form in (kind, kind | None)]
 
@@ -38,9 +36,8 @@ def training_settings(recipe: Recipe) -> dict[str, Any]:
 
 def training_arguments(recipe: Recipe) -> ZeroShotTrainingArguments:
     settings = training_settings(recipe)
-    on_cpu = not torch.accelerator.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     # Without use_cpu, processes on a CPU would quietly run as separate jobs.
-    defaults: dict[str, Any] = {"output_dir": f"runs/{recipe.name}", "use_cpu": on_cpu, "logging_steps": 100}
+    defaults: dict[str, Any] = {"output_dir": f"runs/{recipe.name}", "use_cpu": on_cpu(), "logging_steps": 100}
     if recipe.data.validation or any(entry.holdout and entry.holdout.validation for entry in recipe.data.train):
         saves_by_epoch = settings.get("save_strategy") == "epoch" and "eval_steps" not in settings
         defaults |= {
@@ -56,8 +53,8 @@ def training_arguments(recipe: Recipe) -> ZeroShotTrainingArguments:
     if recipe.data.zero_shot_directions is not None:
         defaults["zero_shot_directions"] = [list(direction) for direction in recipe.data.zero_shot_directions]
     settings = defaults | settings
-    if settings["use_cpu"] and sys.platform == "linux" and os.environ.get("MASTER_ADDR") == "127.0.0.1":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if settings["use_cpu"]:
+        prefer_loopback()
     if recipe.data.streaming and settings.get("max_steps", -1) < 1:
         raise UsageError("A stream has no epochs. Set training.max_steps.")
     for key in ("per_device_train_batch_size", "gradient_accumulation_steps", "max_steps"):

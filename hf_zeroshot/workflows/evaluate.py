@@ -25,6 +25,7 @@ from hf_zeroshot.evaluation.runs import load_systems
 from hf_zeroshot.languages import Direction
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.workflows.processes import is_main_process
 from hf_zeroshot.workflows.run_folder import TRAINING_LOG
 
 _IDENTIFIER_SENTENCES = 5000
@@ -50,7 +51,7 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
     if not evaluator.has(split):
         raise UsageError(f"The recipe has no {split} data. List it in data.{split}, or choose another --split.")
     if (folder / "translations").is_dir() and not (folder / "config.json").exists():
-        return evaluator.of_saved_translations(folder, split, output_dir)
+        return evaluator.of_saved_translations(folder, split, output_dir) if is_main_process() else None
     log = json.loads((folder / TRAINING_LOG).read_bytes()) if (folder / TRAINING_LOG).is_file() else {}
     return evaluator.of_model(open_engine(model, _own_device(), recipe.model.languages), split, output_dir, log)
 
@@ -124,7 +125,7 @@ class Evaluator:
             and all(map(family.can_write, [*output.via, output.test_set.direction[1]]))
         ]
         translate_outputs(possible, partial(TextTranslator(engine).translate, **{"language_contrast": 0.0, **decoding}))
-        if PartialState._shared_state and not PartialState().is_main_process:
+        if not is_main_process():
             return None, possible
         return self._results(possible, split, decoding, log, engine), possible
 

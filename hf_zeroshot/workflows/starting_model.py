@@ -22,6 +22,7 @@ from hf_zeroshot.models.extension import add_languages
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import load_config, load_model, load_tokenizer
 from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.workflows.processes import is_main_process
 
 _NEW_LANGUAGE_SENTENCES = 200_000
 
@@ -58,8 +59,7 @@ def starting_model(recipe: Recipe, data: TrainingData, checkpoint: Path | None) 
 
 
 def _shared_tokenizer(recipe: Recipe, data: TrainingData) -> Any:
-    is_main = not PartialState._shared_state or PartialState().is_main_process
-    box = [_cached_tokenizer(recipe, data) if is_main else None]
+    box = [_cached_tokenizer(recipe, data) if is_main_process() else None]
     return (broadcast_object_list(box) if PartialState._shared_state else box)[0]
 
 

@@ -21,8 +21,16 @@ training:
   adam_beta2: 0.98
   label_smoothing_factor: 0.1
   save_total_limit: 2
-  # A pretrained model has had stage one, so the terms apply from the first step.
-  # These weights come from small models trained from nothing. Their effect on a pretrained one has not been measured.
+  # A pretrained model has had stage one, so all of this applies from the first step.
+  # These settings come from small models trained from nothing. Their effect on a pretrained one has not been measured.
   ot_relative_weight: 1.0
   agreement_weight: 0.1
   agreement_fraction: 0.25
+  # Synthetic pairs make a step about four times as long, and the teacher is one more copy of the model.
+  # Set both ratios to 0 to do without them.
+  back_translation_ratio: 1
+  back_translation_teacher_share: 0.7
+  distillation_ratio: 1
+  distillation_teacher_share: 0.7
+  teacher_average_steps: 300
+  synthetic_reuse: 2

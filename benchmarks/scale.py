@@ -17,7 +17,7 @@ from tabulate import tabulate
 
 from benchmarks.shared import multi30k
 from hf_zeroshot.workflows.arguments import training_arguments
-from hf_zeroshot.workflows.train import build_trainer
+from hf_zeroshot.workflows.training_job import build_trainer
 
 _WORDS = 20_000
 _CHUNK = 100_000

@@ -24,7 +24,8 @@ from hf_zeroshot.losses.step import Step
 from hf_zeroshot.models.detection import MODEL_TYPES
 from hf_zeroshot.models.memory import keep_freed_memory
 from hf_zeroshot.training import sharding
-from hf_zeroshot.training.checkpoints import CheckpointingTrainer, checkpoints_in, missing_part, refuse_partial
+from hf_zeroshot.training.checkpoint_files import checkpoints_in, missing_part, refuse_partial
+from hf_zeroshot.training.checkpoints import CheckpointingTrainer
 from hf_zeroshot.training.feeding import Share, token_count
 from hf_zeroshot.training.monitor import Monitor
 from hf_zeroshot.training.muon import MuonWithAdamW

@@ -9,34 +9,27 @@ from typing import Any
 from hf_zeroshot.models.family import Family
 
 MODULE = "zeroshot_pipeline"
-# The decoding path itself, each module after those it imports. They need only what transformers needs, and torch.
-_PARTS = (
-    "errors",
-    "models.manifest",
-    "models.family",
-    "models.head",
-    "models.padding",
-    "decoding.search",
-    "decoding.engine",
-    "decoding.segments",
-    "decoding.text",
-    "decoding.pipeline_task",
-)
+_ENTRY = "hf_zeroshot.decoding.pipeline_task"
 
 
 def standalone_source() -> str:
-    """Those modules as one file, without their imports of each other."""
-    parts = ['"""Translation for this model. Written by hf-zeroshot (MIT licence) from its own decoding code."""']
-    for name in _PARTS:
-        source = inspect.getsource(import_module(f"hf_zeroshot.{name}"))
-        own_imports = [
-            range(node.lineno, (node.end_lineno or 0) + 1)
-            for node in ast.parse(source).body
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("hf_zeroshot")
-        ]
+    """The pipeline's module and all of ours that it imports, as one file, each after those that it needs."""
+    parts: dict[str, str] = {}
+
+    def add(module: str) -> None:
+        source = inspect.getsource(import_module(module))
+        import_lines: set[int] = set()
+        for node in ast.parse(source).body:
+            if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("hf_zeroshot"):
+                import_lines.update(range(node.lineno, (node.end_lineno or 0) + 1))
+                if node.module not in parts:
+                    add(node.module)
         lines = enumerate(source.split("\n"), 1)
-        parts.append("\n".join(line for number, line in lines if not any(number in span for span in own_imports)))
-    return "\n\n".join(parts)
+        parts[module] = "\n".join(line for number, line in lines if number not in import_lines)
+
+    add(_ENTRY)
+    title = '"""Translation for this model. Written by hf-zeroshot (MIT licence) from its own decoding code."""'
+    return "\n\n".join([title, *parts.values()])
 
 
 def write_pipeline(model: Any, family: Family, folder: Path) -> None:

@@ -11,7 +11,6 @@ from hf_zeroshot.evaluation.results import RESULTS_FILE, read_results
 from hf_zeroshot.evaluation.tables import KIND_NAMES, MEASURE_NAMES, figure
 from hf_zeroshot.languages import base_language, languages_of, untrained_directions
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import is_ctranslate2, load_config, load_tokenizer
 
 EXAMPLE_TEXT = "Your sentence here."
@@ -47,7 +46,9 @@ def model_card(folder: Path, name: str) -> str:
         trained=trained,
         zero_shot=zero_shot,
         results=results,
-        example=source and target and {"source": source, "target": target, **_stock_call(family, source, target)},
+        example=source
+        and target
+        and {"source": source, "target": target, "text": EXAMPLE_TEXT, **family.stock_call(source, target)},
         is_export=is_ctranslate2(folder),
         kind_names=KIND_NAMES,
         figure=figure,
@@ -70,20 +71,3 @@ def _eval_results(results: dict[str, Any]) -> list[EvalResult] | None:
         for measure, name in MEASURE_NAMES.items()
         if row["kind"] != "pivot" and row[measure] is not None
     ] or None
-
-
-def _stock_call(family: Family, source: str, target: str) -> dict[str, str]:
-    """How the family's own documentation names the languages. Tests hold each against `Translator`."""
-    source_tag, target_tag = family.tag(source), family.tag(target)
-    src_lang = target_tag if family.scheme == "target_tag" else source_tag
-    if hasattr(family.tokenizer, "lang_code_to_token"):
-        src_lang = src_lang.strip("_")
-    prefixes = {"marian": f"{target_tag} ", "marian_one_target": "", "t5": f"translate {source_tag} to {target_tag}: "}
-    if family.scheme in prefixes:
-        return {"text": EXAMPLE_TEXT, "prefix": prefixes[family.scheme]}
-    argument = "decoder_start_token_id" if family.scheme == "mbart25" else "forced_bos_token_id"
-    return {
-        "text": EXAMPLE_TEXT,
-        "src_lang": src_lang,
-        "generate": f', {argument}=tokenizer.convert_tokens_to_ids("{target_tag}")',
-    }

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from hf_zeroshot.errors import UsageError
+from hf_zeroshot.models.codec import Codec
 from hf_zeroshot.models.manifest import Manifest
 
 NO_TAG = ""
@@ -106,13 +107,8 @@ class Family:
         return {self.tokenizer.convert_tokens_to_ids(tag): tag for tag in self.tags}
 
     @cached_property
-    def _control_ids(self) -> frozenset[int]:
-        return frozenset({*self.tokenizer.all_special_ids, *self._tag_of_id} - {self.tokenizer.unk_token_id})
-
-    @cached_property
-    def _control_text(self) -> re.Pattern[str]:
-        spelt = [*self.tokenizer.all_special_tokens, *self._tag_of_id.values()]
-        return re.compile("|".join(map(re.escape, spelt)))
+    def codec(self) -> Codec:
+        return Codec(self.tokenizer, self._tag_of_id, self.has_two_tokenizers)
 
     def vocabulary(self) -> dict[str, int]:
         # M2M100's tokenizer may keep its tags apart.
@@ -124,30 +120,10 @@ class Family:
         return self._tag_ids[language]
 
     def tokenize(self, texts: Sequence[str], *, as_target: bool = False) -> list[list[int]]:
-        """Ids of the text alone. A literal `</s>` or tag in it stays text."""
-        texts = [" ".join(text.split()) for text in texts]
-        if self.tokenizer.is_fast:
-            # Faster than through the wrapper, which sets these three again at each of its own calls.
-            backend = self.tokenizer.backend_tokenizer
-            backend.no_padding()
-            backend.no_truncation()
-            backend.encode_special_tokens = True
-            rows = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
-        else:
-            side = {"text_target" if as_target and self.has_two_tokenizers else "text": texts}
-            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-            rows = self.tokenizer(**side, **options)["input_ids"] if texts else []
-        return [row if self._control_ids.isdisjoint(row) else self._spelt_out(row) for row in rows]
+        return self.codec.tokenize(texts, as_target=as_target)
 
-    def _spelt_out(self, row: list[int]) -> list[int]:
-        # Unigram vocabularies hold control tokens as ordinary pieces, which text can match.
-        spelt = []
-        for token in row:
-            if token in self._control_ids:
-                spelt += self.tokenizer.convert_tokens_to_ids(list(self.tokenizer.convert_ids_to_tokens(token)))
-            else:
-                spelt.append(token)
-        return spelt
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self.codec.detokenize(ids)
 
     def sentences(self, texts: Sequence[str], language: str) -> list[Sentence]:
         sources = self.tokenize(texts)
@@ -156,19 +132,11 @@ class Family:
 
     def sentence(self, ids: Sequence[int], language: str, *, is_target: bool) -> Sentence:
         """The sentence within ids that were generated, or tokenised by someone else."""
-        words = [token for token in ids if token not in self._control_ids]
+        words = [token for token in ids if token not in self.codec.control_ids]
         if not self.has_two_tokenizers:
             return Sentence(language, words, words)
         other = self.tokenize([self.detokenize(words)], as_target=not is_target)[0]
         return Sentence(language, other, words) if is_target else Sentence(language, words, other)
-
-    def detokenize(self, ids: Sequence[int]) -> str:
-        words = [token for token in ids if token not in self._control_ids]
-        text = self.tokenizer.decode(words, skip_special_tokens=True)
-        removed = 1
-        while removed:
-            text, removed = self._control_text.subn("", text)
-        return " ".join(text.split())
 
     def encoder_input(self, x: Sentence, target: str) -> list[int]:
         return [self.tag_id(x.language), *x.as_source, self.eos_id]
@@ -201,6 +169,25 @@ class Family:
 
     def read_example(self, input_ids: list[int], labels: list[int], source: str, target: str) -> Example:
         return Example(self.sentence(input_ids, source, is_target=False), self.sentence(labels, target, is_target=True))
+
+    def stock_call(self, source: str, target: str) -> dict[str, str]:
+        """How the family's own documentation names the languages. Tests hold each against `Translator`."""
+        source_tag, target_tag = self.tag(source), self.tag(target)
+        src_lang = target_tag if self.scheme == "target_tag" else source_tag
+        if hasattr(self.tokenizer, "lang_code_to_token"):
+            src_lang = src_lang.strip("_")
+        prefixes = {
+            "marian": f"{target_tag} ",
+            "marian_one_target": "",
+            "t5": f"translate {source_tag} to {target_tag}: ",
+        }
+        if self.scheme in prefixes:
+            return {"prefix": prefixes[self.scheme]}
+        argument = "decoder_start_token_id" if self.scheme == "mbart25" else "forced_bos_token_id"
+        return {
+            "src_lang": src_lang,
+            "generate": f', {argument}=tokenizer.convert_tokens_to_ids("{target_tag}")',
+        }
 
     def _language_of(self, ids: list[int]) -> str | None:
         return self.code(self._tag_of_id[ids[0]]) if ids and ids[0] in self._tag_of_id else None

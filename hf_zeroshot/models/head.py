@@ -10,6 +10,9 @@ class OutputHead:
         self.projection = model.get_output_embeddings()
         self.bias: Tensor | None = getattr(model, "final_logits_bias", None)
         scaled = getattr(model.config, "scale_decoder_outputs", False)
+        self.soft_cap: float | None = getattr(
+            model.config.get_text_config(decoder=True), "final_logit_softcapping", None
+        )
         self.scale: float = model.config.d_model**-0.5 if scaled else 1.0
 
     @property
@@ -28,4 +31,5 @@ class OutputHead:
 
     def __call__(self, states: Tensor) -> Tensor:
         logits = self.projection(self.scaled(states))
-        return logits if self.bias is None else logits.add_(self.bias[0])
+        logits = logits if self.bias is None else logits.add_(self.bias[0])
+        return (logits / self.soft_cap).tanh() * self.soft_cap if self.soft_cap else logits

@@ -167,6 +167,7 @@ class Data(Section):
     test: list[Entry] = []
     monolingual: list[Entry] = []
     zero_shot_directions: list[Pair] | None = None
+    retain: list[Code] = []
     filters: Filters = Filters()
     temperature: PositiveFloat = 1.0
     streaming: bool = False
@@ -197,6 +198,7 @@ class Decoding(Section):
 
 class Evaluation(Section):
     baseline: bool = False
+    extra_metrics: dict[str, str] = {}
     validation_sentences: PositiveInt = 200
     representation_sentences: NonNegativeInt = 200
 

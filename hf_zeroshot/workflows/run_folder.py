@@ -8,7 +8,7 @@ from typing import Any
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.models.files import MODEL_FILES
 from hf_zeroshot.recipe import Recipe, dump_recipe, load_recipe
-from hf_zeroshot.training.checkpoints import STAGING, checkpoints_in, missing_part
+from hf_zeroshot.training.checkpoint_files import STAGING, checkpoints_in, missing_part
 
 RECIPE_FILE = "recipe.yaml"
 TRAINING_LOG = "training_log.json"

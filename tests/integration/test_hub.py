@@ -12,8 +12,8 @@ from huggingface_hub import ModelCard, constants
 
 from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.hub.card import EXAMPLE_TEXT
+from tests.integration.test_families import fine_tuning
 from tests.stand_ins import FAMILIES, load
-from tests.test_families import fine_tuning
 
 TOKEN = "hf_secret123"
 

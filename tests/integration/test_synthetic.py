@@ -10,7 +10,7 @@ from hf_zeroshot.recipe import load_recipe
 from hf_zeroshot.training.synthetic import Job, SyntheticData
 from hf_zeroshot.training.teacher import AveragedTeacher
 from hf_zeroshot.workflows.arguments import training_arguments
-from hf_zeroshot.workflows.train import build_trainer
+from hf_zeroshot.workflows.training_job import build_trainer
 from tests.recipes import assert_same_weights, history_of, largest_difference, lines_of, results_of
 from tests.stand_ins import FAMILIES
 

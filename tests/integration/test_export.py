@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from hf_zeroshot import Translator
+from tests.integration.test_families import fine_tuning
 from tests.recipes import lines_of, results_of, weights
 from tests.stand_ins import FAMILIES
-from tests.test_families import fine_tuning
 
 WITHOUT_OUR_PACKAGE = """
 import json, sys

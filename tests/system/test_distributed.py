@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from hf_zeroshot.data.sampling import BatchPlan
+from tests.integration.test_families import fine_tuning
+from tests.integration.test_synthetic import ALL_KINDS, from_the_baseline
 from tests.recipes import (
     ROOT,
     assert_same_weights,
@@ -20,9 +22,7 @@ from tests.recipes import (
     tiny_recipe,
     write_recipe,
 )
-from tests.test_families import fine_tuning
-from tests.test_runs import LONG, wait_for
-from tests.test_synthetic import ALL_KINDS, from_the_baseline
+from tests.system.test_runs import LONG, wait_for
 
 SGD = ["training.optim=sgd", "training.learning_rate=0.1", "training.logging_steps=1"]
 LAYERDROP = ["model.config.encoder_layerdrop=0.4", "model.config.decoder_layerdrop=0.4"]

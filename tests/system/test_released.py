@@ -8,7 +8,7 @@ import pytest
 from hf_zeroshot import Translator
 from tests.recipes import assert_same_weights, lines_of, results_of
 
-RELEASED = sorted((Path(__file__).parent / "released").iterdir())
+RELEASED = sorted((Path(__file__).parents[1] / "released").iterdir())
 
 
 @pytest.fixture(params=RELEASED, ids=lambda folder: folder.name)

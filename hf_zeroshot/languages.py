@@ -64,7 +64,9 @@ def untrained_directions(trained: Collection[Direction]) -> list[Direction]:
     return [(s, t) for s, t in permutations(languages_of(trained), 2) if (s, t) not in trained]
 
 
-def direction_kind(direction: Direction, trained: Collection[Direction]) -> str:
+def direction_kind(direction: Direction, trained: Collection[Direction], joined: Collection[Direction] = ()) -> str:
+    if direction in joined:
+        return "joined"
     if direction in trained:
         return "supervised"
     return "zero_shot" if set(direction) <= set(languages_of(trained)) else "retained"

@@ -59,6 +59,13 @@ class Backbone:
             masks.append(functional.pad(reading.mask[rows], (0, padding)))
         return Reading(torch.cat(states), torch.cat(masks))
 
+    def embeddings(self) -> list[Tensor]:
+        """Every matrix with a row for each token, once."""
+        model = self.model
+        modules = [model.get_input_embeddings(), model.get_output_embeddings()]
+        modules += [model.get_encoder().embed_tokens, model.get_decoder().embed_tokens]
+        return list({id(module.weight): module.weight for module in modules}.values())
+
     def decoder_inputs(self, labels: Tensor) -> Tensor:
         """What the model's own forward pass would feed its decoder for these labels."""
         model = self.model

@@ -89,14 +89,23 @@ class Family:
         self.tag(source)
         self.tag(target, as_target=True)
 
-    def record(self, directions: Iterable[tuple[str, str]]) -> None:
-        """Note trained directions in the config, which every save then carries."""
-        for source, target in directions:
+    def record(self, directions: Iterable[tuple[str, str]], joined: Iterable[tuple[str, str]] = ()) -> None:
+        """Note trained directions in the config, which every save then carries.
+
+        `joined` are those that only `data.join_on` gave pairs to. One that ever had pairs of its own is not joined.
+        """
+        manifest, joined = self.manifest, list(joined)
+        for source, target in (*directions, *joined):
             for language in (source, target):
-                self.manifest.languages.setdefault(self.code(language), self.tag(language))
-            if (direction := (self.code(source), self.code(target))) not in self.manifest.directions:
-                self.manifest.directions.append(direction)
-        self.manifest.write(self.config)
+                manifest.languages.setdefault(self.code(language), self.tag(language))
+            direction = self.code(source), self.code(target)
+            if direction not in manifest.directions:
+                manifest.directions.append(direction)
+                if (source, target) in joined:
+                    manifest.joined.append(direction)
+            elif direction in manifest.joined and (source, target) not in joined:
+                manifest.joined.remove(direction)
+        manifest.write(self.config)
 
     @cached_property
     def tags(self) -> list[str]:

@@ -92,7 +92,7 @@ def _pretrained(recipe: Recipe, data: TrainingData, name: str) -> StartingModel:
     # Adam's small steps would vanish in half-precision weights.
     model = load_model(name, config, torch.float32)
     family = detect_family(model.config, tokenizer, settings.languages)
-    family.manifest.directions = []
+    family.manifest.directions, family.manifest.joined = [], []
     family.manifest.base_model = None if Path(name).exists() else name
     family.manifest.write(model.config)
     if not settings.new_languages:

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from hf_zeroshot.decoding.checks import faults_of
 from hf_zeroshot.decoding.engine import Engine, resolved_config
 from hf_zeroshot.decoding.segments import halves, join_pieces, split_sentences
 from hf_zeroshot.errors import UsageError
@@ -14,6 +16,14 @@ logger = logging.getLogger("hf_zeroshot.decoding")
 
 # A source may fill this much of the output's limit, which leaves room for a longer translation.
 _SOURCE_SHARE = 2 / 3
+
+
+@dataclass(frozen=True)
+class Translation:
+    """A translated text, and the names in `FAULTS` of what is still wrong with it."""
+
+    text: str
+    faults: frozenset[str]
 
 
 class TextTranslator:
@@ -48,6 +58,12 @@ class TextTranslator:
         for source, target in hops:
             lines = self._hop(lines, source, target, config, batch_size)
         return lines
+
+    def translate_checked(self, texts: Iterable[str], *languages: Any, **settings: Any) -> list[Translation]:
+        """As `translate`, with each translation's faults."""
+        lines = [texts] if isinstance(texts, str) else list(texts)
+        outputs = self.translate(lines, *languages, **settings)
+        return [Translation(output, faults_of(line, output)) for line, output in zip(lines, outputs, strict=True)]
 
     def _hop(self, lines: list[str], source: str, target: str, config: Any, batch_size: int | None) -> list[str]:
         engine, family = self._engine, self._engine.family

@@ -2,8 +2,8 @@
 
 import re
 
-from hf_zeroshot.evaluation.comparison import BETTER, WORSE, Table
-from hf_zeroshot.evaluation.tables import printable
+from hf_zeroshot.evaluation.comparison import BETTER, WORSE
+from hf_zeroshot.evaluation.tables import Table, printable
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},

@@ -1,7 +1,6 @@
 """The on-target rate and pair-wise BLEU as `evaluate.Metric`s. They need no network."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import evaluate
 from datasets import Features, Value
@@ -14,10 +13,17 @@ __all__ = ["OnTargetRate", "PairwiseBleu"]
 
 
 class OnTargetRate(evaluate.Metric):
-    """`compute(predictions=..., language="fr")`: the share of predictions in that language, from 0 to 100.
+    """The share of predictions in a language, from 0 to 100.
 
-    `source` names the language translated from. `training_text`, {language: sentences}, fits an identifier for
-    languages that langdetect lacks.
+    Args:
+        predictions: The translations. This and the rest are arguments of `compute`.
+        language: The language that was asked for.
+        source: The language translated from.
+        training_text: {language: sentences}, to fit an identifier for languages that langdetect lacks.
+
+    Example:
+        >>> OnTargetRate().compute(predictions=["Un chien court dans le parc."], language="fr")["on_target"]
+        100.0
     """
 
     def _info(self) -> evaluate.MetricInfo:
@@ -29,21 +35,32 @@ class OnTargetRate(evaluate.Metric):
         language: str,
         source: str = "en",
         training_text: Mapping[str, Sequence[str]] | None = None,
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         scores = LanguageJudge(lambda: training_text or {}).judge(predictions, [], (source, language))
         if scores["identifier"] is None:
             raise UsageError(
                 f"langdetect does not know '{language}'. Pass training_text with it and the other languages."
             )
-        return {key: scores[key] for key in ("on_target", "off_target", "identifier")}
+        return {key: value for key, value in scores.items() if key != "reference_on_target"}
 
 
 class PairwiseBleu(evaluate.Metric):
-    """`compute(predictions=..., references=..., language="fr")`: how alike two translations of the same text are."""
+    """How alike two translations of the same text are: the mean BLEU of each against the other.
+
+    Args:
+        predictions: One translation. This and the rest are arguments of `compute`.
+        references: The other. The score is None where neither has a line of four words.
+        language: The language of both, which chooses the tokeniser.
+
+    Example:
+        >>> lines = ["Un chien court ici."]
+        >>> round(PairwiseBleu().compute(predictions=lines, references=lines, language="fr")["pairwise_bleu"])
+        100
+    """
 
     def _info(self) -> evaluate.MetricInfo:
         features = Features({"predictions": Value("string"), "references": Value("string")})
         return evaluate.MetricInfo(self.__doc__, citation="", features=features)
 
-    def _compute(self, predictions: list[str], references: list[str], language: str = "en") -> dict[str, float]:
+    def _compute(self, predictions: list[str], references: list[str], language: str = "en") -> dict[str, float | None]:
         return {"pairwise_bleu": mutual_bleu(predictions, references, language)}

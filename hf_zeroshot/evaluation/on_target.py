@@ -3,12 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 from hf_zeroshot.data.identification import NgramIdentifier, comparable, identify, langdetect_knows
+from hf_zeroshot.evaluation.records import LanguageScores
+from hf_zeroshot.evaluation.word_splitting import script_of
 from hf_zeroshot.languages import Direction
 
 MISSES = ("english", "source", "other")
+
+
+def _langdetect_reads(language: str) -> bool:
+    """It knows each language in its usual script only, and Chinese in both."""
+    scripts = {"Hant": "Hans", "Hani": "Hans", "Hang": "Kore"}
+    written, usual = (scripts.get(s or "", s) for s in (script_of(language), script_of(comparable(language))))
+    return langdetect_knows(language) and written == usual
 
 
 class LanguageJudge:
@@ -26,9 +34,9 @@ class LanguageJudge:
         return NgramIdentifier(texts) if len(texts) > 1 else None
 
     def _identifier(self, direction: Direction) -> str | None:
-        if not all(map(langdetect_knows, direction)) and self._ngrams and direction[1] in self._ngrams.languages:
+        if not all(map(_langdetect_reads, direction)) and self._ngrams and direction[1] in self._ngrams.languages:
             return "char-ngram"
-        return "langdetect" if langdetect_knows(direction[1]) else None
+        return "langdetect" if _langdetect_reads(direction[1]) else None
 
     def _places(self, lines: Sequence[str], direction: Direction, identifier: str) -> Counter[str]:
         if identifier == "langdetect":
@@ -46,10 +54,11 @@ class LanguageJudge:
             for language in found
         )
 
-    def judge(self, lines: Sequence[str], references: Sequence[str], direction: Direction) -> dict[str, Any]:
+    def judge(self, lines: Sequence[str], references: Sequence[str], direction: Direction) -> LanguageScores:
+        """The shares of the lines, in percent; null where no identifier knows the target."""
         identifier = self._identifier(direction)
         if identifier is None:
-            return dict.fromkeys(("on_target", "off_target", "reference_on_target", "identifier"))
+            return {"on_target": None, "off_target": None, "reference_on_target": None, "identifier": None}
         places = self._places(lines, direction, identifier)
         ceiling = (
             100 * self._places(references, direction, identifier)["target"] / len(references) if references else None

@@ -1,32 +1,40 @@
 """What is to be translated, the translations, and their files."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
-from tqdm.auto import tqdm
 
 from hf_zeroshot.data.entries import TestSet
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import sentence_of
 from hf_zeroshot.errors import UsageError
-from hf_zeroshot.languages import Direction, direction_kind, pivot_route
+from hf_zeroshot.evaluation.progress import progress_bar
+from hf_zeroshot.languages import Direction, base_language, direction_kind, pivot_route
 
 logger = logging.getLogger(__name__)
 
 Translate = Callable[[list[str], str, str], list[str]]
 
+# The kinds of direction that are also translated through a pivot.
+PIVOTED_KINDS = ("zero_shot", "joined")
+# The sentences in one call, and so between two moves of the progress bar.
+_CHUNK = 512
+
 
 @dataclass
 class Output:
+    """One test set's translations by one route. `via` lists the languages in between."""
+
     test_set: TestSet
     kind: str
     via: list[str] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
+    lines_at_start: list[str] = field(default_factory=list)  # the starting checkpoint's, in a retained direction
 
 
 def text_path(folder: Path, role: str, test_set: str, direction: Sequence[str], kind: str = "") -> Path:
@@ -36,41 +44,69 @@ def text_path(folder: Path, role: str, test_set: str, direction: Sequence[str], 
 
 
 def plan_outputs(
-    test_sets: Sequence[TestSet], trained: Collection[Direction], wanted: Iterable[Direction]
+    test_sets: Sequence[TestSet],
+    trained: Collection[Direction],
+    wanted: Iterable[Direction],
+    joined: Collection[Direction] = (),
+    english: str | None = None,
 ) -> list[Output]:
-    """Every direction with references, each wanted one with only source text, and each zero-shot one's pivot."""
+    """Every direction with references, each wanted one with only source text, and the pivots.
+
+    A pivot follows trained directions that were not joined. `english` is the pivot where they give no route: its code
+    for a pretrained model, and None for a model that knows nothing else.
+    """
     sets = list(test_sets)
     sources: dict[str, TestSet] = {}
-    for own in test_sets:
-        sources.setdefault(own.direction[0], own)
-    for own in test_sets:
-        sources.setdefault(own.direction[1], TestSet(own.name, own.direction, own.references))
-    covered = {own.direction for own in test_sets}
-    for direction in wanted:
+    for test_set in test_sets:
+        sources.setdefault(test_set.direction[0], test_set)
+    for test_set in test_sets:
+        sources.setdefault(test_set.direction[1], TestSet(test_set.name, test_set.direction, test_set.references))
+    covered = {test_set.direction for test_set in test_sets}
+    for direction in dict.fromkeys([*wanted, *joined]):
         if direction not in covered and direction[0] in sources:
             sets.append(TestSet(sources[direction[0]].name, direction, sources[direction[0]].sources))
-    direct = [Output(own, direction_kind(own.direction, trained)) for own in sets]
-    routes = [
-        (output, pivot_route(output.test_set.direction, trained)) for output in direct if output.kind == "zero_shot"
-    ]
-    return direct + [Output(output.test_set, "pivot", via) for output, via in routes if via]
+    hops = [direction for direction in trained if direction not in joined]
+    direct, pivots = [], []
+    for test_set in sets:
+        direction = test_set.direction
+        through_english = [english] if english and "en" not in map(base_language, direction) else None
+        # Of a stock checkpoint we know no directions, and take it to have learnt mostly from pairs with English.
+        kind = "zero_shot" if through_english and not trained else direction_kind(direction, trained, joined)
+        direct.append(Output(test_set, kind))
+        if kind in PIVOTED_KINDS and (via := pivot_route(direction, hops) or through_english):
+            pivots.append(Output(test_set, "pivot", via))
+    return direct + pivots
 
 
 def translate_outputs(outputs: Sequence[Output], translate: Translate, progress: bool = True) -> None:
     """Shared among the processes. A sentence goes through each hop once, so a pivot reuses the supervised output."""
+    done: dict[Direction, dict[str, str]] = {}
+    total = sum(len(output.test_set.sources) * (1 + len(output.via)) for output in outputs)
+    with progress_bar("Translating", total, shown=progress) as bar:
+        for output in outputs:
+            source, target = output.test_set.direction
+            lines = output.test_set.sources
+            for hop in pairwise([source, *output.via, target]):
+                known = done.setdefault(hop, {})
+                # By length, so that chunks cost no more padding than one call would.
+                new = sorted((line for line in dict.fromkeys(lines) if line not in known), key=len)
+                bar.update(len(lines) - len(new))
+                known.update(_translated_together(new, hop, translate, bar.update))
+                lines = [known[line] for line in lines]
+            output.lines = lines
+
+
+def _translated_together(
+    lines: list[str], hop: Direction, translate: Translate, count: Callable[[int], object]
+) -> Iterator[tuple[str, str]]:
     state = PartialState() if PartialState._shared_state else None
     rank, processes = (state.process_index, state.num_processes) if state else (0, 1)
-    done: dict[Direction, dict[str, str]] = {}
-    for output in tqdm(outputs, "Translating", unit=" directions", disable=rank > 0 or not progress):
-        source, target = output.test_set.direction
-        lines = output.test_set.sources
-        for hop in pairwise([source, *output.via, target]):
-            known = done.setdefault(hop, {})
-            own = [line for line in dict.fromkeys(lines) if line not in known][rank::processes]
-            translated = list(zip(own, translate(own, *hop), strict=True))
-            known.update(gather_object(translated) if state else translated)
-            lines = [known[line] for line in lines]
-        output.lines = lines
+    for start in range(0, len(lines), _CHUNK * processes):
+        chunk = lines[start : start + _CHUNK * processes]
+        share = chunk[rank::processes]
+        translated = list(zip(share, translate(share, *hop), strict=True))
+        yield from gather_object(translated) if state else translated
+        count(len(chunk))
 
 
 def read_lines(path: Path) -> list[str]:

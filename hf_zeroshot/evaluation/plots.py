@@ -7,6 +7,8 @@ from itertools import product
 from typing import Any
 
 from matplotlib import rc_context
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 Curve = tuple[Sequence[float], Sequence[float]]
@@ -22,7 +24,7 @@ def _address(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
 
 
-def _legend(axes: Any, handles: list[Any], labels: Sequence[str], columns: int) -> None:
+def _legend(axes: Axes, handles: Sequence[Artist], labels: Sequence[str], columns: int) -> None:
     axes.legend(
         handles,
         labels,
@@ -41,8 +43,8 @@ def representation_map(points: Mapping[str, Sequence[Sequence[float]]]) -> str:
         axes = figure.subplots()
         axes.set_axis_off()
         handles = []
-        for number, own in enumerate(points.values()):
-            xs, ys = zip(*own, strict=True)
+        for number, of_language in enumerate(points.values()):
+            xs, ys = zip(*of_language, strict=True)
             marker, colour = _LOOKS[number % len(_LOOKS)]
             handles.append(
                 axes.scatter(xs, ys, 12, color=colour, marker=marker, alpha=0.6, linewidths=0, rasterized=True)

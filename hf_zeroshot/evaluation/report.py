@@ -3,52 +3,80 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from jinja2 import Environment, PackageLoader
-from sacrebleu.metrics import CHRF
 
 from hf_zeroshot.evaluation import plots
-from hf_zeroshot.evaluation.comparison import Comparison, Table, mean_over_seeds
+from hf_zeroshot.evaluation.comparison import Comparison, mean_over_seeds
 from hf_zeroshot.evaluation.on_target import MISSES
-from hf_zeroshot.evaluation.results import Row, mean_of
+from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS
+from hf_zeroshot.evaluation.progress import progress_bar
+from hf_zeroshot.evaluation.records import Row, score_of
+from hf_zeroshot.evaluation.results import ON_TARGET, mean_of
 from hf_zeroshot.evaluation.runs import System
-from hf_zeroshot.evaluation.tables import KIND_NAMES, direction_name, figure
+from hf_zeroshot.evaluation.scores import BY_CHARACTER, HEADLINE, Texts, measure
+from hf_zeroshot.evaluation.tables import (
+    KIND_NAMES,
+    Table,
+    before_and_after,
+    columns_of,
+    direction_name,
+    figure,
+    signatures,
+)
 
 _SAMPLED_DIRECTIONS = 12
 _FIRST_SAMPLES = 2
 _WORST_SAMPLES = 2
 
 
+# What the template is given for one part of the page.
+Part = dict[str, object]
+
+
+class Verdict(TypedDict):
+    system: str
+    answer: str
+    detail: str
+
+
 def write_report(comparison: Comparison, path: Path) -> None:
+    with progress_bar("Writing the report"):
+        path.write_text(_page(comparison), encoding="utf-8")
+
+
+def _page(comparison: Comparison) -> str:
     systems = comparison.systems
     environment = Environment(loader=PackageLoader("hf_zeroshot.evaluation", "."), autoescape=True, trim_blocks=True)
-    page = environment.get_template("report.html.jinja").render(
+    return environment.get_template("report.html.jinja").render(
         title=" · ".join(system.name for system in systems),
         results=systems[0].runs[0].results,
         verdicts=[verdict(comparison, index) for index in range(len(systems))],
         summary=comparison.summary(),
-        directions=comparison.directions(),
+        directions=[(metric.label, comparison.directions(metric)) for metric in comparison.metrics],
         legend=comparison.legend(),
         baselines=_baselines(systems),
         heat_maps=[(system.name, _heat_maps(system)) for system in systems],
         misses=[row for system in systems for row in _misses(system)],
-        maps=[_map(system) for system in systems if system.runs[0].results.get("representations")],
+        maps=[
+            _map(system, found["map"]) for system in systems if (found := system.runs[0].results.get("representations"))
+        ],
         curves=_curves(systems),
         speed=_speed(systems),
         samples=_samples(comparison),
-        signatures=sorted(
-            {row[key] for row in comparison.rows.values() for key in ("signature", "chrf_signature") if row.get(key)}
-        ),
+        signatures=signatures(comparison.rows.values()),
+        ranked_by=BY_CHARACTER.label,
         figure=figure,
     )
-    path.write_text(page, encoding="utf-8")
 
 
-def verdict(comparison: Comparison, index: int) -> dict[str, str]:
-    """Does direct translation beat pivoting?"""
-    system, margin = comparison.systems[index], comparison.margin_over_pivot(index)
-    on_target = mean_over_seeds(system, "summary", "zero_shot", "on_target")
+def verdict(comparison: Comparison, index: int) -> Verdict:
+    """Does direct translation beat pivoting? By the zero-shot directions, or without any by the joined ones."""
+    system = comparison.systems[index]
+    margins = {kind: found for kind in PIVOTED_KINDS if (found := comparison.margin_over_pivot(index, kind))}
+    kind, margin = next(iter(margins.items()), (PIVOTED_KINDS[0], None))
+    on_target = mean_over_seeds(system, "summary", kind, ON_TARGET.name)
     language = "" if on_target is None else f" {on_target:.1f}% of direct output is in the right language."
     if margin is None:
         agreement = mean_of(row.get("pivot_agreement") for run in system.runs for row in run.rows.values())
@@ -59,8 +87,14 @@ def verdict(comparison: Comparison, index: int) -> dict[str, str]:
     gap = direct.mean - pivot.mean
     answer = "Too close to call" if abs(gap) <= (interval or 0) else "Yes" if gap > 0 else "No"
     spread = "" if interval is None else f" ±{interval:.1f}"
-    detail = f"Direct {direct.mean:.1f} BLEU, pivot {pivot.mean:.1f}: a difference of {gap:+.1f}{spread}.{language}"
-    pivots = {own.name: mean_over_seeds(own, "summary", "pivot", "bleu") or 0.0 for own in comparison.systems}
+    route = "Direct" if kind == PIVOTED_KINDS[0] else f"Direct ({KIND_NAMES[kind]})"
+    detail = f"{route} {direct.mean:.1f} {HEADLINE.label}, pivot {pivot.mean:.1f}: a difference of {gap:+.1f}{spread}."
+    detail += language
+    for other_kind, (other_direct, other_pivot, _) in list(margins.items())[1:]:
+        detail += f" In {KIND_NAMES[other_kind]} directions: {other_direct.mean:.1f} against {other_pivot.mean:.1f}."
+    pivots = {
+        rival.name: mean_over_seeds(rival, "summary", "pivot", HEADLINE.name) or 0.0 for rival in comparison.systems
+    }
     strongest = max(pivots, key=pivots.__getitem__)
     if answer != "No" and pivots[strongest] > max(direct.mean, pivots[system.name]):
         detail += f" Pivoting through {strongest} does better, at {pivots[strongest]:.1f}."
@@ -68,39 +102,47 @@ def verdict(comparison: Comparison, index: int) -> dict[str, str]:
 
 
 def _baselines(systems: Sequence[System]) -> Table:
+    with_start = [system for system in systems if "baseline" in system.runs[0].results]
+    columns = columns_of([row for system in with_start for row in system.runs[0].rows.values()])
     rows = []
-    for system in systems:
-        for kind, name in KIND_NAMES.items():
-            before, after = (
-                mean_over_seeds(system, *place, kind, "bleu") for place in (["baseline", "summary"], ["summary"])
-            )
-            if before is not None:
-                rows.append([system.name, name, figure(before), figure(after)])
-    return Table(["system", "directions", "BLEU of the starting checkpoint", "BLEU after training"], rows, 2)
+    for system in with_start:
+        by_seed = [line for run in system.runs for line in before_and_after(run.results) if line[1]]
+        for name in dict.fromkeys(name for name, _, _ in by_seed):
+            for side, moment in enumerate(("the starting checkpoint", "after training")):
+                seeds = [sides[side] for other, *sides in by_seed if other == name]
+                means = [figure(mean_of(scores.get(m.name) for scores in seeds), m.digits) for m in columns]
+                rows.append([system.name, name, moment, *means])
+    return Table(["system", "directions", "model", *(metric.label for metric in columns)], rows, 3)
 
 
-def _heat_maps(system: System) -> list[dict[str, Any]]:
+def _heat_maps(system: System) -> list[Part]:
     groups: dict[tuple[str, str, bool], list[Row]] = defaultdict(list)
     for run in system.runs:
         for key, row in run.rows.items():
             groups[key[1:]].append(row)
 
-    def layer(measure: str, pivoted: bool = False) -> dict[tuple[str, str], float]:
-        means = {key[:2]: mean_of(row[measure] for row in rows) for key, rows in groups.items() if key[2] == pivoted}
+    def layer(name: str, pivoted: bool = False) -> dict[tuple[str, str], float]:
+        means = {
+            key[:2]: mean_of(score_of(row, name) for row in rows) for key, rows in groups.items() if key[2] == pivoted
+        }
         return {direction: mean for direction, mean in means.items() if mean is not None}
 
-    bleu, pivot = layer("bleu"), layer("bleu", pivoted=True)
-    gaps = {direction: bleu[direction] - pivot[direction] for direction in pivot.keys() & bleu.keys()}
+    direct, pivot = layer(HEADLINE.name), layer(HEADLINE.name, pivoted=True)
+    gaps = {direction: direct[direction] - pivot[direction] for direction in pivot.keys() & direct.keys()}
     shared = {
         "languages": sorted({language for key in groups for language in key[:2]}),
-        "trained": {key[:2] for key, rows in groups.items() if rows[0]["kind"] == "supervised"},
+        "trained": {key[:2] for key, rows in groups.items() if rows[0]["kind"] in ("supervised", "joined")},
     }
     # Fixed scales, so that a colour means the same for every system.
-    layers = (("BLEU", bleu, 50), ("On target %", layer("on_target"), 100), ("Direct minus pivot, BLEU", gaps, 10))
+    layers = (
+        (HEADLINE.label, direct, 50),
+        ("On target %", layer(ON_TARGET.name), 100),
+        (f"Direct minus pivot, {HEADLINE.label}", gaps, 10),
+    )
     return [{"title": title, "cells": cells, "scale": scale, **shared} for title, cells, scale in layers if cells]
 
 
-def _misses(system: System) -> list[dict[str, Any]]:
+def _misses(system: System) -> list[Part]:
     by_target = defaultdict(list)
     for row in (row for run in system.runs for row in run.rows.values()):
         if row["kind"] == "zero_shot" and row.get("off_target"):
@@ -110,35 +152,36 @@ def _misses(system: System) -> list[dict[str, Any]]:
             "system": system.name,
             "target": target,
             "shares": {"target": mean_of(row["on_target"] for row in rows)}
-            | {place: mean_of(row["off_target"][place] for row in rows) for place in MISSES},
+            | {place: mean_of((row["off_target"] or {}).get(place) for row in rows) for place in MISSES},
             "ceiling": mean_of(row["reference_on_target"] for row in rows),
-            "identifiers": ", ".join(sorted({row["identifier"] for row in rows})),
+            "identifiers": ", ".join(sorted({str(row["identifier"]) for row in rows})),
         }
         for target, rows in sorted(by_target.items())
     ]
 
 
-def _map(system: System) -> dict[str, Any]:
+def _map(system: System, points: dict[str, list[list[float]]]) -> Part:
     numbers = {
         key: mean_over_seeds(system, "representations", key) for key in ("nearest_neighbour", "relative_distance")
     }
     return {
         "system": system.name,
-        "image": plots.representation_map(system.runs[0].results["representations"]["map"]),
+        "image": plots.representation_map(points),
         **numbers,
     }
 
 
 def _curves(systems: Sequence[System]) -> dict[str, str]:
+    plotted = ("_loss", *(f"{kind}_{HEADLINE.name}" for kind in ("supervised", *PIVOTED_KINDS)), "zero_shot_on_target")
     lines = defaultdict(list)
     for number, system in enumerate(systems):
         points = defaultdict(list)
         for entry in system.runs[0].results.get("history") or ():
             for key in entry:
-                if key.endswith(("_loss", "supervised_bleu", "zero_shot_bleu", "zero_shot_on_target")):
+                if key.endswith(plotted):
                     points[key].append((entry["step"], entry[key]))
-        for key, own in points.items():
-            lines[key].append((number, system.name, ([step for step, _ in own], [value for _, value in own])))
+        for key, curve in points.items():
+            lines[key].append((number, system.name, ([step for step, _ in curve], [value for _, value in curve])))
     return {key: plots.curves(lines[key]) for key in sorted(lines, key=lambda key: key.startswith("eval_"))}
 
 
@@ -151,12 +194,12 @@ def _speed(systems: Sequence[System]) -> Table:
     return Table(["system", "steps", "minutes", "steps a second"], rows)
 
 
-def _samples(comparison: Comparison) -> list[dict[str, Any]]:
+def _samples(comparison: Comparison) -> list[Part]:
     """The first sentences and the last system's worst, in its weakest untrained directions."""
     last = comparison.systems[-1].runs[0]
     direct = [(key, row) for key, row in last.rows.items() if row["kind"] != "pivot"]
-    direct.sort(key=lambda item: (item[1]["kind"] == "supervised", item[1]["chrf"] or 0))
-    samples = []
+    direct.sort(key=lambda item: (item[1]["kind"] == "supervised", score_of(item[1], BY_CHARACTER.name) or 0))
+    samples: list[Part] = []
     for key, row in direct[:_SAMPLED_DIRECTIONS]:
         sources, references, lines = (last.lines(role, row) for role in ("sources", "references", "translations"))
         if not (sources and lines):
@@ -168,18 +211,15 @@ def _samples(comparison: Comparison) -> list[dict[str, Any]]:
         if pivot := last.rows.get((key[0], key[1], key[2], True)):
             columns[f"{comparison.systems[-1].name}, by pivot"] = last.lines("translations", pivot)
         chosen = dict.fromkeys(range(min(_FIRST_SAMPLES, len(lines))), "first")
-        if references:
-            chrf = CHRF()
-            scores = [
-                chrf.sentence_score(line, [reference]).score for line, reference in zip(lines, references, strict=True)
-            ]
+        if statistics := measure(BY_CHARACTER, Texts(lines, references or [], row["target"])):
+            scores = statistics.sentence_scores
             chosen |= dict.fromkeys(sorted(range(len(lines)), key=scores.__getitem__)[:_WORST_SAMPLES], "worst")
         sentences = [
             {
                 "label": label,
                 "line": n + 1,
                 "source": sources[n],
-                "texts": {name: own[n] for name, own in columns.items() if own},
+                "texts": {name: column[n] for name, column in columns.items() if column},
             }
             for n, label in chosen.items()
         ]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_zeroshot.decoding.engine import ModelEngine
+from hf_zeroshot.evaluation.records import Representations
 from hf_zeroshot.losses.transport import state_movers_distance
 from hf_zeroshot.models.padding import pad_rows
 
@@ -21,11 +21,11 @@ _DISTANCE_PAIRS = 1200
 @torch.no_grad()
 def analyse_representations(
     engine: ModelEngine, meanings: Sequence[dict[str, str]], target: str
-) -> dict[str, Any] | None:
+) -> Representations | None:
     """Where the encoder is told a target, every sentence gets the same `target`, so that only the text differs."""
     languages = sorted({language for meaning in meanings for language in meaning})
     states = {language: _encode(engine, meanings, language, target) for language in languages}
-    pooled = {language: {n: rows.mean(0) for n, rows in own.items()} for language, own in states.items()}
+    pooled = {language: {n: rows.mean(0) for n, rows in encoded.items()} for language, encoded in states.items()}
     pairs = [
         (a, b, shared)
         for a, b in combinations(languages, 2)
@@ -39,9 +39,9 @@ def analyse_representations(
         similarity = vectors_a @ vectors_b.T
         found += [float((similarity.argmax(axis) == torch.arange(len(shared))).float().mean()) for axis in (0, 1)]
         sample = shared[: max(2, _DISTANCE_PAIRS // len(pairs))]
-        for own, other in zip(sample, np.roll(sample, len(sample) // 2).tolist(), strict=True):
-            related.append(_distance(states[a][own], states[b][own]))
-            unrelated.append(_distance(states[a][own], states[b][other]))
+        for same, other in zip(sample, np.roll(sample, len(sample) // 2).tolist(), strict=True):
+            related.append(_distance(states[a][same], states[b][same]))
+            unrelated.append(_distance(states[a][same], states[b][other]))
     return {
         "sentences": len(meanings),
         "nearest_neighbour": 100 * float(np.mean(found)),
@@ -59,7 +59,7 @@ def _encode(engine: ModelEngine, meanings: Sequence[dict[str, str]], language: s
     for start in range(0, len(rows), _BATCH_ROWS):
         ids, mask = pad_rows(rows[start : start + _BATCH_ROWS], family.pad_id)
         encoded = model.get_encoder()(input_ids=ids.to(model.device), attention_mask=mask.to(model.device))[0]
-        states += [own[real] for own, real in zip(encoded.float().cpu(), mask, strict=True)]
+        states += [padded[real] for padded, real in zip(encoded.float().cpu(), mask, strict=True)]
     return dict(zip(numbers, states, strict=True))
 
 
@@ -70,7 +70,7 @@ def _distance(x: Tensor, y: Tensor) -> float:
 def _map(pooled: dict[str, dict[int, Tensor]]) -> dict[str, list[list[float]]]:
     from sklearn.manifold import TSNE
 
-    vectors = torch.stack([vector for own in pooled.values() for vector in own.values()]).numpy()
+    vectors = torch.stack([vector for by_sentence in pooled.values() for vector in by_sentence.values()]).numpy()
     tsne = TSNE(perplexity=min(30, (len(vectors) - 1) / 3), max_iter=500, random_state=0)
     points = iter(tsne.fit_transform(vectors).astype(float).round(2).tolist())
-    return {language: [next(points) for _ in own] for language, own in pooled.items()}
+    return {language: [next(points) for _ in by_sentence] for language, by_sentence in pooled.items()}

@@ -1,24 +1,35 @@
-"""`results.json`"""
+"""From translations to the rows and summaries of `results.json`, and the file itself."""
 
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
-
-from tqdm.auto import tqdm
+from typing import cast
 
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.evaluation.on_target import LanguageJudge
-from hf_zeroshot.evaluation.outputs import Output
-from hf_zeroshot.evaluation.scores import corpus_scores, mutual_bleu
+from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS, Output
+from hf_zeroshot.evaluation.progress import progress_bar
+from hf_zeroshot.evaluation.records import Results, Row, Scores, Summary, score_of
+from hf_zeroshot.evaluation.scores import (
+    BY_CHARACTER,
+    HEADLINE,
+    METRICS,
+    Metric,
+    Texts,
+    corpus_score,
+    corpus_scores,
+    measure,
+    mutual_bleu,
+)
 
 FORMAT = 1
 RESULTS_FILE = "results.json"
-KINDS = ("supervised", "zero_shot", "pivot", "retained")
-MEASURES = ("bleu", "chrf", "on_target")
-
-Row = dict[str, Any]
+KINDS = ("supervised", "zero_shot", "joined", "pivot", "retained")
+_KINDS_ALWAYS_LISTED = ("supervised", "zero_shot", "pivot")
+ON_TARGET = Metric("on_target", "on target %")
+START_AGREEMENT = Metric("start_agreement", f"{BY_CHARACTER.label} against the start")
+MEASURES = (*(metric.name for metric in METRICS), ON_TARGET.name)
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:
@@ -26,54 +37,87 @@ def mean_of(values: Iterable[float | None]) -> float | None:
     return fmean(measured) if measured else None
 
 
-def score_outputs(outputs: Sequence[Output], judge: LanguageJudge, progress: bool = True) -> list[Row]:
+def metrics_in(rows: Iterable[Row]) -> list[Metric]:
+    """The table's metrics, then those whose sentence scores the rows keep."""
+    kept = dict.fromkeys(name for row in rows for name in row.get("sentence_scores", ()))
+    return [*METRICS, *(Metric(name, name, digits=3) for name in kept)]
+
+
+def score_outputs(
+    outputs: Sequence[Output], judge: LanguageJudge, progress: bool = True, extra_metrics: Sequence[Metric] = ()
+) -> list[Row]:
+    """A row for each output. The sentence scores of `extra_metrics` are kept, since `compare` can't compute them."""
     pivots = {id(output.test_set): output.lines for output in outputs if output.kind == "pivot"}
     rows = []
-    for output in tqdm(outputs, "Scoring", unit=" directions", disable=not progress):
-        own = output.test_set
-        source, target = own.direction
-        row = {"source": source, "target": target, "kind": output.kind, "via": output.via}
-        row |= {"test_set": own.name, "test_hash": own.hash, "sentences": len(output.lines)}
-        row |= corpus_scores(output.lines, own.references, target) | judge.judge(
-            output.lines, own.references, own.direction
-        )
-        if output.kind == "zero_shot":
-            row["pivot_agreement"] = mutual_bleu(output.lines, pivots[id(own)], target) if id(own) in pivots else None
-        rows.append(row)
+    with progress_bar("Scoring", len(outputs), "directions", progress) as bar:
+        for output in outputs:
+            row, target = _row(output, judge, extra_metrics), output.test_set.direction[1]
+            if output.kind in PIVOTED_KINDS:
+                pivoted = pivots.get(id(output.test_set))
+                row["pivot_agreement"] = mutual_bleu(output.lines, pivoted, target) if pivoted else None
+            if output.kind == "retained":
+                row["start_agreement"] = corpus_score(BY_CHARACTER, Texts(output.lines, output.lines_at_start, target))
+            rows.append(row)
+            bar.update()
     return rows
 
 
-def summarise(rows: Sequence[Row]) -> dict[str, Row]:
-    """The plain mean over each kind's directions."""
-    kinds = [kind for kind in KINDS if kind != "retained" or any(row["kind"] == kind for row in rows)]
+def _row(output: Output, judge: LanguageJudge, extra_metrics: Sequence[Metric]) -> Row:
+    test_set = output.test_set
+    source, target = test_set.direction
+    row: dict[str, object] = {"source": source, "target": target, "kind": output.kind, "via": output.via}
+    row |= {"test_set": test_set.name, "test_hash": test_set.hash, "sentences": len(output.lines)}
+    row |= corpus_scores(output.lines, test_set.references, target)
+    texts = Texts(output.lines, test_set.references, target, test_set.sources)
+    extras = {metric.name: measure(metric, texts) for metric in extra_metrics}
+    row |= {name: statistics.score if statistics else None for name, statistics in extras.items()}
+    row |= judge.judge(output.lines, test_set.references, test_set.direction)
+    if extras:
+        row["sentence_scores"] = {name: found.sentence_scores if found else [] for name, found in extras.items()}
+    return cast(Row, row)
+
+
+def mean_scores(rows: Sequence[Row], metrics: Sequence[Metric]) -> Scores:
+    """The plain mean over the rows."""
+    names = [metric.name for metric in (*metrics, ON_TARGET)]
+    names += [START_AGREEMENT.name] if any(START_AGREEMENT.name in row for row in rows) else []
+    return {name: mean_of(score_of(row, name) for row in rows) for name in names}
+
+
+def summarise(rows: Sequence[Row]) -> Summary:
+    """The means over each kind's directions."""
+    by_kind = {kind: [row for row in rows if row["kind"] == kind] for kind in KINDS}
+    metrics = metrics_in(rows)
     return {
-        kind: {measure: mean_of(row[measure] for row in rows if row["kind"] == kind) for measure in MEASURES}
-        for kind in kinds
+        kind: mean_scores(of_kind, metrics)
+        for kind, of_kind in by_kind.items()
+        if of_kind or kind in _KINDS_ALWAYS_LISTED
     }
 
 
-def by_target(rows: Sequence[Row]) -> dict[str, dict[str, Row]]:
+def by_target(rows: Sequence[Row]) -> dict[str, Summary]:
     return {
         target: summarise([row for row in rows if row["target"] == target])
         for target in sorted({row["target"] for row in rows})
     }
 
 
-def write_results(results: dict[str, Any], folder: Path) -> None:
+def write_results(results: Results, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     scratch = folder / f".{RESULTS_FILE}"
     scratch.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     scratch.replace(folder / RESULTS_FILE)
 
 
-def read_results(folder: Path) -> dict[str, Any]:
+def read_results(folder: Path) -> Results:
     path = folder / RESULTS_FILE
     if not path.is_file():
         raise UsageError(f"{folder} has no {RESULTS_FILE}. Name a finished run, or a folder that `evaluate` wrote.")
+    in_every_release = {"source", "target", "kind", HEADLINE.name, BY_CHARACTER.name, ON_TARGET.name}
     try:
         results = json.loads(path.read_bytes())
         is_newer = results["format"] > FORMAT
-        whole = is_newer or all(row.keys() >= {"source", "target", "kind", *MEASURES} for row in results["directions"])
+        whole = is_newer or all(row.keys() >= in_every_release for row in results["directions"])
     except (ValueError, KeyError, TypeError, AttributeError):
         whole = False
     if not whole:

@@ -1,27 +1,44 @@
-"""Confidence intervals and paired tests for BLEU."""
+"""Confidence intervals and paired tests, for any score that is a function of sums over sentences."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from sacrebleu.metrics import BLEU
-from sacrebleu.significance import PairedTest
-
-from hf_zeroshot.evaluation.scores import bleu_metric
 
 RESAMPLES = 1000
 SIGNIFICANCE = 0.05
+# sacreBLEU's, so that intervals and p-values are those of its `--paired-bs`.
+_SEED = 12345
 
 
-def resampled_bleu(lines: Sequence[str], references: Sequence[str], language: str) -> np.ndarray:
-    """BLEU on each bootstrap resample. Sets of one size get the same resamples, so their scores can be averaged."""
-    statistics = np.array(bleu_metric(language)._extract_corpus_statistics(lines, [references]), np.float64)
-    generator, scores = np.random.default_rng(len(lines)), []
-    for _ in range(RESAMPLES):
-        drawn = np.bincount(generator.integers(len(lines), size=len(lines)), minlength=len(lines))
-        length, reference_length, *counts = (drawn @ statistics).astype(int).tolist()
-        scores.append(BLEU.compute_bleu(counts[:4], counts[4:], length, reference_length, smooth_method="exp").score)
-    return np.array(scores)
+@dataclass
+class SentenceStatistics:
+    """A row of counts for each sentence, and how their sums give the score."""
+
+    counts: np.ndarray
+    score_of_totals: Callable[[list], float]
+    signature: str | None = None
+
+    @classmethod
+    def of_mean(cls, sentence_scores: Sequence[float]) -> "SentenceStatistics":
+        """For a metric that is the mean of its sentences' scores."""
+        return cls(np.array([[score, 1.0] for score in sentence_scores]), lambda totals: totals[0] / totals[1])
+
+    @property
+    def score(self) -> float:
+        return self.score_of_totals(self.counts.sum(0).tolist())
+
+    @property
+    def sentence_scores(self) -> list[float]:
+        return list(map(self.score_of_totals, self.counts.tolist()))
+
+    @cached_property
+    def resampled(self) -> np.ndarray:
+        """The score on each bootstrap resample. Sets of one size get the same resamples, so they can be paired."""
+        generator, size = np.random.default_rng(_SEED), len(self.counts)
+        draws = (np.bincount(generator.integers(size, size=size), minlength=size) for _ in range(RESAMPLES))
+        return np.array([self.score_of_totals((drawn @ self.counts).tolist()) for drawn in draws])
 
 
 def half_interval(resampled: np.ndarray) -> float:
@@ -30,13 +47,10 @@ def half_interval(resampled: np.ndarray) -> float:
     return float(high - low) / 2
 
 
-def paired_p_value(baseline: Sequence[str], system: Sequence[str], references: Sequence[str], language: str) -> float:
-    metric = bleu_metric(language)
-    # sacreBLEU calls two systems with the same statistics significantly different.
-    if metric.corpus_score(baseline, [references]).score == metric.corpus_score(system, [references]).score:
+def paired_bootstrap(baseline: SentenceStatistics, system: SentenceStatistics) -> float:
+    """sacreBLEU's p-value, except that it calls two systems with the same score significantly different."""
+    difference = abs(system.score - baseline.score)
+    if difference < 1e-12:
         return 1.0
-    logging.getLogger("sacrebleu").setLevel(logging.WARNING)
-    test = PairedTest([("baseline", baseline), ("system", system)], {"BLEU": metric}, [references], "bs", RESAMPLES)
-    result = test()[1]["BLEU"][1]
-    assert not isinstance(result, str) and result.p_value is not None
-    return result.p_value
+    gaps = np.abs(system.resampled - baseline.resampled)
+    return (int(np.sum(gaps - gaps.mean() > difference)) + 1) / (RESAMPLES + 1)

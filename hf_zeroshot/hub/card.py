@@ -2,13 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader
 
-from hf_zeroshot.evaluation.results import RESULTS_FILE, read_results
-from hf_zeroshot.evaluation.tables import KIND_NAMES, MEASURE_NAMES, figure
+from hf_zeroshot.evaluation.records import Results, score_of
+from hf_zeroshot.evaluation.results import ON_TARGET, RESULTS_FILE, metrics_in
+from hf_zeroshot.evaluation.runs import Run
+from hf_zeroshot.evaluation.scores import Metric
+from hf_zeroshot.evaluation.tables import KIND_NAMES, columns_of, figure
 from hf_zeroshot.languages import base_language, languages_of, untrained_directions
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.loading import is_ctranslate2, load_config, load_tokenizer
@@ -17,11 +19,12 @@ EXAMPLE_TEXT = "Your sentence here."
 
 
 def model_card(folder: Path, name: str) -> str:
+    """The README.md of the model in `folder`, whose examples open it as `name`."""
     config = load_config(folder)
     family = detect_family(config, load_tokenizer(folder, config))
     trained = family.manifest.directions
     zero_shot = [direction for direction in untrained_directions(trained) if family.can_write(direction[1])]
-    results = read_results(folder) if (folder / RESULTS_FILE).is_file() else None
+    results = Run(folder).results if (folder / RESULTS_FILE).is_file() else None
     metadata = ModelCardData(
         language=sorted({base_language(code) for code in languages_of(trained)}) or None,
         library_name="ctranslate2" if is_ctranslate2(folder) else "transformers",
@@ -43,7 +46,9 @@ def model_card(folder: Path, name: str) -> str:
         metadata=metadata.to_yaml(),
         name=name,
         quoted_name=json.dumps(name, ensure_ascii=False),
-        trained=trained,
+        trained=[direction for direction in trained if direction not in family.manifest.joined],
+        joined=family.manifest.joined,
+        columns=_measured_columns(results) if results else [],
         zero_shot=zero_shot,
         results=results,
         example=source
@@ -55,7 +60,13 @@ def model_card(folder: Path, name: str) -> str:
     )
 
 
-def _eval_results(results: dict[str, Any]) -> list[EvalResult] | None:
+def _measured_columns(results: Results) -> list[Metric]:
+    rows = results["directions"]
+    return [metric for metric in columns_of(rows) if any(score_of(row, metric.name) is not None for row in rows)]
+
+
+def _eval_results(results: Results) -> list[EvalResult] | None:
+    metrics = [*metrics_in(results["directions"]), ON_TARGET]
     return [
         EvalResult(
             task_type="translation",
@@ -63,11 +74,11 @@ def _eval_results(results: dict[str, Any]) -> list[EvalResult] | None:
             dataset_name=f"{row['test_set']} {row['source']}-{row['target']} ({KIND_NAMES[row['kind']]})",
             dataset_config=f"{row['source']}-{row['target']}",
             dataset_split=results["split"],
-            metric_type=measure,
-            metric_name=name,
-            metric_value=round(row[measure], 2),
+            metric_type=metric.name,
+            metric_name=metric.label,
+            metric_value=round(score, metric.digits + 1),
         )
         for row in results["directions"]
-        for measure, name in MEASURE_NAMES.items()
-        if row["kind"] != "pivot" and row[measure] is not None
+        for metric in metrics
+        if row["kind"] != "pivot" and (score := score_of(row, metric.name)) is not None
     ] or None

@@ -1,91 +1,199 @@
 """Translating and scoring a recipe's test data."""
 
+import logging
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import cast
 
+import torch
 from accelerate import PartialState
 
+from hf_zeroshot.data.entries import TestSet
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.engine import Engine, ModelEngine
 from hf_zeroshot.decoding.text import TextTranslator
 from hf_zeroshot.decoding.translator import open_engine
+from hf_zeroshot.errors import UsageError
 from hf_zeroshot.evaluation import results as results_file
+from hf_zeroshot.evaluation import retention
 from hf_zeroshot.evaluation.multiway import multiway_sentences, pairwise_bleu
 from hf_zeroshot.evaluation.on_target import LanguageJudge
 from hf_zeroshot.evaluation.outputs import Output, plan_outputs, read_outputs, translate_outputs
+from hf_zeroshot.evaluation.progress import progress_bar
+from hf_zeroshot.evaluation.records import Decoding, Results, TrainingLog
 from hf_zeroshot.evaluation.representations import analyse_representations
-from hf_zeroshot.languages import Direction
+from hf_zeroshot.evaluation.settings import training_settings
+from hf_zeroshot.languages import Direction, base_language, languages_of
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.workflows.evaluation_folder import write_evaluation
 from hf_zeroshot.workflows.processes import is_main_process
 
+logger = logging.getLogger(__name__)
+
 _IDENTIFIER_SENTENCES = 5000
 
 
-def process_device() -> Any:
+def process_device() -> torch.device | None:
     return PartialState().device if PartialState._shared_state else None
 
 
+@dataclass
+class _Task:
+    """What decides which directions are translated, and how."""
+
+    split: str
+    trained: list[Direction]
+    joined: list[Direction]
+    decoding: Decoding
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.split, frozenset(self.trained), frozenset(self.joined), frozenset(self.decoding.items())
+
+
+@dataclass
+class _Scored:
+    outputs: list[Output]
+    results: Results | None  # in the main process
+
+
 class Evaluator:
+    """Scores a model, its starting checkpoint, or another tool's translations, on a recipe's data."""
+
     def __init__(self, recipe: Recipe, data: TrainingData) -> None:
         self._recipe = recipe
         self._data = data
+        self._retained = recipe.data.retain if recipe.model.name_or_path else []
+        self._starts: dict[tuple[object, ...], _Scored] = {}
         self.judge = LanguageJudge(partial(data.text_by_language, _IDENTIFIER_SENTENCES))
 
+    def check(self) -> None:
+        """Finds the mistakes in the recipe's `evaluation`, so that they show before any long work."""
+
     def has(self, split: str) -> bool:
-        return bool(self._data.entries.test_sets(split))
+        """Whether there is anything to score. Retained languages need no test data."""
+        return bool(self._data.entries.test_sets(split) or (self._retained and self._recipe.data.train))
 
-    def _plan(self, split: str, trained: Sequence[Direction]) -> list[Output]:
-        return plan_outputs(self._data.entries.test_sets(split), trained, self._data.wanted_directions(trained))
+    def score_start(self, split: str) -> Results | None:
+        """The starting checkpoint's scores, which `of_model` then reuses. Every process must call it.
 
-    def of_saved_translations(self, folder: Path, split: str, output_dir: Path) -> dict[str, Any]:
-        outputs = read_outputs(self._plan(split, self._data.entries.declared_directions()), folder)
-        results = self._results(outputs, split, {"beams": None, "length_penalty": None}, {}, None)
+        None outside the main process, and unless `evaluation.baseline` or `data.retain` asks for them.
+        """
+        self.check()
+        start = self._start(self._recipes_task(split, self._decoding(None)))
+        return start.results if start else None
+
+    def of_saved_translations(self, folder: Path, split: str, output_dir: Path) -> Results:
+        self.check()
+        if not self._data.entries.test_sets(split):
+            raise UsageError(f"The recipe has no {split} data. List it in data.{split}, or choose another --split.")
+        task = self._recipes_task(split, {"beams": None, "length_penalty": None})
+        outputs = read_outputs(self._plan(task, "en"), folder)
+        results = self._results(outputs, task, {}, None)
         write_evaluation(results, outputs, output_dir, with_translations=output_dir.resolve() != folder.resolve())
         return results
 
-    def of_model(self, engine: Engine, split: str, output_dir: Path, log: dict[str, Any]) -> dict[str, Any] | None:
-        """Every process must call it."""
-        trained, decoding = self._trained_directions(engine.family, split), self._decoding(engine)
-        outputs = self._plan(split, trained)
+    def of_model(self, engine: Engine, split: str, output_dir: Path, log: TrainingLog) -> Results | None:
+        """Every process must call it. The main one writes the files and gets the results."""
+        self.check()
+        family = engine.family
+        task = self._models_task(family, split, self._decoding(engine))
+        outputs = self._plan(task, self._english_of(family, task))
         for output in outputs:
             if output.test_set.references:
-                engine.family.check(*output.test_set.direction)
-        results, outputs = self._translated(engine, outputs, split, decoding, log)
-        settings = self._recipe.model
-        if self._recipe.evaluation.baseline and settings.name_or_path:
-            starting = open_engine(settings.name_or_path, process_device(), settings.languages)
-            baseline, own_outputs = self._translated(starting, self._plan(split, trained), split, decoding, {})
-            if results and baseline:
-                write_evaluation(baseline | {"system": "baseline"}, own_outputs, output_dir / "baseline")
-                results["baseline"] = {key: baseline[key] for key in ("summary", "directions")}
-        if results:
-            write_evaluation(results, outputs, output_dir)
+                family.check(*output.test_set.direction)
+        start = self._start(task)
+        outputs = self._translated(engine, _beside_the_start(outputs, start.outputs if start else []), task)
+        if not is_main_process():
+            return None
+        results = self._results(outputs, task, log, engine)
+        # `train` scores into the run's folder, and `evaluate` opens the model from it.
+        results["settings"] = training_settings(output_dir) or (
+            training_settings(Path(family.config.name_or_path)) if log else None
+        )
+        if start and start.results:
+            write_evaluation(start.results, start.outputs, output_dir / "baseline")
+            results["baseline"] = {"summary": start.results["summary"], "directions": start.results["directions"]}
+        write_evaluation(results, outputs, output_dir)
         return results
 
-    def _trained_directions(self, family: Family, split: str) -> list[Direction]:
-        """The model's own record, spelt as the recipe spells its languages; else the recipe's training data."""
-        spelling = {family.code(code): code for own in self._data.entries.test_sets(split) for code in own.direction}
-        recorded = [(spelling.get(s, s), spelling.get(t, t)) for s, t in family.manifest.directions]
-        return recorded or self._data.entries.declared_directions()
+    @cached_property
+    def _joined(self) -> list[Direction]:
+        return []
 
-    def _decoding(self, engine: Engine) -> dict[str, Any]:
+    def _recipes_task(self, split: str, decoding: Decoding) -> _Task:
+        trained = dict.fromkeys([*self._data.entries.declared_directions(), *self._joined])
+        return _Task(split, list(trained), self._joined, decoding)
+
+    def _models_task(self, family: Family, split: str, decoding: Decoding) -> _Task:
+        """By the model's own record, spelt as the recipe spells its languages; else by the recipe's training data."""
+        if not family.manifest.directions:
+            return self._recipes_task(split, decoding)
+        tested = languages_of(test_set.direction for test_set in self._data.entries.test_sets(split))
+        spelling = {family.code(code): code for code in tested}
+        trained, joined = (
+            [(spelling.get(source, source), spelling.get(target, target)) for source, target in directions]
+            for directions in (family.manifest.directions, family.manifest.joined)
+        )
+        return _Task(split, trained, joined, decoding)
+
+    def _decoding(self, engine: Engine | None) -> Decoding:
         """What the recipe sets, else what was saved with the model, else the recipe's defaults."""
-        stated = self._recipe.decoding
-        saved = {
-            key: getattr(engine.generation_config, "num_beams" if key == "beams" else key, None) for key, _ in stated
-        }
-        decoding = {
-            key: value if key in stated.model_fields_set or saved[key] is None else saved[key] for key, value in stated
-        }
-        return {key: value for key, value in decoding.items() if value or key != "language_contrast"}
+        stated, saved = self._recipe.decoding, engine.generation_config if engine else None
+        decoding = {}
+        for key, value in stated:
+            saved_value = getattr(saved, "num_beams" if key == "beams" else key, None)
+            decoding[key] = value if key in stated.model_fields_set or saved_value is None else saved_value
+        return cast(Decoding, {key: value for key, value in decoding.items() if value or key != "language_contrast"})
 
-    def _translated(
-        self, engine: Engine, outputs: list[Output], split: str, decoding: dict[str, Any], log: dict[str, Any]
-    ) -> tuple[dict[str, Any] | None, list[Output]]:
+    def _english_of(self, family: Family, task: _Task) -> str | None:
+        """A pretrained model can pivot through English without having been trained to. Spelt as in the recipe."""
+        if family.manifest.directions and not (family.manifest.base_model or self._recipe.model.name_or_path):
+            return None
+        tested = [test_set.direction for test_set in self._data.entries.test_sets(task.split)]
+        return next((code for code in languages_of([*tested, *task.trained]) if base_language(code) == "en"), "en")
+
+    def _plan(self, task: _Task, english: str | None) -> list[Output]:
+        wanted = self._data.wanted_directions(task.trained)
+        return plan_outputs(self._data.entries.test_sets(task.split), task.trained, wanted, task.joined, english)
+
+    def _start(self, task: _Task) -> _Scored | None:
+        name = self._recipe.model.name_or_path
+        if not (name and (self._recipe.evaluation.baseline or self._retained) and self.has(task.split)):
+            return None
+        if task.key not in self._starts:
+            logger.info(f"Scoring the starting checkpoint, {name}.")
+            with progress_bar("Opening it"):
+                engine = open_engine(name, process_device(), self._recipe.model.languages)
+            outputs = self._starting_outputs(engine, task)
+            analysed = engine if self._recipe.evaluation.baseline else None
+            results = self._results(outputs, task, {}, analysed) if outputs and is_main_process() else None
+            if results:
+                results["system"] = "baseline"
+            self._starts[task.key] = _Scored(outputs, results)
+        return self._starts[task.key]
+
+    def _starting_outputs(self, engine: Engine, task: _Task) -> list[Output]:
+        """All directions for a baseline, else the retained ones; and each retained language to and from the pivot."""
+        planned = self._plan(task, self._english_of(engine.family, task))
+        covered = {output.test_set.direction for output in planned}
+        pivot = retention.pivot_language(task.trained) or "en"
+        retained = [language for language in dict.fromkeys(self._retained) if language != pivot]
+        if not self._recipe.evaluation.baseline:
+            planned = [o for o in planned if o.kind == "retained" or set(o.test_set.direction) - {pivot} <= {*retained}]
+        if retained:
+            name, text = retention.text_in(pivot, self._data, task.split, self._recipe.evaluation.validation_sentences)
+            missing = [(pivot, language) for language in retained if text and (pivot, language) not in covered]
+            planned += [Output(TestSet(name, direction, text), "retained") for direction in missing]
+        outputs = self._translated(engine, planned, task)
+        into_retained = [o for o in outputs if o.test_set.direction in [(pivot, language) for language in retained]]
+        return outputs + self._translated(engine, retention.ways_back(into_retained, covered), task)
+
+    def _translated(self, engine: Engine, outputs: Sequence[Output], task: _Task) -> list[Output]:
+        """Those whose languages the model has."""
         family = engine.family
         possible = [
             output
@@ -93,30 +201,47 @@ class Evaluator:
             if family.can_read(output.test_set.direction[0])
             and all(map(family.can_write, [*output.via, output.test_set.direction[1]]))
         ]
-        translate_outputs(possible, partial(TextTranslator(engine).translate, **{"language_contrast": 0.0, **decoding}))
-        if not is_main_process():
-            return None, possible
-        return self._results(possible, split, decoding, log, engine), possible
+        settings = {"language_contrast": 0.0, **task.decoding}
+        translate_outputs(possible, partial(TextTranslator(engine).translate, **settings))
+        return possible
 
-    def _results(
-        self, outputs: list[Output], split: str, decoding: dict[str, Any], log: dict[str, Any], engine: Engine | None
-    ) -> dict[str, Any]:
+    def _results(self, outputs: list[Output], task: _Task, log: TrainingLog, engine: Engine | None) -> Results:
         rows = results_file.score_outputs(outputs, self.judge)
-        meanings = multiway_sentences([output.test_set for output in outputs if output.kind != "pivot"])
-        sample = meanings[: self._recipe.evaluation.representation_sentences]
+        with progress_bar("Comparing the languages"):
+            meanings = multiway_sentences([output.test_set for output in outputs if output.kind != "pivot"])
+            sample = meanings[: self._recipe.evaluation.representation_sentences]
+            pairwise = pairwise_bleu(outputs, meanings)
+            representations = (
+                analyse_representations(engine, sample, outputs[0].test_set.direction[1])
+                if isinstance(engine, ModelEngine) and sample
+                else None
+            )
         return {
             "format": results_file.FORMAT,
             "system": self._recipe.name,
             "seed": log.get("seed"),
-            "split": split,
-            "decoding": decoding,
+            "settings": None,
+            "split": task.split,
+            "decoding": task.decoding,
             "training": {"steps": log.get("steps"), "seconds": log.get("seconds")},
             "summary": results_file.summarise(rows),
             "directions": rows,
             "by_target": results_file.by_target(rows),
-            "pairwise_bleu": pairwise_bleu(outputs, meanings),
-            "representations": analyse_representations(engine, sample, outputs[0].test_set.direction[1])
-            if isinstance(engine, ModelEngine) and sample
-            else None,
+            "pairwise_bleu": pairwise,
+            "representations": representations,
             "history": log.get("history", []),
         }
+
+
+def _beside_the_start(planned: Sequence[Output], at_start: Sequence[Output]) -> list[Output]:
+    """The planned outputs and the start's retained ones, each knowing what the start wrote."""
+    retained = {(o.test_set.name, o.test_set.direction): o for o in at_start if o.kind == "retained"}
+    covered = {output.test_set.direction for output in planned}
+    outputs = [
+        *planned,
+        *(Output(o.test_set, o.kind) for o in retained.values() if o.test_set.direction not in covered),
+    ]
+    for output in outputs:
+        if output.kind == "retained" and (start := retained.get((output.test_set.name, output.test_set.direction))):
+            output.lines_at_start = start.lines
+    return outputs

@@ -4,9 +4,7 @@ from itertools import permutations
 
 import pytest
 from playwright.sync_api import sync_playwright
-from sacrebleu.metrics import BLEU
 
-from hf_zeroshot.evaluation.significance import half_interval, resampled_bleu
 from tests.recipes import lines_of, results_of
 
 HOSTILE = "<script>alert(1)</script> | 50%_$x$ \\input{a}"
@@ -30,14 +28,6 @@ def test_directions_that_got_significantly_worse_are_marked(small_demo, command,
     )
     assert worse.endswith("▼") and same.endswith("p=1.000") and "±" in same
     assert r"$\downarrow$" in (tmp_path / "comparison.tex").read_text()
-
-
-def test_intervals_are_sacrebleus(trained):
-    lines, references = (
-        lines_of(trained / role / "synthetic" / "qab-qac.txt") for role in ("translations", "references")
-    )
-    theirs = BLEU().corpus_score(lines, [references], n_bootstrap=1000)
-    assert half_interval(resampled_bleu(lines, references, "qac")) == pytest.approx(theirs._ci, rel=0.15)
 
 
 def test_seeds_of_one_system_become_one_row_with_their_spread(trained, command, tmp_path):

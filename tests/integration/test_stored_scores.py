@@ -1,0 +1,129 @@
+"""Evaluation and comparison without training: on copies of the first release's small run."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from sacrebleu.metrics import CHRF
+from safetensors.torch import save_file
+
+from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.decoding.translator import open_engine
+from hf_zeroshot.evaluation.runs import Run, load_systems
+from hf_zeroshot.evaluation.tables import closing_text, start_text
+from hf_zeroshot.hub.card import model_card
+from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.workflows import evaluator as evaluator_module
+from hf_zeroshot.workflows.evaluator import Evaluator
+from tests.recipes import ROOT, lines_of, results_of, weights
+
+ONLY_QAB = "data.train=[{files: {qaa: train.qaa-qab.qaa, qab: train.qaa-qab.qab}}]"
+
+
+@pytest.fixture(autouse=True)
+def run(tmp_path, monkeypatch):
+    without_checkpoints = shutil.ignore_patterns("checkpoint-*")
+    monkeypatch.chdir(
+        shutil.copytree(ROOT / "tests/released/format-1", tmp_path / "stored", ignore=without_checkpoints)
+    )
+    return Path("run")
+
+
+def replace_in(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def reseeded(name, seed, training=""):
+    folder = shutil.copytree("run", Path(name))
+    (folder / "results.json").write_text(json.dumps(results_of(folder) | {"seed": seed}))
+    replace_in(folder / "recipe.yaml", "output_dir: run,", f"output_dir: {name}, seed: {seed}, {training}")
+    return folder
+
+
+def with_manifest(name, **record):
+    folder = shutil.copytree("run", Path(name))
+    config = json.loads((folder / "config.json").read_text())
+    config["zeroshot"] |= record
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def groups(*folders):
+    return [[run.folder.name for run in system.runs] for system in load_systems(folders)]
+
+
+def test_only_runs_with_the_same_settings_are_seeds(run):
+    other, others_seed = (reseeded(f"other{seed}", seed, "weight_decay: 0.5,") for seed in (3, 4))
+    assert groups(run, other, reseeded("seed", 2), others_seed) == [["run", "seed"], ["other3", "other4"]]
+    unknown = [reseeded(f"unknown{seed}", seed) for seed in (5, 6)]
+    for folder in unknown:
+        (folder / "recipe.yaml").unlink()
+    assert groups(*unknown) == [["unknown5"], ["unknown6"]]
+
+
+def test_second_stages_are_seeds_if_their_first_stages_are():
+    for seed, training in ((1, ""), (2, ""), (3, "weight_decay: 0.5,")):
+        reseeded(f"first{seed}", seed, training)
+    second = [reseeded(f"second{seed}", seed, f"continue_from: first{seed}/checkpoint-300,") for seed in (1, 2, 3)]
+    assert groups(*second) == [["second1", "second2"], ["second3"]]
+
+
+def test_an_evaluation_records_how_the_model_was_trained_not_how_it_was_scored(run, command):
+    other = reseeded("other", 2, "weight_decay: 0.5,")
+    command("evaluate", other, run / "recipe.yaml", "evaluation.representation_sentences=0", "--output-dir", "scored")
+    assert results_of("scored")["settings"] == Run(other).settings != Run(run).settings
+
+
+def test_the_first_releases_bleu_for_japanese_is_computed_again_or_null(run):
+    replace_in(run / "results.json", '"qab"', '"ja"')
+    for role in ("translations", "references"):
+        (run / role / "test" / "qaa-ja.txt").write_text("今日は公園で犬と散歩しました。\n" * 4, encoding="utf-8")
+    rows = Run(run).rows
+    assert rows["test", "qaa", "ja", False]["bleu"] == pytest.approx(100)
+    assert rows["test", "qac", "ja", False]["bleu"] is None
+    assert rows["test", "qaa", "qac", False]["bleu"] == results_of(run)["directions"][1]["bleu"]
+
+
+@pytest.mark.parametrize(
+    ("test_data", "name"), [("[{files: {qaa: test.qaa, qab: test.qab}}]", "test"), ("null", "train")]
+)
+def test_a_retained_language_is_scored_against_the_start_without_references(run, monkeypatch, test_data, name):
+    tuned = with_manifest("tuned", directions=[["qaa", "qab"], ["qab", "qaa"]])
+    save_file({key: 0.8 * weight for key, weight in weights(run).items()}, tuned / "model.safetensors")
+    settings = ["model.name_or_path=run", "data.retain=[qac]", "evaluation.validation_sentences=4"]
+    recipe = load_recipe(run / "recipe.yaml", [ONLY_QAB, f"data.test={test_data}", *settings])
+    evaluator, opened = Evaluator(recipe, TrainingData(recipe)), []
+    monkeypatch.setattr(evaluator_module, "open_engine", lambda *how: opened.append(how) or open_engine(*how))
+
+    assert evaluator.has("test") and "retained" in start_text(evaluator.score_start("test"))
+    results = evaluator.of_model(open_engine(tuned), "test", Path("scored"), {})
+    there, back = (row for row in results["directions"] if row["kind"] == "retained")
+    assert (there["target"], back["source"], there["test_set"], there["bleu"]) == ("qac", "qac", name, None)
+    before, after = (lines_of(f"{place}/translations/{name}/qaa-qac.txt") for place in ("scored/baseline", "scored"))
+    assert there["start_agreement"] == pytest.approx(CHRF().corpus_score(after, [before]).score) and after != before
+    assert lines_of(f"scored/sources/{name}/qac-qaa.txt") == before and len(opened) == 1
+    assert [row["kind"] for row in results["baseline"]["directions"]] == ["retained"] * 2
+    assert "→" in next(line for line in closing_text(results).splitlines() if line.startswith("retained"))
+
+
+def test_the_start_is_scored_only_when_asked_for(run):
+    def start(*settings):
+        recipe = load_recipe(run / "recipe.yaml", ["model.name_or_path=run", *settings])
+        return Evaluator(recipe, TrainingData(recipe)).score_start("test")
+
+    assert start() is None
+    scores = start("evaluation.baseline=true", "evaluation.representation_sentences=0")["summary"]
+    assert scores["pivot"]["chrf"] == pytest.approx(results_of(run)["summary"]["pivot"]["chrf"])
+
+
+def test_joined_directions_are_reported_apart(run, command):
+    trained = json.loads((run / "config.json").read_text())["zeroshot"]["directions"]
+    joined = with_manifest("joined", directions=[*trained, ["qab", "qac"]], joined=[["qab", "qac"]])
+    command("evaluate", joined, run / "recipe.yaml", "evaluation.representation_sentences=0")
+    results = results_of(joined / "eval/test")
+    kinds = [row["kind"] for row in results["directions"] if (row["source"], row["target"]) == ("qab", "qac")]
+    assert kinds == ["joined", "pivot"] and "Translate joined directions" in closing_text(results)
+    assert "joined BLEU" in command("compare", joined / "eval/test").out
+    assert "third language: qab→qac" in model_card(joined, "joined")

@@ -1,0 +1,134 @@
+import random
+
+import pytest
+from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.significance import PairedTest
+
+from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.evaluation.on_target import LanguageJudge
+from hf_zeroshot.evaluation.outputs import plan_outputs, translate_outputs
+from hf_zeroshot.evaluation.progress import progress_bar
+from hf_zeroshot.evaluation.results import score_outputs
+from hf_zeroshot.evaluation.scores import METRICS, Texts, corpus_scores, measure, mutual_bleu
+from hf_zeroshot.evaluation.significance import half_interval
+from hf_zeroshot.evaluation.tables import closing_text
+from hf_zeroshot.evaluation.word_splitting import bleu_tokenizer
+
+TOKENIZERS = {
+    "ja-mecab": "ja jpn jpn_Jpan ja_XX ja-JP",
+    "zh": "zh zho chi cmn cmn_Hans zho_Hant zh-CN zh_TW zh-hans yue yue_Hant yue-HK wuu nan hak lzh",
+    "ko-mecab": "ko kor kor_Hang ko_KR",
+    "char": "th tha_Thai th_TH lo lao_Laoo km khm_Khmr km_KH my bur mya_Mymr my_MM bo tib bod_Tibt dz shn_Mymr",
+    "13a": "en de vi ar hi ru qaa zh-Latn jpn_Latn",
+}
+UNSPACED = {
+    "ja": "今日は公園で犬と散歩しました。",
+    "yue": "我今日喺公園同隻狗散步。",
+    "ko": "오늘은 공원에서 산책했습니다.",
+    "th": "วันนี้ฉันเดินเล่นในสวน",
+    "km": "ខ្ញុំដើរលេងក្នុងសួន",
+    "bo": "ང་ལྡུམ་རར་འགྲོ་གི་ཡིན།",
+    "qaa": "วันนี้ฉันเดินเล่นในสวน",
+    "jp": "今日は公園で犬と散歩しました。",
+}
+
+
+def noisy(lines, share, seed):
+    draw = random.Random(seed)
+    return [" ".join("zz" if draw.random() < share else word for word in line.split()) for line in lines]
+
+
+REFERENCES = [" ".join(f"w{(n * k) % 23}" for k in range(1, 6 + n % 5)) for n in range(41)]
+
+
+@pytest.mark.parametrize("tokenizer", TOKENIZERS)
+def test_every_spelling_of_a_code_gets_its_scripts_tokeniser(tokenizer):
+    codes = TOKENIZERS[tokenizer].split()
+    assert {code: bleu_tokenizer(code, []) for code in codes} == dict.fromkeys(codes, tokenizer)
+
+
+@pytest.mark.parametrize(("language", "line"), UNSPACED.items())
+def test_a_perfect_translation_without_spaces_gets_100(language, line):
+    scores = corpus_scores([line], [line], language)
+    assert scores["bleu"] == pytest.approx(100) and "tok:13a" not in scores["signature"]
+    assert 30 < mutual_bleu([line], [line[:-3]], language) < 100
+
+
+def test_bleu_is_null_for_a_glossary():
+    scores = corpus_scores(["Haus", "rotes Auto"], ["Haus", "rotes Auto"], "de")
+    assert (scores["bleu"], scores["signature"], scores["chrf"]) == (None, None, 100)
+
+
+def test_langdetect_does_not_judge_a_script_that_it_never_saw():
+    def identifier(code):
+        return LanguageJudge().judge(["main ghar ja raha hoon"], [], ("en", code))["identifier"]
+
+    assert identifier("hin_Latn") is None
+    assert {identifier(code) for code in ("hin_Deva", "zho_Hant", "kor_Hang", "jpn_Jpan", "nob_Latn")} == {"langdetect"}
+
+
+@pytest.mark.parametrize(("name", "theirs"), [("bleu", BLEU()), ("chrf", CHRF())])
+def test_scores_intervals_and_p_values_are_sacrebleus(name, theirs):
+    (metric,) = (metric for metric in METRICS if metric.name == name)
+    systems = {"first": noisy(REFERENCES, 0.2, 1), "second": noisy(REFERENCES, 0.22, 2)}
+    _, found = PairedTest(list(systems.items()), {name: theirs}, [REFERENCES], "bs", 1000)()
+    expected = list(found.values())[1][1]
+    first, second = (measure(metric, Texts(lines, REFERENCES, "de")) for lines in systems.values())
+    assert second.score == pytest.approx(expected.score)
+    assert half_interval(second.resampled) == pytest.approx(expected.ci, rel=0.02)
+    assert metric.paired_test(first, second) == pytest.approx(expected.p_value) and expected.p_value > 0.01
+    assert metric.paired_test(first, first) == 1
+
+
+def routes(directions, trained, **more):
+    outputs = plan_outputs([TestSet("t", direction, ["x"], ["y"]) for direction in directions], trained, [], **more)
+    return [(output.kind, "-".join(output.test_set.direction), *output.via) for output in outputs]
+
+
+def test_a_joined_direction_has_a_pivot_that_avoids_joined_hops():
+    joined = [("de", "fr"), ("fr", "it"), ("de", "it")]
+    assert routes([("de", "it")], [("de", "en"), ("en", "it"), *joined], joined=joined) == [
+        *[("joined", "de-it"), ("joined", "de-fr")],
+        ("pivot", "de-it", "en"),
+    ]
+
+
+def test_a_pretrained_model_pivots_through_english_without_a_trained_route():
+    pivoted = [("zero_shot", "de-fr"), ("pivot", "de-fr", "en")]
+    assert routes([("de", "fr")], [], english="en") == pivoted
+    assert routes([("de", "fr")], [("en", "de"), ("en", "fr")], english="en") == pivoted
+    assert routes([("de", "fr")], [("en", "de"), ("en", "fr")]) == pivoted[:1]
+    assert routes([("eng_Latn", "fr")], [], english="en") == [("retained", "eng_Latn-fr")]
+
+
+def test_long_test_sets_keep_their_order():
+    sources = [str(7919 * n % 1300) for n in range(1500)]
+    (output,) = plan_outputs([TestSet("t", ("de", "en"), sources)], [("de", "en")], [])
+    translate_outputs([output], lambda lines, *_: [f"{line}!" for line in lines])
+    assert output.lines == [f"{line}!" for line in sources]
+
+
+def test_a_bar_shows_while_one_long_call_runs(monkeypatch, capsys):
+    monkeypatch.setattr("hf_zeroshot.evaluation.progress._SECONDS", 0.01)
+    with progress_bar("Waiting"):
+        assert any("Waiting" in capsys.readouterr().err for _ in range(1_000_000))
+
+
+@pytest.mark.parametrize(
+    ("noise", "advice"), [((0.1, 0.4), "directions directly: BLEU"), ((0.4, 0.1), "through a pivot (--via qaa): BLEU")]
+)
+def test_the_closing_text_says_which_route_to_take(noise, advice):
+    outputs = plan_outputs([TestSet("t", ("qab", "qac"), REFERENCES, REFERENCES)], [("qab", "qaa"), ("qaa", "qac")], [])
+    for output, share in zip(outputs, noise, strict=True):
+        output.lines = noisy(REFERENCES, share, 0)
+    text = closing_text({"system": "mine", "split": "test", "directions": score_outputs(outputs, LanguageJudge())})
+    assert advice in text and "→" not in text
+
+
+def test_before_and_after_are_means_of_the_same_directions():
+    def row(target, bleu):
+        return {"test_set": "t", "source": "en", "target": target, "kind": "supervised", "bleu": bleu}
+
+    results = {"system": "mine", "split": "test", "directions": [row("de", 30), row("quy", 4)]}
+    known, new = closing_text(results | {"baseline": {"directions": [row("de", 20)]}}).splitlines()[2:]
+    assert "20.0 → 30.0" in known and "the rest" in new and " 4.0" in new and "→" not in new

@@ -2,18 +2,23 @@
 
 import json
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
-from hf_zeroshot.errors import RunError, UsageError
+from hf_zeroshot.errors import RunError, UsageError, causes, reporting_system_failures
+
+if TYPE_CHECKING:
+    from hf_zeroshot.recipe import Recipe
 
 app = typer.Typer(
     help="Zero-shot translation for Hugging Face models.",
@@ -28,9 +33,65 @@ RecipePath = Annotated[Path, Argument(metavar="RECIPE", help="A YAML file.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as training.max_steps=100.")]
 
 
+_SMALLER_BATCHES = (
+    "Lower training.max_tokens_per_batch (or per_device_train_batch_size), and raise "
+    "training.gradient_accumulation_steps to match. If that is not enough, set training.gradient_checkpointing or "
+    "model.lora. If it happened while translating, lower decoding.beams."
+)
+_MORE_MEMORY = "Close other programs, or use a machine with more."
+
+
 class ExportFormat(StrEnum):
+    """What `export --format` takes."""
+
     ctranslate2 = "ctranslate2"
     pipeline = "pipeline"
+
+
+class _InitCommand(TyperCommand):
+    """Reads `--retain ro it` as `--retain ro --retain it`, since the parser has no options of open length."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelt_out: list[str] = []
+        for word in args:
+            follows_code = spelt_out[-2:-1] == ["--retain"] or "".join(spelt_out[-1:]).startswith("--retain=")
+            # A corpus may well have a folder called `it`, so a bare name is a path only when none came first.
+            is_path = os.path.exists(word) and (args[0].startswith("-") or not word.isidentifier())
+            spelt_out += ["--retain", word] if follows_code and not (word.startswith("-") or is_path) else [word]
+        return super().parse_args(ctx, spelt_out)
+
+
+@contextmanager
+def _without_tracebacks(memory_advice: str) -> Iterator[None]:
+    """Around a whole command, for what the machine or the keyboard can do to it at any moment."""
+    try:
+        with reporting_system_failures(memory_advice):
+            try:
+                yield
+            finally:
+                _flush_results()
+    except BaseException as error:
+        # An import or a library may turn the interrupt into an error of its own.
+        if isinstance(error, SystemExit) or not any(isinstance(cause, KeyboardInterrupt) for cause in causes(error)):
+            raise
+        print("Interrupted.", file=sys.stderr)
+        raise SystemExit(130) from None
+
+
+def _flush_results() -> None:
+    """A closed pipe or a full disk would otherwise show only as Python shuts down."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _tune_process() -> None:
+    """Settings that can't be undone are made here, where the process is ours."""
+    from hf_zeroshot.models.memory import keep_freed_memory
+
+    keep_freed_memory()
 
 
 @contextmanager
@@ -40,7 +101,7 @@ def _working() -> Iterator[None]:
         yield
 
 
-def _recipe(path: Path, overrides: list[str] | None) -> Any:
+def _recipe(path: Path, overrides: list[str] | None) -> "Recipe":
     from hf_zeroshot.recipe import load_recipe
 
     return load_recipe(path, overrides or ())
@@ -53,7 +114,33 @@ def _print_results(results: dict[str, Any] | None) -> None:
         print(results_text(results))
 
 
+@app.command(cls=_InitCommand)
+@_without_tracebacks("Choose a smaller --model, or close other programs.")
+def init(
+    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Your data: files, or folders of them.")],
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="A folder or Hub id to fine-tune. By default, a new model.")
+    ] = None,
+    minutes: Annotated[float | None, Option(metavar="N", help="How long training should take.")] = None,
+    retain: Annotated[
+        list[str] | None, Option(metavar="CODE ...", help="Languages of the model that it must not forget.")
+    ] = None,
+    output: Annotated[Path, Option(metavar="FILE", help="The recipe to write.")] = Path("recipe.yaml"),
+) -> None:
+    """Write a recipe that suits your files, the model and this machine."""
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise UsageError(f"--minutes is {minutes:g}. It must be above 0.")
+    from hf_zeroshot.workflows.init import write_recipe
+
+    # The timed trial has to run as `train` will.
+    _tune_process()
+    with _working():
+        text = write_recipe(paths, output, model, minutes, " ".join(retain or ()).replace(",", " ").split())
+    print(text)
+
+
 @app.command()
+@_without_tracebacks(_MORE_MEMORY)
 def demo(
     output_dir: Annotated[Path, Option(metavar="DIR", help="Gets the corpus, zs/ and ot_at/.")] = Path("runs/demo"),
     seed: Annotated[int, Option(min=0, help="For the corpus and the training.")] = 42,
@@ -62,12 +149,14 @@ def demo(
     """Train with and without the method on made-up languages. Needs no network and no data."""
     from hf_zeroshot.workflows.demo import run_demo
 
+    _tune_process()
     with _working():
         text = run_demo(output_dir, seed, overwrite)
     print(text)
 
 
 @app.command()
+@_without_tracebacks(_SMALLER_BATCHES)
 def train(
     recipe: RecipePath,
     overrides: Overrides = None,
@@ -78,6 +167,7 @@ def train(
     from hf_zeroshot.workflows import train as workflow
     from hf_zeroshot.workflows.processes import leave_processes
 
+    _tune_process()
     with _working():
         results = workflow.train(loaded, overwrite)
         leave_processes()
@@ -85,6 +175,7 @@ def train(
 
 
 @app.command()
+@_without_tracebacks("Lower data.workers, or read part of each entry with `lines`.")
 def inspect(
     recipe: RecipePath,
     overrides: Overrides = None,
@@ -101,6 +192,7 @@ def inspect(
 
 
 @app.command()
+@_without_tracebacks("Lower --beams, or use --device cpu or an int8 export.")
 def translate(
     model: ModelName,
     source: Annotated[str, Option("--from", metavar="LANGUAGE", help="The text's language.")],
@@ -125,6 +217,7 @@ def translate(
 
 
 @app.command()
+@_without_tracebacks("Lower decoding.beams or evaluation.representation_sentences.")
 def evaluate(
     model: Annotated[
         str, Argument(metavar="MODEL", help="A model's folder or Hub id, or a folder with translations/.")
@@ -139,6 +232,7 @@ def evaluate(
     from hf_zeroshot.workflows import evaluate as workflow
     from hf_zeroshot.workflows.processes import join_processes, leave_processes
 
+    _tune_process()
     with _working():
         join_processes()
         results = workflow.evaluate(model, loaded, split, output_dir)
@@ -147,6 +241,7 @@ def evaluate(
 
 
 @app.command()
+@_without_tracebacks("Compare fewer runs at once.")
 def compare(
     runs: Annotated[
         list[Path], Argument(metavar="RUN...", help="Folders with a results.json. The first is the baseline.")
@@ -162,6 +257,7 @@ def compare(
 
 
 @app.command()
+@_without_tracebacks(_MORE_MEMORY)
 def export(
     model: ModelName,
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
@@ -177,6 +273,7 @@ def export(
 
 
 @app.command()
+@_without_tracebacks(_MORE_MEMORY)
 def push(
     model: ModelName,
     repo_id: Annotated[str, Argument(help="Such as my-name/my-model.")],
@@ -191,6 +288,7 @@ def push(
 
 
 def main() -> None:
+    """Runs the command in `sys.argv`. Exits 2 for a mistake in its input, and 1 for work that could not finish."""
     logger = logging.getLogger("hf_zeroshot")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

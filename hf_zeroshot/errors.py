@@ -1,8 +1,17 @@
 """The errors that the command line reports without a traceback."""
 
-from collections.abc import Iterable
+import errno
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
+from pathlib import Path
+
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_WRONG_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
+_NO_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")
 
 
 class UsageError(ValueError):
@@ -14,13 +23,89 @@ class RunError(RuntimeError):
 
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
+    """A sentence that suggests the nearest known name, or nothing."""
     nearest = get_close_matches(name.lower(), list(known), n=1, cutoff=cutoff)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def require_extra(extra: str, purpose: str) -> None:
+    """Refuses `purpose` unless the package of that extra is installed."""
     if find_spec(extra) is None:
         raise UsageError(
             f"{purpose} needs the '{extra}' extra. Install it with: pip install {extra} "
             f'(or, in a checkout of hf-zeroshot, pip install ".[{extra}]")'
         )
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """The error and those that led to it, since libraries wrap what the system told them."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """By the message, which is all that libraries in Rust and C++ keep of the error's number."""
+    return any(os.strerror(number) in str(cause) for cause in causes(error) for number in _FULL_DISK)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether Python, torch or CTranslate2 could not allocate, on any device."""
+    return any(
+        isinstance(cause, MemoryError)
+        or type(cause).__name__ == "OutOfMemoryError"
+        or (isinstance(cause, RuntimeError | OSError) and any(words in str(cause).lower() for words in _NO_MEMORY))
+        for cause in causes(error)
+    )
+
+
+@contextmanager
+def reporting_system_failures(memory_advice: str) -> Iterator[None]:
+    """Turns a full disk, a forbidden path or a lack of memory, anywhere in a command, into one of our errors.
+
+    Args:
+        memory_advice: Which setting of this command to lower.
+    """
+    try:
+        yield
+    except (UsageError, RunError):
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise RunError(f"Out of memory. {memory_advice}") from error
+        if is_full_disk(error):
+            raise RunError(
+                f"The disk is full: {error}. Free some space and run the same command again. "
+                "The data's cache is in HF_DATASETS_CACHE, and downloaded models are in HF_HOME."
+            ) from error
+        if isinstance(error, OSError) and error.errno in _WRONG_PATH:
+            raise UsageError(
+                f"Can't use {error.filename or 'a file'}: {error.strerror}. Check that path and its permissions."
+            ) from error
+        raise
+
+
+@contextmanager
+def reporting_failed_write(what: str, scratch: Path | None = None) -> Iterator[None]:
+    """Turns a write that fails into a `RunError`.
+
+    Args:
+        what: Follows "Could not write".
+        scratch: A folder of ours with the half-written files, which is deleted to give its space back.
+    """
+    try:
+        yield
+    except (UsageError, RunError):
+        raise
+    except Exception as error:
+        # torch.save hides the cause in a RuntimeError, and safetensors has a class of its own.
+        from_a_writer = isinstance(error, OSError | RuntimeError) or type(error).__name__ == "SafetensorError"
+        if is_out_of_memory(error) or not (from_a_writer or is_full_disk(error)):
+            raise
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+        raise RunError(
+            f"Could not write {what}: {error}. If the disk is full, free some space and run the same command again. "
+            "What was saved before is intact."
+        ) from error

@@ -1,21 +1,31 @@
 """A recipe's YAML file: `extends`, dotted overrides and the resolved copy."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.recipe.schema import Recipe
+from hf_zeroshot.recipe.spelling import SpellingConstructor, literal_override, settled
 
 MAX_RECIPE_BYTES = 1_000_000
 MAX_RECIPE_VALUES = 200_000
 
 
 def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Reads a recipe's file, with those that it extends.
+
+    Args:
+        path: A YAML file.
+        overrides: Each is `dotted.key=value`.
+
+    Example:
+        >>> load_recipe("mine.yaml", ["training.max_steps=100"])
+    """
     keys = _read_with_parents(Path(path), ())
     keys.setdefault("name", Path(path).stem)
     for override in overrides:
@@ -23,9 +33,15 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     return parse_recipe(keys, str(path))
 
 
-def parse_recipe(keys: dict[str, Any], origin: str) -> Recipe:
+def recipe_from_text(text: str, origin: str) -> Recipe:
+    """Reads back what `dump_recipe` wrote. `origin` names it in a message."""
+    return parse_recipe(cast(dict[str, object], _parse_yaml(text, origin)), origin)
+
+
+def parse_recipe(keys: Mapping[str, object], origin: str) -> Recipe:
+    """Checks a recipe's keys and values. `origin` names them in a message."""
     try:
-        recipe = Recipe.model_validate({key: value for key, value in keys.items() if value is not None})
+        recipe = Recipe.model_validate(settled({key: value for key, value in keys.items() if value is not None}))
     except ValidationError as error:
         problems = [
             f"{'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg'].removeprefix('Value error, ')}"
@@ -56,29 +72,31 @@ def dump_recipe(recipe: Recipe) -> str:
     return text.getvalue()
 
 
-def _parse_yaml(text: str | bytes, origin: str) -> Any:
+def _parse_yaml(text: str | bytes, origin: str) -> object:
     budget = MAX_RECIPE_VALUES
 
-    def unshared(value: Any) -> Any:
+    def unshared(value: object) -> object:
         """A copy without aliases, so that an override changes one place and nested aliases can't explode."""
         nonlocal budget
         budget -= 1
         if budget < 0:
             raise UsageError(f"{origin} expands to more than {MAX_RECIPE_VALUES:,} values. Use fewer YAML aliases.")
         if isinstance(value, dict):
-            return {key: unshared(item) for key, item in value.items()}
+            return {str(key): unshared(item) for key, item in value.items()}
         return [unshared(item) for item in value] if isinstance(value, list) else value
 
+    # YAML 1.2: `no` is Norwegian and 2e-3 is a number.
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = SpellingConstructor
     try:
-        # YAML 1.2: `no` is Norwegian and 2e-3 is a number.
-        return unshared(YAML(typ="safe", pure=True).load(text))
+        return unshared(reader.load(text))
     except YAMLError as error:
         raise UsageError(f"{origin} is not valid YAML in UTF-8: {error}") from None
     except RecursionError:
         raise UsageError(f"{origin} is nested too deeply, or has an alias that contains itself.") from None
 
 
-def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, object]:
     if path.resolve() in children:
         raise UsageError(f"{path} extends itself. Remove one `extends` of the circle.")
     if not path.is_file():
@@ -96,21 +114,21 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]
     return _merged(inherited, keys)
 
 
-def _merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+def _merged(parent: dict[str, object], child: dict[str, object]) -> dict[str, object]:
     merged = dict(parent)
     for key, value in child.items():
-        both_mappings = isinstance(value, dict) and isinstance(parent.get(key), dict)
-        merged[key] = _merged(parent[key], value) if both_mappings else value
+        inherited = parent.get(key)
+        merged[key] = _merged(inherited, value) if isinstance(value, dict) and isinstance(inherited, dict) else value
     return merged
 
 
-def _apply_override(keys: dict[str, Any], override: str) -> None:
+def _apply_override(keys: dict[str, object], override: str) -> None:
     path, equals, text = override.partition("=")
     if not equals or not path:
         raise UsageError(f"'{override}' is not an override. Write key=value, as in training.max_steps=100.")
     *parents, last = path.split(".")
 
-    def place(node: Any, step: str) -> Any:
+    def place(node: object, step: str) -> str | int:
         if isinstance(node, dict):
             return step
         if isinstance(node, list) and step.isdecimal() and int(step) < len(node):
@@ -123,7 +141,5 @@ def _apply_override(keys: dict[str, Any], override: str) -> None:
         if isinstance(node, dict) and node.get(key) is None:
             node[key] = {}
         node = node[key]
-    # A slice such as `100:` would be a mapping in YAML.
-    node[place(node, last)] = (
-        text if last == "lines" and text.endswith(":") else _parse_yaml(text, f"The value of {path}")
-    )
+    literal = literal_override(text, [*parents, last])
+    node[place(node, last)] = _parse_yaml(text, f"The value of {path}") if literal is None else literal

@@ -1,14 +1,23 @@
 """`demo`"""
 
+import io
 import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+
+import datasets
+import transformers
 
 from hf_zeroshot.data.made_up import GRAMMARS, HUB, write_corpus
 from hf_zeroshot.evaluation.outputs import read_lines, text_path
 from hf_zeroshot.evaluation.results import MEASURES
 from hf_zeroshot.evaluation.tables import KIND_NAMES, MEASURE_NAMES, figure, plain_table
 from hf_zeroshot.recipe import Recipe, parse_recipe
+from hf_zeroshot.storage import released
+from hf_zeroshot.storage.lock import writing_alone
+from hf_zeroshot.storage.written_files import WrittenFiles
 from hf_zeroshot.workflows.run_folder import RunFolder
 from hf_zeroshot.workflows.train import train
 
@@ -54,7 +63,7 @@ def demo_recipes(folder: Path, seed: int, languages: list[str], stage_steps: tup
         "label_smoothing_factor": 0.1,
         "save_steps": first,
     }
-    own: dict[str, dict[str, Any]] = {
+    second_stage: dict[str, dict[str, object]] = {
         "zs": {},
         "ot_at": {
             "ot_weight": 0.5,
@@ -65,33 +74,62 @@ def demo_recipes(folder: Path, seed: int, languages: list[str], stage_steps: tup
     }
     return {
         name: parse_recipe(
-            {"name": name, **shared, "training": {**training, **own[name], "output_dir": str(folder / name)}},
+            {"name": name, **shared, "training": {**training, **second_stage[name], "output_dir": str(folder / name)}},
             "the demo",
         )
         for name in SYSTEMS
     }
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Leaves warnings and our own progress bars. The trainer's logs go to stdout, and are in the run's folder."""
+    package = logging.getLogger("hf_zeroshot")
+    with ExitStack() as restoring:
+        restoring.enter_context(redirect_stdout(io.StringIO()))
+        restoring.callback(package.setLevel, package.level)
+        package.setLevel(logging.WARNING)
+        for library in (datasets.utils.logging, transformers.utils.logging):
+            if library.is_progress_bar_enabled():
+                library.disable_progress_bar()
+                restoring.callback(library.enable_progress_bar)
+        yield
+
+
 def run_demo(folder: Path, seed: int, overwrite: bool) -> str:
+    """Writes the corpus, trains both systems, and returns their scores and some examples as text.
+
+    Args:
+        folder: Gets `data/`, `zs/` and `ot_at/`.
+        seed: For the corpus and the training.
+        overwrite: Replace an earlier demo.
+    """
     others = [code for code in GRAMMARS if code != HUB]
     recipes = demo_recipes(folder, seed, others, _STAGE_STEPS)
-    for name, recipe in recipes.items():
-        RunFolder(folder / name).checkpoint_to_resume(recipe, overwrite)
     notice = (
         f"This corpus is synthetic: {len(GRAMMARS)} made-up languages with their own words and word orders. "
         f"Training pairs {', '.join(others)} only with {HUB}."
     )
-    logger.info(notice)
-    write_corpus(folder / "data", seed, _PAIRS, _TEST_SENTENCES)
     results = {}
-    for name, recipe in recipes.items():
-        logger.info(f"Training {SYSTEMS[name]}.")
-        results[name] = train(recipe, overwrite)
+    with writing_alone(folder, "--output-dir"), writing_alone(folder / "data", "--output-dir"):
+        for name, recipe in recipes.items():
+            RunFolder(folder / name).checkpoint_to_resume(recipe, overwrite)
+        corpus = WrittenFiles(folder / "data", "corpus", released.demo_corpus_files)
+        entries = (*recipes["zs"].data.train, *recipes["zs"].data.test)
+        corpus.refuse_replacing([name for entry in entries for name in (entry.files or {}).values()], "--output-dir")
+        with corpus.staging() as staged:
+            write_corpus(staged, seed, _PAIRS, _TEST_SENTENCES)
+        for name, recipe in recipes.items():
+            logger.info(f"Training {SYSTEMS[name]}.")
+            # In a file, each redrawing of the bar is kept.
+            recipe.training["disable_tqdm"] = not sys.stderr.isatty()
+            with _quietly():
+                results[name] = train(recipe, overwrite)
     scores = [
         [
             KIND_NAMES[kind],
             MEASURE_NAMES[measure],
-            *(figure(own["summary"][kind][measure]) for own in results.values() if own),
+            *(figure(result["summary"][kind][measure]) for result in results.values() if result),
         ]
         for kind in ("supervised", "zero_shot", "pivot")
         for measure in MEASURES

@@ -3,12 +3,19 @@
 import gc
 import os
 import sys
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import torch
 from accelerate import PartialState
 
+from hf_zeroshot.errors import RunError, UsageError
+
+Result = TypeVar("Result")
+
 
 def on_cpu() -> bool:
+    """Whether there is no accelerator, or the launcher was told to leave it."""
     return not torch.accelerator.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
 
 
@@ -27,7 +34,24 @@ def join_processes() -> None:
 
 
 def is_main_process() -> bool:
+    """True for a process that runs alone too."""
     return not PartialState._shared_state or PartialState().is_main_process
+
+
+def on_main_process(work: Callable[[], Result]) -> Result:
+    """Does the work once, and gives every process its result or its refusal. Every process must call it."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return work()
+    outcome: list[object] = [None]
+    if torch.distributed.get_rank() == 0:
+        try:
+            outcome = [work()]
+        except (UsageError, RunError) as error:
+            outcome = [error]
+    torch.distributed.broadcast_object_list(outcome)
+    if isinstance(outcome[0], UsageError | RunError):
+        raise outcome[0]
+    return cast(Result, outcome[0])
 
 
 def leave_processes() -> None:

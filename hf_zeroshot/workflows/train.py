@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,53 +11,82 @@ from hf_zeroshot.decoding.engine import ModelEngine
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.models.loading import save_tokenizer
 from hf_zeroshot.recipe import Recipe
-from hf_zeroshot.training.checkpoint_files import STAGING, reporting_failed_write
+from hf_zeroshot.storage.lock import writing_alone
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
+from hf_zeroshot.workflows import evaluation_folder
 from hf_zeroshot.workflows.arguments import training_arguments
-from hf_zeroshot.workflows.run_folder import TRAINING_LOG, RunFolder
+from hf_zeroshot.workflows.processes import on_main_process
+from hf_zeroshot.workflows.run_folder import SETTING, TRAINING_LOG, RunFolder
+from hf_zeroshot.workflows.run_inputs import run_inputs
 from hf_zeroshot.workflows.training_job import TrainingJob
 
 logger = logging.getLogger(__name__)
 
 
 def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any] | None:
-    """Returns the results, in the main process of a recipe that has test data."""
+    """Trains a recipe or resumes it, and scores it. Every process must call it.
+
+    Args:
+        recipe: What `load_recipe` gives.
+        overwrite: Delete our files of the run in `training.output_dir`, and start again.
+
+    Returns:
+        The results, in the main process of a recipe that has test data.
+    """
     args = training_arguments(recipe)
-    folder, is_main = RunFolder(args.output_dir), args.process_index == 0
-    resumed = folder.checkpoint_to_resume(recipe, overwrite)
-    if resumed is None and args.resume_from_checkpoint:
-        resumed = Path(args.resume_from_checkpoint)
-    if overwrite:
-        folder.refuse_deleting(args.continue_from, args.resume_from_checkpoint, recipe.model.name_or_path)
     if recipe.evaluation.baseline and recipe.model.name_or_path is None:
         raise UsageError(
             "evaluation.baseline scores the starting checkpoint, and there is none. Set model.name_or_path."
         )
-    job = TrainingJob(recipe, args, resumed)
-    trainer, evaluator, family = job.trainer, job.evaluator, job.family
+    folder = RunFolder(args.output_dir)
+    with ExitStack() as held:
+        on_main_process(lambda: held.enter_context(writing_alone(folder.path, SETTING)))
+        job = _begin(recipe, args, folder, overwrite)
+        model, log = job.run()
 
-    if is_main:
-        folder.begin(recipe, overwrite)
-    trainer.accelerator.wait_for_everyone()
+        def save() -> None:
+            with folder.files.staging() as staged:
+                model.save_pretrained(staged)
+                save_tokenizer(job.family.tokenizer, staged)
+                (staged / TRAINING_LOG).write_text(json.dumps(log), encoding="utf-8")
+
+        on_main_process(save)
+        results = None
+        if job.evaluator.has("test"):
+            results = job.evaluator.of_model(ModelEngine(model, job.family), "test", folder.path, log)
+        if args.process_index == 0:
+            _finish(folder, args)
+    return results
+
+
+def _begin(recipe: Recipe, args: ZeroShotTrainingArguments, folder: RunFolder, overwrite: bool) -> TrainingJob:
+    """Every refusal comes before the first change to the folder."""
+    resumed = on_main_process(lambda: folder.checkpoint_to_resume(recipe, overwrite))
+    if resumed is None and args.resume_from_checkpoint:
+        resumed = Path(args.resume_from_checkpoint)
+    job = TrainingJob(recipe, args, resumed)
+
+    def check_and_begin() -> None:
+        inputs = run_inputs(recipe, job.data.entries, args.world_size)
+        if resumed:
+            folder.refuse_other_inputs(inputs, resumed)
+        if job.evaluator.has("test"):
+            evaluation_folder.refuse_replacing(
+                folder.path, job.data.entries, "test", SETTING, recipe.evaluation.baseline
+            )
+        folder.begin(recipe, inputs, resumed, overwrite)
+
+    on_main_process(check_and_begin)
     if resumed:
         logger.info(f"Resuming from {resumed}.")
-    model, log = job.run()
-    if is_main:
-        with reporting_failed_write(f"the model to {folder.path}", folder.path / STAGING):
-            model.save_pretrained(folder.path)
-            save_tokenizer(family.tokenizer, folder.path)
-            (folder.path / TRAINING_LOG).write_text(json.dumps(log), encoding="utf-8")
-    results = (
-        evaluator.of_model(ModelEngine(model, family), "test", folder.path, log) if evaluator.has("test") else None
-    )
-    if is_main:
-        (folder.path / "README.md").write_text(
-            hub.model_card(folder.path, trainer.hub_model_id or folder.path.name), encoding="utf-8"
-        )
-        folder.finish()
-        logger.info(f"The model is in {folder.path}.")
-        if args.push_to_hub:
-            url = hub.push(
-                folder.path, trainer.hub_model_id, bool(args.hub_private_repo), args.hub_token, args.hub_revision
-            )
-            logger.info(f"Uploaded to {url}.")
-    return results
+    return job
+
+
+def _finish(folder: RunFolder, args: ZeroShotTrainingArguments) -> None:
+    name = (args.push_to_hub and args.hub_model_id) or folder.path.resolve().name
+    folder.write_card(hub.model_card(folder.path, name))
+    folder.finish()
+    logger.info(f"The model is in {folder.path}.")
+    if args.push_to_hub:
+        url = hub.push(folder.path, name, bool(args.hub_private_repo), args.hub_token, args.hub_revision)
+        logger.info(f"Uploaded to {url}.")

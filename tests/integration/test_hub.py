@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,6 +14,7 @@ from huggingface_hub import ModelCard, constants
 from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.hub.card import EXAMPLE_TEXT
 from tests.integration.test_families import fine_tuning
+from tests.recipes import ROOT
 from tests.stand_ins import FAMILIES, load
 
 TOKEN = "hf_secret123"
@@ -108,6 +110,20 @@ def test_a_failed_upload_leaves_the_model_and_says_how_to_retry(hub, recipe, com
     assert command(*retry).out.strip().endswith("me/model")
     assert hub.files["model.safetensors"] == (tmp_path / "run" / "model.safetensors").read_bytes()
     assert hub.created.get("private") or hub.created["visibility"] == "private"
+
+
+def test_push_keeps_what_the_user_added_to_the_card(hub, command, tmp_path, monkeypatch):
+    run = shutil.copytree(ROOT / "tests/released/format-1/run", tmp_path / "moved")
+    note = 'Not for sale. Made from `from_pretrained("our/base")`.\n'
+    edited = (run / "README.md").read_text(encoding="utf-8").replace("tags:", "license: mit\ntags:") + note
+    (run / "README.md").write_text(edited, encoding="utf-8-sig", newline="\r\n")
+    (run / "model_backup.safetensors").touch()
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    command("push", run, "me/model")
+    card = ModelCard(hub.files["README.md"].decode())
+    assert (card.data.license, card.data.model_name) == ("mit", "model") and card.text.endswith(note)
+    assert card.text.count("me/model") == 4 and '"run"' not in card.text
+    assert (run / "README.md").read_text(encoding="utf-8-sig") == edited and "model_backup.safetensors" not in hub.files
 
 
 def test_the_trainer_pushes_the_same_way(hub, checkpoint, tmp_path):

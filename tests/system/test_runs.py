@@ -43,7 +43,7 @@ def wait_for(path, process):
 def test_the_demo_at_a_smaller_size_shows_the_method_working(small_demo):
     zs, ot_at = (results_of(small_demo / name) for name in ("zs", "ot_at"))
     assert zs["training"]["steps"] == ot_at["training"]["steps"]
-    assert min(own["summary"]["supervised"]["bleu"] for own in (zs, ot_at)) > 70
+    assert min(run["summary"]["supervised"]["bleu"] for run in (zs, ot_at)) > 70
     assert ot_at["summary"]["zero_shot"]["bleu"] > zs["summary"]["zero_shot"]["bleu"] + 10
     assert ot_at["summary"]["zero_shot"]["on_target"] > zs["summary"]["zero_shot"]["on_target"] + 30
     assert ot_at["representations"]["relative_distance"] < zs["representations"]["relative_distance"]
@@ -53,7 +53,9 @@ def test_the_demo_command_prints_both_systems_side_by_side(command, tmp_path, mo
     monkeypatch.setattr("hf_zeroshot.workflows.demo._STAGE_STEPS", (2, 2))
     monkeypatch.setattr("hf_zeroshot.workflows.demo._TEST_SENTENCES", 3)
     monkeypatch.setattr("hf_zeroshot.workflows.demo._PAIRS", 50)
-    out = command("demo", "--output-dir", tmp_path).out
+    printed = command("demo", "--output-dir", tmp_path)
+    out = printed.out
+    assert "loss" not in printed.err and printed.err.count("\n") < 12
     assert "synthetic" in out and out.count("OT+AT  ") >= 3 and results_of(tmp_path / "ot_at")["training"]["steps"] == 4
     assert "--overwrite" in command("demo", "--output-dir", tmp_path, expect=2).err
 
@@ -172,6 +174,18 @@ def test_a_run_that_is_terminated_and_killed_ends_with_the_weights_of_an_unbroke
     assert_same_weights(run, tmp_path / "unbroken")
     assert sorted(path.name for path in run.glob("*checkpoint*")) == ["checkpoint-39", "checkpoint-40"]
     assert json.loads((run / "checkpoint-40" / "trainer_state.json").read_text())["epoch"] > 3
+
+
+def test_a_second_writer_is_refused_until_the_first_is_killed(recipe, command, tmp_path):
+    with start(recipe, "training.max_steps=1000000", "training.save_steps=1000000") as process:
+        try:
+            wait_for(tmp_path / "run" / "recipe.yaml", process)
+            for flags in ([], ["--overwrite"]):
+                assert "in use" in command("train", recipe, *flags, expect=2).err
+        finally:
+            process.kill()
+    command("train", recipe)
+    assert load_recipe(tmp_path / "run" / "recipe.yaml").training["max_steps"] == 4
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_good(recipe, command, tmp_path, monkeypatch):

@@ -1,8 +1,13 @@
+from dataclasses import fields
+
 import pytest
 
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.languages import direction_kind, pivot_route
 from hf_zeroshot.recipe import dump_recipe, load_recipe
+from hf_zeroshot.recipe.spelling import TRAINING_TEXT_KEYS
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
+from hf_zeroshot.workflows.arguments import training_arguments, training_settings
 
 
 @pytest.fixture
@@ -69,6 +74,68 @@ def test_a_recipe_as_people_type_it_survives_a_round_trip_without_its_token(load
 def test_mistakes_name_the_cause(load, text, message):
     with pytest.raises(UsageError, match=message):
         load(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["2024_01", "2024-13-45", "2024-01-05", "007", "1.10", "1e3", "0x1F", "0x_", "true", "True", ".inf", "+1", "="],
+)
+def test_text_stays_as_typed_in_a_file_an_override_and_the_saved_copy(load, text):
+    written = load(
+        f"name: {text}\nmodel: {{name_or_path: {text}}}\ntraining: {{output_dir: {text}}}\n"
+        f"data: {{train: [{{files: {{en: {text}}}}}, {{table: a, sheet: {text}, columns: {{en: {text}}}}}]}}"
+    )
+    keys = ("name", "model.name_or_path", "training.output_dir")
+    keys += ("data.train.0.files.en", "data.train.1.sheet", "data.train.1.columns.en")
+    overridden = load("data: {train: [{files: {en: a}}, {table: a}]}", *(f"{key}={text}" for key in keys))
+    for recipe in (written, overridden, load(dump_recipe(written))):
+        lines, table = recipe.data.train
+        assert {recipe.name, recipe.model.name_or_path, recipe.training["output_dir"]} == {text}
+        assert {lines.files["en"], table.sheet, table.columns["en"]} == {text}
+
+
+def test_an_override_of_text_is_not_yaml_unless_quoted_or_null(load):
+    for text in ("run #2", "a: b", "[draft]", "{x}", "*", "@home", "it's"):
+        assert load("{}", f"training.output_dir={text}").training == {"output_dir": text}
+    recipe = load("model: {name_or_path: a}", "name='null'", "model.name_or_path=null", "training.max_steps=1_000")
+    assert (recipe.name, recipe.model.name_or_path, recipe.training) == ("null", None, {"max_steps": 1000})
+
+
+def test_every_training_setting_of_free_text_is_read_as_text():
+    choices = {
+        "ot_solver",
+        "back_translation_from",
+        "log_level",
+        "log_level_replica",
+        "train_sampling_strategy",
+        "fsdp",
+    }
+    choices |= {"torch_compile_backend", "torch_compile_mode", "ddp_backend", "dataloader_multiprocessing_context"}
+    texts = {setting.name for setting in fields(ZeroShotTrainingArguments) if setting.type in (str, str | None)}
+    assert texts - choices <= set(TRAINING_TEXT_KEYS)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("learning_rate=-1", "learning_rate=.nan", "learning_rate=true", "weight_decay=-0.1", "adam_beta2=1"),
+        *("adam_epsilon=-1", "label_smoothing_factor=1.5", "seed=-1", "seed=4294967296", "warmup_steps=-5"),
+        *("max_steps=0", "max_steps=-5", "num_train_epochs=0", "per_device_eval_batch_size=0", "save_total_limit=-1"),
+        *("gradient_accumulation_steps=-2", "dataloader_num_workers=-1", "save_steps=-1"),
+        *("log_level=loud", "report_to=nowhere", "lr_scheduler_kwargs={cycles: 2}", "lr_scheduler_kwargs=3"),
+        *("optim=adamw_bnb_8bit", "torch_compile_backend=fast", "zero_shot_directions=3"),
+    ],
+)
+def test_a_bad_training_value_is_refused_by_name(load, setting):
+    key = setting.partition("=")[0]
+    recipe = load("training: {lr_scheduler_type: cosine}", f"training.{setting}")
+    with pytest.raises(UsageError, match=f"training.{key}"):
+        training_arguments(recipe)
+
+
+def test_training_values_at_their_limits_are_kept(load):
+    recipe = load("training: {learning_rate: 0, max_steps: -1, save_steps: 0.5, warmup_steps: 1, adam_beta2: '0.98'}")
+    assert training_settings(recipe) == recipe.training | {"adam_beta2": 0.98}
 
 
 def test_routes_follow_the_shortest_chain_of_trained_directions():

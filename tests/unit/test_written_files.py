@@ -1,0 +1,193 @@
+"""Folders shared with the user, without a model: the record, the lock, and checkpoints coming and going."""
+
+import errno
+import os
+import shutil
+import sys
+import tempfile
+import types
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hf_zeroshot.errors import RunError, UsageError
+from hf_zeroshot.storage import released
+from hf_zeroshot.storage.lock import writing_alone
+from hf_zeroshot.storage.written_files import WrittenFiles, files_in
+from hf_zeroshot.training.checkpoint_files import (
+    STAGING,
+    checkpoints_in,
+    newest_whole_checkpoint,
+    publish,
+    refuse_partial,
+)
+from tests.recipes import ROOT
+
+RELEASED_RUN = ROOT / "tests" / "released" / "format-1" / "run"
+CHECKPOINT = RELEASED_RUN / "checkpoint-300"
+NAMES = st.sampled_from(["a", "b", "sub/a", "sub/deep/b"])
+
+
+def put(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(st.lists(st.tuples(st.sampled_from(["user", "link", "add", "replace", "delete"]), st.sets(NAMES)), max_size=8))
+def test_whatever_the_order_of_writes_the_users_files_stay_and_ours_are_current(actions):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, theirs, ours = Path(scratch, "out"), {}, {}
+        folder.mkdir()
+        for turn, (action, names) in enumerate(actions):
+            files, text = WrittenFiles(folder, "test"), f"{action} {turn}"
+            if action in ("user", "link"):
+                for name in names:
+                    put(folder / name, text)
+                    if action == "link":
+                        (folder / name).symlink_to((folder / name).rename(Path(tempfile.mkdtemp(dir=scratch), "x")))
+                    theirs[name] = text
+                    ours.pop(name, None)
+            elif action == "delete":
+                files.delete()
+                ours = {}
+            else:
+                with suppress(RunError), files.staging(lambda _, action=action: action == "replace") as staged:
+                    for name in names:
+                        put(staged / name, text)
+                if not names & theirs.keys():
+                    ours = (ours if action == "add" else {}) | dict.fromkeys(names, text)
+            found = [name for name in files_in(folder) if not name.startswith((".", "unplaced"))]
+            assert {name: (folder / name).read_text() for name in found} == theirs | ours
+
+
+def test_nothing_is_written_or_deleted_through_a_linked_folder(tmp_path):
+    with WrittenFiles(tmp_path / "out", "test").staging() as staged:
+        put(staged / "sub/a", "ours")
+    (tmp_path / "out/sub").symlink_to((tmp_path / "out/sub").rename(tmp_path / "elsewhere"))
+    with pytest.raises(UsageError, match="sub is a link"):
+        WrittenFiles(tmp_path / "out", "test").refuse_replacing(["sub/b"], "--output-dir")
+    WrittenFiles(tmp_path / "out", "test").delete()
+    assert (tmp_path / "elsewhere/a").read_text() == "ours"
+
+
+def test_a_file_that_turns_up_during_the_work_costs_neither_side_anything(tmp_path):
+    with pytest.raises(RunError, match="unplaced-"), WrittenFiles(tmp_path, "test").staging() as staged:
+        put(staged / "a", "ours")
+        put(tmp_path / "a", "theirs")
+    assert sorted(path.read_text() for path in tmp_path.rglob("a")) == ["ours", "theirs"]
+
+
+def test_a_second_writer_is_refused_and_an_unused_folder_leaves_no_trace(tmp_path):
+    with writing_alone(tmp_path / "a/b", "DIR"):
+        for _ in range(2):
+            with pytest.raises(UsageError, match="in use"), writing_alone(tmp_path / "a/b", "DIR"):
+                pass
+    assert not list(tmp_path.iterdir())
+    put(tmp_path / "file", "")
+    for path in ("file", "file/below"):
+        with pytest.raises(UsageError, match="is a file"), writing_alone(tmp_path / path, "DIR"):
+            pass
+
+
+def test_every_file_of_a_released_run_is_recognised_until_its_card_is_added_to(tmp_path):
+    run = shutil.copytree(RELEASED_RUN, tmp_path / "run")
+    saved = [f"checkpoint-300/{name}" for name in released.checkpoint_files(run / "checkpoint-300")]
+    assert {*released.run_files(run), *released.evaluation_files(run), *saved} == set(files_in(run))
+    card = (run / "README.md").read_text(encoding="utf-8")
+    for edited in (card + "Ours alone.\n", card + "# Licence\n", card.replace("tags:", "license: mit\ntags:")):
+        (run / "README.md").write_text(edited, encoding="utf-8")
+        assert "README.md" not in released.run_files(run)
+
+
+def save(run, step, limit=None):
+    publish(shutil.copytree(CHECKPOINT, run / STAGING / f"checkpoint-{step}"), run, limit, None)
+    return run / f"checkpoint-{step}"
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("with_inventory", [True, False])
+def test_any_harm_to_any_file_of_the_newest_checkpoint_falls_back_and_says_so(tmp_path, with_inventory, caplog):
+    harms = [Path.unlink, lambda path: os.truncate(path, 0), lambda path: os.truncate(path, path.stat().st_size // 2)]
+    older, newest = (
+        save(tmp_path, step) if with_inventory else shutil.copytree(CHECKPOINT, tmp_path / f"checkpoint-{step}")
+        for step in (9, 10)
+    )
+    for path in list(newest.iterdir()):
+        whole = path.read_bytes()
+        for harm in harms + [flip_a_bit] * (with_inventory and not path.name.startswith(".")):
+            caplog.clear()
+            harm(path)
+            assert newest_whole_checkpoint(tmp_path) == older and path.name in caplog.text
+            path.write_bytes(whole)
+    assert newest_whole_checkpoint(tmp_path) == newest
+
+
+def test_a_named_checkpoint_may_have_edited_settings_but_not_damaged_weights(tmp_path):
+    checkpoint = save(tmp_path, 1)
+    (checkpoint / "generation_config.json").write_text("{}")
+    refuse_partial(checkpoint)
+    flip_a_bit(checkpoint / "model.safetensors")
+    with pytest.raises(UsageError, match=r"model\.safetensors"):
+        refuse_partial(checkpoint)
+
+
+def test_rotation_drops_only_our_files(tmp_path):
+    shutil.copytree(CHECKPOINT, tmp_path / "checkpoint-1")
+    put(tmp_path / "checkpoint-1/notes/mine.txt", "mine")
+    put(save(tmp_path, 2) / "zeroshot_state.json", "mine")
+    (tmp_path / "checkpoint-3").symlink_to(save(tmp_path, 3).rename(tmp_path / "kept"))
+    put(tmp_path / "checkpoint-5/config.json", "mine")
+    put(tmp_path / "checkpoint-6/notes.txt", "mine")
+    for step in (4, 5, 6):
+        save(tmp_path, step, limit=1)
+    assert [path.name for path in checkpoints_in(tmp_path)] == ["checkpoint-3", "checkpoint-6"]
+    assert newest_whole_checkpoint(tmp_path).name == "checkpoint-6"
+    assert len(files_in(tmp_path, "*/optimizer.pt")) == 3
+    assert [(tmp_path / name).read_bytes() for name in files_in(tmp_path)].count(b"mine") == 4
+
+
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("failure", "status", "message"),
+    [
+        (raising(KeyboardInterrupt()), 130, "Interrupted."),
+        (raising(MemoryError()), 1, "Lower training.max_tokens_per_batch"),
+        (raising(torch.OutOfMemoryError()), 1, "Lower training.max_tokens_per_batch"),
+        (lambda *_: torch.empty(2**60, dtype=torch.uint8), 1, "Lower training.max_tokens_per_batch"),
+        (raising(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))), 1, "Free some space"),
+        (raising(PermissionError(errno.EACCES, "Permission denied", "a.txt")), 2, "a.txt: Permission denied"),
+    ],
+)
+def test_what_the_machine_does_to_a_command_ends_in_one_line(command, tmp_path, monkeypatch, failure, status, message):
+    monkeypatch.setattr("hf_zeroshot.workflows.train.train", failure)
+    put(tmp_path / "empty.yaml", "{}")
+    (line,) = command("train", tmp_path / "empty.yaml", expect=status).err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    "line", ["it --retain ro it", "it --retain ro --retain it", "it --retain=ro,it", "--retain ro,it it"]
+)
+def test_init_takes_several_languages_to_retain(command, tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    Path("it").mkdir()
+    echo = types.SimpleNamespace(write_recipe=lambda *arguments: repr(arguments))
+    monkeypatch.setitem(sys.modules, "hf_zeroshot.workflows.init", echo)
+    printed = command("init", *line.split(), "--model", "t5").out.strip()
+    assert printed == repr(([Path("it")], Path("recipe.yaml"), "t5", None, ["ro", "it"]))

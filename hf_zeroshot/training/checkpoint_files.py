@@ -38,7 +38,7 @@ _NEEDED = {
     "trainer_state.json": ["trainer_state.json"],
     "optimizer.pt": ["optimizer*", "global_step*"],
     "scheduler.pt": ["scheduler.pt", "global_step*"],
-    "weights": ["*.safetensors", "pytorch_model*"],
+    "model.safetensors": ["*.safetensors", "pytorch_model*"],
 }
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import resource
 import shutil
 from contextlib import contextmanager
@@ -190,7 +191,7 @@ def test_an_unfinished_run_of_the_release_resumes_in_place(released, command):
 def test_a_runs_edited_recipe_is_trained_from_and_kept(recipe, command, tmp_path):
     command("train", recipe)
     saved = tmp_path / "run/recipe.yaml"
-    edited = "# Mine.\n" + saved.read_text().replace("max_steps: 4", "max_steps: 1")
+    edited = "# Mine.\n" + re.sub(r"max_steps:\s+4", "max_steps: 1", saved.read_text())
     saved.write_text(edited)
     assert "recipe.yaml has changed" in command("train", recipe, "--overwrite", expect=2).err
     command("train", saved, "--overwrite")

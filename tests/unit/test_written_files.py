@@ -153,7 +153,7 @@ def test_rotation_drops_only_our_files(tmp_path):
     assert [path.name for path in checkpoints_in(tmp_path)] == ["checkpoint-3", "checkpoint-6"]
     assert newest_whole_checkpoint(tmp_path).name == "checkpoint-6"
     assert len(files_in(tmp_path, "*/optimizer.pt")) == 3
-    assert [(tmp_path / name).read_bytes() for name in files_in(tmp_path)].count(b"mine") == 4
+    assert [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()].count(b"mine") == 4
 
 
 def raising(error):

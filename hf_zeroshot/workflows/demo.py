@@ -83,12 +83,12 @@ def demo_recipes(folder: Path, seed: int, languages: list[str], stage_steps: tup
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Leaves warnings and our own progress bars. The trainer's logs go to stdout, and are in the run's folder."""
+    """Leaves only our progress bars. The trainer prints its logs to stdout, and they are in the run folder too."""
     package = logging.getLogger("hf_zeroshot")
     with ExitStack() as restoring:
         restoring.enter_context(redirect_stdout(io.StringIO()))
         restoring.callback(package.setLevel, package.level)
-        package.setLevel(logging.WARNING)
+        package.setLevel(logging.ERROR)
         for library in (datasets.utils.logging, transformers.utils.logging):
             if library.is_progress_bar_enabled():
                 library.disable_progress_bar()

@@ -1,81 +1,30 @@
 """A recipe's entries once read: which rows are for training, and the validation and test sets."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations
 
 import numpy as np
-import pyarrow
 import xxhash
-from datasets import Dataset, Features, Value
 
-from hf_zeroshot.data.cache import cached_map, fingerprint, stored_text
 from hf_zeroshot.data.cleaning import sentence_hash
+from hf_zeroshot.data.holdout import HeldOut, held_out_rows
 from hf_zeroshot.data.readers import Source, open_entry
+from hf_zeroshot.data.stored_entry import StoredEntry, entry_directions
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.languages import Direction
 from hf_zeroshot.recipe import Data, Entry
 
+__all__ = ["Entries", "StoredEntry", "TestSet", "entry_directions"]
 
-def entry_directions(entry: Entry, source: Source) -> list[Direction]:
-    return list(dict.fromkeys(entry.directions or permutations(source.languages, 2)))
+logger = logging.getLogger(__name__)
 
+# The keys of an entry that do not change what its files are read as.
+_USES = {"lines", "weight", "holdout", "name"}
 
-class StoredEntry:
-    """An entry's text, cached on disk."""
-
-    def __init__(self, entry: Entry, source: Source, workers: int | None = None) -> None:
-        self.entry = entry
-        self.name = source.name
-        self.languages = source.languages
-        self.directions = entry_directions(entry, source)
-        self.workers = workers
-        self.text: Dataset
-        self.text, self.key = stored_text(source)
-
-    def sentences(self, language: str, rows: np.ndarray) -> list[str]:
-        column = self.text.data.table[language]
-        return [column[row].as_py() for row in rows.tolist()]
-
-    @cached_property
-    def hashes(self) -> pyarrow.Table:
-        features = Features({language: Value("uint64") for language in self.languages})
-        return cached_map(self.text, _hash_columns, features, fingerprint(self.key, "hashes"), self.workers, "Hashing")
-
-    def rows(self, split: str = "train") -> np.ndarray:
-        """The rows within `lines` that a holdout leaves for the split; without a holdout, all are `train`."""
-        chosen = range(len(self.text))[self.entry.line_slice]
-        rows = np.arange(chosen.start, chosen.stop, chosen.step, dtype=np.uint32)
-        if self.entry.holdout is None:
-            return rows
-        held_out = self._held_out(rows)
-        return rows[~np.isin(rows, np.concatenate(list(held_out.values())))] if split == "train" else held_out[split]
-
-    def _held_out(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """The distinct rows with the smallest hashes, so that no seed and no order of rows changes them."""
-        assert self.entry.holdout is not None
-        test, validation = self.entry.holdout.test, self.entry.holdout.validation
-        keys, filled = np.zeros(len(rows), np.uint64), np.zeros(len(rows), np.int16)
-        for language in sorted(self.languages):
-            hashes = self.hashes[language].to_numpy()[rows]
-            keys = combined_hash(keys, hashes)
-            filled += hashes != 0
-        candidates = rows[filled >= 2][np.unique(keys[filled >= 2], return_index=True)[1]]
-        if len(candidates) <= test + validation:
-            raise UsageError(
-                f"{self.name} has {len(candidates)} distinct pairs, too few to hold out {test + validation} and "
-                "still train. Lower `holdout`."
-            )
-        return {"test": np.sort(candidates[:test]), "validation": np.sort(candidates[test : test + validation])}
-
-
-def _hash_columns(batch: dict[str, list[str]]) -> dict[str, np.ndarray]:
-    return {language: np.fromiter(map(sentence_hash, batch[language]), np.uint64) for language in batch}
-
-
-def combined_hash(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return first * np.uint64(0x9E3779B97F4A7C15) + second
+Row = dict[str, str]  # a sentence for each language
 
 
 @dataclass
@@ -91,9 +40,11 @@ class TestSet:
 
     @property
     def hash(self) -> str:
+        """Equal for two sets only if they hold the same pairs in the same order."""
         return xxhash.xxh3_64_hexdigest("\n".join([*self.sources, "", *self.references]).encode())
 
     def first(self, count: int) -> "TestSet":
+        """The set cut to `count` pairs."""
         return TestSet(self.name, self.direction, self.sources[:count], self.references[:count])
 
 
@@ -102,66 +53,121 @@ class Entries:
 
     def __init__(self, data: Data) -> None:
         self.data = data
-        self._sources: dict[str, list[Source]] = {}
+        self._sources: dict[tuple[object, ...], Source] = {}
         self._stored: dict[tuple[str, int], StoredEntry] = {}
+        self._warned_of: set[tuple[str, ...]] = set()
 
     def sources(self, split: str) -> list[Source]:
-        if split not in self._sources:
-            streaming = self.data.streaming and split == "train"
-            self._sources[split] = [open_entry(e, self.data.root, split, streaming) for e in getattr(self.data, split)]
-        return self._sources[split]
+        """The entries of `train`, `validation`, `test` or `monolingual`, opened but not yet read."""
+        return [self._open(entry, split) for entry in getattr(self.data, split)]
+
+    def _open(self, entry: Entry, split: str) -> Source:
+        streaming = self.data.streaming and split == "train"
+        key = (entry.model_dump_json(exclude=_USES), streaming, split == "monolingual", entry.dataset and split)
+        if key not in self._sources:
+            source = self._sources[key] = open_entry(entry, self.data.root, split, streaming)
+            for guess in source.guesses:
+                source.warn(guess)
+        return self._sources[key]
 
     def stored(self, split: str) -> list[StoredEntry]:
+        """The split's entries, read."""
         return [self._store(split, index) for index in range(len(getattr(self.data, split)))]
 
     def _store(self, split: str, index: int) -> StoredEntry:
         if (split, index) not in self._stored:
             entry = getattr(self.data, split)[index]
-            self._stored[split, index] = StoredEntry(entry, self.sources(split)[index], self.data.workers)
+            self._stored[split, index] = StoredEntry(entry, self._open(entry, split), self.data.workers)
         return self._stored[split, index]
 
     def declared_directions(self) -> list[Direction]:
         """The training directions, without a pass over the text."""
         directions: list[Direction] = []
-        for index, entry in enumerate(self.data.train):
+        for entry in self.data.train:
             if entry.directions or entry.files:
                 directions += entry.directions or permutations(entry.files or (), 2)
             else:
-                directions += entry_directions(entry, self.sources("train")[index])
+                directions += entry_directions(entry, self._open(entry, "train"))
         return list(dict.fromkeys(directions))
 
-    def _held_out_rows(self, split: str) -> Iterator[tuple[StoredEntry, np.ndarray]]:
+    @cached_property
+    def holdouts(self) -> dict[StoredEntry, HeldOut]:
+        """The rows that training entries set aside."""
+        return held_out_rows([self._store("train", n) for n, entry in enumerate(self.data.train) if entry.holdout])
+
+    def _scored_rows(self, split: str) -> Iterator[tuple[StoredEntry, np.ndarray]]:
         for stored in self.stored(split):
             yield stored, stored.rows()
-        for index, entry in enumerate(self.data.train):
-            if entry.holdout and getattr(entry.holdout, split):
-                yield self._store("train", index), self._store("train", index).rows(split)
+        for stored, held_out in self.holdouts.items():
+            if len(held_out[split]):
+                yield stored, held_out[split]
+
+    def _scored_tables(self, split: str) -> Iterator[tuple[StoredEntry, list[Direction], list[Row]]]:
+        """Entries that are held out by the same language make one table."""
+        sharing: dict[tuple[str, str | None], dict[StoredEntry, list[Row]]] = {}
+        for stored, numbers in self._scored_rows(split):
+            columns = [stored.sentences(language, numbers) for language in stored.languages]
+            rows = [dict(zip(stored.languages, cells, strict=True)) for cells in zip(*columns, strict=True)]
+            if stored.entry.holdout and stored.entry.holdout.by:
+                sharing.setdefault((stored.entry.holdout.by, stored.entry.name), {})[stored] = rows
+            else:
+                yield stored, stored.directions, rows
+        for (language, _), tables in sharing.items():
+            group = list(tables)
+            yield group[0], _directions_across(group), _merged([row for t in tables.values() for row in t], language)
 
     def test_sets(self, split: str) -> list[TestSet]:
-        """Unfiltered, but for rows that lack a side. Entries of the same name join."""
+        """Of `validation` or `test`. Unfiltered, but for rows that lack a side. Entries of the same name join."""
         sets: dict[tuple[str, Direction], TestSet] = {}
-        for stored, rows in self._held_out_rows(split):
-            columns = {language: stored.sentences(language, rows) for language in stored.languages}
+        for stored, directions, rows in self._scored_tables(split):
             name = stored.entry.name or ("holdout" if stored.entry.holdout else split)
             found = False
-            for direction in stored.directions:
-                for source, reference in zip(*(columns[language] for language in direction), strict=True):
-                    if source and reference:
-                        pairs = sets.setdefault((name, direction), TestSet(name, direction))
-                        pairs.sources.append(source)
-                        pairs.references.append(reference)
-                        found = True
+            for direction in directions:
+                pairs = [(row.get(direction[0], ""), row.get(direction[1], "")) for row in rows]
+                if pairs := [pair for pair in pairs if all(pair)]:
+                    test_set = sets.setdefault((name, direction), TestSet(name, direction))
+                    test_set.sources += [source for source, _ in pairs]
+                    test_set.references += [reference for _, reference in pairs]
+                    self._warn_of_copies(split, stored.name, direction, pairs)
+                    found = True
             if not found:
                 raise UsageError(f"The corpus is empty: {stored.name} gave 0 {split} pairs. Check it, and `lines`.")
         return list(sets.values())
 
+    def _warn_of_copies(self, split: str, origin: str, direction: Direction, pairs: list[tuple[str, str]]) -> None:
+        copies = sum(source == reference for source, reference in pairs)
+        key = (split, origin, *sorted(direction))
+        if 2 * copies >= len(pairs) and key not in self._warned_of:
+            self._warned_of.add(key)
+            logger.warning(
+                f"warning: in {copies:,} of the {len(pairs):,} {'–'.join(direction)} {split} pairs of {origin}, the "
+                "source is the same as its reference, so copying would score well. Is one side given twice?"
+            )
+
     @cached_property
     def held_out_hashes(self) -> np.ndarray:
-        """Of every sentence in the validation and test data."""
+        """Of every sentence in the validation and test data, sorted."""
         hashes = [
             stored.hashes[language].to_numpy()[rows]
             for split in ("validation", "test")
-            for stored, rows in self._held_out_rows(split)
+            for stored, rows in self._scored_rows(split)
             for language in stored.languages
         ]
         return np.setdiff1d(np.concatenate([np.zeros(0, np.uint64), *hashes]), np.zeros(1, np.uint64))
+
+
+def _directions_across(group: Sequence[StoredEntry]) -> list[Direction]:
+    """The entries' directions, and those between languages that meet in no entry."""
+    languages = dict.fromkeys(language for stored in group for direction in stored.directions for language in direction)
+    together = {pair for stored in group for pair in permutations(stored.languages, 2)}
+    listed = dict.fromkeys(direction for stored in group for direction in stored.directions)
+    return [*listed, *(pair for pair in permutations(languages, 2) if pair not in together)]
+
+
+def _merged(rows: Sequence[Row], language: str) -> list[Row]:
+    """One row for each sentence of the language, with its first translation into each other."""
+    merged: dict[int, Row] = {}
+    for row in rows:
+        key = sentence_hash(row[language])
+        merged[key] = {code: text for code, text in row.items() if text} | merged.get(key, {})
+    return list(merged.values())

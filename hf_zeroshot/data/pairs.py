@@ -1,19 +1,24 @@
 """The training pairs that survive cleaning, and how often each direction is drawn."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 from datasets import Features, Value
+from tqdm.auto import tqdm
 
 from hf_zeroshot.data import cleaning
-from hf_zeroshot.data.cache import cached_map, fingerprint
-from hf_zeroshot.data.entries import StoredEntry, combined_hash
+from hf_zeroshot.data.cache import QUIET_SECONDS, cached_map, fingerprint
+from hf_zeroshot.data.holdout import HeldOut
+from hf_zeroshot.data.stored_entry import QUICK_PASS_ROWS, StoredEntry, among, combined_hash
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.languages import Direction
 from hf_zeroshot.recipe import Filters
+
+# langdetect takes milliseconds for a sentence.
+_IDENTIFIED_AT_ONCE = 200
 
 
 @dataclass
@@ -24,40 +29,56 @@ class Pairs:
     direction: Direction
     rows: np.ndarray
     dropped: Counter[str] = field(default_factory=Counter)
+    joined: bool = False  # made by `join_on`
 
 
-def clean_pairs(entries: Sequence[StoredEntry], filters: Filters, held_out: np.ndarray) -> list[Pairs]:
+def clean_pairs(
+    entries: Sequence[StoredEntry],
+    filters: Filters,
+    held_out: np.ndarray,
+    holdouts: Mapping[StoredEntry, HeldOut] | None = None,
+    earlier: Sequence[Pairs] = (),
+) -> list[Pairs]:
+    """The rows that pass the filters, for each entry and direction.
+
+    Args:
+        held_out: The sorted hashes of the validation and test sentences.
+        holdouts: Rows that are not for training at all, and so are not counted as dropped.
+        earlier: Pairs already kept, of which these may be duplicates.
+    """
+    parts = [Pairs(stored, direction, np.zeros(0, np.uint32)) for stored in entries for direction in stored.directions]
     seen: dict[Direction, np.ndarray] = {}
-    cleaned = []
-    for stored in entries:
-        rows = stored.rows()
-        for source, target in stored.directions:
-            verdicts = _verdicts(stored, sorted((source, target)), filters)[rows]
-            if filters.held_out or filters.duplicates:
-                x, y = (stored.hashes[language].to_numpy()[rows] for language in (source, target))
-            if filters.held_out:
-                verdicts[(verdicts == cleaning.KEPT) & (_among(x, held_out) | _among(y, held_out))] = cleaning.HELD_OUT
-            if filters.duplicates:
-                keys = combined_hash(x, y)
-                del x, y
-                seen[source, target] = _mark_duplicates(verdicts, keys, seen.get((source, target), keys[:0]))
-            counts = np.bincount(verdicts, minlength=cleaning.KEPT)
-            dropped = Counter({reason: int(n) for reason, n in zip(cleaning.REASONS, counts, strict=False) if n})
-            cleaned.append(Pairs(stored, (source, target), rows[verdicts == cleaning.KEPT], dropped))
-    return cleaned
+    for part in tqdm(parts, "Filtering", unit=" directions", delay=2 * QUIET_SECONDS, leave=False):
+        part.rows = part.stored.rows()
+        if holdouts and part.stored in holdouts:
+            part.rows = np.delete(part.rows, np.concatenate(list(holdouts[part.stored].values())))
+        verdicts = _verdicts(part.stored, sorted(part.direction), filters)[part.rows]
+        if filters.held_out or filters.duplicates:
+            x, y = _hashes(part)
+        if filters.held_out:
+            verdicts[(verdicts == cleaning.KEPT) & (among(x, held_out) | among(y, held_out))] = cleaning.HELD_OUT
+        if filters.duplicates:
+            keys = combined_hash(x, y)
+            del x, y
+            if part.direction not in seen:
+                before = [combined_hash(*_hashes(other)) for other in earlier if other.direction == part.direction]
+                seen[part.direction] = np.sort(np.concatenate([np.zeros(0, np.uint64), *before]))
+            seen[part.direction] = _mark_duplicates(verdicts, keys, seen[part.direction])
+        counts = np.bincount(verdicts, minlength=cleaning.KEPT)
+        part.dropped.update({reason: int(n) for reason, n in zip(cleaning.REASONS, counts, strict=False) if n})
+        part.rows = part.rows[verdicts == cleaning.KEPT]
+    return parts
 
 
-def _among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    if not len(ordered):
-        return np.zeros(len(hashes), bool)
-    return ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes
+def _hashes(part: Pairs) -> list[np.ndarray]:
+    return [part.stored.hashes[language].to_numpy()[part.rows] for language in part.direction]
 
 
 def _mark_duplicates(verdicts: np.ndarray, keys: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """Keeps the first of each pair not yet seen, and returns all that have been seen now."""
     kept = np.flatnonzero(verdicts == cleaning.KEPT).astype(np.uint32)
     distinct, first = np.unique(keys[kept], return_index=True)
-    new = ~_among(distinct, seen)
+    new = ~among(distinct, seen)
     verdicts[kept] = cleaning.DUPLICATE
     verdicts[kept[first[new]]] = cleaning.KEPT
     return np.sort(np.concatenate([seen, distinct[new]]), kind="stable")
@@ -67,7 +88,8 @@ def _verdicts(stored: StoredEntry, languages: list[str], filters: Filters) -> np
     key = fingerprint(stored.key, languages, filters.model_dump(exclude={"max_tokens", "duplicates", "held_out"}))
     judge = partial(_judge, languages=languages, filters=filters)
     features = Features({"verdict": Value("uint8")})
-    return cached_map(stored.text, judge, features, key, stored.workers, "Cleaning")["verdict"].to_numpy()
+    pace = {"batch_size": _IDENTIFIED_AT_ONCE} if filters.wrong_language else {"parallel_from": QUICK_PASS_ROWS}
+    return cached_map(stored.text, judge, features, key, stored.workers, "Cleaning", **pace)["verdict"].to_numpy()
 
 
 def _judge(batch: dict[str, list[str]], languages: list[str], filters: Filters) -> dict[str, list[int]]:
@@ -76,11 +98,12 @@ def _judge(batch: dict[str, list[str]], languages: list[str], filters: Filters) 
 
 
 def refuse_empty(pairs: Sequence[Pairs]) -> None:
-    for stored in dict.fromkeys(part.stored for part in pairs):
-        own = [part for part in pairs if part.stored is stored]
+    """Stops at an entry of the recipe that leaves nothing to train on."""
+    for stored in dict.fromkeys(part.stored for part in pairs if not part.joined):
+        parts = [part for part in pairs if part.stored is stored]
         # An entry that only repeats earlier ones is harmless.
-        if not any(len(part.rows) or part.dropped["duplicate"] for part in own):
-            dropped = ", ".join(f"{count} {reason}" for reason, count in own[0].dropped.items() if count) or "none"
+        if not any(len(part.rows) or part.dropped["duplicate"] for part in parts):
+            dropped = ", ".join(f"{count} {reason}" for reason, count in parts[0].dropped.items() if count) or "none"
             raise UsageError(
                 f"The corpus is empty: {stored.name} leaves 0 training pairs (dropped: {dropped}). "
                 "Check the files and `lines`, or loosen data.filters."
@@ -121,4 +144,5 @@ def sample_text(pairs: Sequence[Pairs], temperature: float, most: int) -> list[s
 
 
 def evenly_spaced(rows: np.ndarray, count: int) -> np.ndarray:
+    """`count` of the rows, from first to last. Some repeat if there are fewer."""
     return rows[np.arange(count) * len(rows) // max(count, 1)]

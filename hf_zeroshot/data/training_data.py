@@ -1,19 +1,24 @@
 """A recipe's data as training needs it."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from hf_zeroshot.data.corpus import Corpus, unknown_rate
 from hf_zeroshot.data.entries import Entries
+from hf_zeroshot.data.joining import joined_entries
 from hf_zeroshot.data.pairs import Pairs, clean_pairs, evenly_spaced, refuse_empty, sample_text
 from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.languages import Direction, languages_of, untrained_directions
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.recipe import Recipe
+
+logger = logging.getLogger(__name__)
 
 TOKENIZER_SENTENCES = 1_000_000
 _STREAMED_TOKENIZER_ROWS = 200_000
@@ -25,6 +30,7 @@ class TrainingData:
     def __init__(self, recipe: Recipe) -> None:
         self.settings = recipe.data
         self.entries = Entries(recipe.data)
+        self._joins: dict[str, list[Pairs]] = {}
 
     def read(self) -> None:
         """Everything, so that any fault shows before training. Cheap checks come first."""
@@ -39,11 +45,49 @@ class TrainingData:
 
     @cached_property
     def stream(self) -> TextStream:
+        """The training text as `data.streaming` reads it."""
         return TextStream(self.entries)
 
     @cached_property
+    def _listed_pairs(self) -> list[Pairs]:
+        entries = self.entries
+        return clean_pairs(entries.stored("train"), self.settings.filters, entries.held_out_hashes, entries.holdouts)
+
+    def _joined_pairs(self, language: str) -> list[Pairs]:
+        if language not in self._joins:
+            joined = joined_entries(self._listed_pairs, language, self.settings.workers)
+            parts = clean_pairs(joined, self.settings.filters, self.entries.held_out_hashes, earlier=self._listed_pairs)
+            self._joins[language] = [replace(part, joined=True) for part in parts if len(part.rows)]
+        return self._joins[language]
+
+    @cached_property
     def pairs(self) -> list[Pairs]:
-        return clean_pairs(self.entries.stored("train"), self.settings.filters, self.entries.held_out_hashes)
+        """The cleaned pairs of each training entry and direction, and then those that `join_on` makes."""
+        language = self.settings.join_on
+        if language is None:
+            return self._listed_pairs
+        if language not in (known := languages_of(self.entries.declared_directions())):
+            raise UsageError(f"data.join_on is '{language}', but data.train has only {', '.join(known)}. Correct it.")
+        if not self._joined_pairs(language):
+            logger.warning(f"warning: data.join_on adds no pairs: no two corpora share a new '{language}' sentence.")
+        return [*self._listed_pairs, *self._joined_pairs(language)]
+
+    @property
+    def joined_directions(self) -> list[Direction]:
+        """The directions whose only training pairs come from `join_on`. Without it, no text is read."""
+        if self.settings.join_on is None:
+            return []
+        listed = {part.direction for part in self._listed_pairs if len(part.rows)}
+        return [direction for direction in self.directions if direction not in listed]
+
+    def joinable_pairs(self, language: str) -> dict[Direction, int]:
+        """How many pairs `join_on: language` adds to each direction, whether or not it is set. None in streaming.
+
+        Example:
+            `data.joinable_pairs("en")` may give `{("de", "fr"): 1200, ("fr", "de"): 1200}`.
+        """
+        parts = [] if self.settings.streaming else self._joined_pairs(language)
+        return {part.direction: len(part.rows) for part in parts}
 
     @cached_property
     def monolingual(self) -> list[Pairs]:
@@ -59,15 +103,18 @@ class TrainingData:
 
     @property
     def directions(self) -> list[Direction]:
+        """Those with training pairs, joined ones too."""
         if self.settings.streaming:
             return self.stream.directions
         return list(dict.fromkeys(part.direction for part in self.pairs if len(part.rows)))
 
     @property
     def languages(self) -> list[str]:
+        """Of the training pairs and the monolingual text."""
         return languages_of([*self.directions, *(part.direction for part in self.monolingual)])
 
     def wanted_directions(self, trained: Sequence[Direction]) -> list[Direction]:
+        """The zero-shot directions: those that the recipe lists, or else all that are not `trained`."""
         chosen = self.settings.zero_shot_directions
         return untrained_directions(trained) if chosen is None else chosen
 
@@ -85,16 +132,17 @@ class TrainingData:
             language: list(
                 dict.fromkeys(
                     sentence
-                    for part in own
+                    for part in holding
                     for sentence in part.stored.sentences(
-                        language, evenly_spaced(part.rows, min(len(part.rows), 2 * most // len(own) + 1))
+                        language, evenly_spaced(part.rows, min(len(part.rows), 2 * most // len(holding) + 1))
                     )
                 )
             )
-            for language, own in parts.items()
+            for language, holding in parts.items()
         }
 
     def tokenizer_text(self) -> list[str]:
+        """The sentences that a new tokenizer is learnt from."""
         if self.settings.streaming:
             return [text for texts in self.stream.first_text(_STREAMED_TOKENIZER_ROWS).values() for text in texts]
         texts = sample_text(self.pairs, self.settings.temperature, TOKENIZER_SENTENCES)
@@ -104,16 +152,19 @@ class TrainingData:
         return texts
 
     def corpus(self, family: Family) -> Corpus:
+        """The pairs, tokenised for the family's model."""
         return Corpus(self.pairs, family, self.settings.filters.max_tokens, self.settings.temperature, self.monolingual)
 
     def unknown_rates(self, family: Family) -> dict[str, float]:
+        """The share of each language's tokens that are <unk>, on a sample."""
         return {
             code: unknown_rate(family, family.sentences(texts, code))
             for code, texts in self.text_by_language(1000).items()
         }
 
     def check_languages(self, family: Family) -> None:
-        tested = [own.direction for split in ("validation", "test") for own in self.entries.test_sets(split)]
+        """Stops at a direction that the model can't translate."""
+        tested = [pairs.direction for split in ("validation", "test") for pairs in self.entries.test_sets(split)]
         named = {
             "train": self.directions,
             "validation or data.test": tested,

@@ -26,7 +26,7 @@ def _checked_code(code: str) -> str:
     return tidy_code(code)
 
 
-def _split_direction(direction: Any) -> Any:
+def _split_direction(direction: object) -> object:
     return direction.split("-") if isinstance(direction, str) else direction
 
 
@@ -42,7 +42,7 @@ def _checked_slice(text: str) -> str:
     return text.replace(" ", "")
 
 
-def _unquoted_number(value: Any) -> Any:
+def _unquoted_number(value: object) -> object:
     if isinstance(value, str):
         for number in (int, float):
             with suppress(ValueError):
@@ -56,11 +56,13 @@ Pair = Annotated[tuple[Code, Code], BeforeValidator(_split_direction), AfterVali
 
 
 class Section(BaseModel):
+    """A mapping in a recipe. An unknown key is refused, with the nearest known one."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, keys: Any) -> Any:
+    def _refuse_unknown_keys(cls, keys: object) -> object:
         if keys is None:
             return {}
         for key in keys if isinstance(keys, dict) else ():
@@ -70,10 +72,14 @@ class Section(BaseModel):
 
 
 class NewLanguage(Section):
+    """A language to add to a checkpoint, whose tag starts as a copy of that of `like`."""
+
     like: Code
 
 
 class Lora(Section):
+    """`model.lora`: the adapter that is trained in place of the checkpoint's weights."""
+
     r: PositiveInt = 16
     alpha: PositiveInt = 32
     dropout: float = Field(default=0.0, ge=0, lt=1)
@@ -81,6 +87,8 @@ class Lora(Section):
 
 
 class Model(Section):
+    """`model`: the checkpoint to start from, or the shape of a new model."""
+
     name_or_path: str | None = None
     architecture: Annotated[Literal["marian", "mbart"], AnyCase] = "marian"
     vocab_size: PositiveInt = 32000
@@ -101,11 +109,16 @@ class Model(Section):
 
 
 class Holdout(Section):
+    """How many of an entry's rows to set aside. Entries with the same `by` set aside the same sentences of it."""
+
     validation: NonNegativeInt = 0
     test: NonNegativeInt = 0
+    by: Code | None = None
 
 
 class Entry(Section):
+    """One corpus, such as `Entry(files={"en": "train.en", "de": "train.de"})` or `Entry(table="de.po")`."""
+
     files: dict[Code, str] | None = None
     table: str | None = None
     dataset: str | None = None
@@ -140,10 +153,13 @@ class Entry(Section):
 
     @property
     def line_slice(self) -> slice:
+        """`lines`, parsed."""
         return slice(*(int(bound) if bound else None for bound in (self.lines or ":").split(":")))
 
 
 class Filters(Section):
+    """`data.filters`: which training pairs are dropped."""
+
     empty: bool = True
     max_tokens: PositiveInt | None = 256
     max_length_ratio: Annotated[float, Field(ge=1)] | None = 3.0
@@ -154,19 +170,22 @@ class Filters(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _false_switches_off(cls, keys: Any) -> Any:
+    def _false_switches_off(cls, keys: object) -> object:
         if not isinstance(keys, dict):
             return keys
         return {key: None if key.startswith("max_") and value is False else value for key, value in keys.items()}
 
 
 class Data(Section):
+    """`data`: the entries of each split, and how they are cleaned and drawn."""
+
     root: str = "."
     train: list[Entry] = []
     validation: list[Entry] = []
     test: list[Entry] = []
     monolingual: list[Entry] = []
     zero_shot_directions: list[Pair] | None = None
+    join_on: Code | None = None
     retain: list[Code] = []
     filters: Filters = Filters()
     temperature: PositiveFloat = 1.0
@@ -175,28 +194,34 @@ class Data(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_no_entries(cls, keys: Any) -> Any:
+    def _null_is_no_entries(cls, keys: object) -> object:
         if not isinstance(keys, dict):
             return keys
         lists = ("train", "validation", "test", "monolingual")
         return {key: [] if key in lists and value is None else value for key, value in keys.items()}
 
     @model_validator(mode="after")
-    def _refuse_misplaced_holdout(self) -> Self:
+    def _refuse_contradictions(self) -> Self:
         if any(entry.holdout for entry in self.validation + self.test + self.monolingual):
             raise ValueError("holdout sets training pairs aside. Move that entry under train.")
         if self.streaming and any(entry.holdout for entry in self.train):
             raise ValueError("holdout needs a first pass, which streaming skips. List validation and test files.")
+        if self.streaming and self.join_on:
+            raise ValueError("join_on needs a first pass, which streaming skips. Remove one of the two.")
         return self
 
 
 class Decoding(Section):
+    """`decoding`: the search that scores the model, and that is saved with it."""
+
     beams: PositiveInt = 5
     length_penalty: float = 0.6
     language_contrast: float = Field(default=0.0, ge=0, lt=0.5)
 
 
 class Evaluation(Section):
+    """`evaluation`: what is scored, and on how much."""
+
     baseline: bool = False
     extra_metrics: dict[str, str] = {}
     validation_sentences: PositiveInt = 200
@@ -204,6 +229,8 @@ class Evaluation(Section):
 
 
 class Recipe(Section):
+    """A whole recipe. `training` holds the arguments of `ZeroShotTrainingArguments`."""
+
     name: str = "recipe"
     model: Model = Model()
     data: Data = Data()

@@ -166,7 +166,7 @@ def test_inspect_warns_of_text_in_another_language(ntrex, command, tmp_path):
 
 
 def test_streaming_trains_without_storing_the_text_and_says_what_it_gives_up(recipe, command, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_zeroshot.data.entries.stored_text", None)
+    monkeypatch.setattr("hf_zeroshot.data.stored_entry.stored_text", None)
     monkeypatch.setattr("hf_zeroshot.data.streaming._POOL_ROWS", 50)
     result = command("train", recipe, "data.streaming=true", "training.ot_weight=0.1", "training.logging_steps=4")
     assert "duplicates stay" in result.err and history_of(tmp_path / "run")[0]["ot_loss"] > 0

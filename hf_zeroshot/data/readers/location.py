@@ -1,5 +1,6 @@
 """Where a file is: on disk or at a URL, perhaps compressed, perhaps inside an archive."""
 
+import errno
 import io
 import lzma
 import os
@@ -12,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import PurePosixPath
 from typing import IO
 
+import datasets
 import fsspec
 import zstandard
 from datasets import DownloadManager
@@ -19,19 +21,37 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from hf_zeroshot.data.readers.source import MAX_LINE_BYTES
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.errors import RunError, UsageError
 
 _IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.(?P<kind>zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz))/(?P<member>.+)", re.I)
 _CHAINED = re.compile(r"(?P<kind>zip|tar)://(?P<member>.+?)::(?P<archive>.+)")
 _DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, zstandard.ZstdError)
 
 
+def cache_error(error: BaseException) -> RunError:
+    """What to raise when the data cache can't be written."""
+    return RunError(
+        f"Can't write to the data cache, {datasets.config.HF_DATASETS_CACHE}: {error}. Nothing half-written will be "
+        "used. Make room there, or set HF_DATASETS_CACHE to another folder, and run the command again."
+    )
+
+
+def stop_if_disk_is_full(error: BaseException) -> None:
+    """Keeps a full cache from being reported as a wrong name or address."""
+    for cause in (error, error.__cause__):
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise cache_error(cause) from None
+
+
 def resolve(name: str, root: str) -> str:
+    """A recipe's name for a file, as a whole path or address."""
     name = os.path.expanduser(name)
     return name if "://" in name or os.path.isabs(name) else f"{root.rstrip('/')}/{name}"
 
 
 class Location:
+    """A file that a recipe names. `file_name` is in lower case, without the suffix of its compression."""
+
     def __init__(self, name: str, root: str, streaming: bool = False) -> None:
         if chained := _CHAINED.fullmatch(name):
             outer, member, kind = resolve(chained["archive"], root), chained["member"], chained["kind"]
@@ -48,6 +68,7 @@ class Location:
             try:
                 outer = DownloadManager().download(outer)
             except Exception as error:  # each file system raises its own kinds
+                stop_if_disk_is_full(error)
                 raise UsageError(f"Can't download {outer}: {error}. Check the address, or use a local copy.") from None
         self.version = self.name
         if "://" not in outer:
@@ -59,6 +80,7 @@ class Location:
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
+        """The file's bytes, unpacked."""
         try:
             with ExitStack() as opened:
                 system, path = fsspec.url_to_fs(self._outer)
@@ -77,6 +99,7 @@ class Location:
             raise UsageError(f"Can't read {self.name}: {error}. Replace the file if it is damaged.") from None
 
     def lines(self) -> Iterator[str]:
+        """The file's `text_lines`."""
         with self.open() as file:
             yield from text_lines(file, self.name)
 

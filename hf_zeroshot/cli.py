@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -107,13 +108,6 @@ def _recipe(path: Path, overrides: list[str] | None) -> "Recipe":
     return load_recipe(path, overrides or ())
 
 
-def _print_results(results: dict[str, Any] | None) -> None:
-    from hf_zeroshot.evaluation.tables import results_text
-
-    if results:
-        print(results_text(results))
-
-
 @app.command(cls=_InitCommand)
 @_without_tracebacks("Choose a smaller --model, or close other programs.")
 def init(
@@ -164,14 +158,17 @@ def train(
 ) -> None:
     """Train a recipe, or resume it, and score it if it has test data."""
     loaded = _recipe(recipe, overrides)
+    from hf_zeroshot.evaluation.tables import closing_text, results_text
     from hf_zeroshot.workflows import train as workflow
     from hf_zeroshot.workflows.processes import leave_processes
 
     _tune_process()
+    show = partial(print, end="\n\n", file=sys.stdout, flush=True)
     with _working():
-        results = workflow.train(loaded, overwrite)
+        results = workflow.train(loaded, overwrite, show)
         leave_processes()
-    _print_results(results)
+    if results:
+        print(results_text(results), closing_text(results), sep="\n\n")
 
 
 @app.command()
@@ -229,6 +226,7 @@ def evaluate(
 ) -> None:
     """Score a model, or another tool's translations, on a recipe's data."""
     loaded = _recipe(recipe, overrides)
+    from hf_zeroshot.evaluation.tables import results_text
     from hf_zeroshot.workflows import evaluate as workflow
     from hf_zeroshot.workflows.processes import join_processes, leave_processes
 
@@ -237,7 +235,8 @@ def evaluate(
         join_processes()
         results = workflow.evaluate(model, loaded, split, output_dir)
         leave_processes()
-    _print_results(results)
+    if results:
+        print(results_text(results))
 
 
 @app.command()

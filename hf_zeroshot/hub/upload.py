@@ -126,7 +126,7 @@ def _without_local_paths(value: object, key: str = "") -> object:
     if not isinstance(value, str):
         return value
     if "::" in value and "://" in value:
-        return "::".join(map(_without_local_paths, value.split("::")))
+        return "::".join(str(_without_local_paths(part)) for part in value.split("::"))
     if "://" in value and not value.startswith("file:"):
         # A password or a signed query is as secret as a token.
         address = urlsplit(value)

@@ -43,7 +43,7 @@ def training_settings(recipe: Recipe) -> dict[str, Any]:
     return settings
 
 
-def _typed(key: str, value: object, annotation: object) -> object:
+def _typed(key: str, value: object, annotation: Any) -> object:
     kinds = set(get_args(annotation) or [annotation]) - {type(None)}
     if isinstance(value, bool) and kinds <= {int, float}:
         raise UsageError(f"training.{key} is {str(value).lower()}. It must be a number.")

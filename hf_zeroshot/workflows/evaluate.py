@@ -3,11 +3,12 @@
 import json
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.errors import UsageError
+from hf_zeroshot.evaluation.records import Results, TrainingLog
 from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.storage.lock import writing_alone
 from hf_zeroshot.workflows.evaluation_folder import refuse_replacing
@@ -18,7 +19,7 @@ from hf_zeroshot.workflows.run_folder import TRAINING_LOG, RunFolder
 _SETTING = "--output-dir"
 
 
-def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path | None = None) -> dict[str, Any] | None:
+def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path | None = None) -> Results | None:
     """Scores a model on a recipe's data. Every process must call it.
 
     Args:
@@ -41,6 +42,7 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
         on_main_process(lambda: held.enter_context(writing_alone(output, _SETTING)))
         data = TrainingData(recipe)
         evaluator = Evaluator(recipe, data)
+        evaluator.check()
         if not evaluator.has(split):
             raise UsageError(f"The recipe has no {split} data. List it in data.{split}, or choose another --split.")
         baseline = recipe.evaluation.baseline and not is_saved_text
@@ -52,8 +54,8 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
         return evaluator.of_model(open_engine(model, process_device(), recipe.model.languages), split, output, log)
 
 
-def _training_log(path: Path) -> dict[str, Any]:
+def _training_log(path: Path) -> TrainingLog:
     try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        return cast(TrainingLog, dict(json.loads(path.read_bytes())) if path.is_file() else {})
     except (ValueError, TypeError):
         raise UsageError(f"{path} is damaged. Move it away to score the model without its history.") from None

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.evaluation import results as results_file
 from hf_zeroshot.evaluation.comparison import Comparison
 from hf_zeroshot.evaluation.outputs import Output, text_path, write_outputs
+from hf_zeroshot.evaluation.records import Results
 from hf_zeroshot.evaluation.report import write_report
 from hf_zeroshot.evaluation.runs import load_systems
 from hf_zeroshot.languages import languages_of
@@ -38,23 +38,23 @@ def refuse_replacing(
     test_sets = entries.test_sets(split)
     directions = [test_set.direction for test_set in test_sets] + entries.declared_directions()
     languages = {*languages_of(directions), *entries.data.retain}
+    # Retained languages may be scored on any of the data, and always beside the start.
+    names = ["*"] if entries.data.retain else [test_set.name for test_set in test_sets]
     roles = ["sources", "references", *["translations"] * with_translations]
-    for place in [folder, *[folder / "baseline"] * baseline]:
+    for place in [folder, *[folder / "baseline"] * bool(baseline or entries.data.retain)]:
         if place.is_file():
             evaluation_files(folder).refuse_replacing([place.name], setting)
         scored = [text_path(Path(), role, part.name, part.direction).as_posix() for role in roles for part in test_sets]
         # Pivots, and directions without references, are known only once the model is open.
         possible = [
             name
-            for name in files_in(place, *{f"{role}/{part.name}/*-*.txt" for role in roles for part in test_sets})
+            for name in files_in(place, *{f"{role}/{part}/*-*.txt" for role in roles for part in names})
             if languages.issuperset(Path(name).stem.removesuffix(".pivot").split("-"))
         ]
         evaluation_files(place).refuse_replacing([results_file.RESULTS_FILE, _REPORT, *scored, *possible], setting)
 
 
-def write_evaluation(
-    results: dict[str, Any], outputs: Sequence[Output], folder: Path, with_translations: bool = True
-) -> None:
+def write_evaluation(results: Results, outputs: Sequence[Output], folder: Path, with_translations: bool = True) -> None:
     """Replaces an earlier evaluation of ours, whose other files would pass for this one's.
 
     Args:

@@ -84,15 +84,11 @@ def _data_contents(entries: Entries) -> Iterator[tuple[str, Content]]:
 
 def _text_digest(stored: StoredEntry) -> str:
     """Of the sentences that the entry gives, so other line ends, or rows outside `lines`, are no change."""
-    hasher = xxhash.xxh3_128()
-    for split in ("train", "validation", "test") if stored.entry.holdout else ("train",):
-        rows = stored.rows(split)
-        for language in stored.languages:
-            hasher.update(f"{split} {language} {len(rows)}\n".encode())
-            for start in range(0, len(rows), _ROWS_AT_ONCE):
-                part = rows[start : start + _ROWS_AT_ONCE]
-                window = stored.text.data.table[language].slice(int(part[0]), int(part[-1] - part[0]) + 1)
-                hasher.update("\n".join([*window.take(part - part[0]).to_pylist(), ""]).encode())
+    hasher, rows = xxhash.xxh3_128(), stored.rows()
+    for language in stored.languages:
+        hasher.update(f"{language} {len(rows)}\n".encode())
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            hasher.update("\n".join([*stored.sentences(language, rows[start : start + _ROWS_AT_ONCE]), ""]).encode())
     return hasher.hexdigest()
 
 

@@ -2,19 +2,24 @@
 
 import json
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from hf_zeroshot import hub
+from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.engine import ModelEngine
 from hf_zeroshot.errors import UsageError
+from hf_zeroshot.evaluation.records import Results, TrainingLog
+from hf_zeroshot.evaluation.tables import start_text
 from hf_zeroshot.models.loading import save_tokenizer
 from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.storage.lock import writing_alone
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 from hf_zeroshot.workflows import evaluation_folder
 from hf_zeroshot.workflows.arguments import training_arguments
+from hf_zeroshot.workflows.evaluator import Evaluator
 from hf_zeroshot.workflows.processes import on_main_process
 from hf_zeroshot.workflows.run_folder import SETTING, TRAINING_LOG, RunFolder
 from hf_zeroshot.workflows.run_inputs import run_inputs
@@ -23,12 +28,13 @@ from hf_zeroshot.workflows.training_job import TrainingJob
 logger = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any] | None:
+def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] = logger.info) -> Results | None:
     """Trains a recipe or resumes it, and scores it. Every process must call it.
 
     Args:
         recipe: What `load_recipe` gives.
         overwrite: Delete our files of the run in `training.output_dir`, and start again.
+        show: Gets the starting checkpoint's scores before training, where the recipe asks for them.
 
     Returns:
         The results, in the main process of a recipe that has test data.
@@ -38,10 +44,16 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any] | None:
         raise UsageError(
             "evaluation.baseline scores the starting checkpoint, and there is none. Set model.name_or_path."
         )
+    Evaluator(recipe, TrainingData(recipe)).check()
     folder = RunFolder(args.output_dir)
     with ExitStack() as held:
         on_main_process(lambda: held.enter_context(writing_alone(folder.path, SETTING)))
-        job = _begin(recipe, args, folder, overwrite)
+        job, resumed = _begin(recipe, args, folder, overwrite)
+        if resumed:
+            logger.info(f"Resuming from {resumed}.")
+        # A run that is stopped often should not spend each new start on them.
+        elif start := job.evaluator.score_start("test"):
+            show(start_text(start))
         model, log = job.run()
 
         def save() -> None:
@@ -53,14 +65,18 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any] | None:
         on_main_process(save)
         results = None
         if job.evaluator.has("test"):
-            results = job.evaluator.of_model(ModelEngine(model, job.family), "test", folder.path, log)
+            results = job.evaluator.of_model(
+                ModelEngine(model, job.family), "test", folder.path, cast(TrainingLog, log)
+            )
         if args.process_index == 0:
             _finish(folder, args)
     return results
 
 
-def _begin(recipe: Recipe, args: ZeroShotTrainingArguments, folder: RunFolder, overwrite: bool) -> TrainingJob:
-    """Every refusal comes before the first change to the folder."""
+def _begin(
+    recipe: Recipe, args: ZeroShotTrainingArguments, folder: RunFolder, overwrite: bool
+) -> tuple[TrainingJob, Path | None]:
+    """The job, and the checkpoint that it resumes. Every refusal comes before the first change to the folder."""
     resumed = on_main_process(lambda: folder.checkpoint_to_resume(recipe, overwrite))
     if resumed is None and args.resume_from_checkpoint:
         resumed = Path(args.resume_from_checkpoint)
@@ -77,9 +93,7 @@ def _begin(recipe: Recipe, args: ZeroShotTrainingArguments, folder: RunFolder, o
         folder.begin(recipe, inputs, resumed, overwrite)
 
     on_main_process(check_and_begin)
-    if resumed:
-        logger.info(f"Resuming from {resumed}.")
-    return job
+    return job, resumed
 
 
 def _finish(folder: RunFolder, args: ZeroShotTrainingArguments) -> None:

@@ -6,6 +6,7 @@ import random
 import re
 import resource
 import shutil
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -179,6 +180,18 @@ def test_a_resume_is_held_to_the_same_content_wherever_that_is_now(recipe, corpu
     said = command("train", recipe, *moved).err
     assert f"Skipping {run}/checkpoint-4" in said and f"Resuming from {run}/checkpoint-2" in said
     assert_same_weights(run, tmp_path / "unbroken")
+
+
+def test_the_starting_scores_are_printed_before_training_and_beside_the_last(released, command, monkeypatch):
+    settings = ["train", *STORED, "model={name_or_path: run}", "evaluation.baseline=true", "training.output_dir=tuned"]
+    with monkeypatch.context() as patched:
+        patched.setattr("hf_zeroshot.workflows.training_job.TrainingJob.run", lambda _: sys.exit(3))
+        start = command(*settings, expect=3).out
+    whole = command(*settings).out
+    assert "before training" in start and whole.startswith(start) and "before → after" in whole
+    assert Path("tuned/baseline/results.json").exists()
+    command(*settings, "evaluation.baseline=false", "--overwrite")
+    assert not Path("tuned/baseline").exists()
 
 
 def test_an_unfinished_run_of_the_release_resumes_in_place(released, command):

@@ -69,6 +69,14 @@ def write_opus(folder):
     return folder
 
 
+def write_godot(folder):
+    for language in ("de", "fr", "es"):
+        pairs = zip(sentences("en", "ui", 520), sentences(language, "ui", 520), strict=True)
+        entries = "".join(f'\nmsgid "{english}"\nmsgstr "{translation}"\n' for english, translation in pairs)
+        (folder / f"{language}.po").write_text(f'msgid ""\nmsgstr "Language: {language}\\n"\n{entries}')
+    return folder
+
+
 def write_multi30k(folder):
     for language in ("en", "de", "fr", "cs"):
         for split, count in (("train", 60), ("val", 2), ("test_2016_flickr", 2)):

@@ -1,15 +1,19 @@
+import errno
 import json
 from collections import Counter
 
+import datasets
 import numpy as np
 import pytest
 
 from hf_zeroshot.data import cleaning
+from hf_zeroshot.data.cache import cached_map
 from hf_zeroshot.data.collation import collate
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.pairs import sample_text, shares
 from hf_zeroshot.data.sampling import BatchPlan, BatchSize
 from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.errors import RunError
 from hf_zeroshot.recipe import Data, Filters, load_recipe
 from hf_zeroshot.workflows.starting_model import starting_family
 from tests.recipes import history_of, lines_of, write_recipe
@@ -85,8 +89,8 @@ def test_a_holdout_is_the_same_in_any_row_order_and_never_trained_on(corpus, tmp
         f"{x}\t{y}\n" for x, y in zip(*(lines_of(corpus / f"train.en-de.{side}") for side in ("en", "de")), strict=True)
     ]
     held = []
-    for name, own in (("a.tsv", rows), ("b.tsv", rows[::-1] + rows[:50])):
-        (tmp_path / name).write_text("en\tde\n" + "".join(own), encoding="utf-8")
+    for name, ordered in (("a.tsv", rows), ("b.tsv", rows[::-1] + rows[:50])):
+        (tmp_path / name).write_text("en\tde\n" + "".join(ordered), encoding="utf-8")
         entries = Entries(Data(root=str(tmp_path), train=[{"table": name, "holdout": {"validation": 10, "test": 20}}]))
         held.append([set(entries.test_sets(split)[0].sources) for split in ("validation", "test")])
     assert held[0] == held[1] and list(map(len, held[0])) == [10, 20] and held[0][0].isdisjoint(held[0][1])
@@ -111,8 +115,8 @@ def test_a_plan_keeps_its_limit_and_shares_and_reaches_every_example(seed):
     plan, again = (BatchPlan(lengths, [0.6, 0.4], BatchSize(300, 8), seed) for _ in range(2))
     batches = [plan.batch(number) for number in range(2 * len(plan))]
     sizes = [[int(lengths[part][row]) for part, row in batch] for batch in batches]
-    assert max(len(own) * max(own) for own in sizes) <= 300
-    assert sum(map(sum, sizes)) / sum(len(own) * max(own) for own in sizes) > 0.98
+    assert max(len(size) * max(size) for size in sizes) <= 300
+    assert sum(map(sum, sizes)) / sum(len(size) * max(size) for size in sizes) > 0.98
     drawn = [example for batch in batches for example in batch]
     assert len(set(drawn)) == 3200 and np.mean([part for part, _ in drawn]) == pytest.approx(0.4, abs=0.01)
     assert again.batch(len(plan) + 5) == batches[len(plan) + 5] and batches[: len(plan)] != batches[len(plan) :]
@@ -144,11 +148,42 @@ def test_a_changed_tokenizer_is_noticed_and_an_unchanged_one_is_not_run_again(re
     def total_tokens(size):
         loaded = load_recipe(recipe, [f"model.vocab_size={size}"])
         data = TrainingData(loaded)
-        return sum(int(own.sum()) for own in data.corpus(starting_family(loaded, data)).lengths)
+        return sum(int(lengths.sum()) for lengths in data.corpus(starting_family(loaded, data)).lengths)
 
     small, large = total_tokens(100), total_tokens(300)
     monkeypatch.setattr("hf_zeroshot.models.family.Family.tokenize", None)
     assert total_tokens(100) == small > large
+
+
+def test_rows_that_lines_leaves_out_are_not_worked_on_and_short_work_shows_no_bar(tmp_path, monkeypatch, capfd):
+    for code in ("en", "de"):
+        (tmp_path / code).write_text("".join(f"{code} {n}\n" for n in range(12_000)))
+    entry = {"files": {"en": "en", "de": "de"}, "lines": "1::4000"}
+    data = TrainingData(
+        load_recipe(write_recipe(tmp_path / "r.yaml", {"data": {"root": str(tmp_path), "train": [entry]}}))
+    )
+    hashed = []
+    monkeypatch.setattr("hf_zeroshot.data.stored_entry.sentence_hash", lambda text: hashed.append(text) or len(hashed))
+    part = data.pairs[0]
+    assert part.stored.sentences("de", part.rows[::-1]) == ["de 8001", "de 4001", "de 1"]
+    assert len(hashed) == 2 * len(part.stored.text) == 6
+    assert capfd.readouterr().err == "" and not datasets.are_progress_bars_disabled()
+
+
+def test_a_full_disk_names_the_cache_and_leaves_nothing_in_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path)
+    text, features = datasets.Dataset.from_dict({"en": ["a"] * 6000}), datasets.Features(n=datasets.Value("int8"))
+
+    def until_full(batch):
+        if len(batch["en"]) < 5000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return {"n": [0] * 5000}
+
+    with pytest.raises(RunError, match=f"{tmp_path}.*No space.*HF_DATASETS_CACHE"):
+        cached_map(text, until_full, features, "key", 1, "")
+    assert not list((tmp_path / "hf_zeroshot").iterdir())
+    table = cached_map(text, lambda batch: {"n": [1] * len(batch["en"])}, features, "key", 1, "")
+    assert table["n"].to_pylist() == [1] * 6000
 
 
 def test_inspect_warns_of_text_in_another_language(ntrex, command, tmp_path):

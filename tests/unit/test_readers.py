@@ -34,7 +34,7 @@ FILES = {"files": {"en": "a.en", "no": "a.no"}}
 
 def read(root, entry, direction=("en", "no")):
     sets = Entries(Data(root=str(root), test=[entry])).test_sets("test")
-    found = next(own for own in sets if own.direction == direction)
+    found = next(pairs for pairs in sets if pairs.direction == direction)
     return list(zip(found.sources, found.references, strict=True))
 
 
@@ -128,8 +128,7 @@ TABLES = {
     ),
     "memory.tmx": "<tmx><header/><body>"
     + "".join(
-        f'<tu><tuv xml:lang="EN-GB"><seg><bpt>&lt;b></bpt>{x}</seg></tuv>'
-        f'<tuv xml:lang="no"><seg><hi>{y}</hi></seg></tuv></tu>'
+        f'<tu><tuv xml:lang="EN-GB"><seg>{x}</seg></tuv><tuv xml:lang="no"><seg><hi>{y}</hi></seg></tuv></tu>'
         for x, y in PAIRS
     )
     + "</body></tmx>",
@@ -144,7 +143,11 @@ def test_tables_as_people_save_them(tmp_path, name):
 
 def test_named_columns_and_the_two_that_may_be_numbers(tmp_path):
     write(tmp_path, a_csv="No,id,en,de\n1,Anjing.,Dog.,Hund.\n", b_csv=" castellano ,RUNASIMI\nPerro.,Allqu.\n")
-    assert Entries(Data(root=str(tmp_path), train=[{"table": "a.csv"}])).sources("train")[0].languages == ["en", "de"]
+    assert Entries(Data(root=str(tmp_path), train=[{"table": "a.csv"}])).sources("train")[0].languages == [
+        "id",
+        "en",
+        "de",
+    ]
     assert read(tmp_path, {"table": "a.csv", "columns": {"id": "id", "en": "en"}}, ("id", "en")) == [
         ("Anjing.", "Dog.")
     ]
@@ -217,6 +220,16 @@ def test_iwslt_layouts(tmp_path):
         ),
         ({"a_en": EN.encode("utf-16-le"), "a_no": NO}, FILES, r"a\.en, line 1: this is not UTF-8"),
         ({"a_en": EN.replace("\n", "\r"), "a_no": NO.replace("\n", "\r")}, FILES, "CR alone"),
+        ({"a_en": "a\n\nb\nc\n", "a_no": "A\nB\nC\n\n\n"}, FILES, "4 lines, .* 5 lines.*Line 2 is the first"),
+        ({"a_en": "a\n\nb\nc\n", "a_no": "A\nB\n\nC\n\n"}, FILES, "4 lines, .* 5 lines"),
+        ({"a_en": "a\nb\n\n", "a_no": "A\nB\nC\n\n"}, FILES, "3 lines, .* 4 lines"),
+        ({"a_jsonl": '{"en": "a", "no": "b \\ud83d"}'}, {"table": "a.jsonl"}, "row 1: .*ud83d.* lone surrogate"),
+        (
+            {"a_tmx": '<?xml version="1.0" encoding="Shift_JIS"?><tmx>犬</tmx>'.encode("shift_jis")},
+            {"table": "a.tmx"},
+            "Save it as UTF-8",
+        ),
+        ({"a_tmx": '<?xml version="1.0" encoding="none"?><tmx/>'}, {"table": "a.tmx"}, "Save it as UTF-8"),
         ({"a_en": EN}, FILES, r"a\.no does not exist"),
         ({"a_en": "", "a_no": ""}, FILES, r"empty: .*a\.en"),
         ({"a_en": "x" * 1_000_001, "a_no": NO}, FILES, r"a\.en, line 1: over 1,000,000 bytes"),

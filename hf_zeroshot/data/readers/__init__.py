@@ -11,6 +11,7 @@ __all__ = ["Source", "open_entry"]
 
 
 def open_entry(entry: Entry, root: str, split: str, streaming: bool = False) -> Source:
+    """Finds the entry's files and languages, without a pass over its text."""
     fewest = 1 if split == "monolingual" else 2
     if entry.files:
         source = open_lines(entry.files, root, streaming)

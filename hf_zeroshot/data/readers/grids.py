@@ -1,144 +1,183 @@
-"""Tables with a header row, as people and spreadsheets save them: TSV, CSV and Excel."""
+"""Rows of cells, from a spreadsheet or a text file: which row is the header, and which columns to read."""
 
-import csv
-import re
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
-import openpyxl
+from openpyxl.cell.cell import ERROR_CODES
 
-from hf_zeroshot.data.readers.columns import choose_columns, is_header
-from hf_zeroshot.data.readers.location import Location
-from hf_zeroshot.data.readers.source import MAX_LINE_BYTES, Source, sentence_of
+from hf_zeroshot.data.identification import comparable, identify
+from hf_zeroshot.data.readers.columns import (
+    Columns,
+    choose_columns,
+    find_columns,
+    header_language,
+    holds_text,
+    is_header,
+    plain_name,
+)
+from hf_zeroshot.data.readers.source import Doubt, Source, Wanted, sentence_of
 from hf_zeroshot.errors import UsageError
+from hf_zeroshot.languages import base_language
 
-Grid = Callable[[], Iterator[tuple[int, Sequence[Any]]]]  # rows, each with its line number
-Wanted = Mapping[str, str] | None
-
-_HEADER_WITHIN = 30
-_CELL_LINES = 30
-_OPEN_CELL = re.compile(r'"(?:[^"]|"")*+')
-_QUOTED_CELL = re.compile(_OPEN_CELL.pattern + '"')
-
-
-def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
-    first_lines = [line.replace("\r", "") for line in islice(location.lines(), _HEADER_WITHIN)]
-    usual = "," if location.file_name.endswith(".csv") else "\t"
-    for skipped, line in enumerate(first_lines):
-        for delimiter in dict.fromkeys([usual, "\t", ",", ";", "|"]):
-            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t"), [])
-            if is_header(names, wanted, fewest):
-                # A TSV has no quoting, unless its header shows that it was written with it.
-                unquoted = delimiter == "\t" and '"' not in line
-                grid = (
-                    partial(_tab_rows, location, skipped, len(line.split("\t")))
-                    if unquoted
-                    else partial(_csv_rows, location, skipped, delimiter)
-                )
-                return _open_grid(location.name, location.version, grid, wanted, fewest, refuses_extra_cells=True)
-    return _open_grid(
-        location.name, "", lambda: enumerate(line.strip().split(usual) for line in first_lines), wanted, fewest
-    )
+HEADER_WITHIN = 30
+SAMPLE_ROWS = 1000
+_FORMULA_ERRORS = frozenset([*ERROR_CODES, "#SPILL!", "#CALC!", "#ERROR!"])
+_SIDE_NAMES = frozenset(["source", "target", "src", "tgt", "trg", "original", "translation", "reference", "text"])
+_SHIFTED = (
+    "a comma inside a sentence seems to have split it, which shifts the cells after it. Put such a sentence in quotes."
+)
 
 
-def _tab_rows(location: Location, skipped: int, width: int) -> Iterator[tuple[int, list[str]]]:
-    """Spreadsheets still quote a cell that holds a quote or a line break. Any other quote is text."""
-    lines = ((number, line.rstrip("\r\n")) for number, line in islice(enumerate(location.lines(), 1), skipped, None))
-    ahead = deque(islice(lines, _CELL_LINES))
-    while ahead:
-        number, line = ahead.popleft()
-        cells = line.split("\t")
-        if _OPEN_CELL.fullmatch(cells[-1]):
-            cells = _take_rest_of_row(line, ahead, width) or cells
-        ahead.extend(islice(lines, _CELL_LINES - len(ahead)))
-        yield number, [_unquoted(cell) if cell.startswith('"') else cell for cell in cells]
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One row of a grid."""
+
+    line: int
+    cells: Sequence[object]
+    split_at: int | None = None  # the first cell that looks like the rest of the one before
+
+    @property
+    def is_filled(self) -> bool:
+        """Whether any cell holds something."""
+        return any(map(sentence_of, self.cells))
+
+    def texts(self, positions: Sequence[int]) -> list[str]:
+        """Empty where the row is too short."""
+        return [sentence_of(self.cells[n]) if n < len(self.cells) else "" for n in positions]
 
 
-def _take_rest_of_row(text: str, ahead: deque[tuple[int, str]], width: int) -> list[str] | None:
-    """The row's cells, if the next lines close its open quote and leave it as wide as the header."""
-    for count, (_, line) in enumerate(ahead, 1):
-        text += "\n" + line
-        cells = text.split("\t")
-        if len(cells) > width:
-            break
-        closed = all(_QUOTED_CELL.fullmatch(cell) for cell in cells if "\n" in cell)
-        if len(cells) == width and closed and not _OPEN_CELL.fullmatch(cells[-1]):
-            for _ in range(count):
-                ahead.popleft()
-            return cells
+Grid = Callable[[], Iterator[Row]]
+
+
+def wanted_positions(wanted: Wanted) -> dict[str, int] | None:
+    """From 0, if `columns` holds nothing but numbers from 1."""
+    if wanted and all(column.isdecimal() and int(column) > 0 for column in wanted.values()):
+        return {language: int(column) - 1 for language, column in wanted.items()}
     return None
 
 
-def _unquoted(cell: str) -> str:
-    needed_quotes = ('""' in cell or "\n" in cell) and _QUOTED_CELL.fullmatch(cell)
-    return cell[1:-1].replace('""', '"') if needed_quotes else cell
+def find_header(top: Sequence[Row], wanted: Wanted, fewest: int) -> Row | None:
+    """The first of a table's top rows that names its columns."""
+    top = [row for row in top if row.line <= HEADER_WITHIN and row.is_filled]
+    positions = wanted_positions(wanted)
+    if positions and any(len(row.cells) > max(positions.values()) for row in top):
+        # Numbers are names only in the table's first full row, and only above text: else they are row numbers.
+        top = [row for row in top if sum(map(bool, map(sentence_of, row.cells))) >= len(wanted or ())]
+        if not top or not is_header(top[0].cells, wanted, fewest):
+            return None
+        named = [found[0] for found in find_columns(top[0].cells, wanted).values()]
+        below = [text for row in top[1:] for text in row.texts(named)]
+        return top[0] if any(map(str.isalpha, "".join(below))) else None
+    return next((row for row in top if is_header(row.cells, wanted, fewest)), None)
 
 
-def _csv_rows(location: Location, skipped: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(MAX_LINE_BYTES)
-    lines = (line.rstrip().replace("\r", " ") + "\n" for line in islice(location.lines(), skipped, None))
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
-    number = skipped + 1
-    try:
-        for cells in reader:
-            yield number, cells
-            number = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(
-            f'{location.name}, line {number}: a quote is unbalanced ({error}). Inside a quoted cell, write it as "".'
-        ) from None
-
-
-def open_workbook(location: Location, sheet: str | None, wanted: Wanted, fewest: int) -> Source:
-    def rows(title: str) -> Iterator[tuple[int, Sequence[Any]]]:
-        with location.open() as file:
-            page = openpyxl.load_workbook(file, read_only=True, data_only=True)[title]
-            # Some programs record a wrong size, which would cut the sheet short.
-            page.reset_dimensions()
-            yield from enumerate(page.iter_rows(values_only=True), 1)
-
-    with location.open() as file:
-        titles = [page.title for page in openpyxl.load_workbook(file, read_only=True).worksheets]
-    if sheet is None:
-        fitting = [title for title in titles if _header(partial(rows, title), wanted, fewest)] or titles[:1]
-    else:
-        fitting = [title for title in titles if title.strip().casefold() == sheet.strip().casefold()]
-    if len(fitting) != 1:
-        raise UsageError(f"{location.name} has the sheets {', '.join(fitting or titles)}. Choose one with `sheet`.")
-    return _open_grid(location.name, location.version + fitting[0], partial(rows, fitting[0]), wanted, fewest)
-
-
-def _header(grid: Grid, wanted: Wanted, fewest: int) -> tuple[int, Sequence[Any]] | None:
-    return next((row for row in islice(grid(), _HEADER_WITHIN) if is_header(row[1], wanted, fewest)), None)
-
-
-def _open_grid(
-    name: str, version: str, grid: Grid, wanted: Wanted, fewest: int, refuses_extra_cells: bool = False
+def open_grid(
+    name: str,
+    version: str,
+    grid: Grid,
+    wanted: Wanted,
+    fewest: int,
+    *,
+    titles: Sequence[Row] = (),
+    refuses_extra_cells: bool = False,
 ) -> Source:
-    top = [row for row in islice(grid(), 2 * _HEADER_WITHIN) if any(map(sentence_of, row[1]))]
+    """A source of the grid's languages.
+
+    Args:
+        titles: Rows above the header that the grid already leaves out.
+        refuses_extra_cells: Whether a row wider than the header means that a sentence holds the separator.
+    """
+    top = [row for row in islice(grid(), SAMPLE_ROWS) if row.is_filled]
     if not top:
         raise UsageError(f"{name} is empty. Check that it is the right file.")
-    header_line, names = _header(grid, wanted, fewest) or max(top, key=lambda row: len(row[1]))
-    columns = choose_columns(names, wanted, fewest, name)
-    if not wanted and "no" in columns and len(columns) > fewest:
-        # Over a column of numbers, it is short for "number".
-        below = [sentence_of(cell) for line, row in top if line > header_line for cell in row[columns["no"] :][:1]]
-        if all(cell.isdecimal() for cell in below if cell):
-            del columns["no"]
+    header = find_header(top, wanted, fewest)
+    if header is None and (positions := wanted_positions(wanted)):
+        columns, headers = Columns(positions), dict(wanted or {})
+        width = _usual_width(top, max(positions.values()) + 1, name)
+        header = top[0] if _names_these_columns(top[0], positions, name) else Row(0, ())
+    else:
+        header = header or max(top[:HEADER_WITHIN], key=lambda row: len(row.cells))
+        below = [row for row in top if row.line > header.line]
+        languages = find_columns(header.cells, None).keys()
+        if not wanted and languages and below and find_columns(below[0].cells, None).keys() == languages:
+            # A header of two rows: names, and then codes.
+            header = below.pop(0)
+        columns = choose_columns(header.cells, [row.cells for row in below], wanted, fewest, name)
+        headers = {language: sentence_of(header.cells[n]) for language, n in columns.positions.items()}
+        width = len(header.cells)
+        if not wanted:
+            above = [*titles, *(row for row in top if row.line < header.line)]
+            columns.guesses.extend(_check_rows_above(name, above, header, below, columns))
+    chosen = list(columns.positions.values())
 
-    def cells() -> Iterator[list[Any]]:
-        for line, row in grid():
-            if line <= header_line or row == names:
+    def cells() -> Iterator[list[str] | Doubt]:
+        for row in grid():
+            if row.line <= header.line or row.cells == header.cells:
                 continue
-            if refuses_extra_cells and len(row) > len(names) and any(map(sentence_of, row[len(names) :])):
+            if refuses_extra_cells and len(row.cells) > width and any(map(sentence_of, row.cells[width:])):
                 raise UsageError(
-                    f"{name}, line {line}: {len(row)} cells under a header of {len(names)}. "
+                    f"{name}, line {row.line}: {len(row.cells)} cells in a table of {width} columns. "
                     "A sentence there holds the separator: quote it in a CSV, or remove the tab in a TSV."
                 )
-            if any(map(sentence_of, row)):
-                yield [row[position] if position < len(row) else None for position in columns.values()]
+            if row.split_at is not None and row.split_at <= max(chosen) + 1:
+                yield Doubt(f"line {row.line}", _SHIFTED)
+            texts = row.texts(chosen)
+            if not _FORMULA_ERRORS.isdisjoint(texts):
+                yield Doubt(f"line {row.line}", "a spreadsheet's error, such as #N/A, is read as an empty cell.")
+                texts = ["" if text in _FORMULA_ERRORS else text for text in texts]
+            if any(texts) or row.is_filled:
+                yield texts
 
-    return Source(name, list(columns), f"{version}{columns}", cells)
+    version = f"{version}{header.line}{columns.positions}"
+    return Source(name, list(columns.positions), version, cells, headers, columns.guesses)
+
+
+def _usual_width(top: Sequence[Row], needed: int, name: str) -> int:
+    widths = Counter(len(row.cells) for row in top if len(row.cells) >= needed)
+    if not widths:
+        raise UsageError(
+            f"{name} has no column {needed}: its widest row has {max(len(row.cells) for row in top)}. "
+            "Correct `columns`, whose positions count from 1."
+        )
+    return max(sorted(widths), key=widths.__getitem__)
+
+
+def _names_these_columns(row: Row, positions: dict[str, int], name: str) -> bool:
+    """Whether a table read by position has a header after all."""
+    texts = row.texts(list(positions.values()))
+    named = [base_language(header_language(text) or "") for text in texts]
+    asked = list(map(base_language, positions))
+    if named != asked and sorted(named) == sorted(asked):
+        raise UsageError(
+            f"{name}, line {row.line}: the header gives the languages in another order. Correct `columns`."
+        )
+    return named == asked or _SIDE_NAMES.issuperset(map(plain_name, texts))
+
+
+def _check_rows_above(
+    name: str, above: Sequence[Row], header: Row, below: Sequence[Row], columns: Columns
+) -> list[str]:
+    """In a word list, a row such as `it,es` is a pair. Under other pairs, a header needs more to show for it."""
+    chosen = list(columns.positions.values())
+
+    def is_pair(row: Row) -> bool:
+        texts = [text for text in row.texts(chosen) if text]
+        is_title = row.split_at is not None or any(text.startswith("#") or text.endswith(":") for text in texts)
+        is_other_header = all(header_language(text) or plain_name(text) in _SIDE_NAMES for text in texts)
+        return len(texts) > 1 and all(holds_text([text]) for text in texts) and not is_title and not is_other_header
+
+    pair = next(filter(is_pair, above), None)
+    if pair is None:
+        return []
+    samples = [" ".join(row.texts([position])[0] for row in below[:100]) for position in chosen]
+    spelt_out = len(above) == 1 and all(len(text) > 3 for text in header.texts(chosen))
+    set_apart = above[-1].line < header.line - 1 and len(above) < min(3, len(below))
+    if spelt_out or set_apart or list(map(identify, samples)) == list(map(comparable, columns.positions)):
+        return [f"{name}: line {header.line} is read as the header, and the rows above it are left out."]
+    by_name = ", ".join(f"{language}: {header.cells[n]}" for language, n in columns.positions.items())
+    raise UsageError(
+        f"{name}: line {header.line} could be a header, but line {pair.line} above it looks like a pair. If it is the "
+        f"header, say columns: {{{by_name}}}. If there is none, give positions, as in columns: {{en: 1, de: 2}}."
+    )

@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-from datasets import load_dataset
+from datasets import Dataset, IterableDataset, load_dataset
 
-from hf_zeroshot.data.readers.location import resolve
+from hf_zeroshot.data.readers.location import resolve, stop_if_disk_is_full
 from hf_zeroshot.data.readers.records import open_records
-from hf_zeroshot.data.readers.source import Source
+from hf_zeroshot.data.readers.source import Source, Wanted
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.recipe import Entry
 
@@ -16,6 +15,7 @@ _TEXT_COLUMNS = ("text", "sentence")
 
 
 def open_dataset(entry: Entry, root: str, split: str, streaming: bool, fewest: int) -> Source:
+    """The entry's `dataset`. `split` is the one to read if the entry names none."""
     name = entry.dataset or ""
     if os.path.isdir(resolve(name, root)):
         name = resolve(name, root)
@@ -30,8 +30,10 @@ def open_dataset(entry: Entry, root: str, split: str, streaming: bool, fewest: i
     )
 
 
-def open_loaded(name: str, dataset: Any, wanted: Mapping[str, str] | None = None, fewest: int = 2) -> Source:
-    def records() -> Iterator[dict[str, Any]]:
+def open_loaded(name: str, dataset: Dataset | IterableDataset, wanted: Wanted = None, fewest: int = 2) -> Source:
+    """A dataset that is already open."""
+
+    def records() -> Iterator[dict[str, object]]:
         if not hasattr(dataset, "iter"):
             yield from dataset
             return
@@ -41,10 +43,11 @@ def open_loaded(name: str, dataset: Any, wanted: Mapping[str, str] | None = None
     return open_records(name, getattr(dataset, "_fingerprint", name), records, wanted, fewest)
 
 
-def _load(name: str, config: str | None, split: str, streaming: bool) -> Any:
+def _load(name: str, config: str | None, split: str, streaming: bool) -> Dataset | IterableDataset:
     try:
         return load_dataset(name, config, split=split, streaming=streaming)
     except Exception as error:  # network, access, format and naming errors share no base class
+        stop_if_disk_is_full(error)
         raise UsageError(
             f"Can't open the dataset {name} (config {config}, split {split}): {error} "
             "Check those three names. For a gated dataset, accept its terms and run `hf auth login`."
@@ -65,7 +68,7 @@ def _joined_by_id(name: str, configs: Mapping[str, str], split: str, columns: Ma
             )
         text_columns[language] = present[0]
 
-    def cells() -> Iterator[list[Any]]:
+    def cells() -> Iterator[list[object]]:
         texts = []
         for language, dataset in datasets.items():
             texts.append(dict(zip(dataset["id"][:], dataset[text_columns[language]][:], strict=True)))

@@ -85,18 +85,26 @@ class Location:
             with ExitStack() as opened:
                 system, path = fsspec.url_to_fs(self._outer)
                 file = opened.enter_context(system.open(path, "rb"))
-                if self._member and self._in_zip:
-                    file = opened.enter_context(zipfile.ZipFile(file)).open(self._member)
-                elif self._member:
-                    archive = opened.enter_context(tarfile.open(fileobj=file))
-                    by_name = {os.path.normpath(member.name): member for member in archive if member.isfile()}
-                    file = archive.extractfile(by_name[self._member])
+                if self._member:
+                    file = self._member_of(file, self._member, opened)
                 # Remote files and Zstandard's reader can't read a line of bounded length by themselves.
                 yield io.BufferedReader(compr[self._compression](file, mode="rb"))
-        except (FileNotFoundError, KeyError):
+        except FileNotFoundError:
             raise UsageError(f"The file {self.name} does not exist. Correct its name, or data.root.") from None
         except _DAMAGED as error:
             raise UsageError(f"Can't read {self.name}: {error}. Replace the file if it is damaged.") from None
+
+    def _member_of(self, file: IO[bytes], name: str, opened: ExitStack) -> IO[bytes]:
+        if self._in_zip:
+            zipped = opened.enter_context(zipfile.ZipFile(file))
+            if name in zipped.namelist():
+                return zipped.open(name)
+        else:
+            archive = opened.enter_context(tarfile.open(fileobj=file))  # noqa: SIM115
+            by_name = {os.path.normpath(member.name): member for member in archive if member.isfile()}
+            if name in by_name and (member_file := archive.extractfile(by_name[name])):
+                return member_file
+        raise FileNotFoundError(name)
 
     def lines(self) -> Iterator[str]:
         """The file's `text_lines`."""

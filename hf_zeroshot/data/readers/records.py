@@ -1,43 +1,84 @@
-"""Rows that come as mappings: JSON Lines, Parquet, TMX and datasets."""
+"""Rows that come as mappings: JSON Lines, Parquet and datasets."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from itertools import islice
-from typing import Any
 
-from hf_zeroshot.data.readers.columns import choose_columns, find_columns, flattened
-from hf_zeroshot.data.readers.source import Source
+import pyarrow
+from pyarrow import parquet
+
+from hf_zeroshot.data.readers.columns import choose_columns, flattened, header_language, holds_text, plain_name
+from hf_zeroshot.data.readers.location import Location
+from hf_zeroshot.data.readers.source import Source, Wanted, sentence_of
 from hf_zeroshot.errors import UsageError
 
-Records = Callable[[], Iterable[Mapping[str, Any]]]
+Record = Mapping[str, object]
 
 # How far to look for the languages.
-_FIRST_RECORDS = 10_000
+FIRST_RECORDS = 10_000
 
 
-def open_records(name: str, version: str, records: Records, wanted: Mapping[str, str] | None, fewest: int) -> Source:
-    keys = dict.fromkeys(key for record in islice(records(), _FIRST_RECORDS) for key in flattened(record))
+def open_records(
+    name: str, version: str, records: Callable[[], Iterable[Record]], wanted: Wanted, fewest: int
+) -> Source:
+    """A source of the records' languages. A key is the same in any case."""
+    first = list(islice(records(), FIRST_RECORDS))
+    keys = dict.fromkeys(key for record in first for key in flattened(record))
     if not keys:
         raise UsageError(f"{name} is empty. Check that it is the right file.")
-    one_spelling = list({key.strip().casefold(): key for key in keys}.values())
-    languages = list(choose_columns(one_spelling, wanted, fewest, name))
+    plain = cache(plain_name)
+    spelt = {plain(key): key for key in keys}
 
-    @cache
-    def language_of(key: str) -> str | None:
-        language = next(iter(find_columns([key], wanted)), None)
-        if language is None:
-            return None
-        for known in languages:
-            if known.casefold() == language.casefold():
-                return known
-        raise UsageError(f"{name} has '{key}' only after row {_FIRST_RECORDS:,}. List its languages in `columns`.")
+    def by_plain_key(record: Record) -> dict[str, object]:
+        return {plain(key): value for key, value in flattened(record).items()}
 
-    def cells() -> Iterator[list[Any]]:
+    sample = [] if wanted else [list(map(by_plain_key(record).get, spelt)) for record in first]
+    nested = all(flattened(record) is not record for record in first)
+    names = list(spelt.values())
+    columns = choose_columns(names, sample, wanted, fewest, name, all_languages=nested)
+    headers = {language: names[position] for language, position in columns.positions.items()}
+    chosen = list(map(plain, headers.values()))
+
+    def cells() -> Iterator[list[object]]:
         for number, record in enumerate(records(), 1):
-            by_language = {language_of(key): value for key, value in flattened(record).items()}
-            row = [by_language.get(language) for language in languages]
-            if any(isinstance(cell, list | dict) for cell in row):
+            values = by_plain_key(record)
+            for key in () if wanted else values.keys() - spelt.keys():
+                if header_language(key) and holds_text([sentence_of(values[key])]):
+                    raise UsageError(
+                        f"{name} has '{key}' only after row {FIRST_RECORDS:,}. List the languages to read in `columns`."
+                    )
+            row = list(map(values.get, chosen))
+            if any(isinstance(cell, list | dict | bytes) for cell in row):
                 raise UsageError(f"{name}, row {number}: a language's cell holds a list or an object. Make it text.")
             yield row
 
-    return Source(name, languages, f"{version}{wanted}", cells)
+    return Source(name, list(headers), f"{version}{headers}", cells, headers, columns.guesses)
+
+
+def json_lines(location: Location) -> Iterator[Record]:
+    """Numbers stay as they were written."""
+    for number, line in enumerate(location.lines(), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line, strict=False, parse_int=str, parse_float=str)
+        except (json.JSONDecodeError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise UsageError(f"{location.name}, line {number}: not a JSON object. JSON Lines has one on each line.")
+        yield record
+
+
+def parquet_rows(location: Location) -> Iterator[Record]:
+    """Read a batch at a time."""
+    with location.open() as file:
+        try:
+            for batch in parquet.ParquetFile(file).iter_batches(10_000):
+                yield from batch.to_pylist(maps_as_pydicts="strict")
+        except pyarrow.ArrowInvalid as error:
+            raise UsageError(f"{location.name} is not a whole Parquet file: {error}") from None
+        except UnicodeDecodeError as error:
+            raise UsageError(
+                f"{location.name} holds text that is not UTF-8: {error.object[:60]!r}. Correct it."
+            ) from None

@@ -78,6 +78,7 @@ def _bleu_statistics(texts: Texts) -> SentenceStatistics | None:
 METRICS = (
     Metric("bleu", "BLEU", _bleu_statistics, "signature"),
     Metric("chrf", "chrF", partial(sacrebleu_statistics, CHRF()), "chrf_signature"),
+    Metric("chrf++", "chrF++", partial(sacrebleu_statistics, CHRF(word_order=2)), "chrf++_signature"),
 )
 # The first decides verdicts. The second still means something for one sentence, and needs no word boundaries.
 HEADLINE, BY_CHARACTER = METRICS[:2]

@@ -127,3 +127,17 @@ def test_joined_directions_are_reported_apart(run, command):
     assert kinds == ["joined", "pivot"] and "Translate joined directions" in closing_text(results)
     assert "joined BLEU" in command("compare", joined / "eval/test").out
     assert "third language: qab→qac" in model_card(joined, "joined")
+
+
+def test_chrf_plus_plus_is_wherever_chrf_is_and_older_results_do_without(run, command):
+    assert "chrF++" not in model_card(run, "run") + command("compare", run).out
+    assert "chrF++" in command("evaluate", run, run / "recipe.yaml", "evaluation.representation_sentences=0").out
+    scored = run / "eval/test"
+    row = results_of(scored)["directions"][0]
+    lines, references = (lines_of(scored / role / "test/qaa-qab.txt") for role in ("translations", "references"))
+    assert row["chrf++"] == pytest.approx(CHRF(word_order=2).corpus_score(lines, [references]).score)
+    assert "nw:2" in row["chrf++_signature"] and "chrF++ by direction" in (scored / "report.html").read_text("utf-8")
+    table = command("compare", run, scored).out.splitlines()
+    assert next(line for line in table if "chrF++" in line).split()[4:6] == ["–", f"{row['chrf++']:.1f}"]
+    shutil.copy(scored / "results.json", run)
+    assert "| directions | BLEU | chrF | chrF++ | on target % |" in model_card(run, "run")

@@ -67,7 +67,7 @@ def test_langdetect_does_not_judge_a_script_that_it_never_saw():
     assert {identifier(code) for code in ("hin_Deva", "zho_Hant", "kor_Hang", "jpn_Jpan", "nob_Latn")} == {"langdetect"}
 
 
-@pytest.mark.parametrize(("name", "theirs"), [("bleu", BLEU()), ("chrf", CHRF())])
+@pytest.mark.parametrize(("name", "theirs"), [("bleu", BLEU()), ("chrf", CHRF()), ("chrf++", CHRF(word_order=2))])
 def test_scores_intervals_and_p_values_are_sacrebleus(name, theirs):
     (metric,) = (metric for metric in METRICS if metric.name == name)
     systems = {"first": noisy(REFERENCES, 0.2, 1), "second": noisy(REFERENCES, 0.22, 2)}

@@ -18,12 +18,14 @@ from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.evaluation import results as results_file
 from hf_zeroshot.evaluation import retention
+from hf_zeroshot.evaluation.extra_metrics import extra_metrics
 from hf_zeroshot.evaluation.multiway import multiway_sentences, pairwise_bleu
 from hf_zeroshot.evaluation.on_target import LanguageJudge
 from hf_zeroshot.evaluation.outputs import Output, plan_outputs, read_outputs, translate_outputs
 from hf_zeroshot.evaluation.progress import progress_bar
 from hf_zeroshot.evaluation.records import Decoding, Results, TrainingLog
 from hf_zeroshot.evaluation.representations import analyse_representations
+from hf_zeroshot.evaluation.scores import Metric
 from hf_zeroshot.evaluation.settings import training_settings
 from hf_zeroshot.languages import Direction, base_language, languages_of
 from hf_zeroshot.models.family import Family
@@ -68,10 +70,15 @@ class Evaluator:
         self._data = data
         self._retained = recipe.data.retain if recipe.model.name_or_path else []
         self._starts: dict[tuple[object, ...], _Scored] = {}
+        self._extra_metrics: list[Metric] = []
         self.judge = LanguageJudge(partial(data.text_by_language, _IDENTIFIER_SENTENCES))
 
     def check(self) -> None:
-        """Finds the mistakes in the recipe's `evaluation`, so that they show before any long work."""
+        """Finds the mistakes in the recipe's `evaluation`, so that they show before any long work.
+
+        Only this imports the functions of `extra_metrics`.
+        """
+        self._extra_metrics = extra_metrics(self._recipe.evaluation.extra_metrics)
 
     def has(self, split: str) -> bool:
         """Whether there is anything to score. Retained languages need no test data."""
@@ -206,7 +213,7 @@ class Evaluator:
         return possible
 
     def _results(self, outputs: list[Output], task: _Task, log: TrainingLog, engine: Engine | None) -> Results:
-        rows = results_file.score_outputs(outputs, self.judge)
+        rows = results_file.score_outputs(outputs, self.judge, extra_metrics=self._extra_metrics)
         with progress_bar("Comparing the languages"):
             meanings = multiway_sentences([output.test_set for output in outputs if output.kind != "pivot"])
             sample = meanings[: self._recipe.evaluation.representation_sentences]

@@ -10,7 +10,7 @@ import numpy as np
 from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS
 from hf_zeroshot.evaluation.progress import progress_bar
 from hf_zeroshot.evaluation.records import Key, Row, score_of
-from hf_zeroshot.evaluation.results import KINDS, ON_TARGET, mean_of, metrics_in
+from hf_zeroshot.evaluation.results import FORM_OF_ADDRESS, KINDS, ON_TARGET, mean_of, metrics_in
 from hf_zeroshot.evaluation.runs import System
 from hf_zeroshot.evaluation.scores import HEADLINE, Metric
 from hf_zeroshot.evaluation.significance import SIGNIFICANCE, SentenceStatistics, half_interval
@@ -139,6 +139,8 @@ class Comparison:
             for kind in [kind for kind in PIVOTED_KINDS if kind in kinds] or PIVOTED_KINDS[:1]
             for metric in (*self.metrics[1:], ON_TARGET)
         ]
+        addressed = {row["kind"] for row in self.rows.values() if row.get("address_counts")}
+        others += [(kind, FORM_OF_ADDRESS) for kind in (*PIVOTED_KINDS, "pivot") if kind in addressed]
         base_seconds = mean_over_seeds(self.systems[0], "training", "seconds")
         rows = []
         for index, system in enumerate(self.systems):

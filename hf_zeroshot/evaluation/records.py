@@ -16,6 +16,15 @@ class LanguageScores(TypedDict):
     identifier: str | None
 
 
+class AddressCounts(TypedDict):
+    """Of the pairs whose source and reference show the same form of address."""
+
+    pairs: int
+    polite_pairs: int
+    kept: int
+    switched: int
+
+
 class Row(LanguageScores):
     """One direction of one test set. It also has each metric's score and signature: see `score_of`."""
 
@@ -28,6 +37,8 @@ class Row(LanguageScores):
     sentences: int
     pivot_agreement: NotRequired[float | None]
     start_agreement: NotRequired[float | None]
+    form_of_address: NotRequired[float | None]
+    address_counts: NotRequired[AddressCounts | None]
     sentence_scores: NotRequired[dict[str, list[float]]]
 
 

@@ -8,13 +8,14 @@ from typing import TypedDict
 from jinja2 import Environment, PackageLoader
 
 from hf_zeroshot.evaluation import plots
+from hf_zeroshot.evaluation.address import addressed_lines, form_of_address
 from hf_zeroshot.evaluation.comparison import Comparison, mean_over_seeds
 from hf_zeroshot.evaluation.on_target import MISSES
 from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS
 from hf_zeroshot.evaluation.progress import progress_bar
 from hf_zeroshot.evaluation.records import Row, score_of
 from hf_zeroshot.evaluation.results import ON_TARGET, mean_of
-from hf_zeroshot.evaluation.runs import System
+from hf_zeroshot.evaluation.runs import Run, System
 from hf_zeroshot.evaluation.scores import BY_CHARACTER, HEADLINE, Texts, measure
 from hf_zeroshot.evaluation.tables import (
     KIND_NAMES,
@@ -29,6 +30,7 @@ from hf_zeroshot.evaluation.tables import (
 _SAMPLED_DIRECTIONS = 12
 _FIRST_SAMPLES = 2
 _WORST_SAMPLES = 2
+_ADDRESS_SAMPLES = 6
 
 
 # What the template is given for one part of the page.
@@ -64,6 +66,8 @@ def _page(comparison: Comparison) -> str:
         ],
         curves=_curves(systems),
         speed=_speed(systems),
+        address=_address(systems),
+        address_samples=_address_samples(systems[-1].runs[0]),
         samples=_samples(comparison),
         signatures=signatures(comparison.rows.values()),
         ranked_by=BY_CHARACTER.label,
@@ -192,6 +196,39 @@ def _speed(systems: Sequence[System]) -> Table:
         if steps and seconds:
             rows.append([system.name, f"{steps:,.0f}", figure(seconds / 60), figure(steps / seconds, 2)])
     return Table(["system", "steps", "minutes", "steps a second"], rows)
+
+
+def _address(systems: Sequence[System]) -> Table:
+    rows = []
+    for system in systems:
+        for kind, name in KIND_NAMES.items():
+            scored = [row for run in system.runs for row in run.rows.values() if row["kind"] == kind]
+            if counts := [count for row in scored if (count := row.get("address_counts"))]:
+                pairs = sum(count["pairs"] for count in counts)
+                parts = zip(
+                    *((count["polite_pairs"], count["kept"], count["switched"]) for count in counts), strict=True
+                )
+                shares = [figure(100 * sum(part) / pairs) for part in parts]
+                rows.append([system.name, name, str(pairs // len(system.runs)), *shares])
+    return Table(["system", "directions", "pairs", "polite %", "kept %", "switched %"], rows, 2)
+
+
+def _address_samples(run: Run) -> list[Part]:
+    """From each direction, its first pair where the two routes differ in form, whichever is right; else its first."""
+    addressed = [(key, row) for key, row in run.rows.items() if row["kind"] != "pivot" and row.get("address_counts")]
+    samples: list[Part] = []
+    for key, row in sorted(addressed, key=lambda item: item[1]["kind"] not in PIVOTED_KINDS)[:_ADDRESS_SAMPLES]:
+        sources, references = (run.lines(role, row) or [] for role in ("sources", "references"))
+        routes = {"direct": row, "by pivot": run.rows.get((*key[:3], True))}
+        texts = {name: lines for name, route in routes.items() if route and (lines := run.lines("translations", route))}
+        forms = dict(addressed_lines(sources, references, (row["source"], row["target"])))
+        if texts and forms:
+            written = {n: {form_of_address(lines[n], row["target"], True) for lines in texts.values()} for n in forms}
+            n = max(forms, key=lambda position: len(written[position] - {None}))
+            shown = {name: lines[n] for name, lines in ({"reference": references} | texts).items()}
+            label = f"{direction_name(row)}, {forms[n]}"
+            samples.append({"row": row, "label": label, "line": n + 1, "source": sources[n], "texts": shown})
+    return samples
 
 
 def _samples(comparison: Comparison) -> list[Part]:

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import cast
 
 from hf_zeroshot.errors import UsageError
+from hf_zeroshot.evaluation.address import count_address, share_kept
 from hf_zeroshot.evaluation.on_target import LanguageJudge
 from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS, Output
 from hf_zeroshot.evaluation.progress import progress_bar
@@ -29,6 +30,7 @@ KINDS = ("supervised", "zero_shot", "joined", "pivot", "retained")
 _KINDS_ALWAYS_LISTED = ("supervised", "zero_shot", "pivot")
 ON_TARGET = Metric("on_target", "on target %")
 START_AGREEMENT = Metric("start_agreement", f"{BY_CHARACTER.label} against the start")
+FORM_OF_ADDRESS = Metric("form_of_address", "address kept %")
 MEASURES = (*(metric.name for metric in METRICS), ON_TARGET.name)
 
 
@@ -72,16 +74,19 @@ def _row(output: Output, judge: LanguageJudge, extra_metrics: Sequence[Metric]) 
     extras = {metric.name: measure(metric, texts) for metric in extra_metrics}
     row |= {name: statistics.score if statistics else None for name, statistics in extras.items()}
     row |= judge.judge(output.lines, test_set.references, test_set.direction)
+    address = count_address(test_set.sources, output.lines, test_set.references, test_set.direction)
+    row |= {FORM_OF_ADDRESS.name: share_kept([address]), "address_counts": address}
     if extras:
         row["sentence_scores"] = {name: found.sentence_scores if found else [] for name, found in extras.items()}
     return cast(Row, row)
 
 
 def mean_scores(rows: Sequence[Row], metrics: Sequence[Metric]) -> Scores:
-    """The plain mean over the rows."""
+    """The plain mean over the rows, but for the form of address."""
     names = [metric.name for metric in (*metrics, ON_TARGET)]
     names += [START_AGREEMENT.name] if any(START_AGREEMENT.name in row for row in rows) else []
-    return {name: mean_of(score_of(row, name) for row in rows) for name in names}
+    means = {name: mean_of(score_of(row, name) for row in rows) for name in names}
+    return means | {FORM_OF_ADDRESS.name: share_kept([row.get("address_counts") for row in rows])}
 
 
 def summarise(rows: Sequence[Row]) -> Summary:

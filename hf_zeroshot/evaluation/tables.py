@@ -7,7 +7,15 @@ from tabulate import tabulate
 
 from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS
 from hf_zeroshot.evaluation.records import Results, Row, Scores, Summary, key_of, score_of
-from hf_zeroshot.evaluation.results import KINDS, ON_TARGET, START_AGREEMENT, mean_of, mean_scores, metrics_in
+from hf_zeroshot.evaluation.results import (
+    FORM_OF_ADDRESS,
+    KINDS,
+    ON_TARGET,
+    START_AGREEMENT,
+    mean_of,
+    mean_scores,
+    metrics_in,
+)
 from hf_zeroshot.evaluation.scores import METRICS, Metric
 
 KIND_NAMES = {kind: kind.replace("_", "-") for kind in KINDS}
@@ -44,7 +52,7 @@ def direction_name(row: Row) -> str:
 
 def columns_of(rows: Sequence[Row]) -> list[Metric]:
     """The measures that a table of these rows shows. The rarer ones are left out where no row has them."""
-    rarer = [metric for metric in (START_AGREEMENT,) if any(score_of(row, metric.name) is not None for row in rows)]
+    rarer = [m for m in (FORM_OF_ADDRESS, START_AGREEMENT) if any(score_of(row, m.name) is not None for row in rows)]
     return [*metrics_in(rows), ON_TARGET, *rarer]
 
 

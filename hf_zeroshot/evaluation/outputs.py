@@ -12,13 +12,14 @@ from accelerate.utils import gather_object
 from hf_zeroshot.data.entries import TestSet
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import sentence_of
+from hf_zeroshot.decoding.text import Translation
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.evaluation.progress import progress_bar
 from hf_zeroshot.languages import Direction, base_language, direction_kind, pivot_route
 
 logger = logging.getLogger(__name__)
 
-Translate = Callable[[list[str], str, str], list[str]]
+Translate = Callable[[list[str], str, str], Sequence[str | Translation]]
 
 # The kinds of direction that are also translated through a pivot.
 PIVOTED_KINDS = ("zero_shot", "joined")
@@ -34,6 +35,7 @@ class Output:
     kind: str
     via: list[str] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
+    faults: list[frozenset[str]] | None = None  # each line's, on any hop; None if the translator did not say
     lines_at_start: list[str] = field(default_factory=list)  # the starting checkpoint's, in a retained direction
 
 
@@ -80,25 +82,30 @@ def plan_outputs(
 
 def translate_outputs(outputs: Sequence[Output], translate: Translate, progress: bool = True) -> None:
     """Shared among the processes. A sentence goes through each hop once, so a pivot reuses the supervised output."""
-    done: dict[Direction, dict[str, str]] = {}
+    done: dict[Direction, dict[str, str | Translation]] = {}
     total = sum(len(output.test_set.sources) * (1 + len(output.via)) for output in outputs)
     with progress_bar("Translating", total, shown=progress) as bar:
         for output in outputs:
             source, target = output.test_set.direction
             lines = output.test_set.sources
+            checked_hops: list[list[frozenset[str]]] = []
             for hop in pairwise([source, *output.via, target]):
                 known = done.setdefault(hop, {})
                 # By length, so that chunks cost no more padding than one call would.
                 new = sorted((line for line in dict.fromkeys(lines) if line not in known), key=len)
                 bar.update(len(lines) - len(new))
                 known.update(_translated_together(new, hop, translate, bar.update))
-                lines = [known[line] for line in lines]
+                translated = [known[line] for line in lines]
+                lines = [line if isinstance(line, str) else line.text for line in translated]
+                if faults := [line.faults for line in translated if not isinstance(line, str)]:
+                    checked_hops.append(faults)
             output.lines = lines
+            output.faults = [frozenset().union(*of_line) for of_line in zip(*checked_hops, strict=True)] or None
 
 
 def _translated_together(
     lines: list[str], hop: Direction, translate: Translate, count: Callable[[int], object]
-) -> Iterator[tuple[str, str]]:
+) -> Iterator[tuple[str, str | Translation]]:
     state = PartialState() if PartialState._shared_state else None
     rank, processes = (state.process_index, state.num_processes) if state else (0, 1)
     for start in range(0, len(lines), _CHUNK * processes):

@@ -39,6 +39,7 @@ class Row(LanguageScores):
     start_agreement: NotRequired[float | None]
     form_of_address: NotRequired[float | None]
     address_counts: NotRequired[AddressCounts | None]
+    faults: NotRequired[dict[str, int | None]]
     sentence_scores: NotRequired[dict[str, list[float]]]
 
 

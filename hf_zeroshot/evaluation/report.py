@@ -23,6 +23,7 @@ from hf_zeroshot.evaluation.tables import (
     before_and_after,
     columns_of,
     direction_name,
+    fault_table,
     figure,
     signatures,
 )
@@ -66,6 +67,7 @@ def _page(comparison: Comparison) -> str:
         ],
         curves=_curves(systems),
         speed=_speed(systems),
+        faults=[(system.name, table) for system in systems if (table := _faults(system)).rows],
         address=_address(systems),
         address_samples=_address_samples(systems[-1].runs[0]),
         samples=_samples(comparison),
@@ -196,6 +198,10 @@ def _speed(systems: Sequence[System]) -> Table:
         if steps and seconds:
             rows.append([system.name, f"{steps:,.0f}", figure(seconds / 60), figure(steps / seconds, 2)])
     return Table(["system", "steps", "minutes", "steps a second"], rows)
+
+
+def _faults(system: System) -> Table:
+    return fault_table([row for run in system.runs for row in run.rows.values()])
 
 
 def _address(systems: Sequence[System]) -> Table:

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import cast
 
+from hf_zeroshot.decoding.checks import FAULTS, faults_of
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.evaluation.address import count_address, share_kept
 from hf_zeroshot.evaluation.on_target import LanguageJudge
@@ -28,6 +29,7 @@ FORMAT = 1
 RESULTS_FILE = "results.json"
 KINDS = ("supervised", "zero_shot", "joined", "pivot", "retained")
 _KINDS_ALWAYS_LISTED = ("supervised", "zero_shot", "pivot")
+_FAULTS_SEEN_IN_TEXT = ("loop", "empty", "length", "numbers")
 ON_TARGET = Metric("on_target", "on target %")
 START_AGREEMENT = Metric("start_agreement", f"{BY_CHARACTER.label} against the start")
 FORM_OF_ADDRESS = Metric("form_of_address", "address kept %")
@@ -76,9 +78,17 @@ def _row(output: Output, judge: LanguageJudge, extra_metrics: Sequence[Metric]) 
     row |= judge.judge(output.lines, test_set.references, test_set.direction)
     address = count_address(test_set.sources, output.lines, test_set.references, test_set.direction)
     row |= {FORM_OF_ADDRESS.name: share_kept([address]), "address_counts": address}
+    row["faults"] = _count_faults(output)
     if extras:
         row["sentence_scores"] = {name: found.sentence_scores if found else [] for name, found in extras.items()}
     return cast(Row, row)
+
+
+def _count_faults(output: Output) -> dict[str, int | None]:
+    """The lines with each fault. Null for one that only the translator could have seen, if it did not say."""
+    by_line = output.faults or list(map(faults_of, output.test_set.sources, output.lines))
+    known = FAULTS if output.faults else _FAULTS_SEEN_IN_TEXT
+    return {fault: sum(fault in faults for faults in by_line) if fault in known else None for fault in FAULTS}
 
 
 def mean_scores(rows: Sequence[Row], metrics: Sequence[Metric]) -> Scores:

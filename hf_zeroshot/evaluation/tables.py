@@ -85,8 +85,29 @@ def before_and_after(results: Results) -> list[tuple[str, Scores, Scores]]:
     return lines
 
 
+def fault_table(rows: Sequence[Row]) -> Table:
+    """How many of each kind's lines show each fault."""
+    counted = [row for row in rows if "faults" in row]
+    faults = list(dict.fromkeys(fault for row in counted for fault in row["faults"]))
+    table = Table(["lines with a fault", "of", *faults], [])
+    for kind, name in KIND_NAMES.items():
+        if of_kind := [row for row in counted if row["kind"] == kind]:
+            lines = sum(row["sentences"] for row in of_kind)
+            table.rows.append(
+                [name, str(lines), *(_frequency([r["faults"].get(f) for r in of_kind], lines) for f in faults)]
+            )
+    return table
+
+
+def _frequency(counts: Sequence[int | None], lines: int) -> str:
+    if None in counts:
+        return figure(None)
+    count = sum(filter(None, counts))
+    return f"{count} ({count / lines:.1%})" if count else "0"
+
+
 def results_text(results: Results) -> str:
-    """Every direction, each target language, and the means."""
+    """Every direction, each target language, the faults and the means."""
     rows = sorted(results["directions"], key=lambda row: KINDS.index(row["kind"]))
     columns = columns_of(rows)
     labels = [metric.label for metric in columns]
@@ -115,9 +136,11 @@ def results_text(results: Results) -> str:
         notes.append(f"Nearest neighbour is the translation: {figure(analysis['nearest_neighbour'])}%")
         notes.append(f"Distance between translations ÷ unrelated sentences: {figure(analysis['relative_distance'], 2)}")
     title = f"{results['system']} ({results['split']})"
+    faults = fault_table(rows)
     parts = [
         plain_table(directions, ["kind", "direction", "test set", "identifier", *labels, "agrees with pivot"], 4),
         plain_table(targets, ["target", "kind", *labels], 2),
+        plain_table(faults.rows, faults.headers) if faults.rows else "",
         "\n".join(notes),
         plain_table(means, [title, *labels, *(f"baseline {metric.label}" for metric in at_start)]),
     ]

@@ -209,7 +209,7 @@ class Evaluator:
             and all(map(family.can_write, [*output.via, output.test_set.direction[1]]))
         ]
         settings = {"language_contrast": 0.0, **task.decoding}
-        translate_outputs(possible, partial(TextTranslator(engine).translate, **settings))
+        translate_outputs(possible, partial(TextTranslator(engine).translate_checked, **settings))
         return possible
 
     def _results(self, outputs: list[Output], task: _Task, log: TrainingLog, engine: Engine | None) -> Results:

@@ -5,13 +5,14 @@ from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
 from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.decoding.text import Translation
 from hf_zeroshot.evaluation.on_target import LanguageJudge
 from hf_zeroshot.evaluation.outputs import plan_outputs, translate_outputs
 from hf_zeroshot.evaluation.progress import progress_bar
 from hf_zeroshot.evaluation.results import score_outputs
 from hf_zeroshot.evaluation.scores import METRICS, Texts, corpus_scores, measure, mutual_bleu
 from hf_zeroshot.evaluation.significance import half_interval
-from hf_zeroshot.evaluation.tables import closing_text
+from hf_zeroshot.evaluation.tables import closing_text, fault_table
 from hf_zeroshot.evaluation.word_splitting import bleu_tokenizer
 
 TOKENIZERS = {
@@ -132,3 +133,25 @@ def test_before_and_after_are_means_of_the_same_directions():
     results = {"system": "mine", "split": "test", "directions": [row("de", 30), row("quy", 4)]}
     known, new = closing_text(results | {"baseline": {"directions": [row("de", 20)]}}).splitlines()[2:]
     assert "20.0 → 30.0" in known and "the rest" in new and " 4.0" in new and "→" not in new
+
+
+def test_a_fault_on_any_hop_counts_once_for_its_line():
+    def translate(lines, source, target):
+        faults = {"qaa": {"placement", "loop"}, "qac": {"loop"}}[target]
+        return [Translation(line, frozenset(faults if line == "bad" else ())) for line in lines]
+
+    test_set = TestSet("t", ("qab", "qac"), ["bad", "good", "bad", "fine"])
+    outputs = plan_outputs([test_set], [("qab", "qaa"), ("qaa", "qac")], [])
+    translate_outputs(outputs, translate)
+    counts = [(row["faults"]["loop"], row["faults"]["placement"]) for row in score_outputs(outputs, LanguageJudge())]
+    assert counts == [(2, 0), (2, 2)]
+
+
+def test_saved_translations_show_the_faults_that_text_can_show():
+    sources = ["It costs 15 euros.", "Hello there.", "Good night.", "Good day."]
+    (output,) = plan_outputs([TestSet("t", ("qaa", "qab"), sources)], [("qaa", "qab")], [])
+    output.lines = ["Es kostet 50 Euro.", "", "gute " * 40, "Guten Tag."]
+    rows = score_outputs([output], LanguageJudge())
+    expected = {"loop": 1, "empty": 1, "length": 1, "numbers": 1, "placement": None}
+    assert expected.items() <= rows[0]["faults"].items()
+    assert fault_table(rows).rows[0][:7] == ["supervised", "4", *["1 (25.0%)"] * 4, "–"]

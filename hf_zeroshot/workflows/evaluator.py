@@ -98,7 +98,7 @@ class Evaluator:
         if not self._data.entries.test_sets(split):
             raise UsageError(f"The recipe has no {split} data. List it in data.{split}, or choose another --split.")
         task = self._recipes_task(split, {"beams": None, "length_penalty": None})
-        outputs = read_outputs(self._plan(task, "en"), folder)
+        outputs = read_outputs(self._plan(task, None), folder)
         results = self._results(outputs, task, {}, None)
         write_evaluation(results, outputs, output_dir, with_translations=output_dir.resolve() != folder.resolve())
         return results
@@ -161,7 +161,8 @@ class Evaluator:
         if family.manifest.directions and not (family.manifest.base_model or self._recipe.model.name_or_path):
             return None
         tested = [test_set.direction for test_set in self._data.entries.test_sets(task.split)]
-        return next((code for code in languages_of([*tested, *task.trained]) if base_language(code) == "en"), "en")
+        english = next((code for code in languages_of([*tested, *task.trained]) if base_language(code) == "en"), "en")
+        return english if family.can_write(english) else None
 
     def _plan(self, task: _Task, english: str | None) -> list[Output]:
         wanted = self._data.wanted_directions(task.trained)

@@ -53,7 +53,8 @@ def _refuse_code_of_a_model(setting: str, function: str) -> None:
         spec = find_spec(module)
         if spec is None:
             return
-        for place in spec.submodule_search_locations or ([spec.origin] if spec.has_location else []):
+        file = spec.origin if spec.has_location else None
+        for place in [file, *(spec.submodule_search_locations or ())]:
             if place and (folder := _model_folder_around(place)):
                 raise UsageError(f"{setting}: can't import '{function}'. {_move_out_of(folder)}")
         if spec.submodule_search_locations is None:

@@ -241,7 +241,13 @@ def _samples(comparison: Comparison) -> list[Part]:
     """The first sentences and the last system's worst, in its weakest untrained directions."""
     last = comparison.systems[-1].runs[0]
     direct = [(key, row) for key, row in last.rows.items() if row["kind"] != "pivot"]
-    direct.sort(key=lambda item: (item[1]["kind"] == "supervised", score_of(item[1], BY_CHARACTER.name) or 0))
+    direct.sort(
+        key=lambda item: (
+            item[1]["kind"] == "supervised",
+            item[1]["kind"] == "retained",
+            score_of(item[1], BY_CHARACTER.name) or 0,
+        )
+    )
     samples: list[Part] = []
     for key, row in direct[:_SAMPLED_DIRECTIONS]:
         sources, references, lines = (last.lines(role, row) for role in ("sources", "references", "translations"))

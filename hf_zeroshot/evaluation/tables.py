@@ -124,7 +124,7 @@ def results_text(results: Results) -> str:
         for target, summary in results["by_target"].items()
         for kind in _measured(summary)
     ]
-    at_start = columns_of(results["baseline"]["directions"]) if "baseline" in results else []
+    at_start = [*metrics_in(rows), ON_TARGET] if "baseline" in results else []
     means = [
         [name, *_figures(after, columns), *_figures(before, at_start)]
         for name, before, after in before_and_after(results)

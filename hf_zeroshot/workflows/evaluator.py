@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -127,13 +127,10 @@ class Evaluator:
         write_evaluation(results, outputs, output_dir)
         return results
 
-    @cached_property
-    def _joined(self) -> list[Direction]:
-        return []
-
     def _recipes_task(self, split: str, decoding: Decoding) -> _Task:
-        trained = dict.fromkeys([*self._data.entries.declared_directions(), *self._joined])
-        return _Task(split, list(trained), self._joined, decoding)
+        joined = self._data.joined_directions
+        trained = dict.fromkeys([*self._data.entries.declared_directions(), *joined])
+        return _Task(split, list(trained), joined, decoding)
 
     def _models_task(self, family: Family, split: str, decoding: Decoding) -> _Task:
         """By the model's own record, spelt as the recipe spells its languages; else by the recipe's training data."""
@@ -209,8 +206,13 @@ class Evaluator:
             if family.can_read(output.test_set.direction[0])
             and all(map(family.can_write, [*output.via, output.test_set.direction[1]]))
         ]
-        settings = {"language_contrast": 0.0, **task.decoding}
-        translate_outputs(possible, partial(TextTranslator(engine).translate_checked, **settings))
+        translate = partial(
+            TextTranslator(engine).translate_checked,
+            beams=task.decoding["beams"],
+            length_penalty=task.decoding["length_penalty"],
+            language_contrast=task.decoding.get("language_contrast", 0.0),
+        )
+        translate_outputs(possible, translate)
         return possible
 
     def _results(self, outputs: list[Output], task: _Task, log: TrainingLog, engine: Engine | None) -> Results:

@@ -129,6 +129,14 @@ def test_joined_directions_are_reported_apart(run, command):
     assert "third language: qab→qac" in model_card(joined, "joined")
 
 
+def test_the_recipes_joined_directions_stand_in_for_a_models_record(run):
+    shutil.copy("data/train.qaa-qab.qaa", "data/train.qaa-qac.qaa")
+    settings = ["model.name_or_path=run", "evaluation={baseline: true, representation_sentences: 0}"]
+    recipe = load_recipe(run / "recipe.yaml", [*settings, "data.join_on=qaa"])
+    kinds = [row["kind"] for row in Evaluator(recipe, TrainingData(recipe)).score_start("test")["directions"]]
+    assert sorted(kinds) == ["joined"] * 2 + ["pivot"] * 2 + ["supervised"] * 4
+
+
 def test_chrf_plus_plus_is_wherever_chrf_is_and_older_results_do_without(run, command):
     assert "chrF++" not in model_card(run, "run") + command("compare", run).out
     assert "chrF++" in command("evaluate", run, run / "recipe.yaml", "evaluation.representation_sentences=0").out

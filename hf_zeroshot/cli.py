@@ -1,9 +1,11 @@
 """Arguments in, tables out. Each command imports what it needs, so that `--help` does not wait for torch."""
 
+import io
 import json
 import logging
 import math
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -65,18 +67,36 @@ class _InitCommand(TyperCommand):
 @contextmanager
 def _without_tracebacks(memory_advice: str) -> Iterator[None]:
     """Around a whole command, for what the machine or the keyboard can do to it at any moment."""
+    with _ending_on_interrupt(), reporting_system_failures(memory_advice):
+        try:
+            yield
+        finally:
+            _flush_results()
+
+
+@contextmanager
+def _ending_on_interrupt() -> Iterator[None]:
+    """Notes the signal itself: an import that it cuts short may swallow it, and fail later with another error."""
+    interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
+
+    previous = signal.getsignal(signal.SIGINT)
+    # A shell starts a background job with the signal ignored.
+    if previous is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
     try:
-        with reporting_system_failures(memory_advice):
-            try:
-                yield
-            finally:
-                _flush_results()
-    except BaseException as error:
-        # An import or a library may turn the interrupt into an error of its own.
-        if isinstance(error, SystemExit) or not any(isinstance(cause, KeyboardInterrupt) for cause in causes(error)):
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if not (interrupted or any(isinstance(cause, KeyboardInterrupt) for cause in causes(error))):
             raise
         print("Interrupted.", file=sys.stderr)
         raise SystemExit(130) from None
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _flush_results() -> None:
@@ -292,6 +312,9 @@ def main() -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     logger.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The tables have arrows, which not every locale's encoding has.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="hf-zeroshot")
     except (UsageError, RunError) as error:

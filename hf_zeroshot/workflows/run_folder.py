@@ -128,7 +128,9 @@ class RunFolder:
     def _evaluation_folders(self) -> list[Path]:
         """Those inside the run that `train` and `evaluate` write by default, innermost first."""
         inside = self.path.resolve()
-        found = [path for pattern in ("eval/*/baseline", "eval/*", "baseline") for path in inside.glob(pattern)]
+        models = [inside, *(path for path in inside.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal())]
+        scored = [model / "eval" / split for model in models for split in ("test", "validation")]
+        found = [*(folder / "baseline" for folder in (inside, *scored)), *scored]
         return [path for path in found if path.is_dir() and path.resolve() == path]
 
     def _refuse_deleting_inputs(self, recipe: Recipe) -> None:
@@ -148,11 +150,12 @@ class RunFolder:
         """Clears away what this run replaces, and records what it starts from."""
         keeps_recipe, checkpoints = self._has_users_copy_of(recipe), checkpoints_in(self.path)
         (self.path / _UNFINISHED).touch()
+        if overwrite:
+            self._delete_evaluations()
         # Any after the resumed one are damaged, and would be averaged or counted among those to keep.
         for checkpoint in checkpoints[checkpoints.index(resumed) + 1 :] if resumed in checkpoints else checkpoints:
             discard(checkpoint)
         if overwrite:
-            self._delete_evaluations()
             self.files.delete()
         with self.files.staging() as staged:
             if not keeps_recipe:

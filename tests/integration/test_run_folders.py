@@ -44,10 +44,11 @@ def test_no_command_changes_a_file_that_it_did_not_write(released, command):
     for path in theirs:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")
-    draw = random.Random(0)
+    shutil.copytree(released, "run/eval/test-kept", ignore=shutil.ignore_patterns("eval", "checkpoint-*"))
+    kept, draw = contents(Path("run/eval/test-kept")), random.Random(0)
     for arguments in commands + draw.sample(commands, len(commands)):
         command(*arguments)
-        assert all(path.read_text() == "mine" for path in theirs)
+        assert all(path.read_text() == "mine" for path in theirs) and contents(Path("run/eval/test-kept")) == kept
     assert not (released / "checkpoint-300/optimizer.pt").exists() and (released / "checkpoint-2/optimizer.pt").exists()
 
     replaced = [

@@ -3,10 +3,12 @@
 import errno
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import types
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -163,10 +165,17 @@ def raising(error):
     return fail
 
 
+def swallow_an_interrupt(*_):
+    with suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    raise ImportError
+
+
 @pytest.mark.parametrize(
     ("failure", "status", "message"),
     [
         (raising(KeyboardInterrupt()), 130, "Interrupted."),
+        (swallow_an_interrupt, 130, "Interrupted."),
         (raising(MemoryError()), 1, "Lower training.max_tokens_per_batch"),
         (raising(torch.OutOfMemoryError()), 1, "Lower training.max_tokens_per_batch"),
         (lambda *_: torch.empty(2**60, dtype=torch.uint8), 1, "Lower training.max_tokens_per_batch"),
@@ -174,7 +183,13 @@ def raising(error):
         (raising(PermissionError(errno.EACCES, "Permission denied", "a.txt")), 2, "a.txt: Permission denied"),
     ],
 )
-def test_what_the_machine_does_to_a_command_ends_in_one_line(command, tmp_path, monkeypatch, failure, status, message):
+def test_what_the_machine_does_to_a_command_ends_in_one_line(
+    command, tmp_path, monkeypatch, request, failure, status, message
+):
+    # As in a terminal, even where the tests run in the background.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     monkeypatch.setattr("hf_zeroshot.workflows.train.train", failure)
     put(tmp_path / "empty.yaml", "{}")
     (line,) = command("train", tmp_path / "empty.yaml", expect=status).err.splitlines()

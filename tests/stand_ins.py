@@ -33,8 +33,8 @@ def write_text(folder):
             for private, real in REAL_CODES.items():
                 name = name.replace(private, real)
             parts = {name: lines[:6], name.replace("test", "valid"): lines[6:]} if "test" in name else {name: lines}
-            for part, own in parts.items():
-                (folder / part).write_text("".join(own), encoding="utf-8")
+            for part, part_lines in parts.items():
+                (folder / part).write_text("".join(part_lines), encoding="utf-8")
 
 
 def _pieces(path, texts, size):
@@ -143,13 +143,13 @@ def load(folder):
 
 
 def stock_row(family, tokenizer, x, y, source, target):
-    own = OWN_CODES[family]
+    tags = OWN_CODES[family]
     if family == "marian":
-        x = f"{own[target]} {x}"
+        x = f"{tags[target]} {x}"
     elif family.endswith("t5"):
-        x = f"translate {own[source]} to {own[target]}: {x}"
+        x = f"translate {tags[source]} to {tags[target]}: {x}"
     else:
-        tokenizer.src_lang, tokenizer.tgt_lang = own[source], own[target]
+        tokenizer.src_lang, tokenizer.tgt_lang = tags[source], tags[target]
     return dict(tokenizer(x, text_target=y))
 
 
@@ -164,6 +164,6 @@ def stock_translation(family, model, tokenizer, text, source, target, **settings
     ids = torch.tensor([stock_row(family, tokenizer, text, "", source, target)["input_ids"]])
     words = tokenizer.decode(model.generate(input_ids=ids, **settings)[0], skip_special_tokens=True)
     # A random model also writes tags that its tokenizer does not count as special.
-    for own in [*OWN_CODES["marian"].values(), *getattr(tokenizer, "lang_token_to_id", ())]:
-        words = words.replace(own, "")
+    for token in [*OWN_CODES["marian"].values(), *getattr(tokenizer, "lang_token_to_id", ())]:
+        words = words.replace(token, "")
     return " ".join(words.split())

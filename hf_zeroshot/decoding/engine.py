@@ -1,59 +1,42 @@
 """Token ids in, token ids out, for a transformers model."""
 
-import copy
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import torch
+from transformers import GenerationConfig, PreTrainedModel
 
-from hf_zeroshot.decoding.search import Reader, Search, search
+from hf_zeroshot.decoding.search import Search, search
+from hf_zeroshot.decoding.settings import (
+    check_first_tokens,
+    forbidden_sequences,
+    id_list,
+    resolved_config,
+    unusual_settings,
+)
 from hf_zeroshot.errors import UsageError
+from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.family import Family, Sentence
-from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.models.shallow_copies import for_decoding
 
-DEFAULT_MAX_LENGTH = 512
+__all__ = ["Engine", "ModelEngine", "resolved_config"]
+
 # Bounds on one batch: source tokens times beams, and logits at one step.
 _CPU_BATCH = (12_000, 2**24)
 _ACCELERATOR_BATCH = (48_000, 2**28)
-_OWN_SETTINGS = {
-    *("max_length", "max_new_tokens", "num_beams", "length_penalty", "early_stopping", "language_contrast"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id"),
-    *("forced_eos_token_id", "bad_words_ids", "renormalize_logits", "use_cache", "transformers_version"),
-}
 
 
 class Engine(Protocol):
     family: Family
 
     @property
-    def generation_config(self) -> Any: ...
+    def generation_config(self) -> GenerationConfig: ...
 
-    def batches(self, lengths: Sequence[int], config: Any, most_rows: int | None) -> Iterator[list[int]]: ...
+    def batches(self, lengths: Sequence[int], config: GenerationConfig, most_rows: int | None) -> Iterator[list[int]]:
+        """The positions of sentences with these lengths, in groups to give to `generate`."""
 
-    def generate(self, sentences: Sequence[Sentence], target: str, config: Any) -> list[list[int]]: ...
-
-
-def resolved_config(saved: Any, family: Family, changes: Mapping[str, Any]) -> Any:
-    """The model's generation config with the caller's changes, and a length that the model can hold."""
-    changes = {key: value for key, value in changes.items() if value is not None}
-    config = copy.deepcopy(changes.pop("generation_config", saved))
-    config.language_contrast = getattr(config, "language_contrast", 0.0)
-    for key, value in changes.items():
-        if not hasattr(config, key):
-            raise UsageError(f"'{key}' is not a generation setting. See transformers' GenerationConfig for them.")
-        setattr(config, key, value)
-    if config.max_new_tokens is not None and ("max_length" not in changes or "max_new_tokens" in changes):
-        config.max_length = config.max_new_tokens + 1
-    config.max_length = min(config.max_length or DEFAULT_MAX_LENGTH, family.max_positions)
-    config.max_new_tokens = config.forced_bos_token_id = None
-    config.num_beams = 1 if config.num_beams is None else config.num_beams
-    config.length_penalty = 1.0 if config.length_penalty is None else config.length_penalty
-    # From 0.5 on, two wrong tags could outweigh every word.
-    if config.num_beams < 1 or not 0 <= config.language_contrast < 0.5:
-        raise UsageError("The number of beams must be at least 1, and language_contrast at least 0 and below 0.5.")
-    if (config.num_return_sequences or 1) != 1:
-        raise UsageError("Each text gets one translation. For num_return_sequences, call the model's generate.")
-    return config
+    def generate(self, sentences: Sequence[Sentence], target: str, config: GenerationConfig) -> list[list[int]]:
+        """Each translation's tokens, ending in the family's `eos_id` unless they reached the limit."""
 
 
 def by_length(lengths: Sequence[int], most_tokens: int, most_rows: int) -> Iterator[list[int]]:
@@ -65,81 +48,102 @@ def by_length(lengths: Sequence[int], most_tokens: int, most_rows: int) -> Itera
         start += size
 
 
+def cut_at_end(ids: list[int], end_ids: set[int], family: Family) -> list[int]:
+    end = next((place for place, token in enumerate(ids) if token in end_ids), None)
+    return ids if end is None else family.ended(ids[: end + 1])
+
+
 class ModelEngine:
-    def __init__(self, model: Any, family: Family) -> None:
+    def __init__(self, model: PreTrainedModel, family: Family) -> None:
         self.model = model
         self.family = family
 
     @property
-    def generation_config(self) -> Any:
+    def generation_config(self) -> GenerationConfig:
         return self.model.generation_config
 
-    def batches(self, lengths: Sequence[int], config: Any, most_rows: int | None = None) -> Iterator[list[int]]:
+    def batches(
+        self, lengths: Sequence[int], config: GenerationConfig, most_rows: int | None = None
+    ) -> Iterator[list[int]]:
         tokens, logits = _CPU_BATCH if self.model.device.type == "cpu" else _ACCELERATOR_BATCH
-        rows = most_rows or logits // self.model.config.vocab_size // config.num_beams
-        return by_length(lengths, tokens // config.num_beams, rows)
+        rows = most_rows or logits // self.family.vocabulary_size // config.num_beams
+        return by_length([length + self.family.prompt_length for length in lengths], tokens // config.num_beams, rows)
 
-    def generate(self, sentences: Sequence[Sentence], target: str, config: Any) -> list[list[int]]:
-        was_training = self.model.training
+    def generate(self, sentences: Sequence[Sentence], target: str, config: GenerationConfig) -> list[list[int]]:
+        family = self.family
+        check_first_tokens(config, family, target)
+        end_ids = family.end_ids(id_list(config.eos_token_id))
+        is_plain = not unusual_settings(config, family) and all(len(word) == 1 for word in forbidden_sequences(config))
+        decode = (
+            self._search if is_plain and self.model.config.model_type in family.model_types else self._stock_generate
+        )
+        # Where a source takes positions from its translation, its limit must not depend on the rest of the batch.
+        by_limit: dict[int, list[int]] = {}
+        for position, x in enumerate(sentences):
+            room = family.output_room(len(family.encoder_input(x, target)))
+            by_limit.setdefault(min(config.max_length, room), []).append(position)
+
+        outputs: dict[int, list[int]] = {}
+        modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         try:
             with torch.no_grad():
-                if _needs_generate(config):
-                    return self._stock_generate(sentences, target, config)
-                return self._search(sentences, target, config)
+                for limit, positions in by_limit.items():
+                    rows = decode([sentences[position] for position in positions], target, config, limit, end_ids)
+                    outputs.update(zip(positions, rows, strict=True))
         finally:
-            self.model.train(was_training)
+            for module, was_training in modes.items():
+                module.training = was_training
+        ends = set(end_ids)
+        return [cut_at_end(outputs[position], ends, family) for position in range(len(sentences))]
 
-    def _search(self, sentences: Sequence[Sentence], target: str, config: Any) -> list[list[int]]:
+    def _search(
+        self, sentences: Sequence[Sentence], target: str, config: GenerationConfig, max_length: int, end_ids: list[int]
+    ) -> list[list[int]]:
         family = self.family
+        # For one row, preparing the weights takes longer than it saves.
+        backbone = backbone_of(for_decoding(self.model) if len(sentences) * config.num_beams > 1 else self.model)
         languages = [target, *(self._wrong_targets(sentences[0].language, target) if config.language_contrast else ())]
-        readers = [
-            Reader(self.model, [family.encoder_input(x, tag) for x in sentences], family.prompt(tag), family.pad_id)
+        continuations = [
+            backbone.begin([family.encoder_input(x, tag) for x in sentences], family.prompt(tag), family.pad_id)
             for tag in languages
         ]
         settings = Search(
-            max_length=config.max_length,
+            max_length=max_length,
+            prompt_length=len(family.prompt(target)),
+            end_ids=end_ids,
             beams=config.num_beams,
             length_penalty=config.length_penalty,
-            early_stopping=config.early_stopping is True,
-            banned=tuple(word[0] for word in config.bad_words_ids or ()),
-            forces_eos=config.forced_eos_token_id == family.eos_id,
+            early_stopping=config.early_stopping or False,
+            banned=[word[0] for word in forbidden_sequences(config)],
+            forced_last=next(iter(id_list(config.forced_eos_token_id)), None),
+            renormalizes=config.renormalize_logits is True,
             language_contrast=config.language_contrast,
         )
-        return search(readers, settings, family.eos_id)
+        return search(continuations, len(sentences), settings)
 
     def _wrong_targets(self, source: str, target: str) -> list[str]:
         """English and the source's language, where the model has a tag for them."""
         by_tag = {self.family.tag(language): language for language in (source, "en") if self.family.can_write(language)}
         return [language for tag, language in by_tag.items() if tag != self.family.tag(target)]
 
-    def _stock_generate(self, sentences: Sequence[Sentence], target: str, config: Any) -> list[list[int]]:
+    def _stock_generate(
+        self, sentences: Sequence[Sentence], target: str, config: GenerationConfig, max_length: int, end_ids: list[int]
+    ) -> list[list[int]]:
         if config.language_contrast:
             raise UsageError("language_contrast works with plain greedy and beam search. Drop the other settings.")
-        family, device = self.family, self.model.device
-        ids, mask = pad_rows([family.encoder_input(x, target) for x in sentences], family.pad_id)
-        prompt = family.prompt(target)
-        config = copy.deepcopy(config)
-        config.use_cache, config.return_dict_in_generate = True, False
-        config.decoder_start_token_id = prompt[0]
-        config.forced_bos_token_id = prompt[1] if len(prompt) > 1 else None
-        rows = self.model.generate(input_ids=ids.to(device), attention_mask=mask.to(device), generation_config=config)
-        return [
-            row[: row.index(family.eos_id) + 1] if family.eos_id in row else row
-            for row in rows[:, len(prompt) :].tolist()
-        ]
-
-
-def unusual_settings(config: Any) -> list[str]:
-    """Those beyond plain greedy and beam search."""
-    defaults = config._get_default_generation_params()
-    return [
-        key
-        for key, value in config.to_diff_dict().items()
-        if key not in _OWN_SETTINGS and not key.startswith(("_", "output_")) and value not in (None, defaults.get(key))
-    ]
-
-
-def _needs_generate(config: Any) -> bool:
-    long_bans = any(len(word) > 1 for word in config.bad_words_ids or ())
-    return bool(unusual_settings(config)) or long_bans or config.early_stopping == "never"
+        family, saved = self.family, vars(self.generation_config)
+        # As arguments, since `generate` would fill what a config turns off from the model's own again.
+        settings = {
+            key: value
+            for key, value in vars(config).items()
+            if value != saved.get(key) and not key.startswith("_")
+            if key not in ("max_length", "language_contrast", "transformers_version")
+        }
+        settings |= {"use_cache": True, "return_dict_in_generate": False, "eos_token_id": end_ids}
+        if config.stop_strings:
+            settings["tokenizer"] = family.tokenizer
+        sources = [family.encoder_input(x, target) for x in sentences]
+        return backbone_of(self.model).stock_generate(
+            sources, family.prompt(target), family.pad_id, max_length, **settings
+        )

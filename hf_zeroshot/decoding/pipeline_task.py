@@ -9,7 +9,8 @@ from transformers import Pipeline
 from hf_zeroshot.decoding.engine import ModelEngine
 from hf_zeroshot.decoding.text import TextTranslator
 from hf_zeroshot.errors import UsageError
-from hf_zeroshot.models.family import FAMILIES, Family
+from hf_zeroshot.models.families import FAMILIES
+from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.manifest import Manifest
 
 # Version 4's pipeline took these. Nothing is cut here, and spacing is the tokenizer's.

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_zeroshot.models.head import OutputHead
-from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.models.backbones.base import Continuation
 
 _BLOCK = 32
 _IMPOSSIBLE = -1e9
@@ -17,72 +15,40 @@ _IMPOSSIBLE = -1e9
 @dataclass(frozen=True)
 class Search:
     max_length: int  # of the decoder's whole sequence, its prompt included
+    prompt_length: int
+    end_ids: Sequence[int]
     beams: int = 1
     length_penalty: float = 1.0
-    early_stopping: bool = False
-    banned: tuple[int, ...] = ()
-    forces_eos: bool = False
+    early_stopping: bool | str = False
+    banned: Sequence[int] = ()
+    forced_last: int | None = None
+    renormalizes: bool = False
     language_contrast: float = 0.0
 
 
-class Reader:
-    """The decoder's state for a batch of sources under one prompt."""
+def search(continuations: Sequence[Continuation], count: int, settings: Search) -> list[list[int]]:
+    """The tokens after the prompt for each of `count` sources, ending in an end token unless they reached the limit.
 
-    def __init__(self, model: Any, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> None:
-        ids, self._mask = (part.to(model.device) for part in pad_rows(sources, pad_id))
-        self._states = model.get_encoder()(input_ids=ids, attention_mask=self._mask)[0]
-        self._decoder = model.get_decoder()
-        self._head = OutputHead(model)
-        self._cache: Any = None
-        self.prompt_length = len(prompt)
-        self.tokens = torch.tensor(prompt, device=model.device).expand(len(sources), -1)
-
-    def logits(self) -> Tensor:
-        output = self._decoder(
-            input_ids=self.tokens,
-            encoder_hidden_states=self._states,
-            encoder_attention_mask=self._mask,
-            cache=self._cache,
-            use_cache=True,
-        )
-        self._cache = output.cache
-        return self._head(output[0][:, -1]).float()
-
-    def advance(self, tokens: Tensor, rows: Tensor | None, same_sources: bool) -> None:
-        """Go on from the given rows, or from all. Beams of one source share what the encoder gave."""
-        self.tokens = tokens.reshape(-1, 1)
-        if rows is None:
-            return
-        self._cache.self_attention_cache.reorder_cache(rows)
-        if not same_sources:
-            self._cache.cross_attention_cache.reorder_cache(rows)
-            # From now on the cache stands in for the states, of which only the shape is read.
-            self._states = self._states[:1].expand(len(rows), -1, -1)
-            self._mask = self._mask[rows]
-
-
-def search(readers: Sequence[Reader], settings: Search, eos_id: int) -> list[list[int]]:
-    """Each source's tokens after the prompt, ending in `eos_id` unless they reached the limit.
-
-    Readers after the first are the same sources under wrong language tags, whose probabilities count against a word.
+    Continuations after the first are the same sources under wrong language tags, whose probabilities count against
+    a word.
     """
-    return (_greedy if settings.beams == 1 else _beam)(readers, settings, eos_id)
+    return (_greedy if settings.beams == 1 else _beam)(continuations, count, settings)
 
 
-def _scores(readers: Sequence[Reader], settings: Search, is_last: bool, eos_id: int) -> Tensor:
-    scores = readers[0].logits()
-    if len(readers) > 1:
+def _scores(continuations: Sequence[Continuation], settings: Search, is_last: bool) -> Tensor:
+    scores = continuations[0].logits()
+    if len(continuations) > 1:
         scores = scores.softmax(1)
-        for reader in readers[1:]:
-            scores.sub_(reader.logits().softmax(1), alpha=settings.language_contrast)
+        for wrong in continuations[1:]:
+            scores.sub_(wrong.logits().softmax(1), alpha=settings.language_contrast)
         scores.clamp_min_(1e-30).log_()
-    elif settings.beams > 1:
+    elif settings.beams > 1 and not settings.renormalizes:
         scores = scores.log_softmax(1)
     if settings.banned:
         scores[:, list(settings.banned)] = _IMPOSSIBLE
-    if is_last and settings.forces_eos:
-        scores.fill_(_IMPOSSIBLE)[:, eos_id] = 0
-    return scores
+    if is_last and settings.forced_last is not None:
+        scores.fill_(_IMPOSSIBLE)[:, settings.forced_last] = 0
+    return scores.log_softmax(1) if settings.beams > 1 and settings.renormalizes else scores
 
 
 def top_of_rows(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -98,43 +64,52 @@ def top_of_rows(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return best.values, candidates.gather(1, best.indices)
 
 
-def _greedy(readers: Sequence[Reader], settings: Search, eos_id: int) -> list[list[int]]:
-    outputs: list[list[int]] = [[] for _ in readers[0].tokens]
-    running = outputs
-    for length in range(readers[0].prompt_length + 1, settings.max_length + 1):
-        tokens = top_of_rows(_scores(readers, settings, length == settings.max_length, eos_id), 1)[1][:, 0]
+def _greedy(continuations: Sequence[Continuation], count: int, settings: Search) -> list[list[int]]:
+    outputs: list[list[int]] = [[] for _ in range(count)]
+    running, end_ids = outputs, set(settings.end_ids)
+    for length in range(settings.prompt_length + 1, settings.max_length + 1):
+        tokens = top_of_rows(_scores(continuations, settings, length == settings.max_length), 1)[1][:, 0]
         for output, token in zip(running, tokens.tolist(), strict=True):
             output.append(token)
-        running = [output for output in running if output[-1] != eos_id]
-        if not running:
+        unfinished = [row for row, output in enumerate(running) if output[-1] not in end_ids]
+        if not unfinished:
             break
-        rows = None if len(running) == len(tokens) else (tokens != eos_id).nonzero()[:, 0]
-        for reader in readers:
-            reader.advance(tokens if rows is None else tokens[rows], rows, same_sources=False)
+        rows = None if len(unfinished) == len(running) else torch.tensor(unfinished, device=tokens.device)
+        running = [running[row] for row in unfinished]
+        for continuation in continuations:
+            continuation.advance(tokens if rows is None else tokens[rows], rows, rows)
     return outputs
 
 
-def _beam(readers: Sequence[Reader], settings: Search, eos_id: int) -> list[list[int]]:
-    beams, count, device = settings.beams, len(readers[0].tokens), readers[0].tokens.device
-    outputs: list[list[int]] = [[] for _ in range(count)]
-    sentences = torch.arange(count, device=device)
-    history = torch.zeros((count, 0), dtype=torch.long, device=device)
-    running = torch.zeros((count, 1), device=device)
-    finished = torch.full((count, beams), _IMPOSSIBLE, device=device)
+def _candidates(scores: Tensor, end_ids: Tensor, beams: int) -> tuple[Tensor, Tensor]:
+    """Each row's best ways to end and its best ways to go on. No other word can matter."""
+    endings = scores[:, end_ids].topk(min(beams, len(end_ids)))
+    values, words = top_of_rows(scores.index_fill_(1, end_ids, -torch.inf), beams)
+    return torch.cat([endings.values, values], 1), torch.cat([end_ids[endings.indices], words], 1)
 
-    for length in range(readers[0].prompt_length + 1, settings.max_length + 1):
+
+def _beam(continuations: Sequence[Continuation], count: int, settings: Search) -> list[list[int]]:
+    beams = settings.beams
+    outputs: list[list[int]] = [[] for _ in range(count)]
+    for length in range(settings.prompt_length + 1, settings.max_length + 1):
         is_last = length == settings.max_length
-        # A beam can end in one way only, so one word more than there are beams is enough.
-        values, words = top_of_rows(_scores(readers, settings, is_last, eos_id), beams + 1)
-        totals = (values + running.view(-1, 1)).view(len(sentences), -1)
-        totals, places = totals.topk(min(2 * beams, totals.size(1)))
+        scores = _scores(continuations, settings, is_last)
+        if length == settings.prompt_length + 1:
+            end_ids = torch.tensor(sorted(set(settings.end_ids)), device=scores.device)
+            sentences = torch.arange(count, device=scores.device)
+            history = sentences.new_zeros((count, 0))
+            running, finished = scores.new_zeros((count, 1)), scores.new_full((count, beams), _IMPOSSIBLE)
+
+        values, words = _candidates(scores, end_ids, beams)
+        totals, places = (values + running.view(-1, 1)).view(len(sentences), -1).sort(descending=True)
         tokens = words.view(len(sentences), -1).gather(1, places)
-        parents = places // values.size(1) + torch.arange(len(sentences), device=device).unsqueeze(1) * running.size(1)
+        first_rows = torch.arange(len(sentences), device=scores.device).unsqueeze(1) * running.size(1)
+        parents = places // values.size(1) + first_rows
 
         # As in `generate`, a forced tag counts towards the length and the start token does not.
         penalty = (length - 1) ** settings.length_penalty
-        ends = (tokens == eos_id) | is_last
-        ending = (totals / penalty).masked_fill(~ends, _IMPOSSIBLE)[:, :beams]
+        ends = torch.isin(tokens, end_ids) | is_last
+        ending = (totals / penalty).masked_fill(~ends | (totals <= _IMPOSSIBLE), _IMPOSSIBLE)[:, :beams]
         best, place = ending.max(1, keepdim=True)
         improved = (best[:, 0] > finished[:, 0]).nonzero()[:, 0]
         winners = torch.cat([history[parents.gather(1, place)[improved, 0]], tokens.gather(1, place)[improved]], 1)
@@ -143,15 +118,17 @@ def _beam(readers: Sequence[Reader], settings: Search, eos_id: int) -> list[list
         finished = torch.cat([finished, ending], 1).topk(beams).values
 
         running, kept = totals.masked_fill(ends, _IMPOSSIBLE).topk(min(beams, totals.size(1)))
+        if settings.early_stopping == "never" and settings.length_penalty > 0:
+            penalty = (settings.max_length - 1) ** settings.length_penalty
         hopeful = running[:, 0] / penalty > finished[:, -1]
-        if settings.early_stopping:
+        if settings.early_stopping is True:
             hopeful &= finished[:, -1] == _IMPOSSIBLE
-        if is_last or not hopeful.any():
+        remaining = hopeful.nonzero()[:, 0]
+        if is_last or not len(remaining):
             break
-        rows, tokens = parents.gather(1, kept)[hopeful].flatten(), tokens.gather(1, kept)[hopeful].view(-1, 1)
-        same_sources = len(rows) == len(history) and bool(hopeful.all())
-        sentences, running, finished = sentences[hopeful], running[hopeful], finished[hopeful]
+        rows, tokens = parents.gather(1, kept)[remaining].flatten(), tokens.gather(1, kept)[remaining].view(-1, 1)
+        for continuation in continuations:
+            continuation.advance(tokens, rows, None if len(remaining) == len(sentences) else remaining)
+        sentences, running, finished = sentences[remaining], running[remaining], finished[remaining]
         history = torch.cat([history[rows], tokens], 1)
-        for reader in readers:
-            reader.advance(tokens, rows, same_sources)
     return outputs

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from sentencepiece import sentencepiece_model_pb2
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_zeroshot.errors import UsageError
-from hf_zeroshot.languages import english_name, is_language
+from hf_zeroshot.languages import full_english_name
+from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.family import NO_TAG, Family, alias_key
 
@@ -20,50 +22,63 @@ _RARE_PIECE_SCORE = -30.0
 
 
 def add_languages(
-    model: Any, family: Family, related: Mapping[str, str], texts: Sequence[str], scratch: Path
+    model: PreTrainedModel, family: Family, related: Mapping[str, str | None], texts: Sequence[str], scratch: Path
 ) -> tuple[Family, list[int]]:
     """Extends the model in place. Returns its new family, and the embedding rows that are new.
 
-    `related` maps each new language to the one that its tag starts from. `texts` are in the new languages.
-    The new tokenizer's files go under `scratch`.
+    `related` maps each language to the one that its tag starts from, or to None for the mean of all tags. A language
+    that has a tag already gets only its characters. `texts` are in these languages. The new tokenizer's files go
+    under `scratch`.
     """
-    if family.cannot_align:
-        raise UsageError(f"Can't add a language to this checkpoint: {family.cannot_align}. Use a multilingual one.")
-    tags = {code: _new_tag(family, code) for code in related}
-    parents = {tags[code]: family.tag(like, as_target=True) for code, like in related.items()}
-    tag_tokens = [] if family.scheme == "t5" else list(tags.values())
-
-    old_rows = family.vocabulary()
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    family.tokenizer.save_pretrained(folder)
-    characters = _missing_characters(family, texts)
-    if family.tokenizer.is_fast:
-        _extend_tokenizer_json(folder, characters)
-    else:
-        numbered_tags = getattr(family.tokenizer, "lang_token_to_id", {})
-        _extend_sentencepiece(folder, characters, tag_tokens if family.scheme == "marian" else [], numbered_tags)
-    tokenizer = type(family.tokenizer).from_pretrained(folder)
-    if family.scheme != "marian" and tag_tokens:
-        tokenizer.add_special_tokens({"extra_special_tokens": tag_tokens}, replace_extra_special_tokens=False)
-
+    if family.cannot_extend:
+        raise UsageError(f"Can't add a language to this checkpoint: {family.cannot_extend}. Use a multilingual one.")
+    tags = {
+        code: family.new_tag(code, full_english_name(code))
+        for code, like in related.items()
+        if _needs_tag(family, code, like)
+    }
+    parents = {
+        tag: [family.tag(like, as_target=True)] if (like := related[code]) else family.tags
+        for code, tag in tags.items()
+        if family.tags_are_tokens
+    }
+    old_rows, characters = family.vocabulary(), _missing_characters(family, texts)
     family.manifest.languages |= tags
     family.manifest.write(model.config)
-    extended = detect_family(model.config, tokenizer)
-    rows = extended.vocabulary()
-    _rebuild_embeddings(model, {row: old_rows.get(parents.get(token, token)) for token, row in rows.items()})
-    return extended, sorted(row for token, row in rows.items() if token not in old_rows)
+    if not parents and not characters:
+        return detect_family(model.config, family.tokenizer), []
+
+    tokenizer = _extended_tokenizer(family, characters, list(parents), Path(tempfile.mkdtemp(dir=scratch)))
+    rows = detect_family(model.config, tokenizer).vocabulary()
+    origins = {
+        row: [old_rows[parent] for parent in parents.get(token, [token]) if parent in old_rows]
+        for token, row in rows.items()
+    }
+    _rebuild_embeddings(model, origins)
+    return detect_family(model.config, tokenizer), sorted(row for token, row in rows.items() if token not in old_rows)
 
 
-def _new_tag(family: Family, code: str) -> str:
-    known = family.aliases.get(alias_key(code), [NO_TAG])
-    if family.scheme == "t5":
-        # T5 is told its languages in words, so only characters can be missing.
-        return english_name(code) if is_language(code) and "[" not in english_name(code) else code
-    if known != [NO_TAG]:
-        raise UsageError(
-            f"model.new_languages: the checkpoint already has '{code}', as {known[0]}. Remove it from there."
-        )
-    return f">>{code}<<" if family.scheme == "marian" else f"__{code}__"
+def _needs_tag(family: Family, code: str, like: str | None) -> bool:
+    """With `like`, a regional variety such as pt-BR gets a tag of its own, though it would fit its language's."""
+    fits = family.aliases.get(alias_key(code), []) if like else family.fitting_tags(code)
+    if len(fits) > 1:
+        family.tag(code, as_target=True)
+    return fits in ([], [NO_TAG])
+
+
+def _extended_tokenizer(
+    family: Family, characters: list[str], tags: list[str], folder: Path
+) -> PreTrainedTokenizerBase:
+    family.tokenizer.save_pretrained(folder)
+    pieces = tags if family.tags_are_pieces else []
+    if family.tokenizer.is_fast:
+        _extend_tokenizer_json(folder, characters, pieces)
+    else:
+        _extend_sentencepiece(folder, characters, pieces, family.numbered_tags)
+    tokenizer = type(family.tokenizer).from_pretrained(folder)
+    if tags and not pieces:
+        tokenizer.add_special_tokens({"extra_special_tokens": tags}, replace_extra_special_tokens=False)
+    return tokenizer
 
 
 def _missing_characters(family: Family, texts: Sequence[str]) -> list[str]:
@@ -84,7 +99,7 @@ def _read(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))
 
 
-def _extend_tokenizer_json(folder: Path, characters: list[str]) -> None:
+def _extend_tokenizer_json(folder: Path, characters: list[str], tags: list[str]) -> None:
     """As pieces of the subword model: an added token would cut the word that it is in."""
     saved = _read(folder / "tokenizer.json")
     vocab = saved["model"]["vocab"]
@@ -93,7 +108,7 @@ def _extend_tokenizer_json(folder: Path, characters: list[str]) -> None:
         token["content"]
         for token in sorted(saved["added_tokens"], key=lambda token: token["id"])
         if token["id"] >= len(vocab)
-    ]
+    ] + tags
     if isinstance(vocab, dict):
         for token in added + characters:
             vocab.setdefault(token, len(vocab))
@@ -126,9 +141,9 @@ def _extend_sentencepiece(folder: Path, characters: list[str], tags: list[str], 
 
 
 @torch.no_grad()
-def _rebuild_embeddings(model: Any, origins: dict[int, int | None]) -> None:
-    """Row r takes the old row `origins[r]`; without one, a random row of the usual size."""
-    size = max(model.config.vocab_size, max(origins) + 1)
+def _rebuild_embeddings(model: PreTrainedModel, origins: dict[int, list[int]]) -> None:
+    """Row r takes the mean of the old rows `origins[r]`; without any, a random row of the usual size."""
+    size = max(len(model.get_input_embeddings().weight), max(origins) + 1)
     was_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     old_head = model.get_output_embeddings().weight.clone()
     model.resize_token_embeddings(size, mean_resizing=False)
@@ -137,20 +152,22 @@ def _rebuild_embeddings(model: Any, origins: dict[int, int | None]) -> None:
         head = old_head.new_zeros(size, old_head.size(1))
         head[: len(old_head)] = old_head
         model.get_output_embeddings().weight = torch.nn.Parameter(head)
-    moved = {row: origin for row, origin in origins.items() if origin is not None and origin != row}
-    fresh = [row for row, origin in origins.items() if origin is None]
+    moved = {row: rows for row, rows in origins.items() if rows and rows != [row]}
+    fresh = [row for row, rows in origins.items() if not rows]
     generator = torch.Generator().manual_seed(0)
-    for weight in embedding_weights(model):
+    for weight in backbone_of(model).embeddings():
         spread, mean = torch.std_mean(weight[: len(old_head)], dim=0)
-        weight[list(moved)] = weight[list(moved.values())]
+        _move_rows(weight, moved)
         weight[fresh] = mean + spread * torch.randn(len(fresh), weight.size(1), generator=generator)
     if (bias := getattr(model, "final_logits_bias", None)) is not None:
-        bias[0, list(moved)] = bias[0, list(moved.values())]
+        _move_rows(bias[0], moved)
         bias[0, fresh] = 0
 
 
-def embedding_weights(model: Any) -> list[Any]:
-    """Every matrix with a row for each token, once."""
-    modules = [model.get_input_embeddings(), model.get_output_embeddings()]
-    modules += [model.get_encoder().embed_tokens, model.get_decoder().embed_tokens]
-    return list({id(module.weight): module.weight for module in modules}.values())
+def _move_rows(matrix: torch.Tensor, origins: dict[int, list[int]]) -> None:
+    if origins:
+        matrix[list(origins)] = torch.stack([matrix[rows].mean(0) for rows in origins.values()])
+
+
+def embedding_weights(model: PreTrainedModel) -> list[torch.Tensor]:
+    return backbone_of(model).embeddings()

@@ -1,19 +1,23 @@
-"""One class for each way of placing language tags. Nothing else knows where they go."""
+"""What every family of checkpoints can do. Each file in `families/` says how one of them does it."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import ClassVar, Protocol
 
 import torch
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.models.codec import Codec
 from hf_zeroshot.models.manifest import Manifest
 
 NO_TAG = ""
+ANY_REGION = "xx"
 DEFAULT_POSITIONS = 512
+
+Aliases = dict[str, list[str]]  # each accepted spelling of a language -> the tags that it fits
+FAMILIES: dict[str, type["Family"]] = {}  # by scheme; a subclass that names one enters itself
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,33 +35,117 @@ class Example:
     y: Sentence
 
 
+class Speller(Protocol):
+    """What a family may ask about language codes. It is handed in, as an exported pipeline has no such library."""
+
+    def tagged(self, tags: Mapping[str, str]) -> Aliases:
+        """The spellings of each code, which lead to its tag."""
+
+    def named(self, trained: Mapping[str, str]) -> Aliases:
+        """The spellings of the common languages and the trained ones, which lead to their English names."""
+
+    def untagged(self) -> Aliases:
+        """Every language, with no tag."""
+
+    def varieties(self, code: str) -> set[str]:
+        """Every code for this language or a variety of it. None for a group, such as `mul` or `roa`."""
+
+
 def alias_key(code: str) -> str:
     return code.strip().lower().replace("-", "_")
 
 
 class Family:
-    """`src X </s>` to `tgt Y </s>`: M2M100, NLLB, mBART-50 and new models.
+    """How one kind of checkpoint is told its languages. By default, the decoder is told nothing.
 
-    `aliases` maps every accepted spelling of a language to the tags that it fits.
+    The exported pipeline holds a copy of every family, so their files import only torch and transformers, and their
+    top-level names must differ.
+
+    Args:
+        config: The model's config, which `record` writes to.
+        tokenizer: The model's tokenizer.
+        manifest: What the model remembers of its training.
+        aliases: What `make_aliases` gave, and the codes that were recorded or chosen.
+
+    Example:
+        >>> family = detect_family(model.config, tokenizer)
+        >>> family.encoder_input(family.sentences(["Hallo"], "de")[0], "fr")
     """
 
-    scheme = "source_tag"
+    scheme: ClassVar[str]  # its name in a saved model
+    model_types: ClassVar[tuple[str, ...]] = ()  # those whose backbone and head are known to give their own logits
+    auto_class: ClassVar[str] = "AutoModelForSeq2SeqLM"
+    encoder_tag: ClassVar[str | None] = None  # the value of `model.encoder_tag` that makes a new model of this family
+    tags_decoder: ClassVar[bool] = False
+    tags_are_pieces: ClassVar[bool] = False  # of the subword vocabulary, and not special tokens
+    tags_are_tokens: ClassVar[bool] = True
+    stock_tokenizers: ClassVar[Mapping[str, str]] = {}  # a checkpoint's own tokenizer class -> one that reads its files
     has_two_tokenizers = False
     needs_source_language = True
+    prompt_length = 0  # about how many tokens of instruction surround each source
     cannot_align: str | None = None  # why the alignment terms are impossible, if they are
+    cannot_extend: str | None = None  # why the vocabulary can't grow, if it can't
 
-    def __init__(self, config: Any, tokenizer: Any, manifest: Manifest, aliases: dict[str, list[str]]) -> None:
+    def __init_subclass__(cls) -> None:
+        if "scheme" in vars(cls):
+            FAMILIES[cls.scheme] = cls
+
+    def __init__(
+        self, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, aliases: Aliases
+    ) -> None:
         self.config = config
         self.tokenizer = tokenizer
         self.manifest = manifest
         self.aliases = aliases
         self.pad_id: int = tokenizer.pad_token_id
         self.eos_id: int = tokenizer.eos_token_id
-        self.max_positions: int = getattr(config, "max_position_embeddings", None) or DEFAULT_POSITIONS
+        text_config = config if config.is_encoder_decoder else config.get_text_config()
+        self.vocabulary_size: int = getattr(config, "decoder_vocab_size", None) or text_config.vocab_size
+        self.max_positions: int = getattr(text_config, "max_position_embeddings", None) or DEFAULT_POSITIONS
         self._tag_ids: dict[str, int] = {}
 
+    # Recognising a checkpoint.
+
+    @classmethod
+    def recognises(cls, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
+        """Whether a checkpoint that we did not train is of this family. A subclass is asked before its parent."""
+        return False
+
+    @classmethod
+    def make_aliases(cls, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, speller: Speller) -> Aliases:
+        """What the checkpoint's languages may be called."""
+        raise NotImplementedError
+
+    @classmethod
+    def choose_prompt(
+        cls, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, prompt: str | None
+    ) -> None:
+        """Settles the manifest's prompt, given the recipe's."""
+        if prompt is not None:
+            raise UsageError(f"model.prompt is for decoder-only models, and this is a {config.model_type}. Remove it.")
+
+    # Its languages.
+
+    def fitting_tags(self, language: str) -> list[str]:
+        """A region or a variant that the model does not tell apart is dropped. A script never is."""
+        key = alias_key(language)
+        if key in self.aliases:
+            return self.aliases[key]
+        name, *subtags = key.split("_")
+        if subtags and subtags[0].isalpha() and len(subtags[0]) in (3, 4):
+            looser = [f"{name}_{subtags[0]}"]
+        else:
+            looser = [f"{name}_{subtags[0]}", f"{name}_{ANY_REGION}", name] if subtags else []
+        return next((self.aliases[spelling] for spelling in looser if spelling in self.aliases), [])
+
+    def _source_tags(self, language: str) -> list[str]:
+        tags = self.fitting_tags(language)
+        is_untold = not self.needs_source_language and alias_key(language).split("_")[0] in self.aliases
+        return [NO_TAG] if is_untold and len(tags) != 1 else tags
+
     def tag(self, language: str, *, as_target: bool = False) -> str:
-        tags = self.aliases.get(alias_key(language), [])
+        """The model's name for a language; `NO_TAG` for one that it can only read, and is not told."""
+        tags = self.fitting_tags(language) if as_target else self._source_tags(language)
         if len(tags) > 1:
             raise UsageError(
                 f"The code '{language}' fits several of this model's tags: {', '.join(tags)}. "
@@ -66,28 +154,36 @@ class Family:
         if not tags or (as_target and tags[0] == NO_TAG):
             known = [self.code(tag) for tag in self.tags]
             listed = ", ".join(known[:30]) + (", …" if len(known) > 30 else "")
+            near = [tag for tag in self.fitting_tags(alias_key(language).split("_")[0]) if tag != NO_TAG]
+            hint = f" If {near[0]} is what you mean, write that, or map to it in model.languages." if near else ""
             raise UsageError(
                 f"This model does not know the {'target ' if as_target else ''}language '{language}'. It knows: "
                 f"{listed}. Correct the code or, to fine-tune with a new language, list it in model.new_languages."
+                + hint
             )
         return tags[0]
 
     def code(self, language: str) -> str:
         """The code that training used for this language, however it is spelt now."""
-        tags = self.aliases.get(alias_key(language), [])
+        tags = self.fitting_tags(language)
         if language in self.manifest.languages or len(tags) != 1 or tags[0] == NO_TAG:
             return language
         return next((code for code, tag in self.manifest.languages.items() if tag == tags[0]), language)
 
     def can_read(self, language: str) -> bool:
-        return len(self.aliases.get(alias_key(language), ())) == 1
+        return len(self._source_tags(language)) == 1
 
     def can_write(self, language: str) -> bool:
-        return self.can_read(language) and self.tag(language) != NO_TAG
+        tags = self.fitting_tags(language)
+        return len(tags) == 1 and tags != [NO_TAG]
 
     def check(self, source: str, target: str) -> None:
+        """Raises a `UsageError` unless the model can be asked for this direction."""
         self.tag(source)
         self.tag(target, as_target=True)
+
+    def learn_sources(self, languages: Iterable[str]) -> None:
+        """Before training: these become sources, where a checkpoint has few and is never told which it reads."""
 
     def record(self, directions: Iterable[tuple[str, str]], joined: Iterable[tuple[str, str]] = ()) -> None:
         """Note trained directions in the config, which every save then carries.
@@ -107,26 +203,42 @@ class Family:
                 manifest.joined.remove(direction)
         manifest.write(self.config)
 
+    def new_tag(self, code: str, english_name: str) -> str:
+        """The tag for a language that is being added."""
+        return f"__{code}__" if self.tags_are_tokens else english_name
+
     @cached_property
     def tags(self) -> list[str]:
         return sorted({tag for tags in self.aliases.values() for tag in tags} - {NO_TAG})
 
+    def tag_id(self, language: str) -> int:
+        if language not in self._tag_ids:
+            self._tag_ids[language] = self.tokenizer.convert_tokens_to_ids(self.tag(language, as_target=True))
+        return self._tag_ids[language]
+
     @cached_property
     def _tag_of_id(self) -> dict[int, str]:
-        return {self.tokenizer.convert_tokens_to_ids(tag): tag for tag in self.tags}
+        return {self.tokenizer.convert_tokens_to_ids(tag): tag for tag in self.tags if self.tags_are_tokens}
+
+    def _language_of(self, ids: list[int]) -> str | None:
+        return self.code(self._tag_of_id[ids[0]]) if ids and ids[0] in self._tag_of_id else None
+
+    def _shortest_code(self, tag: str) -> str:
+        return self.code(min((code for code, tags in self.aliases.items() if tags == [tag]), key=len))
+
+    # Text and ids.
 
     @cached_property
     def codec(self) -> Codec:
         return Codec(self.tokenizer, self._tag_of_id, self.has_two_tokenizers)
 
     def vocabulary(self) -> dict[str, int]:
-        # M2M100's tokenizer may keep its tags apart.
-        return {**self.tokenizer.get_vocab(), **getattr(self.tokenizer, "lang_token_to_id", {})}
+        return {**self.tokenizer.get_vocab(), **self.numbered_tags}
 
-    def tag_id(self, language: str) -> int:
-        if language not in self._tag_ids:
-            self._tag_ids[language] = self.tokenizer.convert_tokens_to_ids(self.tag(language, as_target=True))
-        return self._tag_ids[language]
+    @property
+    def numbered_tags(self) -> dict[str, int]:
+        """Tags that the tokenizer numbers by itself, from the end of its vocabulary."""
+        return {}
 
     def tokenize(self, texts: Sequence[str], *, as_target: bool = False) -> list[list[int]]:
         return self.codec.tokenize(texts, as_target=as_target)
@@ -147,177 +259,86 @@ class Family:
         other = self.tokenize([self.detokenize(words)], as_target=not is_target)[0]
         return Sentence(language, other, words) if is_target else Sentence(language, words, other)
 
+    # Where the tags go.
+
     def encoder_input(self, x: Sentence, target: str) -> list[int]:
-        return [self.tag_id(x.language), *x.as_source, self.eos_id]
+        """What the network reads in order to translate `x` into `target`."""
+        raise NotImplementedError
 
     def labels(self, y: Sentence) -> list[int]:
-        return [self.tag_id(y.language), *y.as_target, self.eos_id]
+        return [*y.as_target, self.eos_id]
 
     def prompt(self, target: str) -> list[int]:
         """What the decoder is given before it chooses its first word."""
-        return [self.start_id, self.tag_id(target)]
+        return [self.start_id]
 
     @property
     def start_id(self) -> int:
-        return self.eos_id if self.config.model_type == "mbart" else self.config.decoder_start_token_id
+        return self.config.decoder_start_token_id
 
     def decoder_input(self, y: Sentence) -> list[int]:
         return [*self.prompt(y.language), *y.as_target]
 
-    def prompt_arguments(self, targets: Sequence[str], device: torch.device) -> dict[str, Any]:
-        """The arguments that make `generate` decode each row into its own language."""
-        return {"decoder_input_ids": torch.tensor([self.prompt(target) for target in targets], device=device)}
+    def stock_row(self, x: Sentence, y: Sentence) -> dict[str, list[int]]:
+        """`input_ids` and `labels`, as the model's own forward pass wants them."""
+        return {"input_ids": self.encoder_input(x, y.language), "labels": self.labels(y)}
+
+    def framed_length(self, example: Example) -> int:
+        """How many of the model's positions the example needs."""
+        return max(map(len, self.stock_row(example.x, example.y).values()))
 
     def overhead(self, source: str, target: str) -> tuple[int, int]:
         """How many tokens the tags add to the encoder's input and to the labels."""
         return len(self.encoder_input(Sentence(source, [], []), target)), len(self.labels(Sentence(target, [], [])))
 
+    def source_span(self, ids: list[int]) -> tuple[int, int]:
+        """Where, in what `encoder_input` gave, the states that stand for the sentence start and end."""
+        return 0, len(ids)
+
     def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
         """The languages that a tokenised row's tags name; None where they don't say."""
-        return self._language_of(input_ids[:1]), self._language_of(labels[:1])
+        return None, None
 
     def read_example(self, input_ids: list[int], labels: list[int], source: str, target: str) -> Example:
         return Example(self.sentence(input_ids, source, is_target=False), self.sentence(labels, target, is_target=True))
 
+    # Decoding.
+
+    def prompt_arguments(self, targets: Sequence[str], device: torch.device) -> dict[str, object]:
+        """The arguments that make `generate` decode each row into its own language."""
+        return {"decoder_input_ids": torch.tensor([self.prompt(target) for target in targets], device=device)}
+
+    def adapt_generation(self, generation: GenerationConfig) -> None:
+        """Makes a checkpoint's own settings fit for translating, in place."""
+
+    def end_ids(self, configured: Sequence[int]) -> list[int]:
+        """The tokens that end a translation, given those of the generation config."""
+        return list(configured) or [self.eos_id]
+
+    def ended(self, ids: list[int]) -> list[int]:
+        """A translation that one of `end_ids` stopped, with `eos_id` as its last token."""
+        return ids if ids[-1] == self.eos_id else [*ids, self.eos_id]
+
+    def output_room(self, source_length: int) -> int:
+        """How many positions are left for the decoder after an `encoder_input` of this length."""
+        return self.max_positions
+
+    # Using the model without this package.
+
+    def has_stock_call(self, source: str, target: str) -> bool:
+        return True
+
     def stock_call(self, source: str, target: str) -> dict[str, str]:
-        """How the family's own documentation names the languages. Tests hold each against `Translator`."""
-        source_tag, target_tag = self.tag(source), self.tag(target)
-        src_lang = target_tag if self.scheme == "target_tag" else source_tag
-        if hasattr(self.tokenizer, "lang_code_to_token"):
-            src_lang = src_lang.strip("_")
-        prefixes = {
-            "marian": f"{target_tag} ",
-            "marian_one_target": "",
-            "t5": f"translate {source_tag} to {target_tag}: ",
-        }
-        if self.scheme in prefixes:
-            return {"prefix": prefixes[self.scheme]}
-        argument = "decoder_start_token_id" if self.scheme == "mbart25" else "forced_bos_token_id"
-        return {
-            "src_lang": src_lang,
-            "generate": f', {argument}=tokenizer.convert_tokens_to_ids("{target_tag}")',
-        }
+        """How the family's own documentation names the languages, for the card. Tests hold each against `Translator`.
 
-    def _language_of(self, ids: list[int]) -> str | None:
-        return self.code(self._tag_of_id[ids[0]]) if ids and ids[0] in self._tag_of_id else None
+        The keys are `prefix` (before the text), `src_lang` (to set on the tokenizer) and `generate` (more arguments).
+        """
+        raise NotImplementedError
 
+    def ctranslate2_architecture(self) -> str:
+        """The config class whose CTranslate2 loader copies the weights. It may add to the config what that reads."""
+        return type(self.config).__name__
 
-class TargetTagFamily(Family):
-    """`tgt X </s>` to `tgt Y </s>`: new models with `encoder_tag: target`."""
-
-    scheme = "target_tag"
-
-    def encoder_input(self, x: Sentence, target: str) -> list[int]:
-        return [self.tag_id(target), *x.as_source, self.eos_id]
-
-    def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
-        return None, self._language_of(labels[:1])
-
-
-class Mbart25Family(Family):
-    """`X </s> src` to `Y </s> tgt`. The shift rotates the tag to the front."""
-
-    scheme = "mbart25"
-
-    def encoder_input(self, x: Sentence, target: str) -> list[int]:
-        return [*x.as_source, self.eos_id, self.tag_id(x.language)]
-
-    def labels(self, y: Sentence) -> list[int]:
-        return [*y.as_target, self.eos_id, self.tag_id(y.language)]
-
-    def prompt(self, target: str) -> list[int]:
-        return [self.tag_id(target)]
-
-    def decoder_input(self, y: Sentence) -> list[int]:
-        return [*super().decoder_input(y), self.eos_id]
-
-    def prompt_arguments(self, targets: Sequence[str], device: torch.device) -> dict[str, Any]:
-        # Given as decoder_input_ids, the tag would get the checkpoint's own start token put before it.
-        return {"decoder_start_token_id": [self.tag_id(target) for target in targets]}
-
-    def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
-        return self._language_of(input_ids[-1:]), self._language_of(labels[-1:])
-
-
-class _UntaggedDecoderFamily(Family):
-    def labels(self, y: Sentence) -> list[int]:
-        return [*y.as_target, self.eos_id]
-
-    def prompt(self, target: str) -> list[int]:
-        return [self.start_id]
-
-
-class MarianFamily(_UntaggedDecoderFamily):
-    """`>>tgt<< X </s>` to `Y </s>`."""
-
-    scheme = "marian"
-    has_two_tokenizers = True
-    needs_source_language = False
-
-    def __init__(self, config: Any, tokenizer: Any, manifest: Manifest, aliases: dict[str, list[str]]) -> None:
-        super().__init__(config, tokenizer, manifest, aliases)
-        if tokenizer.separate_vocabs or not config.share_encoder_decoder_embeddings:
-            self.cannot_align = "its source and target have separate vocabularies, so its encoder can't read a target"
-
-    def encoder_input(self, x: Sentence, target: str) -> list[int]:
-        return [self.tag_id(target), *x.as_source, self.eos_id]
-
-    def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
-        return None, self._language_of(input_ids[:1])
-
-
-class OneTargetMarianFamily(MarianFamily):
-    """`X </s>` to `Y </s>`. Its one "tag" names the target and is no token."""
-
-    scheme = "marian_one_target"
-    cannot_align = "it is a one-target Marian model: it has no language tags, and its encoder can't read a target"
-
-    @cached_property
-    def _tag_of_id(self) -> dict[int, str]:
-        return {}
-
-    def encoder_input(self, x: Sentence, target: str) -> list[int]:
-        return [*x.as_source, self.eos_id]
-
-
-class T5Family(_UntaggedDecoderFamily):
-    """`translate German to French: X </s>` to `Y </s>`. A tag is the language's English name."""
-
-    scheme = "t5"
-
-    @cached_property
-    def _tag_of_id(self) -> dict[int, str]:
-        return {}
-
-    @cached_property
-    def _prefixes(self) -> dict[tuple[str, str], list[int]]:
-        return {}
-
-    def _prefix(self, source: str, target: str) -> list[int]:
-        if (source, target) not in self._prefixes:
-            self._prefixes[source, target] = self.tokenize([f"translate {self.tag(source)} to {self.tag(target)}:"])[0]
-        return self._prefixes[source, target]
-
-    def encoder_input(self, x: Sentence, target: str) -> list[int]:
-        return [*self._prefix(x.language, target), *x.as_source, self.eos_id]
-
-    def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
-        names = re.match(r"translate (.+?) to (.+?):", self.tokenizer.decode(input_ids[:64]), re.IGNORECASE)
-        if names is None or not all(alias_key(name) in self.aliases for name in names.groups()):
-            return None, None
-        return self._plain_code(names[1]), self._plain_code(names[2])
-
-    def _plain_code(self, name: str) -> str:
-        tags = self.aliases[alias_key(name)]
-        return self.code(min((code for code, fits in self.aliases.items() if fits == tags), key=len))
-
-    def read_example(self, input_ids: list[int], labels: list[int], source: str, target: str) -> Example:
-        prefix = self._prefix(source, target)
-        words = input_ids[len(prefix) :] if input_ids[: len(prefix)] == prefix else input_ids
-        return super().read_example(words, labels, source, target)
-
-
-FAMILIES = {
-    family.scheme: family
-    for family in (Family, TargetTagFamily, Mbart25Family, MarianFamily, OneTargetMarianFamily, T5Family)
-}
+    def ctranslate2_start(self) -> int | None:
+        """The token that an export starts its decoder with, if that is always the same."""
+        return self.start_id

@@ -6,8 +6,9 @@ MODEL_FILES = (
     *("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "target_vocab.json", "source.spm", "target.spm", "sentencepiece.bpe.model", "spiece.model"),
+    *("tokenizer.model", "merges.txt", "chat_template.jinja"),
 )
-EXPORT_FILES = ("transformers_config.json", "model.bin", "*_vocabulary.json", "zeroshot_pipeline.py")
+EXPORT_FILES = ("transformers_config.json", "model.bin", "*_vocabulary.json", "vocabulary.json", "zeroshot_pipeline.py")
 
 
 def model_files(folder: Path) -> list[Path]:

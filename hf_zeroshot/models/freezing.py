@@ -1,17 +1,17 @@
 """Training only part of a model: LoRA, and frozen embeddings."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_zeroshot.errors import UsageError, require_extra
-from hf_zeroshot.models.extension import embedding_weights
+from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.recipe import Model
 
 
-def freeze(model: Any, recipe: Model, new_rows: Sequence[int]) -> Tensor | None:
+def freeze(model: PreTrainedModel, recipe: Model, new_rows: Sequence[int]) -> Tensor | None:
     """Returns a mask of the embedding rows that may change, where only some may."""
     if recipe.lora:
         require_extra("peft", "model.lora")
@@ -25,7 +25,12 @@ def freeze(model: Any, recipe: Model, new_rows: Sequence[int]) -> Tensor | None:
             peft.inject_adapter_in_model(config, model)
         except ValueError as error:
             raise UsageError(f"model.lora: {error}") from None
-    weights = embedding_weights(model)
+    backbone = backbone_of(model)
+    # Text never reaches an image encoder, and DDP would wait for its gradients.
+    used = {weight for part in (*backbone.stacks(), backbone.head.projection) for weight in part.parameters()}
+    weights = backbone.embeddings()
+    for weight in set(model.parameters()) - used - set(weights):
+        weight.requires_grad_(False)
     learning = torch.ones(len(weights[0]), dtype=torch.bool)
     if recipe.lora or recipe.freeze_embeddings:
         for weight in weights:
@@ -33,15 +38,15 @@ def freeze(model: Any, recipe: Model, new_rows: Sequence[int]) -> Tensor | None:
         learning[:] = False
         learning[list(new_rows)] = True
         return learning if new_rows else None
-    if model.config.model_type == "marian" and recipe.name_or_path is None:
+    if recipe.name_or_path is None and model.config.decoder_start_token_id == model.config.pad_token_id:
         # CTranslate2's Marian converter takes the start token's row to be zero, but the tied head would train it.
         learning[model.config.pad_token_id] = False
         return learning
     return None
 
 
-def clear_frozen_gradients(model: Any, learning: Tensor) -> None:
-    for weight in embedding_weights(model):
+def clear_frozen_gradients(model: PreTrainedModel, learning: Tensor) -> None:
+    for weight in backbone_of(model).embeddings():
         gradient, rows = weight.grad, learning
         if gradient is None:
             continue
@@ -51,7 +56,7 @@ def clear_frozen_gradients(model: Any, learning: Tensor) -> None:
         gradient.masked_fill_(~rows.to(gradient.device, non_blocking=True).unsqueeze(1), 0)
 
 
-def merge_lora(model: Any) -> None:
+def merge_lora(model: PreTrainedModel) -> None:
     """Leaves a stock model."""
     for name, module in list(model.named_modules()):
         if hasattr(module, "get_base_layer"):

@@ -1,19 +1,18 @@
 """The projection from decoder states to logits, apart from the rest of the model."""
 
-from typing import Any
-
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 
 class OutputHead:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
+        config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
         self.projection = model.get_output_embeddings()
         self.bias: Tensor | None = getattr(model, "final_logits_bias", None)
-        scaled = getattr(model.config, "scale_decoder_outputs", False)
-        self.soft_cap: float | None = getattr(
-            model.config.get_text_config(decoder=True), "final_logit_softcapping", None
-        )
-        self.scale: float = model.config.d_model**-0.5 if scaled else 1.0
+        self.soft_cap: float | None = getattr(config, "final_logit_softcapping", None)
+        self.scale: float = (getattr(config, "logit_scale", None) or 1.0) / getattr(config, "logits_scaling", 1.0)
+        if getattr(config, "scale_decoder_outputs", False):
+            self.scale *= config.d_model**-0.5
 
     @property
     def is_plain(self) -> bool:

@@ -74,7 +74,7 @@ class Section(BaseModel):
 class NewLanguage(Section):
     """A language to add to a checkpoint, whose tag starts as a copy of that of `like`."""
 
-    like: Code
+    like: Code | None = None
 
 
 class Lora(Section):
@@ -96,6 +96,7 @@ class Model(Section):
     encoder_tag: Annotated[Literal["source", "target"], AnyCase] = "source"
     languages: dict[Code, str] = {}
     new_languages: dict[Code, NewLanguage] = {}
+    prompt: str | None = None
     lora: Lora | None = None
     freeze_embeddings: bool = False
 

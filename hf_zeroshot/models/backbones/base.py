@@ -1,0 +1,87 @@
+"""What the losses, the teacher and the search need of a network, whatever its kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_zeroshot.models.head import OutputHead
+
+IGNORED_LABEL = -100
+
+Compiler = Callable[[nn.Module], Callable[..., tuple[Tensor, ...]]]
+
+
+class Reading:
+    """What a network has made of a batch of sources: states (B,n,d), and a mask (B,n) that is true at real tokens."""
+
+    def __init__(self, states: Tensor, mask: Tensor) -> None:
+        self._states, self._mask = states, mask
+
+    @property
+    def states(self) -> Tensor:
+        return self._states
+
+    @property
+    def mask(self) -> Tensor:
+        return self._mask
+
+    def detached(self) -> "Reading":
+        return Reading(self.states.detach(), self.mask)
+
+
+class Continuation(Protocol):
+    """A batch of translations that are being written."""
+
+    def logits(self) -> Tensor:
+        """Those (rows,V) of each row's next token."""
+
+    def advance(self, tokens: Tensor, rows: Tensor | None, sources: Tensor | None) -> None:
+        """Append `tokens` to the given rows, and drop the others. None keeps all.
+
+        `sources` are the sentences that remain. Each has the same number of rows, and they stand together.
+        """
+
+
+class Backbone(ABC):
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self.head = OutputHead(model)
+
+    @abstractmethod
+    def read(self, ids: Tensor, mask: Tensor) -> Reading:
+        """Sources (B,n) as `Family.encoder_input` frames them."""
+
+    @abstractmethod
+    def predict(self, reading: Reading, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The states (B,k,d) that the head turns into the word after each of `ids` (B,k)."""
+
+    @abstractmethod
+    def stacked(self, first: Reading, second: Reading, rows: Tensor) -> Reading:
+        """The given rows of the first reading and then of the second, so that one pass predicts from both."""
+
+    @abstractmethod
+    def decoder_inputs(self, labels: Tensor) -> Tensor:
+        """What the model's own forward pass would feed its decoder for these labels."""
+
+    @abstractmethod
+    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> Continuation:
+        """Start to translate, from `Family.encoder_input` of each source and `Family.prompt`."""
+
+    @abstractmethod
+    def stock_generate(
+        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, **settings: object
+    ) -> list[list[int]]:
+        """The same through the model's `generate`: the padded tokens after the prompt, which `max_length` counts."""
+
+    @abstractmethod
+    def stacks(self) -> list[nn.Module]:
+        """The parts that text passes through before the head."""
+
+    def embeddings(self) -> list[Tensor]:
+        """Every matrix with a row for each token, once."""
+        modules = [self.model.get_input_embeddings(), self.model.get_output_embeddings()]
+        modules += [stack.embed_tokens for stack in self.stacks() if hasattr(stack, "embed_tokens")]
+        return list({id(module.weight): module.weight for module in modules}.values())

@@ -1,0 +1,126 @@
+"""A network with an encoder and a decoder."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import EncoderDecoderCache, PreTrainedModel
+
+from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, Continuation, Reading
+from hf_zeroshot.models.head import OutputHead
+from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.models.shallow_copies import with_replaced
+
+_CROSS_ATTENTIONS = ("encoder_attn", "EncDecAttention")
+
+
+class EncoderDecoderBackbone(Backbone):
+    def __init__(self, model: PreTrainedModel, compiler: Compiler) -> None:
+        super().__init__(model)
+        self._encoder = compiler(model.get_encoder())
+        self._decoder = compiler(model.get_decoder())
+
+    def read(self, ids: Tensor, mask: Tensor) -> Reading:
+        return Reading(self._encoder(input_ids=ids, attention_mask=mask)[0], mask)
+
+    def predict(self, reading: Reading, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self._decoder(
+            input_ids=ids,
+            attention_mask=mask,
+            encoder_hidden_states=reading.states,
+            encoder_attention_mask=reading.mask,
+            use_cache=False,
+        )[0]
+
+    def stacked(self, first: Reading, second: Reading, rows: Tensor) -> Reading:
+        width = max(first.mask.size(1), second.mask.size(1))
+        states, masks = [], []
+        for reading in (first, second):
+            padding = width - reading.mask.size(1)
+            states.append(functional.pad(reading.states.index_select(0, rows), (0, 0, 0, padding)))
+            masks.append(functional.pad(reading.mask[rows], (0, padding)))
+        return Reading(torch.cat(states), torch.cat(masks))
+
+    def decoder_inputs(self, labels: Tensor) -> Tensor:
+        model = self.model
+        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            return model.prepare_decoder_input_ids_from_labels(labels)
+        shifted = labels.roll(1, 1)
+        shifted[:, 0] = model.config.decoder_start_token_id
+        return shifted.masked_fill(shifted == IGNORED_LABEL, model.config.pad_token_id)
+
+    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> Continuation:
+        reading = self.read(*(part.to(self.model.device) for part in pad_rows(sources, pad_id)))
+        tokens = torch.tensor(prompt, device=self.model.device).expand(len(sources), -1)
+        return _DecoderContinuation(self.model.get_decoder(), self.head, reading, tokens)
+
+    def stock_generate(
+        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, **settings: object
+    ) -> list[list[int]]:
+        ids, mask = (part.to(self.model.device) for part in pad_rows(sources, pad_id))
+        settings |= {"decoder_start_token_id": prompt[0], "max_length": max_length, "max_new_tokens": None}
+        if len(prompt) > 1:
+            settings["forced_bos_token_id"] = prompt[1]
+        return self.model.generate(input_ids=ids, attention_mask=mask, **settings)[:, len(prompt) :].tolist()
+
+    def stacks(self) -> list[nn.Module]:
+        return [self.model.get_encoder(), self.model.get_decoder()]
+
+
+class _AmongBeams(nn.Module):
+    """Cross-attention in which a sentence's beams are so many queries to one copy of its keys and values."""
+
+    def __init__(self, attention: nn.Module) -> None:
+        super().__init__()
+        self.attention = attention
+        self.beams = 1
+
+    def forward(self, hidden_states: Tensor, **arguments: object) -> tuple[object, ...]:
+        for name in ("mask", "attention_mask"):
+            if isinstance(mask := arguments.get(name), Tensor):
+                arguments[name] = mask[:: self.beams]
+        queries = hidden_states.reshape(len(hidden_states) // self.beams, -1, hidden_states.size(2))
+        output, *rest = self.attention(queries, **arguments)
+        return output.reshape(hidden_states.shape), *rest
+
+
+class _DecoderContinuation:
+    def __init__(self, decoder: nn.Module, head: OutputHead, reading: Reading, tokens: Tensor) -> None:
+        # Some of the attention kernels for accelerators take the queries to have the keys' padding.
+        if tokens.device.type == "cpu":
+            decoder = with_replaced(
+                decoder, lambda name, part: _AmongBeams(part) if name in _CROSS_ATTENTIONS else None
+            )
+        self._decoder, self._head, self._tokens = decoder, head, tokens
+        self._shared = [part for part in decoder.modules() if isinstance(part, _AmongBeams)]
+        self._states, self._mask = reading.states, reading.mask
+        self._cache: EncoderDecoderCache = None
+
+    def logits(self) -> Tensor:
+        output = self._decoder(
+            input_ids=self._tokens,
+            encoder_hidden_states=self._states,
+            encoder_attention_mask=self._mask,
+            cache=self._cache,
+            use_cache=True,
+        )
+        self._cache = output.cache
+        return self._head(output[0][:, -1]).float()
+
+    def advance(self, tokens: Tensor, rows: Tensor | None, sources: Tensor | None) -> None:
+        self._tokens = tokens.reshape(-1, 1)
+        if rows is None:
+            return
+        self._cache.self_attention_cache.reorder_cache(rows)
+        if sources is None and len(rows) == len(self._mask):
+            return
+        # From now on the cache stands in for the states, of which only the shape is read.
+        self._states, self._mask = self._states[:1].expand(len(rows), -1, -1), self._mask[rows]
+        cross_cache = self._cache.cross_attention_cache
+        if not self._shared:
+            cross_cache.reorder_cache(rows)
+        elif sources is not None:
+            cross_cache.reorder_cache(sources)
+        for attention in self._shared:
+            attention.beams = len(rows) // len(cross_cache.layers[0].keys)

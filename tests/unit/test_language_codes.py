@@ -1,0 +1,127 @@
+"""Which tag a code leads to, for the real lists of tags."""
+
+from itertools import permutations
+from types import SimpleNamespace
+
+import langcodes
+import pytest
+from transformers import M2M100Config, MarianConfig, T5Config
+from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M100_CODES
+from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES as MBART50
+from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as NLLB
+
+from hf_zeroshot.errors import UsageError
+from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.manifest import Manifest
+
+# FLORES+ is NLLB's list with these differences.
+RENAMED = {
+    **{"cmn_Hans": "zho_Hans", "cmn_Hant": "zho_Hant", "ekk_Latn": "est_Latn", "fil_Latn": "tgl_Latn"},
+    **{"gug_Latn": "grn_Latn", "sat_Olck": "sat_Beng", "apc_Arab_nort3139": "apc_Arab"},
+    **{"apc_Arab_sout3123": "ajp_Arab", "twi_Latn_akua1239": "twi_Latn", "twi_Latn_asan1239": "twi_Latn"},
+    **{"cat_Latn_vale1252": "cat_Latn", "oci_Latn_aran1260": "oci_Latn", "nob_Latn_radical": "nob_Latn"},
+}
+ADDED = [
+    *("arb_Latn", "arg_Latn", "brx_Deva", "chv_Cyrl", "dar_Cyrl", "dgo_Deva", "gom_Deva", "kaa_Latn", "khk_Mong"),
+    *("kjh_Cyrl", "ktu_Latn", "lld_Latn", "lld_Latn_gard1241", "mfe_Latn", "mhr_Cyrl", "min_Arab", "mni_Mtei"),
+    *("myv_Cyrl", "nqo_Nkoo", "snd_Deva", "tyv_Cyrl", "uzs_Arab", "vmw_Latn", "wuu_Hans", "zgh_Tfng"),
+]
+CODES = {"nllb": NLLB, "m2m100": M2M100_CODES["m2m100"], "mbart50": MBART50, "flores+": [*NLLB, *RENAMED, *ADDED]}
+# The two-letter codes whose tag in NLLB is not simply their three-letter code.
+IN_NLLB = {
+    **{"ar": "arb", "az": "azj", "fa": "pes", "ff": "fuv", "lv": "lvs", "mg": "plt", "mn": "khk", "ms": "zsm"},
+    **{"ne": "npi", "no": "nob", "ns": "nso", "or": "ory", "ps": "pbt", "sq": "als", "sw": "swh", "tl": "tgl"},
+    **{"uz": "uzn", "yi": "ydd"},
+}
+OTHER_SCRIPTS = {"zho_Hant", "arb_Latn", "khk_Mong", "snd_Deva"}
+
+
+def tagged(codes, recorded=None):
+    tags = [f"__{code}__" if "_" not in code else code for code in codes]
+    tokenizer = SimpleNamespace(all_special_tokens=tags, get_added_vocab=dict, pad_token_id=1, eos_token_id=2)
+    config = M2M100Config()
+    if recorded:
+        Manifest("source_tag", recorded).write(config)
+    return detect_family(config, tokenizer)
+
+
+def marian(tags=(), **languages):
+    class MarianTokenizer(SimpleNamespace):
+        source_lang = target_lang = None
+        separate_vocabs, pad_token_id, eos_token_id = False, 1, 2
+
+    return detect_family(MarianConfig(), MarianTokenizer(get_vocab=lambda: tags, **languages))
+
+
+def meaning(code):
+    """A code of any of the four lists as NLLB would write it, worked out without the product's matching."""
+    if len(language := code.split("_")[0]) == 3 and "_" in code:
+        return RENAMED.get(code, code)
+    language = IN_NLLB.get(language) or langcodes.Language.get(language).to_alpha3()
+    return next((tag for tag in NLLB if tag.startswith(language) and tag not in OTHER_SCRIPTS), language)
+
+
+@pytest.mark.parametrize(("model", "users"), [pair for pair in permutations(CODES, 2) if pair[0] != "flores+"])
+def test_every_code_of_one_list_finds_its_own_language_in_another_or_none(model, users):
+    family = tagged(CODES[model])
+    for code in CODES[users]:
+        expected = [tag for tag in CODES[model] if meaning(tag) == meaning(code)]
+        if (model, code) == ("nllb", "zh"):
+            expected = ["zho_Hans", "zho_Hant"]
+        assert [tag.strip("_") for tag in family.fitting_tags(code)] == expected, code
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ("nllb", "fa=pes_Arab fa-IR=pes_Arab fa-AF=prs_Arab prs=prs_Arab tl=tgl_Latn fil=tgl_Latn ms=zsm_Latn"),
+        ("nllb", "zh-Hans=zho_Hans zh-CN=zho_Hans zh_cn=zho_Hans zh-TW=zho_Hant zh-HK=zho_Hant zh-Hant-CN=zho_Hant"),
+        ("nllb", "pt-BR=por_Latn es-419=spa_Latn no=nob_Latn nb-NO=nob_Latn nn=nno_Latn iw=heb_Hebr ger=deu_Latn"),
+        ("nllb", "ku=kmr_Latn ko-KR=kor_Hang sr-Latn= zh-yue=yue_Hant quz= xx= xx-BR= german="),
+        ("m2m100", "nb=__no__ nn= zh-CN=__zh__ zh-TW= nso=__ns__ prs= yue= fil=__tl__ en-GB=__en__"),
+        ("mbart50", "ms= zsm= id=id_ID sr= bs= pt-BR=pt_XX de-AT=de_DE zh-Hans=zh_CN zh-TW= hi-Latn="),
+    ],
+)
+def test_codes_as_people_write_them(model, expected):
+    family = tagged(CODES[model])
+    codes = [pair.split("=")[0] for pair in expected.split()]
+    assert " ".join(f"{code}={','.join(family.fitting_tags(code))}" for code in codes) == expected
+
+
+def test_a_recorded_code_keeps_its_tag():
+    assert tagged(NLLB, {"fa": "prs_Arab"}).tag("fa") == "prs_Arab"
+    assert tagged(MBART50, {"ms": "id_ID"}).tag("ms") == "id_ID"
+
+
+def test_t5_is_told_the_name_of_the_language_that_was_meant():
+    family = detect_family(T5Config(), SimpleNamespace(pad_token_id=0, eos_token_id=1))
+    names = {
+        **{"fa": "Persian", "pes_Arab": "Persian", "prs": "Dari", "ceb": "Cebuano", "pt-BR": "Portuguese"},
+        **{"zh": "Chinese", "cmn_Hans": "Chinese", "zh-TW": "Traditional Chinese", "arb_Arab": "Arabic"},
+        **{"ga": "Irish", "ms": "Malay", "id": "Indonesian", "no": "Norwegian", "German": "German"},
+    }
+    assert {code: family.tag(code) for code in names} == names
+    assert [family._shortest_code(name) for name in ("Romanian", "Hebrew", "Indonesian")] == ["ro", "he", "id"]
+
+
+@pytest.mark.parametrize("group", [None, "mul", "roa", "ROMANCE"])
+def test_marian_reads_any_language_unless_it_names_its_own(group):
+    family = marian([">>deu<<", ">>cmn_Hans<<", ">>cmn_Hant<<"], source_lang=group)
+    for source in ("ceb", "eng", "fr-CA", "cni", "sr_Latn", "zh", "de"):
+        family.check(source, "de")
+    assert family.tag("zh-TW") == ">>cmn_Hant<<"
+    for direction in [("xx", "de"), ("german", "de"), ("de", "ceb")]:
+        with pytest.raises(UsageError, match="does not know"):
+            family.check(*direction)
+
+
+@pytest.mark.parametrize("source_lang", ["fr", "fra", "fr+ca", "models/2022-03-09/fr"])
+def test_marian_refuses_a_source_that_its_tokenizer_rules_out_until_it_is_trained(source_lang):
+    family = marian(source_lang=source_lang, target_lang="de")
+    for source in ("fr", "fra_Latn", "fr-CA"):
+        family.check(source, "deu")
+    with pytest.raises(UsageError, match="translates from: fr"):
+        family.check("nl", "de")
+    family.learn_sources(["nl"])
+    family.record([("nl", "de")])
+    detect_family(family.config, family.tokenizer).check("nld", "de")

@@ -1,6 +1,6 @@
 """TMX, XLIFF 1.2 and 2, and WMT's XML, each read a unit at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from xml.etree.ElementTree import Element, ParseError, iterparse
 
 from hf_zeroshot.data.readers.inline_markup import UnitMarkup, local_name
@@ -94,7 +94,7 @@ def _wmt_document(document: Element, ancestors: list[Element]) -> Units:
     yield from segments.values()
 
 
-_FORMATS = {
+_FORMATS: dict[str, dict[str, Callable[[Element, list[Element]], Units]]] = {
     "tmx": {"tu": _tmx_unit},
     "xliff": {"trans-unit": _xliff_unit, "unit": _xliff_unit},
     "dataset": {"doc": _wmt_document},

@@ -37,6 +37,7 @@ def length_in_letters(text: str) -> int:
 
 
 def in_wrong_language(text: str, language: str) -> bool:
+    """False wherever langdetect can't be trusted: for short text, and for a language that it lacks."""
     if not langdetect_knows(language) or length_in_letters(text) < _SHORTEST_IDENTIFIABLE:
         return False
     return identify(text) not in (comparable(language), None)

@@ -34,6 +34,7 @@ def comparable(language: str) -> str:
 
 @cache
 def langdetect_knows(language: str) -> bool:
+    """Whether `identify` can ever answer with this language."""
     return comparable(language) in {comparable(profile.name) for profile in _profiles()}
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+import pyarrow
 from datasets import Features, Value
 from tqdm.auto import tqdm
 
@@ -47,14 +48,17 @@ def clean_pairs(
         earlier: Pairs already kept, of which these may be duplicates.
     """
     parts = [Pairs(stored, direction, np.zeros(0, np.uint32)) for stored in entries for direction in stored.directions]
+    # These passes have progress bars of their own, so they come before the one below.
+    judged = [_verdicts(part.stored, sorted(part.direction), filters) for part in parts]
+    hashes = {stored: stored.hashes for stored in entries if filters.held_out or filters.duplicates}
     seen: dict[Direction, np.ndarray] = {}
-    for part in tqdm(parts, "Filtering", unit=" directions", delay=2 * QUIET_SECONDS, leave=False):
+    for part, column in zip(tqdm(parts, "Filtering", unit=" directions", delay=QUIET_SECONDS), judged, strict=True):
         part.rows = part.stored.rows()
         if holdouts and part.stored in holdouts:
             part.rows = np.delete(part.rows, np.concatenate(list(holdouts[part.stored].values())))
-        verdicts = _verdicts(part.stored, sorted(part.direction), filters)[part.rows]
-        if filters.held_out or filters.duplicates:
-            x, y = _hashes(part)
+        verdicts = column.to_numpy()[part.rows]
+        if hashes:
+            x, y = (hashes[part.stored][language].to_numpy()[part.rows] for language in part.direction)
         if filters.held_out:
             verdicts[(verdicts == cleaning.KEPT) & (among(x, held_out) | among(y, held_out))] = cleaning.HELD_OUT
         if filters.duplicates:
@@ -84,12 +88,12 @@ def _mark_duplicates(verdicts: np.ndarray, keys: np.ndarray, seen: np.ndarray) -
     return np.sort(np.concatenate([seen, distinct[new]]), kind="stable")
 
 
-def _verdicts(stored: StoredEntry, languages: list[str], filters: Filters) -> np.ndarray:
+def _verdicts(stored: StoredEntry, languages: list[str], filters: Filters) -> pyarrow.ChunkedArray:
     key = fingerprint(stored.key, languages, filters.model_dump(exclude={"max_tokens", "duplicates", "held_out"}))
     judge = partial(_judge, languages=languages, filters=filters)
     features = Features({"verdict": Value("uint8")})
     pace = {"batch_size": _IDENTIFIED_AT_ONCE} if filters.wrong_language else {"parallel_from": QUICK_PASS_ROWS}
-    return cached_map(stored.text, judge, features, key, stored.workers, "Cleaning", **pace)["verdict"].to_numpy()
+    return cached_map(stored.text, judge, features, key, stored.workers, "Cleaning", **pace)["verdict"]
 
 
 def _judge(batch: dict[str, list[str]], languages: list[str], filters: Filters) -> dict[str, list[int]]:

@@ -9,6 +9,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class BatchSize:
+    """How much a micro-batch may hold."""
+
     tokens: int | None  # padded tokens of the longer side
     rows: int  # used when there is no limit in tokens
 
@@ -30,6 +32,7 @@ class BatchSize:
         return [order[bounds[n] : bounds[n + 1]].tolist() for n in generator.permutation(len(bounds) - 1)]
 
     def scaled(self, factor: float) -> "BatchSize":
+        """Both limits multiplied by the factor."""
         return BatchSize(self.tokens and max(1, round(self.tokens * factor)), max(1, round(self.rows * factor)))
 
 
@@ -46,13 +49,13 @@ class BatchPlan:
         total = int(self._offsets[-1])
         self._strata: dict[int, list[tuple[np.ndarray, int]]] = defaultdict(list)
         generator = np.random.default_rng([seed, 0])
-        for offset, own, share in zip(self._offsets, lengths, shares, strict=False):
-            own = own if size.tokens else np.ones(len(own), np.uint16)
-            members = (np.argsort(own, kind="stable") + offset).astype(np.uint32)
-            counts = np.bincount(own)
+        for offset, part, share in zip(self._offsets, lengths, shares, strict=False):
+            part = part if size.tokens else np.ones(len(part), np.uint16)
+            members = (np.argsort(part, kind="stable") + offset).astype(np.uint32)
+            counts = np.bincount(part)
             values = np.flatnonzero(counts)
             ends = np.cumsum(counts[values])
-            drawn = np.maximum(1, np.diff(np.round(ends * (share * total / len(own))), prepend=0))
+            drawn = np.maximum(1, np.diff(np.round(ends * (share * total / len(part))), prepend=0))
             for length, stratum, count in zip(values.tolist(), np.split(members, ends[:-1]), drawn, strict=True):
                 generator.shuffle(stratum)
                 self._strata[length].append((stratum, int(count)))

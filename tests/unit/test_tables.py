@@ -65,6 +65,7 @@ def test_positions(tmp_path):
     ("text", "columns", "cause"),
     [
         (WORDS, None, "line 3 could be a header, but line 1"),
+        (WORDS.replace(",", ", "), None, "line 3 could be a header"),
         ("Original,Übersetzung\n" + WORDS, None, "line 4 could be a header"),
         (WORDS, {"en": 1, "de": 3}, "no column"),
         ("de,en\n" + WORDS, POSITIONS, "in another order"),

@@ -51,6 +51,9 @@ def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
     else:
         grid = partial(_csv_rows, location, skipped, delimiter, width)
     titles = [row for row in split[delimiter] if row.line <= skipped and row.is_filled]
+    if headers and headers[delimiter].split_at is not None:
+        # A space follows the header's commas too, so it does not mark a title.
+        titles = [Row(row.line, row.cells) for row in titles]
     version = f"{location.version}{delimiter}{quoted}"
     return open_grid(location.name, version, grid, wanted, fewest, titles=titles, refuses_extra_cells=True)
 

@@ -166,7 +166,9 @@ def _check_rows_above(
         texts = [text for text in row.texts(chosen) if text]
         is_title = row.split_at is not None or any(text.startswith("#") or text.endswith(":") for text in texts)
         is_other_header = all(header_language(text) or plain_name(text) in _SIDE_NAMES for text in texts)
-        return len(texts) > 1 and all(holds_text([text]) for text in texts) and not is_title and not is_other_header
+        # In a table of one language, a title looks like any row, so only their number tells.
+        is_full = len(texts) > 1 or (len(texts) == len(chosen) and len(above) > 2)
+        return is_full and all(holds_text([text]) for text in texts) and not is_title and not is_other_header
 
     pair = next(filter(is_pair, above), None)
     if pair is None:

@@ -32,7 +32,10 @@ class SourceTagFamily(BartLayersFamily):
     def make_aliases(cls, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, speller: Speller) -> Aliases:
         tags = _special_tags(tokenizer)
         renamed = speller.tagged({code: tag for tag, code in _STANDARD_CODES.items() if tag in tags})
-        return renamed | speller.tagged({tag: tag for tag in tags})
+        # A variety that was added, such as pt-BR, leaves `pt` to the tag that had it.
+        varieties = {f"__{code}__" for code in manifest.languages if not code.isalpha()}
+        first = speller.tagged({tag: tag for tag in tags if tag not in varieties}) if varieties else {}
+        return renamed | speller.tagged({tag: tag for tag in tags}) | {key: fits for key, fits in first.items() if fits}
 
     @property
     def numbered_tags(self) -> dict[str, int]:

@@ -1,0 +1,164 @@
+"""Every generation setting against `generate`, on a model for which the setting changes the output."""
+
+from functools import cache
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from hf_zeroshot.decoding.ctranslate2_engine import CTranslate2Engine
+from hf_zeroshot.decoding.engine import ModelEngine, resolved_config
+from hf_zeroshot.errors import UsageError
+from hf_zeroshot.export.ctranslate2_format import write_ctranslate2
+from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.models.shallow_copies import for_decoding
+from tests.recipes import lines_of
+from tests.stand_ins import FAMILIES, load
+
+BEAMS = {"num_beams": 3}
+# The models below favour a few words, these among them.
+LIKELY = range(20, 26)
+A, B, C = 24, 21, 22
+# What both runs have, and what only the second has.
+SETTINGS = [
+    ({}, BEAMS),
+    (BEAMS, {"length_penalty": 2.0}),
+    (BEAMS, {"length_penalty": -0.5}),
+    (BEAMS, {"early_stopping": True}),
+    (BEAMS | {"length_penalty": 1.5}, {"early_stopping": "never"}),
+    ({}, {"max_new_tokens": 4}),
+    (BEAMS, {"max_new_tokens": 4}),
+    ({}, {"eos_token_id": ["eos", A, B]}),
+    (BEAMS, {"eos_token_id": ["eos", A, B]}),
+    ({}, {"eos_token_id": A}),
+    ({"max_length": 5}, {"forced_eos_token_id": "eos"}),
+    (BEAMS | {"max_length": 4, "length_penalty": 2.0}, {"forced_eos_token_id": ["eos"]}),
+    ({"max_length": 5}, {"forced_eos_token_id": A}),
+    ({}, {"bad_words_ids": [[A], ["eos"]]}),
+    (BEAMS, {"bad_words_ids": [[A], [B]]}),
+    (BEAMS | {"bad_words_ids": [[A], [B], [C]]}, {"renormalize_logits": True}),
+    (BEAMS, {"suppress_tokens": [A, "eos"]}),
+    ({}, {"bad_words_ids": [[A, B], [B, A], [A, A], [B, B], [C, C]]}),
+    ({}, {"no_repeat_ngram_size": 2}),
+    (BEAMS, {"min_length": 9}),
+]
+
+
+@pytest.fixture(scope="module")
+def made(checkpoint, corpus):
+    @cache
+    def make(name):
+        model, tokenizer = load(checkpoint(name))
+        family = detect_family(model.config, tokenizer)
+        with torch.no_grad():
+            model.get_output_embeddings().weight = torch.nn.Parameter(model.get_output_embeddings().weight * 0.6)
+            model.final_logits_bias.fill_(-8)[0, [family.eos_id, *LIKELY]] = 0
+        model.generation_config = GenerationConfig(
+            **{key: getattr(model.config, key) for key in ("eos_token_id", "pad_token_id", "decoder_start_token_id")},
+            max_length=12,
+        )
+        texts = [line for side in ("de", "en", "fr", "it") for line in lines_of(corpus / f"test.{side}")]
+        return ModelEngine(model, family), family.sentences(texts, "de")
+
+    return make
+
+
+def with_ids(value, eos_id):
+    if isinstance(value, dict):
+        return {key: with_ids(item, eos_id) for key, item in value.items()}
+    return (
+        [with_ids(item, eos_id) for item in value] if isinstance(value, list) else eos_id if value == "eos" else value
+    )
+
+
+def ours(engine, sentences, settings):
+    config = resolved_config(engine.generation_config, engine.family, with_ids(settings, engine.family.eos_id))
+    return [
+        [token for token in row if token != engine.family.eos_id] for row in engine.generate(sentences, "fr", config)
+    ]
+
+
+def stock(engine, sentences, settings):
+    family = engine.family
+    ids, mask = pad_rows([family.encoder_input(x, "fr") for x in sentences], family.pad_id)
+    prompt, settings = family.prompt("fr"), with_ids(settings, family.eos_id)
+    tag = {"forced_bos_token_id": prompt[1]} if len(prompt) > 1 else {}
+    rows = engine.model.generate(input_ids=ids, attention_mask=mask, **tag, **settings)[:, len(prompt) :].tolist()
+    return [[token for token in row if token not in (family.eos_id, family.pad_id)] for row in rows]
+
+
+@pytest.mark.parametrize("name", ["marian", "mbart50"])
+@pytest.mark.parametrize(("common", "setting"), SETTINGS, ids=str)
+def test_a_setting_changes_our_search_as_it_changes_generate(name, common, setting, made):
+    engine, sentences = made(name)
+    expected = stock(engine, sentences, common | setting)
+    assert ours(engine, sentences, common | setting) == expected != ours(engine, sentences, common)
+
+
+def test_a_given_config_fills_its_gaps_from_the_models_and_a_saved_length_can_be_overridden(made, monkeypatch):
+    engine, sentences = made("marian")
+    monkeypatch.setattr(engine.generation_config, "bad_words_ids", [[A]])
+    given = {"generation_config": GenerationConfig(num_beams=2)}
+    assert ours(engine, sentences, given) == stock(engine, sentences, given)
+    expected = stock(engine, sentences, {"max_length": 8, "repetition_penalty": 1.2})
+    monkeypatch.setattr(engine.generation_config, "max_new_tokens", 2)
+    assert ours(engine, sentences, {"max_length": 8, "repetition_penalty": 1.2}) == expected
+
+
+def test_a_first_token_is_forced_unless_it_contradicts_the_target(made):
+    engine, sentences = made("marian")
+    assert {row[0] for row in ours(engine, sentences, {"forced_bos_token_id": 30})} == {30}
+    engine, sentences = made("mbart50")
+    agreeing = {"forced_bos_token_id": engine.family.tag_id("fr")}
+    assert ours(engine, sentences, agreeing) == ours(engine, sentences, {})
+    with pytest.raises(UsageError, match="contradicts"):
+        ours(engine, sentences, {"forced_bos_token_id": engine.family.tag_id("de")})
+
+
+@pytest.mark.parametrize("setting", [{"max_new_tokens": 0}, {"bad_words_ids": [[10**6]]}, {"early_stopping": "yes"}])
+def test_an_impossible_setting_is_refused(setting, made):
+    with pytest.raises(UsageError):
+        ours(*made("marian"), setting)
+
+
+def test_ctranslate2_honours_each_greedy_setting_or_refuses_it(made, tmp_path):
+    engine, sentences = made("mbart50")
+    write_ctranslate2(engine.model, engine.family, tmp_path / "ct2", None)
+    export = CTranslate2Engine(tmp_path / "ct2", engine.family, torch.device("cpu"))
+    refused = []
+    for common, setting in SETTINGS:
+        settings = common | setting
+        try:
+            rows = ours(export, sentences, settings)
+        except UsageError:
+            refused.append(setting)
+            continue
+        assert "num_beams" in settings or rows == ours(engine, sentences, settings), settings
+    assert refused == [{"early_stopping": "never"}, {"forced_eos_token_id": A}, {"min_length": 9}]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_backbone_and_head_give_the_models_own_logits(name, checkpoint, corpus):
+    model, tokenizer = load(checkpoint(name))
+    family, backbone = detect_family(model.config, tokenizer), backbone_of(model)
+    sentences = family.sentences(lines_of(corpus / "test.de")[:3], "de")
+    ids, mask = pad_rows([family.encoder_input(x, "fr") for x in sentences], family.pad_id)
+    labels, real = pad_rows(list(map(family.labels, sentences)), -100)
+    logits = backbone.head(backbone.predict(backbone.read(ids, mask), backbone.decoder_inputs(labels)))
+    torch.testing.assert_close(logits[real], model(input_ids=ids, attention_mask=mask, labels=labels).logits[real])
+
+
+@pytest.mark.parametrize("in_bf16", [False, True])
+def test_prepared_weights_give_the_same_products_and_leave_the_model_alone(in_bf16):
+    torch.manual_seed(0)
+    model, inputs = (
+        torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4, bias=False)),
+        torch.randn(5, 3, 8),
+    )
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
+        quick = for_decoding(model)
+        for rows in (inputs, inputs, inputs[:2, 1]):
+            torch.testing.assert_close(quick(rows), model(rows), atol=1e-2 if in_bf16 else 1e-6, rtol=0)
+    assert all(type(layer) is torch.nn.Linear for layer in model) and quick is not model

@@ -1,6 +1,7 @@
 """One file for each family of checkpoints. Importing it here enters it in `FAMILIES`."""
 
 # ruff: noqa: F401
+from hf_zeroshot.models.families.madlad import MadladFamily
 from hf_zeroshot.models.families.marian import MarianFamily
 from hf_zeroshot.models.families.mbart25 import Mbart25Family
 from hf_zeroshot.models.families.source_tag import SourceTagFamily

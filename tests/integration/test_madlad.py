@@ -1,0 +1,62 @@
+import json
+
+import pytest
+import torch
+from transformers import T5Config, T5ForConditionalGeneration, T5Tokenizer
+
+from hf_zeroshot import Translator
+from hf_zeroshot.export import export_model
+from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.extension import add_languages
+from tests.recipes import lines_of
+from tests.stand_ins import load
+
+
+@pytest.fixture(scope="module")
+def madlad(checkpoint, tmp_path_factory):
+    """As in the real one, tags are ordinary pieces, and the special tokens have other ids than T5's."""
+    folder = tmp_path_factory.mktemp("model")
+    pieces = json.loads((checkpoint("t5") / "tokenizer.json").read_text(encoding="utf-8"))["model"]["vocab"][3:-2]
+    first = ["<unk>", "<s>", "</s>", "<2en>", "<2de>", "<2fr>", "<2zh>", "<2zh_Hant>", "<2ru>", "<2RU>", "<2Cyrl>", "2"]
+    vocab = [(token, 0.0) for token in first] + [tuple(piece) for piece in pieces if piece[0] not in first]
+    T5Tokenizer(vocab=vocab, pad_token="<s>", extra_ids=0).save_pretrained(folder)
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "feed_forward_proj": "gated-gelu"}
+    tokens = {"vocab_size": len(vocab), "decoder_start_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(0)
+    model = T5ForConditionalGeneration(T5Config(**sizes, **tokens, tie_word_embeddings=False))
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.save_pretrained(folder)
+    return folder
+
+
+def test_it_is_asked_with_the_targets_tag_alone(madlad, corpus, tmp_path):
+    (model, tokenizer), texts = load(madlad), lines_of(corpus / "test.de")[:3]
+    family = detect_family(model.config, tokenizer)
+    x, y = family.sentences(texts[:1], "de")[0], family.sentences(texts[1:2], "fr")[0]
+    stock = tokenizer(f"<2fr> {texts[0]}", text_target=texts[1])
+    assert family.stock_row(x, y) == {"input_ids": stock["input_ids"], "labels": stock["labels"]}
+    assert family.read_direction(stock["input_ids"], stock["labels"]) == (None, "<2fr>")
+    assert family.read_example(stock["input_ids"], stock["labels"], "", "fr").x.as_source == x.as_source
+    assert family.stock_call("de", "fr") == {"prefix": "<2fr> "}
+
+    inputs = tokenizer([f"<2fr> {text}" for text in texts], padding=True, return_tensors="pt")
+    expected = list(map(family.detokenize, model.generate(**inputs, max_length=8).tolist()))
+    export_model(str(madlad), tmp_path / "ct2", "ctranslate2")
+    for folder in (madlad, tmp_path / "ct2"):
+        assert any(expected) and Translator(folder).translate(texts, "de", "fr", max_length=8) == expected
+
+
+def test_its_codes_and_marks(madlad):
+    model, tokenizer = load(madlad)
+    family = detect_family(model.config, tokenizer)
+    assert [family.tag(code) for code in ("zho_Hans", "zh-TW", "rus")] == ["<2zh>", "<2zh_Hant>", "<2ru>"]
+    marks, unknown = family.tokenize(["<2de> <2Cyrl>", "ɵ"])
+    assert not set(range(1, 11)) & set(marks) and unknown[-1] == tokenizer.unk_token_id
+
+
+def test_a_new_language_gets_a_tag_like_the_others(madlad, tmp_path):
+    model, tokenizer = load(madlad)
+    family, rows = add_languages(model, detect_family(model.config, tokenizer), {"cni": "fr"}, ["ɵ"], tmp_path)
+    x = family.sentences(["ɵ"], "de")[0]
+    assert family.tokenizer.convert_ids_to_tokens(family.encoder_input(x, "cni")) == ["▁", "<2cni>", "▁", "ɵ", "</s>"]
+    assert len(rows) == 2 and model.shared.weight[family.tag_id("cni")].equal(model.shared.weight[family.tag_id("fr")])

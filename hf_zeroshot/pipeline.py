@@ -1,6 +1,6 @@
 """Importing this module puts back `pipeline("translation")`, which transformers 5 removed."""
 
-from transformers import AutoModelForSeq2SeqLM, pipelines
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, pipelines
 
 from hf_zeroshot.decoding.pipeline_task import TranslationTask
 from hf_zeroshot.models.detection import detect_family
@@ -16,7 +16,7 @@ class TranslationPipeline(TranslationTask):
 
 pipelines.REMOVED_TASKS.pop("translation", None)
 pipelines.PIPELINE_REGISTRY.register_pipeline(
-    "translation", TranslationPipeline, pt_model=AutoModelForSeq2SeqLM, type="text"
+    "translation", TranslationPipeline, pt_model=(AutoModelForSeq2SeqLM, AutoModelForCausalLM), type="text"
 )
 # Otherwise saving a pipeline would tie its model to this module, through `custom_pipelines`.
 del TranslationPipeline._registered_impl

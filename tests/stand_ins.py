@@ -1,18 +1,25 @@
 """Small random models with each family's real tokenizer class, and how each family's documentation uses them."""
 
 import json
+import string
 import tempfile
 from pathlib import Path
 
 import sentencepiece
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M100_CODES
 
 from hf_zeroshot.data.made_up import write_corpus
 
 FAMILIES = ("marian", "mbart25", "mbart50", "m2m100", "nllb", "t5", "mt5")
+# Llama's is a base model, with no chat template and no padding token.
+CAUSAL_FAMILIES = ("llama", "qwen2", "qwen3", "gemma2")
+CHAT_TEMPLATE = (
+    "{{ bos_token }}<|turn|>system\nYou help.<|end|>\n{% for turn in messages %}<|turn|>{{ turn.role }}\n"
+    "{{ turn.content | trim }}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
 REAL_CODES = {"qaa": "en", "qab": "de", "qac": "fr", "qad": "it"}
 _MBART = {"en": "en_XX", "de": "de_DE", "fr": "fr_XX", "it": "it_IT"}
 OWN_CODES = {
@@ -91,8 +98,60 @@ def _tokenizer(family, scratch, texts):
     return hf.MBart50Tokenizer(vocab=[("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0), *scored])
 
 
+def training_text(corpus):
+    return [line for path in sorted(corpus.glob("train.*")) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def causal_tokenizer(family, texts):
+    """Gemma's has SentencePiece's pieces. The others' are bytes, where punctuation merges with a newline after it."""
+    specials = ["<pad>", "<eos>", "<bos>", "<|turn|>", "<|end|>"]
+    texts = texts + ["Translate this from English to German:\nFrench: a.\nuser\nassistant\nYou help. Italian"] * 50
+    learner = Tokenizer(models.BPE())
+    if family.startswith("gemma"):
+        learner.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Metaspace(prepend_scheme="first"), pre_tokenizers.Split("\n", "isolated")]
+        )
+        learner.decoder, alphabet = decoders.Metaspace(prepend_scheme="first"), list(string.printable)
+    else:
+        words = pre_tokenizers.Split(Regex(r" ?\w+| ?[^\s\w]+\n*|\s"), "isolated")
+        learner.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+        learner.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
+    learner.train_from_iterator(
+        texts,
+        trainers.BpeTrainer(vocab_size=600, special_tokens=specials, initial_alphabet=alphabet, show_progress=False),
+    )
+    learner.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 2)])
+    padding = {} if family == "llama" else {"pad_token": "<pad>"}
+    template = None if family == "llama" else CHAT_TEMPLATE
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=learner, bos_token="<bos>", eos_token="<eos>", chat_template=template, **padding
+    )
+
+
+def causal_model(model_type, vocab_size, **changes):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 1, "head_dim": 8, "max_position_embeddings": 256, "initializer_range": 0.5}
+    sizes |= {"vocab_size": vocab_size, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
+    if model_type.startswith("gemma") and model_type != "gemma":
+        sizes |= {"sliding_window": 12, "query_pre_attn_scalar": 8}
+    if model_type == "gemma2":
+        sizes |= {"final_logit_softcapping": 3.0}
+    if model_type == "gemma3":
+        images = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        sizes = {"text_config": sizes, "vision_config": images | {"image_size": 16}, "mm_tokens_per_image": 1}
+    torch.manual_seed(0)
+    return hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(model_type, **sizes | changes)).eval()
+
+
 def write_checkpoint(family, folder, corpus):
-    texts = [line for path in sorted(corpus.glob("train.*")) for line in path.read_text(encoding="utf-8").splitlines()]
+    texts = training_text(corpus)
+    if family in CAUSAL_FAMILIES:
+        tokenizer = causal_tokenizer(family, texts)
+        tokenizer.save_pretrained(folder)
+        # As in the real ones, there may be more rows than tokens.
+        model = causal_model(family, len(hf.AutoTokenizer.from_pretrained(folder)) + 4)
+        model.generation_config.update(do_sample=True, temperature=0.7, max_new_tokens=30, _from_model_config=False)
+        return model.save_pretrained(folder)
     texts += ["translate English to German: French Italian < > / _"] * 50
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer = _tokenizer(family, Path(scratch), texts)
@@ -139,7 +198,9 @@ def write_checkpoint(family, folder, corpus):
 
 
 def load(folder):
-    return hf.AutoModelForSeq2SeqLM.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder)
+    is_causal = not hf.AutoConfig.from_pretrained(folder).is_encoder_decoder
+    auto_class = hf.AutoModelForCausalLM if is_causal else hf.AutoModelForSeq2SeqLM
+    return auto_class.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder)
 
 
 def stock_row(family, tokenizer, x, y, source, target):

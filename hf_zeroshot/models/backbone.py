@@ -3,6 +3,7 @@
 from transformers import PreTrainedModel
 
 from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, Reading
+from hf_zeroshot.models.backbones.causal import CausalBackbone
 from hf_zeroshot.models.backbones.encoder_decoder import EncoderDecoderBackbone
 from hf_zeroshot.models.family import Family
 
@@ -23,4 +24,6 @@ def backbone_of(
         >>> backbone = backbone_of(model, family=family)
         >>> logits = backbone.head(backbone.predict(backbone.read(ids, mask), decoder_ids))
     """
-    return EncoderDecoderBackbone(model, compiler)
+    if model.config.is_encoder_decoder:
+        return EncoderDecoderBackbone(model, compiler)
+    return CausalBackbone(model, compiler, family)

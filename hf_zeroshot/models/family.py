@@ -30,6 +30,13 @@ class Sentence:
 
 
 @dataclass(frozen=True, slots=True)
+class AnchoredSentence(Sentence):
+    """A source with a real translation of it, which a family that `reads_anchors` is shown too. Others ignore it."""
+
+    anchor: Sentence
+
+
+@dataclass(frozen=True, slots=True)
 class Example:
     x: Sentence
     y: Sentence
@@ -80,6 +87,7 @@ class Family:
     tags_are_pieces: ClassVar[bool] = False  # of the subword vocabulary, and not special tokens
     tags_are_tokens: ClassVar[bool] = True
     stock_tokenizers: ClassVar[Mapping[str, str]] = {}  # a checkpoint's own tokenizer class -> one that reads its files
+    reads_anchors: ClassVar[bool] = False
     has_two_tokenizers = False
     needs_source_language = True
     prompt_length = 0  # about how many tokens of instruction surround each source

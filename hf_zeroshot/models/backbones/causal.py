@@ -1,0 +1,165 @@
+"""A network that is only a decoder. To read a source is to hold its prompt, which each prediction continues."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import DynamicCache, PreTrainedModel
+
+from hf_zeroshot.models.backbones.base import Backbone, Compiler, Continuation, Reading
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.head import OutputHead
+from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.models.shallow_copies import with_children
+
+# A sentence's states are those after this share of the layers, under the model's final norm.
+ALIGNED_DEPTH = 0.5
+# A shorter opening that all prompts share is not worth a pass of its own.
+_LEAST_SHARED = 8
+
+Stack = Callable[..., tuple[Tensor, ...]]
+
+
+class PromptReading(Reading):
+    """Prompts (B,n), padded on the right. The states over their sentences cost a pass, which runs on first use."""
+
+    def __init__(self, backbone: "CausalBackbone", ids: Tensor, lengths: Tensor, tracks_gradients: bool) -> None:
+        self.ids, self.lengths = ids, lengths
+        self._backbone, self._tracks_gradients = backbone, tracks_gradients
+
+    @cached_property
+    def _places(self) -> tuple[Tensor, Tensor]:
+        return self._backbone.sentence_places(self.ids, self.lengths)
+
+    @cached_property
+    def states(self) -> Tensor:
+        with torch.set_grad_enabled(self._tracks_gradients):
+            return self._backbone.aligned_states(self.ids, self._places[0])
+
+    @property
+    def mask(self) -> Tensor:
+        return self._places[1]
+
+    def detached(self) -> Reading:
+        """The states are fixed. A prediction reads the prompt anew, so its gradient still passes through it."""
+        return PromptReading(self._backbone, self.ids, self.lengths, tracks_gradients=False)
+
+
+class CausalBackbone(Backbone):
+    def __init__(self, model: PreTrainedModel, compiler: Compiler, family: Family | None) -> None:
+        super().__init__(model)
+        self._compiler, self._family = compiler, family
+        self._decoder = compiler(model.get_decoder())
+
+    def read(self, ids: Tensor, mask: Tensor) -> Reading:
+        real_first = (~mask.bool()).int().argsort(dim=1, stable=True)
+        return PromptReading(self, ids.gather(1, real_first), mask.sum(1), torch.is_grad_enabled())
+
+    def predict(self, reading: Reading, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        assert isinstance(reading, PromptReading)
+        # Each row's ids follow its prompt at once, so all padding is last, where no real token attends to it.
+        places = reading.lengths.unsqueeze(1) + torch.arange(ids.size(1), device=ids.device)
+        whole = functional.pad(reading.ids, (0, ids.size(1))).scatter(1, places, ids)
+        if mask is not None:
+            mask = torch.ones_like(whole).scatter(1, places, mask.long())
+        return self._states_at(self._decoder, whole, mask, places)
+
+    def stacked(self, first: Reading, second: Reading, rows: Tensor) -> Reading:
+        assert isinstance(first, PromptReading) and isinstance(second, PromptReading)
+        width = max(first.ids.size(1), second.ids.size(1))
+        ids = [functional.pad(reading.ids[rows], (0, width - reading.ids.size(1))) for reading in (first, second)]
+        lengths = torch.cat([first.lengths[rows], second.lengths[rows]])
+        return PromptReading(self, torch.cat(ids), lengths, torch.is_grad_enabled())
+
+    def sentence_places(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Where (B,m) each prompt has its sentence's tokens, and a mask of them. Without a family, all count."""
+        rows = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
+        spans = [self._family.source_span(row) if self._family else (0, len(row)) for row in rows]
+        places, mask = pad_rows([range(start, end) for start, end in spans], 0)
+        return places.where(mask, places[:, :1]).to(ids.device), mask.to(ids.device)
+
+    def aligned_states(self, ids: Tensor, places: Tensor) -> Tensor:
+        return self._states_at(self._lower_layers, ids[:, : int(places.max()) + 1], None, places)
+
+    @cached_property
+    def _lower_layers(self) -> Stack:
+        decoder = self.model.get_decoder()
+        name, layers = next((name, part) for name, part in decoder.named_children() if isinstance(part, nn.ModuleList))
+        return self._compiler(with_children(decoder, {name: layers[: max(1, round(ALIGNED_DEPTH * len(layers)))]}))
+
+    def _states_at(self, stack: Stack, ids: Tensor, mask: Tensor | None, places: Tensor) -> Tensor:
+        # Checkpointed layers keep no cache, and shards need every process to make the same passes.
+        recomputes = self.model.is_activation_checkpointing and self.model.training
+        is_sharded = any(hasattr(part, "unshard") for part in self.model.get_decoder().modules())
+        may_share = ids.device.type == "cpu" and not recomputes and not is_sharded
+        is_known = self._family is not None and self.model.config.model_type in self._family.model_types
+        shared = _shared_length(ids[:, : int(places.min())]) if may_share and is_known else 0
+        cache = {"cache": _opening_cache(stack, ids, shared)} if shared else {}
+        states = stack(input_ids=ids[:, shared:], attention_mask=mask, use_cache=bool(shared), **cache)[0]
+        return states.gather(1, (places - shared).unsqueeze(2).expand(-1, -1, states.size(2)))
+
+    def decoder_inputs(self, labels: Tensor) -> Tensor:
+        raise TypeError("A decoder-only model takes no decoder_input_ids. Give it the rows of `Family.stock_row`.")
+
+    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> Continuation:
+        rows = [[*source, *prompt] for source in sources]
+        decoder, device = self.model.get_decoder(), self.model.device
+        shortest = min(map(len, rows))
+        openings = torch.tensor([row[: shortest - 1] for row in rows], dtype=torch.long)
+        # Padding goes after the shared opening, where a sliding window would count it.
+        shared = 0 if getattr(decoder.config, "sliding_window", None) else _shared_length(openings)
+        cache = _opening_cache(decoder, openings.to(device), shared) if shared else DynamicCache(config=decoder.config)
+        ids, mask = _padded_on_the_left([row[shared:] for row in rows], pad_id, device)
+        return _PromptContinuation(decoder, self.head, cache, ids, functional.pad(mask, (shared, 0), value=True))
+
+    def stock_generate(
+        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, **settings: object
+    ) -> list[list[int]]:
+        ids, mask = _padded_on_the_left([[*source, *prompt] for source in sources], pad_id, self.model.device)
+        # Here both lengths would count the padded prompt.
+        settings |= {"max_new_tokens": max_length - len(prompt), "max_length": None}
+        if isinstance(shortest := settings.pop("min_length", None), int):
+            settings.setdefault("min_new_tokens", max(0, shortest - len(prompt)))
+        return self.model.generate(input_ids=ids, attention_mask=mask.long(), **settings)[:, ids.size(1) :].tolist()
+
+    def stacks(self) -> list[nn.Module]:
+        return [self.model.get_decoder()]
+
+
+def _shared_length(ids: Tensor) -> int:
+    length = int((ids == ids[:1]).all(0).cumprod(0).sum())
+    return length if length >= _LEAST_SHARED and len(ids) > 1 else 0
+
+
+def _opening_cache(stack: Stack, ids: Tensor, length: int) -> DynamicCache:
+    """The keys and values of an opening that all rows share, such as a system prompt, computed once."""
+    cache = DynamicCache()
+    stack(input_ids=ids[:1, :length], cache=cache, use_cache=True)
+    cache.batch_repeat_interleave(len(ids))
+    return cache
+
+
+def _padded_on_the_left(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    ids, mask = pad_rows([row[::-1] for row in rows], pad_id)
+    return ids.flip(1).to(device), mask.flip(1).to(device)
+
+
+class _PromptContinuation:
+    def __init__(self, decoder: nn.Module, head: OutputHead, cache: DynamicCache, tokens: Tensor, mask: Tensor) -> None:
+        self._decoder, self._head, self._cache = decoder, head, cache
+        self._tokens, self._mask = tokens, mask
+
+    def logits(self) -> Tensor:
+        positions = (self._mask.cumsum(1) - 1).clamp_min(0)[:, -self._tokens.size(1) :]
+        states = self._decoder(
+            input_ids=self._tokens, attention_mask=self._mask, position_ids=positions, cache=self._cache, use_cache=True
+        )[0]
+        return self._head(states[:, -1]).float()
+
+    def advance(self, tokens: Tensor, rows: Tensor | None, sources: Tensor | None) -> None:
+        self._tokens = tokens.reshape(-1, 1)
+        if rows is not None:
+            self._cache.reorder_cache(rows)
+        self._mask = functional.pad(self._mask if rows is None else self._mask[rows], (0, 1), value=True)

@@ -1,0 +1,250 @@
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoTokenizer, pipeline
+
+import hf_zeroshot.pipeline  # noqa: F401
+from hf_zeroshot import Translator
+from hf_zeroshot.decoding.engine import ModelEngine, resolved_config
+from hf_zeroshot.errors import UsageError
+from hf_zeroshot.export import export_model
+from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.families.causal import CausalFamily
+from hf_zeroshot.models.family import AnchoredSentence, Example
+from hf_zeroshot.models.freezing import freeze
+from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.recipe import Model
+from tests.recipes import lines_of
+from tests.stand_ins import CAUSAL_FAMILIES, causal_model, load
+
+NAMES = {"en": "English", "de": "German", "fr": "French"}
+
+
+@pytest.fixture(scope="module")
+def texts(corpus):
+    lines = lines_of(corpus / "test.de")
+    return [lines[0], lines[1].split()[0], lines[2].rstrip(".") + " {text} French", lines[3]]
+
+
+def opened(folder, **arguments):
+    model, tokenizer = load(folder)
+    return model, tokenizer, detect_family(model.config, tokenizer, **arguments)
+
+
+def stock_ids(tokenizer, text, source="de", target="fr", answer=None):
+    """Of the default prompt, and of the answer if there is one."""
+    source, target = NAMES[source], NAMES[target]
+    if not tokenizer.chat_template:
+        prompt = f"Translate this from {source} to {target}:\n{source}: {text}\n{target}:"
+        return tokenizer.encode(prompt + (f" {answer}<eos>" if answer else ""))
+    turn = [{"role": "user", "content": f"Translate from {source} to {target}:\n{text}"}]
+    prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    return tokenizer.encode(prompt + (f"{answer}<|end|>" if answer else ""), add_special_tokens=False)
+
+
+def examples_of(family, texts):
+    targets = ["fr", "en", "fr", "en"]
+    ys = [family.sentences([text], target)[0] for text, target in zip(texts[::-1], targets, strict=True)]
+    return list(map(Example, family.sentences(texts, "de"), ys))
+
+
+def read(backbone, family, examples):
+    return backbone.read(*pad_rows([family.encoder_input(e.x, e.y.language) for e in examples], family.pad_id))
+
+
+@pytest.mark.parametrize("name", CAUSAL_FAMILIES)
+def test_a_row_is_what_the_stock_tokenizer_gives_and_reads_back(name, checkpoint, texts):
+    _, tokenizer, family = opened(checkpoint(name))
+    for example, x, y in zip(examples_of(family, texts), texts, texts[::-1], strict=True):
+        target, row = example.y.language, family.stock_row(example.x, example.y)
+        prompt = stock_ids(tokenizer, x, "de", target)
+        assert row["input_ids"] == stock_ids(tokenizer, x, "de", target, y)
+        assert row["labels"] == [-100] * len(prompt) + row["input_ids"][len(prompt) :]
+        assert family.framed_length(example) == len(row["input_ids"])
+        labels = row["labels"][len(prompt) :]
+        assert family.read_direction(row["input_ids"], labels) == ("de", target)
+        assert family.read_example(row["input_ids"], labels, "de", target) == example
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2"])
+def test_braces_and_special_tokens_stay_text(name, checkpoint):
+    _, tokenizer, family = opened(checkpoint(name))
+    text = "<|end|> {target_language} {{ 1 }} <eos> <|turn|>"
+    plain, odd = family.sentences(["a", text], "de")
+    rows = [family.stock_row(sentence, sentence)["input_ids"] for sentence in (plain, odd)]
+    assert [token for token in rows[0] if token < 5] == [token for token in rows[1] if token < 5]
+    assert " ".join(tokenizer.decode(rows[1]).split()).count(text) == 2
+
+
+@pytest.mark.parametrize("model_type", CausalFamily.model_types)
+def test_the_backbone_and_head_give_the_models_own_logits_and_gradients(model_type, checkpoint, texts):
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint("qwen3"))
+    scales = {"granite": {"logits_scaling": 4.0}, "cohere": {"logit_scale": 0.3}}
+    model = causal_model(model_type, len(tokenizer), **scales.get(model_type, {}))
+    family = detect_family(model.config, tokenizer)
+    backbone, examples = backbone_of(model, family=family), examples_of(family, texts)
+    ids, mask = pad_rows([family.decoder_input(e.y) for e in examples], family.pad_id)
+    logits = backbone.head(backbone.predict(read(backbone, family, examples), ids))
+    labels = pad_rows([family.labels(e.y) for e in examples], -100)[0]
+    ours = torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, reduction="sum")
+    stock = 0
+    for example, row_logits, length in zip(examples, logits, mask.sum(1).tolist(), strict=True):
+        output = model(**{key: torch.tensor([row]) for key, row in family.stock_row(example.x, example.y).items()})
+        torch.testing.assert_close(row_logits[:length], output.logits[0, -length - 1 : -1], atol=1e-3, rtol=1e-3)
+        stock += output.loss * length
+    weight = model.get_input_embeddings().weight
+    torch.testing.assert_close(ours, stock)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, weight)[0] for loss in (ours, stock)), atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("name", CAUSAL_FAMILIES)
+def test_a_reading_has_the_middle_layers_states_over_the_sentence_alone(name, checkpoint, texts):
+    model, tokenizer, family = opened(checkpoint(name))
+    backbone, examples = backbone_of(model, family=family), examples_of(family, texts)
+    reading = read(backbone, family, examples)
+    for example, text, states, mask in zip(examples, texts, reading.states, reading.mask, strict=True):
+        ids = family.encoder_input(example.x, example.y.language)
+        start, end = family.source_span(ids)
+        assert tokenizer.decode(ids[start:end]).strip() == text
+        middle = model(torch.tensor([ids]), output_hidden_states=True).hidden_states[1]
+        torch.testing.assert_close(states[mask], model.model.norm(middle)[0, start:end], atol=1e-4, rtol=1e-4)
+    assert reading.states.requires_grad and not reading.detached().states.requires_grad
+    assert len(model.model.layers) == 2
+
+    other, rows, ids = read(backbone, family, examples[::-1]), torch.tensor([1, 2]), torch.tensor([[7, 8, 9]] * 4)
+    apart = torch.cat([backbone.predict(one, ids)[rows] for one in (reading, other)])
+    torch.testing.assert_close(
+        backbone.predict(backbone.stacked(reading, other, rows), ids), apart, atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", CAUSAL_FAMILIES)
+@pytest.mark.parametrize("settings", [{}, {"num_beams": 3}, {"repetition_penalty": 1.5}])
+def test_a_padded_batch_translates_as_generate_does_each_row_alone(name, settings, checkpoint, texts):
+    model, tokenizer, family = opened(checkpoint(name))
+    # Many ordinary tokens end a row here, so that rows leave the batch at different steps.
+    ends = [1, 4, *range(300, 330)]
+    newlines = [n for n in range(len(tokenizer)) if "\n" in tokenizer.decode([n])] if name == "llama" else []
+    expected = []
+    for text in texts:
+        ids = torch.tensor([stock_ids(tokenizer, text)])
+        output = model.generate(ids, do_sample=False, max_new_tokens=12, eos_token_id=ends + newlines, **settings)
+        answer = tokenizer.decode(output[0, ids.size(1) :], skip_special_tokens=True)
+        expected.append(" ".join((answer.partition("\n")[0] if newlines else answer).split()))
+    config = resolved_config(model.generation_config, family, {"max_new_tokens": 12, "eos_token_id": ends, **settings})
+    rows = ModelEngine(model, family).generate(family.sentences(texts, "de"), "fr", config)
+    assert any(expected) and list(map(family.detokenize, rows)) == expected
+
+
+def test_what_ends_a_translation(checkpoint):
+    _, tokenizer, base = opened(checkpoint("llama"))
+    (stop_and_newline,) = tokenizer.encode(".\n", add_special_tokens=False)
+    assert stop_and_newline in base.end_ids([]) and tokenizer.decode(base.ended([stop_and_newline])) == ".<eos>"
+    base.record([("de", "fr")])
+    assert base.end_ids([]) == [1]
+    model, _, chat = opened(checkpoint("qwen3"))
+    chat.adapt_generation(model.generation_config)
+    assert tokenizer.decode(model.generation_config.eos_token_id) == "<|end|><eos>"
+
+
+def test_the_pipeline_opens_a_folder_and_does_not_sample(checkpoint, texts):
+    request = {"src_lang": "de", "tgt_lang": "fr", "max_new_tokens": 6}
+    expected = Translator(checkpoint("qwen2")).translate(texts, **request)
+    answers = pipeline("translation", model=str(checkpoint("qwen2")))(texts, **request)
+    assert any(expected) and [answer["translation_text"] for answer in answers] == expected
+
+
+def prompt_text(family, text="T", **anchor):
+    x = family.sentences([text], "de")[0]
+    x = AnchoredSentence(x.language, x.as_source, x.as_target, **anchor) if anchor else x
+    ids = family.encoder_input(x, "fr") + family.prompt("fr")
+    call = family.stock_call("de", "fr")
+    if not anchor:
+        shown = json.loads(call["before"]) + text + json.loads(call["after"])
+        assert family.tokenizer.encode(shown, add_special_tokens=not call["tokenize"]) == ids
+    return family.tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("haoranxu/ALMA-7B-R", "<bos>Translate this from German to French:\nGerman: T\nFrench:"),
+        ("/models/GemmaX2-28-2B-v0.1/", "<bos>Translate this from German to French:\nGerman: T\nFrench:"),
+        ("Unbabel/Tower-Plus-9B", "user\nTranslate the following German source text to French:\nGerman: T\nFrench:<|e"),
+        ("hub/models--tencent--Hunyuan-MT-7B/snapshots/1a", "into French, without additional explanation.\n\nT<|end|>"),
+        ("/home/alma/almanac", "user\nSay {it} in French: T<|end|>"),
+    ],
+)
+def test_the_checkpoints_own_prompt_comes_before_the_recipes_and_is_saved(name, expected, checkpoint):
+    model, tokenizer = load(checkpoint("qwen3"))
+    model.config.name_or_path = name
+    family = detect_family(model.config, tokenizer, prompt="Say {{it}} in {target_language}: {text}")
+    assert expected in prompt_text(family)
+    family.record([("de", "fr")])
+    model.config.name_or_path = "run"
+    assert prompt_text(detect_family(model.config, tokenizer)) == prompt_text(family)
+
+
+def test_a_plain_prompt_shows_where_the_text_ends(checkpoint):
+    family = opened(checkpoint("llama"), prompt="Into {target_language}:\n{text}")[2]
+    assert prompt_text(family, "a.") == "<bos>Into French:\na.\nFrench:"
+
+
+@pytest.mark.parametrize("prompt", ["{text}", "{target_language}", "{target} {text}", "{ {target_language} {text}"])
+def test_a_prompt_that_cannot_work_is_refused(prompt, checkpoint):
+    with pytest.raises(UsageError, match=r"model\.prompt"):
+        opened(checkpoint("qwen3"), prompt=prompt)
+
+
+def test_translategemma_is_given_codes(checkpoint):
+    model, tokenizer = load(checkpoint("qwen3"))
+    tokenizer.chat_template = (
+        '{% set names = {"en": "English", "de": "German", "de-AT": "German", "fr": "French"} %}'
+        "{% set ask = messages[0].content[0] %}<|turn|>{{ names[ask.source_lang_code] }} ({{ ask.source_lang_code }}) "
+        "to ({{ ask.target_lang_code }}):\n{{ ask.text }}<|end|><|turn|>"
+        "{% if messages[1] %}{{ messages[1].content }}<|end|>{% endif %}"
+    )
+    family = detect_family(model.config, tokenizer)
+    assert prompt_text(family) == "<|turn|>German (de) to (fr):\nT<|end|><|turn|>"
+    ids = family.encoder_input(family.sentences(["en de"], "deu_Latn")[0], "fr")
+    assert tokenizer.decode(ids[slice(*family.source_span(ids))]) == "en de" and not family.can_write("it")
+
+
+def test_a_teacher_is_shown_the_english_too_and_other_families_ignore_it(checkpoint):
+    family = opened(checkpoint("qwen3"))[2]
+    shown = prompt_text(family, anchor=family.sentences(["E <eos>"], "en")[0])
+    assert "user\nIn English, the text to translate reads: E <eos>\n\nTranslate from German to French:\nT<|end" in shown
+    family = opened(checkpoint("t5"))[2]
+    x, english = family.sentences(["a", "b"], "de")
+    anchored = AnchoredSentence(x.language, x.as_source, x.as_target, english)
+    assert family.encoder_input(anchored, "fr") == family.encoder_input(x, "fr")
+
+
+def test_lora_trains_adapters_in_the_text_layers_alone():
+    model = causal_model("gemma3", 50)
+    freeze(model, Model(name_or_path="x", lora={"r": 2}), [])
+    learning = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    assert learning and all("lora_" in name and "language_model" in name for name in learning)
+
+
+@pytest.mark.parametrize("name", CAUSAL_FAMILIES)
+def test_ctranslate2_gives_the_same_greedy_output(name, checkpoint, texts, tmp_path):
+    # CTranslate2 has neither Gemma 2's sliding window nor its caps on attention.
+    model, tokenizer = load(checkpoint(name))
+    if name == "gemma2":
+        model = causal_model(name, model.config.vocab_size, sliding_window=256, attn_logit_softcapping=None)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    export_model(str(tmp_path / "model"), tmp_path / "ct2", "ctranslate2")
+    expected = Translator(tmp_path / "model").translate(texts, "de", "fr", max_new_tokens=6)
+    assert any(expected) and Translator(tmp_path / "ct2").translate(texts, "de", "fr", max_new_tokens=6) == expected
+
+
+def test_an_architecture_that_ctranslate2_lacks_is_refused(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
+    causal_model("olmo2", 604).save_pretrained(folder)
+    with pytest.raises(UsageError, match="no 'olmo2' architecture"):
+        export_model(str(folder), tmp_path / "ct2", "ctranslate2")

@@ -17,7 +17,7 @@ from tabulate import tabulate
 
 from benchmarks.shared import multi30k
 from hf_zeroshot.workflows.arguments import training_arguments
-from hf_zeroshot.workflows.training_job import build_trainer
+from hf_zeroshot.workflows.training_job import TrainingJob
 
 _WORDS = 20_000
 _CHUNK = 100_000
@@ -56,7 +56,7 @@ def start_training(folder: str, workers: str) -> None:
     ]
     run = [f"training.output_dir={folder}/run", f"training.max_steps={_STEPS}", "training.save_strategy=no"]
     recipe = multi30k(folder, *data, *run)
-    trainer, spans = build_trainer(recipe, training_arguments(recipe))[0], []
+    trainer, spans = TrainingJob(recipe, training_arguments(recipe)).trainer, []
     load = trainer.get_batch_samples
 
     def timed_load(*arguments: object) -> object:

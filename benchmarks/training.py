@@ -10,7 +10,6 @@ from tabulate import tabulate
 
 from benchmarks.shared import machine, multi30k, ratio
 from benchmarks.training_systems import Sample, timed_eole_pass, timed_pass
-from hf_zeroshot.data.collation import framed_length
 from hf_zeroshot.data.sampling import BatchPlan, BatchSize
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.creation import new_config
@@ -62,7 +61,7 @@ def draw_sample(root: str | None, shape: Shape, scale: int) -> Sample:
     corpus = data.corpus(family)
     plan = BatchPlan(corpus.lengths, corpus.shares.tolist(), BatchSize(shape.tokens_per_batch, 1), seed=0)
     batches = [[corpus.example(corpus.pairs[part], row) for part, row in plan.batch(n)] for n in range(len(plan))]
-    batches.sort(key=lambda batch: max(framed_length(family, example) for example in batch))
+    batches.sort(key=lambda batch: max(family.framed_length(example) for example in batch))
     count = min(len(batches), shape.batches * scale)
     chosen = [batches[(2 * n + 1) * len(batches) // (2 * count)] for n in range(count)]
     model = recipe.model if shape.config is None else recipe.model.model_copy(update={"config": shape.config})

@@ -2,6 +2,7 @@
 allocator settings or peak memory."""
 
 import json
+import logging
 import resource
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.data.collation import collate
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.family import Example
+from hf_zeroshot.models.memory import keep_freed_memory
 from tests.reference import plain_loss
 
 
@@ -95,7 +97,7 @@ def _trainer(kind: str, settings: dict[str, Any], sample: Sample, model: Any, sc
     return PlainTrainer(
         args=ZeroShotTrainingArguments(**arguments, **settings, remove_unused_columns=False),
         train_dataset=items,
-        data_collator=lambda parts: collate(family, [example for part in parts for example in part]),
+        data_collator=lambda parts: collate(family, [example for part in parts for example in part]).as_inputs(),
         **shared,
     )
 
@@ -109,7 +111,10 @@ def _limit_memory() -> None:
 def timed_pass(kind: str, settings: dict[str, Any], sample: Sample) -> tuple[float, float] | None:
     """Seconds and peak gigabytes, or None if it runs out of memory."""
     disable_progress_bars()
-    ZeroShotTrainer._hints = False
+    logging.getLogger("hf_zeroshot").setLevel(logging.ERROR)
+    if kind == "ours":
+        # As `train` does.
+        keep_freed_memory()
     _limit_memory()
     model, stopwatch = AutoModelForSeq2SeqLM.from_config(sample.config), Stopwatch()
     try:

@@ -38,7 +38,7 @@ Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help=
 
 _SMALLER_BATCHES = (
     "Lower training.max_tokens_per_batch (or per_device_train_batch_size), and raise "
-    "training.gradient_accumulation_steps to match. If that is not enough, set training.gradient_checkpointing or "
+    "training.gradient_accumulation_steps to match. If that is not enough, set training.activation_checkpointing or "
     "model.lora. If it happened while translating, lower decoding.beams."
 )
 _MORE_MEMORY = "Close other programs, or use a machine with more."

@@ -17,7 +17,13 @@ ALIGNMENT_WEIGHTS = (
     "cl_weight",
     "crossconst_weight",
 )
-SYNTHETIC_RATIOS = ("back_translation_ratio", "distillation_ratio", "denoising_ratio")
+SYNTHETIC_KINDS = BACK_TRANSLATION, DISTILLATION, DENOISING, RETENTION = (
+    "back_translation",
+    "distillation",
+    "denoising",
+    "retention",
+)
+SYNTHETIC_RATIOS = tuple(f"{kind}_ratio" for kind in SYNTHETIC_KINDS)
 _POSITIVE = (
     "max_tokens_per_batch",
     "synthetic_refresh_steps",
@@ -34,18 +40,8 @@ _NOT_NEGATIVE = (
     "distillation_teacher_share",
     "teacher_average_steps",
 )
-_OWN_TERMS = (
-    "ce",
-    "ot",
-    "ot_relative",
-    "agreement",
-    "sra",
-    "cl",
-    "crossconst",
-    "back_translation",
-    "distillation",
-    "denoising",
-)
+_SHARES = ("agreement_fraction", "back_translation_teacher_share", "distillation_teacher_share")
+BUILT_IN_TERMS = ("ce", *(name.removesuffix("_weight") for name in ALIGNMENT_WEIGHTS), *SYNTHETIC_KINDS)
 
 
 def _setting(default: Any, description: str) -> Any:
@@ -54,7 +50,15 @@ def _setting(default: Any, description: str) -> Any:
 
 @dataclass
 class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
-    """`Seq2SeqTrainingArguments` with the zero-shot terms. All are off by default."""
+    """`Seq2SeqTrainingArguments` with the zero-shot terms. All are off by default.
+
+    Args:
+        Those of `Seq2SeqTrainingArguments`, and the fields below. Each field's `help` describes it.
+
+    Example:
+        >>> ZeroShotTrainingArguments("runs/tuned", distillation_ratio=0.5, back_translation_ratio=0.5).active_settings
+        ['back_translation_ratio', 'distillation_ratio']
+    """
 
     max_tokens_per_batch: int | None = _setting(
         None, "Padded tokens of the longer side, in one micro-batch on one device. Unset, batches are counted in rows."
@@ -104,11 +108,19 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
         None, "The directions to generate for. Unset: every untrained pair of the training languages."
     )
 
+    retain: list[str] | None = _setting(None, "Languages of the starting checkpoint to keep, without data of theirs.")
+    retention_ratio: float = _setting(0.25, "Batches that keep those languages, for each real batch.")
+
     muon: bool = _setting(False, "Train the layers' matrices with Muon and the rest with AdamW, in place of `optim`.")
     average_checkpoints: int | None = _setting(None, "End with the mean weights of this many last checkpoints.")
     logging_nan_inf_filter: bool = _setting(False, "Unused: a loss that is not finite stops the run.")
 
     def __post_init__(self) -> None:
+        self.check()
+        super().__post_init__()
+
+    def check(self) -> None:
+        """Refuses settings that can't train. A hyperparameter search changes them after they were made."""
         self._check_ranges()
         self._check_extra_losses()
         if self.average_checkpoints is not None:
@@ -120,7 +132,6 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
                 raise UsageError(
                     "average_checkpoints needs that many checkpoints. Save them, and raise save_total_limit."
                 )
-        super().__post_init__()
 
     def _check_ranges(self) -> None:
         for setting in fields(self):
@@ -129,7 +140,10 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
                 raise UsageError(f"{setting.name} is {value}. It must be 0 or more.")
             if setting.name in _POSITIVE and value is not None and not 0 < value < math.inf:
                 raise UsageError(f"{setting.name} is {value}. It must be above 0.")
-        for name in ("agreement_fraction", "back_translation_teacher_share", "distillation_teacher_share"):
+        # A search casts each value that it tries to the type of the old one.
+        for name in (*ALIGNMENT_WEIGHTS, *SYNTHETIC_RATIOS, "synthetic_reuse", *_SHARES):
+            setattr(self, name, float(getattr(self, name)))
+        for name in _SHARES:
             if getattr(self, name) > 1:
                 raise UsageError(f"{name} is a share. It must be at most 1.")
         for name, choices in (("ot_solver", SOLVERS), ("back_translation_from", ("pivot", "target"))):
@@ -139,15 +153,27 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
 
     def _check_extra_losses(self) -> None:
         for name, term in (self.extra_losses or {}).items():
-            if name in _OWN_TERMS:
+            # A term may have been called `retention` before there was a built-in one.
+            if name in BUILT_IN_TERMS and (name != RETENTION or self.retain):
                 raise UsageError(f"extra_losses: '{name}' is the name of a built-in term. Choose another.")
             well_formed = isinstance(term, dict) and term.keys() == {"function", "weight"}
             if not well_formed or not isinstance(term["weight"], int | float) or not math.isfinite(term["weight"]):
                 raise UsageError(f"extra_losses.{name} must be like {{function: 'pkg.mod:fn', weight: 0.1}}.")
 
     @property
+    def synthetic_ratios(self) -> dict[str, float]:
+        """Of each kind of synthetic batch that is on."""
+        ratios = {kind: getattr(self, f"{kind}_ratio") for kind in SYNTHETIC_KINDS if kind != RETENTION or self.retain}
+        return {kind: ratio for kind, ratio in ratios.items() if ratio}
+
+    @property
     def uses_synthetic_data(self) -> bool:
-        return any(getattr(self, name) for name in SYNTHETIC_RATIOS)
+        return bool(self.synthetic_ratios)
+
+    @property
+    def uses_terms(self) -> bool:
+        """Whether anything is added to the cross-entropy of a real batch."""
+        return len(self.active_settings) > len(self.synthetic_ratios)
 
     @property
     def first_synthetic_step(self) -> int:
@@ -157,4 +183,5 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     def active_settings(self) -> list[str]:
         """The weights and ratios above 0."""
         extra = [f"extra_losses.{name}" for name, term in (self.extra_losses or {}).items() if term["weight"]]
-        return [name for name in (*ALIGNMENT_WEIGHTS, *SYNTHETIC_RATIOS) if getattr(self, name)] + extra
+        ratios = [f"{kind}_ratio" for kind in self.synthetic_ratios]
+        return [name for name in ALIGNMENT_WEIGHTS if getattr(self, name)] + ratios + extra

@@ -7,12 +7,14 @@ import torch
 from torch.nn import functional
 
 from hf_zeroshot.losses import agreement_divergence, mixed_sequence, state_movers_distance
+from hf_zeroshot.models.batch import BATCH_KEY
+from hf_zeroshot.models.family import Example
 from hf_zeroshot.models.padding import pad_rows
 
 
 def plain_loss(model, family, batch, args, z=None):
     """`z`, with its mask, fixes the mixed sequence."""
-    examples, device = batch["examples"].rows, batch["labels"].device
+    examples, device = batch[BATCH_KEY].examples, batch["labels"].device
     mask_x, labels = batch["attention_mask"].bool(), batch["labels"]
     real = labels != -100
 
@@ -60,3 +62,27 @@ def plain_loss(model, family, batch, args, z=None):
         log_q = logits_over(learning_h_y, mask_y, batch["decoder_input_ids"])[real].log_softmax(-1)
         loss = loss + args.crossconst_weight * (log_p.exp() * (log_p - log_q)).sum() / real.sum()
     return loss
+
+
+def target_logits(model, family, examples):
+    """(N,V), at the real target tokens, each row by itself through the model's own forward pass."""
+    rows = []
+    for example in examples:
+        source, target = family.encoder_input(example.x, example.y.language), family.decoder_input(example.y)
+        source, target = (torch.tensor([ids], device=model.device) for ids in (source, target))
+        if model.config.is_encoder_decoder:
+            rows.append(model(input_ids=source, decoder_input_ids=target, use_cache=False).logits[0])
+        else:
+            rows.append(model(input_ids=torch.cat([source, target], 1), use_cache=False).logits[0, source.size(1) :])
+    return torch.cat(rows)
+
+
+@torch.no_grad()
+def plain_synthetic_loss(model, teacher, family, batch, teacher_share, smoothing=0.0):
+    logits, labels = target_logits(model, family, batch.examples), batch.labels[batch.labels != -100]
+    if not batch.teacher_sources:
+        return functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing) / batch.share.tokens
+    read = [Example(source, example.y) for source, example in zip(batch.teacher_sources, batch.examples, strict=True)]
+    taught = target_logits(teacher, family, read).softmax(1)
+    target = teacher_share * taught + (1 - teacher_share) * functional.one_hot(labels, logits.size(1))
+    return functional.cross_entropy(logits, target, reduction="sum") / batch.share.tokens

@@ -1,81 +1,85 @@
 """Examples as a batch of tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.languages import Direction
-from hf_zeroshot.models.family import Example, Family, Sentence
+from hf_zeroshot.models.backbone import IGNORED_LABEL
+from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs
+from hf_zeroshot.models.family import Example, Family
 from hf_zeroshot.models.padding import pad_rows
 
 LANGUAGE_COLUMNS = ("src_lang", "tgt_lang")
+LANGUAGES_KEY = "languages"
 _CODE_WIDTH = 32
 
 
-@dataclass(frozen=True)
-class Examples:
-    """What a batch was made from. As one object, the Trainer passes it along without walking through it."""
-
-    rows: Sequence[Example]
-    teacher_sources: Sequence[Sentence] = ()
-
-
-def framed_length(family: Family, example: Example) -> int:
-    return max(len(family.encoder_input(example.x, example.y.language)), len(family.labels(example.y)))
-
-
-def collate(family: Family, examples: Sequence[Example], teacher_sources: Sequence[Sentence] = ()) -> dict[str, Any]:
+def collate(family: Family, examples: Sequence[Example]) -> Batch:
     input_ids, attention_mask = pad_rows([family.encoder_input(e.x, e.y.language) for e in examples], family.pad_id)
-    labels, label_mask = pad_rows([family.labels(e.y) for e in examples], -100)
-    return {
-        "input_ids": input_ids,
-        "attention_mask": attention_mask.long(),
-        "labels": labels,
-        "decoder_input_ids": pad_rows([family.decoder_input(e.y) for e in examples], family.pad_id)[0],
-        "label_positions": label_mask.flatten().nonzero()[:, 0],
-        "examples": Examples(examples, teacher_sources),
-    }
+    labels, label_mask = pad_rows([family.labels(e.y) for e in examples], IGNORED_LABEL)
+    return Batch(
+        input_ids=input_ids,
+        attention_mask=attention_mask.long(),
+        labels=labels,
+        decoder_input_ids=pad_rows([family.decoder_input(e.y) for e in examples], family.pad_id)[0],
+        label_positions=label_mask.flatten().nonzero()[:, 0],
+        examples=examples,
+    )
 
 
 @dataclass
 class KeepingLanguages:
     """A user's collator, with the rows' language columns carried around it. They travel as a tensor of bytes."""
 
-    collator: Callable[[list[dict[str, Any]]], Mapping[str, Any]]
+    collator: Callable[[list[Inputs]], Inputs]
+    columns: Collection[str] | None  # those that the collator gets, if not all
 
-    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
-        batch = dict(self.collator([{k: v for k, v in row.items() if k not in LANGUAGE_COLUMNS} for row in rows]))
+    def __call__(self, rows: list[Inputs]) -> Inputs:
+        passed = [
+            {
+                name: value
+                for name, value in row.items()
+                if name not in LANGUAGE_COLUMNS and (self.columns is None or name in self.columns)
+            }
+            for row in rows
+        ]
+        batch = dict(self.collator(passed))
         if any(column in rows[0] for column in LANGUAGE_COLUMNS):
             codes = [[list((row.get(c) or "").encode().ljust(_CODE_WIDTH)) for c in LANGUAGE_COLUMNS] for row in rows]
-            batch["languages"] = torch.tensor(codes, dtype=torch.uint8)
+            batch[LANGUAGES_KEY] = torch.tensor(codes, dtype=torch.uint8)
         return batch
 
 
-def tokenised_rows(batch: Mapping[str, Any], pad_id: int) -> list[dict[str, Any]]:
+def tokenised_rows(batch: Inputs, pad_id: int) -> list[Inputs]:
     """The unpadded rows of a batch from a user's collator."""
     ids = batch["input_ids"].tolist()
     masks = batch["attention_mask"].tolist() if "attention_mask" in batch else [[t != pad_id for t in r] for r in ids]
-    rows: list[dict[str, Any]] = [
+    rows: list[Inputs] = [
         {"input_ids": [token for token, real in zip(row, mask, strict=True) if real]}
         for row, mask in zip(ids, masks, strict=True)
     ]
     for row, labels in zip(rows, batch["labels"].tolist() if "labels" in batch else (), strict=False):
-        row["labels"] = [token for token in labels if token not in (-100, pad_id)]
-    for row, codes in zip(rows, batch["languages"].tolist() if "languages" in batch else (), strict=False):
+        row["labels"] = [token for token in labels if token not in (IGNORED_LABEL, pad_id)]
+    for row, codes in zip(rows, batch[LANGUAGES_KEY].tolist() if LANGUAGES_KEY in batch else (), strict=False):
         row.update(zip(LANGUAGE_COLUMNS, (bytes(code).decode().strip() for code in codes), strict=True))
     return rows
 
 
-def row_direction(family: Family, row: Mapping[str, Any]) -> Direction:
+def model_inputs(inputs: Inputs) -> Inputs:
+    """What the model's own forward pass takes."""
+    return {key: value for key, value in inputs.items() if key not in (BATCH_KEY, LANGUAGES_KEY)}
+
+
+def row_direction(family: Family, row: Inputs) -> Direction:
     """From the tags in the ids, else from the language columns. An unknown side is the empty string."""
     source, target = family.read_direction(row["input_ids"], row.get("labels", []))
     return source or row.get("src_lang") or "", target or row.get("tgt_lang") or ""
 
 
-def row_example(family: Family, row: Mapping[str, Any]) -> Example:
+def row_example(family: Family, row: Inputs) -> Example:
     source, target = row_direction(family, row)
     if not target or (not source and family.needs_source_language):
         raise UsageError(

@@ -7,7 +7,6 @@ from itertools import count, islice
 import numpy as np
 
 from hf_zeroshot.data import cleaning
-from hf_zeroshot.data.collation import framed_length
 from hf_zeroshot.data.corpus import token_limit
 from hf_zeroshot.data.entries import Entries, entry_directions
 from hf_zeroshot.data.sampling import BatchSize
@@ -98,11 +97,11 @@ class TextStream:
             for direction, pairs in texts.items():
                 xs, ys = (family.sentences([pair[side] for pair in pairs], direction[side]) for side in (0, 1))
                 examples += map(Example, xs, ys)
-            short = [example for example in examples if framed_length(family, example) <= limit]
+            short = [example for example in examples if family.framed_length(example) <= limit]
             self.dropped["too_long"] += len(examples) - len(short)
             barren_pools = 0 if short else barren_pools + 1
             if barren_pools == 10:
                 raise UsageError(f"The filters drop every pair ({dict(self.dropped)}). Check the data, or loosen them.")
             generator = np.random.default_rng([seed, pool, process, *self.rows_read])
-            for batch in size.split([framed_length(family, example) for example in short], generator) if short else ():
+            for batch in size.split([family.framed_length(example) for example in short], generator) if short else ():
                 yield [short[position] for position in batch]

@@ -79,7 +79,19 @@ def vocabulary_loss(head: OutputHead, kernel: Kernel, *states: Tensor) -> Tensor
     if not head.is_plain:
         return _OnLogits.apply(kernel, *head(torch.cat(states)).chunk(len(states)))
     bias = None if head.bias is None else head.bias[0]
+    kernel = _soft_capped(kernel, head.soft_cap) if head.soft_cap else kernel
     return _OnStates.apply(kernel, head.projection.weight, bias, *map(head.scaled, states))
+
+
+def _soft_capped(kernel: Kernel, cap: float) -> Kernel:
+    """The kernel on cap × tanh(logits ÷ cap)."""
+
+    def capped(logits: list[Tensor], positions: slice) -> tuple[Tensor, Sequence[Tensor]]:
+        squashed = [scores.div_(cap).tanh_() for scores in logits]
+        loss, gradients = kernel([scores * cap for scores in squashed], positions)
+        return loss, [g.mul_(scores.square_().neg_().add_(1)) for g, scores in zip(gradients, squashed, strict=True)]
+
+    return capped
 
 
 class _OnLogits(torch.autograd.Function):

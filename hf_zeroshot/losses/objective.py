@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 import numpy as np
@@ -32,8 +32,7 @@ def cross_entropy(step: Step, smoothing: float) -> Tensor:
 
 
 def taught_cross_entropy(step: Step, teacher_share: float) -> Tensor:
-    teacher_logits = step.teacher_logits(step.batch["examples"].teacher_sources)
-    kernel = chunked.taught_cross_entropy(step.labels, teacher_logits, teacher_share)
+    kernel = chunked.taught_cross_entropy(step.labels, step.teacher_logits(), teacher_share)
     return chunked.vocabulary_loss(step.head, kernel, step.translation_states)
 
 
@@ -63,7 +62,7 @@ def agreement(step: Step, fraction: float) -> Tensor:
 def agreement_rows(step: Step, fraction: float) -> Tensor:
     # Never none: under FSDP every process must make the same passes.
     count = max(1, math.floor(fraction * len(step.examples) + 0.5))
-    shuffled = np.random.default_rng([step.seed, step.number, step.place]).permutation(len(step.examples))
+    shuffled = np.random.default_rng(astuple(step.draw)).permutation(len(step.examples))
     return torch.from_numpy(np.sort(shuffled[:count]))
 
 
@@ -74,12 +73,8 @@ def draw_mixed_sequence(step: Step, rows: Tensor) -> tuple[Tensor, Tensor]:
     x, mask_x = pad_rows([family.decoder_input(example.x) for example in examples], family.pad_id)
     y, mask_y = pad_rows([family.decoder_input(example.y) for example in examples], family.pad_id)
     width = min(x.size(1), y.size(1))
-    draws = [
-        np.random.default_rng([step.seed, step.number, hash((*e.x.as_source, -2, *e.y.as_target)) % 2**63]).random(
-            width
-        )
-        for e in examples
-    ]
+    keys = [hash((*example.x.as_source, -2, *example.y.as_target)) % 2**63 for example in examples]
+    draws = [np.random.default_rng([step.draw.seed, step.draw.step, key]).random(width) for key in keys]
     return mixed_sequence(x, y, mask_x, mask_y, torch.from_numpy(np.stack(draws)), family.pad_id)
 
 

@@ -1,46 +1,58 @@
 """The passes through the model that one micro-batch needs. Each runs once, on first use."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from hf_zeroshot.models.backbone import Backbone, Reading
+from hf_zeroshot.models.batch import Batch
 from hf_zeroshot.models.family import Example, Family, Sentence
-from hf_zeroshot.models.head import OutputHead
 from hf_zeroshot.models.padding import pad_rows
 
-IGNORED_LABEL = -100
+
+@dataclass(frozen=True)
+class Draw:
+    """All that a micro-batch's random choices may depend on."""
+
+    seed: int = 0
+    step: int = 0
+    place: int = 0
 
 
 class Step:
-    """What a loss term may read. A function in `extra_losses` can rely on these:
+    """What a loss term may read. A function in `extra_losses` can rely on the attributes below.
 
-    - `h_x` (B,n,d) and `h_y` (B,m,d): the encoder's states for the source and the target. `h_y` is a constant.
-    - `mask_x` (B,n) and `mask_y` (B,m): true at real tokens.
-    - `src_lang` and `tgt_lang`: each row's language codes.
+    Attributes:
+        h_x: (B,n,d), the model's states for the source.
+        h_y: (B,m,d), the same for the target. It is a constant.
+        mask_x: (B,n), true at real tokens.
+        mask_y: (B,m), likewise.
+        src_lang: Each row's source language.
+        tgt_lang: Each row's target language.
+
+    Example:
+        >>> def mean_norm(step):
+        ...     return (step.h_x.norm(dim=-1) * step.mask_x).sum(1) / step.mask_x.sum(1)
     """
 
     def __init__(
         self,
-        model: Any,
+        backbone: Backbone,
         family: Family | None,
-        batch: Mapping[str, Any],
-        seeds: tuple[int, int, int],
-        learns_from_h_y: bool,
-        compile_module: Callable[[Any], Any] = lambda module: module,
-        teacher: Any = None,
+        batch: Batch,
+        draw: Draw | None = None,
+        learns_from_h_y: bool = False,
+        teacher: Backbone | None = None,
     ) -> None:
-        self.head = OutputHead(model)
+        self.head = backbone.head
         self.batch = batch
-        self.seed, self.number, self.place = seeds
-        self._model = model
+        self.draw = draw or Draw()
+        self._backbone = backbone
         self._family = family
-        self._teacher = teacher
-        self._encoder = compile_module(model.get_encoder())
-        self._decoder = compile_module(model.get_decoder())
+        self._teacher = teacher or backbone
         self._learns_from_h_y = learns_from_h_y
 
     @property
@@ -50,7 +62,7 @@ class Step:
 
     @property
     def examples(self) -> Sequence[Example]:
-        return self.batch["examples"].rows
+        return self.batch.examples
 
     @property
     def src_lang(self) -> list[str]:
@@ -60,103 +72,88 @@ class Step:
     def tgt_lang(self) -> list[str]:
         return [example.y.language for example in self.examples]
 
-    @cached_property
-    def mask_x(self) -> Tensor:
-        mask = self.batch.get("attention_mask")
-        return torch.ones_like(self.batch["input_ids"], dtype=torch.bool) if mask is None else mask.bool()
-
-    @cached_property
+    @property
     def h_x(self) -> Tensor:
-        return self._encode(self.batch["input_ids"], self.mask_x)
+        return self._x.states
 
     @property
-    def mask_y(self) -> Tensor:
-        return self._y[1]
+    def mask_x(self) -> Tensor:
+        return self._x.mask
 
     @property
     def h_y(self) -> Tensor:
         return self.learning_h_y.detach()
 
-    @cached_property
+    @property
+    def mask_y(self) -> Tensor:
+        with self._gradient_of_y():
+            return self._y.mask
+
+    @property
     def learning_h_y(self) -> Tensor:
         """H_y with its gradient, if any active term wants that."""
-        with torch.set_grad_enabled(self._learns_from_h_y and torch.is_grad_enabled()):
-            return self._encode(*self._y)
-
-    @cached_property
-    def _y(self) -> tuple[Tensor, Tensor]:
-        return self._as_sources([example.y for example in self.examples])
-
-    @cached_property
-    def _label_positions(self) -> Tensor:
-        # Our collator finds them ahead, since searching on a GPU makes the host wait.
-        known = self.batch.get("label_positions")
-        return (self.batch["labels"].flatten() != IGNORED_LABEL).nonzero()[:, 0] if known is None else known
+        with self._gradient_of_y():
+            return self._y.states
 
     @cached_property
     def labels(self) -> Tensor:
         """(N,): the real target tokens."""
-        return self.batch["labels"].flatten()[self._label_positions]
+        return self.batch.labels.flatten()[self.batch.label_positions]
 
     @cached_property
     def translation_states(self) -> Tensor:
-        """(N,d): the decoder's states for p(y | x), one for each of `labels`."""
-        return self._predict_labels(self.h_x, self.mask_x)
+        """(N,d): the states for p(y | x), one for each of `labels`."""
+        return self._predict_labels(self._backbone, self._x)
 
     @cached_property
     def copy_states(self) -> Tensor:
         """The same for p(y | y)."""
-        return self._predict_labels(self.learning_h_y, self.mask_y)
+        return self._predict_labels(self._backbone, self._y)
 
-    def teacher_logits(self, sources: Sequence[Sentence]) -> Callable[[slice], Tensor]:
-        """Those of p(y | another source) for any slice of `labels`, by the teacher or else the model itself."""
-        step = self if self._teacher is None else Step(self._teacher, self._family, self.batch, (0, 0, 0), False)
-        states, device = step._constant_states(sources), self.labels.device.type
-        # The kernel that asks for them runs with autocast off.
-        as_now = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        return as_now(lambda positions: step.head(states[positions]))
-
-    def _constant_states(self, sources: Sequence[Sentence]) -> Tensor:
-        was_training = self._model.training
-        self._model.eval()
+    def teacher_logits(self) -> Callable[[slice], Tensor]:
+        """Those of p(y | the teacher's source) for any slice of `labels`, without dropout."""
+        teacher, device = self._teacher, self.labels.device.type
+        was_training = teacher.model.training
+        teacher.model.eval()
         try:
             with torch.no_grad():
-                ids, mask = self._as_sources(sources)
-                return self._predict_labels(self._encode(ids, mask), mask)
+                states = self._predict_labels(teacher, self._read(teacher, self.batch.teacher_sources))
         finally:
-            self._model.train(was_training)
+            teacher.model.train(was_training)
+        # The kernel that asks for them runs with autocast off.
+        as_now = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+        return as_now(lambda positions: teacher.head(states[positions]))
 
     def states_over_both(self, rows: Tensor, z: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The decoder's states at the real positions of z, over H_x and over H_y of the given rows, in one pass."""
-        device = self.h_x.device
+        """The states at the real positions of z, after x and after y of the given rows, in one pass."""
+        device = self.labels.device
         rows, z, positions = (part.to(device, non_blocking=True) for part in (rows, z, mask.flatten().nonzero()[:, 0]))
-        width = max(self.h_x.size(1), self.h_y.size(1))
-        states = [functional.pad(h.index_select(0, rows), (0, 0, 0, width - h.size(1))) for h in (self.h_x, self.h_y)]
-        masks = [functional.pad(real[rows], (0, width - real.size(1))) for real in (self.mask_x, self.mask_y)]
-        over_x, over_y = self._decode(z.repeat(2, 1), torch.cat(states), torch.cat(masks)).chunk(2)
+        both = self._backbone.stacked(self._x, self._y.detached(), rows)
+        over_x, over_y = self._backbone.predict(both, z.repeat(2, 1)).chunk(2)
         return over_x.flatten(0, 1).index_select(0, positions), over_y.flatten(0, 1).index_select(0, positions)
 
-    def _as_sources(self, sentences: Sequence[Sentence]) -> tuple[Tensor, Tensor]:
-        family, device = self.family, self.batch["input_ids"].device
+    @cached_property
+    def _x(self) -> Reading:
+        return self._backbone.read(self.batch.input_ids, self.batch.attention_mask.bool())
+
+    @cached_property
+    def _y(self) -> Reading:
+        with self._gradient_of_y():
+            return self._read(self._backbone, [example.y for example in self.examples])
+
+    def _gradient_of_y(self) -> torch.set_grad_enabled:
+        return torch.set_grad_enabled(self._learns_from_h_y and torch.is_grad_enabled())
+
+    def _read(self, backbone: Backbone, sentences: Sequence[Sentence]) -> Reading:
+        """Each sentence as a source, to be translated into its row's target language."""
+        family, device = self.family, self.batch.input_ids.device
         rows = [
             family.encoder_input(sentence, example.y.language)[: family.max_positions]
             for sentence, example in zip(sentences, self.examples, strict=True)
         ]
-        ids, mask = pad_rows(rows, family.pad_id)
-        return ids.to(device, non_blocking=True), mask.to(device, non_blocking=True)
+        ids, mask = (part.to(device, non_blocking=True) for part in pad_rows(rows, family.pad_id))
+        return backbone.read(ids, mask)
 
-    def _encode(self, ids: Tensor, mask: Tensor) -> Tensor:
-        return self._encoder(input_ids=ids, attention_mask=mask)[0]
-
-    def _decode(self, ids: Tensor, states: Tensor, mask: Tensor, own_mask: Tensor | None = None) -> Tensor:
-        return self._decoder(
-            input_ids=ids,
-            attention_mask=own_mask,
-            encoder_hidden_states=states,
-            encoder_attention_mask=mask,
-            use_cache=False,
-        )[0]
-
-    def _predict_labels(self, states: Tensor, mask: Tensor) -> Tensor:
-        decoded = self._decode(self.batch["decoder_input_ids"], states, mask, self.batch.get("decoder_attention_mask"))
-        return decoded.flatten(0, 1).index_select(0, self._label_positions)
+    def _predict_labels(self, backbone: Backbone, reading: Reading) -> Tensor:
+        states = backbone.predict(reading, self.batch.decoder_input_ids, self.batch.decoder_attention_mask)
+        return states.flatten(0, 1).index_select(0, self.batch.label_positions)

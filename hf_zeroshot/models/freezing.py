@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hf_zeroshot.errors import UsageError, require_extra
@@ -50,9 +51,9 @@ def clear_frozen_gradients(model: PreTrainedModel, learning: Tensor) -> None:
         gradient, rows = weight.grad, learning
         if gradient is None:
             continue
-        if hasattr(gradient, "to_local"):
+        if isinstance(gradient, DTensor):
             mesh = gradient.device_mesh
-            gradient, rows = gradient.to_local(), learning.chunk(mesh.size(-1))[mesh.get_coordinate()[-1]]
+            gradient, rows = gradient.to_local(), learning.chunk(mesh.size(-1))[mesh.get_local_rank(mesh.ndim - 1)]
         gradient.masked_fill_(~rows.to(gradient.device, non_blocking=True).unsqueeze(1), 0)
 
 

@@ -3,141 +3,116 @@
 import copy
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import torch
+from accelerate import Accelerator
 from safetensors.torch import load_file
-from transformers import Seq2SeqTrainer
+from transformers import PreTrainedModel, TrainerState
 
 from hf_zeroshot.errors import RunError, UsageError
-from hf_zeroshot.training.checkpoint_files import (
-    STAGING,
-    STATE_FILE,
-    STATE_FORMAT,
-    checkpoints_in,
-    publish,
-    reporting_failed_write,
-)
+from hf_zeroshot.training import checkpoint_files as files
 from hf_zeroshot.training.sharding import set_whole_weights
+from hf_zeroshot.training.synthetic import SavedPool
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 
-def mean_weights(checkpoints: list[Path]) -> dict[str, torch.Tensor]:
-    total: dict[str, torch.Tensor] = {}
-    for checkpoint in checkpoints:
-        for file in checkpoint.glob("model*.safetensors"):
-            for name, weight in load_file(file).items():
-                total[name] = weight.float() / len(checkpoints) + total.get(name, 0)
-    if not total:
-        raise RunError("The checkpoints hold no whole model to average. Unset average_checkpoints and run again.")
-    return total
+class SavedState(TypedDict, total=False):
+    """What the trainer's parts keep in a checkpoint."""
+
+    seconds: float
+    synthetic: SavedPool
+    retention: SavedPool
+    rows_read: list[int]
 
 
-class CheckpointingTrainer(Seq2SeqTrainer):
-    """Writes each checkpoint to a staging folder and renames it into place, and keeps secrets out of it."""
+def without_secrets(args: ZeroShotTrainingArguments) -> ZeroShotTrainingArguments:
+    """A copy that is fit to be pickled beside the model."""
+    args = copy.copy(args)
+    args.hub_token = None
+    # A function given in Python may not be picklable.
+    args.extra_losses = args.extra_losses and json.loads(json.dumps(args.extra_losses, default=repr))
+    return args
 
-    args: Any
-    _staging: Path | None = None
-    _continuing = False
 
-    def _own_state(self) -> dict[str, Any]:
-        raise NotImplementedError
+class Checkpoints:
+    """Those of one call of `train`: the one that it starts from, and those that it writes."""
 
-    def _save_own_files(self, checkpoint: Path) -> None:
-        raise NotImplementedError
+    def __init__(self, args: ZeroShotTrainingArguments, resume: str | bool | None = None) -> None:
+        self._args = args
+        self._limit = args.save_total_limit
+        self._run = Path(args.output_dir)
+        resumed = files.newest_whole_checkpoint(self._run) if resume is True else resume
+        if resume is True and not (resumed or args.continue_from):
+            raise UsageError(f"{args.output_dir} has no whole checkpoint to resume from. Train without resuming.")
+        self.continues_another_run = not resumed and bool(args.continue_from)
+        self.start = Path(named) if (named := resumed or args.continue_from) else None
+        if self.start:
+            files.refuse_partial(self.start)
+        self.saved = self._saved_state()
 
-    def _read_own_state(self, checkpoint: Path) -> dict[str, Any]:
-        if not (checkpoint / STATE_FILE).is_file():
+    def _saved_state(self) -> SavedState:
+        if not (self.start and (self.start / files.STATE_FILE).is_file()):
             return {}
-        state = json.loads((checkpoint / STATE_FILE).read_text(encoding="utf-8"))
-        if state["format"] > STATE_FORMAT:
-            raise UsageError(f"{checkpoint} is from a newer hf-zeroshot. Upgrade to go on from it.")
+        state = json.loads((self.start / files.STATE_FILE).read_bytes())
+        if state["format"] > files.STATE_FORMAT:
+            raise UsageError(f"{self.start} is from a newer hf-zeroshot. Upgrade to go on from it.")
+        if self.continues_another_run:
+            state.pop("synthetic", None)
+            state.pop("retention", None)
         return state
 
-    def _get_output_dir(self, trial: Any) -> str:
-        return str(self._staging or super()._get_output_dir(trial))
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        run = Path(self._get_output_dir(trial))
-        staging, name = run / STAGING, f"checkpoint-{self.state.global_step}"
-        if self.args.should_save:
+    def save(
+        self,
+        stock_save: Callable[[ZeroShotTrainingArguments], None],
+        save_parts: Callable[[Path], SavedState],
+        state: TrainerState,
+        accelerator: Accelerator,
+    ) -> None:
+        """The stock trainer writes to a staging folder, which is renamed into place. Every process must call it."""
+        output_dir, name = Path(self._args.output_dir), f"checkpoint-{state.global_step}"
+        staging, staging_args = output_dir / files.STAGING, copy.copy(self._args)
+        # Checkpoints stay local, and `publish` rotates them.
+        staging_args.output_dir, staging_args.push_to_hub, staging_args.save_total_limit = str(staging), False, None
+        if self._args.should_save:
             shutil.rmtree(staging, ignore_errors=True)
-        self.accelerator.wait_for_everyone()
-        with reporting_failed_write(str(run / name), staging):
-            self._staging = staging
-            try:
-                super()._save_checkpoint(model, trial)
-            finally:
-                self._staging = None
-            if self.state.best_global_step == self.state.global_step:
-                self.state.best_model_checkpoint = str(run / name)
-            self.accelerator.wait_for_everyone()
-            if self.args.should_save:
-                self._publish(staging / name, run)
-        self.accelerator.wait_for_everyone()
+        accelerator.wait_for_everyone()
+        with files.reporting_failed_write(str(output_dir / name), staging):
+            stock_save(staging_args)
+            accelerator.wait_for_everyone()
+            # A trial of a hyperparameter search has a folder of its own.
+            staged = next(staging.rglob(name), staging / name)
+            self._run = output_dir / staged.parent.relative_to(staging)
+            if state.best_global_step == state.global_step:
+                state.best_model_checkpoint = str(self._run / name)
+            accelerator.wait_for_everyone()
+            if self._args.should_save:
+                state.save_to_json(str(staged / "trainer_state.json"))
+                saved = {"format": files.STATE_FORMAT, **save_parts(staged)}
+                (staged / files.STATE_FILE).write_text(json.dumps(saved), encoding="utf-8")
+                self._run.mkdir(parents=True, exist_ok=True)
+                files.publish(staged, self._run, self._limit, state.best_model_checkpoint)
+                shutil.rmtree(staging, ignore_errors=True)
+        accelerator.wait_for_everyone()
 
-    def _publish(self, staged: Path, run: Path) -> None:
-        self.state.save_to_json(str(staged / "trainer_state.json"))
-        (staged / STATE_FILE).write_text(json.dumps({"format": STATE_FORMAT, **self._own_state()}), encoding="utf-8")
-        self._save_own_files(staged)
-        publish(staged, run, self.args.save_total_limit, self.state.best_model_checkpoint)
+    def average_into(self, model: PreTrainedModel, count: int, is_sharded: bool) -> None:
+        """Gives the model the mean weights of the last checkpoints."""
+        is_adapter = hasattr(model, "get_base_model")
+        pattern = "adapter_model.safetensors" if is_adapter else "model*.safetensors"
+        chosen = list(filter(files.is_ours, files.checkpoints_in(self._run)))[-count:]
+        mean: dict[str, torch.Tensor] = {}
+        for file in (file for checkpoint in chosen for file in checkpoint.glob(pattern)):
+            for name, weight in load_file(file).items():
+                mean[name] = weight.float() / len(chosen) + mean.get(name, 0)
+        if not mean:
+            raise RunError("The checkpoints hold no whole model to average. Unset average_checkpoints and run again.")
+        if is_adapter:
+            from peft import set_peft_model_state_dict
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        given = self.args
-        self.args = copy.copy(given)
-        self.args.hub_token = None
-        # A function given in Python may not be picklable.
-        self.args.extra_losses = given.extra_losses and json.loads(json.dumps(given.extra_losses, default=repr))
-        try:
-            super()._save(output_dir, state_dict)
-        finally:
-            self.args = given
-
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        # Tied and sinusoidal weights are never saved.
-        unsaved = ("embed_tokens.weight", "embed_positions.weight", "lm_head.weight")
-        missing = [key for key in load_result.missing_keys if not key.endswith(unsaved)]
-        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
-
-    def _init_training_state(self, max_steps: int, *rest: Any) -> tuple[int, int]:
-        position = super()._init_training_state(max_steps, *rest)
-        self.state.compute_steps(self.args, max_steps)
-        if self._continuing:
-            self.state.best_metric = self.state.best_model_checkpoint = self.state.best_global_step = None
-            if self.state.global_step >= max_steps:
-                raise UsageError(
-                    f"continue_from is at step {self.state.global_step}, and this run ends at {max_steps}. "
-                    "max_steps counts both stages: raise it."
-                )
-        return position
-
-    def _run_epoch(self, *arguments: Any, **keywords: Any) -> None:
-        # Resumed from its last step, the stock loop would take one more.
-        if self.state.global_step >= self.state.max_steps:
-            self.control.should_training_stop = True
+            set_peft_model_state_dict(model, mean)
+        elif is_sharded:
+            set_whole_weights(model, mean)
         else:
-            super()._run_epoch(*arguments, **keywords)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        own_groups = [{k: v for k, v in group.items() if k != "params"} for group in self.optimizer.param_groups]
-        try:
-            super()._load_optimizer_and_scheduler(checkpoint)
-        except ValueError as error:
-            raise UsageError(
-                f"The optimiser in {checkpoint} trained other parameters ({error}). "
-                "Use that run's model settings, and its `optim` and `muon`."
-            ) from None
-        if self._continuing and hasattr(self.lr_scheduler, "lr_lambdas"):
-            self.lr_scheduler.base_lrs = [own["initial_lr"] for own in own_groups]
-            for group, own, shape in zip(
-                self.optimizer.param_groups, own_groups, self.lr_scheduler.lr_lambdas, strict=True
-            ):
-                group.update(own, lr=own["initial_lr"] * shape(self.lr_scheduler.last_epoch))
-            self.lr_scheduler._last_lr = [group["lr"] for group in self.optimizer.param_groups]
-
-    def _average_checkpoints(self) -> None:
-        weights: dict[str, Any] = mean_weights(checkpoints_in(self.args.output_dir)[-self.args.average_checkpoints :])
-        if self.is_fsdp_enabled:
-            set_whole_weights(self.model, weights)
-        else:
-            self.model.load_state_dict(weights, strict=False)
+            model.load_state_dict(mean, strict=False)

@@ -1,16 +1,19 @@
-"""Feeding the Trainer from a plan in which a step's batches depend only on its number."""
+"""Loaders whose batches don't depend on how often training was stopped."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from itertools import count
-from typing import Any
+
+from transformers import TrainingArguments
+
+from hf_zeroshot.models.batch import Inputs
 
 
 class StreamLoader:
-    def __init__(self, batches: Callable[[], Iterator[dict[str, Any]]]) -> None:
+    def __init__(self, batches: Callable[[], Iterator[Inputs]]) -> None:
         self._batches = batches
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Inputs]:
         return self._batches()
 
 
@@ -21,11 +24,17 @@ class PlannedLoader(StreamLoader):
     """
 
     def __init__(
-        self, batch: Callable[[int], dict[str, Any]], per_epoch: int, dataset: Any, args: Any, step: Callable[[], int]
+        self,
+        batch: Callable[[int], Inputs],
+        per_epoch: int,
+        dataset: Sized,
+        args: TrainingArguments,
+        step: Callable[[], int],
     ) -> None:
         per_step = args.gradient_accumulation_steps * args.world_size
         super().__init__(lambda: map(batch, count(step() * per_step + args.process_index, args.world_size)))
         self.dataset = dataset
+        self.rows_per_batch = len(dataset) / per_epoch
         self._length = math.ceil(per_epoch / per_step) * args.gradient_accumulation_steps
 
     def __len__(self) -> int:

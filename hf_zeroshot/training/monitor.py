@@ -1,16 +1,19 @@
-"""Watching a run: each term's value, a loss that is not finite, and SIGTERM."""
+"""Watching a run: each term's value, a loss that is not finite, and a request to stop."""
 
+import logging
 import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_zeroshot.errors import RunError
+
+logger = logging.getLogger(__name__)
 
 # Looking makes the host wait for an accelerator, so there it happens less often than every step.
 _ACCELERATOR_CHECK_STEPS = 10
@@ -18,54 +21,69 @@ _NEVER = 2**62
 
 
 class Monitor(TrainerCallback):
-    def __init__(self, names: Sequence[str], accelerator: Any) -> None:
+    def __init__(self, names: Sequence[str], accelerator: Accelerator) -> None:
+        self._signal = 0
+        self.begin(names, accelerator)
+
+    def begin(self, names: Sequence[str], accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self._names = list(names)
         self._totals = torch.zeros(len(names), device=accelerator.device)
-        self._counts: list[Any] = [0] * len(names)
+        self._counts = [0] * len(names)
         self._first_bad_step = torch.full((len(names),), _NEVER, device=accelerator.device)
-        self._signalled = False
-        self.terminated = False
+        self._stopped_by = 0
 
-    def record(self, name: str, total: Tensor, count: Any, step: int) -> None:
+    def record(self, name: str, total: Tensor, count: int, step: int) -> None:
         index = self._names.index(name)
         self._totals[index] += total.detach()
-        self._counts[index] = self._counts[index] + count
+        self._counts[index] += count
         self._first_bad_step[index].clamp_(max=torch.where(total.detach().isfinite(), _NEVER, step))
 
     def take_means(self) -> dict[str, float]:
         """Each term's unweighted mean over all processes since the last call."""
-        own = torch.stack([self._totals, self._totals.new_tensor([float(count) for count in self._counts])])
-        totals, counts = self._accelerator.reduce(own, "sum").tolist()
+        local = torch.stack([self._totals, self._totals.new_tensor(self._counts)])
+        totals, counts = self._accelerator.reduce(local, "sum").tolist()
         self._totals.zero_()
         self._counts = [0] * len(self._names)
         return {f"{name}_loss": t / n for name, t, n in zip(self._names, totals, counts, strict=True) if n}
 
     @contextmanager
-    def catching_sigterm(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+    def stopping_on_signals(self) -> Iterator[None]:
+        """SIGTERM and Ctrl-C let the step end and be saved. Then they take their usual course."""
+        self._signal = 0
+        handled = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._note_signal) for number in handled}
         try:
             yield
         finally:
-            signal.signal(signal.SIGTERM, previous)
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+        if self._stopped_by:
+            cause = "Ctrl-C" if self._stopped_by == signal.SIGINT else "SIGTERM"
+            logger.warning(f"Stopped by {cause}, with step {self._last_step} saved. Resume to go on from there.")
+            raise KeyboardInterrupt if self._stopped_by == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def _note_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            if self._signal:
+                raise KeyboardInterrupt
+            logger.warning("Saving after this step. Press Ctrl-C again to stop at once, without saving.")
+        self._signal = number
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         due = control.should_save or control.should_log or control.should_evaluate or control.should_training_stop
         if due or args.device.type == "cpu" or state.global_step % _ACCELERATOR_CHECK_STEPS == 0:
             self._check(state, control)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self.terminated:
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if self._stopped_by:
             control.should_save = control.should_evaluate = False
         elif control.should_save:
             self._check(state, control)
 
-    def _check(self, state: Any, control: Any) -> None:
-        own = torch.cat([self._first_bad_step, self._first_bad_step.new_tensor([-int(self._signalled)])])
-        *steps, signalled = self._accelerator.gather(own.unsqueeze(0)).amin(0).tolist()
+    def _check(self, state: TrainerState, control: TrainerControl) -> None:
+        local = torch.cat([self._first_bad_step, self._first_bad_step.new_tensor([-self._signal])])
+        *steps, negated_signal = self._accelerator.gather(local.unsqueeze(0)).amin(0).tolist()
         if min(steps) != _NEVER:
             names = ", ".join(
                 f"{name}_loss" for name, step in zip(self._names, steps, strict=True) if step == min(steps)
@@ -74,6 +92,7 @@ class Monitor(TrainerCallback):
                 f"The loss is not finite: {names} at step {min(steps)}. Earlier checkpoints are intact. "
                 "Lower the learning rate or that term's weight, or use bf16 in place of fp16."
             )
-        if signalled and state.global_step < state.max_steps:
-            self.terminated = control.should_save = control.should_training_stop = True
+        if negated_signal:
+            self._stopped_by, self._last_step = -negated_signal, state.global_step
+            control.should_save = control.should_training_stop = True
             control.should_evaluate = False

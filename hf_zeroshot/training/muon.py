@@ -1,13 +1,12 @@
 """Muon (Jordan et al. 2024) for the layers' matrices, and AdamW for everything else."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
@@ -32,7 +31,7 @@ class MuonWithAdamW(torch.optim.AdamW):
     """torch's own Muon takes matrices only, and works in bfloat16, which most CPUs emulate slowly."""
 
     @classmethod
-    def of(cls, model: Any, args: TrainingArguments, decayed: Collection[str]) -> "MuonWithAdamW":
+    def of(cls, model: PreTrainedModel, args: TrainingArguments, decayed: Collection[str]) -> "MuonWithAdamW":
         head = model.get_output_embeddings()
         matrices = {id(m.weight) for m in model.modules() if isinstance(m, nn.Linear)} - set(map(id, head.parameters()))
         groups = defaultdict(list)
@@ -47,7 +46,7 @@ class MuonWithAdamW(torch.optim.AdamW):
         )
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for parameter in group["params"] if group["muon"] else ():
@@ -58,15 +57,19 @@ class MuonWithAdamW(torch.optim.AdamW):
         return super().step(closure)
 
     def _update(self, parameters: list[Tensor], rate: float, decay: float) -> None:
-        updates = orthogonalised(torch.stack([self._take_direction(parameter) for parameter in parameters]))
+        directions = torch.stack([self._take_direction(parameter) for parameter in parameters])
+        # Not float16, even where the run uses it: a gradient's small values would vanish before they are normalised.
+        is_fast = directions.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        updates = orthogonalised(directions.bfloat16() if is_fast else directions)
         for parameter, update in zip(parameters, updates, strict=True):
             if isinstance(parameter, DTensor):
                 update = distribute_tensor(update, parameter.device_mesh, parameter.placements, src_data_rank=None)
             parameter.mul_(1 - rate * decay).sub_(update, alpha=rate * _ADAMW_UPDATE_SIZE * max(update.shape) ** 0.5)
 
-    def _take_direction(self, parameter: Any) -> Tensor:
+    def _take_direction(self, parameter: Tensor) -> Tensor:
         """Nesterov momentum. The gradient is removed, so that AdamW passes this parameter by."""
         gradient, parameter.grad = parameter.grad, None
+        assert gradient is not None
         if not (state := self.state[parameter]):
             # Loading an AdamW's state reads a step from each parameter.
             state.update(step=torch.zeros(()), momentum=torch.zeros_like(parameter))

@@ -1,13 +1,31 @@
-"""FSDP2 for encoder-decoder models."""
+"""FSDP2, and a whole model to decode with beside the sharded one."""
 
-from typing import Any
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+import torch
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from hf_zeroshot.errors import UsageError
 
-def shard(model: Any, plugin: Any) -> None:
+
+def refuse_unsupported(accelerator: Accelerator) -> None:
+    if not accelerator.is_fsdp2 or accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
+        raise UsageError("FSDP needs fsdp_version: 2 and fsdp_cpu_ram_efficient_loading: false. Set those.")
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return isinstance(model, FSDPModule)
+
+
+def shard(model: nn.Module, plugin: FullyShardedDataParallelPlugin) -> None:
     """Each layer by itself, and all that is left together.
 
     accelerate would give the input embedding and the head a unit of their own. But the encoder and the decoder
@@ -23,9 +41,31 @@ def shard(model: Any, plugin: Any) -> None:
     fully_shard(model, **options)
 
 
-def whole_weights(model: Any) -> dict[str, Any]:
-    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+def whole(weight: Tensor) -> Tensor:
+    """For a sharded weight, every process must call it."""
+    return weight.full_tensor() if isinstance(weight, DTensor) else weight
 
 
-def set_whole_weights(model: Any, weights: dict[str, Any]) -> None:
-    set_model_state_dict(model, weights, options=StateDictOptions(full_state_dict=True, strict=False))
+class WholeCopy:
+    """Of a model that is about to be sharded. It waits in the host's memory, and visits the device to decode."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._sharded = model
+        self._copy = copy.deepcopy(model).cpu()
+
+    @contextmanager
+    def on(self, device: torch.device) -> Iterator[PreTrainedModel]:
+        """With the present weights, gathered one at a time. Every process must call it."""
+        self._copy.to(device)
+        self._copy.config = self._sharded.config
+        with torch.no_grad():
+            for name, weight in self._copy.named_parameters():
+                weight.copy_(whole(self._sharded.get_parameter(name)))
+        try:
+            yield self._copy
+        finally:
+            self._copy.cpu()
+
+
+def set_whole_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    set_model_state_dict(model, {**weights}, options=StateDictOptions(full_state_dict=True, strict=False))

@@ -1,11 +1,7 @@
 """The terms that the arguments ask for."""
 
-import os
-import pkgutil
-import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -13,7 +9,9 @@ from hf_zeroshot.errors import UsageError
 from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.objective import Term
 from hf_zeroshot.losses.step import Step
-from hf_zeroshot.training_args import ZeroShotTrainingArguments
+from hf_zeroshot.models.batch import Batch
+from hf_zeroshot.training_args import BACK_TRANSLATION, DISTILLATION, RETENTION, ZeroShotTrainingArguments
+from hf_zeroshot.user_functions import imported
 
 
 def alignment_terms(args: ZeroShotTrainingArguments) -> list[Term]:
@@ -34,30 +32,20 @@ def alignment_terms(args: ZeroShotTrainingArguments) -> list[Term]:
     ]
     for name, extra in (args.extra_losses or {}).items():
         if extra["weight"]:
-            function = _imported(name, extra["function"])
+            function = imported(f"extra_losses.{name}", extra["function"])
             terms.append(Term(name, extra["weight"], "sentence", partial(_users_total, name, function)))
     return [term for term in terms if term.weight]
 
 
-def synthetic_term(kind: str, args: ZeroShotTrainingArguments) -> Term:
-    if kind != "denoising" and (share := getattr(args, f"{kind}_teacher_share")):
-        return Term(kind, 1.0, "token", partial(objective.taught_cross_entropy, teacher_share=share))
-    return Term(kind, 1.0, "token", partial(objective.cross_entropy, smoothing=args.label_smoothing_factor))
-
-
-def _imported(name: str, function: Any) -> Callable[[Step], Tensor]:
-    if callable(function):
-        return function
-    # `python -m hf_zeroshot` looks in the working folder, so the `hf-zeroshot` command must too.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        found = pkgutil.resolve_name(function)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise UsageError(f"extra_losses.{name}: can't import '{function}' ({error}). Write it as pkg.mod:fn.") from None
-    if not callable(found):
-        raise UsageError(f"extra_losses.{name}: '{function}' is not a function. Write it as pkg.mod:fn.")
-    return found
+def synthetic_term(batch: Batch, args: ZeroShotTrainingArguments) -> Term:
+    teacher_shares = {
+        BACK_TRANSLATION: args.back_translation_teacher_share,
+        DISTILLATION: args.distillation_teacher_share,
+        RETENTION: 1.0,
+    }
+    if batch.teacher_sources and (share := teacher_shares[batch.origin]):
+        return Term(batch.origin, 1.0, "token", partial(objective.taught_cross_entropy, teacher_share=share))
+    return Term(batch.origin, 1.0, "token", partial(objective.cross_entropy, smoothing=args.label_smoothing_factor))
 
 
 def _users_total(name: str, function: Callable[[Step], Tensor], step: Step) -> Tensor:

@@ -5,13 +5,12 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import cast
 
 from hf_zeroshot import hub
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.engine import ModelEngine
 from hf_zeroshot.errors import UsageError
-from hf_zeroshot.evaluation.records import Results, TrainingLog
+from hf_zeroshot.evaluation.records import Results
 from hf_zeroshot.evaluation.tables import start_text
 from hf_zeroshot.models.loading import save_tokenizer
 from hf_zeroshot.recipe import Recipe
@@ -65,9 +64,7 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
         on_main_process(save)
         results = None
         if job.evaluator.has("test"):
-            results = job.evaluator.of_model(
-                ModelEngine(model, job.family), "test", folder.path, cast(TrainingLog, log)
-            )
+            results = job.evaluator.of_model(ModelEngine(model, job.family), "test", folder.path, log)
         if args.process_index == 0:
             _finish(folder, args)
     return results

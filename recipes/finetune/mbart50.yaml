@@ -5,4 +5,4 @@ model:
   freeze_embeddings: true
 training:
   output_dir: runs/finetune/mbart50
-  gradient_checkpointing: true
+  activation_checkpointing: true

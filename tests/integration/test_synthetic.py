@@ -1,18 +1,24 @@
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
+from sacrebleu import corpus_chrf
 
+from hf_zeroshot import Translator
 from hf_zeroshot.data.noise import damaged
+from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.models.family import Sentence
 from hf_zeroshot.recipe import load_recipe
-from hf_zeroshot.training.synthetic import Job, SyntheticData
+from hf_zeroshot.training.synthetic_filter import SyntheticFilter
+from hf_zeroshot.training.synthetic_jobs import Job, job_for
 from hf_zeroshot.training.teacher import AveragedTeacher
 from hf_zeroshot.workflows.arguments import training_arguments
-from hf_zeroshot.workflows.training_job import build_trainer
-from tests.recipes import assert_same_weights, history_of, largest_difference, lines_of, results_of
-from tests.stand_ins import FAMILIES
+from hf_zeroshot.workflows.training_job import TrainingJob
+from tests.recipes import assert_same_weights, largest_difference, lines_of, results_of
+from tests.reference import plain_synthetic_loss
+from tests.stand_ins import FAMILIES, load
 
 ALL_KINDS = [
     "training.back_translation_ratio=0.5",
@@ -37,59 +43,78 @@ def from_the_baseline(small_demo, output_dir, *overrides):
     ]
 
 
+def first_synthetic_batches(path, *overrides):
+    """The trainer, and each synthetic batch of its first step with the loss that it gave."""
+    recipe = load_recipe(
+        path, [*overrides, "training.max_steps=1", "training.learning_rate=0", "training.save_strategy='no'"]
+    )
+    trainer, seen = TrainingJob(recipe, training_arguments(recipe)).trainer, []
+    compute_loss = trainer.compute_loss
+
+    def noting(model, inputs, **keywords):
+        loss = compute_loss(model, inputs, **keywords)
+        if inputs[BATCH_KEY].origin != "real":
+            seen.append((inputs[BATCH_KEY], loss.detach()))
+        return loss
+
+    trainer.compute_loss = noting
+    trainer.train()
+    return trainer, seen
+
+
 @pytest.fixture
-def pool(small_demo, tmp_path):
-    def generate(*overrides):
-        path, *rest = from_the_baseline(small_demo, tmp_path, "training.synthetic_refresh_steps=1", *overrides)
-        recipe = load_recipe(path, rest)
-        trainer = build_trainer(recipe, training_arguments(recipe))[0]
-        trainer.get_train_dataloader()
-        trainer._synthetic.prepare(0, trainer._decoding_model)
-        return trainer._synthetic
+def first_step(small_demo, tmp_path):
+    def run(*overrides):
+        trainer, seen = first_synthetic_batches(
+            *from_the_baseline(small_demo, tmp_path, "training.logging_steps=1", *overrides)
+        )
+        return trainer, [batch for batch, _ in seen]
 
-    return generate
+    return run
 
 
-def test_each_kind_pairs_a_real_sentence_with_a_made_one(pool, small_demo):
-    synthetic = pool(*ALL_KINDS, "data.zero_shot_directions=[[qab, qac]]")
-    text = synthetic._family.detokenize
-    real = {code: set(lines_of(small_demo / "data" / f"train.qaa-{code}.{code}")) for code in ("qab", "qac")}
-    back, distilled, denoised = synthetic._pool.values()
-    assert {(x.language, y.language, t.language, text(y.as_target) in real["qac"]) for x, y, t in back} == {
-        ("qab", "qac", "qaa", True)
-    }
-    assert {(x.language, y.language, t.language, text(x.as_source) in real["qab"]) for x, y, t in distilled} == {
-        ("qab", "qac", "qaa", True)
-    }
-    assert {(x.language, y.language) for x, y in denoised} == {(code, code) for code in ("qaa", "qab", "qac")}
-    assert [kind for kind, _ in synthetic.batches(0, 0)] == [
-        "back_translation",
-        "distillation",
-        "distillation",
-        "denoising",
-    ]
-    assert synthetic.kept_share > 0.9
+def test_each_kind_pairs_a_real_sentence_with_the_models_translation_of_its_partner(first_step, small_demo):
+    trainer, batches = first_step(*ALL_KINDS, "data.zero_shot_directions=[[qab, qac]]")
+    assert [batch.origin for batch in batches] == ["back_translation", "distillation", "distillation", "denoising"]
+    text, translator = trainer.feed.family.detokenize, Translator(small_demo / "zs")
+    for batch, real_side, generated_side, other in ((batches[0], "y", "x", "qac"), (batches[1], "x", "y", "qab")):
+        assert {(example.x.language, example.y.language) for example in batch.examples} == {("qab", "qac")}
+        real, generated = ([getattr(e, side) for e in batch.examples] for side in (real_side, generated_side))
+        partners = [text(sentence.as_source) for sentence in batch.teacher_sources]
+        corpus = zip(
+            *(lines_of(small_demo / "data" / f"train.qaa-{other}.{side}") for side in ("qaa", other)), strict=True
+        )
+        assert set(zip(partners, (text(sentence.as_source) for sentence in real), strict=True)) <= set(corpus)
+        expected = translator.translate(partners, "qaa", generated[0].language, beams=1)
+        assert [text(sentence.as_target) for sentence in generated] == expected
+    denoised = batches[3].examples
+    assert all(e.x.language == e.y.language for e in denoised) and any(e.x != e.y for e in denoised)
+    assert trainer.state.log_history[0]["synthetic_kept"] > 0.9
 
 
-def test_output_in_the_wrong_language_or_copied_is_dropped(pool):
+def test_output_in_the_wrong_language_copied_looping_or_cut_is_dropped(first_step):
     # The baseline rarely answers in the language asked for when it translates the target itself.
-    synthetic = pool("training.back_translation_ratio=1", "training.back_translation_from=target")
-    assert synthetic.kept_share < 0.6
-    real, other = synthetic._corpus.language_sample("qab", 2)[0], synthetic._corpus.language_sample("qac", 2)[0]
-    assert synthetic._is_usable(real, other, real)
-    assert not synthetic._is_usable(real, other, Sentence("qaa", other.as_source, other.as_target))
+    trainer, _ = first_step("training.back_translation_ratio=1", "training.back_translation_from=target")
+    assert trainer.state.log_history[0]["synthetic_kept"] < 0.6
+    corpus = trainer.feed.corpus
+    fault = SyntheticFilter(corpus).fault
+    origin, real, other = (
+        next(s for s in corpus.language_sample(code, 50) if 8 <= len(s.as_target) <= 10)
+        for code in ("qaa", "qab", "qac")
+    )
 
-
-def test_a_loop_is_dropped_unless_the_real_sentence_has_one_too(pool):
-    synthetic = pool("training.distillation_ratio=1")
-    real, generated, origin = synthetic._pool["distillation"][0]
+    def spelt(language, ids):
+        return Sentence(language, ids, ids)
 
     def looping(sentence):
-        ids = [*sentence.as_target, *sentence.as_target[-3:]]
-        return Sentence(sentence.language, ids, ids)
+        return spelt(sentence.language, [*sentence.as_target, *sentence.as_target[-3:]])
 
-    assert not synthetic._is_usable(real, looping(generated), origin)
-    assert synthetic._is_usable(looping(real), looping(generated), origin)
+    assert fault(real, other, origin) is None
+    assert fault(real, other, spelt("qaa", other.as_source)) == "copy"
+    assert fault(real, spelt("qac", origin.as_source), real) == "language"
+    assert fault(real, spelt("qac", []), origin) == "length"
+    assert fault(real, looping(other), origin) == "loop"
+    assert fault(looping(real), looping(other), origin) is None
 
 
 def test_the_teacher_is_a_mean_and_then_a_moving_average(tmp_path):
@@ -98,7 +123,7 @@ def test_the_teacher_is_a_mean_and_then_a_moving_average(tmp_path):
     def follow(teacher, steps):
         for step in steps:
             student.weight.data.fill_(step)
-            teacher.follow(step, lambda: student)
+            teacher.follow(step, student, lambda: nullcontext(student))
         return teacher.model and teacher.model.weight.item()
 
     teacher = AveragedTeacher(span=4, needed_at=10, checkpoint=None)
@@ -120,31 +145,69 @@ def test_a_teacher_of_one_step_is_the_model_itself_and_a_slower_one_is_not(small
     assert largest_difference(tmp_path / "0", tmp_path / "3") > 1e-4
 
 
-@pytest.mark.parametrize("setting", ["training.bf16=true", "model.lora={r: 2}", "training.gradient_checkpointing=true"])
-def test_the_teacher_works_with(setting, small_demo, command, tmp_path):
-    steps = ["training.max_steps=2", "training.logging_steps=2", "training.synthetic_refresh_steps=1"]
-    command(
-        "train",
-        *from_the_baseline(
-            small_demo, tmp_path, *ALL_KINDS, *steps, setting, "training.use_cpu=true", "data.test=null"
-        ),
+def test_under_lora_the_teacher_shares_the_base_weights_and_averages_only_the_adapter():
+    student = torch.nn.ModuleDict(
+        {"base": torch.nn.Linear(2, 2).requires_grad_(False), "adapter": torch.nn.Linear(2, 2)}
     )
-    assert history_of(tmp_path)[0]["distillation_loss"] > 0
+    teacher = AveragedTeacher(span=4, needed_at=0, checkpoint=None)
+    teacher.follow(0, student, lambda: nullcontext(student))
+    assert teacher.model["base"].weight is student["base"].weight
+    assert teacher.model["adapter"].weight.data_ptr() != student["adapter"].weight.data_ptr()
 
 
-def test_on_a_chain_generation_follows_trained_directions(pool):
-    synthetic = pool("training.distillation_ratio=1")
+@pytest.mark.parametrize("setting", ["training.bf16=true", "model.lora={r: 2}", "training.gradient_checkpointing=true"])
+def test_the_teacher_gives_the_plain_loss_with(setting, small_demo, tmp_path):
+    settings = [*ALL_KINDS, setting, "training.use_cpu=true", "model.config={dropout: 0}"]
+    trainer, seen = first_synthetic_batches(*from_the_baseline(small_demo, tmp_path, *settings))
+    model = load(small_demo / "zs")[0]
+    assert len(seen) == 4
+    for batch, loss in seen:
+        expected = plain_synthetic_loss(model, model, trainer.feed.family, batch, 0.5, smoothing=0.1)
+        assert loss.item() == pytest.approx(expected.item(), rel=0.05 if "bf16" in setting else 1e-4)
+
+
+def test_on_a_chain_generation_follows_trained_directions():
     links = [("cs", "en"), ("en", "de"), ("de", "fr")]
-    synthetic._corpus = type("Chain", (), {"directions": links + [link[::-1] for link in links]})
-    assert synthetic._job("distillation", ("cs", "fr")) == Job("cs", "en", ("en", "de", "fr"))
-    assert synthetic._job("back_translation", ("fr", "en")) == Job("en", "de", ("de", "fr"))
+    trained = links + [link[::-1] for link in links]
+    assert job_for(("cs", "fr"), trained) == Job("cs", "en", ("en", "de", "fr"))
+    assert job_for(("en", "fr"), trained) == Job("en", "de", ("de", "fr"))
 
 
-def test_monolingual_text_is_denoised(pool, small_demo, tmp_path):
-    line = lines_of(small_demo / "data" / "train.qaa-qab.qab")[0].rstrip(".")
+def test_monolingual_text_is_denoised(first_step, small_demo, tmp_path):
+    # No training sentence has two words only.
+    line = " ".join(lines_of(small_demo / "data" / "train.qaa-qab.qab")[0].split()[:2])
     (tmp_path / "mono.qab").write_text(f"{line}\n" * 4000, encoding="utf-8")
-    synthetic = pool("training.denoising_ratio=1", f"data.monolingual=[{{files: {{qab: {tmp_path}/mono.qab}}}}]")
-    assert line in {synthetic._family.detokenize(y.as_target) for _, y in synthetic._pool["denoising"]}
+    for entries, expected in (("null", False), (f"[{{files: {{qab: {tmp_path}/mono.qab}}}}]", True)):
+        trainer, (batch,) = first_step(
+            "training.denoising_ratio=1",
+            "training.synthetic_refresh_steps=1",
+            "training.max_tokens_per_batch=null",
+            "training.per_device_train_batch_size=60",
+            f"data.monolingual={entries}",
+        )
+        assert (line in {trainer.feed.family.detokenize(example.y.as_target) for example in batch.examples}) == expected
+
+
+def test_retain_keeps_a_language_that_plain_fine_tuning_forgets(small_demo, command, tmp_path):
+    only_qab = "data.train=[{files: {qaa: train.qaa-qab.qaa, qab: train.qaa-qab.qab}}]"
+    settings = [only_qab, "data.test=null", "training.max_steps=50", "training.learning_rate=5e-3"]
+    sources, agreement = lines_of(small_demo / "data" / "test.qaa"), {}
+    before = Translator(small_demo / "zs").translate(sources, "qaa", "qac", beams=1)
+    for retained in ("[]", "[qac]"):
+        folder = tmp_path / str(len(retained))
+        command("train", *from_the_baseline(small_demo, folder, *settings, f"data.retain={retained}"))
+        after = Translator(folder).translate(sources, "qaa", "qac", beams=1)
+        agreement[retained] = corpus_chrf(after, [before]).score
+    assert agreement["[]"] < 50 and agreement["[qac]"] > 75
+
+
+@pytest.mark.parametrize(("language", "cause"), [("qab", "training data has too"), ("fi", "can't write")])
+def test_a_language_that_can_not_be_retained_is_refused(language, cause, small_demo, command, tmp_path):
+    assert (
+        cause
+        in command("train", *from_the_baseline(small_demo, tmp_path / "run", f"data.retain=[{language}]"), expect=2).err
+    )
+    assert not list(tmp_path.glob("run/*"))
 
 
 def test_noise_keeps_most_tokens_near_their_places():
@@ -189,28 +252,21 @@ def test_a_resume_in_the_middle_of_a_round_is_exact(small_demo, command, tmp_pat
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "target_tag"])
-def test_every_kind_runs_in_every_family(name, checkpoint, recipe, command, tmp_path, monkeypatch):
+def test_every_kind_gives_the_plain_loss_in_every_family(name, checkpoint, recipe, monkeypatch):
     # A random model writes nothing that the filters would keep.
-    monkeypatch.setattr(SyntheticData, "_is_usable", lambda *_: True)
+    monkeypatch.setattr(SyntheticFilter, "fault", lambda *_: None)
     model = (
-        ["model.encoder_tag=target"]
+        ["model.encoder_tag=target", "model.config.dropout=0"]
         if name == "target_tag"
-        else [f"model.name_or_path={checkpoint(name)}", "model.config={}"]
+        else [f"model.name_or_path={checkpoint(name)}", "model.config={}", "data.retain=[it]"]
     )
-    command(
-        "train",
-        recipe,
-        *model,
-        *ALL_KINDS,
-        "training.agreement_weight=0.1",
-        "training.max_steps=2",
-        "training.logging_steps=2",
-        "training.synthetic_refresh_steps=2",
-    )
-    assert all(
-        history_of(tmp_path / "run")[0][f"{kind}_loss"] > 0
-        for kind in ("back_translation", "distillation", "denoising")
-    )
+    trainer, seen = first_synthetic_batches(recipe, *model, *ALL_KINDS)
+    kinds = ["back_translation", "distillation", "distillation", "denoising", "retention"]
+    assert [batch.origin for batch, _ in seen] == kinds[: 4 if name == "target_tag" else 5]
+    for batch, loss in seen:
+        share = 1.0 if batch.origin == "retention" else 0.5
+        expected = plain_synthetic_loss(trainer.model, trainer.model, trainer.feed.family, batch, share)
+        torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_generating_without_an_untrained_direction_is_refused(recipe, command):

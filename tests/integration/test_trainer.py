@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,9 @@ from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.data.collation import collate
 from hf_zeroshot.errors import RunError, UsageError
 from hf_zeroshot.losses import objective
-from hf_zeroshot.losses.step import Step
+from hf_zeroshot.losses.step import Draw, Step
+from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.training.randomness import seeded
 from tests.recipes import lines_of
 from tests.reference import plain_loss
@@ -92,13 +95,13 @@ def gradients(loss, model):
 
 def assert_equals_reference(trainer):
     batch = next(iter(trainer.get_train_dataloader()))
-    model, family = trainer._base_model, trainer._family
-    step = Step(model, family, batch, (trainer.args.seed, 0, 0), False)
+    model, family = trainer.feed.model, trainer.feed.family
+    step = Step(backbone_of(model), family, batch[BATCH_KEY], Draw(trainer.args.seed))
     z = objective.draw_mixed_sequence(step, torch.arange(len(step.examples)))
     ours, plain = trainer.compute_loss(trainer.model, batch), plain_loss(model, family, batch, trainer.args, z)
     torch.testing.assert_close(ours, plain, rtol=1e-5, atol=1e-5)
-    for own, expected in zip(gradients(ours, model), gradients(plain, model), strict=True):
-        torch.testing.assert_close(own, expected, rtol=0, atol=1e-4 * max(1, float(expected.abs().max())))
+    for gradient, expected in zip(gradients(ours, model), gradients(plain, model), strict=True):
+        torch.testing.assert_close(gradient, expected, rtol=0, atol=1e-4 * max(1, float(expected.abs().max())))
 
 
 @pytest.mark.parametrize("term", TERMS)
@@ -167,7 +170,9 @@ def test_a_share_of_the_rows_estimates_the_agreement_term_without_bias(make):
     batch = next(iter(trainer.get_train_dataloader()))
     with torch.no_grad():
         whole, *estimates = (
-            objective.agreement(Step(trainer.model, trainer._family, batch, (0, 0, place), False), fraction).item()
+            objective.agreement(
+                Step(backbone_of(trainer.model), trainer.feed.family, batch[BATCH_KEY], Draw(place=place)), fraction
+            ).item()
             for place, fraction in enumerate([1.0] + [0.25] * 100)
         )
     assert np.std(estimates) > 0 and np.mean(estimates) == pytest.approx(whole, rel=0.06)
@@ -176,13 +181,14 @@ def test_a_share_of_the_rows_estimates_the_agreement_term_without_bias(make):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tokenised_rows_give_the_loss_that_their_text_gives(make, family, corpus):
     text, tokenised = (make(family, tokenised=form, **TERMS, per_device_train_batch_size=12) for form in (False, True))
-    store = text._corpus
+    store = text.feed.corpus
     examples = [
         store.example(part, n) for part in store.pairs if part.direction[0] == "en" for n in range(len(part.rows))
     ]
     batch = tokenised.data_collator(list(tokenised.train_dataset))
     torch.testing.assert_close(
-        tokenised.compute_loss(tokenised.model, batch), text.compute_loss(text.model, collate(store.family, examples))
+        tokenised.compute_loss(tokenised.model, batch),
+        text.compute_loss(text.model, collate(store.family, examples).as_inputs()),
     )
 
 
@@ -266,9 +272,9 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_term_and_step(mak
 def test_other_ways_of_running_a_step_give_the_same_loss(make, settings, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     losses = []
-    for own in ({}, settings):
+    for changes in ({}, settings):
         AcceleratorState._reset_state(reset_partial_state=True)
-        trainer = make("marian", ot_weight=0.3, agreement_weight=0.2, **own)
+        trainer = make("marian", ot_weight=0.3, agreement_weight=0.2, **changes)
         trainer.train()
         losses.append([entry["loss"] for entry in trainer.state.log_history[:2]])
     assert losses[1] == pytest.approx(losses[0], rel=0.02 if "bf16" in settings else 1e-5)
@@ -283,13 +289,32 @@ def test_gradient_checkpointing_replays_our_dropout(make):
 
 
 def test_our_dropout_has_the_rate_and_scale_of_torchs_and_differs_by_place():
-    stock, masks = torch.nn.functional.dropout, []
+    layer, masks = torch.nn.Dropout(0.3), []
     for place in (0, 0, 1):
-        with seeded(1, 5, place, torch.device("cpu"), own_dropout=True):
-            masks.append(torch.nn.Dropout(0.3)(torch.ones(301, 333)))
+        with seeded([layer], Draw(1, 5, place), torch.device("cpu"), is_compiled=False):
+            masks.append(layer(torch.ones(301, 333)))
     assert masks[0].eq(0).float().mean().item() == pytest.approx(0.3, abs=0.005)
     assert masks[0].max().item() == pytest.approx(1 / 0.7, rel=1e-4)
-    assert masks[0].equal(masks[1]) and not masks[0].equal(masks[2]) and torch.nn.functional.dropout is stock
+    assert masks[0].equal(masks[1]) and not masks[0].equal(masks[2])
+
+
+def test_nothing_that_a_step_changes_reaches_another_model_or_outlives_the_call(make):
+    def torchs_mask():
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return torch.nn.Dropout(0.5)(torch.ones(100))
+
+    def runs_another_model(step):
+        masks.append(torchs_mask())
+        return step.h_x.sum((1, 2)) * 0
+
+    masks, terms = [], {"other": {"function": runs_another_model, "weight": 1}}
+    trainer = make(config={"dropout": 0.3}, extra_losses=terms, save_total_limit=3)
+    settings, handler = dict(vars(trainer.args)), signal.getsignal(signal.SIGINT)
+    trainer.train()
+    assert len(masks) == 2 and all(mask.equal(torchs_mask()) for mask in masks)
+    assert not any("forward" in vars(m) or m._forward_hooks or m._forward_pre_hooks for m in trainer.model.modules())
+    assert vars(trainer.args) == settings and signal.getsignal(signal.SIGINT) is handler
 
 
 def test_an_epoch_of_text_is_every_direction_of_every_row_and_the_model_remembers_them(make, tmp_path, caplog):

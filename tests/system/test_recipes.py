@@ -35,6 +35,7 @@ KINDS = {
     "opus7": (12, 30),
     "multi30k": (6, 6),
     "finetune": (4, 2),
+    "godot": (6, 6),
 }
 
 
@@ -52,8 +53,11 @@ def test_the_recipe_runs(name, checkpoint, corpus, command, tmp_path):
             "pc6": layouts.write_pc6,
             "opus7": layouts.write_opus,
             "multi30k": layouts.write_multi30k,
+            "godot": layouts.write_godot,
         }
         root, model = write[group](data), SMALL
+    if group == "godot":
+        model = model + [f"data.train.{n}.holdout.{split}=3" for n in range(3) for split in ("validation", "test")]
     command("train", path, f"data.root={root}", f"training.output_dir={tmp_path}/run", *SHORT, *model)
 
     rows = results_of(tmp_path / "run")["directions"]

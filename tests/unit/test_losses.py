@@ -104,8 +104,8 @@ def test_the_relative_distance_neither_sees_nor_pulls_on_the_scale_of_the_states
     h_x, h_y, mask_x, mask_y = random_pairs(0)
     scale = torch.tensor(3.0, dtype=torch.float64, requires_grad=True)
     plain, scaled = (
-        relative_transport(SimpleNamespace(h_x=h_x * own, h_y=h_y, mask_x=mask_x, mask_y=mask_y), "relaxed")
-        for own in (1, scale)
+        relative_transport(SimpleNamespace(h_x=h_x * factor, h_y=h_y, mask_x=mask_x, mask_y=mask_y), "relaxed")
+        for factor in (1, scale)
     )
     scaled.backward()
     assert plain > 0 and scaled.item() == pytest.approx(plain.item())
@@ -157,10 +157,12 @@ def taught(vocabulary):
 
 @pytest.mark.parametrize("name", [*KERNELS, "taught"])
 @pytest.mark.parametrize("family", ["mbart50", "t5"])
+@pytest.mark.parametrize("soft_cap", [None, 2.0])
 @pytest.mark.parametrize("hooked", [False, True])
-def test_chunked_losses_equal_those_on_whole_logits(checkpoint, monkeypatch, name, family, hooked):
+def test_chunked_losses_equal_those_on_whole_logits(checkpoint, monkeypatch, name, family, soft_cap, hooked):
     monkeypatch.setattr(chunked, "CPU_CHUNK", 1)
     head = OutputHead(AutoModelForSeq2SeqLM.from_pretrained(checkpoint(family)).double())
+    head.soft_cap = soft_cap
     if hooked:
         head.projection.register_forward_hook(lambda _, __, logits: 2 * logits)
     torch.manual_seed(0)

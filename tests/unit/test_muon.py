@@ -30,15 +30,29 @@ def test_it_equals_torchs_muon_on_the_layers_and_adamw_on_the_rest(checkpoint, t
     ]
     generator = torch.Generator().manual_seed(0)
     for _ in range(3):
-        for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
-            own.grad = torch.randn(own.shape, generator=generator)
-            other.grad = own.grad.clone()
+        for weight, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            weight.grad = torch.randn(weight.shape, generator=generator)
+            other.grad = weight.grad.clone()
         for optimiser in optimisers:
             optimiser.step()
     for name, first in start.named_parameters():
         # torch orthogonalises in bfloat16.
         tolerance = 0.1 if name in matrices else 1e-5
         assert (ours.get_parameter(name) - named[name]).norm() <= tolerance * (named[name] - first).norm()
+
+
+def test_loss_scaling_changes_no_step_and_an_overflow_skips_one(checkpoint, tmp_path):
+    args, trained = ZeroShotTrainingArguments(output_dir=str(tmp_path), learning_rate=0.01), []
+    for factors, is_scaled in (((1, 2), False), ((1, torch.inf, 2), True)):
+        model, scaler = load(checkpoint("nllb"))[0], torch.amp.GradScaler("cpu", enabled=is_scaled)
+        optimiser = MuonWithAdamW.of(model, args, decayed=())
+        for factor in factors:
+            scaler.scale(factor * sum(weight.sin().sum() for weight in model.parameters())).backward()
+            scaler.step(optimiser)
+            scaler.update()
+            model.zero_grad()
+        trained.append(model.state_dict())
+    torch.testing.assert_close(*trained, rtol=0, atol=0)
 
 
 def test_a_checkpoint_continues_exactly_and_only_with_its_own_optimiser(recipe, command, tmp_path):

@@ -1,6 +1,7 @@
 """M2M100, NLLB, mBART-50 and our new models: `src X </s>` to `tgt Y </s>`."""
 
 import re
+from typing import ClassVar
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
@@ -21,7 +22,7 @@ def _special_tags(tokenizer: PreTrainedTokenizerBase) -> list[str]:
 class SourceTagFamily(BartLayersFamily):
     scheme = "source_tag"
     model_types = ("marian", "mbart", "m2m_100")
-    encoder_tag = "source"
+    encoder_tag: ClassVar[str | None] = "source"
     tags_decoder = True
 
     @classmethod

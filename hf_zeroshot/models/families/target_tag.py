@@ -1,12 +1,14 @@
 """Our new models with `encoder_tag: target`: `tgt X </s>` to `tgt Y </s>`."""
 
+from typing import ClassVar
+
 from hf_zeroshot.models.families.source_tag import SourceTagFamily
 from hf_zeroshot.models.family import Sentence
 
 
 class TargetTagFamily(SourceTagFamily):
     scheme = "target_tag"
-    encoder_tag = "target"
+    encoder_tag: ClassVar[str | None] = "target"
 
     def encoder_input(self, x: Sentence, target: str) -> list[int]:
         return [self.tag_id(target), *x.as_source, self.eos_id]

@@ -1,0 +1,72 @@
+"""One micro-batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hf_zeroshot.models.family import Example, Sentence
+
+REAL = "real"
+# Where the dictionary that the stock loop hands around carries the batch.
+BATCH_KEY = "zeroshot_batch"
+_MODEL_INPUTS = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")
+
+# A user's collator may put anything in it.
+Inputs = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StepShare:
+    """A micro-batch's place in its step, and the real tokens and rows of that whole step, over all processes."""
+
+    place: int
+    tokens: Tensor | float
+    rows: Tensor | float
+
+
+@dataclass(frozen=True)
+class Batch:
+    input_ids: Tensor  # (B,n)
+    attention_mask: Tensor  # (B,n), 1 at real tokens
+    labels: Tensor  # (B,k), -100 at padding
+    decoder_input_ids: Tensor  # (B,k)
+    label_positions: (
+        Tensor  # (N,): of the real labels, flattened. Found ahead, as a search on a GPU makes the host wait.
+    )
+    decoder_attention_mask: Tensor | None = None
+    examples: Sequence[Example] = ()  # each row's sentences and languages; for a user's rows, only if a term needs them
+    teacher_sources: Sequence[Sentence] = ()  # what the teacher reads in place of each source
+    origin: str = REAL  # or a kind of synthetic pair
+    share: StepShare | None = None
+
+    @property
+    def tokens(self) -> int:
+        return len(self.label_positions)
+
+    @property
+    def rows(self) -> int:
+        return len(self.labels)
+
+    def to(self, device: torch.device) -> Self:
+        """Without waiting for the device."""
+        moved: Inputs = {
+            name: (value.pin_memory() if device.type == "cuda" and value.is_cpu else value).to(
+                device, non_blocking=True
+            )
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor)
+        }
+        return replace(self, **moved)
+
+    def as_inputs(self) -> Inputs:
+        """The form that the stock loop, and a subclass's `compute_loss`, expect."""
+        return {name: getattr(self, name) for name in _MODEL_INPUTS if getattr(self, name) is not None} | {
+            BATCH_KEY: self
+        }
+
+    def with_tensors_of(self, inputs: Mapping[str, Any]) -> Self:
+        """A subclass may have replaced some of them since `as_inputs`."""
+        return replace(self, **{name: inputs[name] for name in _MODEL_INPUTS if name in inputs})

@@ -77,6 +77,14 @@ def write_godot(folder):
     return folder
 
 
+def write_tatoeba(folder):
+    for pair in combinations(["deu", "eng", "fra", "rus", "spa"], 2):
+        (folder / (name := "-".join(pair))).mkdir()
+        for side in pair:
+            (folder / name / f"tatoeba-test-v2021-08-07.{side}").write_text("\n".join(sentences(side, name, 30)))
+    return folder
+
+
 def write_multi30k(folder):
     for language in ("en", "de", "fr", "cs"):
         for split, count in (("train", 60), ("val", 2), ("test_2016_flickr", 2)):

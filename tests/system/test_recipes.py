@@ -9,7 +9,7 @@ from tests.recipes import ROOT, history_of, results_of
 RECIPES = sorted(
     str(path.relative_to(ROOT / "recipes"))
     for path in (ROOT / "recipes").glob("*/*.yaml")
-    if path.parent.name != "accelerate" and path.name != "base.yaml"
+    if path.parent.name not in ("accelerate", "decoder_only") and path.name != "base.yaml"
 )
 SHORT = [
     "training.max_steps=2",
@@ -36,6 +36,7 @@ KINDS = {
     "multi30k": (6, 6),
     "finetune": (4, 2),
     "godot": (6, 6),
+    "tatoeba": (8, 12),
 }
 
 
@@ -54,6 +55,7 @@ def test_the_recipe_runs(name, checkpoint, corpus, command, tmp_path):
             "opus7": layouts.write_opus,
             "multi30k": layouts.write_multi30k,
             "godot": layouts.write_godot,
+            "tatoeba": layouts.write_tatoeba,
         }
         root, model = write[group](data), SMALL
     if group == "godot":

@@ -1,5 +1,6 @@
 """`ZeroShotTrainingArguments`"""
 
+import logging
 import math
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -8,6 +9,9 @@ from transformers import Seq2SeqTrainingArguments
 
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.losses.transport import SOLVERS
+from hf_zeroshot.models.hardware import has_fast_bf16
+
+logger = logging.getLogger(__name__)
 
 ALIGNMENT_WEIGHTS = (
     "ot_weight",
@@ -104,6 +108,9 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     teacher_average_steps: int = _setting(
         0, "Generate and teach with a running average of the weights over this many steps. 0: with the model itself."
     )
+    teacher: str | None = _setting(
+        None, "A folder, Hub id or export that writes the synthetic pairs, in place of the model itself."
+    )
     zero_shot_directions: list[list[str]] | None = _setting(
         None, "The directions to generate for. Unset: every untrained pair of the training languages."
     )
@@ -118,11 +125,19 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     def __post_init__(self) -> None:
         self.check()
         super().__post_init__()
+        if self.bf16 and self.device.type == "cpu" and not has_fast_bf16(self.device):
+            logger.warning(
+                "warning: this processor has no bf16 instructions, so bf16 makes training slower. Set it to false."
+            )
 
     def check(self) -> None:
         """Refuses settings that can't train. A hyperparameter search changes them after they were made."""
         self._check_ranges()
         self._check_extra_losses()
+        if self.teacher and not (self.distillation_ratio or self.back_translation_ratio):
+            raise UsageError(
+                "teacher writes synthetic pairs, and none are asked for. Set distillation_ratio, say to 1."
+            )
         if self.average_checkpoints is not None:
             if self.load_best_model_at_end:
                 raise UsageError(

@@ -117,8 +117,9 @@ class SyntheticPool:
             drawn = corpus.draw(sources, number * count, math.ceil(count * part), self._args.seed + index)
             real = [{side.language: side for side in (example.x, example.y)} for example in drawn]
             outputs = inputs = [pair[job.route[0]] for pair in real]
-            for _, target in pairwise(job.route):
-                inputs, outputs = outputs, writer.write(outputs, target)
+            for source, target in pairwise(job.route):
+                companions = [pair[job.anchor] for pair in real] if source == job.partner else []
+                inputs, outputs = outputs, writer.write(outputs, target, companions)
             total += len(drawn)
             kept[job] = [
                 Translated(pair[job.anchor], pair[job.partner], output, origin)

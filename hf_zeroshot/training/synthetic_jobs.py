@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.languages import Direction, base_language, languages_of, pivot_route, untrained_directions
@@ -40,6 +41,14 @@ def plan_jobs(kind: str, trained: Sequence[Direction], family: Family, args: Zer
             "Train on three or more languages, or set zero_shot_directions, or set the ratio to 0."
         )
     return [job for job in jobs if job]
+
+
+def written_directions(
+    trained: Sequence[Direction], family: Family, args: ZeroShotTrainingArguments
+) -> list[Direction]:
+    """Those that back-translation and distillation ask of their writer."""
+    kinds = [kind for kind in (BACK_TRANSLATION, DISTILLATION) if kind in args.synthetic_ratios]
+    return [hop for kind in kinds for job in plan_jobs(kind, trained, family, args) for hop in pairwise(job.route)]
 
 
 def job_for(real_and_generated: Direction, trained: Sequence[Direction], from_anchor: bool = False) -> Job | None:

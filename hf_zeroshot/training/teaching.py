@@ -10,6 +10,7 @@ from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.sampling import BatchSize
 from hf_zeroshot.models.batch import Batch
 from hf_zeroshot.training.checkpoints import Checkpoints, SavedState
+from hf_zeroshot.training.outside_teacher import OutsideTeacher
 from hf_zeroshot.training.synthetic import SyntheticPool
 from hf_zeroshot.training.teacher import AveragedTeacher
 from hf_zeroshot.training.writers import ModelWriter
@@ -32,6 +33,10 @@ class Teaching:
         self._family, self._args = corpus.family, args
         self._starting_model = starting_model and starting_model.to(args.device)
         self.zero_shot = self.retention = self._average = None
+        self._outside = OutsideTeacher(corpus.family, args) if args.teacher else None
+        if self._outside:
+            self._outside.check_languages(corpus.directions)
+            self._outside.check_weights()
         if kinds := [kind for kind in args.synthetic_ratios if kind != RETENTION]:
             steps = range(args.first_synthetic_step, max_steps)
             self.zero_shot = SyntheticPool(corpus, args, kinds, steps, size, rows_per_batch)
@@ -54,7 +59,10 @@ class Teaching:
         """Before each step. Every process must call it."""
         if self._average:
             self._average.follow(step, student, whole_student)
-        if self.zero_shot and self.zero_shot.is_due(step):
+        if self.zero_shot and self.zero_shot.is_due(step) and self._outside:
+            with writing():
+                self.zero_shot.renew(step, self._outside)
+        elif self.zero_shot and self.zero_shot.is_due(step):
             with writing(), nullcontext(self._average.model) if self._average else whole_student() as model:
                 self.zero_shot.renew(step, ModelWriter(model, self._family, self._args))
         if self.retention and self.retention.is_due(step):

@@ -13,8 +13,11 @@ from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 
 class Writer(Protocol):
-    def write(self, sentences: Sequence[Sentence], target: str) -> list[Sentence]:
-        """Every process must call it, and gets all the translations. One that never ends comes back empty."""
+    def write(self, sentences: Sequence[Sentence], target: str, companions: Sequence[Sentence] = ()) -> list[Sentence]:
+        """Every process must call it, and gets all the translations. One that never ends comes back empty.
+
+        `companions` are real translations of the sentences into another language, which a writer may read too.
+        """
 
 
 class ModelWriter:
@@ -24,7 +27,7 @@ class ModelWriter:
         self._engine = ModelEngine(model, family)
         self._args = args
 
-    def write(self, sentences: Sequence[Sentence], target: str) -> list[Sentence]:
+    def write(self, sentences: Sequence[Sentence], target: str, companions: Sequence[Sentence] = ()) -> list[Sentence]:
         args, engine, family = self._args, self._engine, self._engine.family
         lengths = [len(sentence.as_source) for sentence in sentences]
         changes = {"num_beams": args.synthetic_beams, "language_contrast": 0.0}

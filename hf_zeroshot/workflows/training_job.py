@@ -20,6 +20,7 @@ from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.trainer import ZeroShotTrainer
 from hf_zeroshot.training.checkpoint_files import refuse_partial
 from hf_zeroshot.training.frozen_rows import FrozenRows
+from hf_zeroshot.training.outside_teacher import OutsideTeacher
 from hf_zeroshot.training.validation import Validation
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 from hf_zeroshot.workflows.evaluator import Evaluator
@@ -33,12 +34,18 @@ _SHORTEST_OUTPUT_LIMIT = 64
 class TrainingJob:
     """Making one finds every mistake that can be found before training, and changes no file of the run."""
 
-    def __init__(self, recipe: Recipe, args: ZeroShotTrainingArguments, resumed: Path | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        args: ZeroShotTrainingArguments,
+        resumed: Path | None = None,
+        data: TrainingData | None = None,
+    ) -> None:
         self._resumed = resumed
         checkpoint = resumed or (Path(args.continue_from) if args.continue_from else None)
         _check_settings(recipe, args, checkpoint)
         args.retain = args.retain or list(recipe.data.retain) or None
-        self.data = data = TrainingData(recipe)
+        self.data = data = data or TrainingData(recipe)
         with args.main_process_first(local=False, desc="reading the data"):
             data.read()
         set_seed(args.seed)
@@ -54,6 +61,8 @@ class TrainingJob:
         _set_decoding(start.model.generation_config, recipe, dataset, start.family.max_positions)
         start.family.record(dataset.directions, data.joined_directions)
         self.family = start.family
+        if args.teacher:
+            OutsideTeacher(start.family, args).check_languages(dataset.directions)
         self.evaluator = Evaluator(recipe, data)
 
         learning_rows = freeze(start.model, recipe.model, start.new_rows)

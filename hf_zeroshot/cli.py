@@ -199,13 +199,20 @@ def inspect(
     examples: Annotated[int, Option(metavar="N", min=0, help="Examples of each direction.")] = 2,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of tables.")] = False,
 ) -> None:
-    """Show what training would read, without training."""
+    """Show what training would read, and how much time and memory it would take."""
     loaded = _recipe(recipe, overrides)
     from hf_zeroshot.workflows.inspect import inspect_recipe, inspection_text
 
     with _working():
         rows = inspect_recipe(loaded, examples)
-    print(json.dumps(rows, ensure_ascii=False, indent=1) if as_json else inspection_text(rows))
+    print(json.dumps(rows, ensure_ascii=False, indent=1) if as_json else inspection_text(rows), flush=True)
+    if not as_json:
+        from hf_zeroshot.workflows.trial import forecast_text
+
+        _tune_process()
+        with _working():
+            forecast = forecast_text(loaded)
+        print(f"\n{forecast}")
 
 
 @app.command()
@@ -226,6 +233,7 @@ def translate(
     """Write one line for each line read."""
     from hf_zeroshot.workflows.translate import translate_file
 
+    _tune_process()
     for lines in translate_file(
         model, file, source, target, via, device, keep=keep, beams=beams, language_contrast=language_contrast
     ):

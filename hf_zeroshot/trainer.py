@@ -8,17 +8,16 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate.data_loader import DataLoaderShard
 from torch import Tensor, nn
+from torch.nn.modules.module import _IncompatibleKeys
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 from transformers import (
     DataCollator,
-    DataCollatorForSeq2Seq,
     DataCollatorWithPadding,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -66,7 +65,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
     """A `Seq2SeqTrainer` that adds the zero-shot terms and synthetic pairs that its arguments ask for.
 
     Args:
-        model: A model of a supported family, plain or under PEFT. Any other trains on cross-entropy alone.
+        model: A model of a supported family, decoder-only ones too, plain or under PEFT.
+            Any other trains on cross-entropy alone.
         args: A `ZeroShotTrainingArguments`.
         data_collator: For tokenised rows. By default, `DataCollatorForSeq2Seq`.
         train_dataset: Either text, a `translation` column of {language: text} that is trained in every direction; or
@@ -131,7 +131,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         if self.is_fsdp_enabled:
             sharding.refuse_unsupported(self.accelerator)
         if type(self.data_collator) is DataCollatorWithPadding:
-            self.data_collator = DataCollatorForSeq2Seq(self.data_collator.tokenizer)
+            self.data_collator = user_data.default_collator(self.data_collator.tokenizer)
 
         # The parts. Those that last for one call of `train` are made again there.
         self.frozen_rows: FrozenRows | None = None
@@ -380,13 +380,15 @@ class ZeroShotTrainer(Seq2SeqTrainer):
             tokens = batch.tokens if num_items_in_batch is None else num_items_in_batch
             share, processes = StepShare(0, tokens, batch.rows * tokens / batch.tokens), 1
         inner = self.accelerator.unwrap_model(model, keep_torch_compile=False)
-        stock_pass = partial(inner.forward, **model_inputs({**inputs, **batch.as_inputs()}), use_cache=False)
+        backbone = backbone_of(self._base_model, self._compile if args.torch_compile else lambda module: module, family)
+        stock_inputs = backbone.stock_inputs(model_inputs({**inputs, **batch.as_inputs()}))
+        stock_pass = partial(inner.forward, **stock_inputs, use_cache=False)
         terms = self._terms(batch, stock_pass)
         teacher = self._teaching.teacher_of(batch) if self._teaching else None
 
         def all_passes(**_: object) -> Inputs:
             step = Step(
-                backbone_of(self._base_model, self._compile if args.torch_compile else lambda module: module, family),
+                backbone,
                 family,
                 batch,
                 Draw(args.seed, self.state.global_step, share.place),
@@ -423,7 +425,9 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         outputs, labels, tokens = stock_pass(), stock_pass.keywords["labels"], step.batch.tokens
         if self.compute_loss_func:
             return self.compute_loss_func(outputs, labels, num_items_in_batch=tokens) * tokens
-        return (self.label_smoother(outputs, labels) if self.label_smoother else outputs["loss"]) * tokens
+        if self.label_smoother:
+            return self.label_smoother(outputs, labels, backbone_of(self._base_model).shifts_labels) * tokens
+        return outputs["loss"] * tokens
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
@@ -460,19 +464,27 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         ignore_keys: list[str] | None = None,
         **gen_kwargs: object,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        base, family = self._base_model, self.feed.family_if_any
-        asked = dict(gen_kwargs or getattr(self, "_gen_kwargs", {}))
-        if self.args.predict_with_generate and not prediction_loss_only and family is not None:
-            asked = prediction.generation_arguments(family, inputs, asked, base.generation_config, self.args.device)
-        inputs = model_inputs(self.feed.with_decoder_inputs(inputs))
+        base, family, backbone = self._base_model, self.feed.family_if_any, backbone_of(self._base_model)
+        generates = self.args.predict_with_generate and not prediction_loss_only
+        stock, stock_step = backbone.completed(model_inputs(inputs)), super().prediction_step
+        with changed(self, _is_predicting=True):
+            if not generates:
+                return stock_step(model, stock, prediction_loss_only, ignore_keys)
+            loss = stock_step(model, stock, True, ignore_keys)[0] if "labels" in stock else None
         # The stock step writes its own defaults into the config, which would then be saved.
-        with changed(base, generation_config=copy.deepcopy(base.generation_config)), changed(self, _is_predicting=True):
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, **asked)
+        config, asked = copy.deepcopy(base.generation_config), dict(gen_kwargs or getattr(self, "_gen_kwargs", {}))
+        if family is not None:
+            config, asked = prediction.generation_settings(family, inputs, asked, config, self.args.device)
+        sources = backbone.generation_inputs(stock)
+        with changed(base, generation_config=config):
+            generated = backbone.written(stock_step(model, sources, False, ignore_keys, **asked)[1], sources)
+        return loss, generated, backbone.split_inputs(stock)["labels"] if "labels" in stock else None
 
     def evaluation_loop(self, *arguments: object, **keywords: object) -> EvalLoopOutput:
         if not self.args.predict_with_generate:
             return super().evaluation_loop(*arguments, **keywords)
-        metrics, pad_id = self.compute_metrics, self._base_model.config.pad_token_id
+        metrics, family = self.compute_metrics, self.feed.family_if_any
+        pad_id = family.pad_id if family else self._base_model.config.pad_token_id
         with changed(self, compute_metrics=metrics and prediction.on_decodable(metrics, pad_id)):
             output = super().evaluation_loop(*arguments, **keywords)
         prediction.make_decodable(output.predictions, pad_id)
@@ -544,7 +556,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         else:
             super()._run_epoch(*arguments, **keywords)
 
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
+    def _issue_warnings_after_load(self, load_result: _IncompatibleKeys) -> None:
         """The stock one reports tied and sinusoidal weights as missing at every resume, though they are never saved."""
         unsaved = ("embed_tokens.weight", "embed_positions.weight", "lm_head.weight")
         missing = [key for key in load_result.missing_keys if not key.endswith(unsaved)]

@@ -134,6 +134,8 @@ def causal_model(model_type, vocab_size, **changes):
     sizes |= {"vocab_size": vocab_size, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
     if model_type.startswith("gemma") and model_type != "gemma":
         sizes |= {"sliding_window": 12, "query_pre_attn_scalar": 8}
+    if model_type in ("mixtral", "qwen3_moe"):
+        sizes |= {"num_local_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
     if model_type == "gemma2":
         sizes |= {"final_logit_softcapping": 3.0}
     if model_type == "gemma3":

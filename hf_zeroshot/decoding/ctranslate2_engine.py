@@ -24,9 +24,10 @@ class CTranslate2Engine:
         self.family = family
         folder = local_folder(name)
         on_gpu, threads = device.type == "cuda", torch.get_num_threads()
+        runtime = getattr(ctranslate2, "Translator" if family.config.is_encoder_decoder else "Generator")
         with opening(folder):
             self.generation_config = GenerationConfig.from_pretrained(str(folder))
-            self._translator = (ctranslate2.Translator if family.config.is_encoder_decoder else ctranslate2.Generator)(
+            self._translator = runtime(
                 str(folder),
                 device="cuda" if on_gpu else "cpu",
                 device_index=(device.index or 0) if on_gpu else 0,

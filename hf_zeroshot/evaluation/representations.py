@@ -1,4 +1,4 @@
-"""How far the encoder has merged the languages: a map, and two numbers that do without it."""
+"""How far the model has merged the languages: a map, and two numbers that do without it."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -11,6 +11,7 @@ from torch.nn import functional
 from hf_zeroshot.decoding.engine import ModelEngine
 from hf_zeroshot.evaluation.records import Representations
 from hf_zeroshot.losses.transport import state_movers_distance
+from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.padding import pad_rows
 
 _BATCH_ROWS = 32
@@ -58,8 +59,8 @@ def _encode(engine: ModelEngine, meanings: Sequence[dict[str, str]], language: s
     states = []
     for start in range(0, len(rows), _BATCH_ROWS):
         ids, mask = pad_rows(rows[start : start + _BATCH_ROWS], family.pad_id)
-        encoded = model.get_encoder()(input_ids=ids.to(model.device), attention_mask=mask.to(model.device))[0]
-        states += [padded[real] for padded, real in zip(encoded.float().cpu(), mask, strict=True)]
+        reading = backbone_of(model, family=family).read(ids.to(model.device), mask.to(model.device))
+        states += [row[real] for row, real in zip(reading.states.float().cpu(), reading.mask.cpu(), strict=True)]
     return dict(zip(numbers, states, strict=True))
 
 

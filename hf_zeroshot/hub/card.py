@@ -54,6 +54,7 @@ def model_card(folder: Path, name: str) -> str:
         example=source
         and target
         and {"source": source, "target": target, "text": EXAMPLE_TEXT, **family.stock_call(source, target)},
+        auto_class=family.auto_class,
         is_export=is_ctranslate2(folder),
         kind_names=KIND_NAMES,
         figure=figure,

@@ -1,6 +1,6 @@
 """One micro-batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -67,6 +67,6 @@ class Batch:
             BATCH_KEY: self
         }
 
-    def with_tensors_of(self, inputs: Mapping[str, Any]) -> Self:
+    def with_tensors_of(self, inputs: Inputs) -> Self:
         """A subclass may have replaced some of them since `as_inputs`."""
         return replace(self, **{name: inputs[name] for name in _MODEL_INPUTS if name in inputs})

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Protocol
 
+import numpy as np
 import torch
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 
@@ -294,6 +295,10 @@ class Family:
     def framed_length(self, example: Example) -> int:
         """How many of the model's positions the example needs."""
         return max(map(len, self.stock_row(example.x, example.y).values()))
+
+    def row_lengths(self, sources: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """The same from the lengths of `encoder_input` and `labels`, for many examples at once."""
+        return np.maximum(sources, labels)
 
     def overhead(self, source: str, target: str) -> tuple[int, int]:
         """How many tokens the tags add to the encoder's input and to the labels."""

@@ -83,8 +83,7 @@ class Feed:
             return
         if reason := self.family.cannot_align:
             raise UsageError(
-                f"This checkpoint can't train with {', '.join(wanted)}: {reason}. "
-                "Set that to 0, or use a multilingual model."
+                f"This checkpoint can't train with {', '.join(wanted)}: {reason}. Set that to 0, or use another model."
             )
         if self._args.uses_synthetic_data and not has_length(dataset):
             raise UsageError(
@@ -112,7 +111,9 @@ class Feed:
                 "max_tokens_per_batch sorts the rows by length, so it needs a dataset with a length. Unset it."
             )
         if not self.is_text:
-            lengths = np.fromiter((max(len(row["input_ids"]), len(row["labels"])) for row in dataset), np.uint16)
+            lengths = np.fromiter(
+                (max(len(row["input_ids"]), len(row.get("labels", ()))) for row in dataset), np.uint16
+            )
             plan = BatchPlan([lengths], [1.0], size, seed)
             return PlannedLoader(
                 lambda number: collator([dataset[row] for _, row in plan.batch(number)]), len(plan), dataset, args, step
@@ -131,14 +132,16 @@ class Feed:
         """A user's tokenised batch is read back into sentences, and its directions are noted as trained."""
         if BATCH_KEY in inputs:
             return inputs[BATCH_KEY].with_tensors_of(inputs)
-        ids, labels, family = inputs["input_ids"], inputs["labels"], self.family_if_any
+        if "labels" not in inputs:
+            raise UsageError("A training batch has no labels. Add that column, or give text in a `translation` column.")
+        split, family = backbone_of(self.model).split_inputs(dict(inputs)), self.family_if_any
         batch = Batch(
-            input_ids=ids,
-            attention_mask=inputs["attention_mask"] if "attention_mask" in inputs else torch.ones_like(ids),
-            labels=labels,
-            decoder_input_ids=self.with_decoder_inputs(inputs)["decoder_input_ids"],
-            label_positions=(labels.flatten() != IGNORED_LABEL).nonzero()[:, 0],
-            decoder_attention_mask=inputs.get("decoder_attention_mask"),
+            input_ids=split["input_ids"],
+            attention_mask=split["attention_mask"],
+            labels=split["labels"],
+            decoder_input_ids=split["decoder_input_ids"],
+            label_positions=(split["labels"].flatten() != IGNORED_LABEL).nonzero()[:, 0],
+            decoder_attention_mask=split.get("decoder_attention_mask"),
         )
         if family is None:
             return batch
@@ -146,11 +149,6 @@ class Feed:
         directions = dict.fromkeys(row_direction(family, row) for row in rows)
         family.record(pair for pair in directions if all(map(family.can_read, pair)))
         return replace(batch, examples=[row_example(family, row) for row in rows]) if self._args.uses_terms else batch
-
-    def with_decoder_inputs(self, inputs: Inputs) -> Inputs:
-        if "decoder_input_ids" in inputs or "labels" not in inputs:
-            return inputs
-        return {**inputs, "decoder_input_ids": backbone_of(self.model).decoder_inputs(inputs["labels"])}
 
     def shared_out(self, micro_batches: Sequence[Inputs], accelerator: Accelerator) -> list[Inputs]:
         """One step's micro-batches on the device, each with its share. Every process must call it."""

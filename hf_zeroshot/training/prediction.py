@@ -1,5 +1,6 @@
 """What `evaluate` and `predict` need to decode each row into its own language."""
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from transformers import EvalPrediction, GenerationConfig
 
 from hf_zeroshot.data.collation import row_direction, tokenised_rows
-from hf_zeroshot.decoding.engine import resolved_config
+from hf_zeroshot.decoding.settings import id_list, resolved_config
 from hf_zeroshot.models.backbone import IGNORED_LABEL
 from hf_zeroshot.models.batch import Inputs
 from hf_zeroshot.models.family import Family
@@ -15,14 +16,20 @@ from hf_zeroshot.models.family import Family
 ComputeMetrics = Callable[..., dict[str, float]]
 
 
-def generation_arguments(
+def generation_settings(
     family: Family, inputs: Inputs, asked: Inputs, saved: GenerationConfig, device: torch.device
-) -> Inputs:
+) -> tuple[GenerationConfig, Inputs]:
+    """A config to stand in for the saved one, and the arguments of `generate`."""
+    config = copy.deepcopy(saved)
+    family.adapt_generation(config)
+    config.eos_token_id, config.max_length = family.end_ids(id_list(config.eos_token_id)), None
     targets = [row_direction(family, row)[1] for row in tokenised_rows(inputs, family.pad_id)]
     arguments = asked | (family.prompt_arguments(targets, device) if all(targets) else {})
-    if not (asked.get("max_length") or asked.get("max_new_tokens")):
-        arguments["max_length"] = resolved_config(saved, family, {}).max_length
-    return arguments
+    # As a number of new tokens, since `generate` counts a decoder-only model's source in `max_length`.
+    longest = arguments.pop("max_length", None) or resolved_config(saved, family, {}).max_length
+    if not asked.get("max_new_tokens"):
+        arguments["max_new_tokens"] = longest - (len(family.prompt(targets[0])) if all(targets) else 1)
+    return config, arguments
 
 
 def make_decodable(predictions: object, pad_id: int) -> None:

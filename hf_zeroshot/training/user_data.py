@@ -1,5 +1,6 @@
 """The datasets that users hand to the trainer: text in a `translation` column, or rows already tokenised."""
 
+import copy
 import inspect
 import logging
 from collections import defaultdict
@@ -10,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from datasets import Dataset, IterableDataset
-from transformers import PreTrainedModel
+from transformers import DataCollatorForSeq2Seq, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_zeroshot.data.collation import row_example
 from hf_zeroshot.data.corpus import Corpus, warn_of_unknown_tokens
@@ -49,6 +50,14 @@ def is_text(dataset: Rows) -> bool:
 def used_columns(model: PreTrainedModel, label_names: Sequence[str]) -> set[str]:
     """Those that the stock trainer's `remove_unused_columns` keeps."""
     return {*inspect.signature(type(model).forward).parameters, "label", "label_ids", *label_names}
+
+
+def default_collator(tokenizer: PreTrainedTokenizerBase) -> DataCollatorForSeq2Seq:
+    """Many decoder-only models have no padding token. The user's tokenizer stays without one."""
+    if tokenizer.pad_token is None:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.pad_token = tokenizer.eos_token
+    return DataCollatorForSeq2Seq(tokenizer)
 
 
 def _as_arrow(dataset: Rows) -> Dataset | IterableDataset:
@@ -118,11 +127,11 @@ def _every_direction(batch: Inputs, family: Family) -> Inputs:
         texts = {language: sentence_of(text) for language, text in flattened({"translation": translation}).items()}
         sentences = [family.sentences([text], language)[0] for language, text in texts.items() if text]
         examples += [Example(x, y) for x, y in permutations(sentences, 2)]
-    sources = [family.encoder_input(example.x, example.y.language) for example in examples]
+    rows = [family.stock_row(example.x, example.y) for example in examples]
     return {
-        "input_ids": sources,
-        "attention_mask": [[1] * len(ids) for ids in sources],
-        "labels": [family.labels(example.y) for example in examples],
+        "input_ids": [row["input_ids"] for row in rows],
+        "attention_mask": [[1] * len(row["input_ids"]) for row in rows],
+        "labels": [row["labels"] for row in rows],
         "src_lang": [example.x.language for example in examples],
         "tgt_lang": [example.y.language for example in examples],
     }

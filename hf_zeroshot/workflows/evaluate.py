@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import cast
 
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.evaluation.records import Results, TrainingLog
 from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.storage.lock import writing_alone
 from hf_zeroshot.workflows.evaluation_folder import refuse_replacing
-from hf_zeroshot.workflows.evaluator import Evaluator, process_device
+from hf_zeroshot.workflows.evaluator import Evaluator
 from hf_zeroshot.workflows.processes import is_main_process, on_main_process
 from hf_zeroshot.workflows.run_folder import TRAINING_LOG, RunFolder
 
@@ -51,7 +50,7 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
         if is_saved_text:
             return evaluator.of_saved_translations(folder, split, output) if is_main_process() else None
         log = _training_log(folder / TRAINING_LOG)
-        return evaluator.of_model(open_engine(model, process_device(), recipe.model.languages), split, output, log)
+        return evaluator.of_model(evaluator.open(model), split, output, log)
 
 
 def _training_log(path: Path) -> TrainingLog:

@@ -28,6 +28,7 @@ from hf_zeroshot.evaluation.representations import analyse_representations
 from hf_zeroshot.evaluation.scores import Metric
 from hf_zeroshot.evaluation.settings import training_settings
 from hf_zeroshot.languages import Direction, base_language, languages_of
+from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.workflows.evaluation_folder import write_evaluation
@@ -83,6 +84,15 @@ class Evaluator:
     def has(self, split: str) -> bool:
         """Whether there is anything to score. Retained languages need no test data."""
         return bool(self._data.entries.test_sets(split) or (self._retained and self._recipe.data.train))
+
+    def open(self, name: str, as_start: bool = False) -> Engine:
+        """A model is asked in the prompt that we trained it with. Any other, and a run's start, in the recipe's."""
+        settings = self._recipe.model
+        engine = open_engine(name, process_device(), settings.languages)
+        family = engine.family
+        if settings.prompt and family.manifest.prompt and (as_start or not family.manifest.directions):
+            engine.family = detect_family(family.config, family.tokenizer, settings.languages, settings.prompt)
+        return engine
 
     def score_start(self, split: str) -> Results | None:
         """The starting checkpoint's scores, which `of_model` then reuses. Every process must call it.
@@ -172,7 +182,7 @@ class Evaluator:
         if task.key not in self._starts:
             logger.info(f"Scoring the starting checkpoint, {name}.")
             with progress_bar("Opening it"):
-                engine = open_engine(name, process_device(), self._recipe.model.languages)
+                engine = self.open(name, as_start=True)
             outputs = self._starting_outputs(engine, task)
             analysed = engine if self._recipe.evaluation.baseline else None
             results = self._results(outputs, task, {}, analysed) if outputs and is_main_process() else None

@@ -4,7 +4,6 @@ import atexit
 import logging
 import shutil
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 from transformers import AutoModelForSeq2SeqLM, NllbTokenizer, PreTrainedModel
 
-from hf_zeroshot.data.cache import cache_path, fingerprint
+from hf_zeroshot.data.cache import cached_folder, fingerprint
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.models.creation import learn_tokenizer, new_config
@@ -87,16 +86,12 @@ def _cached_tokenizer(recipe: Recipe, data: TrainingData) -> NllbTokenizer:
         for split in ("train", "validation", "test", "monolingual")
         for source in data.entries.sources(split)
     ]
-    folder = cache_path(fingerprint(versions, settings.model_dump(exclude={"workers"}), recipe.model.vocab_size))
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            learn_tokenizer(data.tokenizer_text(), data.languages, recipe.model.vocab_size).save_pretrained(
-                f"{scratch}/new"
-            )
-            # Another run may have got there first.
-            with suppress(OSError):
-                Path(scratch, "new").rename(folder)
-    return NllbTokenizer.from_pretrained(folder)
+
+    def learn(folder: Path) -> None:
+        learn_tokenizer(data.tokenizer_text(), data.languages, recipe.model.vocab_size).save_pretrained(folder)
+
+    key = fingerprint(versions, settings.model_dump(exclude={"workers"}), recipe.model.vocab_size)
+    return NllbTokenizer.from_pretrained(cached_folder(key, learn))
 
 
 def _pretrained(recipe: Recipe, data: TrainingData, name: str) -> StartingModel:

@@ -146,7 +146,9 @@ def test_the_backbone_and_head_give_the_models_own_logits(name, checkpoint, corp
     sentences = family.sentences(lines_of(corpus / "test.de")[:3], "de")
     ids, mask = pad_rows([family.encoder_input(x, "fr") for x in sentences], family.pad_id)
     labels, real = pad_rows(list(map(family.labels, sentences)), -100)
-    logits = backbone.head(backbone.predict(backbone.read(ids, mask), backbone.decoder_inputs(labels)))
+    logits = backbone.head(
+        backbone.predict(backbone.read(ids, mask), backbone.completed({"labels": labels})["decoder_input_ids"])
+    )
     torch.testing.assert_close(logits[real], model(input_ids=ids, attention_mask=mask, labels=labels).logits[real])
 
 

@@ -83,14 +83,23 @@ SYNTHETIC = [
     "decoding.beams=1",
     "data.test.0.lines=:7",
 ]
+DECODER_ONLY = [
+    *(f"training.{term}_weight=0.5" for term in ("ot", "agreement", "crossconst")),
+    *(f"training.{kind}_ratio=0.25" for kind in ("distillation", "denoising")),
+    "data.retain=[it]",
+    "evaluation.validation_sentences=2",
+    "training.max_steps=2",
+    "training.learning_rate=0.01",
+]
 
 
 @pytest.fixture(scope="module")
-def in_two_processes(made_once, corpus, small_demo):
+def in_two_processes(made_once, corpus, checkpoint, small_demo):
     def build(folder):
         recipe = write_recipe(folder / "tiny.yaml", tiny_recipe(corpus, folder))
-        cases = {name: [*SGD, *own] for name, own in CASES.items()} | {"cl": CONTRASTIVE}
-        runs = [[recipe, *own, f"training.output_dir={folder / name}"] for name, own in cases.items()]
+        cases = {name: [*SGD, *settings] for name, settings in CASES.items()} | {"cl": CONTRASTIVE}
+        cases["decoder_only"] = [*SGD, *fine_tuning(checkpoint("qwen3")), *DECODER_ONLY]
+        runs = [[recipe, *settings, f"training.output_dir={folder / name}"] for name, settings in cases.items()]
         runs.append(from_the_baseline(small_demo, folder / "synthetic", *SYNTHETIC))
         (folder / "runs.json").write_text(json.dumps(runs, default=str))
         finish(launch("cpu", "-m", "tests.launched", folder / "runs.json"))
@@ -107,6 +116,13 @@ def test_two_processes_equal_one_with_twice_the_accumulation(name, in_two_proces
             {key: ours[key] for key in ours if "loss" in key}, rel=1e-4
         )
     assert name == "ce" or largest_difference(tmp_path / "run", in_two_processes / "ce") > 1e-4
+
+
+def test_two_processes_train_a_decoder_only_model_as_one_does(in_two_processes, checkpoint, recipe, command, tmp_path):
+    start = checkpoint("qwen3")
+    command("train", recipe, *SGD, *fine_tuning(start), *DECODER_ONLY, "training.gradient_accumulation_steps=2")
+    assert_same_weights(tmp_path / "run", in_two_processes / "decoder_only", tolerance=1e-6)
+    assert largest_difference(tmp_path / "run", start) > 1e-4
 
 
 def test_the_contrastive_term_takes_negatives_from_all_processes(
@@ -152,14 +168,18 @@ def test_fsdp_equals_one_process_with_twice_the_accumulation(recipe, checkpoint,
             "continued": [*shared, *CASES["ot"], f"training.continue_from={tmp_path}/{side}/first/checkpoint-2"],
             "muon": [*shared, *CASES["muon"]],
             "lora": [*shared, *adapted, "training.average_checkpoints=2"],
+            "decoder_only": [*shared, *fine_tuning(checkpoint("gemma2")), *DECODER_ONLY],
+            "decoder_only_lora": [*shared, *fine_tuning(checkpoint("llama")), "model.lora={r: 2}", *DECODER_ONLY],
             "synthetic": from_the_baseline(small_demo, tmp_path, *SYNTHETIC),
         }
 
-    runs = [[*own, f"training.output_dir={tmp_path}/two/{name}"] for name, own in cases("two").items()]
+    runs = [[*settings, f"training.output_dir={tmp_path}/two/{name}"] for name, settings in cases("two").items()]
     (tmp_path / "runs.json").write_text(json.dumps(runs, default=str))
     finish(launch("fsdp", "--gpu_ids=-1,-1", "-m", "tests.launched", tmp_path / "runs.json"))
-    for name, own in cases("one").items():
-        command("train", *own, "training.gradient_accumulation_steps=2", f"training.output_dir={tmp_path}/one/{name}")
+    for name, settings in cases("one").items():
+        command(
+            "train", *settings, "training.gradient_accumulation_steps=2", f"training.output_dir={tmp_path}/one/{name}"
+        )
         assert_same_weights(tmp_path / "one" / name, tmp_path / "two" / name, tolerance=1e-5)
         assert any((tmp_path / "two" / name).glob("checkpoint-*/*fsdp*"))
 
@@ -176,8 +196,8 @@ def test_two_killed_processes_resume_exactly_in_a_later_epoch(recipe, command, t
     ]
     with launch("cpu", *arguments) as process:
         wait_for(tmp_path / "run" / "checkpoint-15", process)
-        for own in [*psutil.Process(process.pid).children(recursive=True), process]:
-            own.kill()
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            member.kill()
     assert not (tmp_path / "run" / "model.safetensors").exists()
     assert finish(launch("cpu", *arguments)).count("BLEU signature") == 1
     command(

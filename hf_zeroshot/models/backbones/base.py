@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -11,6 +11,7 @@ from hf_zeroshot.models.head import OutputHead
 
 IGNORED_LABEL = -100
 
+Tensors = dict[str, Tensor]
 Compiler = Callable[[nn.Module], Callable[..., tuple[Tensor, ...]]]
 
 
@@ -46,6 +47,8 @@ class Continuation(Protocol):
 
 
 class Backbone(ABC):
+    shifts_labels: ClassVar[bool] = False  # whether its own loss takes each label from the next position
+
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.head = OutputHead(model)
@@ -63,8 +66,24 @@ class Backbone(ABC):
         """The given rows of the first reading and then of the second, so that one pass predicts from both."""
 
     @abstractmethod
-    def decoder_inputs(self, labels: Tensor) -> Tensor:
-        """What the model's own forward pass would feed its decoder for these labels."""
+    def split_inputs(self, stock: Tensors) -> Tensors:
+        """A collator's batch as the tensors of a `Batch`: the sources, and the labels with what precedes each."""
+
+    def stock_inputs(self, split: Tensors) -> Tensors:
+        """The reverse, for the model's own forward pass."""
+        return split
+
+    def completed(self, stock: Tensors) -> Tensors:
+        """A collator's batch with all that the forward pass needs even if its labels are taken away."""
+        return stock
+
+    @abstractmethod
+    def generation_inputs(self, stock: Tensors) -> Tensors:
+        """What `generate` may see of a collator's batch."""
+
+    def written(self, generated: Tensor, inputs: Tensors) -> Tensor:
+        """What `generate` gave for `generation_inputs`, without any of the source."""
+        return generated
 
     @abstractmethod
     def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> Continuation:

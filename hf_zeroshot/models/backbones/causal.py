@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import DynamicCache, PreTrainedModel
 
-from hf_zeroshot.models.backbones.base import Backbone, Compiler, Continuation, Reading
+from hf_zeroshot.errors import UsageError
+from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, Continuation, Reading, Tensors
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.head import OutputHead
 from hf_zeroshot.models.padding import pad_rows
@@ -48,9 +49,11 @@ class PromptReading(Reading):
 
 
 class CausalBackbone(Backbone):
+    shifts_labels = True
+
     def __init__(self, model: PreTrainedModel, compiler: Compiler, family: Family | None) -> None:
         super().__init__(model)
-        self._compiler, self._family = compiler, family
+        self._family = family
         self._decoder = compiler(model.get_decoder())
 
     def read(self, ids: Tensor, mask: Tensor) -> Reading:
@@ -59,12 +62,8 @@ class CausalBackbone(Backbone):
 
     def predict(self, reading: Reading, ids: Tensor, mask: Tensor | None = None) -> Tensor:
         assert isinstance(reading, PromptReading)
-        # Each row's ids follow its prompt at once, so all padding is last, where no real token attends to it.
-        places = reading.lengths.unsqueeze(1) + torch.arange(ids.size(1), device=ids.device)
-        whole = functional.pad(reading.ids, (0, ids.size(1))).scatter(1, places, ids)
-        if mask is not None:
-            mask = torch.ones_like(whole).scatter(1, places, mask.long())
-        return self._states_at(self._decoder, whole, mask, places)
+        whole, places = _continued(reading.ids, reading.lengths, ids)
+        return self._states_at(self._decoder, whole, places)
 
     def stacked(self, first: Reading, second: Reading, rows: Tensor) -> Reading:
         assert isinstance(first, PromptReading) and isinstance(second, PromptReading)
@@ -81,15 +80,15 @@ class CausalBackbone(Backbone):
         return places.where(mask, places[:, :1]).to(ids.device), mask.to(ids.device)
 
     def aligned_states(self, ids: Tensor, places: Tensor) -> Tensor:
-        return self._states_at(self._lower_layers, ids[:, : int(places.max()) + 1], None, places)
+        return self._states_at(self._lower_layers, ids[:, : int(places.max()) + 1], places)
 
     @cached_property
     def _lower_layers(self) -> Stack:
         decoder = self.model.get_decoder()
         name, layers = next((name, part) for name, part in decoder.named_children() if isinstance(part, nn.ModuleList))
-        return self._compiler(with_children(decoder, {name: layers[: max(1, round(ALIGNED_DEPTH * len(layers)))]}))
+        return with_children(decoder, {name: layers[: max(1, round(ALIGNED_DEPTH * len(layers)))]})
 
-    def _states_at(self, stack: Stack, ids: Tensor, mask: Tensor | None, places: Tensor) -> Tensor:
+    def _states_at(self, stack: Stack, ids: Tensor, places: Tensor) -> Tensor:
         # Checkpointed layers keep no cache, and shards need every process to make the same passes.
         recomputes = self.model.is_activation_checkpointing and self.model.training
         is_sharded = any(hasattr(part, "unshard") for part in self.model.get_decoder().modules())
@@ -97,11 +96,34 @@ class CausalBackbone(Backbone):
         is_known = self._family is not None and self.model.config.model_type in self._family.model_types
         shared = _shared_length(ids[:, : int(places.min())]) if may_share and is_known else 0
         cache = {"cache": _opening_cache(stack, ids, shared)} if shared else {}
-        states = stack(input_ids=ids[:, shared:], attention_mask=mask, use_cache=bool(shared), **cache)[0]
+        states = stack(input_ids=ids[:, shared:], use_cache=bool(shared), **cache)[0]
         return states.gather(1, (places - shared).unsqueeze(2).expand(-1, -1, states.size(2)))
 
-    def decoder_inputs(self, labels: Tensor) -> Tensor:
-        raise TypeError("A decoder-only model takes no decoder_input_ids. Give it the rows of `Family.stock_row`.")
+    def split_inputs(self, stock: Tensors) -> Tensors:
+        """A row's target starts at its first label. Labels may be left out after that too, as in a conversation."""
+        rows, device = _prompts_and_answers(stock), stock["input_ids"].device
+        ids, mask = pad_rows([prompt[:-1] for prompt, _, _ in rows], 0)
+        split = {
+            "input_ids": ids,
+            "attention_mask": mask.long(),
+            "decoder_input_ids": pad_rows([prompt[-1:] + answer[:-1] for prompt, answer, _ in rows], 0)[0],
+            "labels": pad_rows([labels or [IGNORED_LABEL] for _, _, labels in rows], IGNORED_LABEL)[0],
+        }
+        return {name: part.to(device) for name, part in split.items()}
+
+    def stock_inputs(self, split: Tensors) -> Tensors:
+        labels, lengths = split["labels"], split["attention_mask"].sum(1)
+        # The last label's token predicts nothing, so any will do.
+        ids, places = _continued(split["input_ids"], lengths, functional.pad(split["decoder_input_ids"], (0, 1)))
+        return {"input_ids": ids, "labels": torch.full_like(ids, IGNORED_LABEL).scatter(1, places[:, 1:], labels)}
+
+    def generation_inputs(self, stock: Tensors) -> Tensors:
+        prompts = [prompt for prompt, _, _ in _prompts_and_answers(stock)]
+        ids, mask = _padded_on_the_left(prompts, 0, stock["input_ids"].device)
+        return {"input_ids": ids, "attention_mask": mask.long()}
+
+    def written(self, generated: Tensor, inputs: Tensors) -> Tensor:
+        return generated[:, inputs["input_ids"].size(1) :]
 
     def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> Continuation:
         rows = [[*source, *prompt] for source in sources]
@@ -126,6 +148,31 @@ class CausalBackbone(Backbone):
 
     def stacks(self) -> list[nn.Module]:
         return [self.model.get_decoder()]
+
+
+def _continued(prompts: Tensor, lengths: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's ids straight after its prompt, and their places. All padding is last, so it needs no mask."""
+    places = lengths.unsqueeze(1) + torch.arange(ids.size(1), device=ids.device)
+    return functional.pad(prompts, (0, ids.size(1))).scatter(1, places, ids), places
+
+
+def _prompts_and_answers(stock: Tensors) -> list[tuple[list[int], list[int], list[int]]]:
+    """Each unpadded row's ids before its first label, its other ids, and their labels."""
+    ids = stock["input_ids"]
+    labels = stock.get("labels", torch.full_like(ids, IGNORED_LABEL))
+    if labels.shape != ids.shape or "position_ids" in stock:
+        raise UsageError(
+            "A decoder-only model needs one example a row, unpacked, with labels as long as its input_ids and -100 "
+            "over the prompt. Tokenise so, or give the trainer text in a `translation` column."
+        )
+    masks = stock.get("attention_mask", torch.ones_like(ids)).bool()
+    rows = []
+    for row_ids, row_labels, mask in zip(ids.cpu(), labels.cpu(), masks.cpu(), strict=True):
+        tokens, wanted = row_ids[mask].tolist(), row_labels[mask].tolist()
+        # Nothing predicts a row's first token.
+        start = next((n for n in range(1, len(wanted)) if wanted[n] != IGNORED_LABEL), len(wanted))
+        rows.append((tokens[:start], tokens[start:], wanted[start:]))
+    return rows
 
 
 def _shared_length(ids: Tensor) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import EncoderDecoderCache, PreTrainedModel
 
-from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, Continuation, Reading
+from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, Continuation, Reading, Tensors
 from hf_zeroshot.models.head import OutputHead
 from hf_zeroshot.models.padding import pad_rows
 from hf_zeroshot.models.shallow_copies import with_replaced
@@ -42,7 +42,19 @@ class EncoderDecoderBackbone(Backbone):
             masks.append(functional.pad(reading.mask[rows], (0, padding)))
         return Reading(torch.cat(states), torch.cat(masks))
 
-    def decoder_inputs(self, labels: Tensor) -> Tensor:
+    def split_inputs(self, stock: Tensors) -> Tensors:
+        return {"attention_mask": torch.ones_like(stock["input_ids"])} | self.completed(stock)
+
+    def completed(self, stock: Tensors) -> Tensors:
+        if "decoder_input_ids" in stock or "labels" not in stock:
+            return stock
+        return {**stock, "decoder_input_ids": self._decoder_inputs(stock["labels"])}
+
+    def generation_inputs(self, stock: Tensors) -> Tensors:
+        answers = ("labels", "decoder_input_ids", "decoder_attention_mask") if "labels" in stock else ()
+        return {name: value for name, value in stock.items() if name not in answers}
+
+    def _decoder_inputs(self, labels: Tensor) -> Tensor:
         model = self.model
         if hasattr(model, "prepare_decoder_input_ids_from_labels"):
             return model.prepare_decoder_input_ids_from_labels(labels)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import product
 
+import numpy as np
 import torch
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -37,7 +38,7 @@ class CausalFamily(Family):
     scheme = "causal"
     model_types = (
         *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gemma3_text", "hunyuan_v1_dense"),
-        *("cohere", "cohere2", "granite", "phi3", "olmo2", "smollm3", "gpt2"),
+        *("cohere", "cohere2", "granite", "phi3", "olmo2", "smollm3", "gpt2", "gpt_neox", "mixtral", "qwen3_moe"),
     )
     auto_class = "AutoModelForCausalLM"
     tags_are_tokens = False
@@ -52,12 +53,15 @@ class CausalFamily(Family):
             raise UsageError("A decoder-only model needs a tokenizer.json with an end token. Use another one.")
         if manifest.chat and not tokenizer.chat_template:
             raise UsageError("This model is asked through its chat template. Put chat_template.jinja in its folder.")
+        if config.model_type not in self.model_types:
+            self.cannot_align = f"hf-zeroshot can't run the layers and the head of a '{config.model_type}' apart"
         self.needs_source_language = manifest.prompt is None or "{source_language}" in manifest.prompt
         # A copy, as the tokenizer's own keeps the settings of whoever called it last.
         self._backend = copy.deepcopy(tokenizer.backend_tokenizer)
         self._backend.no_padding()
         self._backend.no_truncation()
         self._backend.encode_special_tokens = False
+        self._longest_translation = min(_LONGEST_TRANSLATION, self.max_positions // 2)
         self._frames: dict[tuple[str, str, str | None], list[str]] = {}
         self._edges: dict[tuple[str, str], tuple[list[int], list[int]]] = {}
         starts = tokenizer.encode("x")[:1] == [tokenizer.bos_token_id]
@@ -200,6 +204,9 @@ class CausalFamily(Family):
         prompt, labels = self.encoder_input(x, y.language) + self.prompt(y.language), self.labels(y)
         return {"input_ids": prompt + labels, "labels": [IGNORED_LABEL] * len(prompt) + labels}
 
+    def row_lengths(self, sources: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return sources + 1 + labels
+
     # Reading a prompt back.
 
     def _match(self, ids: list[int]) -> tuple[str, str, int, int] | None:
@@ -254,7 +261,7 @@ class CausalFamily(Family):
         for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "max_length"):
             setattr(generation, name, None)
         generation.max_new_tokens = min(
-            generation.max_new_tokens or 2**30, _LONGEST_TRANSLATION, self.max_positions // 2
+            generation.max_new_tokens or self._longest_translation, self._longest_translation
         )
         ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
         ends = [self.eos_id, self.tokenizer.eos_token_id, *ends]
@@ -284,8 +291,13 @@ class CausalFamily(Family):
         return max(2, self.max_positions - source_length)
 
     def stock_call(self, source: str, target: str) -> dict[str, str]:
-        """`before` and `after` the text are Python literals of the exact prompt; `tokenize` is more arguments."""
+        """`before` and `after` the text are Python literals of the exact prompt; the others are more arguments."""
         before, after = (
             json.dumps(part, ensure_ascii=False) for part in self._frame(self.tag(source), self.tag(target))
         )
-        return {"before": before, "after": after, "tokenize": "" if self._lead else ", add_special_tokens=False"}
+        return {
+            "before": before,
+            "after": after,
+            "tokenize": "" if self._lead else ", add_special_tokens=False",
+            "generate": f", do_sample=False, eos_token_id={self.eos_id}, max_new_tokens={self._longest_translation}",
+        }

@@ -1,87 +1,104 @@
-"""The time of translating Multi30k's validation set from German to English: python -m benchmarks.translation MODEL"""
+"""The time of translating at beam 5, beside `generate`: python -m benchmarks.translation MODEL
+
+By default, of Multi30k's validation set from German to English. With one thread, the time is the processor's.
+"""
 
 import argparse
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from tabulate import tabulate
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from benchmarks.shared import machine, multi30k, ratio
 from hf_zeroshot import Translator
-from hf_zeroshot.data.entries import Entries
+from hf_zeroshot.data.entries import Entries, TestSet
+from hf_zeroshot.decoding.engine import ModelEngine, resolved_config
+from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.evaluation.scores import corpus_scores
 from hf_zeroshot.export import export_model
+from hf_zeroshot.models.backbone import backbone_of
 
-ROUNDS = 3
+BEAMS = 5
+STOCK = "generate, batches of 32"
+
+
+def chosen_pairs(options: argparse.Namespace) -> TestSet:
+    if options.files:
+        sides = [path.read_text(encoding="utf-8").splitlines()[:: options.every] for path in options.files]
+        return TestSet("files", (options.files[0].suffix[1:], options.files[1].suffix[1:]), *sides)
+    test_sets = Entries(multi30k(options.root).data).test_sets("validation")
+    return next(pairs for pairs in test_sets if pairs.direction == ("de", "en"))
+
+
+def generated(engine: ModelEngine, pairs: TestSet) -> list[str]:
+    """By the model's own `generate`, in the order given."""
+    family, backbone, (source, target) = engine.family, backbone_of(engine.model), pairs.direction
+    longest, lines = resolved_config(engine.generation_config, family, {}).max_length, []
+    for start in range(0, len(pairs.sources), 32):
+        sources = [family.encoder_input(x, target) for x in family.sentences(pairs.sources[start : start + 32], source)]
+        rows = backbone.stock_generate(sources, family.prompt(target), family.pad_id, longest, num_beams=BEAMS)
+        lines += map(family.detokenize, rows)
+    return lines
+
+
+def same(first: list[str], second: list[str]) -> str:
+    return f"{statistics.fmean(a == b for a, b in zip(first, second, strict=True)):.1%}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a run of one of the Multi30k recipes")
+    parser.add_argument("model", help="a run of one of the Multi30k recipes, or any checkpoint with --files")
     parser.add_argument("--root", help="Multi30k's folder; by default it is downloaded")
+    parser.add_argument("--files", type=Path, nargs=2, help="sources and references, whose names end in their codes")
+    parser.add_argument("--every", type=int, default=1, help="take one line in this many of those files")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--exports", nargs="*", default=["float32", "int8"], help="CTranslate2's precisions to time")
     options = parser.parse_args()
-    pairs = next(
-        own for own in Entries(multi30k(options.root).data).test_sets("validation") if own.direction == ("de", "en")
-    )
-    model = AutoModelForSeq2SeqLM.from_pretrained(options.model).to("cuda" if torch.cuda.is_available() else "cpu")
-    tokenizer = AutoTokenizer.from_pretrained(options.model, src_lang="__de__")
-
-    def stock() -> list[str]:
-        lines = []
-        for start in range(0, len(pairs.sources), 32):
-            inputs = tokenizer(pairs.sources[start : start + 32], padding=True, return_tensors="pt").to(model.device)
-            ids = model.generate(**inputs, num_beams=5, forced_bos_token_id=tokenizer.convert_tokens_to_ids("__en__"))
-            lines += [line.strip() for line in tokenizer.batch_decode(ids, skip_special_tokens=True)]
-        return lines
+    pairs, engine = chosen_pairs(options), open_engine(options.model)
+    assert isinstance(engine, ModelEngine)
 
     translators = {"translate": Translator(options.model)}
     with tempfile.TemporaryDirectory() as scratch:
-        for precision in ("float32", "int8"):
+        for precision in options.exports:
             export_model(options.model, Path(scratch, precision), "ctranslate2", precision)
             translators[f"translate, {precision} export"] = Translator(Path(scratch, precision))
-    systems = {"generate, batches of 32": stock}
-    systems |= {
-        title: lambda own=own: own.translate(pairs.sources, "de", "en", beams=5) for title, own in translators.items()
-    }
+    systems: dict[str, Callable[[], list[str]]] = {STOCK: partial(generated, engine, pairs)}
+    for title, translator in translators.items():
+        systems[title] = partial(translator.translate, pairs.sources, *pairs.direction, beams=BEAMS)
+    clock = (
+        time.process_time if torch.get_num_threads() == 1 and engine.model.device.type == "cpu" else time.perf_counter
+    )
     seconds, outputs = {title: [] for title in systems}, {}
-    for _ in range(ROUNDS):
+    for _ in range(options.rounds):
         for title, run in systems.items():
-            start = time.perf_counter()
+            start = clock()
             outputs[title] = run()
-            seconds[title].append(time.perf_counter() - start)
+            seconds[title].append(clock() - start)
 
-    def same(first: list[str], second: list[str]) -> str:
-        return f"{statistics.fmean(a == b for a, b in zip(first, second, strict=True)):.1%}"
-
-    baseline = next(iter(systems))
     rows = [
         [
             title,
-            f"{statistics.median(own):.1f}",
-            ratio(own, seconds[baseline]),
-            f"{corpus_scores(outputs[title], pairs.references, 'en')['bleu']:.1f}",
-            same(outputs[title], outputs[baseline]),
+            f"{statistics.median(times):.1f}",
+            ratio(times, seconds[STOCK]),
+            f"{corpus_scores(outputs[title], pairs.references, pairs.direction[1])['bleu']:.1f}",
+            same(outputs[title], outputs[STOCK]),
         ]
-        for title, own in seconds.items()
+        for title, times in seconds.items()
     ]
+    headers = ["system", "seconds", "time ÷ generate", "BLEU", "lines as generate's"]
     print(machine())
-    print(
-        tabulate(
-            rows,
-            ["system", "seconds", "time ÷ generate", "BLEU", "lines as generate's"],
-            "github",
-            disable_numparse=True,
+    print(tabulate(rows, headers, "github", disable_numparse=True))
+    if "float32" in options.exports:
+        greedy = (
+            translators[title].translate(pairs.sources, *pairs.direction, beams=1)
+            for title in ("translate", "translate, float32 export")
         )
-    )
-    greedy = (
-        translators[title].translate(pairs.sources, "de", "en", beams=1)
-        for title in ("translate", "translate, float32 export")
-    )
-    print(f"Greedy lines that the float32 export shares with the model: {same(*greedy)}")
+        print(f"Greedy lines that the float32 export shares with the model: {same(*greedy)}")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from hf_zeroshot.data.sampling import BatchSize
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.languages import Direction
 from hf_zeroshot.models.family import Example, Family
+from hf_zeroshot.models.stand_ins import training_text
 
 STREAMING_NOTICE = (
     "Streaming: there is no first pass, so a fault in the data is found only when training reaches it, duplicates "
@@ -22,6 +23,15 @@ _POOL_ROWS = 10_000
 
 
 class TextStream:
+    """The training entries, filtered and tokenised as they are read. `rows_read` is where each stands.
+
+    Args:
+        entries: A recipe's data.
+
+    Example:
+        >>> next(TextStream(data.entries).batches(family, size, seed=0, process=0, processes=1))
+    """
+
     def __init__(self, entries: Entries) -> None:
         self._entries = entries.data.train
         self._filters = entries.data.filters
@@ -95,7 +105,10 @@ class TextStream:
                         texts.setdefault(direction, []).append(sides)
             examples: list[Example] = []
             for direction, pairs in texts.items():
-                xs, ys = (family.sentences([pair[side] for pair in pairs], direction[side]) for side in (0, 1))
+                xs, ys = (
+                    family.sentences([training_text(pair, side, family.codec) for pair in pairs], direction[side])
+                    for side in (0, 1)
+                )
                 examples += map(Example, xs, ys)
             short = [example for example in examples if family.framed_length(example) <= limit]
             self.dropped["too_long"] += len(examples) - len(short)

@@ -11,7 +11,7 @@ FAULTS = {
     "numbers": "a number has changed or is missing",
     "placement": "the place of a protected span is a guess",
     "unreadable": "the tokenizer can't spell most of the words, so they are left as they were",
-    "unfinished": "the translation stopped at the length limit",
+    "unfinished": "the translation stopped at the limit on its length",
 }
 
 _REPEATED = re.compile(r"(.{1,120}?)\1{2,}", re.DOTALL)
@@ -59,15 +59,21 @@ def without_loops(source: str, output: str) -> str:
     """
     if all(len(run[0]) < _SHORTEST_LOOP for run in _REPEATED.finditer(f"{output} ")):
         return output
-    # The last round may end in a full stop where the others have a comma.
-    source_words = re.sub(r"\W+", " ", f"{source} ").casefold()
-    rounds = max(map(_rounds_of, [*_REPEATED.finditer(source), *_REPEATED.finditer(source_words)]), default=1)
+    rounds = rounds_in(source)
 
     def cut(run: re.Match[str]) -> str:
-        return run[1] * rounds if len(run[0]) >= _SHORTEST_LOOP and _rounds_of(run) > 2 * rounds else run[0]
+        return run[1] * rounds if len(run[0]) >= _SHORTEST_LOOP and _rounds_of(run) > rounds + 1 else run[0]
 
     shortened = _REPEATED.sub(cut, f"{output} ")
     return output if shortened == f"{output} " else shortened.strip()
+
+
+def rounds_in(text: str) -> int:
+    """The most times that the text says anything in a row. A `www` or a `...` is too short to count."""
+    # The last round may end in a full stop where the others have a comma.
+    words = re.sub(r"\W+", " ", f"{text} ").casefold()
+    runs = [*_REPEATED.finditer(text), *_REPEATED.finditer(words)]
+    return max((_rounds_of(run) for run in runs if _letters_in(run[0]) > _SHORTEST_LOOP / 4), default=1)
 
 
 def _rounds_of(run: re.Match[str]) -> int:

@@ -4,7 +4,8 @@ import ast
 import inspect
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from hf_zeroshot.models.family import Family
 
@@ -32,7 +33,12 @@ def standalone_source() -> str:
     return "\n\n".join([title, *parts.values()])
 
 
-def write_pipeline(model: Any, family: Family, folder: Path) -> None:
+def write_pipeline(model: PreTrainedModel, family: Family, folder: Path) -> None:
+    """Saves the model, with the code of its pipeline and the spellings of its languages.
+
+    Example:
+        >>> write_pipeline(model, detect_family(model.config, tokenizer), Path("export"))
+    """
     model.config.zeroshot_aliases = family.aliases
     model.config.custom_pipelines = {
         "translation": {"impl": f"{MODULE}.TranslationTask", "pt": ["AutoModelForSeq2SeqLM"]}

@@ -1,21 +1,80 @@
 """Text as token ids and back, without tags or other control tokens."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
+NO_BREAK_SPACES = "\u00a0\u2007\u202f"
+_NO_BREAK_SPACE = re.compile(f"[{NO_BREAK_SPACES}]")
+_BREAKING_SPACES = re.compile(rf"[^\S{NO_BREAK_SPACES}]+")
+
+
+def single_spaced(text: str) -> str:
+    """The text with one space for each run of white space. No-break spaces are part of the writing, and stay."""
+    if text.isascii() or not _NO_BREAK_SPACE.search(text):
+        return " ".join(text.split())
+    return _BREAKING_SPACES.sub(" ", text).strip()
+
 
 class Codec:
+    """A tokenizer as it treats plain text.
+
+    Args:
+        tokenizer: The model's.
+        tags: The language tags, by their ids.
+        has_two_tokenizers: Whether a target is tokenised otherwise than a source.
+
+    Example:
+        >>> family.codec.lost_characters("Łódź")  # with t5-small
+        {'Ł', 'ź'}
+    """
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tags: Mapping[int, str], has_two_tokenizers: bool) -> None:
         self.tokenizer = tokenizer
         self.has_two_tokenizers = has_two_tokenizers
         self.control_ids = frozenset({*tokenizer.all_special_ids, *tags} - {tokenizer.unk_token_id})
         self._control_text = re.compile("|".join(map(re.escape, [*tokenizer.all_special_tokens, *tags.values()])))
+        # Characters met so far, as a source's and as a target's.
+        self._held: tuple[set[str], set[str]] = ({" "}, {" "})
+        self._lost: tuple[set[str], set[str]] = (set(), set())
 
     def tokenize(self, texts: Sequence[str], *, as_target: bool = False) -> list[list[int]]:
         """Ids of the text alone. A literal `</s>` or tag in it stays text."""
-        texts = [" ".join(text.split()) for text in texts]
+        return self._encode([self._spaced(text, as_target) for text in texts], as_target)
+
+    def lost_characters(self, text: str, *, as_target: bool = False) -> set[str]:
+        """Those of the text that become `<unk>`, vanish, or turn into others, as `²` does into `2`."""
+        held, lost = self._held[as_target], self._lost[as_target]
+        if held.issuperset(text):
+            return set()
+        for character in set(text) - held - lost:
+            (held if self._holds(character, as_target) else lost).add(character)
+        return lost.intersection(text)
+
+    def has_unknown(self, text: str) -> bool:
+        """Whether any of the text becomes `<unk>`."""
+        return self.tokenizer.unk_token_id in self._encode([text], as_target=False)[0]
+
+    def _holds(self, character: str, as_target: bool) -> bool:
+        # SentencePiece's sign for a space comes back as a space, and half a surrogate pair can't be encoded.
+        if character == "▁" or unicodedata.category(character) == "Cs":
+            return False
+        # Without decoding, which a source's own vocabulary may not allow.
+        folded = unicodedata.normalize("NFKC", character)
+        forms = [character, character * 2, f"a{character}a", "a a", f"a{folded}a"]
+        alone, twice, within, as_space, as_folded = self._encode(forms, as_target)
+        is_folded = folded != character and within == as_folded
+        return not (self.tokenizer.unk_token_id in alone or alone == twice or within == as_space or is_folded)
+
+    def _spaced(self, text: str, as_target: bool) -> str:
+        if not text.isascii():
+            for space in self.lost_characters("".join(_NO_BREAK_SPACE.findall(text)), as_target=as_target):
+                text = text.replace(space, " ")
+        return single_spaced(text)
+
+    def _encode(self, texts: list[str], as_target: bool) -> list[list[int]]:
         if self.tokenizer.is_fast:
             # Faster than through the wrapper, which sets these three again at each of its own calls.
             backend = self.tokenizer.backend_tokenizer
@@ -40,9 +99,10 @@ class Codec:
         return spelt
 
     def detokenize(self, ids: Sequence[int]) -> str:
+        """The text that the ids spell, less control tokens."""
         words = [token for token in ids if token not in self.control_ids]
         text = self.tokenizer.decode(words, skip_special_tokens=True)
         removed = 1
         while removed:
             text, removed = self._control_text.subn("", text)
-        return " ".join(text.split())
+        return single_spaced(text)

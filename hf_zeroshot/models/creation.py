@@ -1,16 +1,19 @@
 """A new joint tokenizer and a new model, both of stock classes."""
 
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-from transformers import MarianConfig, MBartConfig, NllbTokenizer
+from transformers import MarianConfig, MBartConfig, NllbTokenizer, PretrainedConfig, PreTrainedTokenizerBase
 
 from hf_zeroshot.errors import UsageError
+from hf_zeroshot.models.codec import single_spaced
 from hf_zeroshot.models.loading import refuse_unknown_fields
 from hf_zeroshot.models.manifest import Manifest
+from hf_zeroshot.models.protection import has_spans
+from hf_zeroshot.models.stand_ins import STAND_IN_STYLES
 from hf_zeroshot.recipe import Model
 
 _TRANSFORMER_BASE = {
@@ -26,21 +29,33 @@ _MIN_ALPHABET = 200
 
 
 def tag_of(language: str) -> str:
-    # A bare code as a special token would break apart the words that contain it.
+    """A new model's tag. A bare code as a special token would break apart the words that contain it."""
     return f"__{language}__"
 
 
-def learn_tokenizer(texts: Sequence[str], languages: Sequence[str], vocab_size: int) -> Any:
-    """Joint BPE. Padding is the last row, as CTranslate2's Marian converter expects."""
+def learn_tokenizer(texts: Sequence[str], languages: Sequence[str], vocab_size: int) -> NllbTokenizer:
+    """Joint BPE that has every character of the texts. Padding is last, as CTranslate2's Marian converter expects.
+
+    Args:
+        texts: Sentences in all the languages.
+        languages: Each gets a tag.
+        vocab_size: The most tokens. Characters beyond three quarters of it come on top.
+
+    Example:
+        >>> learn_tokenizer(["Łódź ist schön."], ["de"], 100).tokenize("Łódź")
+        ['▁Łódź']
+    """
     tags = [tag_of(language) for language in sorted(languages)]
     specials = ["</s>", "<unk>", "<mask>", *tags]
-    texts = [" ".join(text.split()) for text in texts]
+    texts = [single_spaced(unicodedata.normalize("NFC", text)) for text in texts]
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(text.replace(" ", "▁") + "▁")
-    # Chosen here because the trainer breaks ties among rare characters at random.
+    if any(map(has_spans, texts)):
+        counts.update(STAND_IN_STYLES[0].characters)
     alphabet = sorted(counts, key=lambda character: (-counts[character], character))
-    alphabet = alphabet[: max(_MIN_ALPHABET, vocab_size * 3 // 4)]
+    # A large alphabet must not crowd out the merges.
+    vocab_size += max(0, len(alphabet) - max(_MIN_ALPHABET, vocab_size * 3 // 4))
 
     learner = Tokenizer(models.BPE(unk_token="<unk>"))
     # No merge then crosses punctuation, so the saved tokenizer needs no such step to split alike.
@@ -49,7 +64,6 @@ def learn_tokenizer(texts: Sequence[str], languages: Sequence[str], vocab_size: 
         vocab_size=vocab_size - 1,
         special_tokens=specials,
         initial_alphabet=alphabet,
-        limit_alphabet=len(alphabet),
         show_progress=False,
     )
     learner.train_from_iterator(texts, trainer)
@@ -64,7 +78,12 @@ def learn_tokenizer(texts: Sequence[str], languages: Sequence[str], vocab_size: 
     )
 
 
-def new_config(recipe: Model, tokenizer: Any, languages: Sequence[str]) -> Any:
+def new_config(recipe: Model, tokenizer: PreTrainedTokenizerBase, languages: Sequence[str]) -> PretrainedConfig:
+    """Transformer-base with the recipe's changes, for a tokenizer from `learn_tokenizer`.
+
+    Example:
+        >>> AutoModelForSeq2SeqLM.from_config(new_config(recipe.model, tokenizer, ["en", "de"]))
+    """
     config_class = MarianConfig if recipe.architecture == "marian" else MBartConfig
     refuse_unknown_fields(config_class(), recipe.config)
     width = recipe.config.get("d_model", _TRANSFORMER_BASE["d_model"])

@@ -1,20 +1,24 @@
 """`inspect`"""
 
 import logging
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
 from hf_zeroshot.data.corpus import unknown_rate, warn_of_unknown_tokens
-from hf_zeroshot.data.entries import StoredEntry
 from hf_zeroshot.data.identification import comparable, identify, langdetect_knows
 from hf_zeroshot.data.pairs import evenly_spaced
+from hf_zeroshot.data.stored_entry import StoredEntry
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.tables import KIND_NAMES, figure, plain_table, printable
 from hf_zeroshot.languages import Direction, direction_kind
+from hf_zeroshot.models.codec import NO_BREAK_SPACES
 from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.stand_ins import training_text
 from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.workflows.arguments import training_settings
 from hf_zeroshot.workflows.starting_model import starting_family
@@ -23,13 +27,42 @@ logger = logging.getLogger(__name__)
 
 _MEASURED_PAIRS = 2000
 _IDENTIFIED_SENTENCES = 60
+_NAMED_CHARACTERS = 8
 
-Row = dict[str, Any]
+
+class Row(TypedDict):
+    """One direction of one split, as `--json` prints it. The measures by side have `source` and `target`."""
+
+    split: str
+    source: str
+    target: str
+    kind: str
+    pairs: int
+    dropped: dict[str, int]
+    examples: list[list[str]]
+    example_tokens: list[list[list[str]]]
+    mean_tokens: dict[str, float]
+    max_tokens: dict[str, float]
+    unk_rate: dict[str, float]
+    lost_characters: dict[str, int]  # of the target, which the model can't learn to write -> sentences that have it
+    share: float | None
+    test_set: NotRequired[str]
+    # On the first row: a language -> the pairs that `join_on` with it adds to each direction, such as `de-fr`.
+    joinable_pairs: NotRequired[dict[str, dict[str, int]]]
 
 
 def inspect_recipe(recipe: Recipe, examples: int) -> list[Row]:
+    """What training would see, for each split and direction. Doubts about the data are logged.
+
+    Args:
+        recipe: Whose data to read, clean and tokenise.
+        examples: How many pairs of each direction to show.
+
+    Example:
+        >>> print(inspection_text(inspect_recipe(load_recipe("recipe.yaml"), examples=1)))
+    """
     training_settings(recipe)
-    if recipe.data.streaming:
+    if streams := recipe.data.streaming:
         logger.warning("The recipe streams, but counting needs a full pass. These are the figures without streaming.")
         recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"streaming": False})})
     data = TrainingData(recipe)
@@ -46,7 +79,8 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[Row]:
     shares: dict[Direction, float] = defaultdict(float)
     for part, share in zip(corpus.pairs, corpus.shares.tolist(), strict=True):
         shares[part.direction] += share
-    rows = []
+    kind_of = partial(direction_kind, trained=corpus.directions, joined=data.joined_directions)
+    rows: list[Row] = []
     for direction in dict.fromkeys(part.direction for part in corpus.all_pairs):
         parts = [part for part in corpus.all_pairs if part.direction == direction]
         count = sum(len(part.rows) for part in parts)
@@ -57,40 +91,50 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[Row]:
             wanted = min(len(part.rows), max(examples, _MEASURED_PAIRS * len(part.rows) // max(count, 1)))
             chosen = np.union1d(part.rows[:examples], evenly_spaced(part.rows, wanted))
             sample += zip(*(part.stored.sentences(language, chosen) for language in direction), strict=True)
-        row = _row("train", direction, corpus.directions, count, sample, family, examples)
-        rows.append(
-            row | {"dropped": dict(sum((part.dropped for part in parts), Counter())), "share": shares[direction]}
-        )
+        row = _row("train", direction, kind_of(direction), count, sample, family, examples)
+        row["dropped"], row["share"] = dict(sum((part.dropped for part in parts), Counter())), shares[direction]
+        rows.append(row)
+    rows[0]["joinable_pairs"] = {} if streams else _joinable_pairs(data)
     for split in ("validation", "test"):
-        for own in data.entries.test_sets(split):
-            pairs = list(zip(own.sources, own.references, strict=True))
-            row = _row(
-                split,
-                own.direction,
-                corpus.directions,
-                len(pairs),
-                pairs[: max(examples, _MEASURED_PAIRS)],
-                family,
-                examples,
-            )
-            rows.append(row | {"test_set": own.name})
+        for test_set in data.entries.test_sets(split):
+            pairs, direction = list(zip(test_set.sources, test_set.references, strict=True)), test_set.direction
+            measured = pairs[: max(examples, _MEASURED_PAIRS)]
+            rows.append(_row(split, direction, kind_of(direction), len(pairs), measured, family, examples))
+            rows[-1]["test_set"] = test_set.name
     return rows
+
+
+def _joinable_pairs(data: TrainingData) -> dict[str, dict[str, int]]:
+    """For the recipe's `join_on`, or else for the language that is paired with the most others."""
+    partners: dict[str, set[str]] = defaultdict(set)
+    for source, target in data.directions:
+        partners[source].add(target)
+        partners[target].add(source)
+    language = data.settings.join_on or max(partners, key=lambda code: (len(partners[code]), code == "en"))
+    counts = data.joinable_pairs(language) if len(partners[language]) > 1 else {}
+    return {language: {"-".join(direction): count for direction, count in counts.items()}} if counts else {}
 
 
 def _row(
     split: str,
     direction: Direction,
-    trained: Sequence[Direction],
+    kind: str,
     count: int,
     sample: Sequence[tuple[str, ...]],
     family: Family,
     examples: int,
 ) -> Row:
     sides = {
-        name: family.sentences([pair[n] for pair in sample], direction[n])
+        name: family.sentences([training_text(pair, n, family.codec) for pair in sample], direction[n])
         for n, name in enumerate(("source", "target"))
     }
-    lengths = {name: [len(sentence.as_source) for sentence in own] or [0] for name, own in sides.items()}
+    lengths = {name: [len(sentence.as_source) for sentence in side] or [0] for name, side in sides.items()}
+    lost = Counter(
+        character
+        for pair in sample
+        for character in sorted(family.codec.lost_characters(training_text(pair, 1, family.codec), as_target=True))
+        if character in NO_BREAK_SPACES or not character.isspace()
+    )
     framed = [
         (family.encoder_input(x, y.language), family.labels(y))
         for x, y in zip(sides["source"][:examples], sides["target"], strict=False)
@@ -99,14 +143,15 @@ def _row(
         "split": split,
         "source": direction[0],
         "target": direction[1],
-        "kind": direction_kind(direction, trained),
+        "kind": kind,
         "pairs": count,
         "dropped": {},
         "examples": [list(pair) for pair in sample[:examples]],
         "example_tokens": [list(map(family.tokenizer.convert_ids_to_tokens, pair)) for pair in framed],
-        "mean_tokens": {name: float(np.mean(own)) for name, own in lengths.items()},
-        "max_tokens": {name: max(own) for name, own in lengths.items()},
-        "unk_rate": {name: unknown_rate(family, own) for name, own in sides.items()},
+        "mean_tokens": {name: float(np.mean(side)) for name, side in lengths.items()},
+        "max_tokens": {name: max(side) for name, side in lengths.items()},
+        "unk_rate": {name: unknown_rate(family, side) for name, side in sides.items()},
+        "lost_characters": dict(lost.most_common()),
         "share": None,
     }
 
@@ -124,7 +169,36 @@ def _mislabelled_columns(stored: StoredEntry) -> Iterator[str]:
             )
 
 
+def _notes_on_characters(rows: Sequence[Row]) -> Iterator[str]:
+    by_target: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        if row["split"] == "train":
+            by_target[row["target"]].update(row["lost_characters"])
+    for language, lost in by_target.items():
+        # One that can't be seen is the likeliest to go unnoticed, so it comes first.
+        characters = sorted(lost, key=lambda character: (character.isprintable(), -lost[character]))
+        names = [
+            f"{c if c.isprintable() else f'U+{ord(c):04X} ' + unicodedata.name(c, 'control').lower()} ({lost[c]:,})"
+            for c in characters[:_NAMED_CHARACTERS]
+        ]
+        if names:
+            more = f" and {len(characters) - len(names)} more" if len(characters) > len(names) else ""
+            yield (
+                f"The tokenizer can't hold these characters of the '{language}' targets, so the model won't learn to "
+                f"write them (in brackets, how many of the measured sentences have each): {', '.join(names)}{more}."
+            )
+
+
+def _notes_on_joining(rows: Sequence[Row]) -> Iterator[str]:
+    for row in rows:
+        for language, counts in row.get("joinable_pairs", {}).items():
+            listed = ", ".join(f"{count:,} {direction}" for direction, count in counts.items())
+            yield f"data.join_on: {language} gives {sum(counts.values()):,} pairs: {listed}."
+
+
 def inspection_text(rows: Sequence[Row]) -> str:
+    """The rows of `inspect_recipe` as a table, with notes and examples below it."""
+
     def both(values: dict[str, float], digits: int, scale: int = 1) -> str:
         return " / ".join(figure(scale * value, digits) for value in values.values())
 
@@ -149,6 +223,8 @@ def inspection_text(rows: Sequence[Row]) -> str:
     blocks = [
         plain_table(table, headers, 4),
         f"Lengths and <unk> are for source / target, on up to {_MEASURED_PAIRS:,} pairs.",
+        *_notes_on_characters(rows),
+        *_notes_on_joining(rows),
     ]
     for row in rows:
         lines = [

@@ -91,11 +91,10 @@ def compare(engine: Engine, pairs: Sequence[Pair], source: str, target: str, bea
             start = time.process_time()
             outputs[name] = translate()
             seconds[name].append(time.process_time() - start)
-    rows = [
-        [name, 100 * sum(map(is_intact, texts, lines)) / len(texts), sacrebleu.corpus_chrf(lines, [references]).score]
-        + [min(seconds[name])]
-        for name, lines in outputs.items()
-    ]
+    rows = []
+    for name, lines in outputs.items():
+        intact = 100 * sum(map(is_intact, texts, lines)) / len(texts)
+        rows.append([name, intact, sacrebleu.corpus_chrf(lines, [references]).score, min(seconds[name])])
     table = tabulate(rows, [f"{len(texts)} texts, {source}→{target}", "intact %", "chrF", "CPU s"], floatfmt=".1f")
     same = sum(map(str.__eq__, *outputs.values()))
     slowdown = ratio(seconds["protected"], seconds["as it is"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import regex
 
@@ -80,7 +81,7 @@ def restore(source: MarkedText, reading: Reading) -> tuple[MarkedText, int]:
 def _without_emptied_pairs(reading: Reading, marks: Sequence[regex.Match[str]]) -> dict[int, int]:
     """Tags that the model wrote with no word between them say nothing of where the words went."""
     offsets = dict(reading.offsets)
-    for number, (opening, closing) in enumerate(zip(marks, marks[1:], strict=False)):
+    for number, (opening, closing) in enumerate(pairwise(marks)):
         is_pair = opening[0][-1] == OPENING and closing[0][0] == CLOSING
         if is_pair and {number, number + 1} <= offsets.keys():
             had_words = _WORD.search(opening.string, opening.end(), closing.start())
@@ -98,6 +99,9 @@ def _guessed_offset(number: int, marks: Sequence[regex.Match[str]], offsets: dic
     source_start, start = (marks[number - 1].end(), offsets[number - 1]) if number else (0, 0)
     source_end, end = (len(source), len(words)) if later is None else (marks[later].start(), offsets[later])
     end = end if end >= start else len(words)
+    signs = source[run.start() - 1] + source[run.end()]
+    if not regex.search(r"[\w\s]", signs) and (empty_quotes := words.find(signs, start, end)) >= 0:
+        return empty_quotes + 1
     found = list(_WORD.finditer(words, start, end))
     before, after = (
         len(_WORD.findall(source, *ends)) for ends in ((source_start, run.start()), (run.end(), source_end))
@@ -109,7 +113,8 @@ def _guessed_offset(number: int, marks: Sequence[regex.Match[str]], offsets: dic
         return found[max(passed, 1) - 1].end()
     if run[0][-1] == OPENING:
         return found[min(passed, len(found) - 1)].start()
-    return found[passed].start() if passed < len(found) else found[-1].end()
+    leans_left = passed == len(found) or (passed > 0 and signs[1] in ",.:;!?")
+    return found[passed - 1].end() if leans_left else found[passed].start()
 
 
 def _structure(spans: Sequence[Span]) -> tuple[list[int], dict[int, int | None]]:
@@ -140,8 +145,8 @@ def _attached(before: str, run: regex.Match[str], after: str) -> str:
         text, neighbour = sides[side], neighbours[side]
         nearest = text.lstrip(" ")[:1]
         is_same_kind = bool(_JOINING_LETTER.match(neighbour)) == bool(_JOINING_LETTER.match(nearest))
-        if was_padded and (hugs[side] or (nearest.isalnum() and is_same_kind)):
+        if nearest == neighbour or (was_padded and (hugs[side] or (nearest.isalnum() and is_same_kind))):
             sides[side] = text.lstrip(" ")
-        elif _SPACED_LETTER.match(text) and not _JOINING_LETTER.match(text):
+        elif (_SPACED_LETTER.match(text) and not _JOINING_LETTER.match(text)) or (neighbour == " " and MARK.match(text)):
             sides[side] = f" {text}"
     return sides[0][::-1] + run[0] + sides[1]

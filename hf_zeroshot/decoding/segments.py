@@ -115,7 +115,7 @@ def _is_doubtful(text: str, end: int, cut: int, language: str, has_capitals: boo
     if goes_on and (cut > end or terminator == "…" or sentencex is None):
         return True
     word = _LAST_WORD.match(text, 0, end - 1)[0]
-    if terminator != "." or VALUE in word:
+    if terminator != "." or VALUE in word or (cut > end and word.isalpha()):
         return False
     if word.isdecimal():
         return len(word) < 4 and bool(_DOTTED_ORDINALS.fullmatch(language))

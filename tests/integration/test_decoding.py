@@ -10,7 +10,6 @@ from transformers import pipeline
 import hf_zeroshot.pipeline  # noqa: F401
 from hf_zeroshot import Translator
 from hf_zeroshot.decoding.search import top_of_rows
-from hf_zeroshot.decoding.segments import join_pieces, split_sentences
 from hf_zeroshot.errors import UsageError
 from tests.recipes import lines_of
 from tests.stand_ins import FAMILIES, load, stock_translation
@@ -107,7 +106,9 @@ def test_one_line_comes_out_for_each_line_whatever_is_on_it(trained, sources, tr
     translated, alone = output.splitlines(), translator.translate([first, second], "qab", "qaa")
     assert len(translated) == output.count("\n") == len(lines) and translated[1:3] == ["", ""]
     assert [translated[n] for n in (0, 5, 6, -1)] == [alone[0]] * 3 + [alone[1]]
-    assert not any(token in output for token in ("__", "</s>", "<pad>", "<unk>"))
+    # As text, `</s>` is a closing tag.
+    assert translated[3] == "</s>" and translated[4].endswith(" </s>") and translated[8] == "😀"
+    assert not any(token in output for token in ("<pad>", "<unk>")) and "__" not in translated[0]
 
 
 def test_a_long_line_is_split_and_nothing_is_cut(translator, sources, monkeypatch):
@@ -118,19 +119,6 @@ def test_a_long_line_is_split_and_nothing_is_cut(translator, sources, monkeypatc
     for line in (" ".join(sources * 3), " ".join(sources * 3).replace(".", "")):
         assert len(line.split()) > 700 and translator.translate([line], "qab", "qaa") == [line]
     assert max(len(sentence.as_source) for sentence in seen) <= engine.generation_config.max_length * 2 / 3
-
-
-@pytest.mark.parametrize(
-    "sentences",
-    [
-        ["A dog runs.", "A cat sleeps!", '"Why?"', "Nobody knows."],
-        ["Dr. Smith and Mrs. Jones met J. Doe in the U.S. Senate, z. B. am 3. Mai."],
-        ["他来了。", "你呢？", "好。"],
-        ["جاء الولد.", "هل أنت بخير؟", "نعم."],
-    ],
-)
-def test_several_sentences_on_a_line_are_each_translated(sentences):
-    assert split_sentences(join_pieces(sentences)) == sentences
 
 
 def test_a_pivot_is_two_translations(translator, trained, sources, command, tmp_path):

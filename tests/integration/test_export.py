@@ -1,6 +1,8 @@
+import ast
 import json
 import subprocess
 import sys
+from collections import Counter
 from functools import partial
 
 import ctranslate2
@@ -8,13 +10,14 @@ import pytest
 import torch
 
 from hf_zeroshot import Translator
+from hf_zeroshot.export.standalone import standalone_source
 from tests.integration.test_families import fine_tuning
 from tests.recipes import lines_of, results_of, weights
 from tests.stand_ins import FAMILIES
 
 WITHOUT_OUR_PACKAGE = """
 import json, sys
-sys.modules.update(dict.fromkeys(["hf_zeroshot", "langcodes", "datasets", "pydantic"]))
+sys.modules.update(dict.fromkeys(["hf_zeroshot", "langcodes", "datasets", "pydantic", "sentencex"]))
 from transformers import pipeline
 for folder, texts, settings in json.load(sys.stdin):
     print(json.dumps(pipeline("translation", model=folder, trust_remote_code=True)(texts, **settings)))
@@ -76,10 +79,21 @@ def test_a_new_model_suits_ctranslate2s_own_converter(trained, small_demo, tmp_p
     )
 
 
+def test_the_joined_modules_share_no_name_and_need_only_what_transformers_brings():
+    body = ast.parse(standalone_source()).body
+    names = Counter(node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef))
+    names.update(ast.unparse(node.targets[0]) for node in body if isinstance(node, ast.Assign))
+    assert [name for name, count in names.items() if count > 1 and name != "__all__"] == []
+    imported = {node.module for node in body if isinstance(node, ast.ImportFrom)}
+    imported |= {alias.name for node in body if isinstance(node, ast.Import) for alias in node.names}
+    assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names <= {"torch", "transformers", "regex"}
+
+
 def test_a_pipeline_export_gives_the_same_where_our_package_is_absent(
     trained, small_demo, checkpoint, command, tmp_path
 ):
     texts = [*lines_of(small_demo / "data" / "test.qab")[:4], "", "</s>"]
+    texts.append(f"<p>{texts[0]} 👍 {texts[1]}</p>\n\n<b>%s</b> {texts[2]}")
     cases = {trained: {"src_lang": "qab", "tgt_lang": "qac"}} | {
         checkpoint(name): {"src_lang": "de", "tgt_lang": "fr", "max_length": 9} for name in ("nllb", "marian", "t5")
     }

@@ -1,0 +1,79 @@
+"""Text with spans through a real checkpoint, and through training's data."""
+
+import json
+import re
+
+import pytest
+
+from hf_zeroshot import Translator
+from hf_zeroshot.data.corpus import unsampled_characters
+from hf_zeroshot.data.sampling import BatchSize
+from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.workflows.starting_model import starting_family
+from tests.recipes import write_recipe
+
+T5 = "google-t5/t5-small"
+EXPECTED = {
+    "The dose is 5 µg.": r"Die Dosis beträgt 5 µg\.",
+    "Mr Dvořák lives in Łódź.": r"Herr Dvořák lebt in Łódź\.",
+    "The room has 20 m².": r"D.* 20 m²\.",
+    "👍": "👍",
+    "Thanks a lot! 😊 See you tomorrow.": r"Vielen Dank! 😊 .*morgen.*",
+    "Look at this! - The whole town is looking for him.": r"Schau.*! - Die ganze Stadt sucht ihn\.",
+    "Hello {name}, you have {count} new messages.": r"Hallo \{name\}, .* \{count\} neue Nachrichten\.",
+    "Click <b>Save</b> to continue.": r"Klicken Sie auf <b>Speichern</b>.*",
+    "The house is red.\n\nThe car is blue.": r"Das Haus ist rot\.\n\nDas Auto ist blau\.",
+    "ha ha ha ha ha ha ha": r"(ha ?){6,8}",
+}
+
+
+def test_t5_loses_nothing():
+    for output, expected in zip(Translator(T5).translate(EXPECTED, "en", "de"), EXPECTED.values(), strict=True):
+        assert re.fullmatch(expected, output)
+
+
+@pytest.fixture
+def catalogue(tmp_path):
+    rows = [
+        ("en", "de", "fr"),
+        ("{a} sees {b}.", "{b} wird von {a} gesehen.", "{a} voit {b}."),
+        ("Stop now!", "Halt jetzt, Auf\u200clage!", "Arrête\u00a0!"),
+    ]
+    (tmp_path / "a.tsv").write_text("".join("\t".join(row) + "\n" for row in rows), encoding="utf-8")
+    data = {"root": str(tmp_path), "train": [{"table": "a.tsv", "directions": ["en-de", "en-fr"]}]}
+    return write_recipe(tmp_path / "a.yaml", {"name": "a", "data": data, "training": {"max_steps": 1}})
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_training_sees_stand_ins_and_the_text_as_written(catalogue, streaming, monkeypatch):
+    monkeypatch.setattr("hf_zeroshot.data.streaming._POOL_ROWS", 2)
+    recipe = load_recipe(catalogue, [f"data.streaming={streaming}"])
+    data = TrainingData(recipe)
+    family = starting_family(recipe, data)
+    if streaming:
+        examples = next(data.stream.batches(family, BatchSize(rows=4, tokens=None), 0, 0, 1))
+    else:
+        corpus = data.corpus(family)
+        examples = corpus.draw(corpus.pairs, 0, 4, seed=0)
+    assert {(family.detokenize(e.x.as_source), family.detokenize(e.y.as_target)) for e in examples} == {
+        ("[1] sees [2].", "[2] wird von [1] gesehen."),
+        ("[1] sees [2].", "[1] voit [2]."),
+        ("Stop now!", "Halt jetzt, Auf\u200clage!"),
+        ("Stop now!", "Arrête\u00a0!"),
+    }
+
+
+def test_characters_outside_a_sample_are_found(catalogue):
+    data = TrainingData(load_recipe(catalogue))
+    assert unsampled_characters(data.pairs, ["abcdefghijklmnopqrstuvwxyz AHS {}.,!]^\\"]) == ["\u00a0", "ê", "\u200c"]
+
+
+def test_inspect_names_what_a_checkpoint_cannot_learn_and_what_joining_gives(catalogue, command):
+    rows = json.loads(command("inspect", catalogue, f"model.name_or_path={T5}", "--json").out)
+    assert [row["lost_characters"] for row in rows] == [{"\u200c": 1}, {"\u00a0": 1}]
+    text = command("inspect", catalogue, f"model.name_or_path={T5}").out
+    assert "U+200C zero width non-joiner (1)" in text and "U+00A0 no-break space (1)" in text
+    assert "data.join_on: en gives 4 pairs" in text
+    joined = json.loads(command("inspect", catalogue, "data.join_on=en", "--json").out)
+    assert [(row["kind"], row["lost_characters"]) for row in joined] == [("supervised", {})] * 2 + [("joined", {})] * 2

@@ -1,0 +1,328 @@
+"""The path from text to text, with engines whose behaviour the test chooses."""
+
+import io
+import logging
+import os
+import random
+import re
+import string
+import unicodedata
+from pathlib import Path
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from transformers import ByT5Tokenizer, GenerationConfig, T5Config
+
+from hf_zeroshot.decoding import segments
+from hf_zeroshot.decoding.checks import faults_of
+from hf_zeroshot.decoding.text import MAX_TEXT_CHARACTERS, TextTranslator
+from hf_zeroshot.errors import UsageError
+from hf_zeroshot.models import protection
+from hf_zeroshot.models.creation import learn_tokenizer, new_config
+from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.markup import markup_spans
+from hf_zeroshot.models.stand_ins import training_text
+from hf_zeroshot.recipe import Model
+from hf_zeroshot.workflows import translate as translate_workflow
+
+LANGUAGES = ["en", "de", "fr"]
+
+
+def new_family(text, vocab_size=300):
+    tokenizer = learn_tokenizer([text], LANGUAGES, vocab_size)
+    return detect_family(new_config(Model(), tokenizer, LANGUAGES), tokenizer)
+
+
+ASCII = new_family(f"{string.ascii_letters} {string.digits} {string.punctuation} é")
+LETTERS = new_family(f"{string.ascii_letters} .,!")
+BYTES = detect_family(T5Config(vocab_size=384, decoder_start_token_id=0), ByT5Tokenizer())
+
+
+class Scripted:
+    """Writes `write(source, config)`, and keeps what it was given."""
+
+    def __init__(self, write=lambda text, config: text, family=ASCII):
+        self.family, self.write, self.seen = family, write, []
+        self.generation_config = GenerationConfig(max_length=512)
+
+    def batches(self, lengths, config, most_rows):
+        return [list(range(len(lengths)))] if lengths else []
+
+    def generate(self, sentences, target, config):
+        texts = [self.family.detokenize(sentence.as_source) for sentence in sentences]
+        self.seen += texts
+        rows = self.family.tokenize([self.write(text, config) for text in texts])
+        return [[*row, self.family.eos_id][: config.max_length - len(self.family.prompt(target))] for row in rows]
+
+
+def checked(text, write, family=ASCII, **options):
+    (translation,) = TextTranslator(Scripted(write, family)).translate_checked([text], "en", "de", **options)
+    return translation.text, set(translation.faults)
+
+
+def shout(text, config):
+    return text.upper()
+
+
+def without_stand_ins(text, config):
+    return re.sub(r" ?(\[\d+\]|X\d+)", "", text)
+
+
+@pytest.mark.parametrize(
+    "span",
+    [
+        *("%s", "%1$s", "%(name)s", "%-5.2f", "%lld", "%@", "%2", "%%", "%PATH%", "$name", "${a.b}", "{0}", "{x:.2f}"),
+        *("{{ user }}", "{n, plural, one {# a} other {# b}}", "&nbsp;", "&#39;", "`ls -l`", "<code>a b</code>"),
+        *('<a href="x>y">', "</span>", "<x1/>", "<0>", "<color=red>", "<!-- a -->", "[url=a b]", "[i]", "[/size]"),
+        *("https://a.org/b_(c)?d=e&f#g", "res://a/b.gd", "www.a.org", "a.b+c@d.org", "a.org/b", "10.0.0.1:80"),
+        r"C:\new\a.txt",
+    ],
+)
+def test_markup_is_found_whole(span):
+    assert [found.text for _, found in markup_spans(f"Take ({span}), or {span}.")] == [span, span]
+
+
+@pytest.mark.parametrize(
+    "prose", ["50% of it, 5%ige, 70 %ige", "a < b and c > d", "He [the king] did [sic].", "AT&T; US$5 and/or 1.000.000"]
+)
+def test_prose_is_not_markup(prose):
+    assert markup_spans(prose) == []
+
+
+@pytest.mark.parametrize("family", [ASCII, BYTES], ids=["pieces", "bytes"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Hi {name}, see <a href='x'>my <i>page</i></a>.", "HI {name}, SEE <a href='x'>MY <i>PAGE</i></a>."),
+        ("  Go! 😊 - Stay.\r\n\r\n\tWell 👨‍👩‍👧 then 1️⃣ ", "  GO! 😊 - STAY.\r\n\r\n\tWELL 👨‍👩‍👧 THEN 1️⃣ "),
+        ("<p>One</p><p>two<br>three</p>", "<p>ONE</p><p>TWO<br>THREE</p>"),
+        ("[b]S[/b]ave %dpx of note [1] in '%s'", "[b]S[/b]AVE %dPX OF NOTE [1] IN '%s'"),
+        ("a <s>struck</s> word", "A <s>STRUCK</s> WORD"),
+        ("12:30 → %s", "12:30 → %s"),
+    ],
+)
+def test_only_the_words_are_translated(text, expected, family):
+    assert checked(text, shout, family) == (expected, set())
+
+
+def test_a_word_that_the_tokenizer_cannot_spell_stays_whole():
+    assert checked("Mr Dvořák has 5 µg in Łódź.", shout) == ("MR Dvořák HAS 5 µg IN Łódź.", set())
+    assert checked("It isn’t a hy\u00adphen.", shout) == ("IT ISN'T A HYPHEN.", set())
+    assert checked("Привет, мир!", shout) == ("Привет, мир!", {"unreadable"})
+    assert checked("Mr Dvořák", shout, BYTES) == ("MR DVOŘÁK", set())
+
+
+def test_composed_and_decomposed_accents_are_the_same_text():
+    engine = Scripted()
+    texts = [unicodedata.normalize(form, "café in Łódź") for form in ("NFC", "NFD")]
+    assert TextTranslator(engine).translate(texts, "en", "de") == [texts[0]] * 2 and engine.seen == ["café in [1]"]
+    assert checked(texts[0], lambda text, _: text, new_family(texts[0]))[0] == texts[0]
+
+
+def test_kept_patterns_stay_through_a_pivot():
+    def write(text, config):
+        return text.replace("Use", "Nimm").replace("Word", "Wort")
+
+    assert checked("Use Word", write, keep=["(?<=Use )\\w+"], via="fr") == ("Nimm Word", set())
+    assert checked("use word <i title='word'>now</i>", shout, keep=re.compile("WORD|z*", re.I))[0] == (
+        "USE word <i title='word'>NOW</i>"
+    )
+
+
+def test_a_bad_or_endless_pattern_and_too_long_a_text_are_refused(monkeypatch):
+    monkeypatch.setattr(protection, "_PATTERN_SECONDS", 0.05)
+    with pytest.raises(UsageError, match="not a regular expression"):
+        checked("a", shout, keep=["("])
+    with pytest.raises(UsageError, match="repeat inside a repeat"):
+        checked("a" * 60 + "!b", shout, keep=["(a|aa)+b"])
+    with pytest.raises(UsageError, match="over 1,000,000 characters"):
+        checked("a" * (MAX_TEXT_CHARACTERS + 1), shout)
+
+
+def test_named_placeholders_may_change_places_and_positional_ones_may_not():
+    def reverse(text, config):
+        return " ".join(text.split()[::-1])
+
+    assert checked("{a} sees {b}", reverse) == ("{b} sees {a}", set())
+    assert checked("%s sees %d", reverse) == ("%s sees %d", {"placement"})
+    assert checked("go <b>far away</b> now", reverse) == ("now <b>away far</b> go", {"placement"})
+
+
+@pytest.mark.parametrize("family", [ASCII, LETTERS], ids=["dropped", "unspellable"])
+def test_spans_that_the_model_does_not_carry_are_placed_by_a_guess(family):
+    text = "Dear {name}, click <b>Save all</b> to see %d files."
+    assert checked(text, without_stand_ins, family) == (text, {"placement"})
+
+
+def test_another_stand_in_is_tried_and_invented_ones_are_dropped():
+    assert checked("See {a} now", lambda text, _: re.sub(r"\[\d\]", "", text)) == ("See {a} now", set())
+    assert checked("See {a} now", lambda text, _: f"{text} [1] [7] %s") == ("See {a} now", set())
+
+
+@pytest.mark.parametrize(
+    "first", ["", "so " * 200, "It is 15 m.", "It " + "is very long and wrong, " * 2 + "it is 51 m long."]
+)
+def test_a_faulty_piece_is_tried_again_with_other_settings(first):
+    text = "It is 51 m long."
+    assert checked(text, lambda text, config: first if config.num_beams == 1 else text) == (text, set())
+
+
+def test_what_no_attempt_mends_is_cut_or_left_and_warned_of(caplog):
+    outputs = {"ha ha ha ha ha ha ha": "ho " * 300, "Nothing comes.": "", "It is 51.": "It is 15.", "Fine.": "Gut."}
+    translator = TextTranslator(Scripted(lambda text, _: outputs[text]))
+    with caplog.at_level(logging.WARNING):
+        translator.translate_checked(outputs, "en", "de")
+        assert not caplog.messages
+        translated = translator.translate(outputs, "en", "de")
+    assert translated[0].split()[:7] == ["ho"] * 7 and len(translated[0].split()) <= 8
+    assert translated[1:] == ["Nothing comes.", "It is 15.", "Gut."]
+    assert [re.search(r"line (\d): (.*)\.", message).groups() for message in caplog.messages] == [
+        ("1", "the model repeated itself"),
+        ("2", "the model gave no translation"),
+        ("3", "a number has changed or is missing"),
+    ]
+
+
+def test_a_dropped_clause_is_translated_alone():
+    text = "It failed with an error (code %d)"
+    assert checked(text, lambda text, _: text.partition(" (")[0].upper()) == (
+        "IT FAILED WITH AN ERROR (CODE %d)",
+        set(),
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "faults"),
+    [
+        ("It costs 1,000.50 at 3 p.m.", "Es kostet 1 000,50 um 15:00 Uhr.", set()),
+        ("I have 2 cats and 25 dogs.", "لدي قطتان و٢٥ كلبا هنا.", set()),
+        ("It is 2.5 m long.", "Es ist 2 m lang.", {"numbers"}),
+        ("I have 2 cats.", "Ich habe 3 Katzen.", {"numbers"}),
+        ("He came in 1999.", "Er kam damals.", {"numbers"}),
+        ("No, no, no, no!", "Nein, nein, nein, nein, nein!", set()),
+        ("The town is looking for him.", "Die Stadt sucht die Stadt sucht die Stadt sucht die Stadt sucht", {"loop"}),
+        ("The whole town has been looking for him since Monday.", "全镇的人从星期一起都在找他。", set()),
+        ("The whole town has been looking for him since Monday.", "Die Stadt.", {"length"}),
+        ("Hello.", ".", {"empty"}),
+        ("", "", set()),
+    ],
+)
+def test_faults(source, output, faults):
+    assert faults_of(source, output) == faults
+
+
+@pytest.mark.parametrize("has_sentencex", [True, False])
+@pytest.mark.parametrize(
+    ("language", "sentences"),
+    [
+        ("en", ["A dog runs.", "A cat sleeps!", '"Why?"', "Nobody knows.", "He is 5.", "She is not."]),
+        ("en", ['"We are here.', 'We stay," he said.', '"Why?" she asked at 5 a.m. Eastern time.']),
+        ("en", ["Dr. Smith and Mrs. Jones met J. Doe in the U.S. Senate, at example.com."]),
+        ("de", ["Er kam z. B. im 19. Jahrhundert.", "Er sagte: „Geh.“", "Sie sagte: »Nein.«", "Gut."]),
+        ("fr", ["Il dit : « Bonjour. »", "« Non ! » dit M. Dupont."]),
+        ("zh", ["他来了。", "“你呢？”", "好。"]),
+        ("ar", ["جاء الولد.", "هل أنت بخير؟", "نعم."]),
+        ("am", ["ሰላም ነው።", "ደህና ነኝ።"]),
+        ("ur", ["یہ کتاب ہے۔", "وہ اچھا ہے۔"]),
+        ("hy", ["Բարև ձեզ։", "Լավ եմ։"]),
+        ("ka", ["ეს წიგნია.", "ის კარგია."]),
+    ],
+)
+def test_sentences_are_found(language, sentences, has_sentencex, monkeypatch):
+    if not has_sentencex:
+        monkeypatch.setattr(segments, "sentencex", None)
+    text = ("" if language == "zh" else " ").join(sentences)
+    assert [text[start:end] for start, end in segments.sentence_extents(text, language)] == sentences
+
+
+def test_the_space_between_sentences_suits_the_target_script():
+    words = {"他来了。": "He came.", "好。": "Good.", "He came.": "他来了。", "Good.": "好。"}
+    assert checked("他来了。好。", lambda text, _: words[text], BYTES)[0] == "He came. Good."
+    assert checked("He came. Good.", lambda text, _: words[text], BYTES)[0] == "他来了。好。"
+
+
+@pytest.mark.parametrize("unit", ["[", "{", "<", "(", "«", "<b>", "[b]", "a{", "<code>"])
+def test_ten_thousand_brackets_come_out_and_reach_the_model_in_bounded_pieces(unit):
+    engine, text = Scripted(), f"Go {unit * 10_000} on"
+    assert TextTranslator(engine).translate([text], "en", "de") == [text]
+    assert max(map(len, engine.seen)) < 1000
+
+
+def careless(text, config):
+    """Drops, repeats and shuffles words, the same way each time."""
+    generator = random.Random(text)
+    words = [word for word in text.split() for _ in range(generator.choice([0, 1, 1, 1, 2]))]
+    return " ".join(generator.sample(words, len(words)) if generator.random() < 0.5 else words)
+
+
+SPANS = ["%s", "%d", "{name}", "https://a.org/b", "me@a.org", "👍", "Łódź", "KEPT", "<br>", "\n", "\r\n", "\u2028"]
+PROSE = st.sampled_from(["The house", "is red.", "Why?", "and,", "12", '"', "(", "-", "[1]", "X1"]) | st.text(
+    max_size=5
+)
+DOCUMENTS = st.recursive(
+    st.lists(st.sampled_from(SPANS) | PROSE, max_size=6).map(" ".join),
+    lambda inner: st.tuples(inner, st.sampled_from(["<b>{}</b>", "<i>{}</i>", "[u]{}[/u]"]), inner, inner).map(
+        lambda parts: f"{parts[0]} {parts[1].format(f' {parts[2]} ')} {parts[3]}"
+    ),
+    max_leaves=8,
+)
+
+
+def tag_paths(text):
+    """For each tag pair, the tags that it lies in. Raises if they cross."""
+    paths, stack = [], []
+    for slash, name in re.findall(r"[<\[](/?)([biu])[>\]]", text):
+        if slash:
+            assert stack.pop() == name
+        else:
+            stack.append(name)
+            paths.append(tuple(stack))
+    return sorted(paths)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150, phases=[Phase.generate])
+@given(DOCUMENTS, st.sampled_from([ASCII, LETTERS]), st.sampled_from([None, "fr"]))
+def test_every_span_and_line_break_comes_out_once(text, family, via):
+    output, _ = checked(text, careless, family, via=via, keep=["KEPT"])
+    assert {span: output.count(span) for span in SPANS} == {span: text.count(span) for span in SPANS}
+    assert re.findall("%[sd]", output) == re.findall("%[sd]", text)
+    assert tag_paths(output) == tag_paths(text)
+
+
+def test_the_command_reads_a_pipe_and_numbers_lines_across_blocks(monkeypatch, caplog):
+    engine = Scripted(lambda text, _: text.replace("51", "15"))
+    monkeypatch.setattr(translate_workflow, "Translator", lambda *_: TextTranslator(engine))
+    monkeypatch.setattr(translate_workflow, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(translate_workflow, "_BLOCK_LINES", 2)
+    content = b"One.\r\n\nTwo\rwords.\n  Three.\nIt is 51."
+    reading, writing = os.pipe()
+    os.write(writing, content)
+    os.close(writing)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
+    for name in (f"/dev/fd/{reading}", "/dev/stdin"):
+        caplog.clear()
+        blocks = list(translate_workflow.translate_file("model", Path(name), "en", "de", None, None))
+        assert blocks == [["One.", ""], ["Two words.", "  Three."], ["It is 15."]]
+        assert caplog.messages == ["warning: line 5: a number has changed or is missing."]
+    os.close(reading)
+
+
+def test_a_training_pair_has_the_same_stand_in_for_a_span_on_both_sides():
+    row = ["{a} sees <b>{b} too</b> in Łódź at a.org/en", "", "In Łódź wird <b>{b} auch</b> von {a} gesehen: a.org/de"]
+    assert [training_text(row, side, ASCII.codec) for side in range(3)] == [
+        "[1] sees [2] too [3] in [4] at a.org/en",
+        "",
+        "In [4] wird [2] auch [3] von [1] gesehen: a.org/de",
+    ]
+    engine = Scripted()
+    TextTranslator(engine).translate(["{a} sees <b>{b} too</b> in Łódź"], "en", "de")
+    assert engine.seen == ["[1] sees [2] too [3] in [4]"]
+
+
+def test_a_new_tokenizer_holds_every_character_that_it_was_shown():
+    text = "Oui\u00a0! Non\u202f? می\u200cخواهم m² " + " ".join(map(chr, range(0x4E00, 0x4E00 + 400)))
+    family = new_family(text, vocab_size=100)
+    assert family.detokenize(family.tokenize([text])[0]) == text
+    assert ASCII.tokenize(["Oui\u00a0!"]) == ASCII.tokenize(["Oui !"])
+    assert "[" not in family.vocabulary() and "[" in new_family("Hello %s").vocabulary()

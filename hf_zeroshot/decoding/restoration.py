@@ -147,6 +147,8 @@ def _attached(before: str, run: regex.Match[str], after: str) -> str:
         is_same_kind = bool(_JOINING_LETTER.match(neighbour)) == bool(_JOINING_LETTER.match(nearest))
         if nearest == neighbour or (was_padded and (hugs[side] or (nearest.isalnum() and is_same_kind))):
             sides[side] = text.lstrip(" ")
-        elif (_SPACED_LETTER.match(text) and not _JOINING_LETTER.match(text)) or (neighbour == " " and MARK.match(text)):
+        elif (_SPACED_LETTER.match(text) and not _JOINING_LETTER.match(text)) or (
+            neighbour == " " and MARK.match(text)
+        ):
             sides[side] = f" {text}"
     return sides[0][::-1] + run[0] + sides[1]

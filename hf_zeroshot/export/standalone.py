@@ -40,8 +40,6 @@ def write_pipeline(model: PreTrainedModel, family: Family, folder: Path) -> None
         >>> write_pipeline(model, detect_family(model.config, tokenizer), Path("export"))
     """
     model.config.zeroshot_aliases = family.aliases
-    model.config.custom_pipelines = {
-        "translation": {"impl": f"{MODULE}.TranslationTask", "pt": ["AutoModelForSeq2SeqLM"]}
-    }
+    model.config.custom_pipelines = {"translation": {"impl": f"{MODULE}.TranslationTask", "pt": [family.auto_class]}}
     model.save_pretrained(folder)
     (folder / f"{MODULE}.py").write_text(standalone_source(), encoding="utf-8")

@@ -13,7 +13,6 @@ from hf_zeroshot.decoding.segments import LINE_BREAKS
 from hf_zeroshot.decoding.text import warn_of_faults
 from hf_zeroshot.decoding.translator import Translator
 from hf_zeroshot.errors import UsageError
-from hf_zeroshot.models.memory import keep_freed_memory
 from hf_zeroshot.models.protection import compiled_patterns
 
 # Lines are sorted by length within a block, so memory does not grow with the file.
@@ -56,7 +55,6 @@ def translate_file(
     typed = from_stdin and sys.stdin.isatty()
     # Before the model is fetched.
     compiled_patterns(keep)
-    keep_freed_memory()
     translate = partial(
         Translator(model, device).translate_checked,
         src_lang=source,

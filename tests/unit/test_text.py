@@ -293,7 +293,6 @@ def test_every_span_and_line_break_comes_out_once(text, family, via):
 def test_the_command_reads_a_pipe_and_numbers_lines_across_blocks(monkeypatch, caplog):
     engine = Scripted(lambda text, _: text.replace("51", "15"))
     monkeypatch.setattr(translate_workflow, "Translator", lambda *_: TextTranslator(engine))
-    monkeypatch.setattr(translate_workflow, "keep_freed_memory", lambda: None)
     monkeypatch.setattr(translate_workflow, "_BLOCK_LINES", 2)
     content = b"One.\r\n\nTwo\rwords.\n  Three.\nIt is 51."
     reading, writing = os.pipe()

@@ -132,17 +132,17 @@ class Hop:
             is_unfinished = len(family.prompt(self.target)) + len(ids) >= config.max_length
             attempt = Attempt(piece, frozenset(), room=4 * len(source) + 16)
             words, output = " ".join(MARK_RUN.sub(" ", piece.text).split()), family.detokenize(ids)
-            reading = read_output(output, piece, style, given)
-            faults = faults_of(words, reading.words) | ({"unfinished"} if is_unfinished else set())
+            parsed = read_output(output, piece, style, given)
+            faults = faults_of(words, parsed.words) | ({"unfinished"} if is_unfinished else set())
             if "loop" in faults and self._may_mend(attempt):
-                reading = read_output(without_loops(words, output), piece, style, given)
-                faults = faults_of(words, reading.words) | {"loop"}
+                parsed = read_output(without_loops(words, output), piece, style, given)
+                faults = faults_of(words, parsed.words) | {"loop"}
             if "empty" in faults and self._may_mend(attempt):
                 attempts.append(replace(attempt, faults=faults))
                 continue
-            translation, guessed = restore(piece, reading)
+            translation, guessed = restore(piece, parsed)
             faults |= {"placement"} if guessed else set()
-            attempts.append(Attempt(translation, faults, guessed, len(reading.offsets), attempt.room))
+            attempts.append(Attempt(translation, faults, guessed, len(parsed.offsets), attempt.room))
         return attempts
 
     def _generate(self, sources: Sequence[list[int]], config: GenerationConfig) -> list[list[int]]:

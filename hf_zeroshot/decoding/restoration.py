@@ -18,14 +18,14 @@ _EXTRA_SPACES = regex.compile(" {2,}")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedOutput:
     """A model's output without its stand-ins, and where each of those stood, by its number in the source's runs."""
 
     words: str
     offsets: dict[int, int]
 
 
-def read_output(output: str, source: MarkedText, style: StandInStyle | None, stand_ins: Sequence[str]) -> Reading:
+def read_output(output: str, source: MarkedText, style: StandInStyle | None, stand_ins: Sequence[str]) -> ParsedOutput:
     """Stand-ins and markup that the model made up or repeated are dropped.
 
     Args:
@@ -39,7 +39,7 @@ def read_output(output: str, source: MarkedText, style: StandInStyle | None, sta
         if not (style and style.pattern.search(span.text)):
             output = output[:start] + output[start + len(span.text) :]
     if style is None:
-        return Reading(output, {})
+        return ParsedOutput(output, {})
     numbers = {stand_in: number for number, stand_in in enumerate(stand_ins)}
     literal = set(style.pattern.findall(source.text))
     words, position = "", 0
@@ -50,18 +50,18 @@ def read_output(output: str, source: MarkedText, style: StandInStyle | None, sta
             position = found.end()
             if (number := numbers.get(style.template.format(found[1]))) is not None:
                 offsets.setdefault(number, len(words))
-    return Reading(words + output[position:], offsets)
+    return ParsedOutput(words + output[position:], offsets)
 
 
-def restore(source: MarkedText, reading: Reading) -> tuple[MarkedText, int]:
+def restore(source: MarkedText, parsed: ParsedOutput) -> tuple[MarkedText, int]:
     """The translation with every span of the source, and how many runs of them had to be placed by a guess."""
     runs, marks = source.runs(), list(MARK_RUN.finditer(source.text))
-    offsets = _without_emptied_pairs(reading, marks)
+    offsets = _without_emptied_pairs(parsed, marks)
     guessed = set(range(len(runs))) - offsets.keys()
     for number in sorted(guessed):
-        offsets[number] = _guessed_offset(number, marks, offsets, reading.words)
+        offsets[number] = _guessed_offset(number, marks, offsets, parsed.words)
     # The model's own order decides between two at one offset.
-    written = {number: rank for rank, number in enumerate(reading.offsets) if not guessed}
+    written = {number: rank for rank, number in enumerate(parsed.offsets) if not guessed}
     order = sorted(offsets, key=lambda number: (offsets[number], written.get(number, number)))
     places = [offsets[number] for number in order]
     if _structure([span for number in order for span in runs[number].spans]) != _structure(source.spans):
@@ -71,21 +71,21 @@ def restore(source: MarkedText, reading: Reading) -> tuple[MarkedText, int]:
         guessed |= {old for old, new in zip(order, repaired, strict=True) if old != new}
         order = repaired
 
-    text = reading.words[: places[0]] if places else reading.words
+    text = parsed.words[: places[0]] if places else parsed.words
     for number, start, end in zip(order, places, [*places[1:], None], strict=False):
-        text = _attached(text, marks[number], reading.words[start:end])
+        text = _attached(text, marks[number], parsed.words[start:end])
     spans = [span for number in order for span in runs[number].spans]
     return MarkedText(_EXTRA_SPACES.sub(" ", text).strip(), spans), len(guessed)
 
 
-def _without_emptied_pairs(reading: Reading, marks: Sequence[regex.Match[str]]) -> dict[int, int]:
+def _without_emptied_pairs(parsed: ParsedOutput, marks: Sequence[regex.Match[str]]) -> dict[int, int]:
     """Tags that the model wrote with no word between them say nothing of where the words went."""
-    offsets = dict(reading.offsets)
+    offsets = dict(parsed.offsets)
     for number, (opening, closing) in enumerate(pairwise(marks)):
         is_pair = opening[0][-1] == OPENING and closing[0][0] == CLOSING
         if is_pair and {number, number + 1} <= offsets.keys():
             had_words = _WORD.search(opening.string, opening.end(), closing.start())
-            if had_words and not _WORD.search(reading.words[offsets[number] : offsets[number + 1]]):
+            if had_words and not _WORD.search(parsed.words[offsets[number] : offsets[number + 1]]):
                 del offsets[number], offsets[number + 1]
     return offsets
 

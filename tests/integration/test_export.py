@@ -86,7 +86,8 @@ def test_the_joined_modules_share_no_name_and_need_only_what_transformers_brings
     assert [name for name, count in names.items() if count > 1 and name != "__all__"] == []
     imported = {node.module for node in body if isinstance(node, ast.ImportFrom)}
     imported |= {alias.name for node in body if isinstance(node, ast.Import) for alias in node.names}
-    assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names <= {"torch", "transformers", "regex"}
+    libraries = {name.split(".")[0] for name in imported} - sys.stdlib_module_names
+    assert libraries <= {"torch", "transformers", "regex", "numpy"}
 
 
 def test_a_pipeline_export_gives_the_same_where_our_package_is_absent(

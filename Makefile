@@ -17,7 +17,7 @@ SETTINGS = $(if $(MULTI30K),data.root=$(MULTI30K)) training.output_dir=$(@D)
 ROOT := $(if $(MULTI30K),--root $(MULTI30K))
 SYSTEMS := zs sra cl ot at ot_at crossconst best
 
-.PHONY: install demo test test-gpu lint multi30k reproduce bench bench-scale
+.PHONY: install demo test test-quick test-versions test-gpu gpu-check lint multi30k reproduce bench bench-scale
 .SECONDARY:
 
 install: $(READY)
@@ -35,8 +35,26 @@ test: $(READY)
 	.ci/install-browser || echo "Without Chromium, the tests of the report will skip."
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
+test-quick: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/unit
+
+# The lowest transformers that pyproject.toml allows, and then the newest. Each goes in front of the environment's own.
+ALLOWED := $(shell grep -o 'transformers>=[^"]*' pyproject.toml)
+LOWEST := $(shell echo '$(ALLOWED)' | sed 's/>=/==/; s/,.*//')
+test-versions: $(READY)
+	for wanted in '$(LOWEST)' '$(ALLOWED)'; do \
+	  rm -rf build/transformers && \
+	  $(BIN)/pip install --quiet --no-deps --target build/transformers "$$wanted" && \
+	  PYTHONPATH=$(CURDIR)/build/transformers $(BIN)/pytest --numprocesses 2 --dist worksteal || exit 1; \
+	done
+
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
+
+gpu-check: $(READY)
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This torch sees no CUDA device.')"
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.training $(ROOT) --shapes t5-small nllb nllb-lora --scale 10
 
 lint: $(READY)
 	$(BIN)/ruff check .

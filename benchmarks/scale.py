@@ -30,9 +30,9 @@ def write_pairs(folder: Path, count: int) -> None:
     letters = {"en": list("abdeghilmnorst"), "de": list("cefijkpuvwyzäö")}
     words = {
         code: np.array(
-            [*dict.fromkeys("".join(generator.choice(own, 4 + n % 4)) for n in range(2 * _WORDS))][:_WORDS], object
+            [*dict.fromkeys("".join(generator.choice(alphabet, 4 + n % 4)) for n in range(2 * _WORDS))][:_WORDS], object
         )
-        for code, own in letters.items()
+        for code, alphabet in letters.items()
     }
     with (folder / "en").open("w", encoding="utf-8") as english, (folder / "de").open("w", encoding="utf-8") as german:
         for start in range(0, count, _CHUNK):
@@ -79,9 +79,10 @@ def watched(arguments: list[str], output: Path, environment: dict[str, str] | No
     ):
         while process.poll() is None:
             with suppress(psutil.Error, OSError, TypeError):
-                own = psutil.Process(process.pid)
+                parent = psutil.Process(process.pid)
                 rollups = [
-                    Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in (own, *own.children(recursive=True))
+                    Path(f"/proc/{each.pid}/smaps_rollup").read_text()
+                    for each in (parent, *parent.children(recursive=True))
                 ]
                 peak = max(peak, sum(int(re.search(r"Pss_Anon:\s+(\d+)", rollup)[1]) for rollup in rollups))
             time.sleep(0.2)

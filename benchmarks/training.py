@@ -3,16 +3,20 @@
 import argparse
 import multiprocessing
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from tabulate import tabulate
+from transformers import M2M100Config, PretrainedConfig
 
 from benchmarks.shared import machine, multi30k, ratio
 from benchmarks.training_systems import Sample, timed_eole_pass, timed_pass
 from hf_zeroshot.data.sampling import BatchPlan, BatchSize
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.creation import new_config
+from hf_zeroshot.models.hardware import has_fast_bf16
+from hf_zeroshot.recipe.schema import Model
 from hf_zeroshot.workflows.starting_model import starting_family
 
 
@@ -24,21 +28,36 @@ class Shape:
     batches: int
     rounds: int
     label_smoothing: float = 0.1
+    checkpoint: PretrainedConfig | str | None = None  # whose shape to take, with random weights
+    lora: bool = False
 
 
+NLLB_600M = M2M100Config(vocab_size=256206, encoder_layerdrop=0.0, decoder_layerdrop=0.0)
 SHAPES = {
     "recipe": Shape(None, 4000, 1500, batches=12, rounds=3),
     "base": Shape({}, 32000, 1500, batches=2, rounds=2),
     # One batch, so that the stock trainer's is of 4,000 tokens too; without smoothing, which would cost it more memory.
     "wide": Shape(None, 256000, 4000, batches=1, rounds=2, label_smoothing=0.0),
+    "t5-small": Shape(None, 32128, 700, batches=3, rounds=2, label_smoothing=0.0, checkpoint="google-t5/t5-small"),
+    "nllb": Shape(None, 256206, 700, batches=2, rounds=2, label_smoothing=0.0, checkpoint=NLLB_600M),
+    "nllb-lora": Shape(None, 256206, 700, batches=2, rounds=2, label_smoothing=0.0, checkpoint=NLLB_600M, lora=True),
 }
 STOCK, OURS, PLAIN = "stock CE", "our CE (ZS)", "plain OT+AT, stock batches"
+FLOAT32 = "our CE as init sets it, float32"
 
 
-def systems(root: str | None, with_rivals: bool) -> dict[str, tuple[str, dict[str, Any]]]:
+def systems(root: str | None, name: str) -> dict[str, tuple[str, dict[str, Any]]]:
     in_recipe = {key: value for key, value in multi30k(root).training.items() if key.startswith(("ot_", "agreement_"))}
+    if SHAPES[name].checkpoint:
+        frozen = {} if SHAPES[name].lora else {"freeze_embeddings": True}
+        chosen = {STOCK: ("stock", {}), "our OT+AT": ("ours", in_recipe)}
+        chosen |= {"our OT+AT, frozen embeddings": ("ours", in_recipe | frozen)} if frozen else {}
+        if has_fast_bf16(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+            chosen[FLOAT32] = "ours", frozen | {"bf16": False}
+            chosen["our CE as init sets it, bf16"] = "ours", frozen | {"bf16": True}
+        return chosen
     exact = {"ot_weight": 0.1, "agreement_weight": 0.1}
-    rivals = {name: ("ours", {f"{name.lower()}_weight": 1.0}) for name in ("SRA", "CL", "CrossConST")}
+    rivals = {term: ("ours", {f"{term.lower()}_weight": 1.0}) for term in ("SRA", "CL", "CrossConST")}
     return {
         STOCK: ("stock", {}),
         "stock CE, grouped by length": ("stock", {"train_sampling_strategy": "group_by_length"}),
@@ -49,25 +68,34 @@ def systems(root: str | None, with_rivals: bool) -> dict[str, tuple[str, dict[st
         "our AT, every row": ("ours", {"agreement_weight": 0.1}),
         "our OT+AT, every row": ("ours", exact),
         "our OT+AT, as in ot_at.yaml": ("ours", in_recipe),
-        **(rivals if with_rivals else {}),
+        **(rivals if name == "recipe" else {}),
     }
 
 
 def draw_sample(root: str | None, shape: Shape, scale: int) -> Sample:
     """Whole batches of the Multi30k recipe, at evenly spaced ranks of sentence length."""
     recipe = multi30k(root)
+    if isinstance(shape.checkpoint, str):
+        # It can't spell Czech.
+        recipe.model, recipe.data.train = Model(name_or_path=shape.checkpoint), recipe.data.train[:2]
+    tokens = shape.tokens_per_batch * (6 if shape.checkpoint and torch.cuda.is_available() else 1)
     data = TrainingData(recipe)
     family = starting_family(recipe, data)
     corpus = data.corpus(family)
-    plan = BatchPlan(corpus.lengths, corpus.shares.tolist(), BatchSize(shape.tokens_per_batch, 1), seed=0)
+    plan = BatchPlan(corpus.lengths, corpus.shares.tolist(), BatchSize(tokens, 1), seed=0)
     batches = [[corpus.example(corpus.pairs[part], row) for part, row in plan.batch(n)] for n in range(len(plan))]
     batches.sort(key=lambda batch: max(family.framed_length(example) for example in batch))
     count = min(len(batches), shape.batches * scale)
     chosen = [batches[(2 * n + 1) * len(batches) // (2 * count)] for n in range(count)]
-    model = recipe.model if shape.config is None else recipe.model.model_copy(update={"config": shape.config})
-    config = new_config(model, family.tokenizer, data.languages)
-    config.vocab_size = config.decoder_vocab_size = shape.words
-    return Sample(config, family.tokenizer, chosen, shape.tokens_per_batch, shape.label_smoothing)
+    if isinstance(shape.checkpoint, str):
+        config = family.config
+    elif config := shape.checkpoint:
+        config.update({key: getattr(family.config, key) for key in ("pad_token_id", "eos_token_id", "zeroshot")})
+    else:
+        model = recipe.model if shape.config is None else recipe.model.model_copy(update={"config": shape.config})
+        config = new_config(model, family.tokenizer, data.languages)
+        config.vocab_size = config.decoder_vocab_size = shape.words
+    return Sample(config, family.tokenizer, chosen, tokens, shape.label_smoothing, shape.lora)
 
 
 def main() -> None:
@@ -75,6 +103,7 @@ def main() -> None:
     parser.add_argument("--root", help="Multi30k's folder; by default it is downloaded")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of batches; try 20 on a GPU")
+    parser.add_argument("--rounds", type=int, help="by default, the shape's")
     parser.add_argument("--eole", help="the Python of an environment that has Eole")
     options = parser.parse_args()
     context = multiprocessing.get_context("forkserver")
@@ -82,10 +111,10 @@ def main() -> None:
     print(machine())
 
     for name in options.shapes:
-        shape = SHAPES[name]
+        shape = replace(SHAPES[name], rounds=options.rounds or SHAPES[name].rounds)
         sample = draw_sample(options.root, shape, 1 if name == "wide" else options.scale)
-        jobs = {title: (timed_pass, (*how, sample)) for title, how in systems(options.root, name == "recipe").items()}
-        if options.eole:
+        jobs = {title: (timed_pass, (*how, sample)) for title, how in systems(options.root, name).items()}
+        if options.eole and not shape.checkpoint:
             jobs["Eole CE"] = (timed_eole_pass, (options.eole, sample))
         seconds, peaks = ({title: [] for title in jobs} for _ in range(2))
         for number in range(shape.rounds):
@@ -98,20 +127,22 @@ def main() -> None:
                         peaks[title].append(measured[1])
 
         tokens = sum(len(row["labels"]) for row in sample.rows())
-        against = [title for title in (OURS, STOCK, PLAIN, "plain OT+AT, our batches", "Eole CE") if seconds.get(title)]
+        baselines = (OURS, STOCK, FLOAT32, PLAIN, "plain OT+AT, our batches", "Eole CE")
+        against = [title for title in baselines if seconds.get(title)]
         rows = [
             [
                 title,
-                f"{tokens / statistics.median(own):,.0f}",
+                f"{tokens / statistics.median(times):,.0f}",
                 f"{max(peaks[title]):.2f}",
-                *(ratio(own, seconds[other]) for other in against),
+                ratio(peaks[title], peaks[STOCK]),
+                *(ratio(times, seconds[other]) for other in against),
             ]
-            if own
+            if times
             else [title, "failed" if title == "Eole CE" else "out of memory"]
-            for title, own in seconds.items()
+            for title, times in seconds.items()
         ]
         print(f"\n{name}: {len(sample.rows())} examples, {tokens} target tokens, {shape.rounds} rounds\n")
-        headers = ["system", "tokens/s", "peak GB", *(f"time ÷ {title}" for title in against)]
+        headers = ["system", "tokens/s", "peak GB", "memory ÷ stock", *(f"time ÷ {title}" for title in against)]
         print(tabulate(rows, headers, "github", disable_numparse=True), flush=True)
 
 

@@ -28,7 +28,9 @@ from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.data.collation import collate
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.family import Example
+from hf_zeroshot.models.freezing import freeze
 from hf_zeroshot.models.memory import keep_freed_memory
+from hf_zeroshot.recipe.schema import Lora, Model
 from tests.reference import plain_loss
 
 
@@ -39,6 +41,7 @@ class Sample:
     batches: list[list[Example]]
     tokens_per_batch: int
     label_smoothing: float
+    lora: bool = False
 
     def rows(self) -> list[dict[str, list[int]]]:
         family = detect_family(self.config, self.tokenizer)
@@ -52,7 +55,9 @@ class Stopwatch(TrainerCallback):
     def _now(self) -> float:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        return time.perf_counter()
+        # One thread's processor time leaves out the other work on the machine.
+        is_one_thread = torch.get_num_threads() == 1 and not torch.cuda.is_available()
+        return time.process_time() if is_one_thread else time.perf_counter()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.start = self._now()
@@ -75,13 +80,14 @@ def _trainer(kind: str, settings: dict[str, Any], sample: Sample, model: Any, sc
         "use_cpu": not on_gpu,
         "bf16": on_gpu,
     }
+    arguments |= settings
     shared = {"model": model, "optimizers": (optimizer, None)}
     if kind == "stock":
-        args = Seq2SeqTrainingArguments(**arguments, **settings)
+        args = Seq2SeqTrainingArguments(**arguments)
         collator = DataCollatorForSeq2Seq(sample.tokenizer, model)
         return Seq2SeqTrainer(args=args, train_dataset=Dataset.from_list(rows), data_collator=collator, **shared)
     if kind == "ours":
-        args = ZeroShotTrainingArguments(**arguments, **settings, max_tokens_per_batch=sample.tokens_per_batch)
+        args = ZeroShotTrainingArguments(**arguments, max_tokens_per_batch=sample.tokens_per_batch)
         return ZeroShotTrainer(
             args=args, train_dataset=Dataset.from_list(rows), processing_class=sample.tokenizer, **shared
         )
@@ -95,7 +101,7 @@ def _trainer(kind: str, settings: dict[str, Any], sample: Sample, model: Any, sc
         arguments["per_device_train_batch_size"] = 1
     items = sample.batches if kind == "plain on our batches" else [[e] for batch in sample.batches for e in batch]
     return PlainTrainer(
-        args=ZeroShotTrainingArguments(**arguments, **settings, remove_unused_columns=False),
+        args=ZeroShotTrainingArguments(**arguments, remove_unused_columns=False),
         train_dataset=items,
         data_collator=lambda parts: collate(family, [example for part in parts for example in part]).as_inputs(),
         **shared,
@@ -117,6 +123,10 @@ def timed_pass(kind: str, settings: dict[str, Any], sample: Sample) -> tuple[flo
         keep_freed_memory()
     _limit_memory()
     model, stopwatch = AutoModelForSeq2SeqLM.from_config(sample.config), Stopwatch()
+    settings = dict(settings)
+    frozen = settings.pop("freeze_embeddings", False)
+    if sample.lora or frozen:
+        freeze(model, Model(name_or_path="random", lora=Lora() if sample.lora else None, freeze_embeddings=frozen), [])
     try:
         with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/log", "w") as log, redirect_stdout(log):
             warm_up = _trainer(kind, settings, replace(sample, batches=[sample.batches[0][:4]]), model, scratch, None)

@@ -42,6 +42,12 @@ def _checked_slice(text: str) -> str:
     return text.replace(" ", "")
 
 
+def _checked_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w .+-]{0,99}", name):
+        raise ValueError(f"{name!r} can't be a folder's name. Use up to 100 letters, digits, spaces and . + - _")
+    return name
+
+
 def _unquoted_number(value: object) -> object:
     if isinstance(value, str):
         for number in (int, float):
@@ -132,8 +138,7 @@ class Entry(Section):
     directions: list[Pair] | None = None
     weight: PositiveFloat = 1.0
     holdout: Holdout | None = None
-    # It becomes a folder's name.
-    name: Annotated[str, Field(pattern=r"^\w[\w .+-]{0,99}$")] | None = None
+    name: Annotated[str, AfterValidator(_checked_name)] | None = None
 
     @model_validator(mode="after")
     def _refuse_mixed_kinds(self) -> Self:

@@ -1,8 +1,7 @@
-# mBART-50, with its 250,000 embeddings frozen.
+# mBART-50, recomputing its layers to save memory.
 extends: base.yaml
 model:
   name_or_path: facebook/mbart-large-50-many-to-many-mmt
-  freeze_embeddings: true
 training:
   output_dir: runs/finetune/mbart50
   activation_checkpointing: true

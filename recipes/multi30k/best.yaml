@@ -7,9 +7,6 @@ training:
   muon: true
   learning_rate: 4.0e-3
   alignment_start_step: 1300      # the trained directions must be good enough to teach
-  ot_weight: 0.1
-  agreement_weight: 0.1
-  agreement_fraction: 0.125
   back_translation_ratio: 1
   back_translation_teacher_share: 0.7
   distillation_ratio: 1

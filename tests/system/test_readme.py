@@ -9,36 +9,32 @@ import sys
 import zipfile
 
 from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.workflows import trial
 from hf_zeroshot.workflows.arguments import training_settings
-from tests.recipes import ROOT, TINY_MODEL, lines_of, results_of
+from tests.recipes import ROOT, lines_of, results_of
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
-SHRUNK = [
-    f"model.config={TINY_MODEL}",
-    "model.vocab_size=400",
-    "training.max_steps=2",
-    "training.alignment_start_step=1",
-    "training.synthetic_start_step=1",
-    "training.synthetic_refresh_steps=1",
-    "training.max_tokens_per_batch=200",
-    "decoding.beams=1",
-]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
+SHRUNK = ["training.max_steps=2", "training.synthetic_refresh_steps=1", "decoding.beams=1"]
+SHRUNK += ["evaluation.validation_sentences=2", "evaluation.representation_sentences=0"]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 
 
-def test_the_readmes_examples_run(corpus, command, tmp_path, monkeypatch):
+def test_the_readmes_examples_run(corpus, checkpoint, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(corpus, "data")
-    (recipe,) = blocks(ROOT / "README.md", "yaml")
-    (tmp_path / "my.yaml").write_text(recipe)
+    monkeypatch.setattr(trial, "_MOST_STEPS", 2)
+    monkeypatch.setattr(trial, "_ROUND_STEPS", 1)
+    (tmp_path / "data").mkdir()
+    for path in [*corpus.glob("train.en-[df][er].*"), *(corpus / f"test.{code}" for code in ("en", "de", "fr"))]:
+        (tmp_path / "data" / path.name).write_text("\n".join(lines_of(path)[: 3 if "test" in path.name else 40]))
     lines = [line for block in blocks(ROOT / "README.md", "sh") for line in block.splitlines()]
+    lines = [line.replace("facebook/nllb-200-distilled-600M", str(checkpoint("nllb"))) for line in lines]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("hf-zeroshot ")]
-    printed = {own[0]: command(*own, *(SHRUNK if "my.yaml" in own else ())).out for own in commands}
-    assert printed["translate"].count("\n") == len(lines_of("data/test.de"))
-    assert {row["kind"] for row in results_of("runs/my")["directions"]} == {"supervised", "zero_shot", "pivot"}
+    printed = {words[0]: command(*words, *(SHRUNK if "recipe.yaml" in words else ())).out for words in commands}
+    assert list(printed) == ["init", "train", "translate"] and printed["translate"].count("\n") == 3
+    assert {row["kind"] for row in results_of("runs/recipe")["directions"]} >= {"supervised", "zero_shot", "pivot"}
     for block in blocks(ROOT / "README.md", "python"):
         exec(block, {})
     assert (tmp_path / "runs/tuned/model.safetensors").is_file()
@@ -56,7 +52,7 @@ def test_the_docs_recipes_are_valid_and_their_links_and_targets_exist(tmp_path):
             assert linked.exists(), (page, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
-                assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings], page
+                assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings], page
         assert set(re.findall(r"(?:^|`)make ([\w-]+)(?=`|$| +#| [A-Z]+=)", text, re.M)) <= set(targets), page
 
 

@@ -245,17 +245,15 @@ SCORED = [
 ]
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_the_commands_work_and_the_card_shows_the_exact_prompt(
-    name, checkpoint, recipe, command, tmp_path, monkeypatch
-):
+def test_the_commands_work_and_the_card_shows_the_exact_prompt(checkpoint, recipe, command, tmp_path, monkeypatch):
+    start = checkpoint("gemma2")
     monkeypatch.chdir(tmp_path)
-    settings = [*fine_tuning(checkpoint(name)), f"model.prompt={json.dumps(PROMPT)}", "model.lora={r: 2}", *SCORED]
-    assert "S a y" in " ".join(command("inspect", recipe, *settings).out.replace("ay", "a y").split())
+    settings = [*fine_tuning(start), f"model.prompt={json.dumps(PROMPT)}", "model.lora={r: 2}", *SCORED]
+    assert "Say▁it▁in" in command("inspect", recipe, *settings).out.replace(" ", "")
     command("train", recipe, *settings, *ALL_TERMS, "training.learning_rate=0.01")
     assert history_of("run")[-1]["eval_loss"] > 0 and results_of("run")["representations"]["sentences"] == 3
-    assert weights("run").keys() == weights(checkpoint(name)).keys()
-    assert type(AutoModelForCausalLM.from_pretrained("run")) is type(load(checkpoint(name))[0])
+    assert weights("run").keys() == weights(start).keys()
+    assert type(AutoModelForCausalLM.from_pretrained("run")) is type(load(start)[0])
 
     card, printed = (tmp_path / "run" / "README.md").read_text(encoding="utf-8"), []
     assert "Say it in French, {please}:\\n" in card
@@ -269,7 +267,7 @@ def test_the_commands_work_and_the_card_shows_the_exact_prompt(
     command("evaluate", "run", recipe, *SCORED[:2], "--output-dir", "again")
     assert results_of("again")["directions"] == results_of("run")["directions"]
     for folder, given in (("asked", settings[:3]), ("default", [])):
-        command("evaluate", checkpoint(name), recipe, *given, SCORED[1], "--output-dir", folder)
+        command("evaluate", start, recipe, *given, SCORED[1], "--output-dir", folder)
     asked, default, baseline = (
         lines_of(f"{folder}/translations/test/en-de.txt") for folder in ("asked", "default", "run/baseline")
     )

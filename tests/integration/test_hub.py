@@ -126,6 +126,14 @@ def test_push_keeps_what_the_user_added_to_the_card(hub, command, tmp_path, monk
     assert (run / "README.md").read_text(encoding="utf-8-sig") == edited and "model_backup.safetensors" not in hub.files
 
 
+def test_a_decoder_only_model_goes_up_with_its_chat_template_and_its_prompt(hub, checkpoint, recipe, command):
+    command("train", recipe, *fine_tuning(checkpoint("qwen2")), *PUSHING, "training.max_steps=1")
+    assert "chat_template.jinja" in hub.files and b"{target_language}" in hub.files["config.json"]
+    card = hub.files["README.md"].decode()
+    assert 'AutoModelForCausalLM.from_pretrained("me/model")' in card
+    assert r'user\nTranslate from German to French:\n" + text + "<|end|>\n<|turn|>assistant\n"' in card
+
+
 def test_the_trainer_pushes_the_same_way(hub, checkpoint, tmp_path):
     model, tokenizer = load(checkpoint("nllb"))
     args = ZeroShotTrainingArguments(

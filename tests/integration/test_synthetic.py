@@ -11,6 +11,7 @@ from hf_zeroshot.data.noise import damaged
 from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.models.family import Sentence
 from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.training.synthetic import SyntheticPool
 from hf_zeroshot.training.synthetic_filter import SyntheticFilter
 from hf_zeroshot.training.synthetic_jobs import Job, job_for
 from hf_zeroshot.training.teacher import AveragedTeacher
@@ -137,6 +138,7 @@ def test_the_teacher_is_a_mean_and_then_a_moving_average(tmp_path):
 def test_a_teacher_of_one_step_is_the_model_itself_and_a_slower_one_is_not(small_demo, command, tmp_path):
     for span in (0, 1, 3):
         settings = [*ALL_KINDS, f"training.teacher_average_steps={span}", "training.synthetic_refresh_steps=2"]
+        settings += ["training.max_tokens_per_batch=200", "training.eval_strategy=no"]
         command(
             "train",
             *from_the_baseline(small_demo, tmp_path / str(span), *settings, "training.max_steps=3", "data.test=null"),
@@ -236,9 +238,11 @@ def test_distillation_teaches_an_untrained_direction(small_demo, command, tmp_pa
     )
 
 
-def test_a_resume_in_the_middle_of_a_round_is_exact(small_demo, command, tmp_path):
+def test_a_resume_in_the_middle_of_a_round_is_exact(small_demo, command, tmp_path, monkeypatch):
     settings = [
         *ALL_KINDS,
+        "training.max_tokens_per_batch=200",
+        "training.eval_strategy=no",
         "training.max_steps=6",
         "training.save_steps=2",
         "training.synthetic_refresh_steps=4",
@@ -247,8 +251,12 @@ def test_a_resume_in_the_middle_of_a_round_is_exact(small_demo, command, tmp_pat
     command("train", *from_the_baseline(small_demo, tmp_path / "unbroken", *settings))
     shutil.copytree(tmp_path / "unbroken", tmp_path / "run", ignore=lambda folder, _: ["checkpoint-4", "checkpoint-6"])
     (tmp_path / "run" / "model.safetensors").unlink()
+    # Two steps barely change the model, so writing the first round again would give the same pairs.
+    renewed, renew = [], SyntheticPool.renew
+    monkeypatch.setattr(SyntheticPool, "renew", lambda pool, step, by: renewed.append(step) or renew(pool, step, by))
     assert "checkpoint-2" in command("train", *from_the_baseline(small_demo, tmp_path / "run", *settings)).err
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+    assert renewed == [4]
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "target_tag"])

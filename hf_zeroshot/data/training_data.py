@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from hf_zeroshot.data.corpus import Corpus, unknown_rate
+from hf_zeroshot.data.corpus import Corpus, unknown_rate, unsampled_characters
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.joining import joined_entries
 from hf_zeroshot.data.pairs import Pairs, clean_pairs, evenly_spaced, refuse_empty, sample_text
@@ -142,14 +142,14 @@ class TrainingData:
         }
 
     def tokenizer_text(self) -> list[str]:
-        """The sentences that a new tokenizer is learnt from."""
+        """The sentences that a new tokenizer is learnt from, and any character that only the other sentences have."""
         if self.settings.streaming:
             return [text for texts in self.stream.first_text(_STREAMED_TOKENIZER_ROWS).values() for text in texts]
         texts = sample_text(self.pairs, self.settings.temperature, TOKENIZER_SENTENCES)
         for part in self.monolingual:
             count = min(len(part.rows), len(texts) // len(self.languages))
             texts += part.stored.sentences(part.direction[0], evenly_spaced(part.rows, count))
-        return texts
+        return texts + unsampled_characters([*self.pairs, *self.monolingual], texts)
 
     def corpus(self, family: Family) -> Corpus:
         """The pairs, tokenised for the family's model."""

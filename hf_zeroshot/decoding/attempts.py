@@ -142,6 +142,7 @@ class Hop:
                 continue
             translation, guessed = restore(piece, parsed)
             faults |= {"placement"} if guessed else set()
+            faults |= {"unwritable"} if family.codec.writes_unknown(ids) else set()
             attempts.append(Attempt(translation, faults, guessed, len(parsed.offsets), attempt.room))
         return attempts
 

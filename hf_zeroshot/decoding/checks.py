@@ -11,6 +11,7 @@ FAULTS = {
     "numbers": "a number has changed or is missing",
     "placement": "the place of a protected span is a guess",
     "unreadable": "the tokenizer can't spell most of the words, so they are left as they were",
+    "unwritable": "a character is missing, as the tokenizer has no way to write it",
     "unfinished": "the translation stopped at the limit on its length",
 }
 
@@ -61,11 +62,13 @@ def without_loops(source: str, output: str) -> str:
         return output
     rounds = rounds_in(source)
 
-    def cut(run: re.Match[str]) -> str:
-        return run[1] * rounds if len(run[0]) >= _SHORTEST_LOOP and _rounds_of(run) > rounds + 1 else run[0]
-
-    shortened = _REPEATED.sub(cut, f"{output} ")
-    return output if shortened == f"{output} " else shortened.strip()
+    kept, position = [], 0
+    for run in _REPEATED.finditer(f"{output} "):
+        if len(run[0]) >= _SHORTEST_LOOP and _rounds_of(run) > rounds + 1:
+            kept += [output[position : run.start()], run[1] * rounds]
+            # The limit on length may have ended the loop within a round.
+            position = len(output) if run[1].startswith(output[run.end() :]) else run.end()
+    return "".join([*kept, output[position:]]).strip() if kept else output
 
 
 def rounds_in(text: str) -> int:

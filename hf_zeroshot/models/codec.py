@@ -57,6 +57,15 @@ class Codec:
         """Whether any of the text becomes `<unk>`."""
         return self.tokenizer.unk_token_id in self._encode([text], as_target=False)[0]
 
+    def writes_unknown(self, ids: Sequence[int]) -> bool:
+        """Whether a model's output has `<unk>`. Where that token also ends the output, the end does not count."""
+        return self.tokenizer.unk_token_id in ids[:-1]
+
+    def composes_accents(self) -> bool:
+        """Whether it joins an accent to its letter, whichever way the text is written."""
+        decomposed, composed = self._encode(["e\u0301", "\u00e9"], as_target=False)
+        return decomposed == composed
+
     def _holds(self, character: str, as_target: bool) -> bool:
         # SentencePiece's sign for a space comes back as a space, and half a surrogate pair can't be encoded.
         if character == "▁" or unicodedata.category(character) == "Cs":

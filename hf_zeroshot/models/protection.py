@@ -154,8 +154,12 @@ def _spelling(unit: str, codec: Codec) -> str | None:
                 return None
         elif _changes_meaning(character):
             return None
-    # A letter may exist only within longer pieces. A model may have been trained on decomposed text.
-    return next((form for form in (unit, unicodedata.normalize("NFD", unit)) if not codec.has_unknown(form)), None)
+    # A letter may exist only within longer pieces.
+    if not codec.has_unknown(unit):
+        return unit
+    # A model may have been trained on decomposed text. Any other would drop the loose accents.
+    decomposed = unicodedata.normalize("NFD", unit)
+    return None if codec.composes_accents() or codec.has_unknown(decomposed) else decomposed
 
 
 def _mark_of(found: regex.Match[str]) -> str:

@@ -31,7 +31,7 @@ class StandInStyle:
         return (stand_in for stand_in in map(self.template.format, count(1)) if stand_in not in taken)
 
 
-# Pretrained models carry the first best (docs/text.md). Models are trained on it, so it must not change.
+# Models are trained on the first, so it must not change.
 STAND_IN_STYLES = (
     StandInStyle("[{}]", regex.compile(r"\[ ?([0-9]{1,3}) ?\]")),
     StandInStyle("X{}", regex.compile(r"(?<![A-Za-z0-9])X ?([0-9]{1,3})(?![0-9])")),

@@ -4,10 +4,14 @@ import logging
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import ModuleType
 from typing import NotRequired, TypedDict
 
 import numpy as np
+from datasets.utils import logging as datasets_logging
+from transformers.utils import logging as transformers_logging
 
 from hf_zeroshot.data.corpus import unknown_rate, warn_of_unknown_tokens
 from hf_zeroshot.data.identification import comparable, identify, langdetect_knows
@@ -25,6 +29,7 @@ from hf_zeroshot.workflows.starting_model import starting_family
 
 logger = logging.getLogger(__name__)
 
+_SPLITS = ("train", "validation", "test", "monolingual")
 _MEASURED_PAIRS = 2000
 _IDENTIFIED_SENTENCES = 60
 _NAMED_CHARACTERS = 8
@@ -66,12 +71,16 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[Row]:
         logger.warning("The recipe streams, but counting needs a full pass. These are the figures without streaming.")
         recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"streaming": False})})
     data = TrainingData(recipe)
+    with _without_bars_of(datasets_logging):
+        for split in _SPLITS:
+            data.entries.sources(split)
     data.read()
-    for split in ("train", "validation", "test", "monolingual"):
+    for split in _SPLITS:
         for stored in data.entries.stored(split):
             for warning in _mislabelled_columns(stored):
                 logger.warning(f"warning: {warning}")
-    family = starting_family(recipe, data)
+    with _without_bars_of(transformers_logging):
+        family = starting_family(recipe, data)
     data.check_languages(family)
     corpus = data.corpus(family)
     warn_of_unknown_tokens(corpus.unknown_rates())
@@ -102,6 +111,15 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[Row]:
             rows.append(_row(split, direction, kind_of(direction), len(pairs), measured, family, examples))
             rows[-1]["test_set"] = test_set.name
     return rows
+
+
+@contextmanager
+def _without_bars_of(library_logging: ModuleType) -> Iterator[None]:
+    with ExitStack() as restoring:
+        if library_logging.is_progress_bar_enabled():
+            library_logging.disable_progress_bar()
+            restoring.callback(library_logging.enable_progress_bar)
+        yield
 
 
 def _joinable_pairs(data: TrainingData) -> dict[str, dict[str, int]]:

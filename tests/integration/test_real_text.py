@@ -17,6 +17,7 @@ T5 = "google-t5/t5-small"
 EXPECTED = {
     "The dose is 5 µg.": r"Die Dosis beträgt 5 µg\.",
     "Mr Dvořák lives in Łódź.": r"Herr Dvořák lebt in Łódź\.",
+    "Erdoğan met Nguyễn Phú Trọng.": r"Erdoğan traf Nguyễn .*Trọng.*",
     "The room has 20 m².": r"D.* 20 m²\.",
     "👍": "👍",
     "Thanks a lot! 😊 See you tomorrow.": r"Vielen Dank! 😊 .*morgen.*",
@@ -64,9 +65,11 @@ def test_training_sees_stand_ins_and_the_text_as_written(catalogue, streaming, m
     }
 
 
-def test_characters_outside_a_sample_are_found(catalogue):
+def test_characters_outside_a_sample_are_found(catalogue, monkeypatch):
     data = TrainingData(load_recipe(catalogue))
     assert unsampled_characters(data.pairs, ["abcdefghijklmnopqrstuvwxyz AHS {}.,!]^\\"]) == ["\u00a0", "ê", "\u200c"]
+    monkeypatch.setattr("hf_zeroshot.data.training_data.TOKENIZER_SENTENCES", 1)
+    assert {"\u00a0", "ê", "\u200c"} <= set("".join(data.tokenizer_text()))
 
 
 def test_inspect_names_what_a_checkpoint_cannot_learn_and_what_joining_gives(catalogue, command):
@@ -77,3 +80,15 @@ def test_inspect_names_what_a_checkpoint_cannot_learn_and_what_joining_gives(cat
     assert "data.join_on: en gives 4 pairs" in text
     joined = json.loads(command("inspect", catalogue, "data.join_on=en", "--json").out)
     assert [(row["kind"], row["lost_characters"]) for row in joined] == [("supervised", {})] * 2 + [("joined", {})] * 2
+
+
+@pytest.mark.parametrize("name", ["nllb", "marian", "t5"])
+def test_the_advice_on_unknown_tokens_works_for_a_language_that_the_checkpoint_has(name, checkpoint, command, tmp_path):
+    (tmp_path / "a.tsv").write_text("en\tde\nbi titi\tбыло так\n", encoding="utf-8")
+    data = {"root": str(tmp_path), "train": [{"table": "a.tsv", "directions": ["en-de"]}]}
+    keys = {"model": {"name_or_path": str(checkpoint(name))}, "data": data, "training": {"max_steps": 1}}
+    recipe = write_recipe(tmp_path / "a.yaml", keys)
+    assert "model.new_languages: {de: {}}" in command("inspect", recipe, "--json").err
+    advised = command("inspect", recipe, "model.new_languages={de: {}}", "--json")
+    assert json.loads(advised.out)[0]["unk_rate"]["target"] == 0
+    assert "<unk>" not in advised.err and "Loading weights" not in advised.err

@@ -25,6 +25,7 @@ from hf_zeroshot.models.markup import markup_spans
 from hf_zeroshot.models.stand_ins import training_text
 from hf_zeroshot.recipe import Model
 from hf_zeroshot.workflows import translate as translate_workflow
+from tests.stand_ins import causal_model, causal_tokenizer
 
 LANGUAGES = ["en", "de", "fr"]
 
@@ -37,6 +38,7 @@ def new_family(text, vocab_size=300):
 ASCII = new_family(f"{string.ascii_letters} {string.digits} {string.punctuation} é")
 LETTERS = new_family(f"{string.ascii_letters} .,!")
 BYTES = detect_family(T5Config(vocab_size=384, decoder_start_token_id=0), ByT5Tokenizer())
+DECODER_ONLY = detect_family(causal_model("qwen2", 600).config, causal_tokenizer("qwen2", []))
 
 
 class Scripted:
@@ -90,7 +92,7 @@ def test_prose_is_not_markup(prose):
     assert markup_spans(prose) == []
 
 
-@pytest.mark.parametrize("family", [ASCII, BYTES], ids=["pieces", "bytes"])
+@pytest.mark.parametrize("family", [ASCII, BYTES, DECODER_ONLY], ids=["pieces", "bytes", "decoder-only"])
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -110,7 +112,15 @@ def test_a_word_that_the_tokenizer_cannot_spell_stays_whole():
     assert checked("Mr Dvořák has 5 µg in Łódź.", shout) == ("MR Dvořák HAS 5 µg IN Łódź.", set())
     assert checked("It isn’t a hy\u00adphen.", shout) == ("IT ISN'T A HYPHEN.", set())
     assert checked("Привет, мир!", shout) == ("Привет, мир!", {"unreadable"})
-    assert checked("Mr Dvořák", shout, BYTES) == ("MR DVOŘÁK", set())
+
+
+@pytest.mark.parametrize("family", [BYTES, DECODER_ONLY], ids=["bytes", "decoder-only"])
+def test_a_byte_level_model_is_given_every_word(family):
+    assert checked("Dvořák has 5 m² in Москва", shout, family) == ("DVOŘÁK HAS 5 M² IN МОСКВА", set())
+
+
+def test_a_character_that_the_model_cannot_write_is_warned_of():
+    assert checked("Open it.", lambda *_: "Öffne es.") == ("ffne es.", {"unwritable"})
 
 
 def test_composed_and_decomposed_accents_are_the_same_text():
@@ -175,7 +185,7 @@ def test_what_no_attempt_mends_is_cut_or_left_and_warned_of(caplog):
         translator.translate_checked(outputs, "en", "de")
         assert not caplog.messages
         translated = translator.translate(outputs, "en", "de")
-    assert translated[0].split()[:7] == ["ho"] * 7 and len(translated[0].split()) <= 8
+    assert translated[0].split() == ["ho"] * 7
     assert translated[1:] == ["Nothing comes.", "It is 15.", "Gut."]
     assert [re.search(r"line (\d): (.*)\.", message).groups() for message in caplog.messages] == [
         ("1", "the model repeated itself"),
@@ -282,12 +292,23 @@ def tag_paths(text):
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=150, phases=[Phase.generate])
-@given(DOCUMENTS, st.sampled_from([ASCII, LETTERS]), st.sampled_from([None, "fr"]))
+@given(DOCUMENTS, st.sampled_from([ASCII, LETTERS, DECODER_ONLY]), st.sampled_from([None, "fr"]))
 def test_every_span_and_line_break_comes_out_once(text, family, via):
-    output, _ = checked(text, careless, family, via=via, keep=["KEPT"])
+    # A byte-level model can spell the name, so there it is a span only on request.
+    output, _ = checked(text, careless, family, via=via, keep=["KEPT|Łódź" if family is DECODER_ONLY else "KEPT"])
     assert {span: output.count(span) for span in SPANS} == {span: text.count(span) for span in SPANS}
     assert re.findall("%[sd]", output) == re.findall("%[sd]", text)
     assert tag_paths(output) == tag_paths(text)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150, phases=[Phase.generate])
+@given(st.lists(st.sampled_from([*"ab1 .!%{}<>[]/\n\r&;@`\\", *SPANS]) | st.characters(), max_size=40).map("".join))
+def test_any_text_keeps_its_line_breaks_and_what_was_protected(text):
+    output, _ = checked(text, careless)
+    breaks = re.compile(f"[{segments.LINE_BREAKS}]")
+    assert breaks.findall(output) == breaks.findall(text)
+    spans = [span.text for span in protection.protect(text, ASCII.codec).spans if span.text.strip()]
+    assert all(output.count(span) >= spans.count(span) for span in spans)
 
 
 def test_the_command_reads_a_pipe_and_numbers_lines_across_blocks(monkeypatch, caplog):

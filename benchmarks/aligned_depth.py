@@ -4,6 +4,7 @@ This is how `ALIGNED_DEPTH` was chosen.
 """
 
 import argparse
+import copy
 from pathlib import Path
 
 import torch
@@ -12,10 +13,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.tatoeba import write_split
-from hf_zeroshot.decoding.engine import ModelEngine
+from hf_zeroshot.decoding.engine import ModelEngine, by_length
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.losses import state_movers_distance
 from hf_zeroshot.models.padding import pad_rows
+
+_BATCH_TOKENS = 200
+_LONGEST_LINE = 60
 
 
 def states_by_layer(engine: ModelEngine, texts: list[str], language: str, target: str) -> tuple[list[Tensor], Tensor]:
@@ -23,11 +27,17 @@ def states_by_layer(engine: ModelEngine, texts: list[str], language: str, target
     family, decoder = engine.family, engine.model.get_decoder()
     rows = [family.encoder_input(sentence, target) for sentence in family.sentences(texts, language)]
     spans = [slice(*family.source_span(row)) for row in rows]
-    *lower, last = decoder(input_ids=pad_rows(rows, family.pad_id)[0], output_hidden_states=True).hidden_states[1:]
-    layers = [
-        pad_sequence([row[span] for row, span in zip(states, spans, strict=True)], batch_first=True)
-        for states in (*map(decoder.norm, lower), last)
-    ]
+    shared = min(span.start for span in spans)
+    opening = decoder(input_ids=torch.tensor([rows[0][:shared]]), use_cache=True).cache
+    states = {}
+    for batch in by_length([span.stop - shared for span in spans], _BATCH_TOKENS, len(rows)):
+        ids = pad_rows([rows[n][shared : spans[n].stop] for n in batch], family.pad_id)[0]
+        cache = copy.deepcopy(opening)
+        cache.batch_repeat_interleave(len(batch))
+        *lower, last = decoder(input_ids=ids, cache=cache, output_hidden_states=True).hidden_states[1:]
+        for n, row in zip(batch, torch.stack([*map(decoder.norm, lower), last], 2), strict=True):
+            states[n] = row[spans[n].start - shared : spans[n].stop - shared]
+    layers = list(pad_sequence([states[n] for n in range(len(rows))], batch_first=True).unbind(2))
     return layers, pad_rows([row[span] for row, span in zip(rows, spans, strict=True)], 0)[1]
 
 
@@ -53,15 +63,18 @@ def main() -> None:
     engine, columns = open_engine(options.model, "cpu"), {}
     assert isinstance(engine, ModelEngine)
     for entry in write_split(options.tatoeba, options.files)["validation"]:
-        sides, target = [], list(entry["files"])[1]
-        for language, name in entry["files"].items():
-            lines = (options.files / name).read_text(encoding="utf-8").splitlines()
-            texts = lines[:: len(lines) // options.pairs][: options.pairs]
-            sides.append(states_by_layer(engine, texts, language, target))
-        (layers_x, mask_x), (layers_y, mask_y) = sides
-        shares = [100 * found_share(x, y, mask_x, mask_y) for x, y in zip(layers_x, layers_y, strict=True)]
-        columns["–".join(entry["files"])] = shares
-    rows = [[n, *shares, sum(shares) / len(shares)] for n, shares in enumerate(zip(*columns.values(), strict=True), 1)]
+        languages = list(entry["files"])
+        lines = [(options.files / name).read_text(encoding="utf-8").splitlines() for name in entry["files"].values()]
+        pairs = [pair for pair in zip(*lines, strict=True) if max(map(len, pair)) <= _LONGEST_LINE]
+        sides = zip(*pairs[:: len(pairs) // options.pairs][: options.pairs], strict=True)
+        (layers_x, mask_x), (layers_y, mask_y) = (
+            states_by_layer(engine, list(texts), language, languages[1])
+            for texts, language in zip(sides, languages, strict=True)
+        )
+        shares = [100 * found_share(x, y, mask_x, mask_y) for x, y in zip(layers_x[1::2], layers_y[1::2], strict=True)]
+        columns["–".join(languages)] = shares
+    by_depth = enumerate(zip(*columns.values(), strict=True), 1)
+    rows = [[2 * n, *shares, sum(shares) / len(shares)] for n, shares in by_depth]
     print(tabulate(rows, ["layers", *columns, "mean"], "github", floatfmt=".0f"))
 
 

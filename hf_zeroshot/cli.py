@@ -178,7 +178,7 @@ def train(
 ) -> None:
     """Train a recipe, or resume it, and score it if it has test data."""
     loaded = _recipe(recipe, overrides)
-    from hf_zeroshot.evaluation.tables import closing_text, results_text
+    from hf_zeroshot.evaluation.tables import results_text
     from hf_zeroshot.workflows import train as workflow
     from hf_zeroshot.workflows.processes import leave_processes
 
@@ -188,7 +188,7 @@ def train(
         results = workflow.train(loaded, overwrite, show)
         leave_processes()
     if results:
-        print(results_text(results), closing_text(results), sep="\n\n")
+        print(results_text(results))
 
 
 @app.command()

@@ -21,6 +21,7 @@ from filelock import FileLock  # noqa: E402
 
 from hf_zeroshot import cli  # noqa: E402
 from hf_zeroshot.data.made_up import write_corpus  # noqa: E402
+from hf_zeroshot.decoding.attempts import Hop  # noqa: E402
 from hf_zeroshot.workflows.demo import demo_recipes  # noqa: E402
 from hf_zeroshot.workflows.train import train  # noqa: E402
 from tests import stand_ins  # noqa: E402
@@ -103,6 +104,12 @@ def ntrex(real_data):
 def recipe(tmp_path, corpus):
     """The file of a recipe that trains for four steps into tmp_path/run."""
     return write_recipe(tmp_path / "tiny.yaml", tiny_recipe(corpus, tmp_path / "run"))
+
+
+@pytest.fixture
+def unmended(monkeypatch):
+    """Keeps the first attempt, to compare it with `generate`: a random model always loops."""
+    monkeypatch.setattr(Hop, "_may_mend", lambda *_: False)
 
 
 @pytest.fixture

@@ -100,7 +100,7 @@ class CTranslate2Engine:
         by_width: dict[int, list[int]] = {}
         for position, source in enumerate(sources):
             by_width.setdefault(len(source), []).append(position)
-        pending = {}
+        pending = []
         for width, positions in by_width.items():
             results = self._translator.generate_batch(
                 [self._spelt(sources[position] + prompt) for position in positions],
@@ -109,5 +109,5 @@ class CTranslate2Engine:
                 asynchronous=True,
                 **options,
             )
-            pending.update(zip(positions, results, strict=True))
-        return [pending[position].result().sequences_ids[0] for position in range(len(sources))]
+            pending += list(zip(positions, results, strict=True))
+        return [result.result().sequences_ids[0] for _, result in sorted(pending)]

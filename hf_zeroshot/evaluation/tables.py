@@ -107,7 +107,7 @@ def _frequency(counts: Sequence[int | None], lines: int) -> str:
 
 
 def results_text(results: Results) -> str:
-    """Every direction, each target language, the faults and the means."""
+    """Every direction, each target language and the faults, and then `closing_text`."""
     rows = sorted(results["directions"], key=lambda row: KINDS.index(row["kind"]))
     columns = columns_of(rows)
     labels = [metric.label for metric in columns]
@@ -124,25 +124,19 @@ def results_text(results: Results) -> str:
         for target, summary in results["by_target"].items()
         for kind in _measured(summary)
     ]
-    at_start = [*metrics_in(rows), ON_TARGET] if "baseline" in results else []
-    means = [
-        [name, *_figures(after, columns), *_figures(before, at_start)]
-        for name, before, after in before_and_after(results)
-    ]
     notes = signatures(rows)
     if results["pairwise_bleu"]:
         notes.append(f"Pair-wise BLEU: {figure(mean_of(row['bleu'] for row in results['pairwise_bleu']))}")
     if analysis := results["representations"]:
         notes.append(f"Nearest neighbour is the translation: {figure(analysis['nearest_neighbour'])}%")
         notes.append(f"Distance between translations ÷ unrelated sentences: {figure(analysis['relative_distance'], 2)}")
-    title = f"{results['system']} ({results['split']})"
     faults = fault_table(rows)
     parts = [
         plain_table(directions, ["kind", "direction", "test set", "identifier", *labels, "agrees with pivot"], 4),
         plain_table(targets, ["target", "kind", *labels], 2),
         plain_table(faults.rows, faults.headers) if faults.rows else "",
         "\n".join(notes),
-        plain_table(means, [title, *labels, *(f"baseline {metric.label}" for metric in at_start)]),
+        closing_text(results),
     ]
     return "\n\n".join(part for part in parts if part)
 

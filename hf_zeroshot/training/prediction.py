@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ def generation_settings(
     targets = [row_direction(family, row)[1] for row in tokenised_rows(inputs, family.pad_id)]
     arguments = asked | (family.prompt_arguments(targets, device) if all(targets) else {})
     # As a number of new tokens, since `generate` counts a decoder-only model's source in `max_length`.
-    longest = arguments.pop("max_length", None) or resolved_config(saved, family, {}).max_length
+    longest = cast(int, arguments.pop("max_length", None) or resolved_config(saved, family, {}).max_length)
     if not asked.get("max_new_tokens"):
         arguments["max_new_tokens"] = longest - (len(family.prompt(targets[0])) if all(targets) else 1)
     return config, arguments

@@ -191,9 +191,9 @@ def test_every_kind_of_synthetic_batch_gives_the_plain_loss(make, name, tokenise
     # A random model never ends a sentence, so these are its first words.
     generate = ModelWriter.write
 
-    def write(writer, sentences, target):
+    def write(*arguments):
         monkeypatch.setattr(trainer.feed.family, "end_ids", lambda _: list(range(400, 600)))
-        return generate(writer, sentences, target)
+        return generate(*arguments)
 
     def checked(model, inputs, **options):
         loss, batch = compute_loss(model, inputs, **options), inputs[BATCH_KEY]
@@ -245,6 +245,7 @@ SCORED = [
 ]
 
 
+@pytest.mark.usefixtures("unmended")
 def test_the_commands_work_and_the_card_shows_the_exact_prompt(checkpoint, recipe, command, tmp_path, monkeypatch):
     start = checkpoint("gemma2")
     monkeypatch.chdir(tmp_path)

@@ -94,7 +94,7 @@ def test_a_pipeline_export_gives_the_same_where_our_package_is_absent(
     trained, small_demo, checkpoint, command, tmp_path
 ):
     texts = [*lines_of(small_demo / "data" / "test.qab")[:4], "", "</s>"]
-    texts.append(f"<p>{texts[0]} 👍 {texts[1]}</p>\n\n<b>%s</b> {texts[2]}")
+    texts.append(f"<p>{texts[0]} 👍 {texts[1].capitalize()}</p>\n\n<b>%s</b> {texts[2]}")
     cases = {trained: {"src_lang": "qab", "tgt_lang": "qac"}} | {
         checkpoint(name): {"src_lang": "de", "tgt_lang": "fr", "max_length": 9}
         for name in ("nllb", "marian", "t5", "qwen2")

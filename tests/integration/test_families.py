@@ -8,6 +8,7 @@ from hf_zeroshot.data.collation import collate
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.step import Step
+from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.family import Example
 from tests.recipes import history_of, lines_of, results_of, weights, write_recipe
@@ -37,12 +38,13 @@ def test_ids_and_cross_entropy_equal_the_stock_ones_with_two_targets_in_a_batch(
     total = 0
     for number, pair in enumerate(pairs):
         row = stock_row(name, tokenizer, *pair)
-        assert batch["input_ids"][number][batch["attention_mask"][number].bool()].tolist() == row["input_ids"]
-        assert [token for token in batch["labels"][number].tolist() if token != -100] == row["labels"]
+        assert batch.input_ids[number][batch.attention_mask[number].bool()].tolist() == row["input_ids"]
+        assert [token for token in batch.labels[number].tolist() if token != -100] == row["labels"]
         total += model(**{key: torch.tensor([ids]) for key, ids in row.items()}).loss * len(row["labels"])
-    torch.testing.assert_close(objective.cross_entropy(Step(model, family, batch, (0, 0, 0), False), 0.0), total)
+    torch.testing.assert_close(objective.cross_entropy(Step(backbone_of(model), family, batch), 0.0), total)
 
 
+@pytest.mark.usefixtures("unmended")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_fine_tuned_model_translates_the_same_through_the_documented_call(
     name, checkpoint, corpus, recipe, command, tmp_path
@@ -214,7 +216,7 @@ def test_real_t5_weights(real_data, command, tmp_path):
     }
     result = command("train", write_recipe(tmp_path / "t5.yaml", keys))
     results = results_of(tmp_path / "run")
-    assert "tokens of 'cs' are <unk>" in result.err and "baseline BLEU" in result.out
+    assert "tokens of 'cs' are <unk>" in result.err and "before → after" in result.out
     assert [(row["target"], row["kind"]) for row in results["directions"]] == [("de", "supervised"), ("fr", "retained")]
     assert results["summary"]["retained"]["bleu"] > 15 and results["baseline"]["summary"]["retained"]["bleu"] > 15
     assert history_of(tmp_path / "run")[0]["agreement_loss"] > 0

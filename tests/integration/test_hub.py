@@ -153,6 +153,7 @@ def test_the_trainer_pushes_the_same_way(hub, checkpoint, tmp_path):
     assert_nowhere(TOKEN, tmp_path)
 
 
+@pytest.mark.usefixtures("unmended")
 @pytest.mark.parametrize("name", [*FAMILIES, "source", "target"])
 def test_the_cards_examples_run(name, checkpoint, recipe, command, tmp_path, monkeypatch):
     command(

@@ -22,6 +22,7 @@ from filelock import FileLock  # noqa: E402
 from hf_zeroshot import cli  # noqa: E402
 from hf_zeroshot.data.made_up import write_corpus  # noqa: E402
 from hf_zeroshot.decoding.attempts import Hop  # noqa: E402
+from hf_zeroshot.workflows import trial  # noqa: E402
 from hf_zeroshot.workflows.demo import demo_recipes  # noqa: E402
 from hf_zeroshot.workflows.train import train  # noqa: E402
 from tests import stand_ins  # noqa: E402
@@ -40,6 +41,12 @@ def _fresh_accelerator():
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+
+
+@pytest.fixture(autouse=True)
+def _short_trials(monkeypatch):
+    monkeypatch.setattr(trial, "_MOST_STEPS", 2)
+    monkeypatch.setattr(trial, "_ROUND_STEPS", 1)
 
 
 @pytest.fixture(scope="session")
@@ -108,7 +115,7 @@ def recipe(tmp_path, corpus):
 
 @pytest.fixture
 def unmended(monkeypatch):
-    """Keeps the first attempt, to compare it with `generate`: a random model always loops."""
+    """Keeps each first attempt. A barely trained model loops, and mending that is slow and differs from `generate`."""
     monkeypatch.setattr(Hop, "_may_mend", lambda *_: False)
 
 

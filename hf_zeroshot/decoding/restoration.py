@@ -117,18 +117,22 @@ def _guessed_offset(number: int, marks: Sequence[regex.Match[str]], offsets: dic
     return found[passed - 1].end() if leans_left else found[passed].start()
 
 
-def _structure(spans: Sequence[Span]) -> tuple[list[int], dict[int, int | None]]:
+def _structure(spans: Sequence[Span]) -> tuple[list[int], dict[int, tuple[int | None, int]]]:
     """What a translation must not change: the order of the spans that keep it, and which tag each tag lies in."""
     opened = {span.pair for span in spans if span.mark == OPENING}
     whole = opened & {span.pair for span in spans if span.mark == CLOSING}
     ordered: list[int] = []
-    within: dict[int, int | None] = {}
+    within: dict[int, tuple[int | None, int]] = {}
     open_pairs: list[int | None] = [None]
+    # A tag whose partner is in another piece encloses all that lies on one side of it.
+    halves_passed = 0
     for span in spans:
-        if span.keeps_order or (span.pair is not None and span.pair not in whole):
+        is_half = span.pair is not None and span.pair not in whole
+        halves_passed += is_half
+        if span.keeps_order or is_half:
             ordered.append(id(span))
         if span.pair is not None or (span.keeps_order and span.mark != VALUE):
-            within[id(span)] = open_pairs[-1]
+            within[id(span)] = open_pairs[-1], halves_passed
         if span.pair in whole and span.mark == OPENING:
             open_pairs.append(span.pair)
         elif span.pair in whole and open_pairs[-1] == span.pair:

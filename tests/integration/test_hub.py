@@ -14,7 +14,7 @@ from huggingface_hub import ModelCard, constants
 from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.hub.card import EXAMPLE_TEXT
 from tests.integration.test_families import fine_tuning
-from tests.recipes import ROOT
+from tests.recipes import ROOT, lines_of
 from tests.stand_ins import FAMILIES, load
 
 TOKEN = "hf_secret123"
@@ -92,7 +92,7 @@ def test_training_uploads_the_model_and_nothing_private(hub, checkpoint, corpus,
     assert (card.data.pipeline_tag, card.data.language, len(card.data.eval_results)) == (
         "translation",
         ["de", "en", "fr"],
-        7,
+        9,
     )
     assert "de→fr" in card.text and "Gu, Shuhao" in card.text and '"me/model"' in card.text
 
@@ -155,7 +155,7 @@ def test_the_trainer_pushes_the_same_way(hub, checkpoint, tmp_path):
 
 @pytest.mark.usefixtures("unmended")
 @pytest.mark.parametrize("name", [*FAMILIES, "source", "target"])
-def test_the_cards_examples_run(name, checkpoint, recipe, command, tmp_path, monkeypatch):
+def test_the_cards_examples_run(name, checkpoint, corpus, recipe, command, tmp_path, monkeypatch):
     command(
         "train",
         recipe,
@@ -166,11 +166,12 @@ def test_the_cards_examples_run(name, checkpoint, recipe, command, tmp_path, mon
         ),
     )
     monkeypatch.chdir(tmp_path)
-    printed = []
+    # The small tokenizers can't spell the card's own sentence.
+    text, printed = lines_of(corpus / "test.de")[0], []
     for example in re.findall(
         r"```python\n(.*?)```", (tmp_path / "run" / "README.md").read_text(encoding="utf-8"), re.S
     ):
-        exec(example, {"print": printed.append})
+        exec(example.replace(EXAMPLE_TEXT, text), {"print": printed.append})
     # A random model also writes tags that its tokenizer does not count as special.
-    without_tags = [" ".join(re.sub(r">>...<<|__[a-z]{2,3}__", "", text).split()) for text in printed]
-    assert without_tags == Translator("run").translate([EXAMPLE_TEXT], "de", "fr") * 2
+    without_tags = [" ".join(re.sub(r">>...<<|__[a-z]{2,3}__", "", line).split()) for line in printed]
+    assert without_tags == Translator("run").translate([text], "de", "fr") * 2

@@ -20,9 +20,7 @@ NLLB_600M = {"d_model": 1024, "encoder_layers": 12, "decoder_layers": 12, "vocab
 
 
 @pytest.fixture(autouse=True)
-def _short_trials_in_an_empty_folder(monkeypatch, tmp_path):
-    monkeypatch.setattr(trial, "_MOST_STEPS", 2)
-    monkeypatch.setattr(trial, "_ROUND_STEPS", 1)
+def _in_an_empty_folder(monkeypatch, tmp_path):
     monkeypatch.setattr(model_choices, "_TUNING_TOKENS", {"cpu": 300, "accelerator": 300})
     monkeypatch.chdir(tmp_path)
 
@@ -45,6 +43,7 @@ def write_pairs(folder, language, english, other):
         (folder / f"train.en-{language}.{code}").write_text("\n".join(lines))
 
 
+@pytest.mark.usefixtures("unmended")
 def test_what_it_writes_trains_and_scores_the_zero_shot_directions(files, checkpoint, command, tmp_path):
     said = command("init", files, "--model", checkpoint("nllb"), "--retain", "it", "--output", "new/mine.yaml")
     assert "hf-zeroshot train new/mine.yaml" in said.out

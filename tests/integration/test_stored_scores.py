@@ -108,6 +108,7 @@ def test_a_retained_language_is_scored_against_the_start_without_references(run,
     assert "→" in next(line for line in closing_text(results).splitlines() if line.startswith("retained"))
 
 
+@pytest.mark.usefixtures("unmended")
 def test_the_start_is_scored_only_when_asked_for(run):
     def start(*settings):
         recipe = load_recipe(run / "recipe.yaml", ["model.name_or_path=run", *settings])

@@ -8,8 +8,9 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from hf_zeroshot.recipe import load_recipe
-from hf_zeroshot.workflows import trial
 from hf_zeroshot.workflows.arguments import training_settings
 from tests.recipes import ROOT, lines_of, results_of
 
@@ -22,10 +23,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 
 
+@pytest.mark.usefixtures("unmended")
 def test_the_readmes_examples_run(corpus, checkpoint, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(trial, "_MOST_STEPS", 2)
-    monkeypatch.setattr(trial, "_ROUND_STEPS", 1)
     (tmp_path / "data").mkdir()
     for path in [*corpus.glob("train.en-[df][er].*"), *(corpus / f"test.{code}" for code in ("en", "de", "fr"))]:
         (tmp_path / "data" / path.name).write_text("\n".join(lines_of(path)[: 3 if "test" in path.name else 40]))

@@ -40,13 +40,14 @@ KINDS = {
 }
 
 
+@pytest.mark.usefixtures("unmended")
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_recipe_runs(name, checkpoint, corpus, command, tmp_path):
     path, data = ROOT / "recipes" / name, tmp_path / "data"
     group = path.parent.name
     data.mkdir()
     if group == "finetune":
-        root, model = corpus, [f"model.name_or_path={checkpoint(path.stem)}"]
+        root, model = corpus, [f"model.name_or_path={checkpoint(path.stem)}", "data.test.0.lines=:2"]
     else:
         write = {
             "iwslt17": layouts.write_iwslt,

@@ -138,9 +138,8 @@ def test_a_pair_is_stored_once_and_batches_mix_directions(recipe):
     batches = [
         [corpus.example(corpus.pairs[part], row) for part, row in plan.batch(number)] for number in range(len(plan))
     ]
-    assert (
-        max(collate(corpus.family, batch)[key].numel() for batch in batches for key in ("input_ids", "labels")) <= 300
-    )
+    collated = [collate(corpus.family, batch) for batch in batches]
+    assert max(ids.numel() for batch in collated for ids in (batch.input_ids, batch.labels)) <= 300
     assert np.median([len({(e.x.language, e.y.language) for e in batch}) for batch in batches]) >= 3
 
 
@@ -188,12 +187,9 @@ def test_a_full_disk_names_the_cache_and_leaves_nothing_in_it(tmp_path, monkeypa
 
 def test_inspect_warns_of_text_in_another_language(ntrex, command, tmp_path):
     files = {"en": str(ntrex("eng")), "de": str(ntrex("fra")), "zh": str(ntrex("zho-CN"))}
-    result = command(
-        "inspect",
-        write_recipe(
-            tmp_path / "r.yaml", {"model": {"vocab_size": 1000}, "data": {"train": [{"files": files, "lines": ":40"}]}}
-        ),
-    )
+    model = {"vocab_size": 1000, "config": {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}}
+    keys = {"model": model, "data": {"train": [{"files": files, "lines": ":40"}]}}
+    result = command("inspect", write_recipe(tmp_path / "r.yaml", keys))
     assert (
         result.err.count("does not look like") == 1 and "the 'de' text" in result.err and "look like 'fr'" in result.err
     )

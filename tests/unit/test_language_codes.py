@@ -94,7 +94,7 @@ def test_a_recorded_code_keeps_its_tag():
 
 
 def test_t5_is_told_the_name_of_the_language_that_was_meant():
-    family = detect_family(T5Config(), SimpleNamespace(pad_token_id=0, eos_token_id=1))
+    family = detect_family(T5Config(), SimpleNamespace(pad_token_id=0, eos_token_id=1, get_vocab=dict))
     names = {
         **{"fa": "Persian", "pes_Arab": "Persian", "prs": "Dari", "ceb": "Cebuano", "pt-BR": "Portuguese"},
         **{"zh": "Chinese", "cmn_Hans": "Chinese", "zh-TW": "Traditional Chinese", "arb_Arab": "Arabic"},

@@ -291,6 +291,12 @@ def tag_paths(text):
     return sorted(paths)
 
 
+def test_a_pair_does_not_leave_a_tag_that_closes_in_a_later_sentence():
+    text = "One <b>two <i>three</i> four. Five</b> six."
+    output, _ = checked(text, lambda source, config: "[2] three [3] one [1] two four." if "One" in source else source)
+    assert tag_paths(output) == [("b",), ("b", "i")]
+
+
 @settings(derandomize=True, database=None, deadline=None, max_examples=150, phases=[Phase.generate])
 @given(DOCUMENTS, st.sampled_from([ASCII, LETTERS, DECODER_ONLY]), st.sampled_from([None, "fr"]))
 def test_every_span_and_line_break_comes_out_once(text, family, via):

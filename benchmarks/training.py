@@ -32,7 +32,8 @@ class Shape:
     lora: bool = False
 
 
-NLLB_600M = M2M100Config(vocab_size=256206, encoder_layerdrop=0.0, decoder_layerdrop=0.0)
+# M2M100 counts positions from the padding's id, which the sample's tokenizer puts last.
+NLLB_600M = M2M100Config(vocab_size=256206, max_position_embeddings=4096, encoder_layerdrop=0.0, decoder_layerdrop=0.0)
 SHAPES = {
     "recipe": Shape(None, 4000, 1500, batches=12, rounds=3),
     "base": Shape({}, 32000, 1500, batches=2, rounds=2),

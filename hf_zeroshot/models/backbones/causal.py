@@ -16,7 +16,7 @@ from hf_zeroshot.models.padding import pad_rows
 from hf_zeroshot.models.shallow_copies import with_children
 
 # A sentence's states are those after this share of the layers, under the model's final norm.
-ALIGNED_DEPTH = 0.5
+ALIGNED_DEPTH = 0.6
 # A shorter opening that all prompts share is not worth a pass of its own.
 _LEAST_SHARED = 8
 

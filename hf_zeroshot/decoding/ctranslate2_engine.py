@@ -6,11 +6,12 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
-from hf_zeroshot.decoding.engine import by_length, cut_at_end
+from hf_zeroshot.decoding.engine import cut_at_end
 from hf_zeroshot.decoding.settings import check_first_tokens, forbidden_sequences, id_list, unusual_settings
 from hf_zeroshot.errors import UsageError, require_extra
 from hf_zeroshot.models.family import Family, Sentence
 from hf_zeroshot.models.loading import local_folder, opening
+from hf_zeroshot.models.padding import by_length
 
 _BATCH_TOKENS = 4000
 _PASSED_ON = ("no_repeat_ngram_size", "repetition_penalty")

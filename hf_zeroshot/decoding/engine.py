@@ -17,6 +17,7 @@ from hf_zeroshot.decoding.settings import (
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.family import Family, Sentence
+from hf_zeroshot.models.padding import by_length
 from hf_zeroshot.models.shallow_copies import for_decoding
 
 __all__ = ["Engine", "ModelEngine", "resolved_config"]
@@ -37,15 +38,6 @@ class Engine(Protocol):
 
     def generate(self, sentences: Sequence[Sentence], target: str, config: GenerationConfig) -> list[list[int]]:
         """Each translation's tokens, ending in the family's `eos_id` unless they reached the limit."""
-
-
-def by_length(lengths: Sequence[int], most_tokens: int, most_rows: int) -> Iterator[list[int]]:
-    order = sorted(range(len(lengths)), key=lambda position: -lengths[position])
-    start = 0
-    while start < len(order):
-        size = max(1, min(most_rows, most_tokens // (lengths[order[start]] + 2)))
-        yield order[start : start + size]
-        start += size
 
 
 def cut_at_end(ids: list[int], end_ids: set[int], family: Family) -> list[int]:

@@ -1,6 +1,6 @@
 """Rows of token ids as tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -15,3 +15,13 @@ def pad_rows(rows: Sequence[Sequence[int]], value: int) -> tuple[Tensor, Tensor]
     ids = np.full(mask.shape, value, np.int64)
     ids[mask] = np.fromiter(chain.from_iterable(rows), np.int64)
     return torch.from_numpy(ids), torch.from_numpy(mask)
+
+
+def by_length(lengths: Sequence[int], most_tokens: int, most_rows: int) -> Iterator[list[int]]:
+    """Positions in groups of like length, the longest first."""
+    order = sorted(range(len(lengths)), key=lambda position: -lengths[position])
+    start = 0
+    while start < len(order):
+        size = max(1, min(most_rows, most_tokens // (lengths[order[start]] + 2)))
+        yield order[start : start + size]
+        start += size

@@ -11,6 +11,7 @@ from hf_zeroshot.decoding.engine import ModelEngine, resolved_config
 from hf_zeroshot.errors import UsageError
 from hf_zeroshot.export.ctranslate2_format import write_ctranslate2
 from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.models.backbones import encoder_decoder
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.padding import pad_rows
 from hf_zeroshot.models.shallow_copies import for_decoding
@@ -95,6 +96,21 @@ def test_a_setting_changes_our_search_as_it_changes_generate(name, common, setti
     engine, sentences = made(name)
     expected = stock(engine, sentences, common | setting)
     assert ours(engine, sentences, common | setting) == expected != ours(engine, sentences, common)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_sources_read_in_groups_give_the_logits_that_each_gives_alone(name, checkpoint, monkeypatch):
+    monkeypatch.setattr(encoder_decoder, "_CPU_READING_TOKENS", 14)
+    model, tokenizer = load(checkpoint(name))
+    backbone, family = backbone_of(model.double().eval()), detect_family(model.config, tokenizer)
+    sources = [list(range(20 + length, 20 + 2 * length)) for length in (3, 15, 1, 7, 4, 6, 2)]
+
+    def logits(rows):
+        return backbone.begin(rows, family.prompt("fr"), family.pad_id).logits()
+
+    alone = torch.cat([logits([source]) for source in sources])
+    assert torch.allclose(logits(sources), alone, atol=1e-5)
+    assert not torch.allclose(alone[0], alone[1], atol=1e-5)
 
 
 def test_a_given_config_fills_its_gaps_from_the_models_and_a_saved_length_can_be_overridden(made, monkeypatch):

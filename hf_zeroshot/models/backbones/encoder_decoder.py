@@ -9,10 +9,11 @@ from transformers import EncoderDecoderCache, PreTrainedModel
 
 from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, Continuation, Reading, Tensors
 from hf_zeroshot.models.head import OutputHead
-from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.models.padding import by_length, pad_rows
 from hf_zeroshot.models.shallow_copies import with_replaced
 
 _CROSS_ATTENTIONS = ("encoder_attn", "EncDecAttention")
+_CPU_READING_TOKENS = 1024
 
 
 class EncoderDecoderBackbone(Backbone):
@@ -63,9 +64,21 @@ class EncoderDecoderBackbone(Backbone):
         return shifted.masked_fill(shifted == IGNORED_LABEL, model.config.pad_token_id)
 
     def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> Continuation:
-        reading = self.read(*(part.to(self.model.device) for part in pad_rows(sources, pad_id)))
+        ids, mask = (part.to(self.model.device) for part in pad_rows(sources, pad_id))
+        reading = self._read_in_groups(ids, mask) if ids.device.type == "cpu" else self.read(ids, mask)
         tokens = torch.tensor(prompt, device=self.model.device).expand(len(sources), -1)
         return _DecoderContinuation(self.model.get_decoder(), self.head, reading, tokens)
+
+    def _read_in_groups(self, ids: Tensor, mask: Tensor) -> Reading:
+        """The decoder needs many rows at once to be quick. The encoder does not, and would pay for their padding."""
+        lengths, states = mask.sum(1).tolist(), None
+        for rows in by_length(lengths, _CPU_READING_TOKENS, len(lengths)):
+            place = rows, slice(lengths[rows[0]])
+            part = self.read(ids[place], mask[place]).states
+            states = part.new_zeros(*ids.shape, part.size(2)) if states is None else states
+            states[place] = part
+        assert states is not None
+        return Reading(states, mask)
 
     def stock_generate(
         self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, **settings: object

@@ -1,6 +1,7 @@
 # The method that `init` picks for a checkpoint. It names no model: the others in this folder extend it.
 model:
   freeze_embeddings: true
+  # config: {dropout: 0.0}        # learns faster, if the run makes at most one pass over the data
 data:
   root: data
   train:

@@ -7,12 +7,14 @@ import torch
 from transformers import AutoConfig
 
 from hf_zeroshot import ZeroShotTrainingArguments, training_args
+from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.recipe import load_recipe
 from hf_zeroshot.training.pace import Pace, Rates
 from hf_zeroshot.workflows import trial
 from hf_zeroshot.workflows.init import model_choices
 from hf_zeroshot.workflows.init.draft import Draft
 from hf_zeroshot.workflows.memory_estimate import GIGABYTE, ModelSize
+from hf_zeroshot.workflows.starting_model import starting_family
 from tests.layouts import sentences
 from tests.recipes import lines_of, results_of
 
@@ -68,6 +70,18 @@ def test_the_steps_fill_the_minutes(minutes, files, command, monkeypatch):
     assert 0.5 * training["max_steps"] + last_stage * (0.5 * 2.8 + 0.25 / 2) == pytest.approx(60 * minutes, rel=0.02)
     assert training["lr_scheduler_kwargs"]["num_decay_steps"] == pytest.approx(last_stage, abs=1)
     assert "will not know it" in said.err
+
+
+@pytest.mark.parametrize(("minutes", "wanted"), [(1, 0.0), (600, 0.2)])
+def test_a_checkpoints_dropout_is_off_unless_rows_repeat(minutes, wanted, files, checkpoint, command, monkeypatch):
+    monkeypatch.setattr(Pace, "rates", lambda _: Rates(training=3, writing=1, validating=1))
+    keys = ("dropout", "attention_dropout", "encoder_layerdrop")
+    shutil.copytree(checkpoint("nllb"), "start")
+    AutoConfig.from_pretrained("start", **dict.fromkeys(keys, 0.2)).save_pretrained("start")
+    command("init", files, "--model", "start", "--minutes", minutes)
+    recipe = load_recipe("recipe.yaml")
+    config = starting_family(recipe, TrainingData(recipe)).config
+    assert [getattr(config, key) for key in keys] == [wanted] * 3
 
 
 def test_it_says_when_nothing_can_score_the_zero_shot_directions_and_evens_out_sizes(command, tmp_path):

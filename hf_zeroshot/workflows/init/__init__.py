@@ -60,6 +60,9 @@ def write_recipe(
     schedule_choices.choose_method(draft, method)
     trial = run_trial(draft.recipe(), data)
     schedule_choices.choose_length(draft, method, trial, minutes)
+    if family:
+        passes = draft.recipe().training["max_steps"] / trial.steps_per_pass
+        model_choices.choose_checkpoints_dropout(draft, family.config, passes)
 
     cost = cost_text(trial, draft.recipe())
     draft.remarks.insert(0, f"Written by `hf-zeroshot init`. {cost}")

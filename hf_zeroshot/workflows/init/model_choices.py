@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.errors import UsageError, require_extra
@@ -25,6 +25,8 @@ _RATE_LIMITS = (5e-6, 1e-3)
 _LORA_RATE_FACTOR = 4
 # A narrower network spends its time outside the matrix products.
 _NARROWEST_FOR_BF16 = 256
+_DROPOUTS = {"dropout", "dropout_rate", "attention_dropout", "activation_dropout"}
+_DROPOUTS |= {"encoder_layerdrop", "decoder_layerdrop"}
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,13 @@ def choose_fine_tuning(draft: Draft, name: str, device: torch.device, teachers: 
     draft.choose("decoding.length_penalty", 1.0, "what pretrained checkpoints expect")
     draft.choose("evaluation.baseline", True, "scores the checkpoint first, to show before and after")
     _choose_precision(draft, device, size.width)
+
+
+def choose_checkpoints_dropout(draft: Draft, config: PretrainedConfig, passes: float) -> None:
+    """It slows learning, and a run that sees no row twice has nothing to overfit."""
+    active = [key for key, value in config.to_dict().items() if key in _DROPOUTS and value]
+    if active and passes <= 1:
+        draft.choose("model.config", dict.fromkeys(active, 0.0), "no row is seen twice, so dropout would only slow it")
 
 
 def _fit_memory(draft: Draft, size: ModelSize, device: torch.device, teachers: int) -> bool:

@@ -163,6 +163,15 @@ def test_any_name_stays_text_in_the_recipe(name):
     assert draft.recipe().training == {"output_dir": name}
 
 
+def test_a_mapping_with_one_key_reads_back():
+    draft = Draft("one")
+    draft.choose("model.name_or_path", "start", "a checkpoint")
+    draft.choose("model.new_languages", {"it": None}, "one language")
+    draft.choose("model.config", {"dropout_rate": 0.0}, "one field")
+    model = draft.recipe().model
+    assert (model.new_languages, model.config) == ({"it": None}, {"dropout_rate": 0.0})
+
+
 def test_inspect_forecasts_the_run_and_changes_nothing(recipe, command, tmp_path, monkeypatch):
     monkeypatch.setattr(Pace, "rates", lambda _: Rates(2.0, 1.0, 1.0))
     mine = "training.extra_losses={mine: {function: 'not_a_module:loss', weight: 1}}"

@@ -70,5 +70,6 @@ def _inline(value: object) -> str:
             "tag:yaml.org,2002:str", word, None if word.isprintable() and word != "no" else '"'
         ),
     )
-    writer.dump([value], text)
-    return text.getvalue().strip()[1:-1]
+    # As a mapping's value: inside a list, a mapping with one key would lose its braces.
+    writer.dump({"v": value}, text)
+    return text.getvalue().strip().removeprefix("{v: ").removesuffix("}")

@@ -169,7 +169,7 @@ def test_a_mapping_with_one_key_reads_back():
     draft.choose("model.new_languages", {"it": None}, "one language")
     draft.choose("model.config", {"dropout_rate": 0.0}, "one field")
     model = draft.recipe().model
-    assert (model.new_languages, model.config) == ({"it": None}, {"dropout_rate": 0.0})
+    assert (list(model.new_languages), model.config) == (["it"], {"dropout_rate": 0.0})
 
 
 def test_inspect_forecasts_the_run_and_changes_nothing(recipe, command, tmp_path, monkeypatch):

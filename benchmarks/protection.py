@@ -18,8 +18,8 @@ import sacrebleu
 from tabulate import tabulate
 
 from benchmarks.shared import machine, ratio
-from hf_zeroshot.decoding.engine import Engine, resolved_config
-from hf_zeroshot.decoding.text import TextTranslator
+from hf_zeroshot.decoding.engines.model import Engine, resolved_config
+from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.decoding.translator import open_engine
 
 # Not the product's own patterns, which would hide whatever they miss.

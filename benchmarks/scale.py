@@ -16,8 +16,8 @@ import psutil
 from tabulate import tabulate
 
 from benchmarks.shared import multi30k
-from hf_zeroshot.workflows.arguments import training_arguments
-from hf_zeroshot.workflows.training_job import TrainingJob
+from hf_zeroshot.runs.arguments import training_arguments
+from hf_zeroshot.runs.training_job import TrainingJob
 
 _WORDS = 20_000
 _CHUNK = 100_000

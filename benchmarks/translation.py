@@ -17,11 +17,11 @@ from tabulate import tabulate
 from benchmarks.shared import machine, multi30k, ratio
 from hf_zeroshot import Translator
 from hf_zeroshot.data.entries import Entries, TestSet
-from hf_zeroshot.decoding.engine import ModelEngine, resolved_config
+from hf_zeroshot.decoding.engines.model import ModelEngine, resolved_config
 from hf_zeroshot.decoding.translator import open_engine
-from hf_zeroshot.evaluation.scores import corpus_scores
-from hf_zeroshot.export import export_model
+from hf_zeroshot.evaluation.measures.scores import corpus_scores
 from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.shipping.export import export_model
 
 BEAMS = 5
 STOCK = "generate, batches of 32"

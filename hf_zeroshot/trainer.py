@@ -27,34 +27,35 @@ from transformers import (
 )
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from hf_zeroshot import hub
 from hf_zeroshot.data.collation import KeepingLanguages, model_inputs
 from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.sampling import BatchSize
 from hf_zeroshot.data.streaming import TextStream
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.objective import Term
-from hf_zeroshot.losses.step import Draw, Step
+from hf_zeroshot.losses.step import Step, StepSeed
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, REAL, Batch, Inputs, StepShare
 from hf_zeroshot.models.detection import MODEL_TYPES
-from hf_zeroshot.training import prediction, sharding, user_data
-from hf_zeroshot.training.changes import changed
+from hf_zeroshot.runtime.changes import changed
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.shipping import upload
+from hf_zeroshot.training import prediction, sharding
 from hf_zeroshot.training.checkpoints import Checkpoints, SavedState, without_secrets
 from hf_zeroshot.training.continuation import keeping_schedule
-from hf_zeroshot.training.feed import Feed
+from hf_zeroshot.training.ema_teacher import snapshot
+from hf_zeroshot.training.feeding import user_data
+from hf_zeroshot.training.feeding.data_module import DataModule
+from hf_zeroshot.training.feeding.loaders import PlannedLoader, StreamLoader
+from hf_zeroshot.training.feeding.user_data import Rows
 from hf_zeroshot.training.frozen_rows import FrozenRows
-from hf_zeroshot.training.loaders import PlannedLoader, StreamLoader
 from hf_zeroshot.training.monitor import Monitor
 from hf_zeroshot.training.muon import MuonWithAdamW
-from hf_zeroshot.training.pace import Pace, Workload
-from hf_zeroshot.training.progress import Progress
+from hf_zeroshot.training.progress_callback import Progress
 from hf_zeroshot.training.randomness import seeded
-from hf_zeroshot.training.teacher import snapshot
-from hf_zeroshot.training.teaching import Teaching
+from hf_zeroshot.training.synthetic_data import SyntheticData
 from hf_zeroshot.training.terms import alignment_terms, synthetic_term
-from hf_zeroshot.training.user_data import Rows
+from hf_zeroshot.training.throughput import Throughput, Workload
 from hf_zeroshot.training.validation import Validation
 from hf_zeroshot.training_args import BUILT_IN_TERMS, ZeroShotTrainingArguments
 
@@ -135,21 +136,21 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
         # The parts. Those that last for one call of `train` are made again there.
         self.frozen_rows: FrozenRows | None = None
-        self.pace = Pace(Workload(args, 1, 1, 1))
-        self._last_feed: Feed | None = None
+        self.throughput = Throughput(Workload(args, 1, 1, 1))
+        self._last_data_module: DataModule | None = None
         self._checkpoints: Checkpoints | None = None
-        self._teaching: Teaching | None = None
+        self._synthetic: SyntheticData | None = None
         self._starting_model: PreTrainedModel | None = None
         self._whole_copy: sharding.WholeCopy | None = None
         self._monitor = Monitor(self._term_names(), self.accelerator)
-        self._progress = Progress(self.pace)
+        self._progress = Progress(self.throughput)
         self._compile = cache(partial(torch.compile, dynamic=True, backend=args.torch_compile_backend or "inductor"))
         self._is_predicting = False
         self._take_arguments()
 
         callbacks = self.callback_handler.callbacks
         callbacks[:] = [self._progress if type(each) is ProgressCallback else each for each in callbacks]
-        self.add_callback(self.pace)
+        self.add_callback(self.throughput)
         self.add_callback(self._monitor)
         if not args.active_settings and not isinstance(train_dataset, Corpus | TextStream):
             logger.warning(
@@ -165,13 +166,13 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         return model.get_base_model() if hasattr(model, "get_base_model") else model
 
     @property
-    def feed(self) -> Feed:
+    def data_module(self) -> DataModule:
         """`model_init` makes a new model for each run, and a user may set another dataset."""
-        feed, model = self._last_feed, self._base_model
-        if feed is None or feed.model is not model or feed.dataset is not self.train_dataset:
+        data_module, model = self._last_data_module, self._base_model
+        if data_module is None or data_module.model is not model or data_module.dataset is not self.train_dataset:
             tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-            feed = self._last_feed = Feed(self.train_dataset, model, tokenizer, self.args)
-        return feed
+            data_module = self._last_data_module = DataModule(self.train_dataset, model, tokenizer, self.args)
+        return data_module
 
     @property
     def _learns_a_prompt(self) -> bool:
@@ -191,7 +192,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
                 f"Prompt tuning can't train with {', '.join(self.args.active_settings)}: those run the model's parts "
                 "one by one, which passes the learnt prompt by. Use LoRA, or set them to 0."
             )
-        self.feed.refuse_impossible_terms()
+        self.data_module.refuse_impossible_terms()
         self._alignment_terms = alignment_terms(self.args)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -229,11 +230,11 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     def _tokenised(self, dataset: Rows) -> Rows:
         is_text = dataset is not None and not isinstance(dataset, str) and user_data.is_text(dataset)
-        return user_data.tokenised(dataset, self.feed.family) if is_text else dataset
+        return user_data.tokenised(dataset, self.data_module.family) if is_text else dataset
 
     def get_train_dataloader(self) -> DataLoader | StreamLoader:
-        if self.train_dataset is not None and not self.feed.uses_stock_loader:
-            return self.feed.loader(self._batch_size, self._collator(), lambda: self.state.global_step)
+        if self.train_dataset is not None and not self.data_module.uses_stock_loader:
+            return self.data_module.loader(self._batch_size, self._collator(), lambda: self.state.global_step)
         rows = self._tokenised(self.train_dataset)
         with self._keeping_languages(), changed(self, train_dataset=rows):
             loader = super().get_train_dataloader()
@@ -289,7 +290,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
                 output = super().train(checkpoints.start and str(checkpoints.start), trial, ignore_keys_for_eval)
         finally:
             self._progress.close()
-            self._teaching = self._starting_model = None
+            self._synthetic = self._starting_model = None
             # The stock trainer turns the cache off for good, which would make the saved model slow to decode.
             self._base_model.config.use_cache = True
         if self.args.average_checkpoints:
@@ -304,18 +305,20 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         checkpoints, steps_per_epoch, steps = self._checkpoints or Checkpoints(args), values[1], values[-1]
         self._take_arguments()
         self._monitor.begin(self._term_names(), self.accelerator)
-        self.feed.restore(checkpoints.saved.get("rows_read", ()))
+        self.data_module.restore(checkpoints.saved.get("rows_read", ()))
         size = self._batch_size
         rows = dataloader.rows_per_batch if isinstance(dataloader, PlannedLoader) else size.rows
         if args.uses_synthetic_data:
-            self._teaching = Teaching(self.feed.corpus, args, steps, size, rows, checkpoints, self._starting_model)
+            self._synthetic = SyntheticData(
+                self.data_module.corpus, args, steps, size, rows, checkpoints, self._starting_model
+            )
         if self.is_fsdp_enabled and not sharding.is_sharded(self.model):
             self._whole_copy = sharding.WholeCopy(self._base_model)
             sharding.shard(self.model, self.accelerator.state.fsdp_plugin)
         validation_rows = len(self.eval_dataset) if isinstance(self.eval_dataset, Validation) else 0
         rows_per_step = rows * args.gradient_accumulation_steps * args.world_size
         workload = Workload(args, steps, rows_per_step, steps_per_epoch, validation_rows)
-        self.pace.begin(workload, checkpoints.saved.get("seconds", 0.0))
+        self.throughput.begin(workload, checkpoints.saved.get("seconds", 0.0))
         return values
 
     def whole_model(self) -> AbstractContextManager[PreTrainedModel]:
@@ -324,7 +327,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        with self.pace.timing("writing"), self.accelerator.autocast():
+        with self.throughput.timing("writing"), self.accelerator.autocast():
             yield
 
     def get_batch_samples(
@@ -333,22 +336,22 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         micro_batches = [dict(inputs) for inputs in islice(epoch_iterator, num_batches)]
         if not micro_batches:
             return [], None
-        if self._teaching:
-            self._teaching.prepare(self.state.global_step, self._base_model, self.whole_model, self._writing)
-        micro_batches = self.feed.shared_out(micro_batches, self.accelerator)
+        if self._synthetic:
+            self._synthetic.prepare(self.state.global_step, self._base_model, self.whole_model, self._writing)
+        micro_batches = self.data_module.shared_out(micro_batches, self.accelerator)
         share = micro_batches[0][BATCH_KEY].share
-        self.pace.count(share)
+        self.throughput.count(share)
         return micro_batches, share.tokens
 
     def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | None = None) -> Tensor:
         args, step, share = self.args, self.state.global_step, BATCH_KEY in inputs and inputs[BATCH_KEY].share
-        if not share or (self.feed.uses_stock_loader and not args.active_settings):
+        if not share or (self.data_module.uses_stock_loader and not args.active_settings):
             # Nothing of ours is in play, so even the dropout masks are the stock trainer's.
             return super().training_step(model, inputs, num_items_in_batch)
         losses = []
         stacks = backbone_of(self._base_model).stacks() if self._has_known_network else ()
-        with seeded(stacks, Draw(args.seed, step, share.place), args.device, args.torch_compile):
-            for batch in self._teaching.batches(step, share.place) if self._teaching else ():
+        with seeded(stacks, StepSeed(args.seed, step, share.place), args.device, args.torch_compile):
+            for batch in self._synthetic.batches(step, share.place) if self._synthetic else ():
                 synthetic = replace(batch, share=share).to(args.device).as_inputs()
                 with nullcontext() if self.is_fsdp_enabled else self.accelerator.no_sync(model):
                     losses.append(super().training_step(model, synthetic, num_items_in_batch))
@@ -373,7 +376,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         """
         if self._is_predicting:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        args, batch, family = self.args, self.feed.batch_of(inputs), self.feed.family_if_any
+        args, batch, family = self.args, self.data_module.batch_of(inputs), self.data_module.family_if_any
         if batch.share:
             share, processes = batch.share, args.world_size
         else:
@@ -384,14 +387,14 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         stock_inputs = backbone.stock_inputs(model_inputs({**inputs, **batch.as_inputs()}))
         stock_pass = partial(inner.forward, **stock_inputs, use_cache=False)
         terms = self._terms(batch, stock_pass)
-        teacher = self._teaching.teacher_of(batch) if self._teaching else None
+        teacher = self._synthetic.teacher_of(batch) if self._synthetic else None
 
         def all_passes(**_: object) -> Inputs:
             step = Step(
                 backbone,
                 family,
                 batch,
-                Draw(args.seed, self.state.global_step, share.place),
+                StepSeed(args.seed, self.state.global_step, share.place),
                 any(term.learns_from_h_y for term in terms),
                 teacher and backbone_of(teacher, family=family),
             )
@@ -431,10 +434,10 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs |= self._monitor.take_means() | {"seconds": round(self.pace.seconds, 1)}
-            logs |= self._teaching.logs() if self._teaching else {}
+            logs |= self._monitor.take_means() | {"seconds": round(self.throughput.seconds, 1)}
+            logs |= self._synthetic.logs() if self._synthetic else {}
         if "train_runtime" in logs:
-            logs |= self.pace.speeds(logs["train_runtime"])
+            logs |= self.throughput.speeds(logs["train_runtime"])
         super().log(logs, start_time)
 
     # Predicting
@@ -449,7 +452,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         validation = self.eval_dataset if eval_dataset is None else eval_dataset
         if not isinstance(validation, Validation):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **gen_kwargs)
-        with self.pace.timing("validating"), self.whole_model() as model:
+        with self.throughput.timing("validating"), self.whole_model() as model:
             scores = validation.scores(model, self.accelerator)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
         self.log(metrics)
@@ -464,7 +467,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         ignore_keys: list[str] | None = None,
         **gen_kwargs: object,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        base, family, backbone = self._base_model, self.feed.family_if_any, backbone_of(self._base_model)
+        base, family, backbone = self._base_model, self.data_module.family_if_any, backbone_of(self._base_model)
         generates = self.args.predict_with_generate and not prediction_loss_only
         stock, stock_step = backbone.completed(model_inputs(inputs)), super().prediction_step
         with changed(self, _is_predicting=True):
@@ -483,7 +486,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
     def evaluation_loop(self, *arguments: object, **keywords: object) -> EvalLoopOutput:
         if not self.args.predict_with_generate:
             return super().evaluation_loop(*arguments, **keywords)
-        metrics, family = self.compute_metrics, self.feed.family_if_any
+        metrics, family = self.compute_metrics, self.data_module.family_if_any
         pad_id = family.pad_id if family else self._base_model.config.pad_token_id
         with changed(self, compute_metrics=metrics and prediction.on_decodable(metrics, pad_id)):
             output = super().evaluation_loop(*arguments, **keywords)
@@ -500,7 +503,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     def init_hf_repo(self, *_: object, **__: object) -> None:
         self.hub_model_id = self.args.hub_model_id or Path(self.args.output_dir).resolve().name
-        hub.check_access(self.hub_model_id, self.args.hub_token)
+        upload.check_access(self.hub_model_id, self.args.hub_token)
 
     def push_to_hub(self, commit_message: str | None = None, token: str | None = None, **_: object) -> str | None:
         """Saves the model and uploads it with a card: no checkpoints, arguments or other files of the folder.
@@ -518,7 +521,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         args = self.args
         repository = args.hub_model_id or Path(args.output_dir).resolve().name
         private, token = bool(args.hub_private_repo), token or args.hub_token
-        return hub.push(args.output_dir, repository, private, token, args.hub_revision, commit_message)
+        return upload.push(args.output_dir, repository, private, token, args.hub_revision, commit_message)
 
     # The four private methods of `Trainer` that have no public way round.
 
@@ -531,8 +534,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
                 stock_save(model, trial)
 
         def save_parts(folder: Path) -> SavedState:
-            state = self._teaching.save(folder) if self._teaching else SavedState()
-            return {**state, "seconds": self.pace.seconds, "rows_read": self.feed.rows_read}
+            state = self._synthetic.save(folder) if self._synthetic else SavedState()
+            return {**state, "seconds": self.throughput.seconds, "rows_read": self.data_module.rows_read}
 
         (self._checkpoints or Checkpoints(self.args)).save(save_with, save_parts, self.state, self.accelerator)
 

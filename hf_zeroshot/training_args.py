@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers import Seq2SeqTrainingArguments
 
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.losses.transport import SOLVERS
-from hf_zeroshot.models.hardware import has_fast_bf16
+from hf_zeroshot.runtime.devices import has_fast_bf16
+from hf_zeroshot.runtime.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

@@ -21,12 +21,14 @@ from filelock import FileLock  # noqa: E402
 
 from hf_zeroshot import cli  # noqa: E402
 from hf_zeroshot.data.made_up import write_corpus  # noqa: E402
-from hf_zeroshot.decoding.attempts import Hop  # noqa: E402
-from hf_zeroshot.workflows import trial  # noqa: E402
-from hf_zeroshot.workflows.demo import demo_recipes  # noqa: E402
-from hf_zeroshot.workflows.train import train  # noqa: E402
-from tests import stand_ins  # noqa: E402
+from hf_zeroshot.decoding.retries import Retrier  # noqa: E402
+from hf_zeroshot.runs import dry_run as trial  # noqa: E402
+from hf_zeroshot.runs.demo import demo_recipes  # noqa: E402
+from hf_zeroshot.runs.train import train  # noqa: E402
+from tests import tiny_models  # noqa: E402
 from tests.recipes import ROOT, tiny_recipe, write_recipe  # noqa: E402
+
+pytest_plugins = ["tests.training"]
 
 
 def pytest_collection_modifyitems(items):
@@ -51,9 +53,10 @@ def _short_trials(monkeypatch):
 
 @pytest.fixture(scope="session")
 def made_once(tmp_path_factory):
-    """Builds a folder once for all test processes."""
+    """Builds a folder once for all test processes. Set HF_ZEROSHOT_TEST_MODELS to a folder to keep them for later."""
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    base = Path(os.environ.get("HF_ZEROSHOT_TEST_MODELS", base))
 
     def make(name, build):
         with FileLock(base / f"{name}.lock"):
@@ -69,12 +72,12 @@ def made_once(tmp_path_factory):
 @pytest.fixture(scope="session")
 def corpus(made_once):
     """Made-up text under real codes: train.en-XX.{en,XX}, and valid.XX and test.XX in all."""
-    return made_once("corpus", stand_ins.write_text)
+    return made_once("corpus", tiny_models.write_text)
 
 
 @pytest.fixture(scope="session")
 def checkpoint(made_once, corpus):
-    return lambda family: made_once(family, lambda folder: stand_ins.write_checkpoint(family, folder, corpus))
+    return lambda family: made_once(family, lambda folder: tiny_models.write_checkpoint(family, folder, corpus))
 
 
 @pytest.fixture(scope="session")
@@ -114,9 +117,9 @@ def recipe(tmp_path, corpus):
 
 
 @pytest.fixture
-def unmended(monkeypatch):
+def without_retries(monkeypatch):
     """Keeps each first attempt. A barely trained model loops, and mending that is slow and differs from `generate`."""
-    monkeypatch.setattr(Hop, "_may_mend", lambda *_: False)
+    monkeypatch.setattr(Retrier, "_may_retry", lambda *_: False)
 
 
 @pytest.fixture

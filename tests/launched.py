@@ -11,9 +11,9 @@ from accelerate.state import AcceleratorState
 
 from hf_zeroshot import cli
 from hf_zeroshot.recipe import load_recipe
-from hf_zeroshot.workflows import starting_model
-from hf_zeroshot.workflows.processes import leave_processes
-from hf_zeroshot.workflows.train import train
+from hf_zeroshot.runs import starting_model
+from hf_zeroshot.runs.train import train
+from hf_zeroshot.runtime.processes import leave_processes
 
 
 def allow_fsdp_on_cpus():

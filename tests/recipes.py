@@ -63,3 +63,10 @@ def results_of(folder):
 
 def history_of(folder):
     return json.loads((Path(folder) / "training_log.json").read_bytes())["history"]
+
+
+ALL_TERMS = [f"training.{name}_weight=0.1" for name in ("ot", "agreement", "sra", "cl", "crossconst")]
+
+
+def fine_tuning(folder):
+    return [f"model.name_or_path={folder}", "model.config={}"]

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 
 from hf_zeroshot.data.readers import Source
 from hf_zeroshot.data.readers.location import cache_error
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.runtime.errors import UsageError
 
 # Raise it when readers, filters or tokenising would give something else for the same input.
 _CACHE_FORMAT = 2

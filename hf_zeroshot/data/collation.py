@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.languages import Direction
+from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.models.backbone import IGNORED_LABEL
 from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs
 from hf_zeroshot.models.family import Example, Family
 from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.runtime.errors import UsageError
 
 LANGUAGE_COLUMNS = ("src_lang", "tgt_lang")
 LANGUAGES_KEY = "languages"

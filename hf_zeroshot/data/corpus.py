@@ -11,12 +11,12 @@ import xxhash
 from datasets import Features, List, Value
 
 from hf_zeroshot.data.cache import cached_map, fingerprint
-from hf_zeroshot.data.cleaning import MAX_SENTENCE_CHARACTERS
+from hf_zeroshot.data.cleaning.filters import MAX_SENTENCE_CHARACTERS
 from hf_zeroshot.data.pairs import Pairs, evenly_spaced, refuse_empty, shares
 from hf_zeroshot.data.stored_entry import StoredEntry
-from hf_zeroshot.languages import Direction, languages_of
+from hf_zeroshot.languages.directions import Direction, languages_of
 from hf_zeroshot.models.family import Example, Family, Sentence
-from hf_zeroshot.models.stand_ins import training_text
+from hf_zeroshot.text.masking import training_text
 
 logger = logging.getLogger(__name__)
 
@@ -184,7 +184,7 @@ def unsampled_characters(parts: Sequence[Pairs], sample: Sequence[str]) -> list[
 def _tokenize(batch: dict[str, list[str]], family: Family, language: str) -> dict[str, object]:
     side = list(batch).index(language)
     rows = zip(*([text[:MAX_SENTENCE_CHARACTERS] for text in batch[column]] for column in batch), strict=True)
-    sentences = family.sentences([training_text(row, side, family.codec) for row in rows], language)
+    sentences = family.sentences([training_text(row, side, family.text_tokenizer) for row in rows], language)
     columns: dict[str, object] = {"as_source": [sentence.as_source for sentence in sentences]}
     if family.has_two_tokenizers:
         columns["as_target"] = [sentence.as_target for sentence in sentences]

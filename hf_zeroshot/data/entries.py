@@ -9,13 +9,13 @@ from itertools import permutations
 import numpy as np
 import xxhash
 
-from hf_zeroshot.data.cleaning import sentence_hash
+from hf_zeroshot.data.cleaning.filters import sentence_hash
 from hf_zeroshot.data.holdout import HeldOut, held_out_rows
 from hf_zeroshot.data.readers import Source, open_entry
 from hf_zeroshot.data.stored_entry import StoredEntry, entry_directions
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.languages import Direction
+from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.recipe import Data, Entry
+from hf_zeroshot.runtime.errors import UsageError
 
 __all__ = ["Entries", "StoredEntry", "TestSet", "entry_directions"]
 

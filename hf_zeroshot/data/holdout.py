@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hf_zeroshot.data.stored_entry import StoredEntry, among, combined_hash
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.runtime.errors import UsageError
 
 HeldOut = dict[str, np.ndarray]  # rows, under "validation" and "test"
 

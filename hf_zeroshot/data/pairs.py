@@ -10,13 +10,13 @@ import pyarrow
 from datasets import Features, Value
 from tqdm.auto import tqdm
 
-from hf_zeroshot.data import cleaning
 from hf_zeroshot.data.cache import QUIET_SECONDS, cached_map, fingerprint
+from hf_zeroshot.data.cleaning import filters as cleaning
 from hf_zeroshot.data.holdout import HeldOut
 from hf_zeroshot.data.stored_entry import QUICK_PASS_ROWS, StoredEntry, among, combined_hash
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.languages import Direction
+from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.recipe import Filters
+from hf_zeroshot.runtime.errors import UsageError
 
 # langdetect takes milliseconds for a sentence.
 _IDENTIFIED_AT_ONCE = 200
@@ -92,8 +92,8 @@ def _verdicts(stored: StoredEntry, languages: list[str], filters: Filters) -> py
     key = fingerprint(stored.key, languages, filters.model_dump(exclude={"max_tokens", "duplicates", "held_out"}))
     judge = partial(_judge, languages=languages, filters=filters)
     features = Features({"verdict": Value("uint8")})
-    pace = {"batch_size": _IDENTIFIED_AT_ONCE} if filters.wrong_language else {"parallel_from": QUICK_PASS_ROWS}
-    return cached_map(stored.text, judge, features, key, stored.workers, "Cleaning", **pace)["verdict"]
+    throughput = {"batch_size": _IDENTIFIED_AT_ONCE} if filters.wrong_language else {"parallel_from": QUICK_PASS_ROWS}
+    return cached_map(stored.text, judge, features, key, stored.workers, "Cleaning", **throughput)["verdict"]
 
 
 def _judge(batch: dict[str, list[str]], languages: list[str], filters: Filters) -> dict[str, list[int]]:

@@ -8,9 +8,9 @@ import pyarrow
 from datasets import Features, Value
 
 from hf_zeroshot.data.cache import cached_map, fingerprint, gathered, stored_text
-from hf_zeroshot.data.cleaning import sentence_hash
+from hf_zeroshot.data.cleaning.filters import sentence_hash
 from hf_zeroshot.data.readers import Source
-from hf_zeroshot.languages import Direction
+from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.recipe import Entry
 
 # Hashing and the plain filters take a second or two for this many rows.

@@ -6,14 +6,14 @@ from itertools import count, islice
 
 import numpy as np
 
-from hf_zeroshot.data import cleaning
+from hf_zeroshot.data.cleaning import filters as cleaning
 from hf_zeroshot.data.corpus import token_limit
 from hf_zeroshot.data.entries import Entries, entry_directions
 from hf_zeroshot.data.sampling import BatchSize
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.languages import Direction
+from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.models.family import Example, Family
-from hf_zeroshot.models.stand_ins import training_text
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.text.masking import training_text
 
 STREAMING_NOTICE = (
     "Streaming: there is no first pass, so a fault in the data is found only when training reaches it, duplicates "
@@ -106,7 +106,9 @@ class TextStream:
             examples: list[Example] = []
             for direction, pairs in texts.items():
                 xs, ys = (
-                    family.sentences([training_text(pair, side, family.codec) for pair in pairs], direction[side])
+                    family.sentences(
+                        [training_text(pair, side, family.text_tokenizer) for pair in pairs], direction[side]
+                    )
                     for side in (0, 1)
                 )
                 examples += map(Example, xs, ys)

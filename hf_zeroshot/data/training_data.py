@@ -13,10 +13,10 @@ from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.joining import joined_entries
 from hf_zeroshot.data.pairs import Pairs, clean_pairs, evenly_spaced, refuse_empty, sample_text
 from hf_zeroshot.data.streaming import TextStream
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.languages import Direction, languages_of, untrained_directions
+from hf_zeroshot.languages.directions import Direction, languages_of, untrained_directions
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.runtime.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from transformers import Pipeline
 
-from hf_zeroshot.decoding.engine import ModelEngine
-from hf_zeroshot.decoding.text import TextTranslator
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.models.families import FAMILIES
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.models.manifest import Manifest
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.runtime.errors import UsageError
 
 # Version 4's pipeline took these. Nothing is cut here, and spacing is the tokenizer's.
 _WITHOUT_EFFECT = ("truncation", "clean_up_tokenization_spaces", "return_text", "num_workers")
@@ -26,9 +26,9 @@ class TranslationTask(Pipeline):
     def _make_family(self) -> Family:
         """An export has its languages' spellings worked out already."""
         config = self.model.config
-        manifest = Manifest.read(config)
-        assert manifest is not None
-        return FAMILIES[manifest.scheme](config, self.tokenizer, manifest, config.zeroshot_aliases)
+        metadata = ModelMetadata.read(config)
+        assert metadata is not None
+        return FAMILIES[metadata.scheme](config, self.tokenizer, metadata, config.zeroshot_aliases)
 
     @cached_property
     def _family(self) -> Family:

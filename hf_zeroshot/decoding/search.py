@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_zeroshot.models.backbones.base import Continuation
+from hf_zeroshot.models.backbones.base import DecoderState
 
 _BLOCK = 32
 _IMPOSSIBLE = -1e9
@@ -26,7 +26,7 @@ class Search:
     language_contrast: float = 0.0
 
 
-def search(continuations: Sequence[Continuation], count: int, settings: Search) -> list[list[int]]:
+def search(continuations: Sequence[DecoderState], count: int, settings: Search) -> list[list[int]]:
     """The tokens after the prompt for each of `count` sources, ending in an end token unless they reached the limit.
 
     Continuations after the first are the same sources under wrong language tags, whose probabilities count against
@@ -35,7 +35,7 @@ def search(continuations: Sequence[Continuation], count: int, settings: Search) 
     return (_greedy if settings.beams == 1 else _beam)(continuations, count, settings)
 
 
-def _scores(continuations: Sequence[Continuation], settings: Search, is_last: bool) -> Tensor:
+def _scores(continuations: Sequence[DecoderState], settings: Search, is_last: bool) -> Tensor:
     scores = continuations[0].logits()
     if len(continuations) > 1:
         scores = scores.softmax(1)
@@ -64,7 +64,7 @@ def top_of_rows(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return best.values, candidates.gather(1, best.indices)
 
 
-def _greedy(continuations: Sequence[Continuation], count: int, settings: Search) -> list[list[int]]:
+def _greedy(continuations: Sequence[DecoderState], count: int, settings: Search) -> list[list[int]]:
     outputs: list[list[int]] = [[] for _ in range(count)]
     running, end_ids = outputs, set(settings.end_ids)
     for length in range(settings.prompt_length + 1, settings.max_length + 1):
@@ -88,7 +88,7 @@ def _candidates(scores: Tensor, end_ids: Tensor, beams: int) -> tuple[Tensor, Te
     return torch.cat([endings.values, values], 1), torch.cat([end_ids[endings.indices], words], 1)
 
 
-def _beam(continuations: Sequence[Continuation], count: int, settings: Search) -> list[list[int]]:
+def _beam(continuations: Sequence[DecoderState], count: int, settings: Search) -> list[list[int]]:
     beams = settings.beams
     outputs: list[list[int]] = [[] for _ in range(count)]
     for length in range(settings.prompt_length + 1, settings.max_length + 1):

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
-from hf_zeroshot.decoding.ctranslate2_engine import CTranslate2Engine
-from hf_zeroshot.decoding.engine import Engine, ModelEngine
-from hf_zeroshot.decoding.text import TextTranslator
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.decoding.engines.ctranslate2_export import CTranslate2Engine
+from hf_zeroshot.decoding.engines.model import Engine, ModelEngine
+from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.loading import is_ctranslate2, load_config, load_model, load_tokenizer, local_folder
+from hf_zeroshot.runtime.errors import UsageError
 
 
 def open_engine(

@@ -7,14 +7,14 @@ from typing import cast
 
 import numpy as np
 
+from hf_zeroshot.evaluation.measures.scores import HEADLINE, Metric
+from hf_zeroshot.evaluation.measures.significance import SIGNIFICANCE, SentenceStatistics, half_interval
 from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS
-from hf_zeroshot.evaluation.progress import progress_bar
 from hf_zeroshot.evaluation.records import Key, Row, score_of
 from hf_zeroshot.evaluation.results import FORM_OF_ADDRESS, KINDS, ON_TARGET, mean_of, metrics_in
-from hf_zeroshot.evaluation.runs import System
-from hf_zeroshot.evaluation.scores import HEADLINE, Metric
-from hf_zeroshot.evaluation.significance import SIGNIFICANCE, SentenceStatistics, half_interval
+from hf_zeroshot.evaluation.scored_runs import System
 from hf_zeroshot.evaluation.tables import KIND_NAMES, Table, direction_name, figure
+from hf_zeroshot.runtime.progress import progress_bar
 
 WORSE, BETTER = "▼", "▲"
 

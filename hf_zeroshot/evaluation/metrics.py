@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import evaluate
 from datasets import Features, Value
 
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.evaluation.on_target import LanguageJudge
-from hf_zeroshot.evaluation.scores import mutual_bleu
+from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
+from hf_zeroshot.evaluation.measures.scores import mutual_bleu
+from hf_zeroshot.runtime.errors import UsageError
 
 __all__ = ["OnTargetRate", "PairwiseBleu"]
 

@@ -12,10 +12,11 @@ from accelerate.utils import gather_object
 from hf_zeroshot.data.entries import TestSet
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import sentence_of
-from hf_zeroshot.decoding.text import Translation
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.evaluation.progress import progress_bar
-from hf_zeroshot.languages import Direction, base_language, direction_kind, pivot_route
+from hf_zeroshot.decoding.text_translator import Translation
+from hf_zeroshot.languages.codes import base_language
+from hf_zeroshot.languages.directions import Direction, direction_kind, pivot_route
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.runtime.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 

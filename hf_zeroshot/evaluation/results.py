@@ -6,14 +6,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import cast
 
-from hf_zeroshot.decoding.checks import FAULTS, faults_of
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.evaluation.address import count_address, share_kept
-from hf_zeroshot.evaluation.on_target import LanguageJudge
-from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS, Output
-from hf_zeroshot.evaluation.progress import progress_bar
-from hf_zeroshot.evaluation.records import Results, Row, Scores, Summary, score_of
-from hf_zeroshot.evaluation.scores import (
+from hf_zeroshot.evaluation.measures.address_kept import count_address, share_kept
+from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
+from hf_zeroshot.evaluation.measures.scores import (
     BY_CHARACTER,
     HEADLINE,
     METRICS,
@@ -24,6 +19,11 @@ from hf_zeroshot.evaluation.scores import (
     measure,
     mutual_bleu,
 )
+from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS, Output
+from hf_zeroshot.evaluation.records import Results, Row, Scores, Summary, score_of
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.runtime.progress import progress_bar
+from hf_zeroshot.text.checks import FAULTS, faults_of
 
 FORMAT = 1
 RESULTS_FILE = "results.json"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
+from hf_zeroshot.evaluation.measures.scores import METRICS, Metric
 from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS
 from hf_zeroshot.evaluation.records import Results, Row, Scores, Summary, key_of, score_of
 from hf_zeroshot.evaluation.results import (
@@ -16,7 +17,6 @@ from hf_zeroshot.evaluation.results import (
     mean_scores,
     metrics_in,
 )
-from hf_zeroshot.evaluation.scores import METRICS, Metric
 
 KIND_NAMES = {kind: kind.replace("_", "-") for kind in KINDS}
 MEASURE_NAMES = {metric.name: metric.label for metric in (*METRICS, ON_TARGET)}

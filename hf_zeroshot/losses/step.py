@@ -7,14 +7,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from hf_zeroshot.models.backbone import Backbone, Reading
+from hf_zeroshot.models.backbone import Backbone, EncoderOutput
 from hf_zeroshot.models.batch import Batch
 from hf_zeroshot.models.family import Example, Family, Sentence
 from hf_zeroshot.models.padding import pad_rows
 
 
 @dataclass(frozen=True)
-class Draw:
+class StepSeed:
     """All that a micro-batch's random choices may depend on."""
 
     seed: int = 0
@@ -43,13 +43,13 @@ class Step:
         backbone: Backbone,
         family: Family | None,
         batch: Batch,
-        draw: Draw | None = None,
+        draw: StepSeed | None = None,
         learns_from_h_y: bool = False,
         teacher: Backbone | None = None,
     ) -> None:
         self.head = backbone.head
         self.batch = batch
-        self.draw = draw or Draw()
+        self.draw = draw or StepSeed()
         self._backbone = backbone
         self._family = family
         self._teacher = teacher or backbone
@@ -133,18 +133,18 @@ class Step:
         return over_x.flatten(0, 1).index_select(0, positions), over_y.flatten(0, 1).index_select(0, positions)
 
     @cached_property
-    def _x(self) -> Reading:
+    def _x(self) -> EncoderOutput:
         return self._backbone.read(self.batch.input_ids, self.batch.attention_mask.bool())
 
     @cached_property
-    def _y(self) -> Reading:
+    def _y(self) -> EncoderOutput:
         with self._gradient_of_y():
             return self._read(self._backbone, [example.y for example in self.examples])
 
     def _gradient_of_y(self) -> torch.set_grad_enabled:
         return torch.set_grad_enabled(self._learns_from_h_y and torch.is_grad_enabled())
 
-    def _read(self, backbone: Backbone, sentences: Sequence[Sentence]) -> Reading:
+    def _read(self, backbone: Backbone, sentences: Sequence[Sentence]) -> EncoderOutput:
         """Each sentence as a source, to be translated into its row's target language."""
         family, device = self.family, self.batch.input_ids.device
         rows = [
@@ -154,6 +154,6 @@ class Step:
         ids, mask = (part.to(device, non_blocking=True) for part in pad_rows(rows, family.pad_id))
         return backbone.read(ids, mask)
 
-    def _predict_labels(self, backbone: Backbone, reading: Reading) -> Tensor:
+    def _predict_labels(self, backbone: Backbone, reading: EncoderOutput) -> Tensor:
         states = backbone.predict(reading, self.batch.decoder_input_ids, self.batch.decoder_attention_mask)
         return states.flatten(0, 1).index_select(0, self.batch.label_positions)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from functools import cache
 
-from hf_zeroshot.languages import codes_of_length, common_names, scripts_by_region, spellings, varieties
+from hf_zeroshot.languages.codes import codes_of_length, common_names, scripts_by_region, spellings, varieties
 from hf_zeroshot.models.family import ANY_REGION, NO_TAG, Aliases, alias_key
 
 
-class LanguageSpeller:
+class LangcodesResolver:
     """The `Speller` that families are given."""
 
     def tagged(self, tags: Mapping[str, str]) -> Aliases:
@@ -41,5 +41,5 @@ class LanguageSpeller:
 
 @cache
 def _common_aliases() -> Aliases:
-    by_code = LanguageSpeller().tagged(common_names())
+    by_code = LangcodesResolver().tagged(common_names())
     return by_code | {alias_key(name): [name] for name in common_names().values() if alias_key(name) not in by_code}

@@ -2,12 +2,12 @@
 
 from transformers import PreTrainedModel
 
-from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, Reading
+from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, EncoderOutput
 from hf_zeroshot.models.backbones.causal import CausalBackbone
 from hf_zeroshot.models.backbones.encoder_decoder import EncoderDecoderBackbone
 from hf_zeroshot.models.family import Family
 
-__all__ = ["IGNORED_LABEL", "Backbone", "Compiler", "Reading", "backbone_of"]
+__all__ = ["IGNORED_LABEL", "Backbone", "Compiler", "EncoderOutput", "backbone_of"]
 
 
 def backbone_of(

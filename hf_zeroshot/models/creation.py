@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import MarianConfig, MBartConfig, NllbTokenizer, PretrainedConfig, PreTrainedTokenizerBase
 
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.models.codec import single_spaced
 from hf_zeroshot.models.loading import refuse_unknown_fields
-from hf_zeroshot.models.manifest import Manifest
-from hf_zeroshot.models.protection import has_spans
-from hf_zeroshot.models.stand_ins import STAND_IN_STYLES
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.models.text_tokenizer import single_spaced
 from hf_zeroshot.recipe import Model
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.text.masking import STAND_IN_STYLES
+from hf_zeroshot.text.protection import has_spans
 
 _TRANSFORMER_BASE = {
     "d_model": 512,
@@ -108,5 +108,5 @@ def new_config(recipe: Model, tokenizer: PreTrainedTokenizerBase, languages: Seq
         raise UsageError(f"model.config is not valid: {error}") from None
     if width % config.encoder_attention_heads or width % config.decoder_attention_heads:
         raise UsageError(f"model.config: d_model ({width}) must be a multiple of the number of attention heads.")
-    Manifest(f"{recipe.encoder_tag}_tag", {language: tag_of(language) for language in languages}).write(config)
+    ModelMetadata(f"{recipe.encoder_tag}_tag", {language: tag_of(language) for language in languages}).write(config)
     return config

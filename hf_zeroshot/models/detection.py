@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from hf_zeroshot.errors import UsageError, did_you_mean
-from hf_zeroshot.models.aliases import LanguageSpeller
+from hf_zeroshot.models.aliases import LangcodesResolver
 from hf_zeroshot.models.families import FAMILIES
 from hf_zeroshot.models.family import NO_TAG, Family, alias_key
-from hf_zeroshot.models.manifest import Manifest
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.runtime.errors import UsageError, did_you_mean
 
 # Those whose backbone and head give exactly the model's own loss.
 MODEL_TYPES = tuple(sorted({kind for family in FAMILIES.values() for kind in family.model_types}))
@@ -32,21 +32,21 @@ def detect_family(
         >>> detect_family(model.config, tokenizer, {"zh": "zho_Hans"}).tag("zh")
         'zho_Hans'
     """
-    manifest = Manifest.read(config) or Manifest(_recognised(config, tokenizer).scheme)
-    if manifest.scheme not in FAMILIES:
-        raise UsageError(f"This model's family, '{manifest.scheme}', is from a newer hf-zeroshot. Upgrade to open it.")
-    family = FAMILIES[manifest.scheme]
-    family.choose_prompt(config, tokenizer, manifest, prompt)
-    aliases = family.make_aliases(tokenizer, manifest, LanguageSpeller())
+    metadata = ModelMetadata.read(config) or ModelMetadata(_recognised(config, tokenizer).scheme)
+    if metadata.scheme not in FAMILIES:
+        raise UsageError(f"This model's family, '{metadata.scheme}', is from a newer hf-zeroshot. Upgrade to open it.")
+    family = FAMILIES[metadata.scheme]
+    family.choose_prompt(config, tokenizer, metadata, prompt)
+    aliases = family.make_aliases(tokenizer, metadata, LangcodesResolver())
     for code, tag in (chosen_tags or {}).items():
         fits = aliases.get(alias_key(tag), []) if family.tags_are_tokens else [tag]
         if len(fits) != 1 or fits == [NO_TAG]:
             known = {tag for tags in aliases.values() for tag in tags}
             raise UsageError(f"model.languages.{code}: '{tag}' is not one tag of this model.{did_you_mean(tag, known)}")
-        manifest.languages[code] = fits[0]
+        metadata.languages[code] = fits[0]
     # A recorded code keeps its tag, whatever it would be matched to today.
-    aliases |= {alias_key(code): [tag] for code, tag in manifest.languages.items()}
-    return family(config, tokenizer, manifest, aliases)
+    aliases |= {alias_key(code): [tag] for code, tag in metadata.languages.items()}
+    return family(config, tokenizer, metadata, aliases)
 
 
 def _recognised(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> type[Family]:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.models.codec import Codec
-from hf_zeroshot.models.manifest import Manifest
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.models.text_tokenizer import TextTokenizer
+from hf_zeroshot.runtime.errors import UsageError
 
 NO_TAG = ""
 ANY_REGION = "xx"
@@ -43,7 +43,7 @@ class Example:
     y: Sentence
 
 
-class Speller(Protocol):
+class LanguageResolver(Protocol):
     """What a family may ask about language codes. It is handed in, as an exported pipeline has no such library."""
 
     def tagged(self, tags: Mapping[str, str]) -> Aliases:
@@ -100,11 +100,11 @@ class Family:
             FAMILIES[cls.scheme] = cls
 
     def __init__(
-        self, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, aliases: Aliases
+        self, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, aliases: Aliases
     ) -> None:
         self.config = config
         self.tokenizer = tokenizer
-        self.manifest = manifest
+        self.metadata = metadata
         self.aliases = aliases
         self.pad_id: int = tokenizer.pad_token_id
         self.eos_id: int = tokenizer.eos_token_id
@@ -121,13 +121,15 @@ class Family:
         return False
 
     @classmethod
-    def make_aliases(cls, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, speller: Speller) -> Aliases:
+    def make_aliases(
+        cls, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, resolver: LanguageResolver
+    ) -> Aliases:
         """What the checkpoint's languages may be called."""
         raise NotImplementedError
 
     @classmethod
     def choose_prompt(
-        cls, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, prompt: str | None
+        cls, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, prompt: str | None
     ) -> None:
         """Settles the manifest's prompt, given the recipe's."""
         if prompt is not None:
@@ -175,9 +177,9 @@ class Family:
     def code(self, language: str) -> str:
         """The code that training used for this language, however it is spelt now."""
         tags = self.fitting_tags(language)
-        if language in self.manifest.languages or len(tags) != 1 or tags[0] == NO_TAG:
+        if language in self.metadata.languages or len(tags) != 1 or tags[0] == NO_TAG:
             return language
-        return next((code for code, tag in self.manifest.languages.items() if tag == tags[0]), language)
+        return next((code for code, tag in self.metadata.languages.items() if tag == tags[0]), language)
 
     def can_read(self, language: str) -> bool:
         return len(self._source_tags(language)) == 1
@@ -199,18 +201,18 @@ class Family:
 
         `joined` are those that only `data.join_on` gave pairs to. One that ever had pairs of its own is not joined.
         """
-        manifest, joined = self.manifest, list(joined)
+        metadata, joined = self.metadata, list(joined)
         for source, target in (*directions, *joined):
             for language in (source, target):
-                manifest.languages.setdefault(self.code(language), self.tag(language))
+                metadata.languages.setdefault(self.code(language), self.tag(language))
             direction = self.code(source), self.code(target)
-            if direction not in manifest.directions:
-                manifest.directions.append(direction)
+            if direction not in metadata.directions:
+                metadata.directions.append(direction)
                 if (source, target) in joined:
-                    manifest.joined.append(direction)
-            elif direction in manifest.joined and (source, target) not in joined:
-                manifest.joined.remove(direction)
-        manifest.write(self.config)
+                    metadata.joined.append(direction)
+            elif direction in metadata.joined and (source, target) not in joined:
+                metadata.joined.remove(direction)
+        metadata.write(self.config)
 
     def new_tag(self, code: str, english_name: str) -> str:
         """The tag for a language that is being added."""
@@ -238,8 +240,8 @@ class Family:
     # Text and ids.
 
     @cached_property
-    def codec(self) -> Codec:
-        return Codec(self.tokenizer, self._tag_of_id, self.has_two_tokenizers)
+    def text_tokenizer(self) -> TextTokenizer:
+        return TextTokenizer(self.tokenizer, self._tag_of_id, self.has_two_tokenizers)
 
     def vocabulary(self) -> dict[str, int]:
         return {**self.tokenizer.get_vocab(), **self.numbered_tags}
@@ -250,10 +252,10 @@ class Family:
         return {}
 
     def tokenize(self, texts: Sequence[str], *, as_target: bool = False) -> list[list[int]]:
-        return self.codec.tokenize(texts, as_target=as_target)
+        return self.text_tokenizer.tokenize(texts, as_target=as_target)
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        return self.codec.detokenize(ids)
+        return self.text_tokenizer.detokenize(ids)
 
     def sentences(self, texts: Sequence[str], language: str) -> list[Sentence]:
         sources = self.tokenize(texts)
@@ -262,7 +264,7 @@ class Family:
 
     def sentence(self, ids: Sequence[int], language: str, *, is_target: bool) -> Sentence:
         """The sentence within ids that were generated, or tokenised by someone else."""
-        words = [token for token in ids if token not in self.codec.control_ids]
+        words = [token for token in ids if token not in self.text_tokenizer.control_ids]
         if not self.has_two_tokenizers:
             return Sentence(language, words, words)
         other = self.tokenize([self.detokenize(words)], as_target=not is_target)[0]

@@ -22,9 +22,9 @@ from transformers import (
 )
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-from hf_zeroshot.errors import UsageError, did_you_mean
 from hf_zeroshot.models.families import FAMILIES
 from hf_zeroshot.models.files import model_files
+from hf_zeroshot.runtime.errors import UsageError, did_you_mean
 
 # CTranslate2 claims the name config.json in an export.
 EXPORTED_CONFIG = "transformers_config.json"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from string import Formatter
 
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.runtime.errors import UsageError
 
 
 @dataclass(frozen=True)

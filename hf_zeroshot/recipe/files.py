@@ -8,9 +8,9 @@ from typing import Any, cast
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.recipe.spelling import SpellingConstructor, literal_override, settled
+from hf_zeroshot.runtime.errors import UsageError
 
 MAX_RECIPE_BYTES = 1_000_000
 MAX_RECIPE_VALUES = 200_000

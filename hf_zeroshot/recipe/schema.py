@@ -16,8 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from hf_zeroshot.errors import did_you_mean
-from hf_zeroshot.languages import CODE_SHAPE, Direction, tidy_code
+from hf_zeroshot.languages.codes import CODE_SHAPE, tidy_code
+from hf_zeroshot.languages.directions import Direction
+from hf_zeroshot.runtime.errors import did_you_mean
 
 
 def _checked_code(code: str) -> str:

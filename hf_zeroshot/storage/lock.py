@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from hf_zeroshot.errors import UsageError, is_full_disk
+from hf_zeroshot.runtime.errors import UsageError, is_full_disk
 from hf_zeroshot.storage.written_files import PREFIX
 
 

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 import xxhash
 from pydantic import BaseModel, ValidationError
 
-from hf_zeroshot.errors import RunError, UsageError, reporting_failed_write
+from hf_zeroshot.runtime.errors import RunError, UsageError, reporting_failed_write
 
 # Starts the name of each file that we keep for ourselves in a folder.
 PREFIX = ".hf-zeroshot."

@@ -12,10 +12,10 @@ from accelerate import Accelerator
 from safetensors.torch import load_file
 from transformers import PreTrainedModel, TrainerState
 
-from hf_zeroshot.errors import RunError, UsageError
-from hf_zeroshot.training import checkpoint_files as files
+from hf_zeroshot.runtime.errors import RunError, UsageError
+from hf_zeroshot.storage import checkpoint_files as files
+from hf_zeroshot.synthetic.pool import SavedPool
 from hf_zeroshot.training.sharding import set_whole_weights
-from hf_zeroshot.training.synthetic import SavedPool
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_zeroshot.models.backbone import backbone_of
-from hf_zeroshot.models.freezing import clear_frozen_gradients
+from hf_zeroshot.models.editing.freezing import clear_frozen_gradients
 
 
 @dataclass(frozen=True)

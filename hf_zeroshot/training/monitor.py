@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from torch import Tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_zeroshot.errors import RunError
+from hf_zeroshot.runtime.errors import RunError
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import torch
 from transformers import EvalPrediction, GenerationConfig
 
 from hf_zeroshot.data.collation import row_direction, tokenised_rows
-from hf_zeroshot.decoding.settings import id_list, resolved_config
+from hf_zeroshot.decoding.generation_config import id_list, resolved_config
 from hf_zeroshot.models.backbone import IGNORED_LABEL
 from hf_zeroshot.models.batch import Inputs
 from hf_zeroshot.models.family import Family

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hf_zeroshot.losses.step import Draw
-from hf_zeroshot.training.changes import changed
+from hf_zeroshot.losses.step import StepSeed
+from hf_zeroshot.runtime.changes import changed
 
 _LEVELS = 2**16
 _CHECKPOINT = "_gradient_checkpointing_func"
@@ -22,7 +22,7 @@ def _mixed(*numbers: int) -> int:
 
 
 @contextmanager
-def seeded(stacks: Iterable[nn.Module], draw: Draw, device: torch.device, is_compiled: bool) -> Iterator[None]:
+def seeded(stacks: Iterable[nn.Module], draw: StepSeed, device: torch.device, is_compiled: bool) -> Iterator[None]:
     """LayerDrop draws on the CPU's generator. Seeded by the step alone, it drops the same layers in every process,
     as FSDP needs. Dropout, which must differ by place, draws elsewhere."""
     by_step, by_place = _mixed(draw.seed, draw.step), _mixed(draw.seed, draw.step, draw.place)

@@ -5,13 +5,13 @@ from functools import partial
 
 from torch import Tensor
 
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.objective import Term
 from hf_zeroshot.losses.step import Step
 from hf_zeroshot.models.batch import Batch
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.runtime.user_functions import imported
 from hf_zeroshot.training_args import BACK_TRANSLATION, DISTILLATION, RETENTION, ZeroShotTrainingArguments
-from hf_zeroshot.user_functions import imported
 
 
 def alignment_terms(args: ZeroShotTrainingArguments) -> list[Term]:

@@ -7,18 +7,18 @@ from accelerate import Accelerator
 from transformers import PreTrainedModel
 
 from hf_zeroshot.data.collation import collate
-from hf_zeroshot.decoding.engine import ModelEngine
-from hf_zeroshot.decoding.text import TextTranslator
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.evaluation.on_target import LanguageJudge
+from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.decoding.text_translator import TextTranslator
+from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
+from hf_zeroshot.evaluation.measures.scores import HEADLINE, corpus_scores
 from hf_zeroshot.evaluation.outputs import Output, translate_outputs
 from hf_zeroshot.evaluation.records import score_of
 from hf_zeroshot.evaluation.results import MEASURES, mean_of, score_outputs, summarise
-from hf_zeroshot.evaluation.scores import HEADLINE, corpus_scores
 from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.step import Step
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.family import Example, Family
+from hf_zeroshot.runtime.errors import UsageError
 
 _LOSS_BATCH_ROWS = 32
 

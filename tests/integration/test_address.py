@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_zeroshot.evaluation.address import form_of_address
+from hf_zeroshot.evaluation.measures.address_kept import form_of_address
 from tests.recipes import results_of, write_recipe
 
 FORMS = {

@@ -7,20 +7,19 @@ from transformers import AutoTokenizer, pipeline
 
 import hf_zeroshot.pipeline  # noqa: F401
 from hf_zeroshot import Translator
-from hf_zeroshot.decoding.engine import ModelEngine, resolved_config
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.export import export_model
+from hf_zeroshot.decoding.engines.model import ModelEngine, resolved_config
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.editing.freezing import freeze
 from hf_zeroshot.models.families.causal import CausalFamily
 from hf_zeroshot.models.family import AnchoredSentence, Example
-from hf_zeroshot.models.freezing import freeze
 from hf_zeroshot.models.padding import pad_rows
 from hf_zeroshot.recipe import Model
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.shipping.export import export_model
 from tests.recipes import lines_of
-from tests.stand_ins import CAUSAL_FAMILIES, causal_model, load
-
-NAMES = {"en": "English", "de": "German", "fr": "French"}
+from tests.stock_prompts import stock_ids
+from tests.tiny_models import CAUSAL_FAMILIES, causal_model, load
 
 
 @pytest.fixture(scope="module")
@@ -32,17 +31,6 @@ def texts(corpus):
 def opened(folder, **arguments):
     model, tokenizer = load(folder)
     return model, tokenizer, detect_family(model.config, tokenizer, **arguments)
-
-
-def stock_ids(tokenizer, text, source="de", target="fr", answer=None):
-    """Of the default prompt, and of the answer if there is one."""
-    source, target = NAMES[source], NAMES[target]
-    if not tokenizer.chat_template:
-        prompt = f"Translate this from {source} to {target}:\n{source}: {text}\n{target}:"
-        return tokenizer.encode(prompt + (f" {answer}<eos>" if answer else ""))
-    turn = [{"role": "user", "content": f"Translate from {source} to {target}:\n{text}"}]
-    prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    return tokenizer.encode(prompt + (f"{answer}<|end|>" if answer else ""), add_special_tokens=False)
 
 
 def examples_of(family, texts):

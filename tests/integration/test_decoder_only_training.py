@@ -13,20 +13,19 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, DataCollatorForLanguageModeling, DataCollatorForSeq2Seq, Trainer
 
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.hub.card import EXAMPLE_TEXT
 from hf_zeroshot.losses import agreement_divergence, objective, state_movers_distance
-from hf_zeroshot.losses.step import Draw, Step
+from hf_zeroshot.losses.step import Step, StepSeed
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, REAL
-from hf_zeroshot.training.synthetic_filter import SyntheticFilter
-from hf_zeroshot.training.writers import ModelWriter
-from tests.integration.test_decoder_only import stock_ids
-from tests.integration.test_families import ALL_TERMS, fine_tuning
-from tests.integration.test_trainer import QUIET, SGD, TERMS, gradients, pairs, trained_weights
-from tests.recipes import assert_same_weights, history_of, lines_of, results_of, weights
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.shipping.card import EXAMPLE_TEXT
+from hf_zeroshot.synthetic.generators import ModelGenerator
+from hf_zeroshot.synthetic.selection import SyntheticFilter
+from tests.recipes import ALL_TERMS, assert_same_weights, fine_tuning, history_of, lines_of, results_of, weights
 from tests.reference import plain_synthetic_loss
-from tests.stand_ins import causal_model, load
+from tests.stock_prompts import stock_ids
+from tests.tiny_models import causal_model, load
+from tests.training import QUIET, SGD, TERMS, gradients, pairs, trained_weights
 
 MODELS = ("llama", "qwen3", "gemma2")
 LORA = partial(peft.get_peft_model, peft_config=peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
@@ -120,9 +119,9 @@ def plain_terms(model, family, examples, mixed):
 )
 def test_the_loss_and_its_gradient_equal_the_plain_version(make, name, terms, options):
     trainer = make(name, per_device_train_batch_size=4, **terms, **options)
-    inputs, model, family = first_batch(trainer), trainer.feed.model, trainer.feed.family
-    batch = trainer.feed.batch_of(inputs)
-    z, mask = objective.draw_mixed_sequence(Step(backbone_of(model), family, batch, Draw(42)), torch.arange(4))
+    inputs, model, family = first_batch(trainer), trainer.data_module.model, trainer.data_module.family
+    batch = trainer.data_module.batch_of(inputs)
+    z, mask = objective.draw_mixed_sequence(Step(backbone_of(model), family, batch, StepSeed(42)), torch.arange(4))
     plain = plain_terms(model, family, batch.examples, [row[real].tolist() for row, real in zip(z, mask, strict=True)])
     expected = plain["ce"] + sum(weight * plain[term.removesuffix("_weight")] for term, weight in terms.items())
     ours = trainer.compute_loss(trainer.model, inputs)
@@ -169,14 +168,14 @@ def test_an_unchecked_architecture_trains_on_its_own_loss_and_refuses_the_terms(
 
     trainer = make("qwen3", wrap=unchecked, label_smoothing_factor=0.1)
     inputs = first_batch(trainer)
-    expected = plain_synthetic_loss(trainer.model, None, trainer.feed.family, shared(trainer, inputs), 0, 0.1)
+    expected = plain_synthetic_loss(trainer.model, None, trainer.data_module.family, shared(trainer, inputs), 0, 0.1)
     torch.testing.assert_close(trainer.compute_loss(trainer.model, inputs), expected)
     with pytest.raises(UsageError, match=r"ot_weight.*starcoder2"):
         make("qwen3", wrap=unchecked, ot_weight=1)
 
 
 def shared(trainer, inputs):
-    return trainer.feed.shared_out([inputs], trainer.accelerator)[0][BATCH_KEY]
+    return trainer.data_module.shared_out([inputs], trainer.accelerator)[0][BATCH_KEY]
 
 
 @pytest.mark.parametrize(("name", "tokenised"), [("llama", False), ("gemma2", True), ("qwen3", False)])
@@ -186,28 +185,28 @@ def test_every_kind_of_synthetic_batch_gives_the_plain_loss(make, name, tokenise
     settings |= {f"{kind}_teacher_share": kinds[kind] for kind in ("back_translation", "distillation")}
     settings |= {"synthetic_refresh_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 0.01}
     trainer, seen = make(name, tokenised, wrap=LORA, **settings), set()
-    start = LORA(load(trainer.feed.model.name_or_path)[0]).eval()
+    start = LORA(load(trainer.data_module.model.name_or_path)[0]).eval()
     start.load_state_dict(trainer.model.state_dict())
     # A random model never ends a sentence, so these are its first words.
-    generate = ModelWriter.write
+    generate = ModelGenerator.write
 
     def write(*arguments):
-        monkeypatch.setattr(trainer.feed.family, "end_ids", lambda _: list(range(400, 600)))
+        monkeypatch.setattr(trainer.data_module.family, "end_ids", lambda _: list(range(400, 600)))
         return generate(*arguments)
 
     def checked(model, inputs, **options):
         loss, batch = compute_loss(model, inputs, **options), inputs[BATCH_KEY]
         if batch.origin != REAL:
-            teacher = trainer._teaching.teacher_of(batch)
-            assert teacher.get_input_embeddings().weight is trainer.feed.model.get_input_embeddings().weight
+            teacher = trainer._synthetic.teacher_of(batch)
+            assert teacher.get_input_embeddings().weight is trainer.data_module.model.get_input_embeddings().weight
             teacher = start if batch.origin == "retention" else teacher
-            expected = plain_synthetic_loss(model, teacher, trainer.feed.family, batch, kinds[batch.origin])
+            expected = plain_synthetic_loss(model, teacher, trainer.data_module.family, batch, kinds[batch.origin])
             torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-4)
             seen.add(batch.origin)
         return loss
 
     compute_loss, trainer.compute_loss = trainer.compute_loss, checked
-    monkeypatch.setattr(ModelWriter, "write", write)
+    monkeypatch.setattr(ModelGenerator, "write", write)
     monkeypatch.setattr(SyntheticFilter, "fault", lambda *_: None)
     trainer.train()
     assert seen == kinds.keys()
@@ -216,7 +215,7 @@ def test_every_kind_of_synthetic_batch_gives_the_plain_loss(make, name, tokenise
 @pytest.mark.parametrize(("name", "tokenised"), [("llama", False), ("qwen3", False), ("gemma2", True)])
 def test_predict_gives_the_translations_alone_and_the_models_own_loss(make, name, tokenised, corpus):
     trainer = make(name, tokenised, predict_with_generate=True, generation_max_length=7, per_device_eval_batch_size=12)
-    family, model = trainer.feed.family, trainer.model
+    family, model = trainer.data_module.family, trainer.model
     family.record([("en", "de")])
     asked = [one for x, y, s, t in pairs(corpus, 3) for one in [(x, y, s, t), (y, x, t, s)][: 2 - tokenised]]
     output = trainer.predict(trainer.train_dataset)
@@ -245,7 +244,7 @@ SCORED = [
 ]
 
 
-@pytest.mark.usefixtures("unmended")
+@pytest.mark.usefixtures("without_retries")
 def test_the_commands_work_and_the_card_shows_the_exact_prompt(checkpoint, recipe, command, tmp_path, monkeypatch):
     start = checkpoint("gemma2")
     monkeypatch.chdir(tmp_path)

@@ -10,9 +10,9 @@ from transformers import pipeline
 import hf_zeroshot.pipeline  # noqa: F401
 from hf_zeroshot import Translator
 from hf_zeroshot.decoding.search import top_of_rows
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import lines_of
-from tests.stand_ins import FAMILIES, load, stock_translation
+from tests.tiny_models import FAMILIES, load, stock_translation
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.evaluation.measures.multiway import multiway_sentences, pairwise_bleu
+from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
 from hf_zeroshot.evaluation.metrics import OnTargetRate, PairwiseBleu
-from hf_zeroshot.evaluation.multiway import multiway_sentences, pairwise_bleu
-from hf_zeroshot.evaluation.on_target import LanguageJudge
 from hf_zeroshot.evaluation.outputs import Output, plan_outputs, translate_outputs
 from tests.recipes import lines_of, results_of, write_recipe
 

@@ -10,10 +10,9 @@ import pytest
 import torch
 
 from hf_zeroshot import Translator
-from hf_zeroshot.export.standalone import standalone_source
-from tests.integration.test_families import fine_tuning
-from tests.recipes import lines_of, results_of, weights
-from tests.stand_ins import FAMILIES
+from hf_zeroshot.shipping.pipeline_export import standalone_source
+from tests.recipes import fine_tuning, lines_of, results_of, weights
+from tests.tiny_models import FAMILIES
 
 WITHOUT_OUR_PACKAGE = """
 import json, sys

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.evaluation.extra_metrics import extra_metrics
-from hf_zeroshot.evaluation.scores import Texts, measure
+from hf_zeroshot.evaluation.measures.extra_metrics import extra_metrics
+from hf_zeroshot.evaluation.measures.scores import Texts, measure
+from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import results_of, write_recipe
 
 EXACT = """

@@ -5,25 +5,19 @@ import torch
 
 from hf_zeroshot import Translator
 from hf_zeroshot.data.collation import collate
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.step import Step
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.family import Example
-from tests.recipes import history_of, lines_of, results_of, weights, write_recipe
-from tests.stand_ins import FAMILIES, OWN_CODES, load, stock_row, stock_translation
-
-ALL_TERMS = [f"training.{name}_weight=0.1" for name in ("ot", "agreement", "sra", "cl", "crossconst")]
+from hf_zeroshot.runtime.errors import UsageError
+from tests.recipes import ALL_TERMS, fine_tuning, history_of, lines_of, results_of, weights, write_recipe
+from tests.tiny_models import FAMILIES, OWN_CODES, load, stock_row, stock_translation
 
 
 def family_of(folder):
     model, tokenizer = load(folder)
     return detect_family(model.config, tokenizer)
-
-
-def fine_tuning(folder):
-    return [f"model.name_or_path={folder}", "model.config={}"]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -44,7 +38,7 @@ def test_ids_and_cross_entropy_equal_the_stock_ones_with_two_targets_in_a_batch(
     torch.testing.assert_close(objective.cross_entropy(Step(backbone_of(model), family, batch), 0.0), total)
 
 
-@pytest.mark.usefixtures("unmended")
+@pytest.mark.usefixtures("without_retries")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_fine_tuned_model_translates_the_same_through_the_documented_call(
     name, checkpoint, corpus, recipe, command, tmp_path
@@ -178,7 +172,7 @@ def test_lora_is_merged_into_the_weights_that_it_adapted(checkpoint, recipe, com
 
 
 def test_a_missing_extra_gives_the_install_command(checkpoint, recipe, command, monkeypatch):
-    monkeypatch.setattr("hf_zeroshot.errors.find_spec", lambda _: None)
+    monkeypatch.setattr("hf_zeroshot.runtime.errors.find_spec", lambda _: None)
     assert "pip install" in command("train", recipe, *fine_tuning(checkpoint("nllb")), "model.lora={}", expect=2).err
 
 

@@ -12,10 +12,9 @@ from datasets import Dataset
 from huggingface_hub import ModelCard, constants
 
 from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
-from hf_zeroshot.hub.card import EXAMPLE_TEXT
-from tests.integration.test_families import fine_tuning
-from tests.recipes import ROOT, lines_of
-from tests.stand_ins import FAMILIES, load
+from hf_zeroshot.shipping.card import EXAMPLE_TEXT
+from tests.recipes import ROOT, fine_tuning, lines_of
+from tests.tiny_models import FAMILIES, load
 
 TOKEN = "hf_secret123"
 
@@ -153,7 +152,7 @@ def test_the_trainer_pushes_the_same_way(hub, checkpoint, tmp_path):
     assert_nowhere(TOKEN, tmp_path)
 
 
-@pytest.mark.usefixtures("unmended")
+@pytest.mark.usefixtures("without_retries")
 @pytest.mark.parametrize("name", [*FAMILIES, "source", "target"])
 def test_the_cards_examples_run(name, checkpoint, corpus, recipe, command, tmp_path, monkeypatch):
     command(

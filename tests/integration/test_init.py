@@ -8,13 +8,13 @@ from transformers import AutoConfig
 
 from hf_zeroshot import ZeroShotTrainingArguments, training_args
 from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.models.footprint import GIGABYTE, ModelSize
 from hf_zeroshot.recipe import load_recipe
-from hf_zeroshot.training.pace import Pace, Rates
-from hf_zeroshot.workflows import trial
-from hf_zeroshot.workflows.init import model_choices
-from hf_zeroshot.workflows.init.draft import Draft
-from hf_zeroshot.workflows.memory_estimate import GIGABYTE, ModelSize
-from hf_zeroshot.workflows.starting_model import starting_family
+from hf_zeroshot.runs import dry_run as trial
+from hf_zeroshot.runs.init import model_choices
+from hf_zeroshot.runs.init.draft import Draft
+from hf_zeroshot.runs.starting_model import starting_family
+from hf_zeroshot.training.throughput import Rates, Throughput
 from tests.layouts import sentences
 from tests.recipes import lines_of, results_of
 
@@ -45,7 +45,7 @@ def write_pairs(folder, language, english, other):
         (folder / f"train.en-{language}.{code}").write_text("\n".join(lines))
 
 
-@pytest.mark.usefixtures("unmended")
+@pytest.mark.usefixtures("without_retries")
 def test_what_it_writes_trains_and_scores_the_zero_shot_directions(files, checkpoint, command, tmp_path):
     said = command("init", files, "--model", checkpoint("nllb"), "--retain", "it", "--output", "new/mine.yaml")
     assert "hf-zeroshot train new/mine.yaml" in said.out
@@ -62,7 +62,7 @@ def test_what_it_writes_trains_and_scores_the_zero_shot_directions(files, checkp
 
 @pytest.mark.parametrize("minutes", [3, 600])
 def test_the_steps_fill_the_minutes(minutes, files, command, monkeypatch):
-    monkeypatch.setattr(Pace, "rates", lambda _: Rates(training=0.5, writing=0.25, validating=0.0001))
+    monkeypatch.setattr(Throughput, "rates", lambda _: Rates(training=0.5, writing=0.25, validating=0.0001))
     said = command("init", files, "--minutes", minutes)
     training = load_recipe("recipe.yaml").training
     last_stage = training["max_steps"] - training["synthetic_start_step"]
@@ -74,7 +74,7 @@ def test_the_steps_fill_the_minutes(minutes, files, command, monkeypatch):
 
 @pytest.mark.parametrize(("minutes", "wanted"), [(1, 0.0), (600, 0.2)])
 def test_a_checkpoints_dropout_is_off_unless_rows_repeat(minutes, wanted, files, checkpoint, command, monkeypatch):
-    monkeypatch.setattr(Pace, "rates", lambda _: Rates(training=3, writing=1, validating=1))
+    monkeypatch.setattr(Throughput, "rates", lambda _: Rates(training=3, writing=1, validating=1))
     keys = ("dropout", "attention_dropout", "encoder_layerdrop")
     shutil.copytree(checkpoint("nllb"), "start")
     AutoConfig.from_pretrained("start", **dict.fromkeys(keys, 0.2)).save_pretrained("start")
@@ -173,7 +173,7 @@ def test_a_mapping_with_one_key_reads_back():
 
 
 def test_inspect_forecasts_the_run_and_changes_nothing(recipe, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(Pace, "rates", lambda _: Rates(2.0, 1.0, 1.0))
+    monkeypatch.setattr(Throughput, "rates", lambda _: Rates(2.0, 1.0, 1.0))
     mine = "training.extra_losses={mine: {function: 'not_a_module:loss', weight: 1}}"
     out = command("inspect", recipe, "training.max_steps=600", "training.max_tokens_per_batch=null", mine).out
     assert "600 steps are 30.00 passes" in out and "about 20 minutes" in out and "extra_losses is not counted" in out

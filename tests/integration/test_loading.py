@@ -3,12 +3,12 @@ import shutil
 import pytest
 
 from hf_zeroshot import Translator
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.export import export_model
 from hf_zeroshot.models import loading
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.extension import add_languages
-from tests.stand_ins import load
+from hf_zeroshot.models.editing.growing import add_languages
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.shipping.export import export_model
+from tests.tiny_models import load
 
 
 @pytest.mark.parametrize(

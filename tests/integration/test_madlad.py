@@ -5,11 +5,11 @@ import torch
 from transformers import T5Config, T5ForConditionalGeneration, T5Tokenizer
 
 from hf_zeroshot import Translator
-from hf_zeroshot.export import export_model
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.extension import add_languages
+from hf_zeroshot.models.editing.growing import add_languages
+from hf_zeroshot.shipping.export import export_model
 from tests.recipes import lines_of
-from tests.stand_ins import load
+from tests.tiny_models import load
 
 
 @pytest.fixture(scope="module")

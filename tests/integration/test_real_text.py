@@ -10,7 +10,7 @@ from hf_zeroshot.data.corpus import unsampled_characters
 from hf_zeroshot.data.sampling import BatchSize
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.recipe import load_recipe
-from hf_zeroshot.workflows.starting_model import starting_family
+from hf_zeroshot.runs.starting_model import starting_family
 from tests.recipes import write_recipe
 
 T5 = "google-t5/t5-small"

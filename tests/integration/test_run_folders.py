@@ -13,8 +13,7 @@ from pathlib import Path
 import pytest
 
 from hf_zeroshot.storage.written_files import files_in
-from tests.integration.test_families import fine_tuning
-from tests.recipes import ROOT, assert_same_weights
+from tests.recipes import ROOT, assert_same_weights, fine_tuning
 
 TEST = "data.test=[{files: {en: test.en, de: test.de}, lines: ':2'}]"
 QUICK = ["evaluation.representation_sentences=0", "decoding.beams=1"]
@@ -186,7 +185,7 @@ def test_a_resume_is_held_to_the_same_content_wherever_that_is_now(recipe, corpu
 def test_the_starting_scores_are_printed_before_training_and_beside_the_last(released, command, monkeypatch):
     settings = ["train", *STORED, "model={name_or_path: run}", "evaluation.baseline=true", "training.output_dir=tuned"]
     with monkeypatch.context() as patched:
-        patched.setattr("hf_zeroshot.workflows.training_job.TrainingJob.run", lambda _: sys.exit(3))
+        patched.setattr("hf_zeroshot.runs.training_job.TrainingJob.run", lambda _: sys.exit(3))
         start = command(*settings, expect=3).out
     whole = command(*settings).out
     assert "before training" in start and whole.startswith(start) and "before → after" in whole

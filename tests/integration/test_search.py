@@ -6,17 +6,17 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from hf_zeroshot.decoding.ctranslate2_engine import CTranslate2Engine
-from hf_zeroshot.decoding.engine import ModelEngine, resolved_config
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.export.ctranslate2_format import write_ctranslate2
+from hf_zeroshot.decoding.engines.ctranslate2_export import CTranslate2Engine
+from hf_zeroshot.decoding.engines.model import ModelEngine, resolved_config
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.backbones import encoder_decoder
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.padding import pad_rows
 from hf_zeroshot.models.shallow_copies import for_decoding
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.shipping.ctranslate2_conversion import write_ctranslate2
 from tests.recipes import lines_of
-from tests.stand_ins import FAMILIES, load
+from tests.tiny_models import FAMILIES, load
 
 BEAMS = {"num_beams": 3}
 # The models below favour a few words, these among them.

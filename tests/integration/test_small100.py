@@ -8,7 +8,7 @@ from hf_zeroshot import Translator
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.loading import load_config, load_tokenizer, save_tokenizer
 from tests.recipes import lines_of
-from tests.stand_ins import load
+from tests.tiny_models import load
 
 
 def edit(path, **changes):

@@ -15,16 +15,14 @@ from safetensors.torch import load_file
 from transformers import Seq2SeqTrainer, Trainer, TrainerCallback
 
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.recipe import load_recipe
-from hf_zeroshot.workflows.arguments import training_arguments
-from hf_zeroshot.workflows.training_job import TrainingJob
-from tests.integration.test_trainer import QUIET, SGD, make, pairs, trained_weights  # noqa: F401
+from hf_zeroshot.runs.arguments import training_arguments
+from hf_zeroshot.runs.training_job import TrainingJob
+from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import ROOT
-from tests.stand_ins import load
-
-# ruff: noqa: F811
+from tests.tiny_models import load
+from tests.training import QUIET, SGD, pairs, trained_weights
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ from safetensors.torch import save_file
 
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.translator import open_engine
-from hf_zeroshot.evaluation.runs import Run, load_systems
+from hf_zeroshot.evaluation.scored_runs import Run, load_systems
 from hf_zeroshot.evaluation.tables import closing_text, start_text
-from hf_zeroshot.hub.card import model_card
 from hf_zeroshot.recipe import load_recipe
-from hf_zeroshot.workflows import evaluator as evaluator_module
-from hf_zeroshot.workflows.evaluator import Evaluator
+from hf_zeroshot.runs.scoring import evaluator as evaluator_module
+from hf_zeroshot.runs.scoring.evaluator import Evaluator
+from hf_zeroshot.shipping.card import model_card
 from tests.recipes import ROOT, lines_of, results_of, weights
 
 ONLY_QAB = "data.train=[{files: {qaa: train.qaa-qab.qaa, qab: train.qaa-qab.qab}}]"
@@ -108,7 +108,7 @@ def test_a_retained_language_is_scored_against_the_start_without_references(run,
     assert "→" in next(line for line in closing_text(results).splitlines() if line.startswith("retained"))
 
 
-@pytest.mark.usefixtures("unmended")
+@pytest.mark.usefixtures("without_retries")
 def test_the_start_is_scored_only_when_asked_for(run):
     def start(*settings):
         recipe = load_recipe(run / "recipe.yaml", ["model.name_or_path=run", *settings])

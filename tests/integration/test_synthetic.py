@@ -7,60 +7,16 @@ import torch
 from sacrebleu import corpus_chrf
 
 from hf_zeroshot import Translator
-from hf_zeroshot.data.noise import damaged
-from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.models.family import Sentence
-from hf_zeroshot.recipe import load_recipe
-from hf_zeroshot.training.synthetic import SyntheticPool
-from hf_zeroshot.training.synthetic_filter import SyntheticFilter
-from hf_zeroshot.training.synthetic_jobs import Job, job_for
-from hf_zeroshot.training.teacher import AveragedTeacher
-from hf_zeroshot.workflows.arguments import training_arguments
-from hf_zeroshot.workflows.training_job import TrainingJob
+from hf_zeroshot.synthetic.noise import damaged
+from hf_zeroshot.synthetic.pool import SyntheticPool
+from hf_zeroshot.synthetic.routes import Job, job_for
+from hf_zeroshot.synthetic.selection import SyntheticFilter
+from hf_zeroshot.training.ema_teacher import EmaTeacher
 from tests.recipes import assert_same_weights, largest_difference, lines_of, results_of
 from tests.reference import plain_synthetic_loss
-from tests.stand_ins import FAMILIES, load
-
-ALL_KINDS = [
-    "training.back_translation_ratio=0.5",
-    "training.distillation_ratio=1.5",
-    "training.distillation_teacher_share=0.5",
-    "training.denoising_ratio=0.5",
-    "training.back_translation_teacher_share=0.5",
-    "training.teacher_average_steps=3",
-]
-
-
-def from_the_baseline(small_demo, output_dir, *overrides):
-    return [
-        small_demo / "zs" / "recipe.yaml",
-        f"model.name_or_path={small_demo}/zs",
-        f"training.output_dir={output_dir}",
-        "training.alignment_start_step=0",
-        "training.warmup_steps=0",
-        "training.lr_scheduler_type=linear",
-        "training.lr_scheduler_kwargs=null",
-        *overrides,
-    ]
-
-
-def first_synthetic_batches(path, *overrides):
-    """The trainer, and each synthetic batch of its first step with the loss that it gave."""
-    recipe = load_recipe(
-        path, [*overrides, "training.max_steps=1", "training.learning_rate=0", "training.save_strategy='no'"]
-    )
-    trainer, seen = TrainingJob(recipe, training_arguments(recipe)).trainer, []
-    compute_loss = trainer.compute_loss
-
-    def noting(model, inputs, **keywords):
-        loss = compute_loss(model, inputs, **keywords)
-        if inputs[BATCH_KEY].origin != "real":
-            seen.append((inputs[BATCH_KEY], loss.detach()))
-        return loss
-
-    trainer.compute_loss = noting
-    trainer.train()
-    return trainer, seen
+from tests.synthetic_runs import ALL_KINDS, first_synthetic_batches, from_the_baseline
+from tests.tiny_models import FAMILIES, load
 
 
 @pytest.fixture
@@ -77,7 +33,7 @@ def first_step(small_demo, tmp_path):
 def test_each_kind_pairs_a_real_sentence_with_the_models_translation_of_its_partner(first_step, small_demo):
     trainer, batches = first_step(*ALL_KINDS, "data.zero_shot_directions=[[qab, qac]]")
     assert [batch.origin for batch in batches] == ["back_translation", "distillation", "distillation", "denoising"]
-    text, translator = trainer.feed.family.detokenize, Translator(small_demo / "zs")
+    text, translator = trainer.data_module.family.detokenize, Translator(small_demo / "zs")
     for batch, real_side, generated_side, other in ((batches[0], "y", "x", "qac"), (batches[1], "x", "y", "qab")):
         assert {(example.x.language, example.y.language) for example in batch.examples} == {("qab", "qac")}
         real, generated = ([getattr(e, side) for e in batch.examples] for side in (real_side, generated_side))
@@ -97,7 +53,7 @@ def test_output_in_the_wrong_language_copied_looping_or_cut_is_dropped(first_ste
     # The baseline rarely answers in the language asked for when it translates the target itself.
     trainer, _ = first_step("training.back_translation_ratio=1", "training.back_translation_from=target")
     assert trainer.state.log_history[0]["synthetic_kept"] < 0.6
-    corpus = trainer.feed.corpus
+    corpus = trainer.data_module.corpus
     fault = SyntheticFilter(corpus).fault
     origin, real, other = (
         next(s for s in corpus.language_sample(code, 50) if 8 <= len(s.as_target) <= 10)
@@ -127,11 +83,11 @@ def test_the_teacher_is_a_mean_and_then_a_moving_average(tmp_path):
             teacher.follow(step, student, lambda: nullcontext(student))
         return teacher.model and teacher.model.weight.item()
 
-    teacher = AveragedTeacher(span=4, needed_at=10, checkpoint=None)
+    teacher = EmaTeacher(span=4, needed_at=10, checkpoint=None)
     assert follow(teacher, range(6)) is None
     assert follow(teacher, [6, 7, 7, 8, 9]) == 7.5
     teacher.save(tmp_path)
-    resumed = AveragedTeacher(span=4, needed_at=10, checkpoint=tmp_path)
+    resumed = EmaTeacher(span=4, needed_at=10, checkpoint=tmp_path)
     assert follow(teacher, [10]) == follow(resumed, [10]) == 0.75 * 7.5 + 0.25 * 10
 
 
@@ -151,7 +107,7 @@ def test_under_lora_the_teacher_shares_the_base_weights_and_averages_only_the_ad
     student = torch.nn.ModuleDict(
         {"base": torch.nn.Linear(2, 2).requires_grad_(False), "adapter": torch.nn.Linear(2, 2)}
     )
-    teacher = AveragedTeacher(span=4, needed_at=0, checkpoint=None)
+    teacher = EmaTeacher(span=4, needed_at=0, checkpoint=None)
     teacher.follow(0, student, lambda: nullcontext(student))
     assert teacher.model["base"].weight is student["base"].weight
     assert teacher.model["adapter"].weight.data_ptr() != student["adapter"].weight.data_ptr()
@@ -164,7 +120,7 @@ def test_the_teacher_gives_the_plain_loss_with(setting, small_demo, tmp_path):
     model = load(small_demo / "zs")[0]
     assert len(seen) == 4
     for batch, loss in seen:
-        expected = plain_synthetic_loss(model, model, trainer.feed.family, batch, 0.5, smoothing=0.1)
+        expected = plain_synthetic_loss(model, model, trainer.data_module.family, batch, 0.5, smoothing=0.1)
         assert loss.item() == pytest.approx(expected.item(), rel=0.05 if "bf16" in setting else 1e-4)
 
 
@@ -187,7 +143,9 @@ def test_monolingual_text_is_denoised(first_step, small_demo, tmp_path):
             "training.per_device_train_batch_size=60",
             f"data.monolingual={entries}",
         )
-        assert (line in {trainer.feed.family.detokenize(example.y.as_target) for example in batch.examples}) == expected
+        assert (
+            line in {trainer.data_module.family.detokenize(example.y.as_target) for example in batch.examples}
+        ) == expected
 
 
 def test_retain_keeps_a_language_that_plain_fine_tuning_forgets(small_demo, command, tmp_path):
@@ -273,7 +231,7 @@ def test_every_kind_gives_the_plain_loss_in_every_family(name, checkpoint, recip
     assert [batch.origin for batch, _ in seen] == kinds[: 4 if name == "target_tag" else 5]
     for batch, loss in seen:
         share = 1.0 if batch.origin == "retention" else 0.5
-        expected = plain_synthetic_loss(trainer.model, trainer.model, trainer.feed.family, batch, share)
+        expected = plain_synthetic_loss(trainer.model, trainer.model, trainer.data_module.family, batch, share)
         torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-5)
 
 

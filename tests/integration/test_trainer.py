@@ -9,94 +9,24 @@ import peft
 import pytest
 import torch
 from accelerate.state import AcceleratorState
-from datasets import Dataset
-from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
-from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
+from hf_zeroshot import Translator, ZeroShotTrainingArguments
 from hf_zeroshot.data.collation import collate
-from hf_zeroshot.errors import RunError, UsageError
 from hf_zeroshot.losses import objective
-from hf_zeroshot.losses.step import Draw, Step
+from hf_zeroshot.losses.step import Step, StepSeed
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY
+from hf_zeroshot.runtime.errors import RunError, UsageError
 from hf_zeroshot.training.randomness import seeded
-from tests.recipes import lines_of
 from tests.reference import plain_loss
-from tests.stand_ins import FAMILIES, load, stock_row, stock_translation
-
-QUIET = {"disable_tqdm": True, "save_strategy": "no", "use_cpu": True, "logging_steps": 1}
-SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0}
-TERMS = {
-    "ot_weight": 0.3,
-    "ot_relative_weight": 0.5,
-    "agreement_weight": 0.2,
-    "sra_weight": 1.0,
-    "cl_weight": 0.7,
-    "crossconst_weight": 0.25,
-}
-
-
-def pairs(corpus, count=6):
-    return [
-        (x, y, "en", other)
-        for other in ("de", "fr")
-        for x, y in list(zip(*(lines_of(corpus / f"train.en-{other}.{side}") for side in ("en", other)), strict=True))[
-            :count
-        ]
-    ]
-
-
-@pytest.fixture
-def make(checkpoint, corpus, tmp_path):
-    """A trainer on a family's stand-in, with text or with rows tokenised in the usual way."""
-
-    def build(
-        family="nllb",
-        tokenised=False,
-        stock=False,
-        config=None,
-        rows=None,
-        wrap=lambda model: model,
-        extra=None,
-        **settings,
-    ):
-        model, tokenizer = load(checkpoint(family))
-        if config:
-            model = type(model).from_pretrained(checkpoint(family), **config)
-        if rows is None and tokenised:
-            rows = [stock_row(family, tokenizer, *pair) for pair in pairs(corpus)]
-        elif rows is None:
-            rows = [{"translation": {source: x, target: y}} for x, y, source, target in pairs(corpus)]
-        arguments, trainer = (
-            (Seq2SeqTrainingArguments, Seq2SeqTrainer) if stock else (ZeroShotTrainingArguments, ZeroShotTrainer)
-        )
-        return trainer(
-            model=wrap(model),
-            args=arguments(**{"output_dir": str(tmp_path / "out"), "max_steps": 2, **QUIET, **settings}),
-            processing_class=tokenizer,
-            train_dataset=Dataset.from_list(rows),
-            data_collator=DataCollatorForSeq2Seq(tokenizer, model) if tokenised else None,
-            **(extra or {}),
-        )
-
-    return build
-
-
-def trained_weights(trainer):
-    trainer.train()
-    return trainer.model.state_dict()
-
-
-def gradients(loss, model):
-    return torch.autograd.grad(
-        loss, [weight for weight in model.parameters() if weight.requires_grad], materialize_grads=True
-    )
+from tests.tiny_models import FAMILIES, load, stock_translation
+from tests.training import SGD, TERMS, gradients, pairs, trained_weights
 
 
 def assert_equals_reference(trainer):
     batch = next(iter(trainer.get_train_dataloader()))
-    model, family = trainer.feed.model, trainer.feed.family
-    step = Step(backbone_of(model), family, batch[BATCH_KEY], Draw(trainer.args.seed))
+    model, family = trainer.data_module.model, trainer.data_module.family
+    step = Step(backbone_of(model), family, batch[BATCH_KEY], StepSeed(trainer.args.seed))
     z = objective.draw_mixed_sequence(step, torch.arange(len(step.examples)))
     ours, plain = trainer.compute_loss(trainer.model, batch), plain_loss(model, family, batch, trainer.args, z)
     torch.testing.assert_close(ours, plain, rtol=1e-5, atol=1e-5)
@@ -171,7 +101,8 @@ def test_a_share_of_the_rows_estimates_the_agreement_term_without_bias(make):
     with torch.no_grad():
         whole, *estimates = (
             objective.agreement(
-                Step(backbone_of(trainer.model), trainer.feed.family, batch[BATCH_KEY], Draw(place=place)), fraction
+                Step(backbone_of(trainer.model), trainer.data_module.family, batch[BATCH_KEY], StepSeed(place=place)),
+                fraction,
             ).item()
             for place, fraction in enumerate([1.0] + [0.25] * 100)
         )
@@ -181,7 +112,7 @@ def test_a_share_of_the_rows_estimates_the_agreement_term_without_bias(make):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tokenised_rows_give_the_loss_that_their_text_gives(make, family, corpus):
     text, tokenised = (make(family, tokenised=form, **TERMS, per_device_train_batch_size=12) for form in (False, True))
-    store = text.feed.corpus
+    store = text.data_module.corpus
     examples = [
         store.example(part, n) for part in store.pairs if part.direction[0] == "en" for n in range(len(part.rows))
     ]
@@ -291,7 +222,7 @@ def test_gradient_checkpointing_replays_our_dropout(make):
 def test_our_dropout_has_the_rate_and_scale_of_torchs_and_differs_by_place():
     layer, masks = torch.nn.Dropout(0.3), []
     for place in (0, 0, 1):
-        with seeded([layer], Draw(1, 5, place), torch.device("cpu"), is_compiled=False):
+        with seeded([layer], StepSeed(1, 5, place), torch.device("cpu"), is_compiled=False):
             masks.append(layer(torch.ones(301, 333)))
     assert masks[0].eq(0).float().mean().item() == pytest.approx(0.3, abs=0.005)
     assert masks[0].max().item() == pytest.approx(1 / 0.7, rel=1e-4)

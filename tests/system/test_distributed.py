@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from hf_zeroshot.data.sampling import BatchPlan
-from tests.integration.test_families import fine_tuning
-from tests.integration.test_synthetic import ALL_KINDS, from_the_baseline
+from tests.long_runs import LONG, wait_for
 from tests.recipes import (
     ROOT,
     assert_same_weights,
+    fine_tuning,
     history_of,
     largest_difference,
     lines_of,
@@ -22,7 +22,7 @@ from tests.recipes import (
     tiny_recipe,
     write_recipe,
 )
-from tests.system.test_runs import LONG, wait_for
+from tests.synthetic_runs import ALL_KINDS, from_the_baseline
 
 SGD = ["training.optim=sgd", "training.learning_rate=0.1", "training.logging_steps=1"]
 LAYERDROP = ["model.config.encoder_layerdrop=0.4", "model.config.decoder_layerdrop=0.4"]

@@ -5,17 +5,17 @@ import torch
 from accelerate.state import AcceleratorState
 
 from hf_zeroshot import Translator
-from hf_zeroshot.decoding.engine import ModelEngine, resolved_config
+from hf_zeroshot.decoding.engines.model import ModelEngine, resolved_config
 from hf_zeroshot.losses import objective
-from hf_zeroshot.losses.step import Draw, Step
+from hf_zeroshot.losses.step import Step, StepSeed
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.recipe import load_recipe
-from hf_zeroshot.workflows.arguments import training_arguments
-from hf_zeroshot.workflows.training_job import TrainingJob
-from tests.integration.test_synthetic import ALL_KINDS, first_synthetic_batches, from_the_baseline
+from hf_zeroshot.runs.arguments import training_arguments
+from hf_zeroshot.runs.training_job import TrainingJob
 from tests.recipes import assert_same_weights, history_of, lines_of
 from tests.reference import plain_loss, plain_synthetic_loss
+from tests.synthetic_runs import ALL_KINDS, first_synthetic_batches, from_the_baseline
 
 gpu = pytest.mark.gpu
 TERMS = [f"training.{name}_weight=0.1" for name in ("ot", "agreement", "sra", "cl", "crossconst")]
@@ -39,9 +39,9 @@ def job_of(path, *overrides):
 
 def test_every_term_and_its_gradient_equal_the_plain_version(half, recipe):
     trainer = job_of(recipe, *half, *TERMS, "model.config.dropout=0").trainer
-    model, family = trainer.feed.model, trainer.feed.family
+    model, family = trainer.data_module.model, trainer.data_module.family
     batch = next(iter(trainer.get_train_dataloader()))[BATCH_KEY].to(trainer.args.device)
-    step = Step(backbone_of(model), family, batch, Draw(trainer.args.seed))
+    step = Step(backbone_of(model), family, batch, StepSeed(trainer.args.seed))
     z = [part.to(model.device) for part in objective.draw_mixed_sequence(step, torch.arange(batch.rows))]
     # The plain version stays in float32.
     losses = (
@@ -57,17 +57,17 @@ def test_every_term_and_its_gradient_equal_the_plain_version(half, recipe):
 def test_synthetic_batches_give_the_plain_loss(half, small_demo, tmp_path):
     settings = [*half, *ALL_KINDS, "model.config.dropout=0", "training.synthetic_refresh_steps=1"]
     trainer, seen = first_synthetic_batches(*from_the_baseline(small_demo, tmp_path, *settings))
-    model, smoothing = trainer.feed.model.eval(), trainer.args.label_smoothing_factor
+    model, smoothing = trainer.data_module.model.eval(), trainer.args.label_smoothing_factor
     assert len(seen) == 4
     for batch, loss in seen:
-        plain = plain_synthetic_loss(model, model, trainer.feed.family, batch, 0.5, smoothing)
+        plain = plain_synthetic_loss(model, model, trainer.data_module.family, batch, 0.5, smoothing)
         assert loss.item() == pytest.approx(plain.item(), rel=0.05)
 
 
 @pytest.mark.parametrize("beams", [1, 5])
 def test_the_search_chooses_what_generate_does(half, beams, small_demo, tmp_path):
     trainer = job_of(*from_the_baseline(small_demo, tmp_path, *half)).trainer
-    model, family = trainer.feed.model.eval(), trainer.feed.family
+    model, family = trainer.data_module.model.eval(), trainer.data_module.family
     sources = family.sentences(lines_of(small_demo / "data" / "test.qab")[:20], "qab")
     config = resolved_config(model.generation_config, family, {"num_beams": beams})
     with trainer.accelerator.autocast():

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from hf_zeroshot.recipe import load_recipe
-from hf_zeroshot.workflows.arguments import training_settings
+from hf_zeroshot.runs.arguments import training_settings
 from tests.recipes import ROOT, lines_of, results_of
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
@@ -23,7 +23,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 
 
-@pytest.mark.usefixtures("unmended")
+@pytest.mark.usefixtures("without_retries")
 def test_the_readmes_examples_run(corpus, checkpoint, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()

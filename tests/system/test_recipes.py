@@ -40,7 +40,7 @@ KINDS = {
 }
 
 
-@pytest.mark.usefixtures("unmended")
+@pytest.mark.usefixtures("without_retries")
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_recipe_runs(name, checkpoint, corpus, command, tmp_path):
     path, data = ROOT / "recipes" / name, tmp_path / "data"

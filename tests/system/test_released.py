@@ -17,7 +17,7 @@ def run(request, tmp_path, monkeypatch):
     return Path("run")
 
 
-@pytest.mark.usefixtures("unmended")
+@pytest.mark.usefixtures("without_retries")
 def test_the_model_translates_as_it_did(run):
     for row in results_of(run)["directions"]:
         name = f"test/{row['source']}-{row['target']}"
@@ -27,7 +27,7 @@ def test_the_model_translates_as_it_did(run):
         assert lines == lines_of(run / f"translations/{name}{'.pivot' if row['via'] else ''}.txt")
 
 
-@pytest.mark.usefixtures("unmended")
+@pytest.mark.usefixtures("without_retries")
 def test_the_recipe_and_the_results_agree_with_a_new_evaluation(run, command):
     command("evaluate", run, run / "recipe.yaml")
     for old, new in zip(results_of(run)["directions"], results_of(run / "eval/test")["directions"], strict=True):

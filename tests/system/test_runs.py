@@ -5,25 +5,15 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
 
 from hf_zeroshot.recipe import load_recipe
+from tests.long_runs import LONG, wait_for
 from tests.recipes import ROOT, assert_same_weights, history_of, largest_difference, results_of, weights
 
 # Two stages and several epochs, with everything random switched on.
-LONG = [
-    "training.max_steps=40",
-    "training.save_steps=3",
-    "training.save_total_limit=2",
-    "training.alignment_start_step=20",
-    "training.ot_weight=0.1",
-    "training.agreement_weight=0.1",
-    "training.agreement_fraction=0.5",
-    "model.config.encoder_layerdrop=0.2",
-]
 VALIDATION = ["data.validation=[{files: {en: valid.en, de: valid.de, fr: valid.fr}, lines: ':2'}]"]
 
 
@@ -32,12 +22,6 @@ def start(recipe, *overrides, before=""):
     return subprocess.Popen(
         [sys.executable, "-c", program, "train", recipe, *overrides], stderr=subprocess.PIPE, text=True, cwd=ROOT
     )
-
-
-def wait_for(path, process):
-    while not path.exists():
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.002)
 
 
 def test_the_demo_at_a_smaller_size_shows_the_method_working(small_demo):
@@ -49,12 +33,12 @@ def test_the_demo_at_a_smaller_size_shows_the_method_working(small_demo):
     assert ot_at["representations"]["relative_distance"] < zs["representations"]["relative_distance"]
 
 
-@pytest.mark.usefixtures("unmended")
+@pytest.mark.usefixtures("without_retries")
 def test_the_demo_command_prints_both_systems_side_by_side(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_zeroshot.workflows.demo._STAGE_STEPS", (2, 2))
-    monkeypatch.setattr("hf_zeroshot.workflows.demo._TEST_SENTENCES", 3)
-    monkeypatch.setattr("hf_zeroshot.workflows.demo._PAIRS", 50)
-    monkeypatch.setattr("hf_zeroshot.workflows.training_job._SHORTEST_OUTPUT_LIMIT", 0)
+    monkeypatch.setattr("hf_zeroshot.runs.demo._STAGE_STEPS", (2, 2))
+    monkeypatch.setattr("hf_zeroshot.runs.demo._TEST_SENTENCES", 3)
+    monkeypatch.setattr("hf_zeroshot.runs.demo._PAIRS", 50)
+    monkeypatch.setattr("hf_zeroshot.runs.training_job._SHORTEST_OUTPUT_LIMIT", 0)
     printed = command("demo", "--output-dir", tmp_path)
     out = printed.out
     assert "loss" not in printed.err and printed.err.count("\n") < 12
@@ -219,7 +203,7 @@ def test_checkpoint_averaging(recipe, command, tmp_path):
     )
 
 
-@pytest.mark.usefixtures("unmended")
+@pytest.mark.usefixtures("without_retries")
 def test_validation_logs_both_kinds_of_direction_and_can_choose_the_checkpoint(recipe, command, tmp_path):
     # The highest loss is an early one's, so this can't pass by keeping the last.
     best = [

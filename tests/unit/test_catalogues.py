@@ -2,9 +2,8 @@
 
 import pytest
 
-from hf_zeroshot.errors import UsageError
-from tests.unit.test_readers import read
-from tests.unit.test_tables import opened, pairs_in
+from hf_zeroshot.runtime.errors import UsageError
+from tests.reading import opened, pairs_in, read
 
 CATALOGUE = r"""
 msgid ""

@@ -6,16 +6,16 @@ import datasets
 import numpy as np
 import pytest
 
-from hf_zeroshot.data import cleaning
 from hf_zeroshot.data.cache import cached_map
+from hf_zeroshot.data.cleaning import filters as cleaning
 from hf_zeroshot.data.collation import collate
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.pairs import sample_text, shares
 from hf_zeroshot.data.sampling import BatchPlan, BatchSize
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.errors import RunError
 from hf_zeroshot.recipe import Data, Filters, load_recipe
-from hf_zeroshot.workflows.starting_model import starting_family
+from hf_zeroshot.runs.starting_model import starting_family
+from hf_zeroshot.runtime.errors import RunError
 from tests.recipes import history_of, lines_of, write_recipe
 
 DIRTY = [

@@ -3,10 +3,10 @@ import zipfile
 
 import pytest
 
-from hf_zeroshot.data.discovery import discover
+from hf_zeroshot.data.discovery.entries_found import discover
 from hf_zeroshot.data.entries import Entries
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.recipe import Data
+from hf_zeroshot.runtime.errors import UsageError
 
 ENGLISH, GERMAN = "The children are playing in the garden today.", "Die Kinder spielen heute im schönen Garten."
 

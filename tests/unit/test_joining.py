@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.recipe import parse_recipe
+from hf_zeroshot.runtime.errors import UsageError
 
 
 def training_data(folder, tables, holdout=None, **keys):

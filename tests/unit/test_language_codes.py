@@ -10,9 +10,9 @@ from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CO
 from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES as MBART50
 from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as NLLB
 
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.manifest import Manifest
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.runtime.errors import UsageError
 
 # FLORES+ is NLLB's list with these differences.
 RENAMED = {
@@ -41,7 +41,7 @@ def tagged(codes, recorded=None):
     tokenizer = SimpleNamespace(all_special_tokens=tags, get_added_vocab=dict, pad_token_id=1, eos_token_id=2)
     config = M2M100Config()
     if recorded:
-        Manifest("source_tag", recorded).write(config)
+        ModelMetadata("source_tag", recorded).write(config)
     return detect_family(config, tokenizer)
 
 

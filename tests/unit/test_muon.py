@@ -4,7 +4,7 @@ import torch
 from hf_zeroshot import ZeroShotTrainingArguments
 from hf_zeroshot.training.muon import MuonWithAdamW, orthogonalised
 from tests.recipes import assert_same_weights, largest_difference
-from tests.stand_ins import load
+from tests.tiny_models import load
 
 
 @pytest.mark.parametrize("shape", [(8, 32), (32, 8)])

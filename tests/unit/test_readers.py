@@ -1,7 +1,6 @@
 import bz2
 import csv
 import gzip
-import io
 import json
 import lzma
 import tarfile
@@ -17,9 +16,10 @@ import zstandard
 from pyarrow import parquet
 
 from hf_zeroshot.data.entries import Entries
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.recipe import Data
+from hf_zeroshot.runtime.errors import UsageError
 from tests.layouts import write_hub_dataset
+from tests.reading import delimited, read
 
 PAIRS = [
     ("One dog; a cat, too.", "Én hund; en katt, også."),
@@ -32,21 +32,9 @@ EN, NO = ("".join(f"{pair[side]}\n" for pair in PAIRS) for side in (0, 1))
 FILES = {"files": {"en": "a.en", "no": "a.no"}}
 
 
-def read(root, entry, direction=("en", "no")):
-    sets = Entries(Data(root=str(root), test=[entry])).test_sets("test")
-    found = next(pairs for pairs in sets if pairs.direction == direction)
-    return list(zip(found.sources, found.references, strict=True))
-
-
 def write(folder, **files):
     for name, content in files.items():
         (folder / name.replace("_", ".")).write_bytes(content if isinstance(content, bytes) else content.encode())
-
-
-def delimited(rows, **dialect):
-    text = io.StringIO()
-    csv.writer(text, **dialect).writerows(rows)
-    return text.getvalue()
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,12 @@ from dataclasses import fields
 
 import pytest
 
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.languages import direction_kind, pivot_route
+from hf_zeroshot.languages.directions import direction_kind, pivot_route
 from hf_zeroshot.recipe import dump_recipe, load_recipe
 from hf_zeroshot.recipe.spelling import TRAINING_TEXT_KEYS
+from hf_zeroshot.runs.arguments import training_arguments, training_settings
+from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
-from hf_zeroshot.workflows.arguments import training_arguments, training_settings
 
 
 @pytest.fixture

@@ -5,15 +5,15 @@ from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
 from hf_zeroshot.data.entries import TestSet
-from hf_zeroshot.decoding.text import Translation
-from hf_zeroshot.evaluation.on_target import LanguageJudge
+from hf_zeroshot.decoding.text_translator import Translation
+from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
+from hf_zeroshot.evaluation.measures.scores import METRICS, Texts, corpus_scores, measure, mutual_bleu
+from hf_zeroshot.evaluation.measures.significance import half_interval
+from hf_zeroshot.evaluation.measures.word_splitting import bleu_tokenizer
 from hf_zeroshot.evaluation.outputs import plan_outputs, translate_outputs
-from hf_zeroshot.evaluation.progress import progress_bar
 from hf_zeroshot.evaluation.results import score_outputs
-from hf_zeroshot.evaluation.scores import METRICS, Texts, corpus_scores, measure, mutual_bleu
-from hf_zeroshot.evaluation.significance import half_interval
 from hf_zeroshot.evaluation.tables import closing_text, fault_table
-from hf_zeroshot.evaluation.word_splitting import bleu_tokenizer
+from hf_zeroshot.runtime.progress import progress_bar
 
 TOKENIZERS = {
     "ja-mecab": "ja jpn jpn_Jpan ja_XX ja-JP",
@@ -110,7 +110,7 @@ def test_long_test_sets_keep_their_order():
 
 
 def test_a_bar_shows_while_one_long_call_runs(monkeypatch, capsys):
-    monkeypatch.setattr("hf_zeroshot.evaluation.progress._SECONDS", 0.01)
+    monkeypatch.setattr("hf_zeroshot.runtime.progress._SECONDS", 0.01)
     with progress_bar("Waiting"):
         assert any("Waiting" in capsys.readouterr().err for _ in range(1_000_000))
 

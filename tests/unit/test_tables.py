@@ -18,23 +18,13 @@ from pyarrow import parquet
 
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.readers import open_entry
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.recipe import Data, Entry
-from tests.unit.test_readers import delimited, read
+from hf_zeroshot.runtime.errors import UsageError
+from tests.reading import delimited, opened, pairs_in, read
 
 WORDS = "Hello,Hallo\nhe,er\nit,es\nhouse,Haus\n"
 WORD_PAIRS = [tuple(line.split(",")) for line in WORDS.splitlines()]
 POSITIONS = {"en": 1, "de": 2}
-
-
-def opened(folder, name, text, columns=None):
-    (folder / name).write_bytes(text.encode())
-    return open_entry(Entry(table=name, columns=columns), str(folder), "train")
-
-
-def pairs_in(folder, name, text, columns=None):
-    source = opened(folder, name, text, columns)
-    return [tuple(row[source.languages.index(code)] for code in ("en", "de")) for row in source.rows()]
 
 
 @pytest.mark.parametrize(

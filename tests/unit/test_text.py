@@ -14,18 +14,17 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from transformers import ByT5Tokenizer, GenerationConfig, T5Config
 
-from hf_zeroshot.decoding import segments
-from hf_zeroshot.decoding.checks import faults_of
-from hf_zeroshot.decoding.text import MAX_TEXT_CHARACTERS, TextTranslator
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.models import protection
+from hf_zeroshot.decoding.text_translator import MAX_TEXT_CHARACTERS, TextTranslator
+from hf_zeroshot.documents import lines as translate_workflow
 from hf_zeroshot.models.creation import learn_tokenizer, new_config
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.markup import markup_spans
-from hf_zeroshot.models.stand_ins import training_text
 from hf_zeroshot.recipe import Model
-from hf_zeroshot.workflows import translate as translate_workflow
-from tests.stand_ins import causal_model, causal_tokenizer
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.text import protection, segments
+from hf_zeroshot.text.checks import faults_of
+from hf_zeroshot.text.masking import training_text
+from hf_zeroshot.text.spans import markup_spans
+from tests.tiny_models import causal_model, causal_tokenizer
 
 LANGUAGES = ["en", "de", "fr"]
 
@@ -313,7 +312,7 @@ def test_any_text_keeps_its_line_breaks_and_what_was_protected(text):
     output, _ = checked(text, careless)
     breaks = re.compile(f"[{segments.LINE_BREAKS}]")
     assert breaks.findall(output) == breaks.findall(text)
-    spans = [span.text for span in protection.protect(text, ASCII.codec).spans if span.text.strip()]
+    spans = [span.text for span in protection.protect(text, ASCII.text_tokenizer).spans if span.text.strip()]
     assert all(output.count(span) >= spans.count(span) for span in spans)
 
 
@@ -336,7 +335,7 @@ def test_the_command_reads_a_pipe_and_numbers_lines_across_blocks(monkeypatch, c
 
 def test_a_training_pair_has_the_same_stand_in_for_a_span_on_both_sides():
     row = ["{a} sees <b>{b} too</b> in Łódź at a.org/en", "", "In Łódź wird <b>{b} auch</b> von {a} gesehen: a.org/de"]
-    assert [training_text(row, side, ASCII.codec) for side in range(3)] == [
+    assert [training_text(row, side, ASCII.text_tokenizer) for side in range(3)] == [
         "[1] sees [2] too [3] in [4] at a.org/en",
         "",
         "In [4] wird [2] auch [3] von [1] gesehen: a.org/de",

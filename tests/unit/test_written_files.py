@@ -16,17 +16,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_zeroshot.errors import RunError, UsageError
+from hf_zeroshot.runtime.errors import RunError, UsageError
 from hf_zeroshot.storage import released
-from hf_zeroshot.storage.lock import writing_alone
-from hf_zeroshot.storage.written_files import WrittenFiles, files_in
-from hf_zeroshot.training.checkpoint_files import (
+from hf_zeroshot.storage.checkpoint_files import (
     STAGING,
     checkpoints_in,
     newest_whole_checkpoint,
     publish,
     refuse_partial,
 )
+from hf_zeroshot.storage.lock import writing_alone
+from hf_zeroshot.storage.written_files import WrittenFiles, files_in
 from tests.recipes import ROOT
 
 RELEASED_RUN = ROOT / "tests" / "released" / "format-1" / "run"
@@ -190,7 +190,7 @@ def test_what_the_machine_does_to_a_command_ends_in_one_line(
     request.addfinalizer(
         partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
     )
-    monkeypatch.setattr("hf_zeroshot.workflows.train.train", failure)
+    monkeypatch.setattr("hf_zeroshot.runs.train.train", failure)
     put(tmp_path / "empty.yaml", "{}")
     (line,) = command("train", tmp_path / "empty.yaml", expect=status).err.splitlines()
     assert message in line
@@ -203,6 +203,6 @@ def test_init_takes_several_languages_to_retain(command, tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     Path("it").mkdir()
     echo = types.SimpleNamespace(write_recipe=lambda *arguments: repr(arguments))
-    monkeypatch.setitem(sys.modules, "hf_zeroshot.workflows.init", echo)
+    monkeypatch.setitem(sys.modules, "hf_zeroshot.runs.init.drafting", echo)
     printed = command("init", *line.split(), "--model", "t5").out.strip()
     assert printed == repr(([Path("it")], Path("recipe.yaml"), "t5", None, ["ro", "it"]))

@@ -4,8 +4,8 @@ from hf_zeroshot.data.readers.hub import open_dataset
 from hf_zeroshot.data.readers.lines import open_lines
 from hf_zeroshot.data.readers.source import Source
 from hf_zeroshot.data.readers.tables import open_table
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.recipe import Entry
+from hf_zeroshot.runtime.errors import UsageError
 
 __all__ = ["Source", "open_entry"]
 

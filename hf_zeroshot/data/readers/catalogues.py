@@ -11,7 +11,7 @@ from hf_zeroshot.data.readers.language_names import coded_language, is_major
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import Doubt, Source, Wanted
 from hf_zeroshot.data.readers.units import Side, open_units
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.runtime.errors import UsageError
 
 # Not 2, which has a form of its own in Arabic and Slovene.
 _SEVERAL = 3

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from hf_zeroshot.data.readers.language_names import coded_language, is_major, named_language
 from hf_zeroshot.data.readers.source import Wanted, sentence_of
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.languages import base_language
+from hf_zeroshot.languages.codes import base_language
+from hf_zeroshot.runtime.errors import UsageError
 
 # Codes of large languages that are also short for identifier, machine translation, number, timestamp and category.
 _TWO_MEANINGS = frozenset(["id", "mt", "no", "nr", "ts", "to", "cat"])

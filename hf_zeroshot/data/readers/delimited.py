@@ -10,7 +10,7 @@ from itertools import islice, pairwise
 from hf_zeroshot.data.readers.grids import HEADER_WITHIN, SAMPLE_ROWS, Row, find_header, open_grid, wanted_positions
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import MAX_LINE_BYTES, Source, Wanted
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.runtime.errors import UsageError
 
 _CELL_LINES = 30
 _OPEN_CELL = re.compile(r'"(?:[^"]|"")*+')

@@ -7,7 +7,6 @@ from itertools import islice
 
 from openpyxl.cell.cell import ERROR_CODES
 
-from hf_zeroshot.data.identification import comparable, identify
 from hf_zeroshot.data.readers.columns import (
     Columns,
     choose_columns,
@@ -18,8 +17,9 @@ from hf_zeroshot.data.readers.columns import (
     plain_name,
 )
 from hf_zeroshot.data.readers.source import Doubt, Source, Wanted, sentence_of
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.languages import base_language
+from hf_zeroshot.languages.codes import base_language
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.text.identification import comparable, identify
 
 HEADER_WITHIN = 30
 SAMPLE_ROWS = 1000

@@ -8,8 +8,8 @@ from datasets import Dataset, IterableDataset, load_dataset
 from hf_zeroshot.data.readers.location import resolve, stop_if_disk_is_full
 from hf_zeroshot.data.readers.records import open_records
 from hf_zeroshot.data.readers.source import Source, Wanted
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.recipe import Entry
+from hf_zeroshot.runtime.errors import UsageError
 
 _TEXT_COLUMNS = ("text", "sentence")
 

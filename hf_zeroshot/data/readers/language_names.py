@@ -6,7 +6,7 @@ from functools import lru_cache
 import langcodes
 from language_data.names import code_to_names, normalize_name
 
-from hf_zeroshot.languages import base_language, is_language, tidy_code
+from hf_zeroshot.languages.codes import base_language, is_language, tidy_code
 
 # Valid codes and names of very small languages, which in a header mean something else.
 _ORDINARY_WORDS = re.compile(

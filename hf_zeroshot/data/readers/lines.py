@@ -8,8 +8,8 @@ from itertools import zip_longest
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import Doubt, Source
 from hf_zeroshot.data.readers.xml_formats import xml_units
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.languages import base_language
+from hf_zeroshot.languages.codes import base_language
+from hf_zeroshot.runtime.errors import UsageError
 
 _IWSLT_METADATA = re.compile(r"\s*</?(doc|url|talkid|keywords|speaker|reviewer|translator|title|description)\b")
 _SEGMENT_START = re.compile(r"<seg\b[^<>]*>")

@@ -21,7 +21,7 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from hf_zeroshot.data.readers.source import MAX_LINE_BYTES
-from hf_zeroshot.errors import RunError, UsageError
+from hf_zeroshot.runtime.errors import RunError, UsageError
 
 _IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.(?P<kind>zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz))/(?P<member>.+)", re.I)
 _CHAINED = re.compile(r"(?P<kind>zip|tar)://(?P<member>.+?)::(?P<archive>.+)")

@@ -11,7 +11,7 @@ from pyarrow import parquet
 from hf_zeroshot.data.readers.columns import choose_columns, flattened, header_language, holds_text, plain_name
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import Source, Wanted, sentence_of
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.runtime.errors import UsageError
 
 Record = Mapping[str, object]
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.runtime.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

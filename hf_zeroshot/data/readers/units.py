@@ -8,8 +8,8 @@ from typing import NamedTuple
 from hf_zeroshot.data.readers.language_names import plain_tag
 from hf_zeroshot.data.readers.records import FIRST_RECORDS
 from hf_zeroshot.data.readers.source import Doubt, Source, Wanted
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.languages import CODE_SHAPE
+from hf_zeroshot.languages.codes import CODE_SHAPE
+from hf_zeroshot.runtime.errors import UsageError
 
 
 class Side(NamedTuple):

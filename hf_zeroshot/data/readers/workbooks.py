@@ -14,7 +14,7 @@ from openpyxl.utils.escape import unescape
 from hf_zeroshot.data.readers.grids import HEADER_WITHIN, Row, find_header, open_grid, wanted_positions
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import Source, Wanted
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.runtime.errors import UsageError
 
 
 def open_workbook(location: Location, sheet: str | None, wanted: Wanted, fewest: int) -> Source:

@@ -7,7 +7,7 @@ from hf_zeroshot.data.readers.inline_markup import UnitMarkup, local_name
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import Doubt
 from hf_zeroshot.data.readers.units import Side
-from hf_zeroshot.errors import UsageError
+from hf_zeroshot.runtime.errors import UsageError
 
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _UNFINISHED = ("new", "initial", "needs-")

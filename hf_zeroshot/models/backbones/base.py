@@ -15,7 +15,7 @@ Tensors = dict[str, Tensor]
 Compiler = Callable[[nn.Module], Callable[..., tuple[Tensor, ...]]]
 
 
-class Reading:
+class EncoderOutput:
     """What a network has made of a batch of sources: states (B,n,d), and a mask (B,n) that is true at real tokens."""
 
     def __init__(self, states: Tensor, mask: Tensor) -> None:
@@ -29,11 +29,11 @@ class Reading:
     def mask(self) -> Tensor:
         return self._mask
 
-    def detached(self) -> "Reading":
-        return Reading(self.states.detach(), self.mask)
+    def detached(self) -> "EncoderOutput":
+        return EncoderOutput(self.states.detach(), self.mask)
 
 
-class Continuation(Protocol):
+class DecoderState(Protocol):
     """A batch of translations that are being written."""
 
     def logits(self) -> Tensor:
@@ -54,15 +54,15 @@ class Backbone(ABC):
         self.head = OutputHead(model)
 
     @abstractmethod
-    def read(self, ids: Tensor, mask: Tensor) -> Reading:
+    def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
         """Sources (B,n) as `Family.encoder_input` frames them."""
 
     @abstractmethod
-    def predict(self, reading: Reading, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+    def predict(self, reading: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
         """The states (B,k,d) that the head turns into the word after each of `ids` (B,k)."""
 
     @abstractmethod
-    def stacked(self, first: Reading, second: Reading, rows: Tensor) -> Reading:
+    def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
         """The given rows of the first reading and then of the second, so that one pass predicts from both."""
 
     @abstractmethod
@@ -86,7 +86,7 @@ class Backbone(ABC):
         return generated
 
     @abstractmethod
-    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> Continuation:
+    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> DecoderState:
         """Start to translate, from `Family.encoder_input` of each source and `Family.prompt`."""
 
     @abstractmethod

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import DynamicCache, PreTrainedModel
 
-from hf_zeroshot.errors import UsageError
-from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, Continuation, Reading, Tensors
+from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, DecoderState, EncoderOutput, Tensors
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.head import OutputHead
 from hf_zeroshot.models.padding import pad_rows
 from hf_zeroshot.models.shallow_copies import with_children
+from hf_zeroshot.runtime.errors import UsageError
 
 # A sentence's states are those after this share of the layers, under the model's final norm.
 ALIGNED_DEPTH = 0.6
@@ -23,7 +23,7 @@ _LEAST_SHARED = 8
 Stack = Callable[..., tuple[Tensor, ...]]
 
 
-class PromptReading(Reading):
+class PromptOutput(EncoderOutput):
     """Prompts (B,n), padded on the right. The states over their sentences cost a pass, which runs on first use."""
 
     def __init__(self, backbone: "CausalBackbone", ids: Tensor, lengths: Tensor, tracks_gradients: bool) -> None:
@@ -43,9 +43,9 @@ class PromptReading(Reading):
     def mask(self) -> Tensor:
         return self._places[1]
 
-    def detached(self) -> Reading:
+    def detached(self) -> EncoderOutput:
         """The states are fixed. A prediction reads the prompt anew, so its gradient still passes through it."""
-        return PromptReading(self._backbone, self.ids, self.lengths, tracks_gradients=False)
+        return PromptOutput(self._backbone, self.ids, self.lengths, tracks_gradients=False)
 
 
 class CausalBackbone(Backbone):
@@ -56,21 +56,21 @@ class CausalBackbone(Backbone):
         self._family = family
         self._decoder = compiler(model.get_decoder())
 
-    def read(self, ids: Tensor, mask: Tensor) -> Reading:
+    def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
         real_first = (~mask.bool()).int().argsort(dim=1, stable=True)
-        return PromptReading(self, ids.gather(1, real_first), mask.sum(1), torch.is_grad_enabled())
+        return PromptOutput(self, ids.gather(1, real_first), mask.sum(1), torch.is_grad_enabled())
 
-    def predict(self, reading: Reading, ids: Tensor, mask: Tensor | None = None) -> Tensor:
-        assert isinstance(reading, PromptReading)
+    def predict(self, reading: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        assert isinstance(reading, PromptOutput)
         whole, places = _continued(reading.ids, reading.lengths, ids)
         return self._states_at(self._decoder, whole, places)
 
-    def stacked(self, first: Reading, second: Reading, rows: Tensor) -> Reading:
-        assert isinstance(first, PromptReading) and isinstance(second, PromptReading)
+    def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
+        assert isinstance(first, PromptOutput) and isinstance(second, PromptOutput)
         width = max(first.ids.size(1), second.ids.size(1))
         ids = [functional.pad(reading.ids[rows], (0, width - reading.ids.size(1))) for reading in (first, second)]
         lengths = torch.cat([first.lengths[rows], second.lengths[rows]])
-        return PromptReading(self, torch.cat(ids), lengths, torch.is_grad_enabled())
+        return PromptOutput(self, torch.cat(ids), lengths, torch.is_grad_enabled())
 
     def sentence_places(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Where (B,m) each prompt has its sentence's tokens, and a mask of them. Without a family, all count."""
@@ -125,7 +125,7 @@ class CausalBackbone(Backbone):
     def written(self, generated: Tensor, inputs: Tensors) -> Tensor:
         return generated[:, inputs["input_ids"].size(1) :]
 
-    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> Continuation:
+    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> DecoderState:
         rows = [[*source, *prompt] for source in sources]
         decoder, device = self.model.get_decoder(), self.model.device
         shortest = min(map(len, rows))
@@ -134,7 +134,7 @@ class CausalBackbone(Backbone):
         shared = 0 if getattr(decoder.config, "sliding_window", None) else _shared_length(openings)
         cache = _opening_cache(decoder, openings.to(device), shared) if shared else DynamicCache(config=decoder.config)
         ids, mask = _padded_on_the_left([row[shared:] for row in rows], pad_id, device)
-        return _PromptContinuation(decoder, self.head, cache, ids, functional.pad(mask, (shared, 0), value=True))
+        return _PromptState(decoder, self.head, cache, ids, functional.pad(mask, (shared, 0), value=True))
 
     def stock_generate(
         self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, **settings: object
@@ -193,7 +193,7 @@ def _padded_on_the_left(rows: Sequence[Sequence[int]], pad_id: int, device: torc
     return ids.flip(1).to(device), mask.flip(1).to(device)
 
 
-class _PromptContinuation:
+class _PromptState:
     def __init__(self, decoder: nn.Module, head: OutputHead, cache: DynamicCache, tokens: Tensor, mask: Tensor) -> None:
         self._decoder, self._head, self._cache = decoder, head, cache
         self._tokens, self._mask = tokens, mask

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import EncoderDecoderCache, PreTrainedModel
 
-from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, Continuation, Reading, Tensors
+from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, DecoderState, EncoderOutput, Tensors
 from hf_zeroshot.models.head import OutputHead
 from hf_zeroshot.models.padding import by_length, pad_rows
 from hf_zeroshot.models.shallow_copies import with_replaced
@@ -22,10 +22,10 @@ class EncoderDecoderBackbone(Backbone):
         self._encoder = compiler(model.get_encoder())
         self._decoder = compiler(model.get_decoder())
 
-    def read(self, ids: Tensor, mask: Tensor) -> Reading:
-        return Reading(self._encoder(input_ids=ids, attention_mask=mask)[0], mask)
+    def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
+        return EncoderOutput(self._encoder(input_ids=ids, attention_mask=mask)[0], mask)
 
-    def predict(self, reading: Reading, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+    def predict(self, reading: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
         return self._decoder(
             input_ids=ids,
             attention_mask=mask,
@@ -34,14 +34,14 @@ class EncoderDecoderBackbone(Backbone):
             use_cache=False,
         )[0]
 
-    def stacked(self, first: Reading, second: Reading, rows: Tensor) -> Reading:
+    def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
         width = max(first.mask.size(1), second.mask.size(1))
         states, masks = [], []
         for reading in (first, second):
             padding = width - reading.mask.size(1)
             states.append(functional.pad(reading.states.index_select(0, rows), (0, 0, 0, padding)))
             masks.append(functional.pad(reading.mask[rows], (0, padding)))
-        return Reading(torch.cat(states), torch.cat(masks))
+        return EncoderOutput(torch.cat(states), torch.cat(masks))
 
     def split_inputs(self, stock: Tensors) -> Tensors:
         return {"attention_mask": torch.ones_like(stock["input_ids"])} | self.completed(stock)
@@ -63,13 +63,13 @@ class EncoderDecoderBackbone(Backbone):
         shifted[:, 0] = model.config.decoder_start_token_id
         return shifted.masked_fill(shifted == IGNORED_LABEL, model.config.pad_token_id)
 
-    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> Continuation:
+    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> DecoderState:
         ids, mask = (part.to(self.model.device) for part in pad_rows(sources, pad_id))
         reading = self._read_in_groups(ids, mask) if ids.device.type == "cpu" else self.read(ids, mask)
         tokens = torch.tensor(prompt, device=self.model.device).expand(len(sources), -1)
-        return _DecoderContinuation(self.model.get_decoder(), self.head, reading, tokens)
+        return _EncoderDecoderState(self.model.get_decoder(), self.head, reading, tokens)
 
-    def _read_in_groups(self, ids: Tensor, mask: Tensor) -> Reading:
+    def _read_in_groups(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
         """The decoder needs many rows at once to be quick. The encoder does not, and would pay for their padding."""
         lengths, states = mask.sum(1).tolist(), None
         for rows in by_length(lengths, _CPU_READING_TOKENS, len(lengths)):
@@ -78,7 +78,7 @@ class EncoderDecoderBackbone(Backbone):
             states = part.new_zeros(*ids.shape, part.size(2)) if states is None else states
             states[place] = part
         assert states is not None
-        return Reading(states, mask)
+        return EncoderOutput(states, mask)
 
     def stock_generate(
         self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, **settings: object
@@ -110,8 +110,8 @@ class _AmongBeams(nn.Module):
         return output.reshape(hidden_states.shape), *rest
 
 
-class _DecoderContinuation:
-    def __init__(self, decoder: nn.Module, head: OutputHead, reading: Reading, tokens: Tensor) -> None:
+class _EncoderDecoderState:
+    def __init__(self, decoder: nn.Module, head: OutputHead, reading: EncoderOutput, tokens: Tensor) -> None:
         # Some of the attention kernels for accelerators take the queries to have the keys' padding.
         if tokens.device.type == "cpu":
             decoder = with_replaced(

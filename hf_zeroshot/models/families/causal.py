@@ -16,12 +16,12 @@ import torch
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.models.backbones.base import IGNORED_LABEL
-from hf_zeroshot.models.codec import Codec
-from hf_zeroshot.models.family import NO_TAG, Aliases, AnchoredSentence, Example, Family, Sentence, Speller
-from hf_zeroshot.models.manifest import Manifest
+from hf_zeroshot.models.family import NO_TAG, Aliases, AnchoredSentence, Example, Family, LanguageResolver, Sentence
+from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.prompts import CHAT_PROMPT, PLAIN_PROMPT, checked_prompt, known_prompt
+from hf_zeroshot.models.text_tokenizer import TextTokenizer
+from hf_zeroshot.runtime.errors import UsageError
 
 # Stands for the user's text while templates are filled, so that none of them ever reads it.
 SLOT = "\ue000"
@@ -46,16 +46,16 @@ class CausalFamily(Family):
     prompt_length = 40
 
     def __init__(
-        self, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, aliases: Aliases
+        self, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, aliases: Aliases
     ) -> None:
-        super().__init__(config, tokenizer, manifest, aliases)
+        super().__init__(config, tokenizer, metadata, aliases)
         if not tokenizer.is_fast or tokenizer.eos_token_id is None:
             raise UsageError("A decoder-only model needs a tokenizer.json with an end token. Use another one.")
-        if manifest.chat and not tokenizer.chat_template:
+        if metadata.chat and not tokenizer.chat_template:
             raise UsageError("This model is asked through its chat template. Put chat_template.jinja in its folder.")
         if config.model_type not in self.model_types:
             self.cannot_align = f"hf-zeroshot can't run the layers and the head of a '{config.model_type}' apart"
-        self.needs_source_language = manifest.prompt is None or "{source_language}" in manifest.prompt
+        self.needs_source_language = metadata.prompt is None or "{source_language}" in metadata.prompt
         # A copy, as the tokenizer's own keeps the settings of whoever called it last.
         self._backend = copy.deepcopy(tokenizer.backend_tokenizer)
         self._backend.no_padding()
@@ -65,7 +65,7 @@ class CausalFamily(Family):
         self._frames: dict[tuple[str, str, str | None], list[str]] = {}
         self._edges: dict[tuple[str, str], tuple[list[int], list[int]]] = {}
         starts = tokenizer.encode("x")[:1] == [tokenizer.bos_token_id]
-        self._lead = [tokenizer.bos_token_id] if starts and not manifest.chat else []
+        self._lead = [tokenizer.bos_token_id] if starts and not metadata.chat else []
         self._separator, self.eos_id = self._around_answer()
         self.pad_id = self.eos_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
@@ -75,22 +75,24 @@ class CausalFamily(Family):
         return is_causal and config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
     @classmethod
-    def make_aliases(cls, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, speller: Speller) -> Aliases:
-        return speller.named(manifest.languages)
+    def make_aliases(
+        cls, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, resolver: LanguageResolver
+    ) -> Aliases:
+        return resolver.named(metadata.languages)
 
     @classmethod
     def choose_prompt(
-        cls, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, prompt: str | None
+        cls, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, prompt: str | None
     ) -> None:
-        is_chat = manifest.chat if manifest.prompt else bool(tokenizer.chat_template)
+        is_chat = metadata.chat if metadata.prompt else bool(tokenizer.chat_template)
         asked = None if prompt is None else checked_prompt(prompt, is_chat)
-        if manifest.prompt and asked is None:
+        if metadata.prompt and asked is None:
             return
-        known = known_prompt(manifest.base_model or "" if manifest.prompt else config.name_or_path)
+        known = known_prompt(metadata.base_model or "" if metadata.prompt else config.name_or_path)
         if known and asked and asked.template != known.template:
             cls._warn_of_unused_prompt()
         chosen = known or asked or (CHAT_PROMPT if is_chat else PLAIN_PROMPT)
-        manifest.prompt, manifest.chat = chosen.template, chosen.chat
+        metadata.prompt, metadata.chat = chosen.template, chosen.chat
 
     @staticmethod
     def _warn_of_unused_prompt() -> None:
@@ -102,11 +104,11 @@ class CausalFamily(Family):
 
     def _request(self, source: str, target: str, anchor: str | None) -> object:
         """What the user says, with a `SLOT` for each text."""
-        request = str(self.manifest.prompt).format(source_language=source, target_language=target, text=SLOT)
+        request = str(self.metadata.prompt).format(source_language=source, target_language=target, text=SLOT)
         return request if anchor is None else _ANCHOR_LINE.format(language=anchor) + request
 
     def _rendered(self, request: object, answer: str | None = None) -> str:
-        if not self.manifest.chat:
+        if not self.metadata.chat:
             return str(request)
         turns = [{"role": "user", "content": request}] + [{"role": "assistant", "content": answer}] * bool(answer)
         try:
@@ -126,7 +128,7 @@ class CausalFamily(Family):
         """The space before an answer, if any, and the token that ends it."""
         english = self.tag("en")
         ending = self._frame(english, english)[-1]
-        if not self.manifest.chat:
+        if not self.metadata.chat:
             return " " * (not ending[-1:].isspace()), self.tokenizer.eos_token_id
         before, _, after = self._rendered(self._request(english, english, None), SLOT).rpartition(SLOT)
         added = self.tokenizer.added_tokens_decoder
@@ -140,10 +142,10 @@ class CausalFamily(Family):
     # The prompt as ids.
 
     @cached_property
-    def codec(self) -> Codec:
+    def text_tokenizer(self) -> TextTokenizer:
         added = self.tokenizer.added_tokens_decoder
         controls = {row: token.content for row, token in added.items() if token.special or row == self.eos_id}
-        return Codec(self.tokenizer, controls, self.has_two_tokenizers)
+        return TextTokenizer(self.tokenizer, controls, self.has_two_tokenizers)
 
     def _encode(self, frame: Sequence[str], *texts: list[int]) -> list[int]:
         """The frame around the texts, tokenised whole since pieces merge across the joins.
@@ -160,7 +162,7 @@ class CausalFamily(Family):
             return encoding.ids
         tokens: list[int] = []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            is_special = token in self.codec.control_ids or token == self.tokenizer.unk_token_id
+            is_special = token in self.text_tokenizer.control_ids or token == self.tokenizer.unk_token_id
             if is_special and any(start < last and first < end and token not in ids for first, last, ids in spans):
                 tokens += self.tokenize([whole[start:end]])[0]
             else:
@@ -228,7 +230,7 @@ class CausalFamily(Family):
 
     def _halves(self, input_ids: list[int], labels: list[int]) -> tuple[list[int], list[int]]:
         """A `stock_row`'s `encoder_input` and its translation, given the labels that count."""
-        ends = (place for place, token in enumerate(labels) if token in self.codec.control_ids)
+        ends = (place for place, token in enumerate(labels) if token in self.text_tokenizer.control_ids)
         words = labels[: next(ends, None)]
         starts = (n for n in range(len(input_ids) - len(words), 0, -1) if input_ids[n : n + len(words)] == words)
         return input_ids[: next(starts, 1) - 1], words
@@ -279,7 +281,7 @@ class CausalFamily(Family):
 
     def end_ids(self, configured: Sequence[int]) -> list[int]:
         # A base model that we have not trained goes on to a line of its own making.
-        runs_on = not self.manifest.chat and not self.manifest.directions
+        runs_on = not self.metadata.chat and not self.metadata.directions
         return list(dict.fromkeys([self.eos_id, *configured, *(self._line_ends if runs_on else ())]))
 
     def ended(self, ids: list[int]) -> list[int]:

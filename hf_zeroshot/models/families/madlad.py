@@ -7,10 +7,10 @@ from functools import cached_property
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from hf_zeroshot.models.codec import Codec
 from hf_zeroshot.models.families.t5 import T5Family
-from hf_zeroshot.models.family import Aliases, Speller
-from hf_zeroshot.models.manifest import Manifest
+from hf_zeroshot.models.family import Aliases, LanguageResolver
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.models.text_tokenizer import TextTokenizer
 
 _MADLAD_MARK = re.compile(r"<2([\w-]+)>")
 # Other marks name a script, a country or a task.
@@ -31,14 +31,16 @@ class MadladFamily(T5Family):
         return super().recognises(config, tokenizer) and bool(_madlad_tags(tokenizer))
 
     @classmethod
-    def make_aliases(cls, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, speller: Speller) -> Aliases:
-        return speller.tagged(_madlad_tags(tokenizer))
+    def make_aliases(
+        cls, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, resolver: LanguageResolver
+    ) -> Aliases:
+        return resolver.tagged(_madlad_tags(tokenizer))
 
     def new_tag(self, code: str, english_name: str) -> str:
         return f"<2{code}>"
 
     @cached_property
-    def codec(self) -> Codec:
+    def text_tokenizer(self) -> TextTokenizer:
         tokenizer = self.tokenizer
         # T5Tokenizer gives an unknown character the id 2, which here ends the sentence.
         if self.eos_id in tokenizer.encode("\U000f0000", add_special_tokens=False):
@@ -47,7 +49,7 @@ class MadladFamily(T5Family):
             pieces = list(map(tuple, json.loads(backend.to_str())["model"]["vocab"]))
             backend.model = type(backend.model)(pieces, tokenizer.unk_token_id)
         marks = {row: token for token, row in tokenizer.get_vocab().items() if _MADLAD_MARK.fullmatch(token)}
-        return Codec(tokenizer, marks, self.has_two_tokenizers)
+        return TextTokenizer(tokenizer, marks, self.has_two_tokenizers)
 
     def _prefix_text(self, source: str, target: str) -> str:
         return self.tag(target, as_target=True)

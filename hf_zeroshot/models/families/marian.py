@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from hf_zeroshot.errors import UsageError
 from hf_zeroshot.models.families.bart_layers import BartLayersFamily
-from hf_zeroshot.models.family import NO_TAG, Aliases, Sentence, Speller, alias_key
-from hf_zeroshot.models.manifest import Manifest
+from hf_zeroshot.models.family import NO_TAG, Aliases, LanguageResolver, Sentence, alias_key
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.runtime.errors import UsageError
 
 _MARIAN_TAG = re.compile(r">>[\w-]+<<")
 # Where a checkpoint names its sources, the aliases list them behind this word.
@@ -37,9 +37,9 @@ class MarianFamily(BartLayersFamily):
     needs_source_language = False
 
     def __init__(
-        self, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, aliases: Aliases
+        self, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, aliases: Aliases
     ) -> None:
-        super().__init__(config, tokenizer, manifest, aliases)
+        super().__init__(config, tokenizer, metadata, aliases)
         self._sources = {key for key in aliases if key.startswith(_FROM)}
         if tokenizer.separate_vocabs or not config.share_encoder_decoder_embeddings:
             self.cannot_extend = "its source and target have separate vocabularies"
@@ -50,16 +50,18 @@ class MarianFamily(BartLayersFamily):
         return config.model_type == "marian" and type(tokenizer).__name__.startswith("Marian")
 
     @classmethod
-    def make_aliases(cls, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, speller: Speller) -> Aliases:
-        aliases = speller.untagged() | speller.tagged(cls._targets(tokenizer, speller))
-        declared = [speller.varieties(code) for code in _declared_codes(tokenizer.source_lang)]
+    def make_aliases(
+        cls, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, resolver: LanguageResolver
+    ) -> Aliases:
+        aliases = resolver.untagged() | resolver.tagged(cls._targets(tokenizer, resolver))
+        declared = [resolver.varieties(code) for code in _declared_codes(tokenizer.source_lang)]
         if all(declared):
-            trained = [{source, *speller.varieties(source)} for source, _ in manifest.directions]
+            trained = [{source, *resolver.varieties(source)} for source, _ in metadata.directions]
             aliases |= {_source_key(code): [NO_TAG] for codes in declared + trained for code in codes}
         return aliases
 
     @classmethod
-    def _targets(cls, tokenizer: PreTrainedTokenizerBase, speller: Speller) -> dict[str, str]:
+    def _targets(cls, tokenizer: PreTrainedTokenizerBase, resolver: LanguageResolver) -> dict[str, str]:
         return {tag: tag for tag in _marian_tags(tokenizer)}
 
     def can_read(self, language: str) -> bool:
@@ -69,7 +71,7 @@ class MarianFamily(BartLayersFamily):
         super().check(source, target)
         # A caller that does not know the source gives the target in its place.
         if source != target and not self.can_read(source):
-            known = [*_declared_codes(self.tokenizer.source_lang), *(code for code, _ in self.manifest.directions)]
+            known = [*_declared_codes(self.tokenizer.source_lang), *(code for code, _ in self.metadata.directions)]
             raise UsageError(
                 f"This model does not know the source language '{source}'. It translates from: "
                 f"{', '.join(dict.fromkeys(known))}. Correct the code, or use a checkpoint for that language."
@@ -116,10 +118,10 @@ class OneTargetMarianFamily(MarianFamily):
         return super().recognises(config, tokenizer) and not _marian_tags(tokenizer)
 
     @classmethod
-    def _targets(cls, tokenizer: PreTrainedTokenizerBase, speller: Speller) -> dict[str, str]:
+    def _targets(cls, tokenizer: PreTrainedTokenizerBase, resolver: LanguageResolver) -> dict[str, str]:
         declared = _declared_codes(tokenizer.target_lang)
-        unknown = (code for code in speller.untagged() if len(code) == 2)
-        return {code: code for code in (declared if all(map(speller.varieties, declared)) else unknown)}
+        unknown = (code for code in resolver.untagged() if len(code) == 2)
+        return {code: code for code in (declared if all(map(resolver.varieties, declared)) else unknown)}
 
     def new_tag(self, code: str, english_name: str) -> str:
         return NO_TAG

@@ -6,8 +6,8 @@ from typing import ClassVar
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from hf_zeroshot.models.families.bart_layers import BartLayersFamily
-from hf_zeroshot.models.family import Aliases, Sentence, Speller
-from hf_zeroshot.models.manifest import Manifest
+from hf_zeroshot.models.family import Aliases, LanguageResolver, Sentence
+from hf_zeroshot.models.metadata import ModelMetadata
 
 _SPECIAL_TAG = re.compile(r"__[a-z]{2,3}([_-]\w+)*__|[a-z]{2,3}_[A-Z][A-Za-z]{1,3}")
 # Tags that do not spell their language as everyone else does now.
@@ -30,13 +30,17 @@ class SourceTagFamily(BartLayersFamily):
         return config.model_type in cls.model_types and bool(_special_tags(tokenizer))
 
     @classmethod
-    def make_aliases(cls, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, speller: Speller) -> Aliases:
+    def make_aliases(
+        cls, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, resolver: LanguageResolver
+    ) -> Aliases:
         tags = _special_tags(tokenizer)
-        renamed = speller.tagged({code: tag for tag, code in _STANDARD_CODES.items() if tag in tags})
+        renamed = resolver.tagged({code: tag for tag, code in _STANDARD_CODES.items() if tag in tags})
         # A variety that was added, such as pt-BR, leaves `pt` to the tag that had it.
-        varieties = {f"__{code}__" for code in manifest.languages if not code.isalpha()}
-        first = speller.tagged({tag: tag for tag in tags if tag not in varieties}) if varieties else {}
-        return renamed | speller.tagged({tag: tag for tag in tags}) | {key: fits for key, fits in first.items() if fits}
+        varieties = {f"__{code}__" for code in metadata.languages if not code.isalpha()}
+        first = resolver.tagged({tag: tag for tag in tags if tag not in varieties}) if varieties else {}
+        return (
+            renamed | resolver.tagged({tag: tag for tag in tags}) | {key: fits for key, fits in first.items() if fits}
+        )
 
     @property
     def numbered_tags(self) -> dict[str, int]:

@@ -5,8 +5,8 @@ from functools import cached_property
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from hf_zeroshot.models.family import Aliases, Example, Family, Sentence, Speller, alias_key
-from hf_zeroshot.models.manifest import Manifest
+from hf_zeroshot.models.family import Aliases, Example, Family, LanguageResolver, Sentence, alias_key
+from hf_zeroshot.models.metadata import ModelMetadata
 
 
 class T5Family(Family):
@@ -19,8 +19,10 @@ class T5Family(Family):
         return config.model_type in cls.model_types
 
     @classmethod
-    def make_aliases(cls, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, speller: Speller) -> Aliases:
-        return speller.named(manifest.languages)
+    def make_aliases(
+        cls, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, resolver: LanguageResolver
+    ) -> Aliases:
+        return resolver.named(metadata.languages)
 
     def _prefix_text(self, source: str, target: str) -> str:
         return f"translate {self.tag(source)} to {self.tag(target)}:"

@@ -1,0 +1,94 @@
+"""The arguments and the error handling that commands share."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from hf_zeroshot.runtime.errors import causes, reporting_system_failures
+
+if TYPE_CHECKING:
+    from hf_zeroshot.recipe import Recipe
+
+ModelName = Annotated[str, Argument(metavar="MODEL", help="A model's folder or Hub id.")]
+
+RecipePath = Annotated[Path, Argument(metavar="RECIPE", help="A YAML file.")]
+
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as training.max_steps=100.")]
+
+SMALLER_BATCHES = (
+    "Lower training.max_tokens_per_batch (or per_device_train_batch_size), and raise "
+    "training.gradient_accumulation_steps to match. If that is not enough, set training.activation_checkpointing or "
+    "model.lora. If it happened while translating, lower decoding.beams."
+)
+
+MORE_MEMORY = "Close other programs, or use a machine with more."
+
+
+@contextmanager
+def without_tracebacks(memory_advice: str) -> Iterator[None]:
+    """Around a whole command, for what the machine or the keyboard can do to it at any moment."""
+    with _ending_on_interrupt(), reporting_system_failures(memory_advice):
+        try:
+            yield
+        finally:
+            _flush_results()
+
+
+@contextmanager
+def _ending_on_interrupt() -> Iterator[None]:
+    """Notes the signal itself: an import that it cuts short may swallow it, and fail later with another error."""
+    interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
+
+    previous = signal.getsignal(signal.SIGINT)
+    # A shell starts a background job with the signal ignored.
+    if previous is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if not (interrupted or any(isinstance(cause, KeyboardInterrupt) for cause in causes(error))):
+            raise
+        print("Interrupted.", file=sys.stderr)
+        raise SystemExit(130) from None
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _flush_results() -> None:
+    """A closed pipe or a full disk would otherwise show only as Python shuts down."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def tune_process() -> None:
+    """Settings that can't be undone are made here, where the process is ours."""
+    from hf_zeroshot.runtime.allocator import keep_freed_memory
+
+    keep_freed_memory()
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Libraries print their logs, and stdout is for results."""
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def read_recipe(path: Path, overrides: list[str] | None) -> "Recipe":
+    from hf_zeroshot.recipe import load_recipe
+
+    return load_recipe(path, overrides or ())

@@ -1,0 +1,38 @@
+"""The `train` command."""
+
+import sys
+from functools import partial
+from typing import Annotated
+
+from typer import Option
+
+from hf_zeroshot.commands.common import (
+    SMALLER_BATCHES,
+    Overrides,
+    RecipePath,
+    read_recipe,
+    tune_process,
+    without_tracebacks,
+    working,
+)
+
+
+@without_tracebacks(SMALLER_BATCHES)
+def train(
+    recipe: RecipePath,
+    overrides: Overrides = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Delete the run in output_dir and start again.")] = False,
+) -> None:
+    """Train a recipe, or resume it, and score it if it has test data."""
+    loaded = read_recipe(recipe, overrides)
+    from hf_zeroshot.evaluation.tables import results_text
+    from hf_zeroshot.runs import train as workflow
+    from hf_zeroshot.runtime.processes import leave_processes
+
+    tune_process()
+    show = partial(print, end="\n\n", file=sys.stdout, flush=True)
+    with working():
+        results = workflow.train(loaded, overwrite, show)
+        leave_processes()
+    if results:
+        print(results_text(results))

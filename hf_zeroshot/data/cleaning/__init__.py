@@ -1,0 +1,1 @@
+"""Repairing and dropping pairs before they are trained on."""

@@ -1,0 +1,1 @@
+"""Proposing a recipe's entries from a user's files."""

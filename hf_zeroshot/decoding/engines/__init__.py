@@ -1,0 +1,1 @@
+"""One file for each thing that turns source ids into target ids."""

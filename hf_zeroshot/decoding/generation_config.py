@@ -1,0 +1,102 @@
+"""A generation config as the engines read it."""
+
+import copy
+from collections.abc import Mapping
+
+from transformers import GenerationConfig
+
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.runtime.errors import UsageError
+
+DEFAULT_MAX_LENGTH = 512
+_SEARCH_SETTINGS = {
+    *("max_length", "max_new_tokens", "num_beams", "length_penalty", "early_stopping", "language_contrast"),
+    *("eos_token_id", "forced_eos_token_id", "bad_words_ids", "suppress_tokens", "renormalize_logits"),
+    "decoder_start_token_id",
+}
+_NOT_ABOUT_CHOICE = {
+    *("bos_token_id", "pad_token_id", "use_cache", "cache_implementation", "return_dict_in_generate"),
+    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+    *("assistant_lookbehind", "target_lookbehind", "transformers_version"),
+}
+_OFF_AT_ONE = {
+    *("repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "num_beam_groups", "num_return_sequences"),
+}
+_SAMPLING_SETTINGS = {"temperature", "top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+
+
+def resolved_config(saved: GenerationConfig, family: Family, changes: Mapping[str, object]) -> GenerationConfig:
+    """The model's generation config with the caller's changes, and a length that the model can hold."""
+    config = copy.deepcopy(saved)
+    family.adapt_generation(config)
+    config.language_contrast = getattr(config, "language_contrast", 0.0)
+    changes = {key: value for key, value in changes.items() if value is not None}
+    if given := changes.pop("generation_config", None):
+        # As in `generate`, it fills its gaps from the model's.
+        vars(config).update({key: value for key, value in vars(given).items() if value is not None})
+        if vars(given)["max_length"] is not None:
+            config.max_new_tokens = vars(given)["max_new_tokens"]
+    # Saved tokens of this kind name one target, and the caller names another.
+    config.decoder_start_token_id = None
+    config.forced_bos_token_id = None if family.tags_decoder else config.forced_bos_token_id
+    for key, value in changes.items():
+        if not hasattr(config, key):
+            raise UsageError(f"'{key}' is not a generation setting. See transformers' GenerationConfig for them.")
+        setattr(config, key, value)
+    if config.max_new_tokens is not None and ("max_length" not in changes or "max_new_tokens" in changes):
+        config.max_length = config.max_new_tokens + 1
+    if config.max_length is not None and config.max_length < 2:
+        raise UsageError("There is no room for a translation. Set max_new_tokens to at least 1, or max_length to 2.")
+    config.max_length = min(config.max_length or DEFAULT_MAX_LENGTH, family.max_positions)
+    config.max_new_tokens = None
+    config.num_beams = 1 if config.num_beams is None else config.num_beams
+    config.length_penalty = 1.0 if config.length_penalty is None else config.length_penalty
+    # From 0.5 on, two wrong tags could outweigh every word.
+    if config.num_beams < 1 or not 0 <= config.language_contrast < 0.5:
+        raise UsageError("The number of beams must be at least 1, and language_contrast at least 0 and below 0.5.")
+    if (config.num_return_sequences or 1) != 1:
+        raise UsageError("Each text gets one translation. For num_return_sequences, call the model's generate.")
+    if config.early_stopping not in (None, True, False, "never"):
+        raise UsageError("early_stopping is True, False or 'never'.")
+    named = [*id_list(config.eos_token_id), *id_list(config.forced_eos_token_id), *id_list(config.suppress_tokens)]
+    for token in named + [token for word in config.bad_words_ids or () for token in id_list(word)]:
+        if not 0 <= token < family.vocabulary_size:
+            raise UsageError(f"The generation settings name the token {token}, which this model does not have.")
+    return config
+
+
+def id_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def forbidden_sequences(config: GenerationConfig) -> list[list[int]]:
+    """As in `generate`, an end token can be suppressed but is never a bad word."""
+    endings = [[token] for token in id_list(config.eos_token_id)]
+    words = [id_list(word) for word in config.bad_words_ids or ()]
+    return [word for word in words if word not in endings] + [[token] for token in id_list(config.suppress_tokens)]
+
+
+def check_first_tokens(config: GenerationConfig, family: Family, target: str) -> None:
+    """The target language decides how the decoder starts, so a setting may only agree with it."""
+    prompt = family.prompt(target)
+    expected = {
+        "decoder_start_token_id": prompt[0],
+        **({"forced_bos_token_id": prompt[-1]} if family.tags_decoder else {}),
+    }
+    for key, token in expected.items():
+        if getattr(config, key) not in (None, token):
+            raise UsageError(f"{key} contradicts the target language '{target}', which sets it. Leave it out.")
+
+
+def unusual_settings(config: GenerationConfig, family: Family) -> list[str]:
+    """Those beyond plain greedy and beam search."""
+    handled = _SEARCH_SETTINGS | _NOT_ABOUT_CHOICE | (set() if config.do_sample else _SAMPLING_SETTINGS)
+    unusual = [
+        key
+        for key, value in vars(config).items()
+        if key not in {*handled, "forced_bos_token_id"} and not key.startswith(("_", "output_"))
+        if value not in (None, 1 if key in _OFF_AT_ONE else 0, [])
+    ]
+    if config.forced_bos_token_id is not None and not family.tags_decoder:
+        unusual.append("forced_bos_token_id")
+    return unusual + ["forced_eos_token_id"] * (len(id_list(config.forced_eos_token_id)) > 1)

@@ -1,0 +1,1 @@
+"""Translating people's files."""

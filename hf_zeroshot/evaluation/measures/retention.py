@@ -1,0 +1,36 @@
+"""What shows whether the languages of `data.retain` survived, for a user who has no text in them."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.evaluation.outputs import Output
+from hf_zeroshot.languages.codes import base_language
+from hf_zeroshot.languages.directions import Direction
+
+
+def pivot_language(trained: Collection[Direction]) -> str | None:
+    """English, else the language in the most trained directions."""
+    counts = Counter(language for direction in trained for language in direction)
+    return max(counts, key=lambda language: (base_language(language) == "en", counts[language]), default=None)
+
+
+def text_in(language: str, data: TrainingData, split: str, most: int) -> tuple[str, list[str]]:
+    """A name and up to `most` sentences: of the split, else of the other held-out data, else of the training data."""
+    for place in dict.fromkeys((split, "test", "validation")):
+        for test_set in data.entries.test_sets(place):
+            for code, sentences in zip(test_set.direction, (test_set.sources, test_set.references), strict=True):
+                if code == language:
+                    return test_set.name, list(dict.fromkeys(sentences))[:most]
+    return "train", data.text_by_language(most).get(language, [])[:most]
+
+
+def ways_back(outputs: Sequence[Output], covered: Collection[Direction]) -> list[Output]:
+    """The reverse of each direction that is not yet covered, with the translations as its sources."""
+    back: dict[Direction, Output] = {}
+    for output in outputs:
+        direction = output.test_set.direction[::-1]
+        if direction not in covered and (sources := [line for line in output.lines if line.strip()]):
+            back.setdefault(direction, Output(TestSet(output.test_set.name, direction, sources), "retained"))
+    return list(back.values())

@@ -1,0 +1,41 @@
+"""Which of sacreBLEU's tokenisers finds the words of a language. None of these needs a network."""
+
+import re
+from collections.abc import Sequence
+
+import langcodes
+import regex
+
+from hf_zeroshot.languages.codes import bare_code, base_language, is_language
+
+_BY_SCRIPT = {
+    **dict.fromkeys(("Hans", "Hant", "Hani"), "zh"),
+    **dict.fromkeys(("Jpan", "Hira", "Kana", "Hrkt"), "ja-mecab"),
+    **dict.fromkeys(("Kore", "Hang"), "ko-mecab"),
+    **dict.fromkeys(("Thai", "Laoo", "Khmr", "Mymr", "Tibt"), "char"),
+}
+# SA is Unicode's class for the scripts of South East Asia, whose word ends only a dictionary can find.
+_UNSPACED = regex.compile(r"[\p{lb=SA}\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Yi}\p{Javanese}\p{Balinese}]")
+_LETTER = regex.compile(r"[\p{L}\p{M}]")
+_SAMPLED_LINES = 200
+
+
+def script_of(code: str) -> str | None:
+    """The script that a code names, as in `zho_Hant`, or else its language's usual one."""
+    if not is_language(code):
+        return None
+    language, *subtags = re.split("[_-]", bare_code(code))
+    named = [subtag.title() for subtag in subtags if len(subtag) == 4 and subtag.isalpha()]
+    if named:
+        return named[0]
+    # CLDR answers Latin for a language that it doesn't list, such as most kinds of Chinese.
+    usual = [langcodes.Language.get(name).maximize().script for name in (language, base_language(code))]
+    return next((script for script in usual if script != "Latn"), "Latn")
+
+
+def bleu_tokenizer(language: str, references: Sequence[str]) -> str:
+    """By the code's script. Where that gives no reason to, text without spaces is still split into characters."""
+    if tokenizer := _BY_SCRIPT.get(script_of(language) or ""):
+        return tokenizer
+    text = "".join(references[:_SAMPLED_LINES])
+    return "char" if 2 * len(_UNSPACED.findall(text)) > len(_LETTER.findall(text)) else "13a"

@@ -1,0 +1,1 @@
+"""Files as units of text and back, one module a format."""

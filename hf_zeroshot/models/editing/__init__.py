@@ -1,0 +1,1 @@
+"""Changing a checkpoint before it is trained or shipped."""

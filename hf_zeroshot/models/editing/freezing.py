@@ -1,0 +1,66 @@
+"""Training only part of a model: LoRA, and frozen embeddings."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.recipe import Model
+from hf_zeroshot.runtime.errors import UsageError, require_extra
+
+
+def freeze(model: PreTrainedModel, recipe: Model, new_rows: Sequence[int]) -> Tensor | None:
+    """Returns a mask of the embedding rows that may change, where only some may."""
+    if recipe.lora:
+        require_extra("peft", "model.lora")
+        import peft
+
+        lora = recipe.lora
+        config = peft.LoraConfig(
+            r=lora.r, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=lora.target_modules
+        )
+        try:
+            peft.inject_adapter_in_model(config, model)
+        except ValueError as error:
+            raise UsageError(f"model.lora: {error}") from None
+    backbone = backbone_of(model)
+    # Text never reaches an image encoder, and DDP would wait for its gradients.
+    used = {weight for part in (*backbone.stacks(), backbone.head.projection) for weight in part.parameters()}
+    weights = backbone.embeddings()
+    for weight in set(model.parameters()) - used - set(weights):
+        weight.requires_grad_(False)
+    learning = torch.ones(len(weights[0]), dtype=torch.bool)
+    if recipe.lora or recipe.freeze_embeddings:
+        for weight in weights:
+            weight.requires_grad_(bool(new_rows))
+        learning[:] = False
+        learning[list(new_rows)] = True
+        return learning if new_rows else None
+    if recipe.name_or_path is None and model.config.decoder_start_token_id == model.config.pad_token_id:
+        # CTranslate2's Marian converter takes the start token's row to be zero, but the tied head would train it.
+        learning[model.config.pad_token_id] = False
+        return learning
+    return None
+
+
+def clear_frozen_gradients(model: PreTrainedModel, learning: Tensor) -> None:
+    for weight in backbone_of(model).embeddings():
+        gradient, rows = weight.grad, learning
+        if gradient is None:
+            continue
+        if isinstance(gradient, DTensor):
+            mesh = gradient.device_mesh
+            gradient, rows = gradient.to_local(), learning.chunk(mesh.size(-1))[mesh.get_local_rank(mesh.ndim - 1)]
+        gradient.masked_fill_(~rows.to(gradient.device, non_blocking=True).unsqueeze(1), 0)
+
+
+def merge_lora(model: PreTrainedModel) -> None:
+    """Leaves a stock model."""
+    for name, module in list(model.named_modules()):
+        if hasattr(module, "get_base_layer"):
+            module.merge()
+            model.set_submodule(name, module.get_base_layer())
+    vars(model).pop("peft_config", None)

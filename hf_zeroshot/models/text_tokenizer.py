@@ -1,0 +1,117 @@
+"""Text as token ids and back, without tags or other control tokens."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+
+from transformers import PreTrainedTokenizerBase
+
+NO_BREAK_SPACES = "\u00a0\u2007\u202f"
+_NO_BREAK_SPACE = re.compile(f"[{NO_BREAK_SPACES}]")
+_BREAKING_SPACES = re.compile(rf"[^\S{NO_BREAK_SPACES}]+")
+
+
+def single_spaced(text: str) -> str:
+    """The text with one space for each run of white space. No-break spaces are part of the writing, and stay."""
+    if text.isascii() or not _NO_BREAK_SPACE.search(text):
+        return " ".join(text.split())
+    return _BREAKING_SPACES.sub(" ", text).strip()
+
+
+class TextTokenizer:
+    """A tokenizer as it treats plain text.
+
+    Args:
+        tokenizer: The model's.
+        tags: The language tags, by their ids.
+        has_two_tokenizers: Whether a target is tokenised otherwise than a source.
+
+    Example:
+        >>> family.text_tokenizer.lost_characters("Łódź")  # with t5-small
+        {'Ł', 'ź'}
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, tags: Mapping[int, str], has_two_tokenizers: bool) -> None:
+        self.tokenizer = tokenizer
+        self.has_two_tokenizers = has_two_tokenizers
+        self.control_ids = frozenset({*tokenizer.all_special_ids, *tags} - {tokenizer.unk_token_id})
+        self._control_text = re.compile("|".join(map(re.escape, [*tokenizer.all_special_tokens, *tags.values()])))
+        # Characters met so far, as a source's and as a target's.
+        self._held: tuple[set[str], set[str]] = ({" "}, {" "})
+        self._lost: tuple[set[str], set[str]] = (set(), set())
+
+    def tokenize(self, texts: Sequence[str], *, as_target: bool = False) -> list[list[int]]:
+        """Ids of the text alone. A literal `</s>` or tag in it stays text."""
+        return self._encode([self._spaced(text, as_target) for text in texts], as_target)
+
+    def lost_characters(self, text: str, *, as_target: bool = False) -> set[str]:
+        """Those of the text that become `<unk>`, vanish, or turn into others, as `²` does into `2`."""
+        held, lost = self._held[as_target], self._lost[as_target]
+        if held.issuperset(text):
+            return set()
+        for character in set(text) - held - lost:
+            (held if self._holds(character, as_target) else lost).add(character)
+        return lost.intersection(text)
+
+    def has_unknown(self, text: str) -> bool:
+        """Whether any of the text becomes `<unk>`."""
+        return self.tokenizer.unk_token_id in self._encode([text], as_target=False)[0]
+
+    def writes_unknown(self, ids: Sequence[int]) -> bool:
+        """Whether a model's output has `<unk>`. Where that token also ends the output, the end does not count."""
+        return self.tokenizer.unk_token_id in ids[:-1]
+
+    def composes_accents(self) -> bool:
+        """Whether it joins an accent to its letter, whichever way the text is written."""
+        decomposed, composed = self._encode(["e\u0301", "\u00e9"], as_target=False)
+        return decomposed == composed
+
+    def _holds(self, character: str, as_target: bool) -> bool:
+        # SentencePiece's sign for a space comes back as a space, and half a surrogate pair can't be encoded.
+        if character == "▁" or unicodedata.category(character) == "Cs":
+            return False
+        # Without decoding, which a source's own vocabulary may not allow.
+        folded = unicodedata.normalize("NFKC", character)
+        forms = [character, character * 2, f"a{character}a", "a a", f"a{folded}a"]
+        alone, twice, within, as_space, as_folded = self._encode(forms, as_target)
+        is_folded = folded != character and within == as_folded
+        return not (self.tokenizer.unk_token_id in alone or alone == twice or within == as_space or is_folded)
+
+    def _spaced(self, text: str, as_target: bool) -> str:
+        if not text.isascii():
+            for space in self.lost_characters("".join(_NO_BREAK_SPACE.findall(text)), as_target=as_target):
+                text = text.replace(space, " ")
+        return single_spaced(text)
+
+    def _encode(self, texts: list[str], as_target: bool) -> list[list[int]]:
+        if self.tokenizer.is_fast:
+            # Faster than through the wrapper, which sets these three again at each of its own calls.
+            backend = self.tokenizer.backend_tokenizer
+            backend.no_padding()
+            backend.no_truncation()
+            backend.encode_special_tokens = True
+            rows = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        else:
+            side = {"text_target" if as_target and self.has_two_tokenizers else "text": texts}
+            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            rows = self.tokenizer(**side, **options)["input_ids"] if texts else []
+        return [row if self.control_ids.isdisjoint(row) else self._spelt_out(row) for row in rows]
+
+    def _spelt_out(self, row: list[int]) -> list[int]:
+        # Unigram vocabularies hold control tokens as ordinary pieces, which text can match.
+        spelt = []
+        for token in row:
+            if token in self.control_ids:
+                spelt += self.tokenizer.convert_tokens_to_ids(list(self.tokenizer.convert_ids_to_tokens(token)))
+            else:
+                spelt.append(token)
+        return spelt
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """The text that the ids spell, less control tokens."""
+        words = [token for token in ids if token not in self.control_ids]
+        text = self.tokenizer.decode(words, skip_special_tokens=True)
+        removed = 1
+        while removed:
+            text, removed = self._control_text.subn("", text)
+        return single_spaced(text)

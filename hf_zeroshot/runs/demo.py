@@ -1,0 +1,161 @@
+"""`demo`"""
+
+import io
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+
+import datasets
+import transformers
+
+from hf_zeroshot.data.made_up import GRAMMARS, HUB, write_corpus
+from hf_zeroshot.evaluation.outputs import read_lines, text_path
+from hf_zeroshot.evaluation.results import MEASURES
+from hf_zeroshot.evaluation.tables import KIND_NAMES, MEASURE_NAMES, figure, plain_table
+from hf_zeroshot.recipe import Recipe, parse_recipe
+from hf_zeroshot.runs.run_folder import RunFolder
+from hf_zeroshot.runs.train import train
+from hf_zeroshot.storage import released
+from hf_zeroshot.storage.lock import writing_alone
+from hf_zeroshot.storage.written_files import WrittenFiles
+
+logger = logging.getLogger(__name__)
+
+SYSTEMS = {"zs": "ZS", "ot_at": "OT+AT"}
+_STAGE_STEPS = (700, 400)
+_PAIRS = 4000
+_TEST_SENTENCES = 100
+_EXAMPLES = 3
+
+
+def demo_recipes(folder: Path, seed: int, languages: list[str], stage_steps: tuple[int, int]) -> dict[str, Recipe]:
+    """Two systems that share stage one and differ only in the loss of stage two."""
+    first, second = stage_steps
+    shared = {
+        "model": {
+            "vocab_size": 700,
+            "config": {"d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "init_std": 0.06, "dropout": 0.1}
+            | {
+                f"{side}_{key}": n
+                for side in ("encoder", "decoder")
+                for key, n in (("ffn_dim", 128), ("attention_heads", 4))
+            },
+        },
+        "data": {
+            "root": str(folder / "data"),
+            "train": [{"files": {code: f"train.{HUB}-{other}.{code}" for code in (HUB, other)}} for other in languages],
+            "test": [{"files": {code: f"test.{code}" for code in (HUB, *languages)}, "name": "synthetic"}],
+        },
+        "evaluation": {"representation_sentences": 50},
+    }
+    training = {
+        "seed": seed,
+        "max_steps": first + second,
+        "alignment_start_step": first,
+        "max_tokens_per_batch": 600,
+        "learning_rate": 5e-3,
+        "warmup_steps": 100,
+        "lr_scheduler_type": "warmup_stable_decay",
+        "lr_scheduler_kwargs": {"num_decay_steps": second, "decay_type": "linear"},
+        "adam_beta2": 0.98,
+        "label_smoothing_factor": 0.1,
+        "save_steps": first,
+    }
+    second_stage: dict[str, dict[str, object]] = {
+        "zs": {},
+        "ot_at": {
+            "ot_weight": 0.5,
+            "agreement_weight": 0.5,
+            "agreement_fraction": 0.5,
+            "continue_from": str(folder / "zs" / f"checkpoint-{first}"),
+        },
+    }
+    return {
+        name: parse_recipe(
+            {"name": name, **shared, "training": {**training, **second_stage[name], "output_dir": str(folder / name)}},
+            "the demo",
+        )
+        for name in SYSTEMS
+    }
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Leaves only our progress bars. The trainer prints its logs to stdout, and they are in the run folder too."""
+    package = logging.getLogger("hf_zeroshot")
+    with ExitStack() as restoring:
+        restoring.enter_context(redirect_stdout(io.StringIO()))
+        restoring.callback(package.setLevel, package.level)
+        package.setLevel(logging.ERROR)
+        for library in (datasets.utils.logging, transformers.utils.logging):
+            if library.is_progress_bar_enabled():
+                library.disable_progress_bar()
+                restoring.callback(library.enable_progress_bar)
+        yield
+
+
+def run_demo(folder: Path, seed: int, overwrite: bool) -> str:
+    """Writes the corpus, trains both systems, and returns their scores and some examples as text.
+
+    Args:
+        folder: Gets `data/`, `zs/` and `ot_at/`.
+        seed: For the corpus and the training.
+        overwrite: Replace an earlier demo.
+    """
+    others = [code for code in GRAMMARS if code != HUB]
+    recipes = demo_recipes(folder, seed, others, _STAGE_STEPS)
+    notice = (
+        f"This corpus is synthetic: {len(GRAMMARS)} made-up languages with their own words and word orders. "
+        f"Training pairs {', '.join(others)} only with {HUB}."
+    )
+    results = {}
+    with writing_alone(folder, "--output-dir"), writing_alone(folder / "data", "--output-dir"):
+        for name, recipe in recipes.items():
+            RunFolder(folder / name).checkpoint_to_resume(recipe, overwrite)
+        corpus = WrittenFiles(folder / "data", "corpus", released.demo_corpus_files)
+        entries = (*recipes["zs"].data.train, *recipes["zs"].data.test)
+        corpus.refuse_replacing([name for entry in entries for name in (entry.files or {}).values()], "--output-dir")
+        with corpus.staging() as staged:
+            write_corpus(staged, seed, _PAIRS, _TEST_SENTENCES)
+        for name, recipe in recipes.items():
+            logger.info(f"Training {SYSTEMS[name]}.")
+            # In a file, each redrawing of the bar is kept.
+            recipe.training["disable_tqdm"] = not sys.stderr.isatty()
+            with _quietly():
+                results[name] = train(recipe, overwrite)
+    scores = [
+        [
+            KIND_NAMES[kind],
+            MEASURE_NAMES[measure],
+            *(figure(result["summary"][kind][measure]) for result in results.values() if result),
+        ]
+        for kind in ("supervised", "zero_shot", "pivot")
+        for measure in MEASURES
+    ]
+    steps = recipes["zs"].training["max_steps"]
+    return "\n\n".join(
+        [
+            notice,
+            f"Both systems trained for {steps} steps. OT+AT adds its two terms in the second stage.",
+            plain_table(scores, ["", "", *SYSTEMS.values()], 2),
+            _examples(folder, (others[0], others[1])),
+            f"The models and their reports are in {folder / 'zs'} and {folder / 'ot_at'}.",
+        ]
+    )
+
+
+def _examples(folder: Path, direction: tuple[str, str]) -> str:
+    places = {"source": ("zs", "sources"), "reference": ("zs", "references")}
+    places |= {title: (name, "translations") for name, title in SYSTEMS.items()}
+    texts = {
+        title: read_lines(text_path(folder / run, role, "synthetic", direction))
+        for title, (run, role) in places.items()
+    }
+    blocks = [
+        "\n".join(f"  {title:<10}{lines[number]}" for title, lines in texts.items()) for number in range(_EXAMPLES)
+    ]
+    return "\n\n".join(
+        [f"The first test sentences from {direction[0]} to {direction[1]}, which were never paired:", *blocks]
+    )

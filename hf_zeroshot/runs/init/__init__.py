@@ -1,0 +1,1 @@
+"""Writing a recipe that suits the files, the model and the machine."""

@@ -1,0 +1,1 @@
+"""Scoring a model on a recipe, and comparing the results."""

@@ -1,0 +1,1 @@
+"""Ways out for a model: the card, the Hub and the two exports."""

@@ -1,0 +1,1 @@
+"""Work on strings alone: masking, splitting, checking and restoring them."""

@@ -1,0 +1,1 @@
+"""From any accepted dataset to the trainer's micro-batches."""

@@ -1,0 +1,149 @@
+"""How much work a run is, and how fast it is going."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch import Tensor
+from transformers import TrainerCallback, TrainerState
+
+from hf_zeroshot.models.batch import StepShare
+from hf_zeroshot.training_args import BACK_TRANSLATION, DISTILLATION, RETENTION, ZeroShotTrainingArguments
+
+# What each adds to a step, in steps of cross-entropy. These only bridge the time until that part has been timed.
+_READING_TARGET = 0.1
+_AGREEMENT = 1.5
+_CROSSCONST = 1.0
+_TEACHER = 0.4
+_DECODING = 0.7
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A run's work, counted in steps of cross-entropy, and in decodings of as many rows as a step has."""
+
+    args: ZeroShotTrainingArguments
+    steps: int
+    rows_per_step: float
+    steps_per_epoch: int
+    validation_rows: int = 0
+
+    def training(self, start: int, end: int) -> float:
+        args, ratios = self.args, self.args.synthetic_ratios
+        terms = _READING_TARGET * args.uses_terms + _CROSSCONST * bool(args.crossconst_weight)
+        terms += _AGREEMENT * args.agreement_fraction * bool(args.agreement_weight)
+        taught = {
+            BACK_TRANSLATION: args.back_translation_teacher_share,
+            DISTILLATION: args.distillation_teacher_share,
+            RETENTION: 1,
+        }
+        added = [(0, 1.0), (args.alignment_start_step, terms)] + [
+            (self._first_step(kind), ratio * (1 + _TEACHER * bool(taught.get(kind)))) for kind, ratio in ratios.items()
+        ]
+        return sum(cost * max(0, end - max(start, first)) for first, cost in added)
+
+    def writing(self, start: int, end: int) -> float:
+        """Of the rounds that begin at these steps."""
+        args, ratios, work = self.args, self.args.synthetic_ratios, 0.0
+        # One translation serves both back-translation and distillation.
+        shared = max(ratios.get(BACK_TRANSLATION, 0), ratios.get(DISTILLATION, 0))
+        for kind, ratio in ((DISTILLATION, shared), (RETENTION, ratios.get(RETENTION, 0))):
+            first, span = self._first_step(kind), args.synthetic_refresh_steps
+            begins, ends = (
+                min(self.steps, first + math.ceil(max(0, step - first) / span) * span) for step in (start, end)
+            )
+            work += ratio / args.synthetic_reuse * (ends - begins)
+        return work
+
+    def validating(self, start: int, end: int) -> float:
+        args = self.args
+        if args.eval_strategy == "no" or not self.validation_rows:
+            return 0.0
+        every = self.steps_per_epoch if args.eval_strategy == "epoch" else args.eval_steps
+        every = math.ceil(every * self.steps) if every < 1 else every
+        count = end // every - start // every + (start < end == self.steps and end % every > 0)
+        return count * self.validation_rows / self.rows_per_step
+
+    def _first_step(self, kind: str) -> int:
+        return 0 if kind == RETENTION else self.args.first_synthetic_step
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Seconds for one unit of each kind of work."""
+
+    training: float
+    writing: float
+    validating: float
+
+    def seconds(self, workload: Workload, start: int = 0) -> float:
+        span = start, workload.steps
+        return (
+            self.training * workload.training(*span)
+            + self.writing * workload.writing(*span)
+            + self.validating * workload.validating(*span)
+        )
+
+
+class Throughput(TrainerCallback):
+    """Times one call of `train`."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.begin(workload, 0.0)
+
+    def begin(self, workload: Workload, earlier_seconds: float) -> None:
+        self.workload = workload
+        self.activity: str | None = None
+        self._earlier_seconds = earlier_seconds
+        self._began = time.monotonic()
+        self._seconds = dict.fromkeys(("training", "writing", "validating"), 0.0)
+        self._work = dict(self._seconds)
+        self._step_began, self._paused = self._began, 0.0
+        self._steps_timed = 0
+        self._rows: Tensor | float = 0
+        self._tokens: Tensor | float = 0
+
+    @property
+    def seconds(self) -> float:
+        """Of training so far, that of the checkpoint it started from included."""
+        return self._earlier_seconds + time.monotonic() - self._began
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        """Around `writing` or `validating`."""
+        self.activity, began = activity, time.monotonic()
+        try:
+            yield
+        finally:
+            self.activity, taken = None, time.monotonic() - began
+            self._paused += taken
+            self._seconds[activity] += taken
+            if activity == "validating":
+                self._work[activity] += self.workload.validation_rows / self.workload.rows_per_step
+
+    def count(self, step: StepShare) -> None:
+        self._rows, self._tokens = self._rows + step.rows, self._tokens + step.tokens
+
+    def speeds(self, seconds: float) -> dict[str, float]:
+        """Real rows and target tokens. The stock figure takes every batch to have the same number of rows."""
+        counts = {"samples": self._rows, "tokens": self._tokens}
+        return {f"train_{name}_per_second": round(float(n) / max(seconds, 1e-9), 3) for name, n in counts.items()}
+
+    def on_step_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
+        now, step = time.monotonic(), state.global_step
+        # The first step also loads, allocates and compiles, so it stands in only until there is a second.
+        if self._steps_timed == 1:
+            self._seconds["training"] = self._work["training"] = 0.0
+        self._seconds["training"] += now - self._step_began - self._paused
+        self._work["training"] += self.workload.training(step - 1, step)
+        self._work["writing"] += self.workload.writing(step - 1, step)
+        self._step_began, self._paused, self._steps_timed = now, 0.0, self._steps_timed + 1
+
+    def rates(self) -> Rates | None:
+        timed = {name: self._seconds[name] / work for name, work in self._work.items() if work and self._seconds[name]}
+        if "training" not in timed:
+            return None
+        writing = timed.get("writing", _DECODING * timed["training"])
+        return Rates(timed["training"], writing, timed.get("validating", writing + _TEACHER * timed["training"]))

@@ -1,0 +1,96 @@
+import shutil
+
+import pytest
+
+from hf_zeroshot import Translator
+from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.models.family import AnchoredSentence
+from hf_zeroshot.shipping.export import export_model
+from hf_zeroshot.synthetic import external_teacher as outside_teacher
+from tests.recipes import assert_same_weights, lines_of
+from tests.synthetic_runs import first_synthetic_batches
+
+
+@pytest.fixture
+def teacher(small_demo, tmp_path):
+    """A copy with new dates, for which nothing has been kept yet."""
+    ignored = shutil.ignore_patterns("checkpoint-*")
+    return shutil.copytree(small_demo / "zs", tmp_path / "teacher", ignore=ignored, copy_function=shutil.copyfile)
+
+
+@pytest.fixture
+def student(small_demo, tmp_path):
+    """Random weights and another vocabulary, so only the teacher can write a pair that passes the filters."""
+    return [
+        small_demo / "zs" / "recipe.yaml",
+        f"training.output_dir={tmp_path}/run",
+        "model.vocab_size=250",
+        "data.test=null",
+        "training.eval_strategy=no",
+        "training.max_tokens_per_batch=300",
+        "training.alignment_start_step=0",
+        "training.distillation_ratio=1",
+        "training.synthetic_refresh_steps=2",
+    ]
+
+
+@pytest.mark.parametrize("is_export", [False, True])
+def test_the_targets_are_the_teachers_translations(is_export, teacher, student, small_demo, tmp_path):
+    if is_export:
+        export_model(str(teacher), teacher := tmp_path / "export", "ctranslate2", None)
+    trainer, [(batch, _)] = first_synthetic_batches(
+        *student, f"training.teacher={teacher}", "data.zero_shot_directions=[[qab, qac]]"
+    )
+    text = trainer.data_module.family.detokenize
+    real = zip(*(lines_of(small_demo / "data" / f"train.qaa-qab.{side}") for side in ("qab", "qaa")), strict=True)
+    pivots = [text(sentence.as_source) for sentence in batch.teacher_sources]
+    assert set(zip((text(example.x.as_source) for example in batch.examples), pivots, strict=True)) <= set(real)
+    expected = Translator(teacher).translate(pivots, "qaa", "qac", beams=1)
+    assert len(expected) > 3 and [text(example.y.as_target) for example in batch.examples] == expected
+
+
+def test_a_second_run_does_not_open_the_teacher_until_its_files_change(
+    teacher, student, command, tmp_path, monkeypatch
+):
+    opened, open_engine = [], outside_teacher.open_engine
+    monkeypatch.setattr(outside_teacher, "open_engine", lambda *given: opened.append(1) or open_engine(*given))
+    train = ["train", *student, f"training.teacher={teacher}", "training.max_steps=3"]
+    command(*train)
+    command(*train, f"training.output_dir={tmp_path}/second")
+    assert len(opened) == 1
+    assert_same_weights(tmp_path / "run", tmp_path / "second")
+    (teacher / "model.safetensors").touch()
+    command(*train, f"training.output_dir={tmp_path}/third")
+    assert len(opened) == 2
+
+
+def test_a_decoder_only_teacher_reads_the_source_beside_its_real_english(recipe, checkpoint, corpus, monkeypatch):
+    asked, generate = [], ModelEngine.generate
+
+    def noting(engine, sentences, target, config):
+        text = engine.family.detokenize
+        assert all(isinstance(x, AnchoredSentence) for x in sentences)
+        asked.extend((x.language, text(x.as_source), text(x.anchor.as_source), target) for x in sentences)
+        return generate(engine, sentences, target, config)
+
+    monkeypatch.setattr(ModelEngine, "generate", noting)
+    settings = ["training.distillation_ratio=1", "training.synthetic_refresh_steps=1"]
+    first_synthetic_batches(recipe, *settings, f"training.teacher={checkpoint('llama')}")
+    assert {(source, target) for source, _, _, target in asked} == {("de", "fr"), ("fr", "de")}
+    for source, text, english, _ in asked:
+        assert (text, english) in zip(
+            *(lines_of(corpus / f"train.en-{source}.{s}") for s in (source, "en")), strict=True
+        )
+
+
+def test_a_teacher_that_cannot_teach_is_refused_before_the_first_step(teacher, student, recipe, command, tmp_path):
+    asked = ["train", recipe, f"training.teacher={teacher}"]
+    assert "Set distillation_ratio" in command(*asked, expect=2).err
+    assert (
+        "training.teacher: This model does not know" in command(*asked, "training.distillation_ratio=1", expect=2).err
+    )
+    assert not (tmp_path / "run" / "recipe.yaml").exists()
+    (teacher / "model.safetensors").write_bytes(b"cut")
+    late = ["training.alignment_start_step=2", "training.save_steps=1"]
+    assert "training.teacher:" in command("train", *student, *late, f"training.teacher={teacher}", expect=2).err
+    assert not list((tmp_path / "run").glob("checkpoint-*"))

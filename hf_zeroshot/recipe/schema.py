@@ -106,6 +106,7 @@ class Model(Section):
     prompt: str | None = None
     lora: Lora | None = None
     freeze_embeddings: bool = False
+    trim_vocabulary: bool = False
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
@@ -139,6 +140,7 @@ class Entry(Section):
     directions: list[Pair] | None = None
     weight: PositiveFloat = 1.0
     holdout: Holdout | None = None
+    verify: bool = True
     name: Annotated[str, AfterValidator(_checked_name)] | None = None
 
     @model_validator(mode="after")
@@ -231,6 +233,7 @@ class Evaluation(Section):
 
     baseline: bool = False
     extra_metrics: dict[str, str] = {}
+    max_sentences: PositiveInt | None = None
     validation_sentences: PositiveInt = 200
     representation_sentences: NonNegativeInt = 200
 

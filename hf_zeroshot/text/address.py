@@ -1,0 +1,114 @@
+"""The form of address that a sentence shows (du or Sie, tu or vous), and the mark that asks a model for one.
+
+The rules are model-written, and no native speaker has checked them. They read pronouns, possessives and a few verb
+forms that can be nothing else, so they often find no form, and seldom the wrong one.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+Formality = Literal["formal", "informal"]
+FORMALITIES: tuple[Formality, ...] = ("formal", "informal")
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """Patterns of whole words. An `ambiguous` one is formal only in a sentence that is known to address someone."""
+
+    codes: str
+    informal: str
+    formal: str
+    ambiguous: str | None = None
+
+
+# A capital tells nothing at the start of a sentence.
+_WITHIN = r"(?<=[\w,;] )"
+_SIE = "(?-i:Sie|Ihnen|Ihr(?:e[mnrs]?)?)"
+_LEI = "(?-i:Lei|Su[oae]|Suoi)"
+_RULES = (
+    _Rule("de deu ger", "du|dich|dir|dein(?:e[mnrs]?|s)?", _WITHIN + _SIE, _SIE),
+    _Rule(
+        "fr fra fre",
+        r"(?<!\best )tu|te|t(?=['’])|toi|(?<!\ble )(?<!\bce )(?<!\bun )ton|ta|tes|tien|tiennes?",
+        r"(?<!rendez-)vous|votre|vos|vôtres?|(?!assez\b|chez\b|rendez-vous\b)\w(?-i:[a-zàâçéèêîôû]{2,})ez",
+    ),
+    _Rule(
+        "es spa",
+        "t[úu]|te|ti|tus|tuy[oa]s?|contigo|eres|estás|tienes|puedes|quieres|sabes|has|deberías|podrías",
+        "usted(?:es)?|[uv]ds?(?=\\.)",
+    ),
+    _Rule("it ita", "tu|ti|te|tu[oae]|tuoi|hai|puoi|vuoi|devi|stai", _WITHIN + _LEI, _LEI),
+    # Você is familiar in Brazil and distant in Portugal, so it counts as neither.
+    _Rule(
+        "pt por",
+        r"tu|ti|te|teus?|tuas?|contigo|és|estás|tens|podes|queres",
+        "[oa]s? senhor(?:a|es|as)?(?! (?-i:[A-Z]))",
+    ),
+    _Rule("nl nld dut", "jij|je|jouw?|jezelf", r"(?<!\d )u|uw|uzelf"),
+    _Rule(
+        "ru rus",
+        r"ты|теб[яе]|тобо[йю]|тво(?:[йяеёюи]|его|ему|ей|[её]м|ими?|их)|\w{2,}[еёи]шь(?:ся)?",
+        r"вы|вас|вами?|ваш(?:[аеуи]|его|ему?|ей|ими?|их)?|\w{2,}(?:[йь]те|[йьие]тесь)",
+    ),
+    _Rule(
+        "uk ukr",
+        "ти|тебе|тобі|тобою|твій|тво(?:[яєїю]|го|єму|єї|їй|їми?|їх|єю)",
+        "ви|вас|вами?|ваш(?:[аеіу]|ого|ому|ої|ій|ими?|их|ою)?",
+    ),
+    _Rule(
+        "pl pol",
+        "ty|ciebie|cię|tobie|tobą|twój|two(?:j[aąe]|jego|jej|jemu|i|ich|imi?)",
+        r"(?:pan(?:a|u|em|ie|i|ią)?)(?! (?-i:[A-ZĆŁŚŹŻ]))|pańsk(?:i|a|ie|iego|iej|im|ich|ą)",
+    ),
+    # Ty and ti also mean "those".
+    _Rule(
+        "cs ces cze",
+        "tebe|tě|tobě|tebou|jsi|tvůj|tvoj[eií]|tv(?:á|é|ého|ému|ém|ou|ými?|ých)",
+        "vy|vás|vám|vámi|jste|váš|vaš(?:e|i|í|eho|emu|em|ich|imi?|ím)",
+    ),
+    _Rule("ro ron rum", "tu|tine|te|[țţ]ie|î[țţ]i|tău|ta|tăi|tale|e[șş]ti", r"dumneavoastră|dvs|vă|sunte[țţ]i"),
+    _Rule("tr tur", "sen|seni|sana|senin(?:le|ki)?|senden?", "siz|siz[ie]|sizin(?:le|ki)?|sizden?"),
+)
+_RULE_OF = {code: rule for rule in _RULES for code in rule.codes.split()}
+_ENGLISH_YOU = re.compile(r"\byou(?:rs?|rself)?\b", re.IGNORECASE)
+
+
+def has_address_rule(language: str) -> bool:
+    """Tells whether `form_of_address` can ever find a form in this language."""
+    return _rule_of(language) is not None
+
+
+def form_of_address(text: str, language: str, known_to_address: bool = False) -> Formality | None:
+    """Finds the form that a text shows. It is None for neither or both, and for a language without a rule.
+
+    `known_to_address` says that the text speaks to someone, so that a German `Sie` at its start is not "she".
+    """
+    rule = _rule_of(language)
+    if rule is None:
+        return None
+    informal, formal = (bool(_whole_words(pattern).search(text)) for pattern in (rule.informal, rule.formal))
+    if informal != formal:
+        return "informal" if informal else "formal"
+    is_formal = known_to_address and not informal and rule.ambiguous and _whole_words(rule.ambiguous).search(text)
+    return "formal" if is_formal else None
+
+
+def form_in_translation(text: str, language: str, original: str) -> Formality | None:
+    """Finds the form that a text shows, helped by a "you" in the sentence that it translates."""
+    return form_of_address(text, language, known_to_address=bool(_ENGLISH_YOU.search(original)))
+
+
+def with_mark(source: str, formality: str | None) -> str:
+    """Puts the mark that asks for a form of address before a source. Models are trained on it, so it never changes."""
+    return f"{formality}: {source}" if formality else source
+
+
+def _rule_of(language: str) -> _Rule | None:
+    return _RULE_OF.get(re.split("[-_@]", language.lower())[0])
+
+
+@cache
+def _whole_words(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"\b(?:{pattern})\b", re.IGNORECASE)

@@ -1,19 +1,29 @@
-"""What can be seen to be wrong with a translation without knowing either language."""
+"""Finds what can be seen to be wrong with a translation, without a reference."""
 
 import re
-import unicodedata
+from collections.abc import Iterable
 
-# Each fault's name, and how a warning puts it. Only the first four can be told from the two texts alone.
+import regex
+
+from hf_zeroshot.text.identification import are_alike, can_identify, evidence_of, other_language
+from hf_zeroshot.text.marked_text import UNSPACED
+from hf_zeroshot.text.quantities import has_changed_quantities
+
+# Each fault's name, and how a warning puts it.
 FAULTS = {
     "loop": "the model repeated itself",
     "empty": "the model gave no translation",
     "length": "the translation's length is far from the source's",
-    "numbers": "a number has changed or is missing",
+    "numbers": "a number or its unit has changed or is missing",
+    "language": "the translation is in another language",
+    "untranslated": "the source came back untranslated",
     "placement": "the place of a protected span is a guess",
     "unreadable": "the tokenizer can't spell most of the words, so they are left as they were",
     "unwritable": "a character is missing, as the tokenizer has no way to write it",
     "unfinished": "the translation stopped at the limit on its length",
 }
+# Those that `find_faults` can tell from the two texts alone.
+TEXT_FAULTS = ("loop", "empty", "length", "numbers", "language", "untranslated")
 
 _REPEATED = re.compile(r"(.{1,120}?)\1{2,}", re.DOTALL)
 _SHORTEST_LOOP = 16
@@ -22,33 +32,70 @@ _LETTERS_OF_SLACK = 15
 _MOST_LENGTH_RATIO = 2
 _WORD_SIGNS = re.compile("[\u3400-\u9fff\uf900-\ufaff]")
 _SYLLABLE_SIGNS = re.compile("[\u1200-\u139f\u3040-\u30ff\uac00-\ud7af]")
-_THOUSANDS_MARK = re.compile(r"(?<=\d)[,.'’٬\s](?=\d{3}(?!\d))")
-_DIGITS = re.compile(r"\d+")
-_SMALL_INTEGER = re.compile(r"(?<!\d)(?<!\d[.,])(?:1[0-2]|\d)(?![.,]?\d)")
-_TWELVE_HOUR_CLOCK = re.compile(r"\d ?[ap]\.?m\b", re.IGNORECASE)
+_WORD = regex.compile(rf"[{UNSPACED}]{{1,2}}|(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}])+")
+_CAPITALISED_WORD = regex.compile(r"\p{Lu}[\p{Ll}\p{Lu}\p{M}]*")
+_SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}\W*$")
+_LONGEST_NAME = 4
+
+
+def find_faults(
+    source: str, translation: str, source_language: str, target_language: str, languages: Iterable[str] = ()
+) -> frozenset[str]:
+    """Finds which of `TEXT_FAULTS` a translation has.
+
+    Args:
+        source: The text that was translated. Masks such as `[1]` may be in it, and count as numbers.
+        translation: Its translation.
+        source_language: The source's language, in any spelling.
+        target_language: The language wanted.
+        languages: Others that the model writes. Output in one of these, in English or in the source's language is
+            caught on less evidence than output in any other language.
+
+    Example:
+        >>> from hf_zeroshot.text.checks import find_faults
+        >>> find_faults("It costs 15 euros.", "Es kostet 50 Euro.", "en", "de")
+        frozenset({'numbers'})
+    """
+    if not any(map(str.isalnum, translation)):
+        has_lost_all = any(map(str.isalnum, source)) or (source.strip() and not translation.strip())
+        return frozenset({"empty"} if has_lost_all else ())
+    shorter, longer = sorted(_letters_in(text) + _LETTERS_OF_SLACK for text in (source, translation))
+    rivals = [source_language, "en", *languages]
+    found = {
+        "loop": without_loops(source, translation) != translation,
+        "length": longer > _MOST_LENGTH_RATIO * shorter,
+        "numbers": has_changed_quantities(source, translation, source_language, target_language),
+        "language": other_language(_without_names(source, translation), target_language, rivals) is not None,
+        "untranslated": _is_untranslated(source, translation, source_language, target_language),
+    }
+    return frozenset(fault for fault, is_found in found.items() if is_found)
 
 
 def faults_of(source: str, output: str) -> frozenset[str]:
-    """Which of `loop`, `empty`, `length` and `numbers` a translation shows.
+    return find_faults(source, output, "qaa", "qaa")
 
-    Args:
-        source: The text that was translated.
-        output: Its translation.
 
-    Example:
-        >>> faults_of("It costs 15 euros.", "Es kostet 50 Euro.")
-        frozenset({'numbers'})
-    """
-    if not any(map(str.isalnum, output)):
-        has_lost_all = any(map(str.isalnum, source)) or (source.strip() and not output.strip())
-        return frozenset({"empty"} if has_lost_all else ())
-    shorter, longer = sorted(_letters_in(text) + _LETTERS_OF_SLACK for text in (source, output))
-    found = {
-        "loop": without_loops(source, output) != output,
-        "length": longer > _MOST_LENGTH_RATIO * shorter,
-        "numbers": _has_changed_numbers(source, output),
-    }
-    return frozenset(fault for fault, is_found in found.items() if is_found)
+def _without_names(source: str, translation: str) -> str:
+    """Removes the capitalised words that the source has too, since a name says nothing of the language around it."""
+    names = set(_CAPITALISED_WORD.findall(source))
+    return _CAPITALISED_WORD.sub(lambda word: "" if word[0] in names else word[0], translation)
+
+
+def _is_untranslated(source: str, translation: str, source_language: str, target_language: str) -> bool:
+    """Tells whether the translation has just the source's words, and those are neither a name nor in the target."""
+    words = _WORD.findall(source)
+    if not words or are_alike(source_language, target_language):
+        return False
+    if "".join(words).casefold() != "".join(_WORD.findall(translation)).casefold():
+        return False
+    ordinary = sum(len(word) > 1 and word == word.lower() for word in words)
+    if can_identify(target_language):
+        evidence = evidence_of(source)
+        if can_identify(source_language) and evidence.favours(source_language, over=target_language):
+            return ordinary > 0 or len(words) > _LONGEST_NAME or bool(_SENTENCE_END.search(source[-20:]))
+        if evidence.fits(target_language):
+            return False
+    return ordinary > max(1, len(words) / 2)
 
 
 def without_loops(source: str, output: str) -> str:
@@ -86,27 +133,3 @@ def _rounds_of(run: re.Match[str]) -> int:
 def _letters_in(text: str) -> int:
     """A sign that spells a word or a syllable counts as several."""
     return len(" ".join(text.split())) + 2 * len(_WORD_SIGNS.findall(text)) + len(_SYLLABLE_SIGNS.findall(text))
-
-
-def _has_changed_numbers(source: str, output: str) -> bool:
-    if not _DIGITS.search(source):
-        return False
-    # `5 100` may be one number or two.
-    if _numbers_in(source) <= _numbers_in(output):
-        return False
-    source, output = (_THOUSANDS_MARK.sub("", text) for text in (source, output))
-    wanted, written = _numbers_in(source), _numbers_in(output)
-    missing, added = wanted - written, written - wanted
-    if _TWELVE_HOUR_CLOCK.search(f"{source} {output}"):
-        for hour in range(1, 13):
-            if (both := {str(hour), str(hour + 12)}) & missing and both & written:
-                missing, added = missing - both, added - both
-    # A small number may be spelt out, unless another has taken its place.
-    may_be_words = _numbers_in(" ".join(_SMALL_INTEGER.findall(source)))
-    return bool(missing if added else missing - may_be_words)
-
-
-def _numbers_in(text: str) -> set[str]:
-    """In ASCII digits. Zeros are left out, as `10:00` may become `10`."""
-    numbers = ("".join(str(unicodedata.decimal(digit)) for digit in run).lstrip("0") for run in _DIGITS.findall(text))
-    return set(filter(None, numbers))

@@ -1,6 +1,15 @@
-"""Which language a sentence is in."""
+"""Tells which language a text is in, with py3langid's naive Bayes model of byte n-grams.
 
-from collections.abc import Mapping, Sequence
+A plain classifier names a language for anything, names and nonsense too. This one also measures how much more the
+text looks like a language than like languages in general, and so can say that it does not know.
+"""
+
+import io
+import lzma
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -9,6 +18,142 @@ from langdetect import DetectorFactory, LangDetectException
 from langdetect.detector_factory import PROFILES_DIRECTORY
 
 from hf_zeroshot.languages.codes import base_language
+from hf_zeroshot.text.language_data import ngram_model, plain_code
+
+# The fit of real sentences is about 2.3, and that of made-up words is under 1.
+_LEAST_FIT = 1.1
+_LEAST_LEAD = 7.0
+# Among 139 languages one fits by chance more often, so a language that nobody expects needs more evidence.
+_LEAST_UNEXPECTED_FIT = 1.8
+_LEAST_UNEXPECTED_LEAD = 16.0
+_MOST_CHARACTERS = 2000
+_OTHER_LABELS = {"nb": "no", "fil": "tl", "gn": "gug", "ki": "kik", "ff": "fuv", "kok": "gom", "bik": "bcl"}
+# A sentence is too short to tell the members of a group apart.
+_ALIKE = (
+    *({"bs", "hr", "sr"}, {"id", "ms"}, {"no", "nn"}, {"zh", "wuu", "yue"}, {"ar", "ary", "arz"}),
+    *({"xh", "zu"}, {"es", "ext", "an"}, {"en", "pcm"}, {"he", "hbo"}, {"el", "grc"}, {"lv", "ltg"}),
+)
+
+
+class _NgramModel:
+    """Holds py3langid's automaton, which finds n-grams, and each n-gram's evidence for each language."""
+
+    def __init__(self) -> None:
+        with np.load(io.BytesIO(lzma.decompress(ngram_model())), allow_pickle=False) as arrays:
+            self.labels: list[str] = arrays["classes"].tolist()
+            self._moves = memoryview(arrays["nextmove"])
+            self._rows = (arrays["nextmove_row"].astype(np.int64) << 8).tolist()
+            self._ngrams = arrays["out_feat"].tolist()
+            self._log_rates = arrays["ptc"]
+        self.columns: dict[str, list[int]] = {}
+        for column, label in enumerate(self.labels):
+            self.columns.setdefault(label, []).append(column)
+
+    def score(self, text: str) -> tuple[np.ndarray, float]:
+        """Gives the text's log-likelihood in each language over that in all of them, and its n-grams' total weight."""
+        state, moves, rows, ngrams = 0, self._moves, self._rows, self._ngrams
+        counts = Counter([ngrams[state := moves[rows[state] + byte]] for byte in text.encode(errors="ignore")])
+        del counts[-1]
+        weights = np.log1p(np.fromiter(counts.values(), np.float32))
+        rates = self._log_rates[list(counts)].astype(np.float32)
+        return weights @ (rates - np.log(np.exp(rates).mean(1, keepdims=True))), float(weights.sum())
+
+
+@cache
+def load_identifier() -> _NgramModel:
+    """Loads the model, which takes most of a second, once for the process."""
+    return _NgramModel()
+
+
+def _label(language: str) -> str:
+    code = plain_code(language)
+    return _OTHER_LABELS.get(code, code)
+
+
+def can_identify(language: str) -> bool:
+    """Tells whether the model knows the language, in the script that its code names."""
+    # Codes for private use, which the demo has, need not wait for the model.
+    return not "qaa" <= language[:3] <= "qtz" and _label(language) in load_identifier().columns
+
+
+def are_alike(first: str, second: str) -> bool:
+    """Tells whether two codes name one language, or two that a sentence does not tell apart."""
+    labels = {_label(first), _label(second)}
+    return len(labels) == 1 or any(labels <= group for group in _ALIKE)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a text's n-grams say about its language. Its methods take only languages that `can_identify` accepts."""
+
+    scores: np.ndarray
+    weight: float
+
+    def score(self, language: str) -> float:
+        """Gives the log-likelihood ratio of the language to languages in general."""
+        return float(max(self.scores[column] for column in load_identifier().columns[_label(language)]))
+
+    def fits(self, language: str) -> bool:
+        """Tells whether the text looks like real text in the language, whatever else it looks like."""
+        return self.score(language) > _LEAST_FIT * self.weight
+
+    def favours(self, language: str, over: str) -> bool:
+        """Tells whether the text is clearly in `language` and not in `over`."""
+        return self.fits(language) and self.score(language) - self.score(over) > _LEAST_LEAD
+
+
+@lru_cache(maxsize=1024)
+def evidence_of(text: str) -> Evidence:
+    """Scores the start of a text in every language."""
+    text = unicodedata.normalize("NFC", text[:_MOST_CHARACTERS])
+    return Evidence(*load_identifier().score(f" {text.lower() if text.isupper() else text} "))
+
+
+def rank_languages(text: str, languages: Iterable[str]) -> list[tuple[str, float]]:
+    """Gives each of the languages that the model knows with its probability, the likeliest first.
+
+    This always guesses, which suits text that must be in one of the languages. Text without letters gives no guess.
+    """
+    known = [language for language in dict.fromkeys(languages) if can_identify(language)]
+    if not known or not any(map(str.isalpha, text)):
+        return []
+    evidence = evidence_of(text)
+    # N-grams overlap, so naive Bayes alone is far too sure.
+    scores = np.array([evidence.score(language) for language in known]) / max(1.0, evidence.weight) ** 0.5
+    odds = np.exp(scores - scores.max())
+    return sorted(zip(known, (odds / odds.sum()).tolist(), strict=True), key=lambda guess: -guess[1])
+
+
+def identify_language(text: str, languages: Iterable[str]) -> str | None:
+    """Gives the likeliest of the languages, spelt as given, or None if the text does not look like that one either."""
+    ranked = rank_languages(text, languages)
+    return ranked[0][0] if ranked and evidence_of(text).fits(ranked[0][0]) else None
+
+
+def other_language(text: str, expected: str, languages: Iterable[str] = ()) -> str | None:
+    """Names the language that a text is clearly in, if that is not the expected one.
+
+    It gives None in every doubtful case: very short text, made-up words, or an expected language that the model
+    does not know.
+
+    Args:
+        text: A sentence or more.
+        expected: The language that it should be in.
+        languages: Those that it could easily be in instead. Any other is named only on stronger evidence.
+    """
+    if not can_identify(expected):
+        return None
+    evidence = evidence_of(text)
+    best = load_identifier().labels[evidence.scores.argmax()]
+    lead = float(evidence.scores.max()) - evidence.score(expected)
+    if lead <= _LEAST_LEAD:
+        return None
+    rivals = [language for language in languages if can_identify(language) and not are_alike(language, expected)]
+    if rivals and evidence.favours(rival := max(rivals, key=evidence.score), over=expected):
+        return rival
+    is_clear = lead > _LEAST_UNEXPECTED_LEAD and evidence.scores.max() > _LEAST_UNEXPECTED_FIT * evidence.weight
+    # `zxx` is py3langid's label for text in no language.
+    return best if is_clear and best != "zxx" and not are_alike(best, expected) else None
 
 
 @cache

@@ -1,17 +1,47 @@
-"""Changing an object for the length of a call."""
+"""Changes an object for the length of a call, and leaves it as it was found."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@contextmanager
+def kept(target: object, *names: str) -> Iterator[None]:
+    """Gives the instance's attributes their old values back after the block, and removes those that it lacked."""
+    before = {name: value for name, value in vars(target).items() if name in names}
+    try:
+        yield
+    finally:
+        for name in names:
+            vars(target).pop(name, None)
+        vars(target).update(before)
 
 
 @contextmanager
 def changed(target: object, **attributes: object) -> Iterator[None]:
-    """Sets attributes on the instance, and afterwards leaves it as it was."""
-    before = {name: value for name, value in vars(target).items() if name in attributes}
-    vars(target).update(attributes)
+    """Sets attributes on the instance until the block ends."""
+    with kept(target, *attributes):
+        vars(target).update(attributes)
+        yield
+
+
+@contextmanager
+def kept_modes(model: "nn.Module") -> Iterator[None]:
+    """Puts each submodule back in its own mode after the block. `model.train(before)` would give all the same one."""
+    modes = [(module, module.training) for module in model.modules()]
     try:
         yield
     finally:
-        for name in attributes:
-            vars(target).pop(name, None)
-        vars(target).update(before)
+        for module, mode in modes:
+            vars(module)["training"] = mode
+
+
+@contextmanager
+def evaluating(model: "nn.Module") -> Iterator[None]:
+    """Keeps a model in eval mode until the block ends."""
+    with kept_modes(model):
+        model.eval()
+        yield

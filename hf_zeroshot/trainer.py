@@ -40,9 +40,10 @@ from hf_zeroshot.models.detection import MODEL_TYPES
 from hf_zeroshot.runtime.changes import changed
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping import upload
-from hf_zeroshot.training import prediction, sharding
+from hf_zeroshot.training import auto, prediction, sharding
 from hf_zeroshot.training.checkpoints import Checkpoints, SavedState, without_secrets
 from hf_zeroshot.training.continuation import keeping_schedule
+from hf_zeroshot.training.defaults import DataFacts, choose_settings
 from hf_zeroshot.training.ema_teacher import snapshot
 from hf_zeroshot.training.feeding import user_data
 from hf_zeroshot.training.feeding.data_module import DataModule
@@ -309,6 +310,11 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         size = self._batch_size
         rows = dataloader.rows_per_batch if isinstance(dataloader, PlannedLoader) else size.rows
         if args.uses_synthetic_data:
+            model = self._base_model
+            facts = auto.model_facts(model, True, bool(model.name_or_path))
+            given = auto.given_settings(args) | {"training.max_steps": steps}
+            choices = choose_settings(facts, DataFacts(1, 1, 1, 1), auto.machine_facts(args.device), given)
+            args = auto.with_dependent(args, choices)
             self._synthetic = SyntheticData(
                 self.data_module.corpus, args, steps, size, rows, checkpoints, self._starting_model
             )

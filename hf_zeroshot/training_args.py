@@ -1,11 +1,13 @@
-"""`ZeroShotTrainingArguments`"""
+"""Defines `ZeroShotTrainingArguments`, and checks their values."""
 
 import logging
 import math
+import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from transformers import Seq2SeqTrainingArguments
+from transformers import SchedulerType, Seq2SeqTrainingArguments
+from transformers.training_args import OptimizerNames
 
 from hf_zeroshot.losses.transport import SOLVERS
 from hf_zeroshot.runtime.devices import has_fast_bf16
@@ -21,51 +23,90 @@ ALIGNMENT_WEIGHTS = (
     "cl_weight",
     "crossconst_weight",
 )
-SYNTHETIC_KINDS = BACK_TRANSLATION, DISTILLATION, DENOISING, RETENTION = (
+SYNTHETIC_KINDS = BACK_TRANSLATION, DISTILLATION, DENOISING, RETENTION, FORMALITY = (
     "back_translation",
     "distillation",
     "denoising",
     "retention",
+    "formality",
 )
 SYNTHETIC_RATIOS = tuple(f"{kind}_ratio" for kind in SYNTHETIC_KINDS)
-_POSITIVE = (
-    "max_tokens_per_batch",
-    "synthetic_refresh_steps",
-    "synthetic_reuse",
-    "synthetic_beams",
-    "agreement_fraction",
-)
-_NOT_NEGATIVE = (
-    *ALIGNMENT_WEIGHTS,
-    *SYNTHETIC_RATIOS,
-    "alignment_start_step",
-    "synthetic_start_step",
-    "back_translation_teacher_share",
-    "distillation_teacher_share",
-    "teacher_average_steps",
-)
-_SHARES = ("agreement_fraction", "back_translation_teacher_share", "distillation_teacher_share")
 BUILT_IN_TERMS = ("ce", *(name.removesuffix("_weight") for name in ALIGNMENT_WEIGHTS), *SYNTHETIC_KINDS)
+
+
+_STOCK_FIELDS = {setting.name: setting for setting in fields(Seq2SeqTrainingArguments)}
+# Stock settings that are None unless given, and that the stock `__post_init__` fills in.
+_FILLED_BY_STOCK = ("activation_checkpointing", "gradient_checkpointing", "eval_steps")
+
+# Every number that these do not name must be 0 or more.
+_MAY_BE_NEGATIVE = ("local_rank", "max_grad_norm")
+_ABOVE_ZERO = ("synthetic_reuse", "agreement_fraction")
+_AT_LEAST_ONE = (
+    *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "max_steps"),
+    *("eval_accumulation_steps", "generation_max_length", "generation_num_beams", "dataloader_prefetch_factor"),
+    *("torch_empty_cache_steps", "ddp_timeout", "ddp_bucket_cap_mb"),
+    *("max_tokens_per_batch", "synthetic_refresh_steps", "synthetic_beams", "average_checkpoints"),
+)
+_AT_MOST_ONE = ("agreement_fraction", "back_translation_teacher_share", "distillation_teacher_share")
+_BELOW = {"adam_beta1": 1, "adam_beta2": 1, "label_smoothing_factor": 1, "seed": 2**32, "data_seed": 2**32}
+_CHOICES = {"method": ("auto",), "ot_solver": SOLVERS, "back_translation_from": ("pivot", "target")}
 
 
 def _setting(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 
 
+def _open(default: Any, description: str) -> Any:
+    """Declares a setting that `method="auto"` may choose. None shows that the user did not give it."""
+    return field(default=None, metadata={"help": description, "default": default})
+
+
+def _open_stock(name: str) -> Any:
+    return _open(_STOCK_FIELDS[name].default, _STOCK_FIELDS[name].metadata["help"])
+
+
+def stock_default(name: str) -> Any:
+    """Returns the value of a setting that is neither given nor chosen."""
+    setting = ZeroShotTrainingArguments.__dataclass_fields__[name]
+    return setting.metadata.get("default", setting.default)
+
+
+def _broken_rule(name: str, value: float) -> str | None:
+    if not math.isfinite(value):
+        return "a finite number"
+    if name in _MAY_BE_NEGATIVE or (name, value) == ("max_steps", -1):
+        return None
+    rules = {
+        "at least 1": value >= 1 or name not in _AT_LEAST_ONE,
+        "above 0": value > 0 or name not in _ABOVE_ZERO,
+        "0 or more": value >= 0,
+        "at most 1": value <= 1 or name not in _AT_MOST_ONE,
+        f"below {_BELOW.get(name, 2**63):,}": value < _BELOW.get(name, 2**63),
+    }
+    return next((rule for rule, holds in rules.items() if not holds), None)
+
+
 @dataclass
 class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
-    """`Seq2SeqTrainingArguments` with the zero-shot terms. All are off by default.
+    """Extends `Seq2SeqTrainingArguments` with the settings of zero-shot training.
+
+    With `method="auto"`, the trainer chooses each setting that you leave out, from the model, the data and the
+    machine. Those settings are None here, and `trainer.args` has their values. Without `method`, every default is
+    the stock one and the loss is plain cross-entropy.
 
     Args:
         Those of `Seq2SeqTrainingArguments`, and the fields below. Each field's `help` describes it.
 
     Example:
-        >>> ZeroShotTrainingArguments("runs/tuned", distillation_ratio=0.5, back_translation_ratio=0.5).active_settings
-        ['back_translation_ratio', 'distillation_ratio']
+        >>> from hf_zeroshot import ZeroShotTrainingArguments
+        >>> args = ZeroShotTrainingArguments("runs/tuned", method="auto", max_steps=500)
+        >>> args.max_steps, args.learning_rate
+        (500, None)
     """
 
+    method: str | None = _setting(None, "`auto` chooses every setting that is not given, and logs each with a reason.")
     max_tokens_per_batch: int | None = _setting(
-        None, "Padded tokens of the longer side, in one micro-batch on one device. Unset, batches are counted in rows."
+        None, "Padded tokens in one micro-batch on one device. Unset, batches are counted in rows."
     )
     continue_from: str | None = _setting(
         None,
@@ -85,31 +126,34 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
         None, "Your own terms: {name: {function: 'pkg.mod:fn', weight: 0.1}}."
     )
 
-    back_translation_ratio: float = _setting(0.0, "Batches with a generated source, for each real batch.")
+    back_translation_ratio: float = _open(0.0, "Batches with a generated source, for each real batch.")
     back_translation_from: str = _setting(
         "pivot", "Generate that source from the pair's `pivot` side, or its `target`."
     )
-    back_translation_teacher_share: float = _setting(
+    back_translation_teacher_share: float = _open(
         0.0, "How much of such a batch's target is the trained direction's distribution; the rest is the real text."
     )
-    distillation_ratio: float = _setting(
-        0.0, "Batches with a target generated from the pivot side, for each real batch."
-    )
-    distillation_teacher_share: float = _setting(
+    distillation_ratio: float = _open(0.0, "Batches with a target generated from the pivot side, for each real batch.")
+    distillation_teacher_share: float = _open(
         0.0, "How much of such a target is the trained direction's distribution; the rest is its output."
     )
     denoising_ratio: float = _setting(0.0, "Batches that rebuild a sentence from a damaged copy, for each real batch.")
     synthetic_start_step: int | None = _setting(
-        None, "When those three kinds of batch join. Unset: alignment_start_step."
+        None, "When those batches join. Unset: at alignment_start_step, or else once the model can generate them."
     )
-    synthetic_refresh_steps: int = _setting(100, "Steps between rounds of generating them.")
-    synthetic_reuse: float = _setting(1.0, "How often each generated sentence is trained on.")
+    synthetic_refresh_steps: int | None = _setting(
+        None, "Steps between rounds of generating them. Unset: an eighth of the run, and at most 100."
+    )
+    synthetic_reuse: float = _open(1.0, "How often each generated sentence is trained on.")
     synthetic_beams: int = _setting(1, "Beams when generating.")
-    teacher_average_steps: int = _setting(
-        0, "Generate and teach with a running average of the weights over this many steps. 0: with the model itself."
+    teacher_average_steps: int | None = _setting(
+        None, "Steps that the EMA teacher averages over; 0 for none. Unset: an eighth of the run, and at most 300."
     )
     teacher: str | None = _setting(
         None, "A folder, Hub id or export that writes the synthetic pairs, in place of the model itself."
+    )
+    teacher_languages: dict[str, str] | None = _setting(
+        None, "The teacher's tag for each code that it spells otherwise. A recipe's model.languages fills it."
     )
     zero_shot_directions: list[list[str]] | None = _setting(
         None, "The directions to generate for. Unset: every untrained pair of the training languages."
@@ -118,23 +162,57 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     retain: list[str] | None = _setting(None, "Languages of the starting checkpoint to keep, without data of theirs.")
     retention_ratio: float = _setting(0.25, "Batches that keep those languages, for each real batch.")
 
-    muon: bool = _setting(False, "Train the layers' matrices with Muon and the rest with AdamW, in place of `optim`.")
+    formality_ratio: float = _open(
+        0.0, "Batches of real pairs marked with their target's form of address, for each real batch."
+    )
+
+    muon: bool = _open(False, "Train the layers' matrices with Muon and the rest with AdamW, in place of `optim`.")
     average_checkpoints: int | None = _setting(None, "End with the mean weights of this many last checkpoints.")
     logging_nan_inf_filter: bool = _setting(False, "Unused: a loss that is not finite stops the run.")
+    disable_dropout: bool = _open(False, "Train without dropout. The saved model keeps its own setting.")
+
+    # These are declared again only to tell a value that the user gave from the stock default.
+    learning_rate: float = _open_stock("learning_rate")
+    max_steps: int = _open_stock("max_steps")
+    num_train_epochs: float = _open_stock("num_train_epochs")
+    per_device_train_batch_size: int = _open_stock("per_device_train_batch_size")
+    gradient_accumulation_steps: int = _open_stock("gradient_accumulation_steps")
+    warmup_steps: float = _open_stock("warmup_steps")
+    lr_scheduler_type: SchedulerType | str = _open_stock("lr_scheduler_type")  # noqa: RUF009
+    optim: OptimizerNames | str = _open_stock("optim")  # noqa: RUF009
+    adam_beta2: float = _open_stock("adam_beta2")
+    label_smoothing_factor: float = _open_stock("label_smoothing_factor")
+    bf16: bool = _open_stock("bf16")
+    save_steps: float = _open_stock("save_steps")
+    logging_steps: float = _open_stock("logging_steps")
 
     def __post_init__(self) -> None:
+        defaults = {each.name: each.metadata["default"] for each in fields(self) if "default" in each.metadata}
+        unset = [name for name in (*defaults, *_FILLED_BY_STOCK) if getattr(self, name, None) is None]
+        if self.gradient_checkpointing is not None:
+            unset = [name for name in unset if name != "activation_checkpointing"]
+        vars(self).update({name: defaults[name] for name in unset if name in defaults})
         self.check()
         super().__post_init__()
         if self.bf16 and self.device.type == "cpu" and not has_fast_bf16(self.device):
             logger.warning(
                 "warning: this processor has no bf16 instructions, so bf16 makes training slower. Set it to false."
             )
+        if self.method == "auto":
+            vars(self).update(dict.fromkeys(unset))
 
     def check(self) -> None:
-        """Refuses settings that can't train. A hyperparameter search changes them after they were made."""
-        self._check_ranges()
+        """Refuses settings that can't train. The trainer calls it again, since a hyperparameter search changes them."""
+        self._check_values()
         self._check_extra_losses()
-        if self.teacher and not (self.distillation_ratio or self.back_translation_ratio):
+        if self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+            raise UsageError(
+                "DeepSpeed is not supported: it would take an optimiser step for each synthetic batch. "
+                "Remove `deepspeed`, and shard the model with FSDP instead."
+            )
+        if self.num_train_epochs == 0 and self.max_steps < 1:
+            raise UsageError("num_train_epochs is 0. Raise it, or set max_steps.")
+        if self.teacher and not (self.distillation_ratio or self.back_translation_ratio or self.method):
             raise UsageError(
                 "teacher writes synthetic pairs, and none are asked for. Set distillation_ratio, say to 1."
             )
@@ -143,33 +221,28 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
                 raise UsageError(
                     "average_checkpoints and load_best_model_at_end each choose the final weights. Keep one."
                 )
-            if not 1 <= self.average_checkpoints <= (self.save_total_limit or math.inf) or self.save_strategy == "no":
+            if self.average_checkpoints > (self.save_total_limit or math.inf) or self.save_strategy == "no":
                 raise UsageError(
                     "average_checkpoints needs that many checkpoints. Save them, and raise save_total_limit."
                 )
 
-    def _check_ranges(self) -> None:
+    def _check_values(self) -> None:
         for setting in fields(self):
-            value = getattr(self, setting.name, None)
-            if setting.name in _NOT_NEGATIVE and value is not None and not 0 <= value < math.inf:
-                raise UsageError(f"{setting.name} is {value}. It must be 0 or more.")
-            if setting.name in _POSITIVE and value is not None and not 0 < value < math.inf:
-                raise UsageError(f"{setting.name} is {value}. It must be above 0.")
-        # A search casts each value that it tries to the type of the old one.
-        for name in (*ALIGNMENT_WEIGHTS, *SYNTHETIC_RATIOS, "synthetic_reuse", *_SHARES):
-            setattr(self, name, float(getattr(self, name)))
-        for name in _SHARES:
-            if getattr(self, name) > 1:
-                raise UsageError(f"{name} is a share. It must be at most 1.")
-        for name, choices in (("ot_solver", SOLVERS), ("back_translation_from", ("pivot", "target"))):
-            setattr(self, name, str(getattr(self, name)).strip().lower())
-            if getattr(self, name) not in choices:
-                raise UsageError(f"{name} is '{getattr(self, name)}'. Choose one of: {', '.join(choices)}.")
+            name, value = setting.name, getattr(self, setting.name, None)
+            if isinstance(value, int | float) and not isinstance(value, bool) and (rule := _broken_rule(name, value)):
+                raise UsageError(f"{name} is {value}. It must be {rule}.")
+            # A search casts each value that it tries to the type of the old one.
+            if type(value) is int and setting.type is float and name not in _STOCK_FIELDS:
+                setattr(self, name, float(value))
+            if name in _CHOICES and value is not None:
+                setattr(self, name, str(value).strip().lower())
+                if getattr(self, name) not in _CHOICES[name]:
+                    raise UsageError(f"{name} is '{value}'. Choose one of: {', '.join(_CHOICES[name])}.")
 
     def _check_extra_losses(self) -> None:
         for name, term in (self.extra_losses or {}).items():
-            # A term may have been called `retention` before there was a built-in one.
-            if name in BUILT_IN_TERMS and (name != RETENTION or self.retain):
+            # A user's term may have had one of these names before there was a built-in one.
+            if name in BUILT_IN_TERMS and (name not in (RETENTION, FORMALITY) or name in self.synthetic_ratios):
                 raise UsageError(f"extra_losses: '{name}' is the name of a built-in term. Choose another.")
             well_formed = isinstance(term, dict) and term.keys() == {"function", "weight"}
             if not well_formed or not isinstance(term["weight"], int | float) or not math.isfinite(term["weight"]):
@@ -177,7 +250,7 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
 
     @property
     def synthetic_ratios(self) -> dict[str, float]:
-        """Of each kind of synthetic batch that is on."""
+        """Returns the ratio of each kind of synthetic batch that is on."""
         ratios = {kind: getattr(self, f"{kind}_ratio") for kind in SYNTHETIC_KINDS if kind != RETENTION or self.retain}
         return {kind: ratio for kind, ratio in ratios.items() if ratio}
 
@@ -187,7 +260,7 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
 
     @property
     def uses_terms(self) -> bool:
-        """Whether anything is added to the cross-entropy of a real batch."""
+        """Tells whether anything is added to the cross-entropy of a real batch."""
         return len(self.active_settings) > len(self.synthetic_ratios)
 
     @property
@@ -196,7 +269,7 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
 
     @property
     def active_settings(self) -> list[str]:
-        """The weights and ratios above 0."""
+        """Names the weights and ratios that are above 0."""
         extra = [f"extra_losses.{name}" for name, term in (self.extra_losses or {}).items() if term["weight"]]
         ratios = [f"{kind}_ratio" for kind in self.synthetic_ratios]
         return [name for name in ALIGNMENT_WEIGHTS if getattr(self, name)] + ratios + extra

@@ -50,7 +50,7 @@ class Workload:
         # One translation serves both back-translation and distillation.
         shared = max(ratios.get(BACK_TRANSLATION, 0), ratios.get(DISTILLATION, 0))
         for kind, ratio in ((DISTILLATION, shared), (RETENTION, ratios.get(RETENTION, 0))):
-            first, span = self._first_step(kind), args.synthetic_refresh_steps
+            first, span = self._first_step(kind), args.synthetic_refresh_steps or self.steps
             begins, ends = (
                 min(self.steps, first + math.ceil(max(0, step - first) / span) * span) for step in (start, end)
             )

@@ -1,15 +1,18 @@
-"""A recipe's YAML file: `extends`, dotted overrides and the resolved copy."""
+"""Reads and writes a recipe's YAML file, with `extends` and dotted overrides."""
 
 import io
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.nodes import CollectionNode, MappingNode, Node
 
-from hf_zeroshot.recipe.schema import Recipe
+from hf_zeroshot.recipe.schema import FORMAT, SPLITS, Recipe
 from hf_zeroshot.recipe.spelling import SpellingConstructor, literal_override, settled
+from hf_zeroshot.recipe.upgrade import stored_format, upgrade
 from hf_zeroshot.runtime.errors import UsageError
 
 MAX_RECIPE_BYTES = 1_000_000
@@ -23,8 +26,15 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         path: A YAML file.
         overrides: Each is `dotted.key=value`.
 
+    Returns:
+        The checked recipe. One that an older version stored is upgraded, and keeps its meaning.
+
     Example:
-        >>> load_recipe("mine.yaml", ["training.max_steps=100"])
+        >>> from pathlib import Path
+        >>> from hf_zeroshot.recipe import load_recipe
+        >>> _ = Path("short.yaml").write_text("training: {max_steps: 5000}")
+        >>> load_recipe("short.yaml", ["training.max_steps=100"]).training
+        {'max_steps': 100}
     """
     keys = _read_with_parents(Path(path), ())
     keys.setdefault("name", Path(path).stem)
@@ -35,7 +45,7 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 def recipe_from_text(text: str, origin: str) -> Recipe:
     """Reads back what `dump_recipe` wrote. `origin` names it in a message."""
-    return parse_recipe(cast(dict[str, object], _parse_yaml(text, origin)), origin)
+    return parse_recipe(_recipe_keys(text, origin), origin)
 
 
 def parse_recipe(keys: Mapping[str, object], origin: str) -> Recipe:
@@ -54,14 +64,29 @@ def parse_recipe(keys: Mapping[str, object], origin: str) -> Recipe:
     return recipe
 
 
+def stated_keys(recipe: Recipe) -> dict[str, Any]:
+    """Returns the keys that the recipe's author wrote, without the defaults."""
+    return recipe.model_dump(exclude_unset=True) | {"training": dict(recipe.training)}
+
+
+def with_values(recipe: Recipe, values: Mapping[str, object]) -> Recipe:
+    """Returns a copy of the recipe with these values, whose keys are like `training.max_steps`."""
+    keys = stated_keys(recipe)
+    for path, value in values.items():
+        section, key = path.split(".")
+        keys[section] = {**keys.get(section, {}), key: value}
+    return parse_recipe(keys, recipe.name)
+
+
 def dump_recipe(recipe: Recipe) -> str:
-    """The recipe as YAML that stands alone. A Hub token is left out."""
-    keys = recipe.model_dump(mode="json")
-    for split in ("train", "validation", "test", "monolingual"):
+    """Returns the recipe as YAML in today's format, which needs no other file. A Hub token is left out."""
+    keys = recipe.model_dump(mode="json") | {"format": FORMAT}
+    for split in SPLITS:
         entries = getattr(recipe.data, split)
         keys["data"][split] = [entry.model_dump(mode="json", exclude_defaults=True) for entry in entries]
     keys["training"].pop("hub_token", None)
     writer = YAML(typ="safe", pure=True)
+    writer.default_flow_style, writer.width = False, 120
     writer.representer.sort_base_mapping_type_on_output = False
     # Quoted, `no` also stays a string for readers of YAML 1.1.
     writer.representer.add_representer(
@@ -73,27 +98,53 @@ def dump_recipe(recipe: Recipe) -> str:
 
 
 def _parse_yaml(text: str | bytes, origin: str) -> object:
-    budget = MAX_RECIPE_VALUES
-
-    def unshared(value: object) -> object:
-        """A copy without aliases, so that an override changes one place and nested aliases can't explode."""
-        nonlocal budget
-        budget -= 1
-        if budget < 0:
-            raise UsageError(f"{origin} expands to more than {MAX_RECIPE_VALUES:,} values. Use fewer YAML aliases.")
-        if isinstance(value, dict):
-            return {str(key): unshared(item) for key, item in value.items()}
-        return [unshared(item) for item in value] if isinstance(value, list) else value
-
     # YAML 1.2: `no` is Norwegian and 2e-3 is a number.
     reader = YAML(typ="safe", pure=True)
     reader.Constructor = SpellingConstructor
     try:
-        return unshared(reader.load(text))
+        document = reader.compose(text)
+        if document is None:
+            return None
+        _refuse_explosion(document, origin)
+        return _unshared(reader.constructor.construct_document(document))
     except YAMLError as error:
         raise UsageError(f"{origin} is not valid YAML in UTF-8: {error}") from None
     except RecursionError:
-        raise UsageError(f"{origin} is nested too deeply, or has an alias that contains itself.") from None
+        raise UsageError(f"{origin} is nested too deeply.") from None
+
+
+def _refuse_explosion(document: Node, origin: str) -> None:
+    """Counts the values before any is made, since aliases and merge keys can double them on each line."""
+    waiting, count = [document], 0
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, CollectionNode):
+            count += len(node.value)
+            waiting += chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value
+        if count > MAX_RECIPE_VALUES:
+            raise UsageError(f"{origin} expands to more than {MAX_RECIPE_VALUES:,} values. Use fewer YAML aliases.")
+
+
+def _unshared(value: object) -> object:
+    """Copies what aliases share, so that an override changes one place."""
+    if isinstance(value, dict):
+        return {str(key): _unshared(item) for key, item in value.items()}
+    return [_unshared(item) for item in value] if isinstance(value, list) else value
+
+
+def _recipe_keys(text: str | bytes, origin: str) -> dict[str, Any]:
+    """Parses one file's keys, and upgrades them if an older version stored them."""
+    keys = settled(_parse_yaml(text, origin))
+    if not isinstance(keys, dict):
+        raise UsageError(f"{origin} is not a recipe. It should hold the keys model, data and training.")
+    try:
+        stored = stored_format(keys)
+        if isinstance(stored, int) and stored > FORMAT:
+            raise UsageError(f"{origin} is in format {stored}, from a newer hf-zeroshot. Upgrade to use it.")
+        return upgrade(keys, stored) if stored in range(1, FORMAT) else keys
+    except (AttributeError, TypeError):
+        # A section is of the wrong type, which checking the keys will name.
+        return keys
 
 
 def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, object]:
@@ -103,9 +154,7 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, obje
         raise UsageError(f"The recipe {path} is not a file. Check its path.")
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise UsageError(f"{path} is larger than a recipe may be ({MAX_RECIPE_BYTES:,} bytes). Is it a data file?")
-    keys = _parse_yaml(path.read_bytes(), str(path))
-    if not isinstance(keys, dict):
-        raise UsageError(f"{path} is not a recipe. It should hold the keys model, data and training.")
+    keys = _recipe_keys(path.read_bytes(), str(path))
     parent = keys.pop("extends", None)
     if parent is None:
         return keys

@@ -1,4 +1,4 @@
-"""Every key of a recipe, with its type and default."""
+"""Declares every key of a recipe, with its type and default."""
 
 import re
 from contextlib import suppress
@@ -19,6 +19,9 @@ from pydantic import (
 from hf_zeroshot.languages.codes import CODE_SHAPE, tidy_code
 from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.runtime.errors import did_you_mean
+
+FORMAT = 2
+SPLITS = ("train", "validation", "test", "monolingual")
 
 
 def _checked_code(code: str) -> str:
@@ -136,6 +139,7 @@ class Entry(Section):
     config: str | None = None
     configs: dict[Code, str] | None = None
     split: str | None = None
+    revision: str | None = None
     lines: Annotated[str, AfterValidator(_checked_slice)] | None = None
     directions: list[Pair] | None = None
     weight: PositiveFloat = 1.0
@@ -153,7 +157,8 @@ class Entry(Section):
             "sheet": ["table"],
             "config": ["dataset"],
             "configs": ["dataset"],
-            "split": ["dataset"],
+            "split": ["table", "dataset"],
+            "revision": ["dataset"],
         }
         for key, allowed in owners.items():
             if getattr(self, key) is not None and kinds[0] not in allowed:
@@ -169,13 +174,15 @@ class Entry(Section):
 class Filters(Section):
     """`data.filters`: which training pairs are dropped."""
 
+    repair: bool = True
+    damaged: bool = True
     empty: bool = True
     max_tokens: PositiveInt | None = 256
     max_length_ratio: Annotated[float, Field(ge=1)] | None = 3.0
     untranslated: bool = True
     duplicates: bool = True
     held_out: bool = True
-    wrong_language: bool = False
+    wrong_language: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -206,8 +213,7 @@ class Data(Section):
     def _null_is_no_entries(cls, keys: object) -> object:
         if not isinstance(keys, dict):
             return keys
-        lists = ("train", "validation", "test", "monolingual")
-        return {key: [] if key in lists and value is None else value for key, value in keys.items()}
+        return {key: [] if key in SPLITS and value is None else value for key, value in keys.items()}
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
@@ -223,9 +229,21 @@ class Data(Section):
 class Decoding(Section):
     """`decoding`: the search that scores the model, and that is saved with it."""
 
-    beams: PositiveInt = 5
-    length_penalty: float = 0.6
-    language_contrast: float = Field(default=0.0, ge=0, lt=0.5)
+    beams: PositiveInt | None = None
+    length_penalty: float | None = None
+    language_contrast: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+
+    def resolved(self, saved: object = None) -> "Decoding":
+        """Fills each open setting from `saved`, a model's generation config, or else with the usual value."""
+
+        def first(stated: Any, name: str, ours: float) -> Any:
+            return next(value for value in (stated, getattr(saved, name, None), ours) if value is not None)
+
+        return Decoding(
+            beams=first(self.beams, "num_beams", 5),
+            length_penalty=first(self.length_penalty, "length_penalty", 0.6 if saved is None else 1.0),
+            language_contrast=first(self.language_contrast, "language_contrast", 0.0),
+        )
 
 
 class Evaluation(Section):
@@ -241,6 +259,7 @@ class Evaluation(Section):
 class Recipe(Section):
     """A whole recipe. `training` holds the arguments of `ZeroShotTrainingArguments`."""
 
+    format: PositiveInt | None = None  # None where the recipe is hand-written and names none
     name: str = "recipe"
     model: Model = Model()
     data: Data = Data()

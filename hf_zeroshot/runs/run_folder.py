@@ -30,7 +30,7 @@ _UNFINISHED = ".unfinished"
 _WAY_OUT = f"Choose another {SETTING}, or pass --overwrite to delete that run."
 # These may differ when a run is resumed, since they don't change the weights.
 _FREE_SETTINGS = re.compile(
-    r"name$|data\.workers|evaluation\.(baseline|representation_)"
+    r"name$|format|decoding|data\.workers|evaluation\.(baseline|representation_)"
     r"|training\.(output_dir|hub_|push_to_hub|log|report_to|run_name|disable_tqdm|save_|resume_)"
 )
 # These may too, where the content behind them is compared.

@@ -122,13 +122,14 @@ def _describe(dataset: Corpus | TextStream) -> None:
 def _set_decoding(
     generation: GenerationConfig, recipe: Recipe, dataset: Corpus | TextStream, max_positions: int
 ) -> None:
-    generation.num_beams = recipe.decoding.beams
+    decoding = recipe.decoding.resolved(generation if recipe.model.name_or_path else None)
+    generation.num_beams = decoding.beams
     # transformers refuses to save settings that greedy search would ignore.
-    generation.length_penalty = recipe.decoding.length_penalty if recipe.decoding.beams > 1 else None
-    generation.early_stopping = generation.early_stopping if recipe.decoding.beams > 1 else None
+    generation.length_penalty = decoding.length_penalty if decoding.beams != 1 else None
+    generation.early_stopping = generation.early_stopping if decoding.beams != 1 else None
     vars(generation).pop("language_contrast", None)
-    if recipe.decoding.language_contrast:
-        generation.language_contrast = recipe.decoding.language_contrast
+    if decoding.language_contrast:
+        generation.language_contrast = decoding.language_contrast
     generation._from_model_config = False
     if recipe.model.name_or_path is None and isinstance(dataset, Corpus):
         # A new model has never seen anything longer, and `translate` splits its input by this limit.

@@ -22,6 +22,10 @@ class RunError(RuntimeError):
     """Work that started and could not finish. The message says what is left and how to go on."""
 
 
+class Diverged(RunError):
+    """Training made the model useless: its loss or its weights are not finite, or it is worse than guessing."""
+
+
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
     """A sentence that suggests the nearest known name, or nothing."""
     nearest = get_close_matches(name.lower(), list(known), n=1, cutoff=cutoff)

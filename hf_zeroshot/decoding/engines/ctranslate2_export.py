@@ -1,114 +1,205 @@
-"""Token ids in, token ids out, for a CTranslate2 export."""
+"""The engine for a CTranslate2 export."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
-from hf_zeroshot.decoding.engines.model import cut_at_end
-from hf_zeroshot.decoding.generation_config import check_first_tokens, forbidden_sequences, id_list, unusual_settings
+from hf_zeroshot.decoding.engines.batching import generate, search_settings
+from hf_zeroshot.decoding.engines.hypotheses import Hypothesis, Request, usual_output_tokens
+from hf_zeroshot.decoding.generation_config import forbidden_sequences, id_list, unusual_settings
+from hf_zeroshot.decoding.search import Search
 from hf_zeroshot.models.family import Family, Sentence
+from hf_zeroshot.models.footprint import decoding_batch_size
 from hf_zeroshot.models.loading import local_folder, opening
 from hf_zeroshot.models.padding import by_length
+from hf_zeroshot.runtime.devices import inference_dtype
 from hf_zeroshot.runtime.errors import UsageError, require_extra
 
-_BATCH_TOKENS = 4000
+# Source tokens times beams in one worker's batch.
+_CPU_BATCH_TOKENS = 4000
+# Several batches wait for each worker, so that none stands idle for long while the last one finishes.
+_BATCHES_PER_WORKER = 8
+_MOST_TOKENS_PER_CHARACTER = 1.5
 _PASSED_ON = ("no_repeat_ngram_size", "repetition_penalty")
 
 
 class CTranslate2Engine:
-    def __init__(self, name: str | Path, family: Family, device: torch.device) -> None:
-        require_extra("ctranslate2", "A CTranslate2 export")
-        import ctranslate2
+    """Generates with an export, on a CUDA GPU or else on all of the CPU's cores.
 
+    Args:
+        name: The export's folder or Hub id.
+        family: The family of the model that it came from.
+        device: Where to run. CTranslate2 can't use Apple's GPU, so that means the CPU.
+        dtype: The precision to compute in. By default it is the one that the export was saved in.
+    """
+
+    def __init__(
+        self, name: str | Path, family: Family, device: torch.device, dtype: str | torch.dtype | None = None
+    ) -> None:
+        require_extra("ctranslate2", "A CTranslate2 export")
         self.family = family
-        folder = local_folder(name)
-        on_gpu, threads = device.type == "cuda", torch.get_num_threads()
-        runtime = getattr(ctranslate2, "Translator" if family.config.is_encoder_decoder else "Generator")
-        with opening(folder):
-            self.generation_config = GenerationConfig.from_pretrained(str(folder))
-            self._translator = runtime(
-                str(folder),
-                device="cuda" if on_gpu else "cpu",
-                device_index=(device.index or 0) if on_gpu else 0,
-                # On a CPU, a batch for each thread beats sharing every small product among them.
-                inter_threads=1 if on_gpu else threads,
-                intra_threads=1,
-            )
-        # CTranslate2 has set the OpenMP thread count that torch shares with it.
-        torch.set_num_threads(threads)
+        self.device = device if device.type == "cuda" else torch.device("cpu")
+        self._folder = local_folder(name)
+        self._compute_type = "default"
+        if dtype not in (None, "auto"):
+            self._compute_type = str(inference_dtype(device, None, dtype)).removeprefix("torch.")
+        self._threads = 1 if device.type == "cuda" else torch.get_num_threads()
+        self._runtimes: dict[int, Any] = {}
+        with opening(self._folder):
+            self.generation_config = GenerationConfig.from_pretrained(str(self._folder))
+        self._runtime(workers=1)
         known = {row: token for token, row in family.vocabulary().items()}
         self._tokens = [known.get(row, f"<unused {row}>") for row in range(family.vocabulary_size)]
         self._ids = {token: row for row, token in enumerate(self._tokens)}
 
+    def _runtime(self, workers: int) -> Any:
+        """Returns the model with the threads divided among so many workers, loading it on first use."""
+        import ctranslate2
+
+        if workers not in self._runtimes:
+            if self._compute_type not in ("default", *ctranslate2.get_supported_compute_types(self.device.type)):
+                raise UsageError(f"CTranslate2 can't compute in {self._compute_type} here. Leave the dtype out.")
+            torch_threads = torch.get_num_threads()
+            runtime = ctranslate2.Translator if self.family.config.is_encoder_decoder else ctranslate2.Generator
+            with opening(self._folder):
+                self._runtimes[workers] = runtime(
+                    str(self._folder),
+                    device=self.device.type,
+                    device_index=self.device.index or 0,
+                    compute_type=self._compute_type,
+                    inter_threads=workers,
+                    intra_threads=self._threads // workers,
+                )
+            # CTranslate2 has set the OpenMP thread count that torch shares with it.
+            torch.set_num_threads(torch_threads)
+        return self._runtimes[workers]
+
     def batches(self, lengths: Sequence[int], config: GenerationConfig, most_rows: int | None) -> Iterator[list[int]]:
-        # CTranslate2 sorts and batches what it is given.
         return by_length(lengths, 10**9, most_rows or len(lengths))
 
     def generate(self, sentences: Sequence[Sentence], target: str, config: GenerationConfig) -> list[list[int]]:
-        family = self.family
-        check_first_tokens(config, family, target)
-        end_ids, forced_last = family.end_ids(id_list(config.eos_token_id)), id_list(config.forced_eos_token_id)
-        refused = [key for key in unusual_settings(config, family) if key not in _PASSED_ON]
+        return [best.ids for (best,) in generate(self, sentences, target, config, stop_early=False)]
+
+    def batch_size(self, longest: Request, config: GenerationConfig) -> int:
+        batches = self._threads * _BATCHES_PER_WORKER if self._threads > 1 else 1
+        return batches * self._worker_batch_size(longest, config)
+
+    def _worker_batch_size(self, longest: Request, config: GenerationConfig) -> int:
+        source, beams = len(longest.input_ids), config.num_beams
+        output = min(config.max_length, usual_output_tokens(len(longest.sentence.as_source)))
+        fitting = decoding_batch_size(
+            self.family.config, self.device, torch.float32, source, output, beams, workers=self._threads
+        )
+        return fitting if self.device.type == "cuda" else max(1, min(fitting, _CPU_BATCH_TOKENS // (source * beams)))
+
+    def decode(
+        self, requests: Sequence[Request], target: str, config: GenerationConfig, n_best: int
+    ) -> list[list[Hypothesis]]:
+        family, settings = self.family, search_settings(self.family, target, config, n_best)
+        options = self._options(config, settings)
+        prompt, size = family.prompt(target), self._worker_batch_size(requests[0], config)
+        # A batch for each thread beats sharing every product among the threads, once there are batches enough.
+        workers = self._threads if len(requests) >= self._threads * min(size, 8) else 1
+        size = min(size, math.ceil(len(requests) / workers))
+        # In a batch of unequal prompts, CTranslate2 would count the rest of the longer ones as output.
+        groups: dict[int, list[int]] = {}
+        for index, request in enumerate(requests):
+            groups.setdefault(0 if family.config.is_encoder_decoder else len(request.input_ids), []).append(index)
+        pending = {}
+        for group in groups.values():
+            for start in range(0, len(group), size):
+                batch = group[start : start + size]
+                started = self._start(self._runtime(workers), [requests[n] for n in batch], prompt, settings, options)
+                pending.update(zip(batch, started, strict=True))
+        return [self._hypotheses(pending[index].result(), request, settings) for index, request in enumerate(requests)]
+
+    def _options(self, config: GenerationConfig, settings: Search) -> dict[str, object]:
+        refused = [key for key in unusual_settings(config, self.family) if key not in _PASSED_ON]
         refused += ["language_contrast"] * bool(config.language_contrast)
         refused += ["early_stopping='never'"] * (config.early_stopping == "never" and config.num_beams > 1)
-        refused += ["forced_eos_token_id"] * (forced_last not in ([], [family.eos_id]))
+        refused += ["forced_eos_token_id"] * (id_list(config.forced_eos_token_id) not in ([], [self.family.eos_id]))
         if refused:
             raise UsageError(
                 f"A CTranslate2 export can't decode with {', '.join(dict.fromkeys(refused))}. Use the original model."
             )
-        options = {
-            "max_batch_size": max(1, _BATCH_TOKENS // config.num_beams),
-            "batch_type": "tokens",
-            "beam_size": config.num_beams,
-            "length_penalty": config.length_penalty,
+        return {
+            "beam_size": settings.beams,
+            "num_hypotheses": settings.n_best,
+            "length_penalty": settings.length_penalty,
             "suppress_sequences": [self._spelt(word) for word in forbidden_sequences(config)] or None,
-            "end_token": end_ids,
+            "end_token": sorted(settings.end_ids),
             "return_end_token": True,
+            "return_scores": True,
+            "asynchronous": True,
             **{key: getattr(config, key) for key in _PASSED_ON if getattr(config, key)},
         }
-        sources = [family.encoder_input(x, target) for x in sentences]
-        decode = self._translate if family.config.is_encoder_decoder else self._continue
-        rows = decode(sources, family.prompt(target), config.max_length - len(forced_last), options)
-        ends = set(end_ids)
-        return [cut_at_end(row + forced_last, ends, family) for row in rows]
 
     def _spelt(self, ids: Sequence[int]) -> list[str]:
         return [self._tokens[token] for token in ids]
 
-    def _translate(
-        self, sources: list[list[int]], prompt: list[int], max_length: int, options: dict[str, object]
-    ) -> list[list[int]]:
-        if max_length <= len(prompt):
-            return [[] for _ in sources]
+    def _start(
+        self, runtime: Any, requests: list[Request], prompt: list[int], settings: Search, options: dict[str, object]
+    ) -> list[Any]:
+        """Queues one batch, and returns its future results."""
+        family = self.family
+        longest = min(settings.max_length, family.output_room(len(requests[0].input_ids)))
+        longest -= settings.forced_last is not None
+        stops = [request.early_stop for request in requests if request.early_stop]
+        if stops and settings.beams == 1:
+            options = {**options, "callback": _stopping(requests, len(prompt) - 1)}
+        elif stops:
+            # Its beam search can't be stopped from outside.
+            most_tokens = _MOST_TOKENS_PER_CHARACTER * max(stop.most_characters for stop in stops)
+            longest = min(longest, len(prompt) + int(most_tokens))
+        if not family.config.is_encoder_decoder:
+            prompts = [self._spelt(request.input_ids + prompt) for request in requests]
+            return runtime.generate_batch(
+                prompts, max_length=max(1, longest - 1), include_prompt_in_result=False, **options
+            )
         # The export starts the decoder by itself, except where the tag is the start token.
-        prefix = prompt if self.family.ctranslate2_start() is None else prompt[1:]
-        results = self._translator.translate_batch(
-            list(map(self._spelt, sources)),
-            target_prefix=[self._spelt(prefix)] * len(sources) if prefix else None,
+        prefix = prompt if family.ctranslate2_start() is None else prompt[1:]
+        return runtime.translate_batch(
+            [self._spelt(request.input_ids) for request in requests],
+            target_prefix=[self._spelt(prefix)] * len(requests) if prefix else None,
             max_input_length=0,
             min_decoding_length=0,
-            max_decoding_length=max_length - 1,
+            max_decoding_length=max(len(prompt), longest - 1),
             **options,
         )
-        return [[self._ids[token] for token in result.hypotheses[0]][len(prompt) - 1 :] for result in results]
 
-    def _continue(
-        self, sources: list[list[int]], prompt: list[int], max_length: int, options: dict[str, object]
-    ) -> list[list[int]]:
-        # In a batch of unequal prompts, CTranslate2 would count the rest of the longer ones as output.
-        by_width: dict[int, list[int]] = {}
-        for position, source in enumerate(sources):
-            by_width.setdefault(len(source), []).append(position)
-        pending = []
-        for width, positions in by_width.items():
-            results = self._translator.generate_batch(
-                [self._spelt(sources[position] + prompt) for position in positions],
-                max_length=max(1, min(max_length, self.family.output_room(width)) - 1),
-                include_prompt_in_result=False,
-                asynchronous=True,
-                **options,
-            )
-            pending += list(zip(positions, results, strict=True))
-        return [result.result().sequences_ids[0] for _, result in sorted(pending)]
+    def _hypotheses(self, result: Any, request: Request, settings: Search) -> list[Hypothesis]:
+        if self.family.config.is_encoder_decoder:
+            outputs = [[self._ids[token] for token in tokens] for tokens in result.hypotheses]
+        else:
+            outputs = result.sequences_ids
+        forced = [] if settings.forced_last is None else [settings.forced_last]
+        room = max(0, settings.max_length - settings.prompt_length - len(forced))
+        hypotheses = []
+        for output, score in zip(outputs, result.scores, strict=True):
+            ids = output[settings.prompt_length - 1 :][:room]
+            mean = score * len(output) ** settings.length_penalty / max(1, len(ids))
+            if settings.end_ids.intersection(ids[-1:]):
+                hypotheses.append(Hypothesis(ids, mean))
+                continue
+            ids, reason = request.early_stop.cut(ids) if request.early_stop else (ids, None)
+            hypotheses.append(Hypothesis(ids if reason else ids + forced, mean, reason or "limit"))
+        return hypotheses
+
+
+def _stopping(requests: Sequence[Request], forced_tokens: int) -> Callable[[Any], bool]:
+    """Returns a callback for each token of CTranslate2's greedy search, which stops a row by returning True."""
+    outputs: list[list[int]] = [[] for _ in requests]
+
+    def should_stop(step: Any) -> bool:
+        row = step.batch_id
+        outputs[row].append(step.token_id)
+        early_stop = requests[row].early_stop
+        if early_stop is None or not early_stop.is_due(len(outputs[row]) - forced_tokens):
+            return False
+        return early_stop.reason(outputs[row][forced_tokens:]) is not None
+
+    return should_stop

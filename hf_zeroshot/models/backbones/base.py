@@ -12,6 +12,7 @@ from hf_zeroshot.models.head import OutputHead
 IGNORED_LABEL = -100
 
 Tensors = dict[str, Tensor]
+Arguments = dict[str, object]
 Compiler = Callable[[nn.Module], Callable[..., tuple[Tensor, ...]]]
 
 
@@ -90,10 +91,13 @@ class Backbone(ABC):
         """Start to translate, from `Family.encoder_input` of each source and `Family.prompt`."""
 
     @abstractmethod
-    def stock_generate(
-        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, **settings: object
-    ) -> list[list[int]]:
-        """The same through the model's `generate`: the padded tokens after the prompt, which `max_length` counts."""
+    def generate_arguments(
+        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, settings: Arguments
+    ) -> tuple[Arguments, int]:
+        """Returns the arguments that make the model's `generate` do the same, and where its output's new tokens start.
+
+        `max_length` counts the prompt and not the source. `settings` are more arguments of `generate`.
+        """
 
     @abstractmethod
     def stacks(self) -> list[nn.Module]:

@@ -8,7 +8,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import DynamicCache, PreTrainedModel
 
-from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, DecoderState, EncoderOutput, Tensors
+from hf_zeroshot.models.backbones.base import (
+    IGNORED_LABEL,
+    Arguments,
+    Backbone,
+    Compiler,
+    DecoderState,
+    EncoderOutput,
+    Tensors,
+)
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.head import OutputHead
 from hf_zeroshot.models.padding import pad_rows
@@ -136,15 +144,15 @@ class CausalBackbone(Backbone):
         ids, mask = _padded_on_the_left([row[shared:] for row in rows], pad_id, device)
         return _PromptState(decoder, self.head, cache, ids, functional.pad(mask, (shared, 0), value=True))
 
-    def stock_generate(
-        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, **settings: object
-    ) -> list[list[int]]:
+    def generate_arguments(
+        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, settings: Arguments
+    ) -> tuple[Arguments, int]:
         ids, mask = _padded_on_the_left([[*source, *prompt] for source in sources], pad_id, self.model.device)
         # Here both lengths would count the padded prompt.
-        settings |= {"max_new_tokens": max_length - len(prompt), "max_length": None}
-        if isinstance(shortest := settings.pop("min_length", None), int):
-            settings.setdefault("min_new_tokens", max(0, shortest - len(prompt)))
-        return self.model.generate(input_ids=ids, attention_mask=mask.long(), **settings)[:, ids.size(1) :].tolist()
+        arguments = settings | {"max_new_tokens": max_length - len(prompt), "max_length": None}
+        if isinstance(shortest := arguments.pop("min_length", None), int):
+            arguments.setdefault("min_new_tokens", max(0, shortest - len(prompt)))
+        return arguments | {"input_ids": ids, "attention_mask": mask.long()}, ids.size(1)
 
     def stacks(self) -> list[nn.Module]:
         return [self.model.get_decoder()]

@@ -7,7 +7,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import EncoderDecoderCache, PreTrainedModel
 
-from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, DecoderState, EncoderOutput, Tensors
+from hf_zeroshot.models.backbones.base import (
+    IGNORED_LABEL,
+    Arguments,
+    Backbone,
+    Compiler,
+    DecoderState,
+    EncoderOutput,
+    Tensors,
+)
 from hf_zeroshot.models.head import OutputHead
 from hf_zeroshot.models.padding import by_length, pad_rows
 from hf_zeroshot.models.shallow_copies import with_replaced
@@ -80,14 +88,14 @@ class EncoderDecoderBackbone(Backbone):
         assert states is not None
         return EncoderOutput(states, mask)
 
-    def stock_generate(
-        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, **settings: object
-    ) -> list[list[int]]:
+    def generate_arguments(
+        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, settings: Arguments
+    ) -> tuple[Arguments, int]:
         ids, mask = (part.to(self.model.device) for part in pad_rows(sources, pad_id))
-        settings |= {"decoder_start_token_id": prompt[0], "max_length": max_length, "max_new_tokens": None}
+        arguments = settings | {"decoder_start_token_id": prompt[0], "max_length": max_length, "max_new_tokens": None}
         if len(prompt) > 1:
-            settings["forced_bos_token_id"] = prompt[1]
-        return self.model.generate(input_ids=ids, attention_mask=mask, **settings)[:, len(prompt) :].tolist()
+            arguments["forced_bos_token_id"] = prompt[1]
+        return arguments | {"input_ids": ids, "attention_mask": mask}, len(prompt)
 
     def stacks(self) -> list[nn.Module]:
         return [self.model.get_encoder(), self.model.get_decoder()]

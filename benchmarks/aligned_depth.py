@@ -25,8 +25,10 @@ _LONGEST_LINE = 60
 def states_by_layer(engine: ModelEngine, texts: list[str], language: str, target: str) -> tuple[list[Tensor], Tensor]:
     """Each layer's states (B,n,d) over the sentences' tokens under the final norm, and their mask."""
     family, decoder = engine.family, engine.model.get_decoder()
-    rows = [family.encoder_input(sentence, target) for sentence in family.sentences(texts, language)]
-    spans = [slice(*family.source_span(row)) for row in rows]
+    rows = [
+        family.template.encoder_input(sentence, target) for sentence in family.text_tokenizer.sentences(texts, language)
+    ]
+    spans = [slice(*family.template.source_span(row)) for row in rows]
     shared = min(span.start for span in spans)
     opening = decoder(input_ids=torch.tensor([rows[0][:shared]]), use_cache=True).cache
     states = {}

@@ -1,6 +1,6 @@
 """Directions between languages, and pivot routes over them."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable
 from itertools import permutations
 
@@ -25,8 +25,14 @@ def direction_kind(direction: Direction, trained: Collection[Direction], joined:
     return "zero_shot" if set(direction) <= set(languages_of(trained)) else "retained"
 
 
+def pivot_language(trained: Collection[Direction]) -> str | None:
+    """Picks English, or else the language that is in the most trained directions."""
+    counts = Counter(language for direction in trained for language in direction)
+    return max(counts, key=lambda language: (base_language(language) == "en", counts[language]), default=None)
+
+
 def pivot_route(direction: Direction, trained: Collection[Direction]) -> list[str] | None:
-    """The languages in between on the shortest chain of trained directions, or None without a chain.
+    """Finds the languages in between on the shortest chain of trained directions, or None without a chain.
 
     Among chains of equal length, one through English wins: it usually has the most data.
     """

@@ -22,7 +22,7 @@ from transformers import (
 )
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-from hf_zeroshot.models.families import FAMILIES
+from hf_zeroshot.models.families.tagged import SMALL100_TOKENIZER
 from hf_zeroshot.models.files import model_files
 from hf_zeroshot.runtime.errors import UsageError, did_you_mean
 
@@ -104,9 +104,8 @@ def load_tokenizer(name: str | Path, config: PretrainedConfig) -> PreTrainedToke
     """A checkpoint's own code is never run. Where a stock class stands in for it, `replaces` keeps its name."""
     with opening(name):
         named_class = get_tokenizer_config(str(name)).get("tokenizer_class")
-        for family in FAMILIES.values():
-            if stock_class := family.stock_tokenizers.get(named_class):
-                return getattr(transformers, stock_class).from_pretrained(str(name), replaces=named_class)
+        if named_class == SMALL100_TOKENIZER:
+            return transformers.M2M100Tokenizer.from_pretrained(str(name), replaces=named_class)
         tokenizer = AutoTokenizer.from_pretrained(str(name), config=config, trust_remote_code=False)
     # Without its files, transformers makes one with an empty vocabulary.
     files = {"tokenizer.json", *tokenizer.vocab_files_names.values()} - {"tokenizer_config.json"}

@@ -1,8 +1,12 @@
 """Text as token ids and back, without tags or other control tokens."""
 
+import copy
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -11,24 +15,37 @@ _NO_BREAK_SPACE = re.compile(f"[{NO_BREAK_SPACES}]")
 _BREAKING_SPACES = re.compile(rf"[^\S{NO_BREAK_SPACES}]+")
 
 
+@dataclass(frozen=True, slots=True)
+class Sentence:
+    """Token ids without tags. The two lists differ only where each side has its own tokenizer."""
+
+    language: str
+    as_source: list[int]
+    as_target: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """A source `x` and its translation `y`."""
+
+    x: Sentence
+    y: Sentence
+
+
 def single_spaced(text: str) -> str:
-    """The text with one space for each run of white space. No-break spaces are part of the writing, and stay."""
+    """Puts one space for each run of white space. No-break spaces are part of the writing, and stay."""
     if text.isascii() or not _NO_BREAK_SPACE.search(text):
         return " ".join(text.split())
     return _BREAKING_SPACES.sub(" ", text).strip()
 
 
 class TextTokenizer:
-    """A tokenizer as it treats plain text.
+    """Turns text into ids and back. A literal `</s>` or language tag in the text stays text.
 
     Args:
         tokenizer: The model's.
-        tags: The language tags, by their ids.
+        tags: The language tags and other control tokens that the tokenizer doesn't count as special, by their ids.
         has_two_tokenizers: Whether a target is tokenised otherwise than a source.
-
-    Example:
-        >>> family.text_tokenizer.lost_characters("Łódź")  # with t5-small
-        {'Ł', 'ź'}
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tags: Mapping[int, str], has_two_tokenizers: bool) -> None:
@@ -40,12 +57,61 @@ class TextTokenizer:
         self._held: tuple[set[str], set[str]] = ({" "}, {" "})
         self._lost: tuple[set[str], set[str]] = (set(), set())
 
+    def encode_pair(self, source_text: str, target_text: str, direction: tuple[str, str]) -> Example:
+        """Turns a pair's text into ids, with a mask for each placeholder or tag that both sides have.
+
+        Translation gives the model such masks, so every pair that it trains on must come this way.
+        """
+        return self.encode_pairs([(source_text, target_text)], direction)[0]
+
+    def encode_pairs(self, pairs: Sequence[Sequence[str]], direction: tuple[str, str]) -> list[Example]:
+        """Does what `encode_pair` does, faster, for many pairs of one direction."""
+        sources, targets = (self.encode_side(pairs, side, language) for side, language in enumerate(direction))
+        return list(map(Example, sources, targets))
+
+    def encode_side(self, rows: Sequence[Sequence[str]], side: int, language: str) -> list[Sentence]:
+        """Encodes one column of parallel rows, masking the spans that a row has in all its languages."""
+        from hf_zeroshot.text.masking import training_text
+
+        return self.sentences([training_text(row, side, self) for row in rows], language)
+
+    def sentences(self, texts: Sequence[str], language: str) -> list[Sentence]:
+        """Encodes texts that stand alone, exactly as they are. For a pair, use `encode_pair`."""
+        sources = self.tokenize(texts)
+        targets = self.tokenize(texts, as_target=True) if self.has_two_tokenizers else sources
+        return [Sentence(language, source, target) for source, target in zip(sources, targets, strict=True)]
+
+    def sentence(self, ids: Sequence[int], language: str, *, is_target: bool) -> Sentence:
+        """Finds the sentence within ids that were generated, or tokenised by someone else."""
+        words = [token for token in ids if token not in self.control_ids]
+        if not self.has_two_tokenizers:
+            return Sentence(language, words, words)
+        other = self.tokenize([self.detokenize(words)], as_target=not is_target)[0]
+        return Sentence(language, other, words) if is_target else Sentence(language, words, other)
+
+    @property
+    def numbered_tags(self) -> dict[str, int]:
+        """The tags that M2M100's tokenizer numbers by itself, from the end of its vocabulary."""
+        return getattr(self.tokenizer, "lang_token_to_id", {})
+
+    def vocabulary(self) -> dict[str, int]:
+        return {**self.tokenizer.get_vocab(), **self.numbered_tags}
+
+    @cached_property
+    def prompt_backend(self) -> Any:
+        """A copy of the fast tokenizer that reads special tokens as such. The original keeps its last settings."""
+        backend = copy.deepcopy(self.tokenizer.backend_tokenizer)
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = False
+        return backend
+
     def tokenize(self, texts: Sequence[str], *, as_target: bool = False) -> list[list[int]]:
-        """Ids of the text alone. A literal `</s>` or tag in it stays text."""
+        """Returns the ids of each text alone, without tags or an end token."""
         return self._encode([self._spaced(text, as_target) for text in texts], as_target)
 
     def lost_characters(self, text: str, *, as_target: bool = False) -> set[str]:
-        """Those of the text that become `<unk>`, vanish, or turn into others, as `²` does into `2`."""
+        """Finds the characters that become `<unk>`, vanish, or turn into others, as `²` does into `2`."""
         held, lost = self._held[as_target], self._lost[as_target]
         if held.issuperset(text):
             return set()
@@ -54,15 +120,15 @@ class TextTokenizer:
         return lost.intersection(text)
 
     def has_unknown(self, text: str) -> bool:
-        """Whether any of the text becomes `<unk>`."""
+        """Tells whether any of the text becomes `<unk>`."""
         return self.tokenizer.unk_token_id in self._encode([text], as_target=False)[0]
 
     def writes_unknown(self, ids: Sequence[int]) -> bool:
-        """Whether a model's output has `<unk>`. Where that token also ends the output, the end does not count."""
+        """Tells whether an output has `<unk>`. Where that token also ends the output, the end does not count."""
         return self.tokenizer.unk_token_id in ids[:-1]
 
     def composes_accents(self) -> bool:
-        """Whether it joins an accent to its letter, whichever way the text is written."""
+        """Tells whether the tokenizer joins an accent to its letter, whichever way the text is written."""
         decomposed, composed = self._encode(["e\u0301", "\u00e9"], as_target=False)
         return decomposed == composed
 
@@ -108,7 +174,7 @@ class TextTokenizer:
         return spelt
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        """The text that the ids spell, less control tokens."""
+        """Returns the text that the ids spell, less control tokens."""
         words = [token for token in ids if token not in self.control_ids]
         text = self.tokenizer.decode(words, skip_special_tokens=True)
         removed = 1

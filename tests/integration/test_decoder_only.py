@@ -11,9 +11,9 @@ from hf_zeroshot.decoding.engines.model import ModelEngine, resolved_config
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.editing.freezing import freeze
-from hf_zeroshot.models.families.causal import CausalFamily
-from hf_zeroshot.models.family import AnchoredSentence, Example
+from hf_zeroshot.models.families.decoder_only import CAUSAL
 from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.models.text_tokenizer import Example
 from hf_zeroshot.recipe import Model
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping.export import export_model
@@ -35,52 +35,54 @@ def opened(folder, **arguments):
 
 def examples_of(family, texts):
     targets = ["fr", "en", "fr", "en"]
-    ys = [family.sentences([text], target)[0] for text, target in zip(texts[::-1], targets, strict=True)]
-    return list(map(Example, family.sentences(texts, "de"), ys))
+    ys = [family.text_tokenizer.sentences([text], target)[0] for text, target in zip(texts[::-1], targets, strict=True)]
+    return list(map(Example, family.text_tokenizer.sentences(texts, "de"), ys))
 
 
 def read(backbone, family, examples):
-    return backbone.read(*pad_rows([family.encoder_input(e.x, e.y.language) for e in examples], family.pad_id))
+    return backbone.read(*pad_rows([family.template.encoder_input(e.x, e.y.language) for e in examples], family.pad_id))
 
 
 @pytest.mark.parametrize("name", CAUSAL_FAMILIES)
 def test_a_row_is_what_the_stock_tokenizer_gives_and_reads_back(name, checkpoint, texts):
     _, tokenizer, family = opened(checkpoint(name))
     for example, x, y in zip(examples_of(family, texts), texts, texts[::-1], strict=True):
-        target, row = example.y.language, family.stock_row(example.x, example.y)
+        target, row = example.y.language, family.template.stock_row(example.x, example.y)
         prompt = stock_ids(tokenizer, x, "de", target)
         assert row["input_ids"] == stock_ids(tokenizer, x, "de", target, y)
         assert row["labels"] == [-100] * len(prompt) + row["input_ids"][len(prompt) :]
-        assert family.framed_length(example) == len(row["input_ids"])
+        assert family.template.framed_length(example) == len(row["input_ids"])
         labels = row["labels"][len(prompt) :]
-        assert family.read_direction(row["input_ids"], labels) == ("de", target)
-        assert family.read_example(row["input_ids"], labels, "de", target) == example
+        assert family.template.read_direction(row["input_ids"], labels) == ("de", target)
+        assert family.template.read_example(row["input_ids"], labels, "de", target) == example
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2"])
 def test_braces_and_special_tokens_stay_text(name, checkpoint):
     _, tokenizer, family = opened(checkpoint(name))
     text = "<|end|> {target_language} {{ 1 }} <eos> <|turn|>"
-    plain, odd = family.sentences(["a", text], "de")
-    rows = [family.stock_row(sentence, sentence)["input_ids"] for sentence in (plain, odd)]
+    plain, odd = family.text_tokenizer.sentences(["a", text], "de")
+    rows = [family.template.stock_row(sentence, sentence)["input_ids"] for sentence in (plain, odd)]
     assert [token for token in rows[0] if token < 5] == [token for token in rows[1] if token < 5]
     assert " ".join(tokenizer.decode(rows[1]).split()).count(text) == 2
 
 
-@pytest.mark.parametrize("model_type", CausalFamily.model_types)
+@pytest.mark.parametrize("model_type", CAUSAL.model_types)
 def test_the_backbone_and_head_give_the_models_own_logits_and_gradients(model_type, checkpoint, texts):
     tokenizer = AutoTokenizer.from_pretrained(checkpoint("qwen3"))
     scales = {"granite": {"logits_scaling": 4.0}, "cohere": {"logit_scale": 0.3}}
     model = causal_model(model_type, len(tokenizer), **scales.get(model_type, {}))
     family = detect_family(model.config, tokenizer)
     backbone, examples = backbone_of(model, family=family), examples_of(family, texts)
-    ids, mask = pad_rows([family.decoder_input(e.y) for e in examples], family.pad_id)
+    ids, mask = pad_rows([family.template.decoder_input(e.y) for e in examples], family.pad_id)
     logits = backbone.head(backbone.predict(read(backbone, family, examples), ids))
-    labels = pad_rows([family.labels(e.y) for e in examples], -100)[0]
+    labels = pad_rows([family.template.labels(e.y) for e in examples], -100)[0]
     ours = torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, reduction="sum")
     stock = 0
     for example, row_logits, length in zip(examples, logits, mask.sum(1).tolist(), strict=True):
-        output = model(**{key: torch.tensor([row]) for key, row in family.stock_row(example.x, example.y).items()})
+        output = model(
+            **{key: torch.tensor([row]) for key, row in family.template.stock_row(example.x, example.y).items()}
+        )
         torch.testing.assert_close(row_logits[:length], output.logits[0, -length - 1 : -1], atol=1e-3, rtol=1e-3)
         stock += output.loss * length
     weight = model.get_input_embeddings().weight
@@ -94,8 +96,8 @@ def test_a_reading_has_the_middle_layers_states_over_the_sentence_alone(name, ch
     backbone, examples = backbone_of(model, family=family), examples_of(family, texts)
     reading = read(backbone, family, examples)
     for example, text, states, mask in zip(examples, texts, reading.states, reading.mask, strict=True):
-        ids = family.encoder_input(example.x, example.y.language)
-        start, end = family.source_span(ids)
+        ids = family.template.encoder_input(example.x, example.y.language)
+        start, end = family.template.source_span(ids)
         assert tokenizer.decode(ids[start:end]).strip() == text
         middle = model(torch.tensor([ids]), output_hidden_states=True).hidden_states[1]
         torch.testing.assert_close(states[mask], model.model.norm(middle)[0, start:end], atol=1e-4, rtol=1e-4)
@@ -123,18 +125,18 @@ def test_a_padded_batch_translates_as_generate_does_each_row_alone(name, setting
         answer = tokenizer.decode(output[0, ids.size(1) :], skip_special_tokens=True)
         expected.append(" ".join((answer.partition("\n")[0] if newlines else answer).split()))
     config = resolved_config(model.generation_config, family, {"max_new_tokens": 12, "eos_token_id": ends, **settings})
-    rows = ModelEngine(model, family).generate(family.sentences(texts, "de"), "fr", config)
-    assert any(expected) and list(map(family.detokenize, rows)) == expected
+    rows = ModelEngine(model, family).generate(family.text_tokenizer.sentences(texts, "de"), "fr", config)
+    assert any(expected) and list(map(family.text_tokenizer.detokenize, rows)) == expected
 
 
 def test_what_ends_a_translation(checkpoint):
     _, tokenizer, base = opened(checkpoint("llama"))
     (stop_and_newline,) = tokenizer.encode(".\n", add_special_tokens=False)
-    assert stop_and_newline in base.end_ids([]) and tokenizer.decode(base.ended([stop_and_newline])) == ".<eos>"
-    base.record([("de", "fr")])
-    assert base.end_ids([]) == [1]
+    assert stop_and_newline in base.template.end_ids([])
+    assert tokenizer.decode(base.template.ended([stop_and_newline])) == ".<eos>"
+    assert stop_and_newline in base.with_directions([("de", "fr")]).template.end_ids([])
     model, _, chat = opened(checkpoint("qwen3"))
-    chat.adapt_generation(model.generation_config)
+    chat.template.adapt_generation(model.generation_config)
     assert tokenizer.decode(model.generation_config.eos_token_id) == "<|end|><eos>"
 
 
@@ -145,14 +147,12 @@ def test_the_pipeline_opens_a_folder_and_does_not_sample(checkpoint, texts):
     assert any(expected) and [answer["translation_text"] for answer in answers] == expected
 
 
-def prompt_text(family, text="T", **anchor):
-    x = family.sentences([text], "de")[0]
-    x = AnchoredSentence(x.language, x.as_source, x.as_target, **anchor) if anchor else x
-    ids = family.encoder_input(x, "fr") + family.prompt("fr")
-    call = family.stock_call("de", "fr")
-    if not anchor:
-        shown = json.loads(call["before"]) + text + json.loads(call["after"])
-        assert family.tokenizer.encode(shown, add_special_tokens=not call["tokenize"]) == ids
+def prompt_text(family, text="T"):
+    x = family.text_tokenizer.sentences([text], "de")[0]
+    ids = family.template.encoder_input(x, "fr") + family.template.prompt("fr")
+    call = family.template.stock_call("de", "fr")
+    shown = json.loads(call["before"]) + text + json.loads(call["after"])
+    assert family.tokenizer.encode(shown, add_special_tokens=not call["tokenize"]) == ids
     return family.tokenizer.decode(ids)
 
 
@@ -163,15 +163,18 @@ def prompt_text(family, text="T", **anchor):
         ("/models/GemmaX2-28-2B-v0.1/", "<bos>Translate this from German to French:\nGerman: T\nFrench:"),
         ("Unbabel/Tower-Plus-9B", "user\nTranslate the following German source text to French:\nGerman: T\nFrench:<|e"),
         ("hub/models--tencent--Hunyuan-MT-7B/snapshots/1a", "into French, without additional explanation.\n\nT<|end|>"),
-        ("/home/alma/almanac", "user\nSay {it} in French: T<|end|>"),
+        ("ByteDance-Seed/Seed-X-PPO-7B", "<bos>Translate the following German sentence into French:\nT <fr>"),
+        ("/home/alma/alma-mater", "user\nTranslate from German to French:\nT<|end|>"),
     ],
 )
-def test_the_checkpoints_own_prompt_comes_before_the_recipes_and_is_saved(name, expected, checkpoint):
+def test_a_known_prompt_is_saved_and_gives_way_to_the_recipes(name, expected, checkpoint):
     model, tokenizer = load(checkpoint("qwen3"))
     model.config.name_or_path = name
-    family = detect_family(model.config, tokenizer, prompt="Say {{it}} in {target_language}: {text}")
+    asked = detect_family(model.config, tokenizer, prompt="Say {{it}} in {target_language} ({target_code}): {text}")
+    assert "user\nSay {it} in French (fr): T<|end|>" in prompt_text(asked)
+    family = detect_family(model.config, tokenizer)
     assert expected in prompt_text(family)
-    family.record([("de", "fr")])
+    family.metadata.write(model.config)
     model.config.name_or_path = "run"
     assert prompt_text(detect_family(model.config, tokenizer)) == prompt_text(family)
 
@@ -197,18 +200,10 @@ def test_translategemma_is_given_codes(checkpoint):
     )
     family = detect_family(model.config, tokenizer)
     assert prompt_text(family) == "<|turn|>German (de) to (fr):\nT<|end|><|turn|>"
-    ids = family.encoder_input(family.sentences(["en de"], "deu_Latn")[0], "fr")
-    assert tokenizer.decode(ids[slice(*family.source_span(ids))]) == "en de" and not family.can_write("it")
-
-
-def test_a_teacher_is_shown_the_english_too_and_other_families_ignore_it(checkpoint):
-    family = opened(checkpoint("qwen3"))[2]
-    shown = prompt_text(family, anchor=family.sentences(["E <eos>"], "en")[0])
-    assert "user\nIn English, the text to translate reads: E <eos>\n\nTranslate from German to French:\nT<|end" in shown
-    family = opened(checkpoint("t5"))[2]
-    x, english = family.sentences(["a", "b"], "de")
-    anchored = AnchoredSentence(x.language, x.as_source, x.as_target, english)
-    assert family.encoder_input(anchored, "fr") == family.encoder_input(x, "fr")
+    ids = family.template.encoder_input(family.text_tokenizer.sentences(["en de"], "deu_Latn")[0], "fr")
+    assert tokenizer.decode(
+        ids[slice(*family.template.source_span(ids))]
+    ) == "en de" and not family.languages.can_write("it")
 
 
 def test_lora_trains_adapters_in_the_text_layers_alone():

@@ -71,14 +71,16 @@ def plain_terms(model, family, examples, mixed):
     """Each term, from one row at a time through the model's own forward pass."""
 
     def prompt(sentence, target):
-        return stock_ids(family.tokenizer, family.detokenize(sentence.as_source), sentence.language, target)
+        return stock_ids(
+            family.tokenizer, family.text_tokenizer.detokenize(sentence.as_source), sentence.language, target
+        )
 
     def log_probabilities(ids, continuation):
         return model(torch.tensor([ids + continuation])).logits[0, len(ids) - 1 :].log_softmax(1)
 
     def states(ids):
         middle = model(torch.tensor([ids]), output_hidden_states=True).hidden_states[1]
-        return model.model.norm(middle)[:, slice(*family.source_span(ids[:-1]))]
+        return model.model.norm(middle)[:, slice(*family.template.source_span(ids[:-1]))]
 
     def distance(x, y):
         return state_movers_distance(x, y, torch.ones(x.shape[:2]), torch.ones(y.shape[:2]))[0]
@@ -86,7 +88,7 @@ def plain_terms(model, family, examples, mixed):
     per_token, per_row, means, tokens = [], [], [], 0
     for example, z in zip(examples, mixed, strict=True):
         x, y = (prompt(sentence, example.y.language) for sentence in (example.x, example.y))
-        labels, h_x, h_y = family.labels(example.y), states(x), states(y)
+        labels, h_x, h_y = family.template.labels(example.y), states(x), states(y)
         log_p, log_q = (log_probabilities(ids, labels[:-1]) for ids in (x, y))
         over_x, over_y = (log_probabilities(ids, z[1:])[None] for ids in (x, y))
         agreement = agreement_divergence(over_x, over_y, torch.ones(1, len(z)))[0]
@@ -216,17 +218,21 @@ def test_every_kind_of_synthetic_batch_gives_the_plain_loss(make, name, tokenise
 def test_predict_gives_the_translations_alone_and_the_models_own_loss(make, name, tokenised, corpus):
     trainer = make(name, tokenised, predict_with_generate=True, generation_max_length=7, per_device_eval_batch_size=12)
     family, model = trainer.data_module.family, trainer.model
-    family.record([("en", "de")])
+    family.with_directions([("en", "de")]).metadata.write(family.config)
     asked = [one for x, y, s, t in pairs(corpus, 3) for one in [(x, y, s, t), (y, x, t, s)][: 2 - tokenised]]
     output = trainer.predict(trainer.train_dataset)
     labels = np.where(output.label_ids == -100, family.pad_id, output.label_ids)
     total, tokens = 0, 0
     for (x, y, source, target), prediction, label in zip(asked, output.predictions, labels, strict=True):
-        assert family.detokenize(label.tolist()) == y
+        assert family.text_tokenizer.detokenize(label.tolist()) == y
         ids = torch.tensor([stock_ids(family.tokenizer, x, source, target)])
-        alone = model.generate(ids, do_sample=False, max_new_tokens=6, eos_token_id=family.end_ids([1]))
-        assert family.detokenize(prediction.tolist()) == family.detokenize(alone[0, ids.size(1) :].tolist())
-        row = family.stock_row(*family.sentences([x], source), *family.sentences([y], target))
+        alone = model.generate(ids, do_sample=False, max_new_tokens=6, eos_token_id=family.template.end_ids([1]))
+        assert family.text_tokenizer.detokenize(prediction.tolist()) == family.text_tokenizer.detokenize(
+            alone[0, ids.size(1) :].tolist()
+        )
+        row = family.template.stock_row(
+            *family.text_tokenizer.sentences([x], source), *family.text_tokenizer.sentences([y], target)
+        )
         count = sum(label != -100 for label in row["labels"])
         total += count * model(**{key: torch.tensor([ids]) for key, ids in row.items()}).loss.item()
         tokens += count

@@ -9,7 +9,7 @@ from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.step import Step
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.family import Example
+from hf_zeroshot.models.text_tokenizer import Example
 from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import ALL_TERMS, fine_tuning, history_of, lines_of, results_of, weights, write_recipe
 from tests.tiny_models import FAMILIES, OWN_CODES, load, stock_row, stock_translation
@@ -28,7 +28,13 @@ def test_ids_and_cross_entropy_equal_the_stock_ones_with_two_targets_in_a_batch(
         (*(lines_of(corpus / f"test.{side}")[n] for side in direction), *direction)
         for n, direction in enumerate([("en", "de"), ("de", "fr")])
     ]
-    batch = collate(family, [Example(family.sentences([x], s)[0], family.sentences([y], t)[0]) for x, y, s, t in pairs])
+    batch = collate(
+        family,
+        [
+            Example(family.text_tokenizer.sentences([x], s)[0], family.text_tokenizer.sentences([y], t)[0])
+            for x, y, s, t in pairs
+        ],
+    )
     total = 0
     for number, pair in enumerate(pairs):
         row = stock_row(name, tokenizer, *pair)
@@ -54,26 +60,26 @@ def test_a_fine_tuned_model_translates_the_same_through_the_documented_call(
 @pytest.mark.parametrize("name", FAMILIES)
 def test_text_that_spells_a_control_token_stays_text(name, checkpoint):
     family = family_of(checkpoint(name))
-    tag = family.tag("de")
-    controls = {family.eos_id, family.pad_id} | (set() if name.endswith("t5") else {family.tag_id("de")})
-    for sentence in family.sentences([f"{tag} a</s> <pad> {tag}", "</s>"], "de"):
+    tag = family.languages.tag("de")
+    controls = {family.eos_id, family.pad_id} | (set() if name.endswith("t5") else {family.template.tag_id("de")})
+    for sentence in family.text_tokenizer.sentences([f"{tag} a</s> <pad> {tag}", "</s>"], "de"):
         assert sentence.as_source and controls.isdisjoint(sentence.as_source + sentence.as_target)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_plain_codes_and_the_models_own_name_the_same_tag(name, checkpoint):
     family = family_of(checkpoint(name))
-    assert len({family.tag(code) for code in ("de", "DE", "deu", OWN_CODES[name]["de"])}) == 1
+    assert len({family.languages.tag(code) for code in ("de", "DE", "deu", OWN_CODES[name]["de"])}) == 1
     with pytest.raises(UsageError, match="does not know"):
-        family.check("de", "xx")
+        family.template.check("de", "xx")
 
 
 def test_a_code_that_fits_two_tags_needs_a_choice(checkpoint):
     model, tokenizer = load(checkpoint("nllb"))
     family = detect_family(model.config, tokenizer)
-    assert [family.tag(code) for code in ("ar", "qu", "sw")] == ["arb_Arab", "quy_Latn", "swh_Latn"]
+    assert [family.languages.tag(code) for code in ("ar", "qu", "sw")] == ["arb_Arab", "quy_Latn", "swh_Latn"]
     with pytest.raises(UsageError, match="zho_Hans, zho_Hant"):
-        family.tag("zh")
+        family.languages.tag("zh")
     assert detect_family(model.config, tokenizer, {"zh": "zho_Hant"}).tag("zh") == "zho_Hant"
 
 
@@ -130,7 +136,7 @@ def test_a_new_language_trains_under_freezing_and_survives_reloading(
 
     def rows(folder, family, tokens):
         matrix = next(weight for key, weight in weights(folder).items() if "shared" in key)
-        return matrix[[family.vocabulary()[token] for token in sorted(tokens)]]
+        return matrix[[family.text_tokenizer.vocabulary()[token] for token in sorted(tokens)]]
 
     assert rows(tmp_path / "run", after, before.vocabulary()).equal(rows(checkpoint(name), before, before.vocabulary()))
     assert not rows(tmp_path / "run", after, ["ɵ"]).equal(rows(tmp_path / "run" / "checkpoint-2", after, ["ɵ"]))

@@ -32,15 +32,15 @@ def madlad(checkpoint, tmp_path_factory):
 def test_it_is_asked_with_the_targets_tag_alone(madlad, corpus, tmp_path):
     (model, tokenizer), texts = load(madlad), lines_of(corpus / "test.de")[:3]
     family = detect_family(model.config, tokenizer)
-    x, y = family.sentences(texts[:1], "de")[0], family.sentences(texts[1:2], "fr")[0]
+    x, y = family.text_tokenizer.sentences(texts[:1], "de")[0], family.text_tokenizer.sentences(texts[1:2], "fr")[0]
     stock = tokenizer(f"<2fr> {texts[0]}", text_target=texts[1])
-    assert family.stock_row(x, y) == {"input_ids": stock["input_ids"], "labels": stock["labels"]}
-    assert family.read_direction(stock["input_ids"], stock["labels"]) == (None, "<2fr>")
-    assert family.read_example(stock["input_ids"], stock["labels"], "", "fr").x.as_source == x.as_source
-    assert family.stock_call("de", "fr") == {"prefix": "<2fr> "}
+    assert family.template.stock_row(x, y) == {"input_ids": stock["input_ids"], "labels": stock["labels"]}
+    assert family.template.read_direction(stock["input_ids"], stock["labels"]) == (None, "<2fr>")
+    assert family.template.read_example(stock["input_ids"], stock["labels"], "", "fr").x.as_source == x.as_source
+    assert family.template.stock_call("de", "fr") == {"prefix": "<2fr> "}
 
     inputs = tokenizer([f"<2fr> {text}" for text in texts], padding=True, return_tensors="pt")
-    expected = list(map(family.detokenize, model.generate(**inputs, max_length=8).tolist()))
+    expected = list(map(family.text_tokenizer.detokenize, model.generate(**inputs, max_length=8).tolist()))
     export_model(str(madlad), tmp_path / "ct2", "ctranslate2")
     for folder in (madlad, tmp_path / "ct2"):
         assert any(expected) and Translator(folder).translate(texts, "de", "fr", max_length=8) == expected
@@ -49,14 +49,22 @@ def test_it_is_asked_with_the_targets_tag_alone(madlad, corpus, tmp_path):
 def test_its_codes_and_marks(madlad):
     model, tokenizer = load(madlad)
     family = detect_family(model.config, tokenizer)
-    assert [family.tag(code) for code in ("zho_Hans", "zh-TW", "rus")] == ["<2zh>", "<2zh_Hant>", "<2ru>"]
-    marks, unknown = family.tokenize(["<2de> <2Cyrl>", "ɵ"])
+    assert [family.languages.tag(code) for code in ("zho_Hans", "zh-TW", "rus")] == ["<2zh>", "<2zh_Hant>", "<2ru>"]
+    marks, unknown = family.text_tokenizer.tokenize(["<2de> <2Cyrl>", "ɵ"])
     assert not set(range(1, 11)) & set(marks) and unknown[-1] == tokenizer.unk_token_id
 
 
 def test_a_new_language_gets_a_tag_like_the_others(madlad, tmp_path):
     model, tokenizer = load(madlad)
     family, rows = add_languages(model, detect_family(model.config, tokenizer), {"cni": "fr"}, ["ɵ"], tmp_path)
-    x = family.sentences(["ɵ"], "de")[0]
-    assert family.tokenizer.convert_ids_to_tokens(family.encoder_input(x, "cni")) == ["▁", "<2cni>", "▁", "ɵ", "</s>"]
-    assert len(rows) == 2 and model.shared.weight[family.tag_id("cni")].equal(model.shared.weight[family.tag_id("fr")])
+    x = family.text_tokenizer.sentences(["ɵ"], "de")[0]
+    assert family.tokenizer.convert_ids_to_tokens(family.template.encoder_input(x, "cni")) == [
+        "▁",
+        "<2cni>",
+        "▁",
+        "ɵ",
+        "</s>",
+    ]
+    assert len(rows) == 2 and model.shared.weight[family.template.tag_id("cni")].equal(
+        model.shared.weight[family.template.tag_id("fr")]
+    )

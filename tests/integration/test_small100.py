@@ -30,10 +30,14 @@ def test_a_copy_is_recognised_by_any_trace_and_stays_so(trace, checkpoint, tmp_p
     elif trace == "shape":
         edit(folder / "config.json", encoder_layers=12, decoder_layers=3)
     family = family_in(folder)
-    family.record([("de", "fr")])
+    family.metadata.write(family.config)
     family.config.save_pretrained(tmp_path / "run")
     save_tokenizer(family.tokenizer, tmp_path / "run")
-    assert family.scheme == family_in(tmp_path / "run").scheme == ("source_tag" if trace == "none" else "small100")
+    assert (
+        family.metadata.scheme
+        == family_in(tmp_path / "run").metadata.scheme
+        == ("source_tag" if trace == "none" else "small100")
+    )
 
 
 def test_the_targets_tag_leads_the_source_and_the_decoder_gets_none(checkpoint, corpus, tmp_path):
@@ -41,9 +45,16 @@ def test_the_targets_tag_leads_the_source_and_the_decoder_gets_none(checkpoint, 
     (model, tokenizer), family, text = load(folder), family_in(folder), lines_of(corpus / "test.de")[0]
     words = tokenizer.encode(text, add_special_tokens=False)
     row = {"input_ids": [tokenizer.get_lang_id("fr"), *words, 2], "labels": [*words, 2]}
-    assert family.stock_row(family.sentences([text], "de")[0], family.sentences([text], "fr")[0]) == row
-    tokenizer.src_lang = family.stock_call("de", "fr")["src_lang"]
+    assert (
+        family.template.stock_row(
+            family.text_tokenizer.sentences([text], "de")[0], family.text_tokenizer.sentences([text], "fr")[0]
+        )
+        == row
+    )
+    tokenizer.src_lang = family.template.stock_call("de", "fr")["src_lang"]
     assert tokenizer.encode(text) == row["input_ids"]
     settings = {"max_length": 9, "num_beams": 2, "suppress_tokens": [2, *tokenizer.lang_token_to_id.values()]}
-    expected = family.detokenize(model.generate(torch.tensor([row["input_ids"]]), **settings)[0].tolist())
+    expected = family.text_tokenizer.detokenize(
+        model.generate(torch.tensor([row["input_ids"]]), **settings)[0].tolist()
+    )
     assert expected and Translator(folder).translate([text], "de", "fr", **settings) == [expected]

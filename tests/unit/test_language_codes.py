@@ -36,9 +36,23 @@ IN_NLLB = {
 OTHER_SCRIPTS = {"zho_Hant", "arb_Latn", "khk_Mong", "snd_Deva"}
 
 
+class TagList(SimpleNamespace):
+    """As much of a tokenizer as a list of tags needs."""
+
+    source_lang = target_lang = None
+    pad_token_id, eos_token_id, unk_token_id = 1, 2, 3
+    all_special_tokens = all_special_ids = ()
+    get_vocab = get_added_vocab = staticmethod(dict)
+    convert_tokens_to_ids = staticmethod(hash)
+
+
+class MarianTokenizer(TagList):
+    pass
+
+
 def tagged(codes, recorded=None):
     tags = [f"__{code}__" if "_" not in code else code for code in codes]
-    tokenizer = SimpleNamespace(all_special_tokens=tags, get_added_vocab=dict, pad_token_id=1, eos_token_id=2)
+    tokenizer = TagList(all_special_tokens=tags)
     config = M2M100Config()
     if recorded:
         ModelMetadata("source_tag", recorded).write(config)
@@ -46,10 +60,6 @@ def tagged(codes, recorded=None):
 
 
 def marian(tags=(), **languages):
-    class MarianTokenizer(SimpleNamespace):
-        source_lang = target_lang = None
-        separate_vocabs, pad_token_id, eos_token_id = False, 1, 2
-
     return detect_family(MarianConfig(), MarianTokenizer(get_vocab=lambda: tags, **languages))
 
 
@@ -68,7 +78,7 @@ def test_every_code_of_one_list_finds_its_own_language_in_another_or_none(model,
         expected = [tag for tag in CODES[model] if meaning(tag) == meaning(code)]
         if (model, code) == ("nllb", "zh"):
             expected = ["zho_Hans", "zho_Hant"]
-        assert [tag.strip("_") for tag in family.fitting_tags(code)] == expected, code
+        assert [tag.strip("_") for tag in family.languages.fitting_tags(code)] == expected, code
 
 
 @pytest.mark.parametrize(
@@ -85,43 +95,42 @@ def test_every_code_of_one_list_finds_its_own_language_in_another_or_none(model,
 def test_codes_as_people_write_them(model, expected):
     family = tagged(CODES[model])
     codes = [pair.split("=")[0] for pair in expected.split()]
-    assert " ".join(f"{code}={','.join(family.fitting_tags(code))}" for code in codes) == expected
+    assert " ".join(f"{code}={','.join(family.languages.fitting_tags(code))}" for code in codes) == expected
 
 
 def test_a_recorded_code_keeps_its_tag():
-    assert tagged(NLLB, {"fa": "prs_Arab"}).tag("fa") == "prs_Arab"
-    assert tagged(MBART50, {"ms": "id_ID"}).tag("ms") == "id_ID"
+    assert tagged(NLLB, {"fa": "prs_Arab"}).languages.tag("fa") == "prs_Arab"
+    assert tagged(MBART50, {"ms": "id_ID"}).languages.tag("ms") == "id_ID"
 
 
 def test_t5_is_told_the_name_of_the_language_that_was_meant():
-    family = detect_family(T5Config(), SimpleNamespace(pad_token_id=0, eos_token_id=1, get_vocab=dict))
+    family = detect_family(T5Config(decoder_start_token_id=0), TagList())
     names = {
         **{"fa": "Persian", "pes_Arab": "Persian", "prs": "Dari", "ceb": "Cebuano", "pt-BR": "Portuguese"},
         **{"zh": "Chinese", "cmn_Hans": "Chinese", "zh-TW": "Traditional Chinese", "arb_Arab": "Arabic"},
         **{"ga": "Irish", "ms": "Malay", "id": "Indonesian", "no": "Norwegian", "German": "German"},
     }
-    assert {code: family.tag(code) for code in names} == names
-    assert [family._shortest_code(name) for name in ("Romanian", "Hebrew", "Indonesian")] == ["ro", "he", "id"]
+    assert {code: family.languages.tag(code) for code in names} == names
+    assert [family.languages.shortest_code(name) for name in ("Romanian", "Hebrew", "Indonesian")] == ["ro", "he", "id"]
 
 
 @pytest.mark.parametrize("group", [None, "mul", "roa", "ROMANCE"])
 def test_marian_reads_any_language_unless_it_names_its_own(group):
     family = marian([">>deu<<", ">>cmn_Hans<<", ">>cmn_Hant<<"], source_lang=group)
     for source in ("ceb", "eng", "fr-CA", "cni", "sr_Latn", "zh", "de"):
-        family.check(source, "de")
-    assert family.tag("zh-TW") == ">>cmn_Hant<<"
+        family.template.check(source, "de")
+    assert family.languages.tag("zh-TW") == ">>cmn_Hant<<"
     for direction in [("xx", "de"), ("german", "de"), ("de", "ceb")]:
         with pytest.raises(UsageError, match="does not know"):
-            family.check(*direction)
+            family.template.check(*direction)
 
 
 @pytest.mark.parametrize("source_lang", ["fr", "fra", "fr+ca", "models/2022-03-09/fr"])
 def test_marian_refuses_a_source_that_its_tokenizer_rules_out_until_it_is_trained(source_lang):
     family = marian(source_lang=source_lang, target_lang="de")
     for source in ("fr", "fra_Latn", "fr-CA"):
-        family.check(source, "deu")
-    with pytest.raises(UsageError, match="translates from: fr"):
-        family.check("nl", "de")
-    family.learn_sources(["nl"])
-    family.record([("nl", "de")])
-    detect_family(family.config, family.tokenizer).check("nld", "de")
+        family.template.check(source, "deu")
+    with pytest.raises(UsageError, match=r"translates from: (ca, )?fr"):
+        family.template.check("nl", "de")
+    family.with_sources(["nl"]).with_directions([("nl", "de")]).metadata.write(family.config)
+    detect_family(family.config, family.tokenizer).languages.check("nld", "de")

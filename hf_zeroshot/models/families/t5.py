@@ -1,55 +1,87 @@
-"""T5 and mT5: `translate German to French: X </s>` to `Y </s>`. A tag is the language's English name."""
+"""T5 and mT5, whose prefix names both languages in English, and MADLAD-400, whose prefix is the target's tag."""
 
+import copy
+import json
 import re
-from functools import cached_property
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from hf_zeroshot.models.family import Aliases, Example, Family, LanguageResolver, Sentence, alias_key
-from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.models.family import Checkpoint, FamilyKind, LanguageResolver
+from hf_zeroshot.models.language_tags import Aliases, LanguageTags
+from hf_zeroshot.models.templates.prefix_template import PrefixTemplate
+from hf_zeroshot.models.text_tokenizer import TextTokenizer
+
+_MODEL_TYPES = ("t5", "mt5")
+_MADLAD_MARK = re.compile(r"<2([\w-]+)>")
+# Other marks name a script, a country or a task.
+_MADLAD_TAG = re.compile(r"<2([a-z]{2,3}([_-]\w+)*)>")
 
 
-class T5Family(Family):
-    scheme = "t5"
-    model_types = ("t5", "mt5")
-    tags_are_tokens = False
+def _is_t5(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
+    return config.model_type in _MODEL_TYPES
 
-    @classmethod
-    def recognises(cls, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-        return config.model_type in cls.model_types
 
-    @classmethod
-    def make_aliases(
-        cls, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, resolver: LanguageResolver
-    ) -> Aliases:
-        return resolver.named(metadata.languages)
+def _names(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
+    return resolver.named(checkpoint.metadata.languages)
 
-    def _prefix_text(self, source: str, target: str) -> str:
-        return f"translate {self.tag(source)} to {self.tag(target)}:"
 
-    @cached_property
-    def _prefixes(self) -> dict[tuple[str, str], list[int]]:
-        return {}
+def _t5_template(checkpoint: Checkpoint, aliases: Aliases) -> PrefixTemplate:
+    return PrefixTemplate(
+        languages=LanguageTags(aliases, checkpoint.metadata.languages, are_tokens=False),
+        text_tokenizer=TextTokenizer(checkpoint.tokenizer, {}, has_two_tokenizers=False),
+        eos_id=checkpoint.tokenizer.eos_token_id,
+        max_positions=checkpoint.max_positions,
+        start_id=checkpoint.start_id,
+        prefix="translate {src} to {tgt}:",
+    )
 
-    def _prefix(self, source: str, target: str) -> list[int]:
-        if (source, target) not in self._prefixes:
-            text = self._prefix_text(source, target)
-            self._prefixes[source, target] = self.tokenizer.encode(text, add_special_tokens=False)
-        return self._prefixes[source, target]
 
-    def encoder_input(self, x: Sentence, target: str) -> list[int]:
-        return [*self._prefix(x.language, target), *x.as_source, self.eos_id]
+def _madlad_tags(tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
+    return {match[1]: match[0] for match in map(_MADLAD_TAG.fullmatch, tokenizer.get_vocab()) if match}
 
-    def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
-        names = re.match(r"translate (.+?) to (.+?):", self.tokenizer.decode(input_ids[:64]), re.IGNORECASE)
-        if names is None or not all(len(self.aliases.get(alias_key(name), ())) == 1 for name in names.groups()):
-            return None, None
-        return self._shortest_code(self.tag(names[1])), self._shortest_code(self.tag(names[2]))
 
-    def read_example(self, input_ids: list[int], labels: list[int], source: str, target: str) -> Example:
-        prefix = self._prefix(source, target)
-        words = input_ids[len(prefix) :] if input_ids[: len(prefix)] == prefix else input_ids
-        return super().read_example(words, labels, source, target)
+def _is_madlad(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
+    return _is_t5(config, tokenizer) and bool(_madlad_tags(tokenizer))
 
-    def stock_call(self, source: str, target: str) -> dict[str, str]:
-        return {"prefix": f"{self._prefix_text(source, target)} "}
+
+def _madlad_aliases(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
+    return resolver.tagged(_madlad_tags(checkpoint.tokenizer))
+
+
+def _madlad_template(checkpoint: Checkpoint, aliases: Aliases) -> PrefixTemplate:
+    tokenizer = checkpoint.tokenizer
+    # T5Tokenizer gives an unknown character the id 2, which here ends the sentence.
+    if tokenizer.eos_token_id in tokenizer.encode("\U000f0000", add_special_tokens=False):
+        tokenizer = copy.deepcopy(tokenizer)
+        backend = tokenizer.backend_tokenizer
+        pieces = list(map(tuple, json.loads(backend.to_str())["model"]["vocab"]))
+        backend.model = type(backend.model)(pieces, tokenizer.unk_token_id)
+    marks = {row: token for token, row in tokenizer.get_vocab().items() if _MADLAD_MARK.fullmatch(token)}
+    return PrefixTemplate(
+        languages=LanguageTags(aliases, checkpoint.metadata.languages, needs_source=False),
+        text_tokenizer=TextTokenizer(tokenizer, marks, has_two_tokenizers=False),
+        eos_id=tokenizer.eos_token_id,
+        max_positions=checkpoint.max_positions,
+        start_id=checkpoint.start_id,
+        prefix="{tgt}",
+    )
+
+
+T5 = FamilyKind(
+    scheme="t5",
+    model_types=_MODEL_TYPES,
+    recognises=_is_t5,
+    aliases=_names,
+    template=_t5_template,
+    new_tag="{name}",
+    tags_are_tokens=False,
+)
+MADLAD = FamilyKind(
+    scheme="madlad",
+    model_types=_MODEL_TYPES,
+    recognises=_is_madlad,
+    aliases=_madlad_aliases,
+    template=_madlad_template,
+    new_tag="<2{code}>",
+    tags_are_pieces=True,
+)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from hf_zeroshot.languages.codes import codes_of_length, common_names, scripts_by_region, spellings, varieties
-from hf_zeroshot.models.family import ANY_REGION, NO_TAG, Aliases, alias_key
+from hf_zeroshot.models.language_tags import ANY_REGION, NO_TAG, Aliases, alias_key
 
 
 class LangcodesResolver:
@@ -26,7 +26,7 @@ class LangcodesResolver:
                     aliases.setdefault(alias_key(f"{name}_{region or ANY_REGION}"), fits)
         return aliases
 
-    def named(self, trained: Mapping[str, str]) -> Aliases:
+    def named(self, trained: Mapping[str, str], *, regions: bool = False) -> Aliases:
         names = {alias_key(name): [name] for name in trained.values()}
         return _common_aliases() | {
             key: tags for key, tags in (self.tagged(trained) | names).items() if key not in _common_aliases()

@@ -1,0 +1,156 @@
+"""Which languages a model has, and its tag for each."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from hf_zeroshot.runtime.errors import UsageError
+
+NO_TAG = ""
+ANY_REGION = "xx"
+# Where a checkpoint reads only some languages and is never told which, its aliases list them behind this word.
+_FROM = "from "
+_MOST_LISTED = 30
+
+Aliases = dict[str, list[str]]  # each accepted spelling of a language -> the tags that it fits
+
+
+def alias_key(code: str) -> str:
+    """Returns the form in which `Aliases` holds a spelling."""
+    return code.strip().lower().replace("-", "_")
+
+
+def source_key(language: str) -> str:
+    """Returns the key of `Aliases` which says that a model reads this language."""
+    return _FROM + alias_key(language).split("_")[0]
+
+
+@dataclass(frozen=True, eq=False)
+class LanguageTags:
+    """Maps the codes that users write to the tags that a model knows.
+
+    Every spelling is worked out beforehand, so that an exported pipeline needs no library of language codes.
+
+    Attributes:
+        aliases: The tags that each spelling fits.
+        recorded: The tag of each code that training used or that the recipe chose.
+        are_tokens: Whether tags are in the vocabulary. If not, they are words, such as "German".
+        needs_source: Whether the model is told which language it reads.
+    """
+
+    aliases: Aliases
+    recorded: Mapping[str, str]
+    are_tokens: bool = True
+    needs_source: bool = True
+
+    @cached_property
+    def tags(self) -> list[str]:
+        return sorted({tag for tags in self.aliases.values() for tag in tags} - {NO_TAG})
+
+    def fitting_tags(self, language: str) -> list[str]:
+        """Finds the tags that a code may mean. A region that the model lacks is dropped, but never a script."""
+        key = alias_key(language)
+        if key in self.aliases:
+            return self.aliases[key]
+        name, *subtags = key.split("_")
+        if subtags and subtags[0].isalpha() and len(subtags[0]) in (3, 4):
+            looser = [f"{name}_{subtags[0]}"]
+        else:
+            looser = [f"{name}_{subtags[0]}", f"{name}_{ANY_REGION}", name] if subtags else []
+        return next((self.aliases[spelling] for spelling in looser if spelling in self.aliases), [])
+
+    def _source_tags(self, language: str) -> list[str]:
+        tags = self.fitting_tags(language)
+        is_untold = not self.needs_source and alias_key(language).split("_")[0] in self.aliases
+        return [NO_TAG] if is_untold and len(tags) != 1 else tags
+
+    def tag(self, language: str, *, as_target: bool = False) -> str:
+        """Returns the model's name for a language, or `NO_TAG` for a source that it reads without being told."""
+        tags = self.fitting_tags(language) if as_target else self._source_tags(language)
+        if len(tags) > 1:
+            raise UsageError(
+                f"The code '{language}' fits several of this model's tags: {', '.join(tags)}. "
+                f"Write one of them, or choose in the recipe with model.languages: {{{language}: {tags[0]}}}."
+            )
+        if not tags or (as_target and tags[0] == NO_TAG):
+            raise UsageError(self._refusal(language, as_target))
+        return tags[0]
+
+    def _refusal(self, language: str, as_target: bool) -> str:
+        near = [tag for tag in self.fitting_tags(alias_key(language).split("_")[0]) if tag != NO_TAG]
+        if self.lists_its_languages:
+            known = f" It knows: {_listed([self.code(tag) for tag in self.tags])}."
+        else:
+            known = f" It was trained here on: {_listed(list(self.recorded))}." if self.recorded else ""
+        return (
+            f"This model does not know the {'target ' if as_target else ''}language '{language}'.{known} "
+            "Correct the code or, to fine-tune with a new language, list it in model.new_languages."
+            + (f" If {near[0]} is what you mean, write that, or map to it in model.languages." if near else "")
+        )
+
+    @property
+    def lists_its_languages(self) -> bool:
+        """Tells whether the tags show what the model learnt. A prompt can name any language, so its tags don't."""
+        return self.are_tokens or len(self.tags) <= _MOST_LISTED
+
+    def code(self, language: str) -> str:
+        """Returns the code that training used for this language, however it is spelt now."""
+        tags = self.fitting_tags(language)
+        if language in self.recorded or len(tags) != 1 or tags[0] == NO_TAG:
+            return language
+        return next((code for code, tag in self.recorded.items() if tag == tags[0]), language)
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        """The spellings that fit each tag alone, the shortest first."""
+        spellings: dict[str, list[str]] = {}
+        for spelling in sorted(self.aliases, key=len):
+            if len(self.aliases[spelling]) == 1:
+                spellings.setdefault(self.aliases[spelling][0], []).append(spelling)
+        return spellings
+
+    def shortest_code(self, tag: str) -> str:
+        """Returns the code that training used for a tag, or else its shortest spelling."""
+        return self.code(self._spellings.get(tag, [tag])[0])
+
+    def plain_code(self, language: str) -> str:
+        """Returns a language's usual code without script or region: `de` for `deu_Latn`, `de-AT` and `German`."""
+        tags, own = self.fitting_tags(language), alias_key(language).partition("_")[0]
+        if len(own) == 2 or len(tags) != 1 or tags == [NO_TAG]:
+            return own
+        return min((spelling.partition("_")[0] or own for spelling in self._spellings[tags[0]]), key=len)
+
+    @cached_property
+    def _sources(self) -> list[str]:
+        """The codes of the only languages that the model reads. Empty if there is no such limit."""
+        return [key.removeprefix(_FROM) for key in self.aliases if key.startswith(_FROM)]
+
+    def can_read(self, language: str) -> bool:
+        return len(self._source_tags(language)) == 1 and (not self._sources or source_key(language) in self.aliases)
+
+    def can_write(self, language: str) -> bool:
+        tags = self.fitting_tags(language)
+        return len(tags) == 1 and tags != [NO_TAG]
+
+    def check(self, source: str, target: str) -> None:
+        """Raises a `UsageError` unless the model reads `source` and writes `target`."""
+        self.tag(source)
+        self.tag(target, as_target=True)
+        # A caller that does not know the source gives the target in its place.
+        if source != target and not self.can_read(source):
+            known = sorted(code for code in self._sources if len(code) == 2 or code in self.recorded) or self._sources
+            raise UsageError(
+                f"This model does not know the source language '{source}'. It translates from: {_listed(known)}. "
+                "Correct the code, or use a checkpoint for that language."
+            )
+
+    def unread(self, languages: Iterable[str]) -> list[str]:
+        """Picks the real languages that the model does not read, though training could teach it without a new tag."""
+        return [code for code in languages if len(self._source_tags(code)) == 1 and not self.can_read(code)]
+
+    def with_sources(self, languages: Iterable[str]) -> "LanguageTags":
+        return replace(self, aliases=self.aliases | {source_key(code): [NO_TAG] for code in self.unread(languages)})
+
+
+def _listed(codes: list[str]) -> str:
+    return ", ".join(codes[:_MOST_LISTED]) + (", …" if len(codes) > _MOST_LISTED else "")

@@ -64,11 +64,11 @@ def _exact_plan(costs: Tensor, mass_x: Tensor, mass_y: Tensor) -> Tensor:
     import ot  # slow to import, and the default solver does without it
 
     plans = torch.zeros(costs.shape, dtype=torch.float64)
-    rows = (values.double().cpu().numpy() for values in (costs, mass_x, mass_y))
+    rows = (values.cpu().double().numpy() for values in (costs, mass_x, mass_y))
     for plan, cost, supply, demand in zip(plans, *rows, strict=True):
         if supply.any() and demand.any():
             plan.copy_(torch.from_numpy(ot.emd(supply / supply.sum(), demand / demand.sum(), cost, 10_000_000)))
-    return plans.to(costs)
+    return plans.to(costs.dtype).to(costs.device)
 
 
 def _entropic_plan(costs: Tensor, mass_x: Tensor, mass_y: Tensor) -> Tensor:

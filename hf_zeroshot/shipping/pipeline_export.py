@@ -1,45 +1,107 @@
-"""A model folder whose `pipeline("translation")` runs where this package is not installed."""
+"""Writes a model folder whose `pipeline("translation")` runs where this package is not installed."""
 
 import ast
 import inspect
-from importlib import import_module
+from base64 import b64encode
+from collections.abc import Iterable
+from importlib import import_module, metadata
 from pathlib import Path
 
 from transformers import PreTrainedModel
 
 from hf_zeroshot.models.family import Family
+from hf_zeroshot.text import language_data
+from hf_zeroshot.text.identification import can_identify
 
-MODULE = "zeroshot_pipeline"
 _ENTRY = "hf_zeroshot.decoding.pipeline_task"
+_ENTRY_FILE = "zeroshot_pipeline"
+_LANGUAGE_DATA = '''\
+"""Holds what hf-zeroshot looked up about this model's languages when it wrote this export.
+
+The names of units are from Unicode's CLDR, under the Unicode licence. `_NGRAM_MODEL` is py3langid's model file,
+which holds only arrays of numbers and language codes. Its licence follows.
+"""
+
+{licence}
+
+from base64 import b64decode
 
 
-def standalone_source() -> str:
-    """The pipeline's module and all of ours that it imports, as one file, each after those that it needs."""
-    parts: dict[str, str] = {}
+def ngram_model():
+    return b64decode(_NGRAM_MODEL)
 
-    def add(module: str) -> None:
-        source = inspect.getsource(import_module(module))
-        import_lines: set[int] = set()
-        for node in ast.parse(source).body:
-            if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("hf_zeroshot"):
-                import_lines.update(range(node.lineno, (node.end_lineno or 0) + 1))
-                if node.module not in parts:
-                    add(node.module)
-        lines = enumerate(source.split("\n"), 1)
-        parts[module] = "\n".join(line for number, line in lines if number not in import_lines)
 
-    add(_ENTRY)
-    title = '"""Translation for this model. Written by hf-zeroshot (MIT licence) from its own decoding code."""'
-    return "\n\n".join([title, *parts.values()])
+def plain_code(language):
+    key = language.strip().lower().replace("-", "_")
+    return _CODES.get(key) or _CODES.get(key.partition("_")[0], key.partition("_")[0])
+
+
+def unit_names(code):
+    return _UNITS.get(code, {{}})
+
+
+def magnitude_names(code):
+    return _MAGNITUDES.get(code, {{}})
+
+
+_CODES = {codes!r}
+_UNITS = {units!r}
+_MAGNITUDES = {magnitudes!r}
+_NGRAM_MODEL = {model!r}
+'''
 
 
 def write_pipeline(model: PreTrainedModel, family: Family, folder: Path) -> None:
-    """Saves the model, with the code of its pipeline and the spellings of its languages.
-
-    Example:
-        >>> write_pipeline(model, detect_family(model.config, tokenizer), Path("export"))
-    """
+    """Saves the model with the code of its pipeline, and with what that code would look up about its languages."""
     model.config.zeroshot_aliases = family.aliases
-    model.config.custom_pipelines = {"translation": {"impl": f"{MODULE}.TranslationTask", "pt": [family.auto_class]}}
+    model.config.custom_pipelines = {
+        "translation": {"impl": f"{_ENTRY_FILE}.TranslationTask", "pt": [family.auto_class]}
+    }
     model.save_pretrained(folder)
-    (folder / f"{MODULE}.py").write_text(standalone_source(), encoding="utf-8")
+    sources = {**pipeline_sources(), _file_name(language_data.__name__): _language_data_source(family)}
+    for name, source in sources.items():
+        (folder / f"{name}.py").write_text(source, encoding="utf-8")
+
+
+def pipeline_sources() -> dict[str, str]:
+    """Gives the pipeline's module and those that it imports, by file name, rewritten to import each other as siblings.
+
+    Transformers follows such imports when it fetches a model's code. `language_data` is left out, as it needs
+    libraries that the export must do without.
+    """
+    sources: dict[str, str] = {}
+    pending = [_ENTRY]
+    while pending:
+        module = pending.pop()
+        if _file_name(module) in sources or module == language_data.__name__:
+            continue
+        source = inspect.getsource(import_module(module))
+        lines = source.split("\n")
+        for node in ast.parse(source).body:
+            if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("hf_zeroshot"):
+                lines[node.lineno - 1] = lines[node.lineno - 1].replace(node.module, f".{_file_name(node.module)}", 1)
+                pending.append(node.module)
+        sources[_file_name(module)] = "\n".join(["# Copied from hf-zeroshot, under the MIT licence.", *lines])
+    return sources
+
+
+def _file_name(module: str) -> str:
+    return _ENTRY_FILE if module == _ENTRY else module.removeprefix("hf_").replace(".", "_")
+
+
+def _language_data_source(family: Family) -> str:
+    codes = {spelling: language_data.plain_code(spelling) for spelling in family.aliases}
+    with_units = sorted({"en", *_likely_languages(family, codes.values())})
+    licence = metadata.distribution("py3langid").read_text("licenses/LICENSE") or "BSD 3-Clause"
+    return _LANGUAGE_DATA.format(
+        licence="\n".join(f"# {line}".rstrip() for line in licence.splitlines()),
+        codes={spelling: code for spelling, code in codes.items() if code != spelling},
+        units={code: language_data.unit_names(code) for code in with_units},
+        magnitudes={code: language_data.magnitude_names(code) for code in with_units},
+        model=b64encode(language_data.ngram_model()).decode(),
+    )
+
+
+def _likely_languages(family: Family, codes: Iterable[str]) -> Iterable[str]:
+    """Gives the languages that the model was trained on here or, for a stock checkpoint, its common ones."""
+    return map(language_data.plain_code, family.metadata.languages or filter(can_identify, set(codes)))

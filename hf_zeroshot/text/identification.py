@@ -14,10 +14,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
-from langdetect import DetectorFactory, LangDetectException
-from langdetect.detector_factory import PROFILES_DIRECTORY
 
-from hf_zeroshot.languages.codes import base_language
 from hf_zeroshot.text.language_data import ngram_model, plain_code
 
 # The fit of real sentences is about 2.3, and that of made-up words is under 1.
@@ -158,12 +155,16 @@ def other_language(text: str, expected: str, languages: Iterable[str] = ()) -> s
 
 @cache
 def _profiles() -> list[Path]:
+    from langdetect.detector_factory import PROFILES_DIRECTORY
+
     # Sorted, since the order of loading would otherwise vary with the file system.
     return sorted(Path(PROFILES_DIRECTORY).iterdir())
 
 
 @cache
-def _detectors() -> DetectorFactory:
+def _detectors():  # type: ignore[no-untyped-def]
+    from langdetect import DetectorFactory
+
     factory = DetectorFactory()
     factory.load_json_profile([profile.read_text(encoding="utf-8") for profile in _profiles()])
     factory.set_seed(0)
@@ -173,7 +174,7 @@ def _detectors() -> DetectorFactory:
 @cache
 def comparable(language: str) -> str:
     """The code under which langdetect would report the language."""
-    base = base_language(language)
+    base = plain_code(language).partition('-')[0]
     return "no" if base in ("nb", "nn") else base
 
 
@@ -186,6 +187,8 @@ def langdetect_knows(language: str) -> bool:
 @lru_cache(maxsize=100_000)
 def identify(text: str) -> str | None:
     """Seeded langdetect's answer, as a `comparable` code; None for text without letters."""
+    from langdetect import LangDetectException
+
     detector = _detectors().create()
     detector.append(text)
     try:

@@ -174,7 +174,7 @@ def _detectors():  # type: ignore[no-untyped-def]
 @cache
 def comparable(language: str) -> str:
     """The code under which langdetect would report the language."""
-    base = plain_code(language).partition('-')[0]
+    base = plain_code(language).partition("-")[0]
     return "no" if base in ("nb", "nn") else base
 
 

@@ -4,8 +4,6 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable
 from itertools import permutations
 
-from hf_zeroshot.languages.codes import base_language
-
 Direction = tuple[str, str]
 
 
@@ -28,7 +26,7 @@ def direction_kind(direction: Direction, trained: Collection[Direction], joined:
 def pivot_language(trained: Collection[Direction]) -> str | None:
     """Picks English, or else the language that is in the most trained directions."""
     counts = Counter(language for direction in trained for language in direction)
-    return max(counts, key=lambda language: (base_language(language) == "en", counts[language]), default=None)
+    return max(counts, key=lambda language: (_is_english(language), counts[language]), default=None)
 
 
 def pivot_route(direction: Direction, trained: Collection[Direction]) -> list[str] | None:
@@ -37,7 +35,7 @@ def pivot_route(direction: Direction, trained: Collection[Direction]) -> list[st
     Among chains of equal length, one through English wins: it usually has the most data.
     """
     source, target = direction
-    hops = sorted(trained, key=lambda hop: (base_language(hop[1]) != "en", hop))
+    hops = sorted(trained, key=lambda hop: (not _is_english(hop[1]), hop))
     routes = deque([[source]])
     reached = {source}
     while routes:
@@ -49,3 +47,8 @@ def pivot_route(direction: Direction, trained: Collection[Direction]) -> list[st
                 reached.add(end)
                 routes.append([*route, end])
     return None
+
+
+def _is_english(code: str) -> bool:
+    # Not through `parse_code`, whose library an exported pipeline lacks.
+    return code.lower().replace("-", "_").partition("_")[0] in ("en", "eng")

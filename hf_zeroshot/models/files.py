@@ -8,7 +8,7 @@ MODEL_FILES = (
     *("vocab.json", "target_vocab.json", "source.spm", "target.spm", "sentencepiece.bpe.model", "spiece.model"),
     *("tokenizer.model", "merges.txt", "chat_template.jinja"),
 )
-EXPORT_FILES = ("transformers_config.json", "model.bin", "*_vocabulary.json", "vocabulary.json", "zeroshot_pipeline.py")
+EXPORT_FILES = ("transformers_config.json", "model.bin", "*_vocabulary.json", "vocabulary.json", "zeroshot_*.py")
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -116,9 +116,10 @@ class LanguageTags:
     def plain_code(self, language: str) -> str:
         """Returns a language's usual code without script or region: `de` for `deu_Latn`, `de-AT` and `German`."""
         tags, own = self.fitting_tags(language), alias_key(language).partition("_")[0]
-        if len(own) == 2 or len(tags) != 1 or tags == [NO_TAG]:
+        tag = tags[0] if len(tags) == 1 else language
+        if len(own) == 2 or tag == NO_TAG:
             return own
-        return min((spelling.partition("_")[0] or own for spelling in self._spellings[tags[0]]), key=len)
+        return min((spelling.partition("_")[0] or own for spelling in self._spellings.get(tag, [own])), key=len)
 
     @cached_property
     def _sources(self) -> list[str]:

@@ -10,7 +10,10 @@ from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CO
 from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES as MBART50
 from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as NLLB
 
+from hf_zeroshot.languages.codes import parse_code, tidy_code
 from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.families.aliases import LangcodesResolver
+from hf_zeroshot.models.language_tags import LanguageTags
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.runtime.errors import UsageError
 
@@ -134,3 +137,75 @@ def test_marian_refuses_a_source_that_its_tokenizer_rules_out_until_it_is_traine
         family.template.check("nl", "de")
     family.with_sources(["nl"]).with_directions([("nl", "de")]).metadata.write(family.config)
     detect_family(family.config, family.tokenizer).languages.check("nld", "de")
+
+
+@pytest.mark.parametrize(
+    ("plain", "written"),
+    [
+        ("de", "de DE deu ger de-AT de_DE.UTF-8 de@euro deu_Latn >>deu<< __de__ de-rCH de-CH-1996"),
+        ("zh", "zh zh_CN zh-Hans cmn cmn_Hans zh-SG zh-CHS zh-Hans-TW zh-rCN"),
+        ("zh_Hant", "zh_TW zh-tw zh-HK zho_Hant zh-CHT zh-rTW b+zh+Hant zh_TW.Big5"),
+        ("sr", "sr srp_Cyrl sr_RS sr@ijekavian sr@cyrillic"),
+        ("sr_Latn", "sr@latin sr@Latn sr_RS.UTF-8@latin sr-Latn-RS sr-RS-Latn sr@ijekavianlatin b+sr+Latn sr-ME"),
+        ("pt", "pt pt-BR pt_PT pob pt_XX"),
+        ("uz_Cyrl", "uz@cyrillic uzn_Cyrl"),
+        ("pa_Arab", "pa-PK"),
+        ("ko", "ko kor_Hang"),
+        ("he", "iw heb"),
+        ("prs", "prs_Arab"),
+        ("qaa", "qaa"),
+    ],
+)
+def test_spellings_of_one_language_in_one_script_have_one_plain_code(plain, written):
+    assert {text: parse_code(text).plain for text in written.split()} == dict.fromkeys(written.split(), plain)
+
+
+def test_a_code_keeps_its_variety():
+    codes = map(parse_code, ["pt-rBR", "pob", "ca@valencia", "es-419", "zh_tw", "en_XX", "sr_RS@latin"])
+    assert [(str(code), code.full) for code in codes] == [
+        *[("pt-BR", "pt_BR"), ("pt-BR", "pt_BR"), ("ca-valencia", "ca_valencia"), ("es-419", "es_419")],
+        *[("zh-TW", "zh_Hant_TW"), ("en", "en"), ("sr-Latn-RS", "sr_Latn_RS")],
+    ]
+    assert [tidy_code(text) for text in (" DE ", "DEU_Latn", "sr@latin", "xx")] == ["de", "deu_Latn", "sr_Latn", "xx"]
+
+
+@pytest.mark.parametrize("text", ["", "xx", "german", "d", "de-", "de.txt", "12", "dé", "de en"])
+def test_other_text_is_no_code(text):
+    assert parse_code(text) is None
+
+
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        ("por pob", "pt=por pt-BR=pob pt-PT=por por=por pob=pob"),
+        ("por", "pt-BR=por"),
+        ("pob", "pt=pob pt-BR=pob"),
+        ("pt pt_BR pt_PT", "pt=pt pt-BR=pt_BR pt-PT=pt_PT"),
+    ],
+)
+def test_marian_finds_the_variety(tags, expected):
+    languages = marian([f">>{tag}<<" for tag in tags.split()]).languages
+    codes = [pair.split("=")[0] for pair in expected.split()]
+    assert " ".join(f"{code}={languages.tag(code, as_target=True).strip('<>')}" for code in codes) == expected
+
+
+def test_a_prompt_names_varieties_as_training_did():
+    def names(**trained):
+        languages = LanguageTags(LangcodesResolver().named(trained, regions=True), trained)
+        return [languages.tag(code) for code in ("pt", "pt-BR", "pt_PT", "de-DE", "es-AR", "zh-TW")]
+
+    others = ["German", "Spanish (Argentina)", "Traditional Chinese"]
+    assert names() == ["Portuguese", "Brazilian Portuguese", "European Portuguese", *others]
+    assert names(pt="Portuguese") == ["Portuguese"] * 3 + others
+    assert names(pt_BR="Brazilian Portuguese") == ["Brazilian Portuguese"] * 3 + others
+
+
+def test_a_model_is_not_said_to_know_what_its_prefix_can_name(caplog):
+    tasks = {"summarization": {}, "translation_en_to_de": {}}
+    family = detect_family(T5Config(task_specific_params=tasks), TagList()).with_directions([("en", "fr")])
+    assert family.known_languages == ["en", "fr", "de"]
+    with pytest.raises(UsageError, match=r"language 'xx'\. It was trained here on: en, fr\. "):
+        family.template.check("en", "xx")
+    for _ in range(2):
+        family.warn_of_untrained(["eng", "fr-CA", "de", "ab"])
+    assert [record.message.count("en, fr, de, but not 'ab'") for record in caplog.records] == [1]

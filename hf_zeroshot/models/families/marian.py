@@ -10,8 +10,6 @@ from hf_zeroshot.models.family import Checkpoint, FamilyKind, LanguageResolver
 from hf_zeroshot.models.language_tags import NO_TAG, Aliases, source_key
 
 _TAG = re.compile(r">>[\w-]+<<")
-# OPUS made these codes up, and they are none or other languages' elsewhere.
-_STANDARD_CODES = {">>pob<<": "pt-BR"}
 
 
 def _tags(tokenizer: PreTrainedTokenizerBase) -> list[str]:
@@ -26,8 +24,7 @@ def _declared_codes(languages: str | None) -> list[str]:
 def _aliases(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
     tokenizer = checkpoint.tokenizer
     if tags := _tags(tokenizer):
-        renamed = resolver.tagged({code: tag for tag, code in _STANDARD_CODES.items() if tag in tags})
-        targets = renamed | resolver.tagged({tag: tag for tag in tags})
+        targets = resolver.tagged({tag: tag for tag in tags})
     else:
         # The one "tag" names the target and is no token. If the checkpoint doesn't say which, any code will do.
         codes = _declared_codes(tokenizer.target_lang)

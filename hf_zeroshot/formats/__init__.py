@@ -1,1 +1,16 @@
 """Files as units of text and back, one module a format."""
+
+from hf_zeroshot.formats.android import AndroidStrings
+from hf_zeroshot.formats.document import Document
+from hf_zeroshot.formats.json_messages import JsonMessages
+from hf_zeroshot.formats.po import Catalogue
+from hf_zeroshot.formats.properties import Properties
+from hf_zeroshot.formats.xliff import Xliff
+
+_KINDS: tuple[type[Document], ...] = (Catalogue, Xliff, JsonMessages, Properties, AndroidStrings)
+FORMATS = {kind.format: kind for kind in _KINDS}
+
+
+def format_of(file_name: str) -> type[Document] | None:
+    """Returns the format that a file's suffix stands for, if any."""
+    return next((kind for kind in _KINDS if file_name.lower().endswith(kind.suffixes)), None)

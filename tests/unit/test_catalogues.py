@@ -2,6 +2,8 @@
 
 import pytest
 
+from hf_zeroshot.data.readers.catalogues import is_keyed, texts_by_key
+from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.runtime.errors import UsageError
 from tests.reading import opened, pairs_in, read
 
@@ -56,10 +58,45 @@ UNNAMED = CATALOGUE.replace("de_DE", "")
         ("a.po", CATALOGUE, {"en": "en", "de": "de"}),
         ("a.po", UNNAMED, {"de": "msgstr", "en": "msgid"}),
         ("editor.de.po", UNNAMED, None),
+        ("a.po", CATALOGUE.replace("de_DE", "German"), None),
+        ("a.po", CATALOGUE.replace("#, fuzzy, ", "#,fuzzy,").replace("Ö", r"\303\226"), None),
+        ("a.po", CATALOGUE + '\nmsgid "translator-credits"\nmsgstr "Jemand <a@example.com>"\n', None),
     ],
 )
 def test_a_catalogue_gives_its_finished_translations(tmp_path, name, text, columns):
     assert pairs_in(tmp_path, name, text, columns) == TRANSLATED
+
+
+def test_a_catalogue_is_read_in_the_charset_of_its_header(tmp_path):
+    text = 'msgid ""\nmsgstr "Content-Type: text/plain; charset=KOI8-R\\n"\n\nmsgid "Yes"\nmsgstr "Да \\304\\301"\n'
+    (tmp_path / "ru.po").write_bytes(text.encode("koi8-r"))
+    assert read(tmp_path, {"table": "ru.po"}, ("en", "ru")) == [("Yes", "Да да")]
+
+
+KEYED_CATALOGUE = 'msgid "menu.open"\nmsgstr "Öffnen"\n\nmsgid "MENU_QUIT"\nmsgstr "Ende"\n\nmsgid "a.b"\nmsgstr ""\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "texts"),
+    [
+        ("de.po", KEYED_CATALOGUE, ["Öffnen", "Ende"]),
+        ("de.json", '{"menu": {"open": "Öffnen", "size": 3}, "quit": ["Ende", ""]}', ["Öffnen", "Ende"]),
+        ("de.properties", "# Menu\nopen = \\u00d6ff\\\n  nen\nquit:Ende\n", ["Öffnen", "Ende"]),
+        (
+            "strings.xml",
+            '<resources><string name="a" translatable="false">A</string><string name="b">Geht\\\'s <b>gut</b>?</string>'
+            '<plurals name="c"><item quantity="other">Tage</item><item quantity="one">Tag</item></plurals></resources>',
+            ["Geht's <b>gut</b>?", "Tag", "Tage"],
+        ),
+        ("de.po", CATALOGUE, None),
+        ("a.json", '{"en": "a"}\n{"en": "b"}\n', None),
+        ("a.xml", "<tmx/>", None),
+    ],
+)
+def test_files_of_one_language_give_their_texts_by_key(tmp_path, name, text, texts):
+    (tmp_path / name).write_bytes(text.encode())
+    location = Location(name, str(tmp_path))
+    assert (list(texts_by_key(location, "de").values()) if is_keyed(location) else None) == texts
 
 
 @pytest.mark.parametrize(
@@ -120,6 +157,28 @@ def test_inline_markup_stays_in_the_text(tmp_path, name, text, columns):
     ]
 
 
+TRADOS = """<xliff xmlns:sdl="http://sdl.com/FileTypes/SdlXliff/1.0" version="1.2">
+<file source-language="en" target-language="de"><body><trans-unit id="a">
+<source>Open the door. Sit. Wait. Go.</source>
+<seg-source><g id="1"><mrk mtype="seg" mid="1">Open the door.</mrk></g> <mrk mtype="seg" mid="2">Sit.</mrk>
+  <mrk mtype="seg" mid="3">Wait.</mrk> <mrk mtype="seg" mid="4">Go.</mrk></seg-source>
+<target><mrk mtype="seg" mid="4">Geh.</mrk> <mrk mtype="seg" mid="2"/> <mrk mtype="seg" mid="3">Wart.</mrk> <g id="1"
+  ><mrk mtype="seg" mid="1">Öffne <mrk mtype="x-sdl-deleted">Fenster</mrk><mrk mtype="x-sdl-added">die Tür</mrk>.</mrk>
+</g></target><sdl:seg-defs><sdl:seg id="3" conf="Draft"/><sdl:seg id="4" conf="Translated" locked="true"/>
+</sdl:seg-defs>
+</trans-unit></body></file></xliff>"""
+MEMOQ = """<xliff xmlns:mq="MQXliff" version="1.2"><file source-language="en" target-language="de"><body>
+<trans-unit id="1" mq:status="ManuallyConfirmed"><source>Open the door.</source>
+  <target>Öffne <mrk mtype="x-mq-tc" mq:tctype="del">Fenster</mrk>die Tür.</target></trans-unit>
+<trans-unit id="2" mq:status="PartiallyEdited"><source>Wait.</source><target>Wart.</target></trans-unit>
+<trans-unit id="3" mq:status="Proofread"><source>Go.</source><target>Geh.</target></trans-unit></body></file></xliff>"""
+
+
+@pytest.mark.parametrize("text", [TRADOS, MEMOQ], ids=["trados", "memoq"])
+def test_cat_tools_give_confirmed_segments_without_deleted_text(tmp_path, text):
+    assert pairs_in(tmp_path, "a.xlf", text) == [("Open the door.", "Öffne die Tür."), ("Go.", "Geh.")]
+
+
 WMT = """<dataset id="test"><collection id="general">
 <doc id="a"><src lang="en"><p><seg id="1">Salt &amp; pepper</seg><seg id="2">Lost</seg><seg id="3">Tea</seg></p></src>
 <ref lang="de" translator="A"><p><seg id="1">Salz &amp; Pfeffer</seg><seg id="3">Tee</seg></p></ref>
@@ -147,7 +206,8 @@ def test_wmt_xml_as_a_table_and_as_files(tmp_path):
     [
         ("a.po", UNNAMED, "what language its msgstr is in.*columns: {en: msgid, de: msgstr}"),
         ("a.po", 'msgid "Open"\nmsgstr "Öff', "line 2: not a whole line"),
-        ("a.po", 'msgstr "Offen"\n', "not a valid .po file.*line 1"),
+        ("a.po", 'msgstr "Offen"\n', "line 1: msgstr can't come before a msgid"),
+        ("de.po", KEYED_CATALOGUE, "are keys, not text"),
         ("de.po", 'msgid "Open"\nmsgstr ""\n', "no finished translation"),
         ("a.xlf", XLIFF_1.replace('target-language="de"', ""), "what language its target is in"),
         ("a.xlf", XLIFF_1[:300], "not valid XLIFF"),

@@ -1,74 +1,107 @@
-"""gettext's .po files."""
+"""Localisation files as corpora: gettext's catalogues, and files of one language whose messages are paired by key."""
 
-import gettext
-import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
+from xml.etree.ElementTree import ParseError
 
-import polib
-
-from hf_zeroshot.data.readers.language_names import coded_language, is_major
+from hf_zeroshot.data.readers.language_names import coded_language, is_major, named_language
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import Doubt, Source, Wanted
 from hf_zeroshot.data.readers.units import Side, open_units
+from hf_zeroshot.data.readers.xml_formats import root_tag
+from hf_zeroshot.formats import format_of
+from hf_zeroshot.formats.document import Document, Message, State, is_blank
+from hf_zeroshot.formats.inline_codes import Text
+from hf_zeroshot.formats.plurals import SEVERAL
+from hf_zeroshot.formats.po import Catalogue
 from hf_zeroshot.runtime.errors import UsageError
 
-# Not 2, which has a form of its own in Arabic and Slovene.
-_SEVERAL = 3
+KEYED_SUFFIXES = (".json", ".properties", ".xml", ".po")
 
 
 def open_catalogue(location: Location, wanted: Wanted) -> Source:
-    """Finished entries only. A context is not part of the text, and a plural entry gives two rows."""
-    catalogue = _parsed(location)
-    source = catalogue.metadata.get("X-Source-Language", "")
+    """Opens a .po file's finished entries. A context is not part of the text, and a plural entry gives two rows."""
+    catalogue = _catalogue(location)
+    if catalogue.has_keys_for_ids and not wanted:
+        raise UsageError(
+            f"The msgids of {location.name} are keys, not text. Pair it with another language's catalogue, as in "
+            "files: {en: en.po, de: de.po}."
+        )
+    source = next((_tag(unit.source_language) for unit in catalogue.units), "")
     source = source if coded_language(source) else "en"
-    target = catalogue.metadata.get("Language") or _language_in_path(location)
-    singular, plural = _plural_forms(catalogue, location.name)
+    target = _tag(catalogue.language) or _language_in_path(location)
 
     def units() -> Iterator[list[Side] | Doubt]:
-        for entry in catalogue:
-            texts = [(entry.msgid, entry.msgstr)]
-            if entry.msgid_plural:
-                forms = entry.msgstr_plural
-                texts = [(entry.msgid, forms.get(singular, "")), (entry.msgid_plural, forms.get(plural, ""))]
-            texts = [] if entry.obsolete else [pair for pair in texts if all(map(str.strip, pair))]
-            if texts and "fuzzy" in entry.flags:
-                yield Doubt(f"line {entry.linenum}", "a translation marked fuzzy is left out.")
-            else:
-                yield from ([Side("msgid", source, msgid), Side("msgstr", target, msgstr)] for msgid, msgstr in texts)
+        for unit in catalogue.units:
+            if unit.state is State.DRAFT:
+                yield Doubt(f"line {unit.line}", "a translation marked fuzzy is left out.")
+            elif unit.state is not State.LOCKED and not is_blank(unit.target):
+                for msgid, msgstr in zip(_sentences(unit.source), _sentences(unit.target), strict=True):
+                    if msgid.strip() and msgstr.strip():
+                        yield [Side("msgid", source, msgid), Side("msgstr", target, msgstr)]
 
     return open_units(location.name, location.version, units, wanted)
 
 
-def _parsed(location: Location) -> polib.POFile:
-    # polib would end a line at U+2028, and take the last character of a cut line for its quote.
-    lines = [" ".join(line.splitlines()).strip() for line in location.lines()]
-    for number, line in enumerate(lines, 1):
-        if line and not line.startswith("#") and not re.fullmatch(r'[^"]*"(?:[^"\\]|\\.)*+"', line):
-            raise UsageError(f"{location.name}, line {number}: not a whole line of a .po file. Check its quotes.")
+def is_keyed(location: Location) -> bool:
+    """Says whether the file holds one language's messages under keys. One that can't be read does not."""
     try:
-        return polib.pofile("\n".join(lines) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"{location.name} is not a valid .po file: {error}. Correct it there.") from None
+        if location.file_name.endswith(".xml"):
+            return root_tag(location) == "resources"
+        if location.file_name.endswith(".po"):
+            return _catalogue(location).has_keys_for_ids
+        if location.file_name.endswith(".json"):
+            return _document(location).text.lstrip().startswith("{")
+    except (ValueError, LookupError, ParseError):
+        return False
+    return location.file_name.endswith(".properties")
+
+
+def stated_language(location: Location) -> str:
+    """Returns the language in a .po file's header, or nothing."""
+    return _tag(_catalogue(location).language) if location.file_name.endswith(".po") else ""
+
+
+def texts_by_key(location: Location, language: str = "en") -> dict[str, str]:
+    """Reads the file's finished messages. A plural gives two, for one thing and for several, by `language`'s rule."""
+    document = _document(location)
+    texts = {}
+    for unit in document.units:
+        if unit.state is (State.FINISHED if document.is_bilingual else State.EMPTY):
+            sentences = _sentences(unit.target if document.is_bilingual else unit.source, language)
+            texts |= {unit.key + "\0" * form: text for form, text in enumerate(sentences) if text.strip()}
+    return texts
+
+
+def _document(location: Location) -> Document:
+    kind = format_of(location.file_name)
+    if kind is None:
+        raise UsageError(f"{location.name} has no keys. Only {', '.join(KEYED_SUFFIXES)} files are paired by key.")
+    with location.open() as file:
+        return kind.read(file, location.name)
+
+
+def _catalogue(location: Location) -> Catalogue:
+    with location.open() as file:
+        return Catalogue.read(file, location.name)
+
+
+def _sentences(message: Message, language: str = "en") -> list[str]:
+    if isinstance(message, Text):
+        return [message.written()]
+    return [message.form_for(number, language).written() for number in (1, SEVERAL)]
+
+
+def _tag(stated: str) -> str:
+    """Turns a name such as `German` into a code, and leaves a code as it is."""
+    return stated if coded_language(stated) else named_language(stated) or stated
 
 
 def _language_in_path(location: Location) -> str:
-    """As in de.po, editor.de.po and de/LC_MESSAGES/editor.po."""
+    """Finds the language of de.po, editor.de.po and de/LC_MESSAGES/editor.po."""
     path = PurePosixPath(location.name)
     if path.parent.name == "LC_MESSAGES":
-        return coded_language(path.parent.parent.name) or ""
-    code = coded_language(path.name.split(".")[location.file_name.count(".") - 1])
-    return code if code and is_major(code) else ""
-
-
-def _plural_forms(catalogue: polib.POFile, origin: str) -> tuple[int, int]:
-    """Which msgstr is for one thing, and which for several."""
-    rule = re.search(r"\bplural\s*=([^;]+)", catalogue.metadata.get("Plural-Forms", ""))
-    # A template leaves the rule to be filled in.
-    if rule is None or rule[1].strip() == "EXPRESSION":
-        return 0, 1
-    try:
-        form = gettext.c2py(rule[1].strip())
-        return form(1), form(_SEVERAL)
-    except (ValueError, ZeroDivisionError) as error:
-        raise UsageError(f"{origin} has a Plural-Forms that can't be read: {error}. Correct it there.") from None
+        return path.parent.parent.name if coded_language(path.parent.parent.name.partition("@")[0]) else ""
+    tag = path.name.split(".")[location.file_name.count(".") - 1]
+    code = coded_language(tag.partition("@")[0])
+    return tag if code and is_major(code) else ""

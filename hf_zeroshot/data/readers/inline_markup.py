@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Mapping
 from xml.etree.ElementTree import Element
 
-_OPENING, _CLOSING = ("bpt", "bx", "sc"), ("ept", "ex", "ec")
+from hf_zeroshot.formats.xliff import CLOSING_CODES, OPENING_CODES, is_deleted
+
 _STANDALONE = ("ph", "x", "it", "ut")
 
 
 def local_name(element: Element) -> str:
-    """Its tag without the namespace."""
+    """Returns the element's tag without its namespace."""
     return element.tag.rpartition("}")[2]
 
 
@@ -29,7 +30,7 @@ class UnitMarkup:
         self._open: dict[str | None, str] = {}
 
     def text(self, segment: Element) -> str:
-        """The segment's text with its tags."""
+        """Returns the segment's text with its tags, and without tracked deletions."""
         self._unnamed.clear()
         return self._inside(segment)
 
@@ -47,6 +48,8 @@ class UnitMarkup:
 
     def _written(self, element: Element) -> str:
         kind = local_name(element)
+        if is_deleted(element):
+            return ""
         if kind == "cp":
             return chr(int(element.get("hex", ""), 16))
         if kind in ("g", "pc"):
@@ -57,12 +60,12 @@ class UnitMarkup:
             return start + self._inside(element) + end
         # Others, such as hi and mrk, only remark on the text that they hold.
         code = self._inside(element) or self._native.get(element.get("dataRef", ""), "")
-        if code or kind not in (*_OPENING, *_CLOSING, *_STANDALONE):
+        if code or kind not in (*OPENING_CODES, *CLOSING_CODES, *_STANDALONE):
             return code
         partner = next(filter(None, map(element.get, ("startRef", "rid", "i", "id"))), None)
-        if kind in _OPENING:
+        if kind in OPENING_CODES:
             self._open[partner] = self._name("g", element)
             return f"<{self._open[partner]}>"
-        if kind in _CLOSING and self._open:
+        if kind in CLOSING_CODES and self._open:
             return f"</{self._open.pop(partner, None) or self._open.popitem()[1]}>"
         return f"<{self._name('x', element)}/>"

@@ -1,0 +1,235 @@
+"""XLIFF 1.2 and 2, also as Trados (.sdlxliff) and memoQ (.mqxliff) save it."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+from xml.etree.ElementTree import Element
+
+from hf_zeroshot.formats.document import NO_TEXT, Draft, Edit, State, Unit, malformed, texts_of
+from hf_zeroshot.formats.inline_codes import Text, TextBuilder
+from hf_zeroshot.formats.xml_tree import Ended, Node, XmlDocument, elements, escaped
+from hf_zeroshot.languages.codes import base_language
+
+OPENING_CODES, CLOSING_CODES = ("bpt", "bx", "sc"), ("ept", "ex", "ec")
+_UNITS = ("trans-unit", "unit")
+_UNTRANSLATED = ("new", "initial", "needs-translation", "NotStarted")
+_UNFINISHED = re.compile(
+    r"new|initial|(?:.*:)?needs-.*|Draft|Rejected.*|NotStarted|PartiallyEdited|MachineTranslated|AssembledFromFragments"
+)
+_FOR_REVIEW_1 = {"state": "needs-review-translation", "state-qualifier": "mt-suggestion"}
+# XLIFF 2 has no state for this: `translated` is the one before `reviewed`.
+_FOR_REVIEW_2 = {"state": "translated", "subState": "hf-zeroshot:needs-review"}
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """A source and its target: a whole unit, a `<segment>` of XLIFF 2, or the `<mrk>`s of 1.2 that share a `mid`."""
+
+    unit: Node
+    holder: Node  # the parent of <source> and <target>
+    source: Node
+    target: Node | None
+    state: State
+    source_language: str
+    target_language: str
+
+
+def read_segments(chunks: Iterable[bytes], name: str) -> Iterator[Segment]:
+    """Reads a file of any size, a unit at a time."""
+    for ended in elements(chunks, name, "XLIFF", _UNITS):
+        yield from _segments(ended, name)
+
+
+def is_deleted(element: Element) -> bool:
+    """Says whether the element holds text that a translator deleted while changes were tracked."""
+    return "delet" in element.get("mtype", "") or element.get("mq:tctype") == "del" or element.tag == "del"
+
+
+def _segments(ended: Ended, name: str) -> Iterator[Segment]:
+    unit, root = ended.node, (*ended.ancestors, ended.node)[0]
+    if root.tag != "xliff":
+        raise malformed(name, root.line, f"XLIFF starts with <xliff>, not <{root.tag}>")
+    if unit.tag not in _UNITS:
+        return
+    # Inner elements override outer ones.
+    stated = {key: value for element in (*ended.ancestors, unit) for key, value in element.attrib.items()}
+    is_text = stated.get("translate") != "no" and stated.get("restype") != "x-gettext-domain-header"
+    trados = {seg.get("id"): seg.attrib for seg in unit.iterfind("seg-defs/seg")}
+    for holder in _children(unit, "segment") or [unit]:
+        source, target = _child(holder, "source"), _child(holder, "target")
+        if source is None:
+            if holder.find("ignorable") is None:
+                raise malformed(name, holder.line, f"<{holder.tag}> has no <source>")
+            continue
+        languages = (
+            stated.get("source-language") or stated.get("srcLang") or source.get("xml:lang", ""),
+            stated.get("target-language")
+            or stated.get("trgLang")
+            or (holder if target is None else target).get("xml:lang", ""),
+        )
+        sources, targets = _marked(_child(holder, "seg-source")), _marked(target)
+        is_segmented = sources and (targets or not _content_of(target))
+        for mid, own in sources.items() if is_segmented else [("", source)]:
+            other = targets.get(mid) if is_segmented else target
+            remarks = {**stated, **holder.attrib, **({} if target is None else target.attrib), **trados.get(mid, {})}
+            state = _state(own, other, remarks) if is_text else State.LOCKED
+            yield Segment(unit, holder, own, other, state, *languages)
+
+
+def _state(source: Node, target: Node | None, remarks: Mapping[str, str]) -> State:
+    states = [remarks.get(key, "") for key in ("state", "subState", "conf", "mq:status")]
+    content = _content_of(target)
+    # Many tools start with a copy of the source.
+    if not content or (any(state in _UNTRANSLATED for state in states) and content == _content_of(source)):
+        return State.LOCKED if remarks.get("locked") == "true" or remarks.get("mq:locked") == "locked" else State.EMPTY
+    return State.DRAFT if any(map(_UNFINISHED.fullmatch, states)) else State.FINISHED
+
+
+def _content_of(node: Node | None) -> str:
+    return "" if node is None else _all_text(node).strip()
+
+
+def _all_text(node: Element) -> str:
+    return (node.text or "") + "".join(("" if is_deleted(x) else _all_text(x)) + (x.tail or "") for x in node)
+
+
+def _children(node: Node, tag: str) -> list[Node]:
+    return [child for child in node if isinstance(child, Node) and child.tag == tag]
+
+
+def _child(node: Node, tag: str) -> Node | None:
+    return next(iter(_children(node, tag)), None)
+
+
+def _marked(node: Node | None) -> dict[str, Node]:
+    marks = () if node is None else node.iter("mrk")
+    return {mark.get("mid", ""): mark for mark in marks if isinstance(mark, Node) and mark.get("mtype") == "seg"}
+
+
+class Xliff(XmlDocument):
+    """An XLIFF file. A unit's key is its id and its source text, since ids are often just numbers."""
+
+    format = "xliff"
+    suffixes = (".xlf", ".xliff", ".sdlxliff", ".mqxliff")
+    is_bilingual = True
+
+    def _read(self) -> Iterator[Unit]:
+        self._segments: dict[Unit, Segment] = {}
+        self._ancestors: dict[Node, Sequence[Node]] = {}
+        for ended in self._elements("XLIFF", _UNITS):
+            self._ancestors[ended.node] = ended.ancestors
+            for segment in _segments(ended, self.name):
+                source = self._text_of(segment.source)
+                target = NO_TEXT if segment.target is None else self._text_of(segment.target)
+                key = f"{segment.unit.get('id')}\x04{source.words}"
+                languages = segment.source_language, segment.target_language
+                self._segments[Unit(key, segment.source.line, source, target, segment.state, *languages)] = segment
+        yield from self._segments
+
+    def _text_of(self, node: Node) -> Text:
+        if len(node) == 0:
+            return Text(node.text or "")
+        self._collect(node, builder := TextBuilder())
+        return builder.text()
+
+    def _collect(self, node: Node, builder: TextBuilder) -> None:
+        builder.words(node.text or "")
+        for child in node:
+            assert isinstance(child, Node)
+            is_protected = child.get("mtype") == "protected" or child.get("translate") == "no"
+            partner = next(filter(None, map(child.get, ("startRef", "rid", "id"))), "")
+            if is_deleted(child):
+                pass
+            elif child.tag in ("g", "pc", "mrk") and not is_protected and not self._is_self_closing(child):
+                builder.opening(self._start_tag(child, {}), str(child.start))
+                self._collect(child, builder)
+                builder.closing(self._raw(child.close, self._end(child)), str(child.start))
+            elif child.tag in OPENING_CODES:
+                builder.opening(self._outer(child), f"code {partner}")
+            elif child.tag in CLOSING_CODES:
+                builder.closing(self._outer(child), f"code {partner}")
+            else:
+                builder.code(self._outer(child))
+            builder.words(child.tail or "")
+
+    def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
+        holders: dict[Node, dict[Segment, str]] = {}
+        for unit, draft in drafts.items():
+            segment = self._segments[unit]
+            content = texts_of(draft.message)[0].written(lambda words: escaped(words).replace("\n", self.newline))
+            holders.setdefault(segment.holder, {})[segment] = content
+        tag = language.replace("_", "-")
+        stating: dict[Node, str] = {}
+        for holder, contents in holders.items():
+            segment = next(iter(contents))
+            ancestors = self._ancestors[segment.unit]
+            is_version_2 = segment.unit.tag == "unit"
+            if base_language(segment.target_language) != base_language(language):
+                node = next((node for node in ancestors if node.tag == "file" and not is_version_2), ancestors[0])
+                stating[node] = "trgLang" if is_version_2 else "target-language"
+            if is_version_2:
+                yield self._with_attributes(holder, _FOR_REVIEW_2)
+            elif holder.get("approved") == "yes":
+                yield self._with_attributes(holder, {"approved": "no"})
+            yield self._target(holder, contents, {} if is_version_2 else _FOR_REVIEW_1, tag)
+        yield from (self._with_attributes(node, {attribute: tag}) for node, attribute in stating.items())
+
+    def _target(self, holder: Node, contents: Mapping[Segment, str], attributes: Mapping[str, str], tag: str) -> Edit:
+        """Writes the holder's <target>, with the content of each of its segments."""
+        first = next(iter(contents))
+        target, segmented = _child(holder, "target"), _child(holder, "seg-source")
+        content = contents[first]
+        if segmented is not None and first.source.tag == "mrk":
+            content = self._marked_content(segmented, target, contents)
+        if target is not None:
+            is_other = base_language(target.get("xml:lang") or tag) != base_language(tag)
+            return self._with_content(target, content, {**attributes, **({"xml:lang": tag} if is_other else {})})
+        source = max(_children(holder, "source") + _children(holder, "seg-source"), key=lambda node: node.start)
+        name = f"{source.prefix}target"
+        written = {**attributes, **{key: value for key, value in source.items() if key == "xml:space"}}
+        start_tag = name + "".join(f' {key}="{value}"' for key, value in written.items())
+        end = self._end(source)
+        return Edit(end, end, f"{self._space_before(source.start)}<{start_tag}>{content}</{name}>")
+
+    def _marked_content(self, segmented: Node, target: Node | None, contents: Mapping[Segment, str]) -> str:
+        """Fills in the target's <mrk>s. If it lacks one, it is built again on the plan of <seg-source>."""
+        new = {segment.source.get("mid", ""): content for segment, content in contents.items()}
+        old = _marked(target)
+        if target is not None and new.keys() <= old.keys():
+            edits = [self._with_content(old[mid], content) for mid, content in new.items()]
+            return self._raw(self._content_start(target), target.close, edits)
+        edits = [
+            Edit(mark.start, self._end(mark), self._outer(old[mid]))
+            if mid in old and mid not in new
+            else self._with_content(mark, new.get(mid, ""))
+            for mid, mark in _marked(segmented).items()
+        ]
+        return self._raw(self._content_start(segmented), segmented.close, edits)
+
+    def _additions(self, template: Self) -> Iterator[Edit]:
+        own, theirs = self._files(), template._files()
+        if len(own) == len(theirs) == 1:
+            own = dict(zip(theirs, own.values(), strict=True))
+        root = list(self._ancestors)[-1]
+        if root.get("version", "")[:1] != list(template._ancestors)[-1].get("version", "")[:1]:
+            raise malformed(self.name, root.line, f"this is another version of XLIFF than {template.name}")
+        copies: dict[Node, list[str]] = {}
+        for name, (file, *units) in theirs.items():
+            parent, missing = root, [file]
+            if name in own:
+                ids = {node.get("id") for node in own[name][1:] if node.tag in _UNITS}
+                parent = next((node for node in own[name] if node.tag == "body"), own[name][0])
+                missing = [node for node in units if node.tag in _UNITS and node.get("id") not in ids]
+            for node in missing:
+                copies.setdefault(parent, []).append(template._space_before(node.start) + template._outer(node))
+        for parent, children in copies.items():
+            yield from self._with_children(parent, "".join(children))
+
+    def _files(self) -> dict[str, list[Node]]:
+        """Returns each <file>, followed by the elements in it, under the name of its original."""
+        files: dict[str, list[Node]] = {}
+        for node, ancestors in self._ancestors.items():
+            if len(ancestors) > 0 and (file := (*ancestors, node)[1]).tag == "file":
+                files.setdefault(file.get("original") or file.get("id") or "", [file]).append(node)
+        return files

@@ -144,6 +144,11 @@ def base_language(text: str) -> str:
     return code.base if (code := parse_code(text)) else text
 
 
+def english_name(text: str) -> str:
+    """Names the language alone: `pt-BR` is Portuguese. A code without a name is its own."""
+    return (code.name if (code := parse_code(text)) else None) or text
+
+
 def full_english_name(text: str) -> str:
     """Names a language with its script or region, as in `Portuguese (Brazil)`. A code without a name is its own."""
     if (code := parse_code(text)) is None or code.name is None:

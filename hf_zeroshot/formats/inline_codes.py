@@ -3,9 +3,16 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
+
+import regex
+
+from hf_zeroshot.text.marked_text import UNSPACED
 
 TAG = re.compile(r"(</?g\d{1,9}>|<x\d{1,9}/>)")
 PRINTF = re.compile(r"%%|%(?:\d++\$|\(\w++\))?[-+#0,']*+(?:\d++|\*)?(?:\.(?:\d++|\*))?[hlzjtL]{0,2}[A-Za-z@]|%<\w++>")
+# Chinese and Japanese are wrapped between any two signs, so their lines join without a space.
+_UNSPACED_END = regex.compile(rf"[{UNSPACED}、。，！？]")
 _PERCENT = re.compile(f"{PRINTF.pattern}|%")
 
 
@@ -102,3 +109,10 @@ def with_percent_signs_doubled(translation: str, source: str) -> str:
     return _PERCENT.sub(
         lambda found: found[0] if found[0] in placeholders or found[0] == "%%" else f"%{found[0]}", translation
     )
+
+
+def unwrapped(text: str) -> str:
+    """Joins hard-wrapped lines."""
+    lines = [line.strip(" \t") for line in re.split(r"\r\n?|\n", text)]
+    gaps = ["" if _UNSPACED_END.match(a[-1:]) and _UNSPACED_END.match(b) else " " for a, b in pairwise(lines)]
+    return "".join(line + gap for line, gap in zip(lines, [*gaps, ""], strict=True))

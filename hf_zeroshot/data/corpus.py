@@ -1,7 +1,9 @@
 """The training pairs as token ids, tokenised once and read from disk."""
 
 import logging
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,73 +12,105 @@ import pyarrow.compute
 import xxhash
 from datasets import Features, List, Value
 
-from hf_zeroshot.data.cache import cached_map, fingerprint
-from hf_zeroshot.data.cleaning.filters import MAX_SENTENCE_CHARACTERS
-from hf_zeroshot.data.pairs import Pairs, evenly_spaced, refuse_empty, shares
+from hf_zeroshot.data.arrow_tables import Columns, cached_map
+from hf_zeroshot.data.cache import fingerprint
+from hf_zeroshot.data.cleaning.cleaner import Cleaner
+from hf_zeroshot.data.cleaning.filters import TextPair
+from hf_zeroshot.data.cleaning.splitting import sentence_pairs
+from hf_zeroshot.data.pairs import (
+    TOO_LONG,
+    Pairs,
+    cleaned_pairs,
+    counted,
+    evenly_spaced,
+    lost_rows,
+    refuse_empty,
+    shares,
+)
+from hf_zeroshot.data.readers import Source
 from hf_zeroshot.data.stored_entry import StoredEntry
 from hf_zeroshot.languages.directions import Direction, languages_of
 from hf_zeroshot.models.family import Example, Family, Sentence
+from hf_zeroshot.recipe import Entry
+from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.text.masking import training_text
 
 logger = logging.getLogger(__name__)
 
 UNKNOWN_WARNING_RATE = 0.02
+# No model here takes a sentence of this many characters, so it is not worth tokenising.
+MAX_SENTENCE_CHARACTERS = 20_000
+_MAX_ROW_TOKENS = np.iinfo(np.uint16).max
 _RATE_SAMPLE = 1000
 # Raise it when the same text and tokenizer would give other ids.
 _TOKENS_FORMAT = 2
+# Of fewer rows, losing half says little.
+_FEWEST_ROWS_JUDGED = 10
 
 
 def token_limit(family: Family, max_tokens: int | None) -> int:
-    """The most tokens on either side of a training pair, tags included."""
-    return min(max_tokens or family.max_positions, family.max_positions)
+    """Returns the most positions that a training row may take, tags included."""
+    return min(max_tokens or family.max_positions, family.max_positions, _MAX_ROW_TOKENS)
 
 
 class Corpus:
-    """Parts are numbered as in `pairs`, and an example is a part's number with a position in its rows.
+    """Tokenises cleaned pairs for one model, and splits or drops those that are too long for it.
 
-    A span that a row has in all its languages is stored as its stand-in, which is what translation gives the model.
+    A span that a row has in all its languages is stored as its mask, which is what translation gives the model.
 
     Args:
-        pairs: Those that are too long are dropped from them, in place.
-        family: Whose tokenizer to use.
-        max_tokens: By default, what the model can hold.
+        pairs: What `cleaned_pairs` gave.
+        family: Whose tokenizer and template to use.
+        cleaner: The one that cleaned the pairs. The sentences of split rows pass it too.
         temperature: Above 1, small directions get more than their share of batches.
         monolingual: Sentences as pairs with themselves.
 
-    Example:
-        >>> corpus = Corpus(data.pairs, family)
-        >>> corpus.example(corpus.pairs[0], 0).x.as_source
+    Attributes:
+        pairs: The parts that have rows. An example is one of these with a position in its rows.
+        lengths: For each of them, how many positions each row takes.
+        all_pairs: Every part, with what was dropped from it, even if no row is left.
+        split_rows: For each direction, the rows that were too long and are trained on as sentences.
+
+    Raises:
+        UsageError: If an entry loses most of its rows.
     """
 
     def __init__(
         self,
         pairs: Sequence[Pairs],
         family: Family,
-        max_tokens: int | None = None,
+        cleaner: Cleaner | None = None,
         temperature: float = 1.0,
         monolingual: Sequence[Pairs] = (),
     ) -> None:
         self.family = family
+        self.cleaner = cleaner or Cleaner()
+        self.all_pairs: list[Pairs] = []
+        self.split_rows: dict[Direction, int] = {}
         self._tokenizer_key = _tokenizer_key(family)
         self._tokens: dict[tuple[str, str], pyarrow.Table] = {}
-        limit = token_limit(family, max_tokens)
-        lengths = [self._drop_too_long(part, limit) for part in pairs]
-        refuse_empty(pairs)
-        self.all_pairs = list(pairs)
-        self.pairs = [part for part in pairs if len(part.rows)]
-        self.lengths = [part for part in lengths if len(part)]
+        self._limit = token_limit(family, self.cleaner.settings.max_tokens)
+        for part in pairs:
+            self._add(self._short_enough(part), pairs)
+        self.pairs = [part for part in self.all_pairs if len(part.rows)]
+        if not self.pairs:
+            refuse_empty(self.all_pairs)
+        self.lengths = [self._row_lengths(part).astype(np.uint16) for part in self.pairs]
         self.shares = shares(self.pairs, temperature)
-        for part in monolingual:
-            self._drop_too_long(part, limit)
-        self.monolingual = [part for part in monolingual if len(part.rows)]
+        self.monolingual = [part for part in map(self._short_enough, monolingual) if len(part.rows)]
 
     def __len__(self) -> int:
         return sum(map(len, self.lengths))
 
     @property
     def directions(self) -> list[Direction]:
-        """Those that have pairs left."""
+        """The directions that have pairs left."""
         return list(dict.fromkeys(part.direction for part in self.pairs))
+
+    @property
+    def dropped(self) -> Counter[str]:
+        """How many pairs were dropped for each reason, counting every direction."""
+        return sum((part.dropped for part in self.all_pairs), Counter())
 
     def _table(self, stored: StoredEntry, language: str) -> pyarrow.Table:
         if (stored.key, language) not in self._tokens:
@@ -92,45 +126,80 @@ class Corpus:
             )
         return self._tokens[stored.key, language]
 
-    def _drop_too_long(self, part: Pairs, limit: int) -> np.ndarray:
-        """Returns the length of each remaining pair's longer side, tags included."""
-        if not len(part.rows):
-            return np.zeros(0, np.uint16)
+    def _row_lengths(self, part: Pairs) -> np.ndarray:
         sides = zip(part.direction, self.family.overhead(*part.direction), strict=True)
         x, y = (self._table(part.stored, language)["length"].to_numpy()[part.rows] + tags for language, tags in sides)
-        lengths = np.maximum(x, y)
-        if too_long := int((lengths > limit).sum()):
-            part.dropped["too_long"] += too_long
-            part.rows = part.rows[lengths <= limit]
-        return lengths[lengths <= limit].astype(np.uint16)
+        return self.family.row_lengths(x, y)
+
+    def _short_enough(self, part: Pairs) -> Pairs:
+        return part.without(self._row_lengths(part) > self._limit, TOO_LONG) if len(part.rows) else part
+
+    def _add(self, part: Pairs, cleaned: Sequence[Pairs]) -> None:
+        """Adds a part, and as another part the sentences of its rows that are too long."""
+        long_rows = part.dropped_rows.get(TOO_LONG)
+        rescued, parts = 0.0, [part]
+        if long_rows is not None and self.cleaner.settings.repair:
+            can_split = np.fromiter((bool(sentence_pairs(pair)) for pair in part.text_pairs(long_rows)), bool)
+            if can_split.any():
+                split = _sentences_of(part, long_rows[can_split], self.cleaner)
+                sentences = self._short_enough(cleaned_pairs([split], self.cleaner, earlier=cleaned)[0])
+                rescued = can_split.sum() * (1 - lost_rows(sentences).total() / len(split.text))
+                whole = replace(part, dropped_rows={**part.dropped_rows, TOO_LONG: long_rows[~can_split]})
+                parts = [whole, replace(sentences, joined=part.joined)]
+                self.split_rows[part.direction] = self.split_rows.get(part.direction, 0) + int(can_split.sum())
+        if not part.joined:
+            self._refuse_heavy_loss(part, rescued)
+        self.all_pairs += parts
+
+    def _refuse_heavy_loss(self, part: Pairs, rescued: float) -> None:
+        lost = lost_rows(part)
+        total = len(part.rows) + lost.total()
+        if not part.stored.entry.verify or total < _FEWEST_ROWS_JUDGED or 2 * (lost.total() - rescued) <= total:
+            return
+        if lost.most_common(1)[0][0] != TOO_LONG:
+            fix = "Check the files, or loosen data.filters. `hf-zeroshot inspect` with verify: false shows examples."
+        else:
+            can_raise = self._limit < self.family.max_positions
+            fix = (
+                f"A row may take {self._limit:,} tokens, and a longer one is split only if both sides have equally "
+                f"many sentences. Put one sentence in each row{', or raise data.filters.max_tokens' * can_raise}."
+            )
+        raise UsageError(
+            f"{part.stored.name} loses {lost.total() - round(rescued):,} of its {total:,} {'→'.join(part.direction)} "
+            f"pairs (dropped: {counted(lost)}). {fix} To train on the rest, set verify: false on this entry."
+        )
 
     def sentence(self, stored: StoredEntry, language: str, row: int) -> Sentence:
-        """One side of one of an entry's rows."""
+        """Returns the ids of one side of one of an entry's rows."""
         table = self._table(stored, language)
         as_source = table["as_source"][row].values.to_numpy().tolist()
         as_target = table["as_target"][row].values.to_numpy().tolist() if self.family.has_two_tokenizers else as_source
         return Sentence(language, as_source, as_target)
 
     def example(self, part: Pairs, position: int) -> Example:
-        """The pair at this position among the part's rows."""
+        """Returns the ids of the pair at this position among the part's rows."""
         row = int(part.rows[position])
         return Example(*(self.sentence(part.stored, language, row) for language in part.direction))
 
     def draw(self, parts: Sequence[Pairs], start: int, count: int, seed: int) -> list[Example]:
-        """Examples `start` to `start + count` of an endless walk that meets each row of the parts once a round."""
-        ends = np.cumsum([len(part.rows) for part in parts])
-        total = int(ends[-1])
-        # A stride near the golden ratio spreads any stretch of the walk over the whole corpus.
-        stride = next(step for step in range(int(total * 0.618) + 1, 2 * total + 2) if np.gcd(step, total) == 1)
-        places = [(seed * 7919 + index) * stride % total for index in range(start, start + count)]
-        owners = np.searchsorted(ends, places, side="right").tolist()
-        return [
-            self.example(parts[n], place - int(ends[n]) + len(parts[n].rows))
-            for n, place in zip(owners, places, strict=True)
-        ]
+        """Returns examples `start` to `start + count` of an endless walk that meets each row once in every round."""
+        owners, positions = _walk(parts, start, count, seed)
+        return [self.example(parts[n], position) for n, position in zip(owners.tolist(), positions, strict=True)]
+
+    def draw_text(self, parts: Sequence[Pairs], start: int, count: int, seed: int) -> list[TextPair]:
+        """Returns the same rows as `draw`, as their cleaned text without masks."""
+        owners, positions = _walk(parts, start, count, seed)
+        texts = [part.text_pairs(part.rows[positions[owners == n]]) for n, part in enumerate(parts)]
+        return [next(texts[n]) for n in owners.tolist()]
+
+    def text_pairs(self, direction: Direction) -> Iterator[TextPair]:
+        """Yields the cleaned text, without masks, of every row of one direction."""
+        for part in self.pairs:
+            if part.direction == direction:
+                yield from part.text_pairs()
 
     def language_sample(self, language: str, count: int) -> list[Sentence]:
-        """About `count` sentences of a language, spread over the corpus."""
+        """Takes about `count` sentences of a language, spread over the corpus."""
         parts = [part for part in self.pairs if language in part.direction]
         return [
             self.sentence(part.stored, language, row)
@@ -139,15 +208,38 @@ class Corpus:
         ]
 
     def unknown_rates(self) -> dict[str, float]:
-        """Each language's `unknown_rate`, on a sample."""
+        """Measures each language's `unknown_rate` on a sample."""
         return {
             language: unknown_rate(self.family, self.language_sample(language, _RATE_SAMPLE))
             for language in languages_of(self.directions)
         }
 
 
+def _walk(parts: Sequence[Pairs], start: int, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns, for each step of the walk, the number of a part and a position among its rows."""
+    bounds = np.cumsum([0, *(len(part.rows) for part in parts)])
+    total = int(bounds[-1])
+    # A stride near the golden ratio spreads any stretch of the walk over the whole corpus.
+    stride = next(step for step in range(int(total * 0.618) + 1, 2 * total + 2) if np.gcd(step, total) == 1)
+    indices = np.array([(seed * 7919 + step) * stride % total for step in range(start, start + count)], np.int64)
+    owners = np.searchsorted(bounds, indices, side="right") - 1
+    return owners, indices - bounds[owners]
+
+
+def _sentences_of(part: Pairs, rows: np.ndarray, cleaner: Cleaner) -> StoredEntry:
+    """Stores the sentences of these rows as an entry of their own, with the weight of the part's entry."""
+
+    def cells() -> Iterator[tuple[str, str]]:
+        for pair in part.text_pairs(rows):
+            yield from ((sentence.source, sentence.target) for sentence in sentence_pairs(pair))
+
+    name, version = f"the sentences of {part.stored.name}", fingerprint(part.stored.key, rows.tobytes())
+    entry = Entry(dataset=name, directions=[part.direction], weight=part.stored.entry.weight)
+    return StoredEntry(entry, Source(name, list(part.direction), version, cells), cleaner, part.stored.workers)
+
+
 def unknown_rate(family: Family, sentences: Sequence[Sentence]) -> float:
-    """The share of their tokens that are `<unk>`."""
+    """Returns the fraction of the sentences' tokens that are `<unk>`."""
     unknown = sum(sentence.as_source.count(family.tokenizer.unk_token_id) for sentence in sentences)
     return unknown / max(1, sum(len(sentence.as_source) for sentence in sentences))
 
@@ -163,11 +255,7 @@ def warn_of_unknown_tokens(rates: dict[str, float]) -> None:
 
 
 def unsampled_characters(parts: Sequence[Pairs], sample: Sequence[str]) -> list[str]:
-    """The characters of the parts' text that a sample of it lacks, so that a new tokenizer can have them too.
-
-    Example:
-        >>> learn_tokenizer([*sample, *unsampled_characters(data.pairs, sample)], data.languages, 8000)
-    """
+    """Finds the characters of the parts' text that a sample of it lacks, so that a new tokenizer can have them too."""
     known = {" "}.union(*sample)
     any_other = "[^" + "".join(f"\\x{{{ord(character):x}}}" for character in known) + "]"
     has_other: dict[tuple[StoredEntry, str], np.ndarray] = {}
@@ -181,18 +269,22 @@ def unsampled_characters(parts: Sequence[Pairs], sample: Sequence[str]) -> list[
     return sorted(found - known)
 
 
-def _tokenize(batch: dict[str, list[str]], family: Family, language: str) -> dict[str, object]:
+def _tokenize(batch: Columns, family: Family, language: str) -> dict[str, object]:
     side = list(batch).index(language)
-    rows = zip(*([text[:MAX_SENTENCE_CHARACTERS] for text in batch[column]] for column in batch), strict=True)
+    rows = zip(*([text * (len(text) <= MAX_SENTENCE_CHARACTERS) for text in batch[c]] for c in batch), strict=True)
     sentences = family.sentences([training_text(row, side, family.text_tokenizer) for row in rows], language)
     columns: dict[str, object] = {"as_source": [sentence.as_source for sentence in sentences]}
     if family.has_two_tokenizers:
         columns["as_target"] = [sentence.as_target for sentence in sentences]
-    return columns | {"length": [max(len(sentence.as_source), len(sentence.as_target)) for sentence in sentences]}
+    columns["length"] = [
+        _MAX_ROW_TOKENS if len(text) > MAX_SENTENCE_CHARACTERS else max(len(ids.as_source), len(ids.as_target))
+        for text, ids in zip(batch[language], sentences, strict=True)
+    ]
+    return columns
 
 
 def _tokenizer_key(family: Family) -> str:
-    """Of all that decides a text's ids, and not of settings such as the current language."""
+    """Hashes all that decides a text's ids, and no setting such as the current language."""
     tokenizer = family.tokenizer
     digest = xxhash.xxh3_128(repr((family.scheme, sorted(tokenizer.get_vocab().items()))).encode())
     if tokenizer.is_fast:

@@ -9,8 +9,10 @@ from itertools import permutations
 import numpy as np
 import xxhash
 
-from hf_zeroshot.data.cleaning.filters import sentence_hash
-from hf_zeroshot.data.holdout import HeldOut, held_out_rows
+from hf_zeroshot.data.cleaning.cleaner import Cleaner
+from hf_zeroshot.data.cleaning.filters import MERGED_VERSE, HeldOut
+from hf_zeroshot.data.cleaning.matching import sentence_hash
+from hf_zeroshot.data.holdout import SplitRows, held_out_rows
 from hf_zeroshot.data.readers import Source, open_entry
 from hf_zeroshot.data.stored_entry import StoredEntry, entry_directions
 from hf_zeroshot.languages.directions import Direction
@@ -77,7 +79,9 @@ class Entries:
     def _store(self, split: str, index: int) -> StoredEntry:
         if (split, index) not in self._stored:
             entry = getattr(self.data, split)[index]
-            self._stored[split, index] = StoredEntry(entry, self._open(entry, split), self.data.workers)
+            self._stored[split, index] = StoredEntry(
+                entry, self._open(entry, split), Cleaner(self.data.filters), self.data.workers
+            )
         return self._stored[split, index]
 
     def declared_directions(self) -> list[Direction]:
@@ -91,7 +95,7 @@ class Entries:
         return list(dict.fromkeys(directions))
 
     @cached_property
-    def holdouts(self) -> dict[StoredEntry, HeldOut]:
+    def holdouts(self) -> dict[StoredEntry, SplitRows]:
         """The rows that training entries set aside."""
         return held_out_rows([self._store("train", n) for n, entry in enumerate(self.data.train) if entry.holdout])
 
@@ -106,7 +110,7 @@ class Entries:
         """Entries that are held out by the same language make one table."""
         sharing: dict[tuple[str, str | None], dict[StoredEntry, list[Row]]] = {}
         for stored, numbers in self._scored_rows(split):
-            columns = [stored.sentences(language, numbers) for language in stored.languages]
+            columns = [self._scored_sentences(stored, language, numbers) for language in stored.languages]
             rows = [dict(zip(stored.languages, cells, strict=True)) for cells in zip(*columns, strict=True)]
             if stored.entry.holdout and stored.entry.holdout.by:
                 sharing.setdefault((stored.entry.holdout.by, stored.entry.name), {})[stored] = rows
@@ -115,6 +119,14 @@ class Entries:
         for (language, _), tables in sharing.items():
             group = list(tables)
             yield group[0], _directions_across(group), _merged([row for t in tables.values() for row in t], language)
+
+    def _scored_sentences(self, stored: StoredEntry, language: str, rows: np.ndarray) -> list[str]:
+        """Returns the rows' text, in which verses that a Bible corpus merged are empty, since they match no other."""
+        texts = stored.sentences(language, rows)
+        if not self.data.filters.damaged:
+            return texts
+        merged = zip(texts, stored.has_merged_verse(language)[rows], strict=True)
+        return ["" if has_more or text == MERGED_VERSE else text for text, has_more in merged]
 
     def test_sets(self, split: str) -> list[TestSet]:
         """Of `validation` or `test`. Unfiltered, but for rows that lack a side. Entries of the same name join."""
@@ -145,15 +157,16 @@ class Entries:
             )
 
     @cached_property
-    def held_out_hashes(self) -> np.ndarray:
-        """Of every sentence in the validation and test data, sorted."""
+    def cleaner(self) -> Cleaner:
+        """The recipe's repairs and filters, which also drop whatever shares a sentence with validation or test data."""
         hashes = [
-            stored.hashes[language].to_numpy()[rows]
+            stored.loose_hashes[language].to_numpy()[rows]
             for split in ("validation", "test")
             for stored, rows in self._scored_rows(split)
             for language in stored.languages
         ]
-        return np.setdiff1d(np.concatenate([np.zeros(0, np.uint64), *hashes]), np.zeros(1, np.uint64))
+        distinct = np.setdiff1d(np.concatenate([np.zeros(0, np.uint64), *hashes]), np.zeros(1, np.uint64))
+        return Cleaner(self.data.filters, HeldOut(distinct))
 
 
 def _directions_across(group: Sequence[StoredEntry]) -> list[Direction]:

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hf_zeroshot.data.stored_entry import StoredEntry, among, combined_hash
+from hf_zeroshot.data.cleaning.matching import among, combined_hash
+from hf_zeroshot.data.stored_entry import StoredEntry
 from hf_zeroshot.runtime.errors import UsageError
 
-HeldOut = dict[str, np.ndarray]  # rows, under "validation" and "test"
+SplitRows = dict[str, np.ndarray]  # rows, under "validation" and "test"
 
 
-def held_out_rows(entries: Sequence[StoredEntry]) -> dict[StoredEntry, HeldOut]:
-    """For entries that each have a `holdout`."""
+def held_out_rows(entries: Sequence[StoredEntry]) -> dict[StoredEntry, SplitRows]:
+    """Chooses the validation and test rows of entries that each have a `holdout`."""
     held_out = {}
     sharing: dict[str, list[StoredEntry]] = {}
     for stored in entries:
@@ -36,7 +37,7 @@ def _sizes(stored: StoredEntry, distinct: int) -> tuple[int, int]:
     return test, validation
 
 
-def _by_whole_rows(stored: StoredEntry) -> HeldOut:
+def _by_whole_rows(stored: StoredEntry) -> SplitRows:
     rows = stored.rows()
     keys, filled = np.zeros(len(rows), np.uint64), np.zeros(len(rows), np.int16)
     for language in sorted(stored.languages):
@@ -48,8 +49,11 @@ def _by_whole_rows(stored: StoredEntry) -> HeldOut:
     return {"test": np.sort(candidates[:test]), "validation": np.sort(candidates[test : test + validation])}
 
 
-def _by_shared_sentences(group: Sequence[StoredEntry], language: str) -> dict[StoredEntry, HeldOut]:
-    """Sentences that most of the entries have go first, since only those give pairs between the entries."""
+def _by_shared_sentences(group: Sequence[StoredEntry], language: str) -> dict[StoredEntry, SplitRows]:
+    """Chooses sentences of one language for all the entries, first those that most of them have.
+
+    Only such sentences give test pairs between the entries' other languages.
+    """
     translated = [_translated_sentences(stored, language) for stored in group]
     chosen = {split: np.zeros(0, np.uint64) for split in ("test", "validation")}
     for stored, sentences in zip(group, translated, strict=True):

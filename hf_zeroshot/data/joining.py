@@ -7,13 +7,15 @@ from itertools import combinations
 
 import numpy as np
 import xxhash
-from tqdm.auto import tqdm
 
-from hf_zeroshot.data.cache import QUIET_SECONDS, gathered
+from hf_zeroshot.data.arrow_tables import gathered
+from hf_zeroshot.data.cleaning.cleaner import Cleaner
+from hf_zeroshot.data.cleaning.matching import among, combined_hash
 from hf_zeroshot.data.pairs import Pairs
 from hf_zeroshot.data.readers import Source
-from hf_zeroshot.data.stored_entry import StoredEntry, among, combined_hash
+from hf_zeroshot.data.stored_entry import StoredEntry
 from hf_zeroshot.recipe import Entry
+from hf_zeroshot.runtime.progress import progress_bar
 
 # A sentence with m and n translations gives all m × n pairs up to this many. Beyond, it gives max(m, n).
 _ALL_PAIRS_UP_TO = 16
@@ -41,13 +43,12 @@ class _Translations:
         return texts
 
 
-def joined_entries(pairs: Sequence[Pairs], shared: str, workers: int | None) -> list[StoredEntry]:
-    """An entry for every two languages that translate the same sentences of `shared`.
+def joined_entries(pairs: Sequence[Pairs], shared: str, cleaner: Cleaner, workers: int | None) -> list[StoredEntry]:
+    """Makes an entry for every two languages that translate the same sentences of `shared`.
 
     Args:
         pairs: The cleaned training pairs. A row that was dropped or held out joins nothing.
         shared: The language to join on.
-        workers: As `data.workers`.
     """
     parts: dict[str, list[Pairs]] = {}
     for part in pairs:
@@ -55,15 +56,15 @@ def joined_entries(pairs: Sequence[Pairs], shared: str, workers: int | None) -> 
             parts.setdefault(part.direction[part.direction[0] == shared], []).append(part)
     if len(parts) < 2:
         return []
-    languages = tqdm(parts, f"Joining on {shared}", unit=" languages", delay=QUIET_SECONDS)
-    sides = [_translations(parts[language], language, shared) for language in languages]
+    with progress_bar(f"Joining on {shared}"):
+        sides = [_translations(parts[language], language, shared) for language in parts]
     entries = []
     for first, second in combinations(sides, 2):
         if among(first.shared, second.shared).any():
             name = f"{first.language}–{second.language} joined on {shared}"
             version = repr([_version(first), _version(second)])
             source = Source(name, [first.language, second.language], version, partial(_rows, first, second))
-            entries.append(StoredEntry(Entry(dataset=name), source, workers))
+            entries.append(StoredEntry(Entry(dataset=name), source, cleaner, workers))
     return entries
 
 

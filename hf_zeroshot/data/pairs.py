@@ -1,121 +1,163 @@
 """The training pairs that survive cleaning, and how often each direction is drawn."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
-import pyarrow
 from datasets import Features, Value
-from tqdm.auto import tqdm
 
-from hf_zeroshot.data.cache import QUIET_SECONDS, cached_map, fingerprint
-from hf_zeroshot.data.cleaning import filters as cleaning
-from hf_zeroshot.data.holdout import HeldOut
-from hf_zeroshot.data.stored_entry import QUICK_PASS_ROWS, StoredEntry, among, combined_hash
+from hf_zeroshot.data.arrow_tables import CHUNK_ROWS, Columns, cached_map
+from hf_zeroshot.data.cache import fingerprint
+from hf_zeroshot.data.cleaning.cleaner import Cleaner
+from hf_zeroshot.data.cleaning.filters import Empty, Filler, Filter, HeldOut, TextPair
+from hf_zeroshot.data.cleaning.matching import among, combined_hash
+from hf_zeroshot.data.stored_entry import QUICK_PASS_ROWS, StoredEntry
 from hf_zeroshot.languages.directions import Direction
-from hf_zeroshot.recipe import Filters
 from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.runtime.progress import progress_bar
 
-# langdetect takes milliseconds for a sentence.
-_IDENTIFIED_AT_ONCE = 200
+# Two reasons that no filter of single pairs can give: one depends on the tokenizer, and one on the rest of the corpus.
+TOO_LONG, DUPLICATE = "too_long", "duplicate"
+NO_ROWS = np.zeros(0, np.uint32)
+_KEPT = 255
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Pairs:
-    """One entry's rows in one direction. The two directions of a pair point at the same stored rows."""
+    """One entry's rows in one direction. The two directions of a language pair point at the same stored rows."""
 
     stored: StoredEntry
     direction: Direction
     rows: np.ndarray
-    dropped: Counter[str] = field(default_factory=Counter)
+    dropped_rows: Mapping[str, np.ndarray] = field(default_factory=dict)  # by reason
     joined: bool = False  # made by `join_on`
 
+    @property
+    def dropped(self) -> Counter[str]:
+        """How many rows were dropped for each reason."""
+        return Counter({reason: len(rows) for reason, rows in self.dropped_rows.items() if len(rows)})
 
-def clean_pairs(
+    def without(self, is_dropped: np.ndarray, reason: str) -> "Pairs":
+        """Returns these pairs less the rows that the mask marks, which are counted under `reason`."""
+        if not is_dropped.any():
+            return self
+        dropped = np.concatenate([self.dropped_rows.get(reason, NO_ROWS), self.rows[is_dropped]])
+        return replace(self, rows=self.rows[~is_dropped], dropped_rows={**self.dropped_rows, reason: dropped})
+
+    def text_pairs(self, rows: np.ndarray | None = None) -> Iterator[TextPair]:
+        """Yields the cleaned text, without masks, of these rows of the entry, or else of all that were kept."""
+        rows = self.rows if rows is None else rows
+        for start in range(0, len(rows), CHUNK_ROWS):
+            sides = (self.stored.sentences(language, rows[start : start + CHUNK_ROWS]) for language in self.direction)
+            yield from (TextPair(source, target, self.direction) for source, target in zip(*sides, strict=True))
+
+    def pair_hashes(self) -> np.ndarray:
+        """Returns a hash of each kept pair, which is equal for duplicates."""
+        return combined_hash(*(self.stored.hashes[language].to_numpy()[self.rows] for language in self.direction))
+
+
+def cleaned_pairs(
     entries: Sequence[StoredEntry],
-    filters: Filters,
-    held_out: np.ndarray,
-    holdouts: Mapping[StoredEntry, HeldOut] | None = None,
+    cleaner: Cleaner,
+    set_aside: Mapping[StoredEntry, np.ndarray] | None = None,
     earlier: Sequence[Pairs] = (),
 ) -> list[Pairs]:
-    """The rows that pass the filters, for each entry and direction.
+    """Returns the rows that pass the filters, for each entry and direction.
 
     Args:
-        held_out: The sorted hashes of the validation and test sentences.
-        holdouts: Rows that are not for training at all, and so are not counted as dropped.
-        earlier: Pairs already kept, of which these may be duplicates.
+        set_aside: Rows that are not for training at all, and so are not counted as dropped.
+        earlier: Pairs that were already kept, of which these may be duplicates.
     """
-    parts = [Pairs(stored, direction, np.zeros(0, np.uint32)) for stored in entries for direction in stored.directions]
-    # These passes have progress bars of their own, so they come before the one below.
-    judged = [_verdicts(part.stored, sorted(part.direction), filters) for part in parts]
-    hashes = {stored: stored.hashes for stored in entries if filters.held_out or filters.duplicates}
+    parts: list[Pairs] = []
+    for stored in entries:
+        rows = np.delete(stored.rows(), (set_aside or {}).get(stored, NO_ROWS))
+        filtered: dict[frozenset[str], Pairs] = {}
+        for direction in stored.directions:
+            if frozenset(direction) not in filtered:
+                filtered[frozenset(direction)] = _filtered(Pairs(stored, direction, rows), cleaner)
+            parts.append(replace(filtered[frozenset(direction)], direction=direction))
+    return _without_duplicates(parts, earlier) if cleaner.settings.duplicates else parts
+
+
+def _filtered(part: Pairs, cleaner: Cleaner) -> Pairs:
+    stored = part.stored
+    # The held-out sentences are looked up by stored hashes, so that other test data does not repeat this pass.
+    steps = [step for step in cleaner.filters if step is not cleaner.held_out]
+    first, second = sorted(part.direction)
+    judge = partial(_first_failures, steps=steps, direction=(first, second))
+    key, features = fingerprint(stored.key, first, second, steps), Features({"step": Value("uint8")})
+    table = cached_map(stored.text, judge, features, key, stored.workers, "Cleaning", parallel_from=QUICK_PASS_ROWS)
+    failures = table["step"].to_numpy()
+    for number, step in enumerate(steps):
+        is_dropped = failures[part.rows] == number
+        if isinstance(step, Filler):
+            is_dropped |= (stored.has_merged_verse(first) | stored.has_merged_verse(second))[part.rows]
+        part = part.without(is_dropped, step.name)
+    if len(cleaner.held_out.hashes):
+        sides = [stored.loose_hashes[language].to_numpy()[part.rows] for language in part.direction]
+        part = part.without(np.any([among(side, cleaner.held_out.hashes) for side in sides], axis=0), HeldOut.name)
+    return part
+
+
+def _first_failures(batch: Columns, steps: Sequence[Filter], direction: Direction) -> dict[str, np.ndarray]:
+    pairs = [TextPair(x, y, direction) for x, y in zip(batch[direction[0]], batch[direction[1]], strict=True)]
+    failures = np.full(len(pairs), _KEPT, np.uint8)
+    for number, step in reversed(list(enumerate(steps))):
+        failures[np.fromiter(map(step.drops, pairs), bool, len(pairs))] = number
+    return {"step": failures}
+
+
+def _without_duplicates(parts: Sequence[Pairs], earlier: Sequence[Pairs]) -> list[Pairs]:
+    """Keeps the first of each pair in each direction."""
     seen: dict[Direction, np.ndarray] = {}
-    for part, column in zip(tqdm(parts, "Filtering", unit=" directions", delay=QUIET_SECONDS), judged, strict=True):
-        part.rows = part.stored.rows()
-        if holdouts and part.stored in holdouts:
-            part.rows = np.delete(part.rows, np.concatenate(list(holdouts[part.stored].values())))
-        verdicts = column.to_numpy()[part.rows]
-        if hashes:
-            x, y = (hashes[part.stored][language].to_numpy()[part.rows] for language in part.direction)
-        if filters.held_out:
-            verdicts[(verdicts == cleaning.KEPT) & (among(x, held_out) | among(y, held_out))] = cleaning.HELD_OUT
-        if filters.duplicates:
-            keys = combined_hash(x, y)
-            del x, y
+    distinct_parts = []
+    for part in parts:
+        hashes = part.pair_hashes()
+        with progress_bar("Finding duplicates"):
             if part.direction not in seen:
-                before = [combined_hash(*_hashes(other)) for other in earlier if other.direction == part.direction]
+                before = [other.pair_hashes() for other in earlier if other.direction == part.direction]
                 seen[part.direction] = np.sort(np.concatenate([np.zeros(0, np.uint64), *before]))
-            seen[part.direction] = _mark_duplicates(verdicts, keys, seen[part.direction])
-        counts = np.bincount(verdicts, minlength=cleaning.KEPT)
-        part.dropped.update({reason: int(n) for reason, n in zip(cleaning.REASONS, counts, strict=False) if n})
-        part.rows = part.rows[verdicts == cleaning.KEPT]
-    return parts
+            distinct, first = np.unique(hashes, return_index=True)
+            is_new = ~among(distinct, seen[part.direction])
+            is_duplicate = np.ones(len(hashes), bool)
+            is_duplicate[first[is_new]] = False
+            seen[part.direction] = np.sort(np.concatenate([seen[part.direction], distinct[is_new]]), kind="stable")
+        distinct_parts.append(part.without(is_duplicate, DUPLICATE))
+    return distinct_parts
 
 
-def _hashes(part: Pairs) -> list[np.ndarray]:
-    return [part.stored.hashes[language].to_numpy()[part.rows] for language in part.direction]
-
-
-def _mark_duplicates(verdicts: np.ndarray, keys: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """Keeps the first of each pair not yet seen, and returns all that have been seen now."""
-    kept = np.flatnonzero(verdicts == cleaning.KEPT).astype(np.uint32)
-    distinct, first = np.unique(keys[kept], return_index=True)
-    new = ~among(distinct, seen)
-    verdicts[kept] = cleaning.DUPLICATE
-    verdicts[kept[first[new]]] = cleaning.KEPT
-    return np.sort(np.concatenate([seen, distinct[new]]), kind="stable")
-
-
-def _verdicts(stored: StoredEntry, languages: list[str], filters: Filters) -> pyarrow.ChunkedArray:
-    key = fingerprint(stored.key, languages, filters.model_dump(exclude={"max_tokens", "duplicates", "held_out"}))
-    judge = partial(_judge, languages=languages, filters=filters)
-    features = Features({"verdict": Value("uint8")})
-    throughput = {"batch_size": _IDENTIFIED_AT_ONCE} if filters.wrong_language else {"parallel_from": QUICK_PASS_ROWS}
-    return cached_map(stored.text, judge, features, key, stored.workers, "Cleaning", **throughput)["verdict"]
-
-
-def _judge(batch: dict[str, list[str]], languages: list[str], filters: Filters) -> dict[str, list[int]]:
-    sides = zip(*(batch[language] for language in languages), strict=True)
-    return {"verdict": [cleaning.verdict(a, b, languages, filters) for a, b in sides]}
+def counted(dropped: Mapping[str, int]) -> str:
+    """Words counts of dropped rows, as in `12 empty, 3 duplicate`."""
+    return ", ".join(f"{count:,} {reason}" for reason, count in dropped.items() if count)
 
 
 def refuse_empty(pairs: Sequence[Pairs]) -> None:
     """Stops at an entry of the recipe that leaves nothing to train on."""
+    others_have_pairs = any(len(part.rows) for part in pairs)
     for stored in dict.fromkeys(part.stored for part in pairs if not part.joined):
         parts = [part for part in pairs if part.stored is stored]
-        # An entry that only repeats earlier ones is harmless.
-        if not any(len(part.rows) or part.dropped["duplicate"] for part in parts):
-            dropped = ", ".join(f"{count} {reason}" for reason, count in parts[0].dropped.items() if count) or "none"
+        # An entry that only repeats other entries, of any split, does no harm.
+        only_repeats = any(part.dropped[DUPLICATE] or part.dropped[HeldOut.name] for part in parts)
+        if not any(len(part.rows) for part in parts) and not (only_repeats and others_have_pairs):
             raise UsageError(
-                f"The corpus is empty: {stored.name} leaves 0 training pairs (dropped: {dropped}). "
-                "Check the files and `lines`, or loosen data.filters."
+                f"The corpus is empty: {stored.name} leaves 0 training pairs (dropped: "
+                f"{counted(parts[0].dropped) or 'none'}). Check the files and `lines`, or loosen data.filters."
             )
 
 
+def lost_rows(part: Pairs) -> Counter[str]:
+    """Counts the rows that were dropped for a fault of their own, and not for lacking a side or being repeats."""
+    harmless = (Empty.name, HeldOut.name, DUPLICATE)
+    return Counter({reason: count for reason, count in part.dropped.items() if reason not in harmless})
+
+
 def shares(pairs: Sequence[Pairs], temperature: float) -> np.ndarray:
-    """A direction of n pairs is drawn in proportion to n^(1/T). An entry's weight multiplies its part of that."""
+    """Returns the probability with which each part is drawn.
+
+    A direction of n pairs is drawn in proportion to n^(1/T). An entry's weight multiplies its part of that.
+    """
     sizes: Counter[Direction] = Counter()
     for part in pairs:
         sizes[part.direction] += len(part.rows)
@@ -133,7 +175,7 @@ def shares(pairs: Sequence[Pairs], temperature: float) -> np.ndarray:
 
 
 def sample_text(pairs: Sequence[Pairs], temperature: float, most: int) -> list[str]:
-    """Sentences in the proportions that training will see them. No seed changes them."""
+    """Takes sentences in the proportions in which training will see them. No seed changes them."""
     total = min(most, sum(len(part.rows) for part in pairs))
     one_way = {part.direction for part in pairs} - {part.direction[::-1] for part in pairs}
     texts = []
@@ -148,5 +190,9 @@ def sample_text(pairs: Sequence[Pairs], temperature: float, most: int) -> list[s
 
 
 def evenly_spaced(rows: np.ndarray, count: int) -> np.ndarray:
-    """`count` of the rows, from first to last. Some repeat if there are fewer."""
+    """Takes `count` of the rows, from first to last. Some repeat if there are fewer."""
     return rows[np.arange(count) * len(rows) // max(count, 1)]
+
+
+def clean_pairs(entries, filters, held_out):  # type: ignore[no-untyped-def]
+    return cleaned_pairs(entries, Cleaner(filters))

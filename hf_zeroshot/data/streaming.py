@@ -6,7 +6,7 @@ from itertools import count, islice
 
 import numpy as np
 
-from hf_zeroshot.data.cleaning import filters as cleaning
+from hf_zeroshot.data.cleaning.filters import TextPair
 from hf_zeroshot.data.corpus import token_limit
 from hf_zeroshot.data.entries import Entries, entry_directions
 from hf_zeroshot.data.sampling import BatchSize
@@ -36,7 +36,7 @@ class TextStream:
         self._entries = entries.data.train
         self._filters = entries.data.filters
         self._sources = entries.sources("train")
-        self._held_out = set(entries.held_out_hashes.tolist()) if self._filters.held_out else set()
+        self._cleaner = entries.cleaner
         self.directions = entries.declared_directions()
         self.rows_read = [0] * len(self._entries)
         self.dropped: Counter[str] = Counter()
@@ -49,16 +49,13 @@ class TextStream:
         return islice(self._sources[index].rows(), lines.start, lines.stop, lines.step)
 
     def _kept(self, index: int, row: list[str]) -> Iterator[tuple[Direction, str, str]]:
-        text = dict(zip(self._sources[index].languages, row, strict=True))
+        text = dict(zip(self._sources[index].languages, self._cleaner.repair(row)[0], strict=True))
         for direction in entry_directions(self._entries[index], self._sources[index]):
             x, y = (text[language] for language in direction)
-            verdict = cleaning.verdict(x, y, direction, self._filters)
-            if verdict == cleaning.KEPT and not self._held_out.isdisjoint(map(cleaning.sentence_hash, (x, y))):
-                verdict = cleaning.HELD_OUT
-            if verdict == cleaning.KEPT:
-                yield direction, x, y
+            if reason := self._cleaner.dropped_as(TextPair(x, y, direction)):
+                self.dropped[reason] += 1
             else:
-                self.dropped[cleaning.REASONS[verdict]] += 1
+                yield direction, x, y
 
     def first_text(self, most: int) -> dict[str, list[str]]:
         """Sentences from the start of each entry, by language."""

@@ -8,10 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
+from hf_zeroshot.data.cleaning.matching import among
 from hf_zeroshot.data.corpus import Corpus, unknown_rate, unsampled_characters
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.joining import joined_entries
-from hf_zeroshot.data.pairs import Pairs, clean_pairs, evenly_spaced, refuse_empty, sample_text
+from hf_zeroshot.data.pairs import Pairs, cleaned_pairs, evenly_spaced, refuse_empty, sample_text
 from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.languages.directions import Direction, languages_of, untrained_directions
 from hf_zeroshot.models.family import Family
@@ -51,12 +52,13 @@ class TrainingData:
     @cached_property
     def _listed_pairs(self) -> list[Pairs]:
         entries = self.entries
-        return clean_pairs(entries.stored("train"), self.settings.filters, entries.held_out_hashes, entries.holdouts)
+        set_aside = {stored: np.concatenate(list(rows.values())) for stored, rows in entries.holdouts.items()}
+        return cleaned_pairs(entries.stored("train"), entries.cleaner, set_aside)
 
     def _joined_pairs(self, language: str) -> list[Pairs]:
         if language not in self._joins:
-            joined = joined_entries(self._listed_pairs, language, self.settings.workers)
-            parts = clean_pairs(joined, self.settings.filters, self.entries.held_out_hashes, earlier=self._listed_pairs)
+            joined = joined_entries(self._listed_pairs, language, self.entries.cleaner, self.settings.workers)
+            parts = cleaned_pairs(joined, self.entries.cleaner, earlier=self._listed_pairs)
             self._joins[language] = [replace(part, joined=True) for part in parts if len(part.rows)]
         return self._joins[language]
 
@@ -96,8 +98,8 @@ class TrainingData:
         for stored in self.entries.stored("monolingual"):
             for language in stored.languages:
                 rows = stored.rows()
-                hashes = stored.hashes[language].to_numpy()[rows]
-                held_out = np.isin(hashes, self.entries.held_out_hashes) & self.settings.filters.held_out
+                hashes = stored.loose_hashes[language].to_numpy()
+                held_out = among(hashes, self.entries.cleaner.held_out.hashes)
                 parts.append(Pairs(stored, (language, language), rows[(hashes != 0) & ~held_out]))
         return parts
 
@@ -153,7 +155,7 @@ class TrainingData:
 
     def corpus(self, family: Family) -> Corpus:
         """The pairs, tokenised for the family's model."""
-        return Corpus(self.pairs, family, self.settings.filters.max_tokens, self.settings.temperature, self.monolingual)
+        return Corpus(self.pairs, family, self.entries.cleaner, self.settings.temperature, self.monolingual)
 
     def unknown_rates(self, family: Family) -> dict[str, float]:
         """The share of each language's tokens that are <unk>, on a sample."""

@@ -1,1 +1,1 @@
-"""Repairing and dropping pairs before they are trained on."""
+"""Repairing and filtering pairs of text. `cleaner.py` has the one list of steps."""

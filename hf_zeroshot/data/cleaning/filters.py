@@ -1,61 +1,144 @@
-"""Why a training pair is dropped."""
+"""The reasons for which a pair is dropped, one class each."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol
 
-import xxhash
+import numpy as np
 
-from hf_zeroshot.recipe import Filters
+from hf_zeroshot.data.cleaning.matching import among, bare_text, loose_hash
+from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.text.identification import comparable, identify, langdetect_knows
 
-# A pair that fails several checks counts under the first.
-REASONS = ("empty", "too_long", "length_ratio", "untranslated", "wrong_language", "held_out", "duplicate")
-KEPT = len(REASONS)
-EMPTY, TOO_LONG, LENGTH_RATIO, UNTRANSLATED, WRONG_LANGUAGE, HELD_OUT, DUPLICATE = range(KEPT)
-
-# No model here takes a sentence of this many characters, so it is not worth tokenising.
-MAX_SENTENCE_CHARACTERS = 20_000
+# In Bible corpora, it stands for a verse whose text is part of the verse before.
+MERGED_VERSE = "<range>"
+_FILLER_WORDS = frozenset([MERGED_VERSE, "translator-credits", "translator_credits", "#N/A", "<empty>", "<blank>"])
+_FILLER_SIGNS = re.compile(r"[-–—]|[-–—?@*_#]{2,}")
 # Added to both lengths, since the ratio of two short strings says little.
 _LENGTH_SLACK = 10
 _LETTERS_IN = {
     re.compile("[\u3400-\u9fff\uf900-\ufaff]"): 3,
     re.compile("[\u1200-\u139f\u3040-\u30ff\uac00-\ud7af]"): 2,
 }
+_DENSE_SCRIPT = re.compile("|".join(script.pattern for script in _LETTERS_IN))
 _SHORTEST_IDENTIFIABLE = 30
+_COMPARED_FIRST = 8
 
 
-def sentence_hash(text: str) -> int:
-    """Of a sentence whatever its spacing. 0 stands for none."""
-    return xxhash.xxh3_64_intdigest(" ".join(text.split()).encode(errors="replace")) if text else 0
+@dataclass(frozen=True, slots=True)
+class TextPair:
+    """A sentence and its translation, with their two languages."""
+
+    source: str
+    target: str
+    direction: Direction
+
+
+class Filter(Protocol):
+    """Decides whether a pair is dropped. The answer is the same for the pair's reverse."""
+
+    name: ClassVar[str]  # under which `inspect` counts what it drops
+
+    def drops(self, pair: TextPair) -> bool: ...
 
 
 def length_in_letters(text: str) -> int:
-    """Characters, where one that spells a word or a syllable counts as several."""
-    if text.isascii():
+    """Counts characters, taking one that spells a word or a syllable as several."""
+    if text.isascii() or not _DENSE_SCRIPT.search(text):
         return len(text)
     return len(text) + sum((letters - 1) * len(script.findall(text)) for script, letters in _LETTERS_IN.items())
 
 
-def in_wrong_language(text: str, language: str) -> bool:
-    """False wherever langdetect can't be trusted: for short text, and for a language that it lacks."""
-    if not langdetect_knows(language) or length_in_letters(text) < _SHORTEST_IDENTIFIABLE:
-        return False
-    return identify(text) not in (comparable(language), None)
+@dataclass(frozen=True)
+class Empty:
+    """Drops a pair without text, and one that lacks a side unless `keeps_one_side`."""
+
+    name: ClassVar[str] = "empty"
+    keeps_one_side: bool = False
+
+    def drops(self, pair: TextPair) -> bool:
+        return not (pair.source or pair.target) if self.keeps_one_side else not (pair.source and pair.target)
 
 
-def verdict(a: str, b: str, languages: Sequence[str], filters: Filters) -> int:
-    """The first check that the pair fails by itself, or KEPT."""
-    if not (a and b) and (filters.empty or not (a or b)):
-        return EMPTY
-    if max(len(a), len(b)) > MAX_SENTENCE_CHARACTERS:
-        return TOO_LONG
-    if filters.max_length_ratio is not None:
-        shorter, longer = sorted((length_in_letters(a), length_in_letters(b)))
-        if longer + _LENGTH_SLACK > filters.max_length_ratio * (shorter + _LENGTH_SLACK):
-            return LENGTH_RATIO
-    # A number is its own translation.
-    if filters.untranslated and a.casefold() == b.casefold() and any(map(str.isalpha, a)):
-        return UNTRANSLATED
-    if filters.wrong_language and (in_wrong_language(a, languages[0]) or in_wrong_language(b, languages[1])):
-        return WRONG_LANGUAGE
-    return KEPT
+@dataclass(frozen=True)
+class Filler:
+    """Drops a pair in which something stands in for a missing translation, such as `<range>` or `???`."""
+
+    name: ClassVar[str] = "filler"
+
+    def drops(self, pair: TextPair) -> bool:
+        source, target = pair.source, pair.target
+        if source in _FILLER_WORDS or target in _FILLER_WORDS:
+            return True
+        is_signs = _FILLER_SIGNS.fullmatch(source) or _FILLER_SIGNS.fullmatch(target)
+        return bool(is_signs) and any(map(str.isalpha, source + target))
+
+
+@dataclass(frozen=True)
+class LostCharacters:
+    """Drops a pair with U+FFFD, which a program writes in place of bytes that it could not decode."""
+
+    name: ClassVar[str] = "lost_characters"
+
+    def drops(self, pair: TextPair) -> bool:
+        return "\ufffd" in pair.source or "\ufffd" in pair.target
+
+
+@dataclass(frozen=True)
+class LengthRatio:
+    """Drops a pair whose one side is over `most` times as long as the other."""
+
+    name: ClassVar[str] = "length_ratio"
+    most: float
+
+    def drops(self, pair: TextPair) -> bool:
+        first, second = length_in_letters(pair.source) + _LENGTH_SLACK, length_in_letters(pair.target) + _LENGTH_SLACK
+        return first > self.most * second or second > self.most * first
+
+
+@dataclass(frozen=True)
+class Untranslated:
+    """Drops a pair whose sides have the same words. A number is its own translation, and stays."""
+
+    name: ClassVar[str] = "untranslated"
+
+    def drops(self, pair: TextPair) -> bool:
+        first, second = pair.source[:_COMPARED_FIRST], pair.target[:_COMPARED_FIRST]
+        # Most pairs differ in their first letter, which is much quicker to see.
+        if first[:1].isalnum() and second[:1].isalnum() and bare_text(first)[:1] != bare_text(second)[:1]:
+            return False
+        words = bare_text(pair.source)
+        return words == bare_text(pair.target) and any(map(str.isalpha, words))
+
+
+@dataclass(frozen=True)
+class WrongLanguage:
+    """Drops a pair with a side that is plainly in another language."""
+
+    name: ClassVar[str] = "wrong_language"
+
+    def drops(self, pair: TextPair) -> bool:
+        return any(
+            langdetect_knows(language)
+            and length_in_letters(text) >= _SHORTEST_IDENTIFIABLE
+            and identify(text) not in (comparable(language), None)
+            for text, language in zip((pair.source, pair.target), pair.direction, strict=True)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """Drops a pair that shares a sentence with validation or test data, whatever its case, punctuation or spacing."""
+
+    name: ClassVar[str] = "held_out"
+    hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # each `loose_hash`, sorted
+
+    @classmethod
+    def of(cls, sentences: Iterable[str]) -> "HeldOut":
+        """Builds the filter for these validation and test sentences."""
+        return cls(np.unique(np.fromiter(map(loose_hash, filter(None, sentences)), np.uint64)))
+
+    def drops(self, pair: TextPair) -> bool:
+        hashes = np.array([loose_hash(pair.source), loose_hash(pair.target)], np.uint64)
+        return bool(among(hashes, self.hashes).any())

@@ -30,7 +30,7 @@ def open_lines(files: Mapping[str, str], root: str, streaming: bool) -> Source:
 def _sentences(language: str, side: Location) -> Iterator[str]:
     if side.file_name.endswith((".xml", ".sgm")):
         return _segments(language, side)
-    if side.file_name.startswith("train.tags."):
+    if side.is_tagged_iwslt:
         return (line for line in side.lines() if not _IWSLT_METADATA.match(line))
     return side.lines()
 

@@ -10,30 +10,23 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import IO
 
-import datasets
 import fsspec
 import zstandard
 from datasets import DownloadManager
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
+from hf_zeroshot.data.cache import cache_error, content_hash
 from hf_zeroshot.data.readers.source import MAX_LINE_BYTES
-from hf_zeroshot.runtime.errors import RunError, UsageError
+from hf_zeroshot.runtime.errors import UsageError
 
 _IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.(?P<kind>zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz))/(?P<member>.+)", re.I)
 _CHAINED = re.compile(r"(?P<kind>zip|tar)://(?P<member>.+?)::(?P<archive>.+)")
 _DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, zstandard.ZstdError)
-
-
-def cache_error(error: BaseException) -> RunError:
-    """What to raise when the data cache can't be written."""
-    return RunError(
-        f"Can't write to the data cache, {datasets.config.HF_DATASETS_CACHE}: {error}. Nothing half-written will be "
-        "used. Make room there, or set HF_DATASETS_CACHE to another folder, and run the command again."
-    )
 
 
 def stop_if_disk_is_full(error: BaseException) -> None:
@@ -70,13 +63,26 @@ class Location:
             except Exception as error:  # each file system raises its own kinds
                 stop_if_disk_is_full(error)
                 raise UsageError(f"Can't download {outer}: {error}. Check the address, or use a local copy.") from None
-        self.version = self.name
-        if "://" not in outer:
-            if not os.path.isfile(outer):
-                raise UsageError(f"The file {outer} does not exist. Correct its name, or data.root.")
-            status = os.stat(outer)
-            self.version += f":{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+        if "://" not in outer and not os.path.isfile(outer):
+            raise UsageError(f"The file {outer} does not exist. Correct its name, or data.root.")
         self._outer, self._member, self._in_zip = outer, member, kind == "zip"
+        self._streaming = streaming
+
+    @cached_property
+    def version(self) -> str:
+        """Changes when the file's content does, or the part of its name that says how to read it."""
+        if self._streaming:
+            return self.name
+        try:
+            content = content_hash(self._outer)
+        except OSError as error:
+            raise UsageError(f"Can't read {self.name}: {error.strerror}. Check its permissions.") from None
+        return f"{content}:{self._member}:{PurePosixPath(self.file_name).suffix}:{self.is_tagged_iwslt}"
+
+    @property
+    def is_tagged_iwslt(self) -> bool:
+        """Whether it is named as IWSLT's training files are, which have lines of metadata among the text."""
+        return self.file_name.startswith("train.tags.")
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:

@@ -36,6 +36,11 @@ def write_text(folder: Path, languages: Sequence[str], chunks: Iterable[Iterable
             writer.write_batch(pyarrow.record_batch(list(columns), schema=schema))
 
 
+def text_table(languages: Sequence[str], rows: Sequence[Sequence[str]]) -> pyarrow.Table:
+    """Makes a table in memory of at most `CHUNK_ROWS` rows."""
+    return pyarrow.table({code: pyarrow.array([row[n] for row in rows], "string") for n, code in enumerate(languages)})
+
+
 def text_in(folder: Path) -> Dataset:
     """Maps the table that `write_text` wrote."""
     return Dataset.from_file(str(folder / "rows.arrow"))

@@ -29,10 +29,10 @@ from hf_zeroshot.data.pairs import (
 )
 from hf_zeroshot.data.readers import Source
 from hf_zeroshot.data.stored_entry import StoredEntry
+from hf_zeroshot.data.verification.problems import Problem, report
 from hf_zeroshot.languages.directions import Direction, languages_of
 from hf_zeroshot.models.family import Example, Family, Sentence
 from hf_zeroshot.recipe import Entry
-from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.text.masking import training_text
 
 logger = logging.getLogger(__name__)
@@ -69,10 +69,7 @@ class Corpus:
         pairs: The parts that have rows. An example is one of these with a position in its rows.
         lengths: For each of them, how many positions each row takes.
         all_pairs: Every part, with what was dropped from it, even if no row is left.
-        split_rows: For each direction, the rows that were too long and are trained on as sentences.
-
-    Raises:
-        UsageError: If an entry loses most of its rows.
+        split_rows: For each direction, how many rows were too long and are trained on as sentences.
     """
 
     def __init__(
@@ -87,6 +84,7 @@ class Corpus:
         self.cleaner = cleaner or Cleaner()
         self.all_pairs: list[Pairs] = []
         self.split_rows: dict[Direction, int] = {}
+        self._heavy_losses: dict[str, Problem] = {}
         self._tokenizer_key = _tokenizer_key(family)
         self._tokens: dict[tuple[str, str], pyarrow.Table] = {}
         self._limit = token_limit(family, self.cleaner.settings.max_tokens)
@@ -94,6 +92,7 @@ class Corpus:
             self._add(self._short_enough(part), pairs)
         self.pairs = [part for part in self.all_pairs if len(part.rows)]
         if not self.pairs:
+            self.report_losses()
             refuse_empty(self.all_pairs)
         self.lengths = [self._row_lengths(part).astype(np.uint16) for part in self.pairs]
         self.shares = shares(self.pairs, temperature)
@@ -148,26 +147,32 @@ class Corpus:
                 parts = [whole, replace(sentences, joined=part.joined)]
                 self.split_rows[part.direction] = self.split_rows.get(part.direction, 0) + int(can_split.sum())
         if not part.joined:
-            self._refuse_heavy_loss(part, rescued)
+            self._note_heavy_loss(part, rescued)
         self.all_pairs += parts
 
-    def _refuse_heavy_loss(self, part: Pairs, rescued: float) -> None:
+    def _note_heavy_loss(self, part: Pairs, rescued: float) -> None:
         lost = lost_rows(part)
         total = len(part.rows) + lost.total()
         if not part.stored.entry.verify or total < _FEWEST_ROWS_JUDGED or 2 * (lost.total() - rescued) <= total:
             return
         if lost.most_common(1)[0][0] != TOO_LONG:
-            fix = "Check the files, or loosen data.filters. `hf-zeroshot inspect` with verify: false shows examples."
+            fix = "Check the files, or loosen data.filters. `hf-zeroshot inspect` shows examples."
         else:
             can_raise = self._limit < self.family.max_positions
             fix = (
                 f"A row may take {self._limit:,} tokens, and a longer one is split only if both sides have equally "
                 f"many sentences. Put one sentence in each row{', or raise data.filters.max_tokens' * can_raise}."
             )
-        raise UsageError(
-            f"{part.stored.name} loses {lost.total() - round(rescued):,} of its {total:,} {'→'.join(part.direction)} "
-            f"pairs (dropped: {counted(lost)}). {fix} To train on the rest, set verify: false on this entry."
+        evidence = (
+            f"Most of it is lost: {lost.total() - round(rescued):,} of {total:,} {'→'.join(part.direction)} pairs "
+            f"(dropped: {counted(lost)})."
         )
+        self._heavy_losses.setdefault(part.stored.name, Problem(evidence, fix, is_certain=True))
+
+    def report_losses(self, strict: bool = True) -> None:
+        """Stops at an entry that loses most of its rows, or, if not `strict`, warns of each."""
+        for name, problem in self._heavy_losses.items():
+            report(name, [problem], strict)
 
     def sentence(self, stored: StoredEntry, language: str, row: int) -> Sentence:
         """Returns the ids of one side of one of an entry's rows."""
@@ -234,7 +239,7 @@ def _sentences_of(part: Pairs, rows: np.ndarray, cleaner: Cleaner) -> StoredEntr
             yield from ((sentence.source, sentence.target) for sentence in sentence_pairs(pair))
 
     name, version = f"the sentences of {part.stored.name}", fingerprint(part.stored.key, rows.tobytes())
-    entry = Entry(dataset=name, directions=[part.direction], weight=part.stored.entry.weight)
+    entry = Entry(dataset=name, directions=[part.direction], weight=part.stored.entry.weight, verify=False)
     return StoredEntry(entry, Source(name, list(part.direction), version, cells), cleaner, part.stored.workers)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import permutations
 
@@ -15,6 +15,8 @@ from hf_zeroshot.data.cleaning.matching import sentence_hash
 from hf_zeroshot.data.holdout import SplitRows, held_out_rows
 from hf_zeroshot.data.readers import Source, open_entry
 from hf_zeroshot.data.stored_entry import StoredEntry, entry_directions
+from hf_zeroshot.data.verification.preprocessing import Preprocessing, warn_of_preprocessing
+from hf_zeroshot.data.verification.problems import report
 from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.recipe import Data, Entry
 from hf_zeroshot.runtime.errors import UsageError
@@ -24,7 +26,7 @@ __all__ = ["Entries", "StoredEntry", "TestSet", "entry_directions"]
 logger = logging.getLogger(__name__)
 
 # The keys of an entry that do not change what its files are read as.
-_USES = {"lines", "weight", "holdout", "name"}
+_USES = {"lines", "weight", "holdout", "name", "verify"}
 
 Row = dict[str, str]  # a sentence for each language
 
@@ -42,25 +44,35 @@ class TestSet:
 
     @property
     def hash(self) -> str:
-        """Equal for two sets only if they hold the same pairs in the same order."""
+        """A hash that is equal for two sets only if they hold the same pairs in the same order."""
         return xxhash.xxh3_64_hexdigest("\n".join([*self.sources, "", *self.references]).encode())
 
     def first(self, count: int) -> "TestSet":
-        """The set cut to `count` pairs."""
+        """Returns the set cut to `count` pairs."""
         return TestSet(self.name, self.direction, self.sources[:count], self.references[:count])
 
 
 class Entries:
-    """Opens each part of a recipe's data when it is first needed."""
+    """Opens, reads and verifies each part of a recipe's data when it is first needed.
 
-    def __init__(self, data: Data) -> None:
+    Args:
+        strict: False to warn of a corpus that the verifier would stop at, and go on.
+    """
+
+    def __init__(self, data: Data, strict: bool = True) -> None:
         self.data = data
+        self.strict = strict
         self._sources: dict[tuple[object, ...], Source] = {}
         self._stored: dict[tuple[str, int], StoredEntry] = {}
         self._warned_of: set[tuple[str, ...]] = set()
+        self._compared: set[str] = set()
+        # Only the languages that the recipe spells out, since finding the others could mean a download.
+        entries = (*data.train, *data.validation, *data.test, *data.monolingual)
+        named = {code for entry in entries for code in entry.files or entry.columns or entry.configs or ()}
+        self._plain_cleaner = Cleaner(data.filters, languages=tuple(sorted(named)))
 
     def sources(self, split: str) -> list[Source]:
-        """The entries of `train`, `validation`, `test` or `monolingual`, opened but not yet read."""
+        """Opens the entries of `train`, `validation`, `test` or `monolingual`, without reading their text."""
         return [self._open(entry, split) for entry in getattr(self.data, split)]
 
     def _open(self, entry: Entry, split: str) -> Source:
@@ -73,19 +85,29 @@ class Entries:
         return self._sources[key]
 
     def stored(self, split: str) -> list[StoredEntry]:
-        """The split's entries, read."""
+        """Reads, repairs and verifies the split's entries."""
         return [self._store(split, index) for index in range(len(getattr(self.data, split)))]
 
     def _store(self, split: str, index: int) -> StoredEntry:
         if (split, index) not in self._stored:
             entry = getattr(self.data, split)[index]
-            self._stored[split, index] = StoredEntry(
-                entry, self._open(entry, split), Cleaner(self.data.filters), self.data.workers
-            )
+            stored = StoredEntry(entry, self._open(entry, split), self._plain_cleaner, self.data.workers)
+            report(stored.name, stored.findings.problems, self.strict)
+            self._stored[split, index] = stored
         return self._stored[split, index]
 
+    def compare_preprocessing(self, splits: Sequence[str]) -> None:
+        """Warns of text in these splits that is less plain than what it will be scored with. Each is compared once."""
+        training: dict[str, Preprocessing] = {}
+        scored: dict[str, Preprocessing] = {}
+        for split in splits:
+            for stored in self.stored(split) if split not in self._compared else ():
+                (training if split == "train" else scored)[stored.name] = stored.findings.preprocessing
+        self._compared.update(splits)
+        warn_of_preprocessing(training, scored)
+
     def declared_directions(self) -> list[Direction]:
-        """The training directions, without a pass over the text."""
+        """Lists the training directions without a pass over the text."""
         directions: list[Direction] = []
         for entry in self.data.train:
             if entry.directions or entry.files:
@@ -107,7 +129,7 @@ class Entries:
                 yield stored, held_out[split]
 
     def _scored_tables(self, split: str) -> Iterator[tuple[StoredEntry, list[Direction], list[Row]]]:
-        """Entries that are held out by the same language make one table."""
+        """Yields each table of scored rows. Entries that are held out by the same language make one."""
         sharing: dict[tuple[str, str | None], dict[StoredEntry, list[Row]]] = {}
         for stored, numbers in self._scored_rows(split):
             columns = [self._scored_sentences(stored, language, numbers) for language in stored.languages]
@@ -129,7 +151,11 @@ class Entries:
         return ["" if has_more or text == MERGED_VERSE else text for text, has_more in merged]
 
     def test_sets(self, split: str) -> list[TestSet]:
-        """Of `validation` or `test`. Unfiltered, but for rows that lack a side. Entries of the same name join."""
+        """Returns the sets of `validation` or `test`, one for each name and direction.
+
+        Their text is repaired but not filtered: only rows that lack a side are left out.
+        """
+        self.compare_preprocessing([split])
         sets: dict[tuple[str, Direction], TestSet] = {}
         for stored, directions, rows in self._scored_tables(split):
             name = stored.entry.name or ("holdout" if stored.entry.holdout else split)
@@ -166,11 +192,11 @@ class Entries:
             for language in stored.languages
         ]
         distinct = np.setdiff1d(np.concatenate([np.zeros(0, np.uint64), *hashes]), np.zeros(1, np.uint64))
-        return Cleaner(self.data.filters, HeldOut(distinct))
+        return replace(self._plain_cleaner, held_out=HeldOut(distinct))
 
 
 def _directions_across(group: Sequence[StoredEntry]) -> list[Direction]:
-    """The entries' directions, and those between languages that meet in no entry."""
+    """Returns the entries' directions, and those between languages that meet in no entry."""
     languages = dict.fromkeys(language for stored in group for direction in stored.directions for language in direction)
     together = {pair for stored in group for pair in permutations(stored.languages, 2)}
     listed = dict.fromkeys(direction for stored in group for direction in stored.directions)
@@ -178,7 +204,7 @@ def _directions_across(group: Sequence[StoredEntry]) -> list[Direction]:
 
 
 def _merged(rows: Sequence[Row], language: str) -> list[Row]:
-    """One row for each sentence of the language, with its first translation into each other."""
+    """Makes one row for each sentence of the language, with its first translation into each other."""
     merged: dict[int, Row] = {}
     for row in rows:
         key = sentence_hash(row[language])

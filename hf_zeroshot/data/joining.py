@@ -64,7 +64,7 @@ def joined_entries(pairs: Sequence[Pairs], shared: str, cleaner: Cleaner, worker
             name = f"{first.language}–{second.language} joined on {shared}"
             version = repr([_version(first), _version(second)])
             source = Source(name, [first.language, second.language], version, partial(_rows, first, second))
-            entries.append(StoredEntry(Entry(dataset=name), source, cleaner, workers))
+            entries.append(StoredEntry(Entry(dataset=name, verify=False), source, cleaner, workers))
     return entries
 
 

@@ -83,6 +83,8 @@ def cleaned_pairs(
 
 def _filtered(part: Pairs, cleaner: Cleaner) -> Pairs:
     stored = part.stored
+    if stored.findings.mixes_languages:
+        cleaner = cleaner.for_mixed_languages()
     # The held-out sentences are looked up by stored hashes, so that other test data does not repeat this pass.
     steps = [step for step in cleaner.filters if step is not cleaner.held_out]
     first, second = sorted(part.direction)
@@ -95,7 +97,7 @@ def _filtered(part: Pairs, cleaner: Cleaner) -> Pairs:
         if isinstance(step, Filler):
             is_dropped |= (stored.has_merged_verse(first) | stored.has_merged_verse(second))[part.rows]
         part = part.without(is_dropped, step.name)
-    if len(cleaner.held_out.hashes):
+    if cleaner.held_out in cleaner.filters:
         sides = [stored.loose_hashes[language].to_numpy()[part.rows] for language in part.direction]
         part = part.without(np.any([among(side, cleaner.held_out.hashes) for side in sides], axis=0), HeldOut.name)
     return part

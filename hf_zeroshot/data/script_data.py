@@ -1,7 +1,8 @@
 """The text that a script hands to the trainer, read, verified and cleaned as a recipe's is."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from datasets import Dataset
 
@@ -11,9 +12,12 @@ from hf_zeroshot.data.corpus import Corpus, warn_of_unknown_tokens
 from hf_zeroshot.data.pairs import cleaned_pairs, counted
 from hf_zeroshot.data.readers.hub import open_loaded
 from hf_zeroshot.data.stored_entry import StoredEntry
+from hf_zeroshot.data.verification.preprocessing import warn_of_preprocessing
+from hf_zeroshot.data.verification.problems import OVERRULING, report
 from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.recipe import Entry, Filters
+from hf_zeroshot.runtime.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +36,12 @@ def dataset_corpus(dataset: Dataset, family: Family, scored: Iterable[Dataset] =
     """
     stored = _stored("train_dataset", dataset, verify)
     held_out = [_stored("eval_dataset", other, verify) for other in scored]
+    with _overruled_in_a_script():
+        for entry in (stored, *held_out):
+            report(entry.name, entry.findings.problems)
+    warn_of_preprocessing(
+        {stored.name: stored.findings.preprocessing}, {e.name: e.findings.preprocessing for e in held_out}
+    )
     cleaner = Cleaner(held_out=HeldOut.of(text for e in held_out for code in e.languages for text in e.text[code][:]))
     pairs = cleaned_pairs([stored], cleaner)
     if sum(part.dropped[HeldOut.name] for part in pairs) > sum(len(part.rows) for part in pairs):
@@ -42,6 +52,8 @@ def dataset_corpus(dataset: Dataset, family: Family, scored: Iterable[Dataset] =
         if len(part.rows):
             family.check(*part.direction)
     corpus = Corpus(pairs, family, cleaner)
+    with _overruled_in_a_script():
+        corpus.report_losses()
     if dropped := counted({reason: count for reason, count in corpus.dropped.items() if reason != "empty"}):
         logger.warning(f"Left out of train_dataset, counting each direction: {dropped}.")
     warn_of_unknown_tokens(corpus.unknown_rates())
@@ -56,6 +68,15 @@ def decoded_corpus(texts: Mapping[Direction, Sequence[tuple[str, str]]], family:
         source = open_loaded("train_dataset", dataset, {language: language for language in direction})
         entries.append(StoredEntry(Entry(dataset=source.name, directions=[direction], verify=False), source, cleaner))
     return Corpus(cleaned_pairs(entries, cleaner), family, cleaner)
+
+
+@contextmanager
+def _overruled_in_a_script() -> Iterator[None]:
+    """Rewords the verifier's last sentence, since a script has no entries."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(str(error).replace(OVERRULING, "pass verify_data=False in the training arguments")) from None
 
 
 def _stored(name: str, dataset: Dataset, verify: bool) -> StoredEntry:

@@ -18,6 +18,7 @@ from hf_zeroshot.data.cleaning.cleaner import Cleaner
 from hf_zeroshot.data.cleaning.filters import MERGED_VERSE
 from hf_zeroshot.data.cleaning.matching import loose_hash, sentence_hash
 from hf_zeroshot.data.readers import Source
+from hf_zeroshot.data.verification.verifier import Findings, verify
 from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.recipe import Entry
 from hf_zeroshot.runtime.errors import UsageError
@@ -58,12 +59,12 @@ class StoredEntry:
         self.languages = source.languages
         self.directions = entry_directions(entry, source)
         self.workers = workers
+        self._run_languages = (cleaner or Cleaner()).languages
         self._whole = _read(source)
         self.positions = range(len(self._whole.table))[entry.line_slice]
         if not self.positions:
-            raise UsageError(
-                f"The corpus is empty: `lines` leaves 0 of the {len(self._whole.table):,} rows of {self.name}. Widen it."
-            )
+            count = len(self._whole.table)
+            raise UsageError(f"The corpus is empty: `lines` leaves 0 of the {count:,} rows of {self.name}. Widen it.")
         self._original = _cut(self._whole, self.positions)
         repaired, self.repaired = _repair(self._original, cleaner or Cleaner())
         self.text, self.key = repaired.table, repaired.key
@@ -84,6 +85,19 @@ class StoredEntry:
         """Tells for each row whether `<range>` follows it, so that it also holds the text of the next."""
         is_merged = pyarrow.compute.equal(self._whole.table.data.table[language], MERGED_VERSE).to_numpy()
         return np.append(is_merged[1:], False)[self.entry.line_slice]
+
+    @cached_property
+    def findings(self) -> Findings:
+        """What the verifier finds in the text. It is nothing for an entry with `verify: false`."""
+        if not self.entry.verify:
+            return Findings()
+
+        def fill(folder: Path) -> None:
+            findings = verify(self.text.data.table, self.directions, self.positions, self._run_languages)
+            (folder / "findings.json").write_text(findings.model_dump_json(), encoding="utf-8")
+
+        folder = cached_folder(fingerprint(self.key, "findings", self.directions, self._run_languages), fill)
+        return Findings.model_validate_json((folder / "findings.json").read_bytes())
 
     @cached_property
     def hashes(self) -> pyarrow.Table:

@@ -1,42 +1,48 @@
 """Training straight from the sources, without a first pass."""
 
 from collections import Counter
-from collections.abc import Iterator
-from itertools import count, islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, count, islice, pairwise
 
 import numpy as np
 
-from hf_zeroshot.data.cleaning.filters import TextPair
+from hf_zeroshot.data.arrow_tables import CHUNK_ROWS, text_table
+from hf_zeroshot.data.cleaning.filters import MERGED_VERSE, TextPair
+from hf_zeroshot.data.cleaning.splitting import sentence_pairs
 from hf_zeroshot.data.corpus import token_limit
-from hf_zeroshot.data.entries import Entries, entry_directions
+from hf_zeroshot.data.entries import Entries
+from hf_zeroshot.data.pairs import TOO_LONG
 from hf_zeroshot.data.sampling import BatchSize
+from hf_zeroshot.data.stored_entry import entry_directions
+from hf_zeroshot.data.verification.problems import report
+from hf_zeroshot.data.verification.verifier import verify
 from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.models.family import Example, Family
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.text.masking import training_text
 
 STREAMING_NOTICE = (
-    "Streaming: there is no first pass, so a fault in the data is found only when training reaches it, duplicates "
-    "stay, temperature is ignored (entries are drawn by weight alone), and a resumed run sees another order."
+    "Streaming: there is no first pass, so only the start of each corpus is verified, duplicates stay, temperature is "
+    "ignored (entries are drawn by weight alone), and a resumed run sees another order."
 )
 _POOL_ROWS = 10_000
+_MOST_BARREN_POOLS = 10
 
 
 class TextStream:
-    """The training entries, filtered and tokenised as they are read. `rows_read` is where each stands.
+    """Cleans and tokenises a recipe's training entries as they are read.
 
-    Args:
-        entries: A recipe's data.
-
-    Example:
-        >>> next(TextStream(data.entries).batches(family, size, seed=0, process=0, processes=1))
+    Attributes:
+        rows_read: How far into each entry the stream is. A checkpoint stores it.
+        dropped: How many pairs were dropped so far, for each reason.
     """
 
     def __init__(self, entries: Entries) -> None:
         self._entries = entries.data.train
-        self._filters = entries.data.filters
         self._sources = entries.sources("train")
-        self._cleaner = entries.cleaner
+        self.cleaner = entries.cleaner
+        self._cleaners = [self.cleaner] * len(self._entries)
+        self._is_verified = False
         self.directions = entries.declared_directions()
         self.rows_read = [0] * len(self._entries)
         self.dropped: Counter[str] = Counter()
@@ -44,27 +50,43 @@ class TextStream:
             if "-" in (entry.lines or ""):
                 raise UsageError(f"lines: {entry.lines} counts from the end, which streaming can't know. Count from 0.")
 
-    def _rows(self, index: int) -> Iterator[list[str]]:
-        lines = self._entries[index].line_slice
-        return islice(self._sources[index].rows(), lines.start, lines.stop, lines.step)
+    def verify_start(self) -> None:
+        """Runs the verifier on the first rows of each entry, once."""
+        for index, (entry, source) in enumerate(zip(self._entries, self._sources, strict=True)):
+            if entry.verify and not self._is_verified:
+                rows = [self.cleaner.repair(row)[0] for row in islice(self._rows(index), CHUNK_ROWS)]
+                text, positions = text_table(source.languages, rows), range(2**62)[entry.line_slice]
+                findings = verify(text, entry_directions(entry, source), positions, self.cleaner.languages)
+                report(source.name, findings.problems)
+                if findings.mixes_languages:
+                    self._cleaners[index] = self.cleaner.for_mixed_languages()
+        self._is_verified = True
 
-    def _kept(self, index: int, row: list[str]) -> Iterator[tuple[Direction, str, str]]:
-        text = dict(zip(self._sources[index].languages, self._cleaner.repair(row)[0], strict=True))
-        for direction in entry_directions(self._entries[index], self._sources[index]):
-            x, y = (text[language] for language in direction)
-            if reason := self._cleaner.dropped_as(TextPair(x, y, direction)):
-                self.dropped[reason] += 1
-            else:
-                yield direction, x, y
+    def _rows(self, index: int) -> Iterator[list[str]]:
+        lines, rows = self._entries[index].line_slice, self._sources[index].rows()
+        return islice(
+            _with_merges_marked(rows) if self.cleaner.settings.damaged else rows, lines.start, lines.stop, lines.step
+        )
+
+    def _kept(self, index: int, rows: Iterable[list[str]]) -> Iterator[TextPair]:
+        source, cleaner = self._sources[index], self._cleaners[index]
+        directions = entry_directions(self._entries[index], source)
+        for row in rows:
+            text = dict(zip(source.languages, cleaner.repair(row)[0], strict=True))
+            for direction in directions:
+                pair = TextPair(text[direction[0]], text[direction[1]], direction)
+                if reason := cleaner.dropped_as(pair):
+                    self.dropped[reason] += 1
+                else:
+                    yield pair
 
     def first_text(self, most: int) -> dict[str, list[str]]:
-        """Sentences from the start of each entry, by language."""
+        """Takes sentences from the start of each entry, by language."""
         texts: dict[str, dict[str, None]] = {}
         for index, rows in enumerate(self._quotas(most)):
-            for row in islice(self._rows(index), rows):
-                for direction, *sides in self._kept(index, row):
-                    for language, side in zip(direction, sides, strict=True):
-                        texts.setdefault(language, {})[side] = None
+            for pair in self._kept(index, islice(self._rows(index), rows)):
+                for language, side in zip(pair.direction, (pair.source, pair.target), strict=True):
+                    texts.setdefault(language, {})[side] = None
         self.dropped.clear()
         if not texts:
             raise UsageError(f"The corpus is empty: {self._sources[0].name} starts with no usable pair. Check it.")
@@ -75,7 +97,7 @@ class TextStream:
         return [max(1, round(rows * entry.weight / total)) for entry in self._entries]
 
     def _endless_rows(self, index: int) -> Iterator[list[str]]:
-        """From where `rows_read` stands, and then from the start again."""
+        """Yields the entry's rows from where `rows_read` stands, and then from the start again."""
         while True:
             skipped = self.rows_read[index]
             for row in islice(self._rows(index), skipped, None):
@@ -90,30 +112,50 @@ class TextStream:
     def batches(
         self, family: Family, size: BatchSize, seed: int, process: int, processes: int
     ) -> Iterator[list[Example]]:
-        """Each process tokenises its own share of every pool of rows."""
+        """Yields this process's micro-batches for ever. Each process tokenises its own part of every pool of rows."""
         readers = [self._endless_rows(index) for index in range(len(self._entries))]
-        limit = token_limit(family, self._filters.max_tokens)
         barren_pools = 0
         for pool in count():
-            texts: dict[Direction, list[list[str]]] = {}
+            pairs: list[TextPair] = []
             for index, rows in enumerate(self._quotas(_POOL_ROWS)):
-                for row in list(islice(readers[index], rows * processes))[process::processes]:
-                    for direction, *sides in self._kept(index, row):
-                        texts.setdefault(direction, []).append(sides)
-            examples: list[Example] = []
-            for direction, pairs in texts.items():
-                xs, ys = (
-                    family.sentences(
-                        [training_text(pair, side, family.text_tokenizer) for pair in pairs], direction[side]
-                    )
-                    for side in (0, 1)
-                )
-                examples += map(Example, xs, ys)
-            short = [example for example in examples if family.framed_length(example) <= limit]
-            self.dropped["too_long"] += len(examples) - len(short)
-            barren_pools = 0 if short else barren_pools + 1
-            if barren_pools == 10:
+                pairs += self._kept(index, list(islice(readers[index], rows * processes))[process::processes])
+            examples = self._short_examples(family, pairs, may_split=self.cleaner.settings.repair)
+            barren_pools = 0 if examples else barren_pools + 1
+            if barren_pools == _MOST_BARREN_POOLS:
                 raise UsageError(f"The filters drop every pair ({dict(self.dropped)}). Check the data, or loosen them.")
             generator = np.random.default_rng([seed, pool, process, *self.rows_read])
-            for batch in size.split([family.framed_length(example) for example in short], generator) if short else ():
-                yield [short[position] for position in batch]
+            for batch in size.split(list(map(family.framed_length, examples)), generator) if examples else ():
+                yield [examples[position] for position in batch]
+
+    def _short_examples(self, family: Family, pairs: Iterable[TextPair], may_split: bool) -> list[Example]:
+        """Tokenises the pairs. One that is too long is replaced by its sentences, or else dropped."""
+        by_direction: dict[Direction, list[TextPair]] = {}
+        for pair in pairs:
+            by_direction.setdefault(pair.direction, []).append(pair)
+        limit = token_limit(family, self.cleaner.settings.max_tokens)
+        examples: list[Example] = []
+        sentences: list[TextPair] = []
+        for direction, group in by_direction.items():
+            xs, ys = (
+                family.sentences(
+                    [training_text((pair.source, pair.target), side, family.text_tokenizer) for pair in group],
+                    direction[side],
+                )
+                for side in (0, 1)
+            )
+            for pair, example in zip(group, map(Example, xs, ys), strict=True):
+                if family.framed_length(example) <= limit:
+                    examples.append(example)
+                elif may_split and (split := sentence_pairs(pair)):
+                    sentences += [sentence for sentence in split if not self.cleaner.dropped_as(sentence)]
+                else:
+                    self.dropped[TOO_LONG] += 1
+        return examples + (self._short_examples(family, sentences, may_split=False) if sentences else [])
+
+
+def _with_merges_marked(rows: Iterable[list[str]]) -> Iterator[list[str]]:
+    """Turns a verse that holds the text of the next into a filler too."""
+    for row, following in pairwise(chain(rows, [[]])):
+        if MERGED_VERSE in following:
+            row = [after if after == MERGED_VERSE else text for text, after in zip(row, following, strict=True)]
+        yield row

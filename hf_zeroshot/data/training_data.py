@@ -26,22 +26,29 @@ _STREAMED_TOKENIZER_ROWS = 200_000
 
 
 class TrainingData:
-    """Each part is read on first use."""
+    """Reads, verifies and cleans a recipe's data, each part on first use.
 
-    def __init__(self, recipe: Recipe) -> None:
+    Args:
+        strict: False to warn of a corpus that training would stop at, and go on.
+    """
+
+    def __init__(self, recipe: Recipe, strict: bool = True) -> None:
         self.settings = recipe.data
-        self.entries = Entries(recipe.data)
+        self.entries = Entries(recipe.data, strict)
         self._joins: dict[str, list[Pairs]] = {}
 
     def read(self) -> None:
-        """Everything, so that any fault shows before training. Cheap checks come first."""
+        """Reads everything, so that any fault shows before training. Cheap checks come first."""
         if not self.settings.train:
             raise UsageError("The recipe has no training data. List it in data.train.")
         for split in ("train", "validation", "test", "monolingual"):
             self.entries.sources(split)
+        self.entries.compare_preprocessing(["validation", "test", *["train"] * (not self.settings.streaming)])
         for split in ("validation", "test"):
             self.entries.test_sets(split)
-        if not self.settings.streaming:
+        if self.settings.streaming:
+            self.stream.verify_start()
+        else:
             refuse_empty(self.pairs)
 
     @cached_property
@@ -58,7 +65,7 @@ class TrainingData:
     def _joined_pairs(self, language: str) -> list[Pairs]:
         if language not in self._joins:
             joined = joined_entries(self._listed_pairs, language, self.entries.cleaner, self.settings.workers)
-            parts = cleaned_pairs(joined, self.entries.cleaner, earlier=self._listed_pairs)
+            parts = cleaned_pairs(joined, replace(self.entries.cleaner, for_joined=True), earlier=self._listed_pairs)
             self._joins[language] = [replace(part, joined=True) for part in parts if len(part.rows)]
         return self._joins[language]
 
@@ -83,11 +90,7 @@ class TrainingData:
         return [direction for direction in self.directions if direction not in listed]
 
     def joinable_pairs(self, language: str) -> dict[Direction, int]:
-        """How many pairs `join_on: language` adds to each direction, whether or not it is set. None in streaming.
-
-        Example:
-            `data.joinable_pairs("en")` may give `{("de", "fr"): 1200, ("fr", "de"): 1200}`.
-        """
+        """Counts the pairs that `join_on: language` adds to each direction, whether or not it is set."""
         parts = [] if self.settings.streaming else self._joined_pairs(language)
         return {part.direction: len(part.rows) for part in parts}
 
@@ -99,29 +102,29 @@ class TrainingData:
             for language in stored.languages:
                 rows = stored.rows()
                 hashes = stored.loose_hashes[language].to_numpy()
-                held_out = among(hashes, self.entries.cleaner.held_out.hashes)
+                held_out = among(hashes, self.entries.cleaner.held_out.hashes) & self.settings.filters.held_out
                 parts.append(Pairs(stored, (language, language), rows[(hashes != 0) & ~held_out]))
         return parts
 
     @property
     def directions(self) -> list[Direction]:
-        """Those with training pairs, joined ones too."""
+        """The directions with training pairs, joined ones too."""
         if self.settings.streaming:
             return self.stream.directions
         return list(dict.fromkeys(part.direction for part in self.pairs if len(part.rows)))
 
     @property
     def languages(self) -> list[str]:
-        """Of the training pairs and the monolingual text."""
+        """The languages of the training pairs and the monolingual text."""
         return languages_of([*self.directions, *(part.direction for part in self.monolingual)])
 
     def wanted_directions(self, trained: Sequence[Direction]) -> list[Direction]:
-        """The zero-shot directions: those that the recipe lists, or else all that are not `trained`."""
+        """Returns the zero-shot directions: those that the recipe lists, or else all that are not `trained`."""
         chosen = self.settings.zero_shot_directions
         return untrained_directions(trained) if chosen is None else chosen
 
     def text_by_language(self, most: int) -> dict[str, list[str]]:
-        """Up to about `most` training sentences of each language."""
+        """Takes up to about `most` training sentences of each language."""
         if not self.settings.train:
             return {}
         if self.settings.streaming:
@@ -144,7 +147,7 @@ class TrainingData:
         }
 
     def tokenizer_text(self) -> list[str]:
-        """The sentences that a new tokenizer is learnt from, and any character that only the other sentences have."""
+        """Takes sentences to learn a new tokenizer from, and adds each character that only the others have."""
         if self.settings.streaming:
             return [text for texts in self.stream.first_text(_STREAMED_TOKENIZER_ROWS).values() for text in texts]
         texts = sample_text(self.pairs, self.settings.temperature, TOKENIZER_SENTENCES)
@@ -154,11 +157,13 @@ class TrainingData:
         return texts + unsampled_characters([*self.pairs, *self.monolingual], texts)
 
     def corpus(self, family: Family) -> Corpus:
-        """The pairs, tokenised for the family's model."""
-        return Corpus(self.pairs, family, self.entries.cleaner, self.settings.temperature, self.monolingual)
+        """Tokenises the pairs for the family's model, and stops if an entry then has lost most of its rows."""
+        corpus = Corpus(self.pairs, family, self.entries.cleaner, self.settings.temperature, self.monolingual)
+        corpus.report_losses(self.entries.strict)
+        return corpus
 
     def unknown_rates(self, family: Family) -> dict[str, float]:
-        """The share of each language's tokens that are <unk>, on a sample."""
+        """Measures the fraction of each language's tokens that are <unk>, on a sample."""
         return {
             code: unknown_rate(family, family.sentences(texts, code))
             for code, texts in self.text_by_language(1000).items()

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from hf_zeroshot.data.cleaning import filters
 from hf_zeroshot.data.cleaning.filters import Filter, HeldOut, TextPair
@@ -10,24 +12,26 @@ from hf_zeroshot.data.readers.source import sentence_of
 from hf_zeroshot.recipe import Filters
 
 
+@dataclass(frozen=True)
 class Cleaner:
     """Repairs a pair's text, and then finds the first filter that drops it.
 
-    Args:
-        settings: A recipe's `data.filters`. Without them, the defaults hold.
-        held_out: The filter for the validation and test sentences, if there are any.
-
-    Example:
-        >>> from hf_zeroshot.data.cleaning.cleaner import Cleaner, TextPair
-        >>> pair, dropped_as = Cleaner().clean(TextPair("The door", "Die TÃ¼r", ("en", "de")))
-        >>> pair.target, dropped_as
-        ('Die Tür', None)
+    Attributes:
+        settings: A recipe's `data.filters`.
+        held_out: The filter for the validation and test sentences. Without any, it drops nothing.
+        languages: All those of the run, for the language filter.
+        for_joined: Whether the pairs were made by `join_on`, and not by a translator.
     """
 
-    def __init__(self, settings: Filters | None = None, held_out: HeldOut | None = None) -> None:
-        self.settings = settings = settings or Filters()
-        self.held_out = held_out if held_out and settings.held_out else HeldOut()
-        # A pair that several filters would drop counts under the first.
+    settings: Filters = field(default_factory=Filters)
+    held_out: HeldOut = field(default_factory=HeldOut)
+    languages: tuple[str, ...] = ()
+    for_joined: bool = False
+
+    @cached_property
+    def steps(self) -> list[Repair | Filter]:
+        """The steps that are on, in order. A pair that several filters would drop counts under the first."""
+        settings = self.settings
         steps: list[tuple[Repair | Filter, object]] = [
             (Entities(), settings.repair),
             (Mojibake(), settings.repair),
@@ -37,12 +41,24 @@ class Cleaner:
             (filters.LostCharacters(), settings.damaged),
             (filters.LengthRatio(settings.max_length_ratio or 1), settings.max_length_ratio),
             (filters.Untranslated(), settings.untranslated),
-            (filters.WrongLanguage(), settings.wrong_language),
-            (self.held_out, len(self.held_out.hashes)),
+            (filters.WrongLanguage(self.languages), settings.wrong_language),
+            (filters.OtherFormOfAddress(), self.for_joined),
+            (self.held_out, settings.held_out and len(self.held_out.hashes)),
         ]
-        self.repairs = [step for step, is_on in steps if is_on and isinstance(step, Repair)]
-        self.filters = [step for step, is_on in steps if is_on and not isinstance(step, Repair)]
-        self._triggers = [re.compile(repair.trigger) for repair in self.repairs]
+        return [step for step, is_on in steps if is_on]
+
+    @cached_property
+    def repairs(self) -> list[Repair]:
+        return [step for step in self.steps if isinstance(step, Repair)]
+
+    @cached_property
+    def filters(self) -> list[Filter]:
+        return [step for step in self.steps if not isinstance(step, Repair)]
+
+    def for_mixed_languages(self) -> "Cleaner":
+        """Returns a cleaner with the language filter on, unless the settings turn it off."""
+        is_on = self.settings.wrong_language is not False
+        return replace(self, settings=self.settings.model_copy(update={"wrong_language": is_on}))
 
     def clean(self, pair: TextPair) -> tuple[TextPair, str | None]:
         """Returns the repaired pair, and the name of the filter that drops it, or None if it is kept."""
@@ -53,8 +69,8 @@ class Cleaner:
     def repair(self, texts: Sequence[str]) -> tuple[list[str], list[str]]:
         """Repairs the translations of one sentence, and returns them with the names of the repairs that acted."""
         texts, names = list(texts), []
-        for repair, trigger in zip(self.repairs, self._triggers, strict=True):
-            if any(map(trigger.search, texts)) and (repaired := repair.repaired(texts)) != texts:
+        for repair in self.repairs:
+            if re.search(repair.trigger, "\n".join(texts)) and (repaired := repair.repaired(texts)) != texts:
                 texts = list(map(sentence_of, repaired))
                 names.append(repair.name)
         return texts, names

@@ -9,7 +9,8 @@ import numpy as np
 
 from hf_zeroshot.data.cleaning.matching import among, bare_text, loose_hash
 from hf_zeroshot.languages.directions import Direction
-from hf_zeroshot.text.identification import comparable, identify, langdetect_knows
+from hf_zeroshot.text.address import form_of_address
+from hf_zeroshot.text.identification import other_language
 
 # In Bible corpora, it stands for a verse whose text is part of the verse before.
 MERGED_VERSE = "<range>"
@@ -22,7 +23,6 @@ _LETTERS_IN = {
     re.compile("[\u1200-\u139f\u3040-\u30ff\uac00-\ud7af]"): 2,
 }
 _DENSE_SCRIPT = re.compile("|".join(script.pattern for script in _LETTERS_IN))
-_SHORTEST_IDENTIFIABLE = 30
 _COMPARED_FIRST = 8
 
 
@@ -114,17 +114,25 @@ class Untranslated:
 
 @dataclass(frozen=True)
 class WrongLanguage:
-    """Drops a pair with a side that is plainly in another language."""
+    """Drops a pair with a side that is clearly in another language."""
 
     name: ClassVar[str] = "wrong_language"
+    languages: tuple[str, ...] = ()  # of the run; any other needs stronger evidence
 
     def drops(self, pair: TextPair) -> bool:
-        return any(
-            langdetect_knows(language)
-            and length_in_letters(text) >= _SHORTEST_IDENTIFIABLE
-            and identify(text) not in (comparable(language), None)
-            for text, language in zip((pair.source, pair.target), pair.direction, strict=True)
-        )
+        sides = zip((pair.source, pair.target), pair.direction, strict=True)
+        return any(other_language(text, language, (*pair.direction, *self.languages)) for text, language in sides)
+
+
+@dataclass(frozen=True)
+class OtherFormOfAddress:
+    """Drops a pair that says `du` on one side and `vous` on the other, as joining through English often makes."""
+
+    name: ClassVar[str] = "form_of_address"
+
+    def drops(self, pair: TextPair) -> bool:
+        source = form_of_address(pair.source, pair.direction[0])
+        return source is not None and form_of_address(pair.target, pair.direction[1]) not in (source, None)
 
 
 @dataclass(frozen=True, eq=False)

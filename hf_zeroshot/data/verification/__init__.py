@@ -1,0 +1,1 @@
+"""Checking, on the text itself, that a corpus is what its entry claims."""

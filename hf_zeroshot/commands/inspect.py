@@ -17,7 +17,7 @@ def inspect(
 ) -> None:
     """Show what training would read, and how much time and memory it would take."""
     loaded = read_recipe(recipe, overrides)
-    from hf_zeroshot.runs.inspection import inspect_recipe, inspection_text
+    from hf_zeroshot.runs.inspection import inspect_recipe, inspection_text, without_verifying
 
     with working():
         rows = inspect_recipe(loaded, examples)
@@ -27,5 +27,5 @@ def inspect(
 
         tune_process()
         with working():
-            forecast = forecast_text(loaded)
+            forecast = forecast_text(without_verifying(loaded))
         print(f"\n{forecast}")

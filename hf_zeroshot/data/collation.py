@@ -8,8 +8,9 @@ import torch
 from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.models.backbone import IGNORED_LABEL
 from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs
-from hf_zeroshot.models.family import Example, Family
+from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.models.text_tokenizer import Example
 from hf_zeroshot.runtime.errors import UsageError
 
 LANGUAGE_COLUMNS = ("src_lang", "tgt_lang")
@@ -18,13 +19,15 @@ _CODE_WIDTH = 32
 
 
 def collate(family: Family, examples: Sequence[Example]) -> Batch:
-    input_ids, attention_mask = pad_rows([family.encoder_input(e.x, e.y.language) for e in examples], family.pad_id)
-    labels, label_mask = pad_rows([family.labels(e.y) for e in examples], IGNORED_LABEL)
+    input_ids, attention_mask = pad_rows(
+        [family.template.encoder_input(e.x, e.y.language) for e in examples], family.pad_id
+    )
+    labels, label_mask = pad_rows([family.template.labels(e.y) for e in examples], IGNORED_LABEL)
     return Batch(
         input_ids=input_ids,
         attention_mask=attention_mask.long(),
         labels=labels,
-        decoder_input_ids=pad_rows([family.decoder_input(e.y) for e in examples], family.pad_id)[0],
+        decoder_input_ids=pad_rows([family.template.decoder_input(e.y) for e in examples], family.pad_id)[0],
         label_positions=label_mask.flatten().nonzero()[:, 0],
         examples=examples,
     )
@@ -75,16 +78,16 @@ def model_inputs(inputs: Inputs) -> Inputs:
 
 def row_direction(family: Family, row: Inputs) -> Direction:
     """From the tags in the ids, else from the language columns. An unknown side is the empty string."""
-    source, target = family.read_direction(row["input_ids"], row.get("labels", []))
+    source, target = family.template.read_direction(row["input_ids"], row.get("labels", []))
     return source or row.get("src_lang") or "", target or row.get("tgt_lang") or ""
 
 
 def row_example(family: Family, row: Inputs) -> Example:
     source, target = row_direction(family, row)
-    if not target or (not source and family.needs_source_language):
+    if not target or (not source and family.languages.needs_source):
         raise UsageError(
             "The zero-shot terms need each row's languages, but a row has no language tags in its ids and no src_lang "
             "and tgt_lang columns. Tokenise with the languages set, or add those columns."
         )
-    family.check(source or target, target)
-    return family.read_example(row["input_ids"], row["labels"], source, target)
+    family.template.check(source or target, target)
+    return family.template.read_example(row["input_ids"], row["labels"], source, target)

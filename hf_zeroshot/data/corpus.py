@@ -31,9 +31,9 @@ from hf_zeroshot.data.readers import Source
 from hf_zeroshot.data.stored_entry import StoredEntry
 from hf_zeroshot.data.verification.problems import Problem, report
 from hf_zeroshot.languages.directions import Direction, languages_of
-from hf_zeroshot.models.family import Example, Family, Sentence
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.text_tokenizer import Example, Sentence
 from hf_zeroshot.recipe import Entry
-from hf_zeroshot.text.masking import training_text
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +42,6 @@ UNKNOWN_WARNING_RATE = 0.02
 MAX_SENTENCE_CHARACTERS = 20_000
 _MAX_ROW_TOKENS = np.iinfo(np.uint16).max
 _RATE_SAMPLE = 1000
-# Raise it when the same text and tokenizer would give other ids.
-_TOKENS_FORMAT = 2
 # Of fewer rows, losing half says little.
 _FEWEST_ROWS_JUDGED = 10
 
@@ -113,22 +111,22 @@ class Corpus:
 
     def _table(self, stored: StoredEntry, language: str) -> pyarrow.Table:
         if (stored.key, language) not in self._tokens:
-            sides = ["as_source", "as_target"] if self.family.has_two_tokenizers else ["as_source"]
+            sides = ["as_source", "as_target"] if self.family.text_tokenizer.has_two_tokenizers else ["as_source"]
             features = Features({side: List(Value("int32")) for side in sides} | {"length": Value("int32")})
             self._tokens[stored.key, language] = cached_map(
                 stored.text,
                 partial(_tokenize, family=self.family, language=language),
                 features,
-                fingerprint(stored.key, language, self._tokenizer_key, _TOKENS_FORMAT),
+                fingerprint(stored.key, language, self._tokenizer_key),
                 stored.workers,
                 f"Tokenising {language}",
             )
         return self._tokens[stored.key, language]
 
     def _row_lengths(self, part: Pairs) -> np.ndarray:
-        sides = zip(part.direction, self.family.overhead(*part.direction), strict=True)
+        sides = zip(part.direction, self.family.template.overhead(*part.direction), strict=True)
         x, y = (self._table(part.stored, language)["length"].to_numpy()[part.rows] + tags for language, tags in sides)
-        return self.family.row_lengths(x, y)
+        return self.family.template.row_lengths(x, y)
 
     def _short_enough(self, part: Pairs) -> Pairs:
         return part.without(self._row_lengths(part) > self._limit, TOO_LONG) if len(part.rows) else part
@@ -178,7 +176,11 @@ class Corpus:
         """Returns the ids of one side of one of an entry's rows."""
         table = self._table(stored, language)
         as_source = table["as_source"][row].values.to_numpy().tolist()
-        as_target = table["as_target"][row].values.to_numpy().tolist() if self.family.has_two_tokenizers else as_source
+        as_target = (
+            table["as_target"][row].values.to_numpy().tolist()
+            if self.family.text_tokenizer.has_two_tokenizers
+            else as_source
+        )
         return Sentence(language, as_source, as_target)
 
     def example(self, part: Pairs, position: int) -> Example:
@@ -277,9 +279,9 @@ def unsampled_characters(parts: Sequence[Pairs], sample: Sequence[str]) -> list[
 def _tokenize(batch: Columns, family: Family, language: str) -> dict[str, object]:
     side = list(batch).index(language)
     rows = zip(*([text * (len(text) <= MAX_SENTENCE_CHARACTERS) for text in batch[c]] for c in batch), strict=True)
-    sentences = family.sentences([training_text(row, side, family.text_tokenizer) for row in rows], language)
+    sentences = family.text_tokenizer.encode_side(list(rows), side, language)
     columns: dict[str, object] = {"as_source": [sentence.as_source for sentence in sentences]}
-    if family.has_two_tokenizers:
+    if family.text_tokenizer.has_two_tokenizers:
         columns["as_target"] = [sentence.as_target for sentence in sentences]
     columns["length"] = [
         _MAX_ROW_TOKENS if len(text) > MAX_SENTENCE_CHARACTERS else max(len(ids.as_source), len(ids.as_target))
@@ -291,7 +293,7 @@ def _tokenize(batch: Columns, family: Family, language: str) -> dict[str, object
 def _tokenizer_key(family: Family) -> str:
     """Hashes all that decides a text's ids, and no setting such as the current language."""
     tokenizer = family.tokenizer
-    digest = xxhash.xxh3_128(repr((family.scheme, sorted(tokenizer.get_vocab().items()))).encode())
+    digest = xxhash.xxh3_128(repr((family.metadata.scheme, sorted(tokenizer.get_vocab().items()))).encode())
     if tokenizer.is_fast:
         for stage in ("normalizer", "pre_tokenizer", "model"):
             if (part := getattr(tokenizer.backend_tokenizer, stage)) is not None:

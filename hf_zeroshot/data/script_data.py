@@ -50,7 +50,7 @@ def dataset_corpus(dataset: Dataset, family: Family, scored: Iterable[Dataset] =
         pairs = cleaned_pairs([stored], cleaner)
     for part in pairs:
         if len(part.rows):
-            family.check(*part.direction)
+            family.template.check(*part.direction)
     corpus = Corpus(pairs, family, cleaner)
     with _overruled_in_a_script():
         corpus.report_losses()

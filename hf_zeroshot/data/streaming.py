@@ -17,9 +17,9 @@ from hf_zeroshot.data.stored_entry import entry_directions
 from hf_zeroshot.data.verification.problems import report
 from hf_zeroshot.data.verification.verifier import verify
 from hf_zeroshot.languages.directions import Direction
-from hf_zeroshot.models.family import Example, Family
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.text_tokenizer import Example
 from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.text.masking import training_text
 
 STREAMING_NOTICE = (
     "Streaming: there is no first pass, so only the start of each corpus is verified, duplicates stay, temperature is "
@@ -124,7 +124,7 @@ class TextStream:
             if barren_pools == _MOST_BARREN_POOLS:
                 raise UsageError(f"The filters drop every pair ({dict(self.dropped)}). Check the data, or loosen them.")
             generator = np.random.default_rng([seed, pool, process, *self.rows_read])
-            for batch in size.split(list(map(family.framed_length, examples)), generator) if examples else ():
+            for batch in size.split(list(map(family.template.framed_length, examples)), generator) if examples else ():
                 yield [examples[position] for position in batch]
 
     def _short_examples(self, family: Family, pairs: Iterable[TextPair], may_split: bool) -> list[Example]:
@@ -136,15 +136,9 @@ class TextStream:
         examples: list[Example] = []
         sentences: list[TextPair] = []
         for direction, group in by_direction.items():
-            xs, ys = (
-                family.sentences(
-                    [training_text((pair.source, pair.target), side, family.text_tokenizer) for pair in group],
-                    direction[side],
-                )
-                for side in (0, 1)
-            )
-            for pair, example in zip(group, map(Example, xs, ys), strict=True):
-                if family.framed_length(example) <= limit:
+            encoded = family.text_tokenizer.encode_pairs([(pair.source, pair.target) for pair in group], direction)
+            for pair, example in zip(group, encoded, strict=True):
+                if family.template.framed_length(example) <= limit:
                     examples.append(example)
                 elif may_split and (split := sentence_pairs(pair)):
                     sentences += [sentence for sentence in split if not self.cleaner.dropped_as(sentence)]

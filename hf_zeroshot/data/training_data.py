@@ -165,7 +165,7 @@ class TrainingData:
     def unknown_rates(self, family: Family) -> dict[str, float]:
         """Measures the fraction of each language's tokens that are <unk>, on a sample."""
         return {
-            code: unknown_rate(family, family.sentences(texts, code))
+            code: unknown_rate(family, family.text_tokenizer.sentences(texts, code))
             for code, texts in self.text_by_language(1000).items()
         }
 
@@ -181,7 +181,7 @@ class TrainingData:
         for place, directions in named.items():
             for source, target in directions:
                 try:
-                    family.check(source, target)
+                    family.template.check(source, target)
                 except UsageError as error:
                     raise UsageError(
                         f"data.{place} has {source}→{target}. {error} An entry's `directions` can leave it out."

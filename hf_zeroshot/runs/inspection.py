@@ -1,21 +1,16 @@
-"""`inspect`"""
+"""What `inspect` shows: the data as training would see it, and what cleaning did to it."""
 
 import logging
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import ModuleType
 from typing import NotRequired, TypedDict
 
 import numpy as np
-from datasets.utils import logging as datasets_logging
-from transformers.utils import logging as transformers_logging
 
 from hf_zeroshot.data.corpus import unknown_rate, warn_of_unknown_tokens
-from hf_zeroshot.data.pairs import evenly_spaced
-from hf_zeroshot.data.stored_entry import StoredEntry
+from hf_zeroshot.data.pairs import Pairs, counted, evenly_spaced
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.tables import KIND_NAMES, figure, plain_table, printable
 from hf_zeroshot.languages.directions import Direction, direction_kind
@@ -24,18 +19,23 @@ from hf_zeroshot.models.text_tokenizer import NO_BREAK_SPACES
 from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.runs.arguments import training_settings
 from hf_zeroshot.runs.starting_model import starting_family
-from hf_zeroshot.text.identification import comparable, identify, langdetect_knows
 from hf_zeroshot.text.masking import training_text
 
 logger = logging.getLogger(__name__)
 
-_SPLITS = ("train", "validation", "test", "monolingual")
 _MEASURED_PAIRS = 2000
-_IDENTIFIED_SENTENCES = 60
+_SHOWN_CHARACTERS = 100
 _NAMED_CHARACTERS = 8
 
 
-class Row(TypedDict):
+class _Cleaning(TypedDict):
+    dropped: dict[str, int]
+    dropped_examples: dict[str, list[list[str]]]  # by reason, each a source and a target
+    repaired: dict[str, int]
+    repaired_examples: dict[str, list[list[str]]]  # by repair, each a text before and after
+
+
+class InspectedDirection(_Cleaning):
     """One direction of one split, as `--json` prints it. The measures by side have `source` and `target`."""
 
     split: str
@@ -43,7 +43,7 @@ class Row(TypedDict):
     target: str
     kind: str
     pairs: int
-    dropped: dict[str, int]
+    split_rows: int  # rows that were too long, and are trained on as sentences
     examples: list[list[str]]
     example_tokens: list[list[list[str]]]
     mean_tokens: dict[str, float]
@@ -56,31 +56,18 @@ class Row(TypedDict):
     joinable_pairs: NotRequired[dict[str, dict[str, int]]]
 
 
-def inspect_recipe(recipe: Recipe, examples: int) -> list[Row]:
-    """What training would see, for each split and direction. Doubts about the data are logged.
+def inspect_recipe(recipe: Recipe, examples: int) -> list[InspectedDirection]:
+    """Measures what training would see in each split and direction, with `examples` pairs of each.
 
-    Args:
-        recipe: Whose data to read, clean and tokenise.
-        examples: How many pairs of each direction to show.
-
-    Example:
-        >>> print(inspection_text(inspect_recipe(load_recipe("recipe.yaml"), examples=1)))
+    It warns of a corpus that training would stop at, and goes on, so that the user can look at it.
     """
     training_settings(recipe)
     if streams := recipe.data.streaming:
         logger.warning("The recipe streams, but counting needs a full pass. These are the figures without streaming.")
         recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"streaming": False})})
-    data = TrainingData(recipe)
-    with _without_bars_of(datasets_logging):
-        for split in _SPLITS:
-            data.entries.sources(split)
+    data = TrainingData(recipe, strict=False)
     data.read()
-    for split in _SPLITS:
-        for stored in data.entries.stored(split):
-            for warning in _mislabelled_columns(stored):
-                logger.warning(f"warning: {warning}")
-    with _without_bars_of(transformers_logging):
-        family = starting_family(recipe, data)
+    family = starting_family(recipe, data)
     data.check_languages(family)
     corpus = data.corpus(family)
     warn_of_unknown_tokens(corpus.unknown_rates())
@@ -89,7 +76,7 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[Row]:
     for part, share in zip(corpus.pairs, corpus.shares.tolist(), strict=True):
         shares[part.direction] += share
     kind_of = partial(direction_kind, trained=corpus.directions, joined=data.joined_directions)
-    rows: list[Row] = []
+    rows: list[InspectedDirection] = []
     for direction in dict.fromkeys(part.direction for part in corpus.all_pairs):
         parts = [part for part in corpus.all_pairs if part.direction == direction]
         count = sum(len(part.rows) for part in parts)
@@ -101,7 +88,8 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[Row]:
             chosen = np.union1d(part.rows[:examples], evenly_spaced(part.rows, wanted))
             sample += zip(*(part.stored.sentences(language, chosen) for language in direction), strict=True)
         row = _row("train", direction, kind_of(direction), count, sample, family, examples)
-        row["dropped"], row["share"] = dict(sum((part.dropped for part in parts), Counter())), shares[direction]
+        row.update(_cleaning_of(parts, examples))
+        row["split_rows"], row["share"] = corpus.split_rows.get(direction, 0), shares[direction]
         rows.append(row)
     rows[0]["joinable_pairs"] = {} if streams else _joinable_pairs(data)
     for split in ("validation", "test"):
@@ -113,17 +101,40 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[Row]:
     return rows
 
 
-@contextmanager
-def _without_bars_of(library_logging: ModuleType) -> Iterator[None]:
-    with ExitStack() as restoring:
-        if library_logging.is_progress_bar_enabled():
-            library_logging.disable_progress_bar()
-            restoring.callback(library_logging.enable_progress_bar)
-        yield
+def without_verifying(recipe: Recipe) -> Recipe:
+    """Returns the recipe with `verify: false` on every entry, for work that follows `inspect_recipe`'s warnings."""
+    splits = {
+        split: [entry.model_copy(update={"verify": False}) for entry in getattr(recipe.data, split)]
+        for split in ("train", "validation", "test", "monolingual")
+    }
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update=splits)})
+
+
+def _cleaning_of(parts: Sequence[Pairs], examples: int) -> _Cleaning:
+    """Counts what each filter dropped from one direction and what each repair changed, with a few rows of each."""
+    report: _Cleaning = {"dropped": {}, "dropped_examples": {}, "repaired": {}, "repaired_examples": {}}
+    for part in parts:
+        for reason, count in part.dropped.items():
+            rows = part.dropped_rows[reason]
+            report["dropped"][reason] = report["dropped"].get(reason, 0) + count
+            shown = report["dropped_examples"].setdefault(reason, [])
+            chosen = evenly_spaced(rows, min(count, examples - len(shown)))
+            shown += [[pair.source, pair.target] for pair in part.text_pairs(chosen)]
+        for name, rows in part.stored.repaired.items():
+            report["repaired"][name] = report["repaired"].get(name, 0) + len(rows)
+            shown = report["repaired_examples"].setdefault(name, [])
+            for language in part.direction:
+                texts = zip(
+                    part.stored.original(language, rows[:examples]),
+                    part.stored.sentences(language, rows[:examples]),
+                    strict=True,
+                )
+                shown += [[before, after] for before, after in texts if before != after][: examples - len(shown)]
+    return report
 
 
 def _joinable_pairs(data: TrainingData) -> dict[str, dict[str, int]]:
-    """For the recipe's `join_on`, or else for the language that is paired with the most others."""
+    """Counts the pairs that the recipe's `join_on` adds, or else a join on the language that is paired with the most others."""
     partners: dict[str, set[str]] = defaultdict(set)
     for source, target in data.directions:
         partners[source].add(target)
@@ -141,9 +152,11 @@ def _row(
     sample: Sequence[tuple[str, ...]],
     family: Family,
     examples: int,
-) -> Row:
+) -> InspectedDirection:
     sides = {
-        name: family.sentences([training_text(pair, n, family.text_tokenizer) for pair in sample], direction[n])
+        name: family.text_tokenizer.sentences(
+            [training_text(pair, n, family.text_tokenizer) for pair in sample], direction[n]
+        )
         for n, name in enumerate(("source", "target"))
     }
     lengths = {name: [len(sentence.as_source) for sentence in side] or [0] for name, side in sides.items()}
@@ -156,7 +169,7 @@ def _row(
         if character in NO_BREAK_SPACES or not character.isspace()
     )
     framed = [
-        (family.encoder_input(x, y.language), family.labels(y))
+        (family.template.encoder_input(x, y.language), family.template.labels(y))
         for x, y in zip(sides["source"][:examples], sides["target"], strict=False)
     ]
     return {
@@ -166,6 +179,10 @@ def _row(
         "kind": kind,
         "pairs": count,
         "dropped": {},
+        "dropped_examples": {},
+        "repaired": {},
+        "repaired_examples": {},
+        "split_rows": 0,
         "examples": [list(pair) for pair in sample[:examples]],
         "example_tokens": [list(map(family.tokenizer.convert_ids_to_tokens, pair)) for pair in framed],
         "mean_tokens": {name: float(np.mean(side)) for name, side in lengths.items()},
@@ -176,20 +193,7 @@ def _row(
     }
 
 
-def _mislabelled_columns(stored: StoredEntry) -> Iterator[str]:
-    rows = stored.rows()
-    rows = evenly_spaced(rows, min(len(rows), _IDENTIFIED_SENTENCES))
-    for language in filter(langdetect_knows, stored.languages):
-        found = Counter(filter(None, map(identify, stored.sentences(language, rows))))
-        if found and found[comparable(language)] < found.total() / 2:
-            likeliest, count = next(item for item in found.most_common() if item[0] != comparable(language))
-            yield (
-                f"the '{language}' text of {stored.name} does not look like that language: {count} of "
-                f"{found.total()} sampled sentences look like '{likeliest}'. Are the columns or files swapped?"
-            )
-
-
-def _notes_on_characters(rows: Sequence[Row]) -> Iterator[str]:
+def _notes_on_characters(rows: Sequence[InspectedDirection]) -> Iterator[str]:
     by_target: dict[str, Counter[str]] = defaultdict(Counter)
     for row in rows:
         if row["split"] == "train":
@@ -209,20 +213,38 @@ def _notes_on_characters(rows: Sequence[Row]) -> Iterator[str]:
             )
 
 
-def _notes_on_joining(rows: Sequence[Row]) -> Iterator[str]:
+def _notes_on_joining(rows: Sequence[InspectedDirection]) -> Iterator[str]:
     for row in rows:
         for language, counts in row.get("joinable_pairs", {}).items():
             listed = ", ".join(f"{count:,} {direction}" for direction, count in counts.items())
             yield f"data.join_on: {language} gives {sum(counts.values()):,} pairs: {listed}."
 
 
-def inspection_text(rows: Sequence[Row]) -> str:
-    """The rows of `inspect_recipe` as a table, with notes and examples below it."""
+def _notes_on_cleaning(rows: Sequence[InspectedDirection]) -> Iterator[str]:
+    """Shows what cleaning did to each pair of languages. Both of its directions lose the same rows."""
+
+    def short(texts: Sequence[str], between: str) -> str:
+        cut = (text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS) or "(nothing)" for text in texts)
+        return printable(f"    {between.join(cut)}")
+
+    by_languages = {frozenset((row["source"], row["target"])): row for row in reversed(rows) if row["split"] == "train"}
+    for row in reversed(by_languages.values()):
+        lines = [f"  {row['split_rows']:,} too long, and split into sentences"] if row["split_rows"] else []
+        for name, count in row["repaired"].items():
+            lines += [f"  {count:,} repaired: {name}", *(short(x, "  =>  ") for x in row["repaired_examples"][name])]
+        for name, count in row["dropped"].items():
+            lines += [f"  {count:,} dropped: {name}", *(short(x, "  |  ") for x in row["dropped_examples"][name])]
+        if lines:
+            yield "\n".join([f"cleaning {row['source']}→{row['target']}", *lines])
+
+
+def inspection_text(rows: Sequence[InspectedDirection]) -> str:
+    """Lays out the rows of `inspect_recipe` as a table, with notes and examples below it."""
 
     def both(values: dict[str, float], digits: int, scale: int = 1) -> str:
         return " / ".join(figure(scale * value, digits) for value in values.values())
 
-    def title(row: Row) -> str:
+    def title(row: InspectedDirection) -> str:
         return row["split"] + (f" ({row['test_set']})" if row.get("test_set", row["split"]) != row["split"] else "")
 
     table = [
@@ -230,7 +252,7 @@ def inspection_text(rows: Sequence[Row]) -> str:
             title(row),
             f"{row['source']}→{row['target']}",
             KIND_NAMES[row["kind"]],
-            ", ".join(f"{count:,} {reason}" for reason, count in row["dropped"].items()) or "–",
+            counted(row["dropped"]) or "–",
             f"{row['pairs']:,}",
             figure(row["share"] and 100 * row["share"]),
             both(row["mean_tokens"], 1),
@@ -245,6 +267,7 @@ def inspection_text(rows: Sequence[Row]) -> str:
         f"Lengths and <unk> are for source / target, on up to {_MEASURED_PAIRS:,} pairs.",
         *_notes_on_characters(rows),
         *_notes_on_joining(rows),
+        *_notes_on_cleaning(rows),
     ]
     for row in rows:
         lines = [

@@ -6,14 +6,15 @@ import datasets
 import numpy as np
 import pytest
 
-from hf_zeroshot.data.cache import cached_map
-from hf_zeroshot.data.cleaning import filters as cleaning
+from hf_zeroshot.data.arrow_tables import cached_map
+from hf_zeroshot.data.cleaning.cleaner import Cleaner
+from hf_zeroshot.data.cleaning.filters import TextPair
 from hf_zeroshot.data.collation import collate
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.pairs import sample_text, shares
 from hf_zeroshot.data.sampling import BatchPlan, BatchSize
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.recipe import Data, Filters, load_recipe
+from hf_zeroshot.recipe import Data, load_recipe
 from hf_zeroshot.runs.starting_model import starting_family
 from hf_zeroshot.runtime.errors import RunError
 from tests.recipes import history_of, lines_of, write_recipe
@@ -80,7 +81,7 @@ def test_duplicates_are_found_across_entries_whichever_way_round(dirty):
 @pytest.mark.parametrize("code", ["zho-CN", "arb", "rus", "kaz"])
 def test_the_default_filters_keep_good_text_in_other_scripts(ntrex, code):
     pairs = list(zip(*(map(str.strip, lines_of(ntrex(side))) for side in ("eng", code)), strict=True))
-    kept = [cleaning.verdict(x, y, ("en", code), Filters()) == cleaning.KEPT for x, y in pairs]
+    kept = [Cleaner().dropped_as(TextPair(x, y, ("en", code))) is None for x, y in pairs]
     assert np.mean(kept) > 0.997
 
 
@@ -150,7 +151,7 @@ def test_a_changed_tokenizer_is_noticed_and_an_unchanged_one_is_not_run_again(re
         return sum(int(lengths.sum()) for lengths in data.corpus(starting_family(loaded, data)).lengths)
 
     small, large = total_tokens(100), total_tokens(300)
-    monkeypatch.setattr("hf_zeroshot.models.family.Family.tokenize", None)
+    monkeypatch.setattr("hf_zeroshot.models.text_tokenizer.TextTokenizer.tokenize", None)
     assert total_tokens(100) == small > large
 
 
@@ -190,14 +191,12 @@ def test_inspect_warns_of_text_in_another_language(ntrex, command, tmp_path):
     model = {"vocab_size": 1000, "config": {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}}
     keys = {"model": model, "data": {"train": [{"files": files, "lines": ":40"}]}}
     result = command("inspect", write_recipe(tmp_path / "r.yaml", keys))
-    assert (
-        result.err.count("does not look like") == 1 and "the 'de' text" in result.err and "look like 'fr'" in result.err
-    )
+    assert result.err.count("of the 'de' text are in French") == 1 and "Training would stop here" in result.err
     assert "en→zh" in result.out and "__zh__" in result.out
 
 
 def test_streaming_trains_without_storing_the_text_and_says_what_it_gives_up(recipe, command, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_zeroshot.data.stored_entry.stored_text", None)
+    monkeypatch.setattr("hf_zeroshot.data.stored_entry._read", None)
     monkeypatch.setattr("hf_zeroshot.data.streaming._POOL_ROWS", 50)
     result = command("train", recipe, "data.streaming=true", "training.ot_weight=0.1", "training.logging_steps=4")
     assert "duplicates stay" in result.err and history_of(tmp_path / "run")[0]["ot_loss"] > 0

@@ -14,7 +14,7 @@ from hf_zeroshot.text.identification import other_language
 
 # In Bible corpora, it stands for a verse whose text is part of the verse before.
 MERGED_VERSE = "<range>"
-_FILLER_WORDS = frozenset([MERGED_VERSE, "translator-credits", "translator_credits", "#N/A", "<empty>", "<blank>"])
+_FILLER_WORDS = frozenset([MERGED_VERSE, "translator-credits", "translator_credits", "#N/A"])
 _FILLER_SIGNS = re.compile(r"[-–—]|[-–—?@*_#]{2,}")
 # Added to both lengths, since the ratio of two short strings says little.
 _LENGTH_SLACK = 10

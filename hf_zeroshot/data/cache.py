@@ -3,8 +3,8 @@
 import os
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -91,9 +91,17 @@ def cached_folder(key: str, fill: Callable[[Path], object]) -> Path:
     return folder
 
 
-def _lock(unfinished: Path, timeout: float = -1) -> FileLock:
-    """Returns the lock that a folder's writer holds. The system releases it if the writer is killed."""
-    return FileLock(unfinished.with_suffix(".lock"), timeout=timeout)
+@contextmanager
+def _lock(unfinished: Path, timeout: float = -1) -> Iterator[None]:
+    """Holds the lock of a folder's writer. The system releases it if the writer is killed."""
+    path = unfinished.with_suffix(".lock")
+    with FileLock(path, timeout=timeout):
+        try:
+            yield
+        finally:
+            # A waiting process notices that the file is gone, and makes another.
+            with suppress(OSError):
+                path.unlink()
 
 
 def sweep(folder: Path) -> None:

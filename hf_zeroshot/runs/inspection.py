@@ -134,7 +134,7 @@ def _cleaning_of(parts: Sequence[Pairs], examples: int) -> _Cleaning:
 
 
 def _joinable_pairs(data: TrainingData) -> dict[str, dict[str, int]]:
-    """Counts the pairs that the recipe's `join_on` adds, or else a join on the language that is paired with the most others."""
+    """Counts the pairs that a join adds: on the recipe's `join_on`, or else on the language with the most partners."""
     partners: dict[str, set[str]] = defaultdict(set)
     for source, target in data.directions:
         partners[source].add(target)

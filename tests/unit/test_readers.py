@@ -190,7 +190,7 @@ def test_iwslt_layouts(tmp_path):
             f'<mteval>\n<title>x</title>\n<seg id="1"> {text} </seg>\n</mteval>\n'
         )
     assert read(tmp_path, {"files": {code: f"train.tags.en-no.{code}" for code in ("en", "no")}}) == [
-        ("Salt & pepper <3", "Salt &amp; pepper")
+        ("Salt & pepper <3", "Salt & pepper")
     ]
     assert read(tmp_path, {"files": {code: f"dev.{code}.xml" for code in ("en", "no")}}) == [
         ("Salt & pepper <3", "Salt & pepper")

@@ -1,5 +1,6 @@
 """Finds a side that is, in whole or in part, in another language than it claims."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from hf_zeroshot.data.verification.sample import Sample, SampledText
 from hf_zeroshot.languages.codes import english_name
 from hf_zeroshot.text.identification import are_alike, can_identify, identify_language, other_language
 
+_NUMBER = re.compile(r"\d+")
 # Shorter rows, such as those of a word list, are identified a few together.
 _SHORTEST_PASSAGE = 25
 _FEWEST_PASSAGES = 3
@@ -66,7 +68,9 @@ def language_problems(sample: Sample, languages: Sequence[str]) -> list[Problem]
 
 def _passages(texts: Sequence[SampledText]) -> list[SampledText]:
     passages, unfinished = [], None
-    for sampled in texts:
+    # Rows that differ only in their numbers are one piece of evidence, not many.
+    distinct = {_NUMBER.sub("", sampled.text): sampled for sampled in texts}
+    for sampled in sorted(distinct.values(), key=lambda sampled: sampled.line):
         passage = SampledText(unfinished.line, f"{unfinished.text} {sampled.text}") if unfinished else sampled
         unfinished = passage if length_in_letters(passage.text) < _SHORTEST_PASSAGE else None
         if unfinished is None:

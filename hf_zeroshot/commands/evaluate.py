@@ -26,7 +26,7 @@ def evaluate(
 
     tune_process()
     with working():
-        join_processes()
+        join_processes(loaded.training.get("ddp_timeout"))
         results = workflow.evaluate(model, loaded, split, output_dir)
         leave_processes()
     if results:

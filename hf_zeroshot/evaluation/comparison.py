@@ -1,30 +1,48 @@
 """Systems side by side: means over seeds, intervals, and what got worse than the first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import stdev
-from typing import cast
 
 import numpy as np
 
 from hf_zeroshot.evaluation.measures.scores import HEADLINE, Metric
 from hf_zeroshot.evaluation.measures.significance import SIGNIFICANCE, SentenceStatistics, half_interval
 from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS
-from hf_zeroshot.evaluation.records import Key, Row, score_of
+from hf_zeroshot.evaluation.records import Difference, Results, RowKey, Verdict
 from hf_zeroshot.evaluation.results import FORM_OF_ADDRESS, KINDS, ON_TARGET, mean_of, metrics_in
-from hf_zeroshot.evaluation.scored_runs import System
+from hf_zeroshot.evaluation.scored_runs import Run, System, refuse_different_test_sets
 from hf_zeroshot.evaluation.tables import KIND_NAMES, Table, direction_name, figure
+from hf_zeroshot.evaluation.verdict import zero_shot_margins
 from hf_zeroshot.runtime.progress import progress_bar
 
 WORSE, BETTER = "▼", "▲"
 
 
-@dataclass
+def margin_over_pivot(run: Path, pivot_run: Path | None = None) -> dict[str, Difference]:
+    """Measures a run's direct translations against its own pivot, or another run's, over all zero-shot directions.
+
+    Args:
+        run: A folder with a `results.json` and its translations.
+        pivot_run: Another such folder, scored on the same test sets, whose pivot is the rival.
+
+    Returns:
+        Direct minus pivot, with the paired test's interval, under `bleu` and `chrf`.
+    """
+    direct, pivoted = Run(run), Run(pivot_run or run)
+    refuse_different_test_sets([direct, pivoted])
+    return zero_shot_margins(list(direct.texts.values()), list(pivoted.texts.values()))
+
+
+@dataclass(frozen=True)
 class Estimate:
+    """One system's score, with its spread over sentences and seeds, and its test against the first system."""
+
     per_seed: list[float]
     resampled: np.ndarray | None  # the mean over seeds on each resample, where the translations are at hand
     digits: int = 1
-    p_value: float | None = None  # against the first system
+    p_value: float | None = None
     mark: str = ""
 
     @property
@@ -46,15 +64,15 @@ def _averaged(estimates: Sequence[Estimate]) -> Estimate | None:
     return Estimate(per_seed, np.mean(resampled, axis=0) if len(resampled) == len(estimates) else None)
 
 
-def mean_over_seeds(system: System, *path: str) -> float | None:
-    """Of the value at that path in each run's results."""
-    values: list[object] = [run.results for run in system.runs]
-    for step in path:
-        values = [value.get(step) if isinstance(value, Mapping) else None for value in values]
-    return mean_of(cast(list[float | None], values))
+def mean_over_seeds(system: System, value: Callable[[Results], float | None]) -> float | None:
+    return mean_of(value(run.results) for run in system.runs)
 
 
-@dataclass
+def _summary_score(system: System, kind: str, metric: Metric) -> float | None:
+    return mean_over_seeds(system, lambda results: results.summary.get(kind, {}).get(metric.name))
+
+
+@dataclass(frozen=True)
 class _Measured:
     """One run's score in one direction."""
 
@@ -63,19 +81,18 @@ class _Measured:
     statistics: SentenceStatistics | None
 
 
-def _measured(system: System, metric: Metric, key: Key) -> list[_Measured]:
-    """Empty unless every seed has the score."""
-    scores = [(run, score_of(run.rows.get(key, {}), metric.name)) for run in system.runs]
-    if any(score is None for _, score in scores):
-        return []
-    return [
-        _Measured(run.results.get("seed"), cast(float, score), run.statistics(metric, run.rows[key]))
-        for run, score in scores
+def _measured(system: System, metric: Metric, key: RowKey) -> list[_Measured]:
+    """Collects each seed's score, or nothing unless every seed has it."""
+    found = [
+        _Measured(run.results.seed, score, text.statistics(metric))
+        for run in system.runs
+        if (text := run.texts.get(key)) and (score := text.row.score(metric.name)) is not None
     ]
+    return found if len(found) == len(system.runs) else []
 
 
 def _p_value(metric: Metric, baseline: Sequence[_Measured], system: Sequence[_Measured]) -> float | None:
-    """With several seeds, each run meets a run of the baseline, and the weakest evidence counts."""
+    """Tests each seed against a run of the baseline, and returns the weakest evidence."""
     p_values, signs = [], set()
     for number, run in enumerate(system):
         rival = next((other for other in baseline if other.seed == run.seed), baseline[number % len(baseline)])
@@ -87,24 +104,26 @@ def _p_value(metric: Metric, baseline: Sequence[_Measured], system: Sequence[_Me
 
 
 def _estimate(metric: Metric, runs: Sequence[_Measured], baseline: Sequence[_Measured]) -> Estimate:
+    scores, mark = [run.score for run in runs], ""
     resampled = [run.statistics.resampled for run in runs if run.statistics]
+    p_value = _p_value(metric, baseline, runs) if baseline else None
+    if p_value is not None and p_value < SIGNIFICANCE:
+        rose = np.mean(scores) > np.mean([run.score for run in baseline])
+        mark = BETTER if rose == metric.higher_is_better else WORSE
     mean_resampled = np.mean(resampled, axis=0) if len(resampled) == len(runs) else None
-    estimate = Estimate([run.score for run in runs], mean_resampled, metric.digits)
-    if baseline:
-        estimate.p_value = _p_value(metric, baseline, runs)
-    if estimate.p_value is not None and estimate.p_value < SIGNIFICANCE:
-        estimate.mark = WORSE if estimate.mean < np.mean([run.score for run in baseline]) else BETTER
-    return estimate
+    return Estimate(scores, mean_resampled, metric.digits, p_value, mark)
 
 
 class Comparison:
-    """Every metric of every direction, for each system, tested against the first system."""
+    """Estimates every metric of every direction for each system, and tests each against the first system."""
 
     def __init__(self, systems: Sequence[System]) -> None:
         self.systems = systems
-        self.rows: dict[Key, Row] = {key: row for system in systems[::-1] for key, row in system.runs[0].rows.items()}
-        metrics = metrics_in(row for system in systems for row in system.runs[0].rows.values())
-        self._estimates: list[dict[str, dict[Key, Estimate]]] = [{m.name: {} for m in metrics} for _ in systems]
+        self.rows = {row.key: row for system in systems[::-1] for row in system.runs[0].results.directions}
+        metrics = metrics_in(row for system in systems for row in system.runs[0].results.directions)
+        # One system's on-target rates are in the report's heat map. Only a comparison has something to test.
+        metrics += [ON_TARGET] * (len(systems) > 1)
+        self._estimates: list[dict[str, dict[RowKey, Estimate]]] = [{m.name: {} for m in metrics} for _ in systems]
         with progress_bar("Resampling", len(self.rows), "directions") as bar:
             for key in self.rows:
                 for metric in metrics:
@@ -116,75 +135,88 @@ class Comparison:
                 bar.update()
         self.metrics = [m for m in metrics if m is HEADLINE or any(found[m.name] for found in self._estimates)]
 
-    def _headline(self, index: int, kind: str) -> dict[Key, Estimate]:
-        rows = self.systems[index].runs[0].rows
-        return {key: found for key, found in self._estimates[index][HEADLINE.name].items() if rows[key]["kind"] == kind}
+    def verdicts(self) -> dict[str, Verdict]:
+        """Gives each run's stored verdict, under its system's name and, among several runs, its seed."""
+        return {
+            system.name + f", seed {run.results.seed}" * (len(system.runs) > 1): run.results.verdict
+            for system in self.systems
+            for run in system.runs
+        }
 
-    def margin_over_pivot(self, index: int, kind: str) -> tuple[Estimate, Estimate, float | None] | None:
-        """Direct and pivot on the kind's directions that have both, and half the interval of their difference."""
-        direct_by_key, pivot_by_key = self._headline(index, kind), self._headline(index, "pivot")
-        shared = [key[:3] for key in direct_by_key if (*key[:3], True) in pivot_by_key]
-        direct = _averaged([direct_by_key[*key, False] for key in shared])
-        pivot = _averaged([pivot_by_key[*key, True] for key in shared])
-        if direct is None or pivot is None:
+    def best_route(self) -> str | None:
+        """Names the system and route with the best zero-shot mean, since a weak pivot of one's own is easy to beat."""
+        scores: dict[str, float] = {}
+        for index, system in enumerate(self.systems):
+            direct, pivot = self._headline(index, "zero_shot"), self._headline(index, "pivot")
+            shared = {key: twin for key in direct if (twin := key._replace(pivoted=True)) in pivot}
+            if not shared or len(shared) < len(direct):
+                continue
+            scores[f"{system.name}, directly"] = float(np.mean([direct[key].mean for key in shared]))
+            scores[f"{system.name}, by pivot"] = float(np.mean([pivot[key].mean for key in shared.values()]))
+        if len(scores) <= 2:
             return None
-        if direct.resampled is None or pivot.resampled is None:
-            return direct, pivot, None
-        return direct, pivot, half_interval(direct.resampled - pivot.resampled)
+        best = max(scores, key=scores.__getitem__)
+        return f"The highest mean {HEADLINE.label} in zero-shot directions is {scores[best]:.1f}, from {best}."
+
+    def _headline(self, index: int, kind: str) -> dict[RowKey, Estimate]:
+        texts = self.systems[index].runs[0].texts
+        return {key: each for key, each in self._estimates[index][HEADLINE.name].items() if texts[key].row.kind == kind}
 
     def summary(self) -> Table:
-        kinds = [kind for kind in KINDS if any(row["kind"] == kind for row in self.rows.values())]
+        """Tabulates each system's means, and counts its directions that fell in any metric."""
+        kinds = [kind for kind in KINDS if any(row.kind == kind for row in self.rows.values())]
         others = [
             (kind, metric)
             for kind in [kind for kind in PIVOTED_KINDS if kind in kinds] or PIVOTED_KINDS[:1]
-            for metric in (*self.metrics[1:], ON_TARGET)
+            for metric in dict.fromkeys((*self.metrics[1:], ON_TARGET))
         ]
-        addressed = {row["kind"] for row in self.rows.values() if row.get("address_counts")}
+        addressed = {row.kind for row in self.rows.values() if row.address_counts}
         others += [(kind, FORM_OF_ADDRESS) for kind in (*PIVOTED_KINDS, "pivot") if kind in addressed]
-        base_seconds = mean_over_seeds(self.systems[0], "training", "seconds")
+        times = [mean_over_seeds(system, lambda results: results.training.seconds) for system in self.systems]
         rows = []
-        for index, system in enumerate(self.systems):
-            seconds = mean_over_seeds(system, "training", "seconds")
-            consistency = mean_of(row["bleu"] for run in system.runs for row in run.results.get("pairwise_bleu") or ())
-            worse = sum(estimate.mark == WORSE for estimate in self._estimates[index][HEADLINE.name].values())
+        for index, (system, seconds) in enumerate(zip(self.systems, times, strict=True)):
+            fell = {key for by_key in self._estimates[index].values() for key in by_key if by_key[key].mark == WORSE}
             rows.append(
                 [
                     system.name,
                     str(len(system.runs)),
                     *(str(_averaged(list(self._headline(index, kind).values())) or "–") for kind in kinds),
-                    *(figure(mean_over_seeds(system, "summary", kind, m.name), m.digits) for kind, m in others),
-                    figure(consistency),
-                    f"{seconds / base_seconds:.2f}×" if seconds and base_seconds else "–",
-                    str(worse) if index else "–",
+                    *(figure(_summary_score(system, kind, metric), metric.digits) for kind, metric in others),
+                    figure(mean_of(row.bleu for run in system.runs for row in run.results.pairwise_bleu)),
+                    f"{seconds / times[0]:.2f}×" if seconds and times[0] else "–",
+                    str(len(fell)) if index else "–",
                 ]
             )
         scores = [f"{KIND_NAMES[kind]} {m.label}" for kind, m in (*((kind, HEADLINE) for kind in kinds), *others)]
         return Table(["system", "seeds", *scores, "pair-wise BLEU", "training time", f"directions {WORSE}"], rows)
 
     def directions(self, only: Metric | None = None) -> Table:
-        """Of one metric, or of each in turn."""
-        ordered = sorted(self.rows.items(), key=lambda item: (KINDS.index(item[1]["kind"]), item[0]))
+        """Tabulates each direction's scores in one metric, or in each in turn."""
+        ordered = sorted(self.rows.values(), key=lambda row: (KINDS.index(row.kind), row.key))
         rows = [
             [
-                *(KIND_NAMES[row["kind"]], direction_name(row), row["test_set"], metric.label),
-                *(str(estimates[metric.name].get(key, "–")) for estimates in self._estimates),
+                *(KIND_NAMES[row.kind], direction_name(row), row.test_set, metric.label),
+                *(str(estimates[metric.name].get(row.key, "–")) for estimates in self._estimates),
             ]
             for metric in ([only] if only else self.metrics)
-            for key, row in ordered
-            if metric is HEADLINE or any(key in estimates[metric.name] for estimates in self._estimates)
+            for row in ordered
+            if metric is HEADLINE or any(row.key in estimates[metric.name] for estimates in self._estimates)
         ]
         return Table(["kind", "direction", "test set", "metric", *(system.name for system in self.systems)], rows, 4)
 
     def legend(self) -> str:
+        """Explains the signs in the tables."""
         text = "± is half of a 95% bootstrap interval over test sentences."
         if any(len(system.runs) > 1 for system in self.systems):
             text += " sd is the standard deviation over seeds."
         if len(self.systems) > 1:
             text += (
-                f" p is from a paired bootstrap against {self.systems[0].name}: {WORSE} marks a score that got "
-                f"significantly worse (p < {SIGNIFICANCE}), and {BETTER} one that got better. The count is by "
-                f"{HEADLINE.label}."
+                f" p is from a test against {self.systems[0].name}: {WORSE} marks a score that got significantly "
+                f"worse (p < {SIGNIFICANCE}), and {BETTER} one that got better. The last column of the means counts "
+                "the directions that got worse in any metric."
             )
+        if errors := [metric.label for metric in self.metrics if not metric.higher_is_better]:
+            text += f" Lower is better for {', '.join(errors)}."
         estimates = (found for system in self._estimates for by_key in system.values() for found in by_key.values())
         if any(estimate.resampled is None for estimate in estimates):
             text += " A score without an interval lacks its translations or references, and was not tested."

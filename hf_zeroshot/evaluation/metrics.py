@@ -13,7 +13,7 @@ __all__ = ["OnTargetRate", "PairwiseBleu"]
 
 
 class OnTargetRate(evaluate.Metric):
-    """The share of predictions in a language, from 0 to 100.
+    """Measures the percentage of predictions that are in a language.
 
     Args:
         predictions: The translations. This and the rest are arguments of `compute`.
@@ -21,7 +21,11 @@ class OnTargetRate(evaluate.Metric):
         source: The language translated from.
         training_text: {language: sentences}, to fit an identifier for languages that langdetect lacks.
 
+    Returns:
+        From `compute`, a dictionary of `on_target`, `off_target` (where the rest went) and `identifier`.
+
     Example:
+        >>> from hf_zeroshot.evaluation.metrics import OnTargetRate
         >>> OnTargetRate().compute(predictions=["Un chien court dans le parc."], language="fr")["on_target"]
         100.0
     """
@@ -45,14 +49,18 @@ class OnTargetRate(evaluate.Metric):
 
 
 class PairwiseBleu(evaluate.Metric):
-    """How alike two translations of the same text are: the mean BLEU of each against the other.
+    """Measures how alike two translations of the same text are, as the mean BLEU of each against the other.
 
     Args:
         predictions: One translation. This and the rest are arguments of `compute`.
-        references: The other. The score is None where neither has a line of four words.
+        references: The other.
         language: The language of both, which chooses the tokeniser.
 
+    Returns:
+        From `compute`, a dictionary of `pairwise_bleu`, which is None where neither text has a line of four words.
+
     Example:
+        >>> from hf_zeroshot.evaluation.metrics import PairwiseBleu
         >>> lines = ["Un chien court ici."]
         >>> round(PairwiseBleu().compute(predictions=lines, references=lines, language="fr")["pairwise_bleu"])
         100

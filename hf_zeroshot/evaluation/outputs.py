@@ -1,8 +1,8 @@
-"""What is to be translated, the translations, and their files."""
+"""Planning what to translate, translating it, and reading what another tool translated."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from hf_zeroshot.runtime.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
-Translate = Callable[[list[str], str, str], Sequence[str | Translation]]
+Translate = Callable[[list[str], str, str], Sequence[Translation]]
 
 # The kinds of direction that are also translated through a pivot.
 PIVOTED_KINDS = ("zero_shot", "joined")
@@ -28,22 +28,22 @@ PIVOTED_KINDS = ("zero_shot", "joined")
 _CHUNK = 512
 
 
-@dataclass
+@dataclass(frozen=True)
 class Output:
-    """One test set's translations by one route. `via` lists the languages in between."""
+    """One test set's translations by one route. It has no `lines` while it is only planned."""
 
     test_set: TestSet
     kind: str
-    via: list[str] = field(default_factory=list)
+    via: list[str] = field(default_factory=list)  # the languages in between
     lines: list[str] = field(default_factory=list)
-    faults: list[frozenset[str]] | None = None  # each line's, on any hop; None if the translator did not say
+    faults: list[frozenset[str]] | None = None  # each line's, on any hop; None for another tool's translations
     lines_at_start: list[str] = field(default_factory=list)  # the starting checkpoint's, in a retained direction
 
 
 def text_path(folder: Path, role: str, test_set: str, direction: Sequence[str], kind: str = "") -> Path:
-    """`role` is translations, references or sources."""
+    """Names the file of one direction's `translations`, `references` or `sources`."""
     suffix = ".pivot" if kind == "pivot" and role == "translations" else ""
-    return folder / role / test_set / f"{direction[0]}-{direction[1]}{suffix}.txt"
+    return folder / role / test_set / f"{'-'.join(direction)}{suffix}.txt"
 
 
 def plan_outputs(
@@ -53,7 +53,7 @@ def plan_outputs(
     joined: Collection[Direction] = (),
     english: str | None = None,
 ) -> list[Output]:
-    """Every direction with references, each wanted one with only source text, and the pivots.
+    """Lists every direction with references, each wanted one that has only source text, and their pivots.
 
     A pivot follows trained directions that were not joined. `english` is the pivot where they give no route: its code
     for a pretrained model, and None for a model that knows nothing else.
@@ -81,32 +81,34 @@ def plan_outputs(
     return direct + pivots
 
 
-def translate_outputs(outputs: Sequence[Output], translate: Translate, progress: bool = True) -> None:
-    """Shared among the processes. A sentence goes through each hop once, so a pivot reuses the supervised output."""
-    done: dict[Direction, dict[str, str | Translation]] = {}
-    total = sum(len(output.test_set.sources) * (1 + len(output.via)) for output in outputs)
-    with progress_bar("Translating", total, shown=progress) as bar:
-        for output in outputs:
+def translate_outputs(planned: Sequence[Output], translate: Translate) -> list[Output]:
+    """Translates the outputs hop by hop, sharing the work among the processes, which must all call this.
+
+    A sentence goes through each hop once, so a pivot reuses what the supervised direction wrote.
+    """
+    done: dict[Direction, dict[str, Translation]] = {}
+    outputs = []
+    total = sum(len(output.test_set.sources) * (1 + len(output.via)) for output in planned)
+    with progress_bar("Translating", total) as bar:
+        for output in planned:
             source, target = output.test_set.direction
             lines = output.test_set.sources
-            checked_hops: list[list[frozenset[str]]] = []
+            faults = [frozenset[str]()] * len(lines)
             for hop in pairwise([source, *output.via, target]):
                 known = done.setdefault(hop, {})
                 # By length, so that chunks cost no more padding than one call would.
                 new = sorted((line for line in dict.fromkeys(lines) if line not in known), key=len)
                 bar.update(len(lines) - len(new))
                 known.update(_translated_together(new, hop, translate, bar.update))
-                translated = [known[line] for line in lines]
-                lines = [line if isinstance(line, str) else line.text for line in translated]
-                if faults := [line.faults for line in translated if not isinstance(line, str)]:
-                    checked_hops.append(faults)
-            output.lines = lines
-            output.faults = [frozenset().union(*of_line) for of_line in zip(*checked_hops, strict=True)] or None
+                faults = [earlier | known[line].faults for earlier, line in zip(faults, lines, strict=True)]
+                lines = [known[line].text for line in lines]
+            outputs.append(replace(output, lines=lines, faults=faults))
+    return outputs
 
 
 def _translated_together(
     lines: list[str], hop: Direction, translate: Translate, count: Callable[[int], object]
-) -> Iterator[tuple[str, str | Translation]]:
+) -> Iterator[tuple[str, Translation]]:
     state = PartialState() if PartialState._shared_state else None
     rank, processes = (state.process_index, state.num_processes) if state else (0, 1)
     for start in range(0, len(lines), _CHUNK * processes):
@@ -121,33 +123,23 @@ def read_lines(path: Path) -> list[str]:
     return list(map(sentence_of, Location(str(path), ".").lines()))
 
 
-def read_outputs(outputs: Sequence[Output], folder: Path) -> list[Output]:
-    """Those of the outputs that another tool saved."""
+def read_outputs(planned: Sequence[Output], folder: Path, most: int | None = None) -> list[Output]:
+    """Reads the outputs that another tool saved. A file holds the whole test set, or its `most` first lines."""
     found, absent = [], []
-    for output in outputs:
-        expected = len(output.test_set.sources)
-        path = text_path(folder, "translations", output.test_set.name, output.test_set.direction, output.kind)
+    for output in planned:
+        whole = output.test_set
+        path = text_path(folder, "translations", whole.name, whole.direction, output.kind)
         if not path.is_file():
-            absent += [path] if output.kind != "pivot" and output.test_set.references else []
+            absent += [path] if output.kind != "pivot" and whole.references else []
             continue
-        lines = read_lines(path)
-        if len(lines) < expected or any(lines[expected:]):
-            raise UsageError(f"{path} has {len(lines)} lines, and its test set has {expected}. It needs one for each.")
-        output.lines = lines[:expected]
-        found.append(output)
+        lines, scored = read_lines(path), whole.first(most) if most else whole
+        if not any(len(lines) >= len(each.sources) and not any(lines[len(each.sources) :]) for each in (whole, scored)):
+            raise UsageError(
+                f"{path} has {len(lines)} lines, and its test set has {len(whole.sources)}. It needs one for each."
+            )
+        found.append(replace(output, test_set=scored, lines=lines[: len(scored.sources)]))
     if not found:
         raise UsageError(f"{folder} has no translations of this recipe's test sets. Name the files like {absent[0]}.")
     if absent:
-        logger.warning(f"{len(absent)} direction(s) have no file and are not scored, such as {absent[0]}.")
+        logger.warning(f"warning: {len(absent)} direction(s) have no file and are not scored, such as {absent[0]}.")
     return found
-
-
-def write_outputs(outputs: Sequence[Output], folder: Path, with_translations: bool = True) -> None:
-    """With the sources and references beside them, so that `compare` needs no recipe."""
-    for output in outputs:
-        texts = {"sources": output.test_set.sources, "references": output.test_set.references}
-        for role, lines in (texts | {"translations": output.lines} if with_translations else texts).items():
-            if lines:
-                path = text_path(folder, role, output.test_set.name, output.test_set.direction, output.kind)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8", newline="\n")

@@ -1,23 +1,34 @@
-"""What `results.json` holds. Keys that are not required came after the first release, or apply to some rows only."""
+"""The contents of `results.json`, as typed records. Field names are the stored keys, so they never change."""
 
-from collections.abc import Mapping
-from typing import NotRequired, TypedDict, cast
+from typing import Literal, NamedTuple, TypedDict
 
-# The mean of each measure, by its name.
-Scores = dict[str, float | None]
-# The scores of each kind of direction.
-Summary = dict[str, Scores]
+from pydantic import BaseModel, ConfigDict
 
+from hf_zeroshot.languages.directions import Direction
 
-class LanguageScores(TypedDict):
-    on_target: float | None
-    off_target: dict[str, float] | None
-    reference_on_target: float | None
-    identifier: str | None
+FORMAT = 2
+
+Scores = dict[str, float | None]  # the mean of each measure, by its name
+Summary = dict[str, Scores]  # the scores of each kind of direction
 
 
-class AddressCounts(TypedDict):
-    """Of the pairs whose source and reference show the same form of address."""
+class Record(BaseModel):
+    """A part of the results, which is checked when it is read and never changed afterwards."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class RowKey(NamedTuple):
+    """Identifies a row within one evaluation, and its counterpart in another."""
+
+    test_set: str
+    source: str
+    target: str
+    pivoted: bool = False
+
+
+class AddressCounts(Record):
+    """Counts the pairs whose source and reference show the same form of address, and what the output made of it."""
 
     pairs: int
     polite_pairs: int
@@ -25,86 +36,168 @@ class AddressCounts(TypedDict):
     switched: int
 
 
-class Row(LanguageScores):
-    """One direction of one test set. It also has each metric's score and signature: see `score_of`."""
+class Row(Record):
+    """The scores of one direction of one test set, by one route. Each metric adds its own keys: see `score`."""
+
+    model_config = ConfigDict(extra="allow")
 
     source: str
     target: str
-    kind: str
-    via: list[str]
+    kind: Literal["supervised", "zero_shot", "joined", "pivot", "retained"]
+    via: list[str] = []
     test_set: str
     test_hash: str
     sentences: int
-    pivot_agreement: NotRequired[float | None]
-    start_agreement: NotRequired[float | None]
-    form_of_address: NotRequired[float | None]
-    address_counts: NotRequired[AddressCounts | None]
-    faults: NotRequired[dict[str, int | None]]
-    sentence_scores: NotRequired[dict[str, list[float]]]
+    on_target: float | None = None
+    off_target: dict[str, float] | None = None
+    reference_on_target: float | None = None
+    identifier: str | None = None
+    pivot_agreement: float | None = None
+    start_agreement: float | None = None
+    form_of_address: float | None = None
+    address_counts: AddressCounts | None = None
+    faults: dict[str, int | None] = {}
+    sentence_scores: dict[str, list[float]] = {}  # of the user's own metrics
+    lower_is_better: list[str] = []  # names some of those
+
+    @property
+    def direction(self) -> Direction:
+        return self.source, self.target
+
+    @property
+    def key(self) -> RowKey:
+        return RowKey(self.test_set, self.source, self.target, self.kind == "pivot")
+
+    @property
+    def pivot_key(self) -> RowKey:
+        return self.key._replace(pivoted=True)
+
+    def score(self, name: str) -> float | None:
+        """Looks up a measure by its name. It is None without references, and in a file older than the measure."""
+        return dict(self).get(name)
 
 
-class PairwiseRow(TypedDict):
+class Difference(Record):
+    """Two scores on the same sentences, with the 95% interval and the p-value of the first minus the second."""
+
+    first: float
+    second: float
+    low: float
+    high: float
+    p_value: float
+
+    @property
+    def gap(self) -> float:
+        return self.first - self.second
+
+    @property
+    def is_clear(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+    def __str__(self) -> str:
+        return f"{self.gap:+.1f} ({self.low:+.1f} to {self.high:+.1f})"
+
+
+class Route(Record):
+    """Says whether a direction is better translated directly or through the languages of `pivot`."""
+
+    source: str
+    target: str
+    answer: Literal["direct", "pivot", "too_close", "not_known"]
+    pivot: list[str]
+    chosen_on: str  # the split
+    direct_minus_pivot: Difference | None  # in chrF, on that split
+
+
+class Quality(Record):
+    """Says whether one direction of one test set is usable, and what training did to it."""
+
+    source: str
+    target: str
+    test_set: str
+    on_target: float | None
+    unusable: bool
+    pivot_is_usable: bool
+    change: Literal["better", "worse", "too_close", "not_known"] | None  # None where the start was not scored
+    after_minus_before: Difference | None  # in chrF
+
+
+class Verdict(Record):
+    """What the scores mean for a user. `verdict.judge` makes it, and `verdict.findings` puts it in words."""
+
+    routes: list[Route]
+    directions: list[Quality]
+    direct_minus_pivot: dict[str, Difference]  # for each metric, over all zero-shot directions
+    notes: list[str]
+
+
+class PairwiseRow(Record):
+    """Measures how alike the translations of the same sentences from two sources into one target are."""
+
     sources: list[str]
     target: str
     bleu: float | None
     sentences: int
 
 
-class Representations(TypedDict):
+class Representations(Record):
+    """Measures how far the encoder's states for the same sentences agree across languages."""
+
     sentences: int
     nearest_neighbour: float
     relative_distance: float | None
     map: dict[str, list[list[float]]]
 
 
-class Decoding(TypedDict):
-    beams: int | None
-    length_penalty: float | None
-    language_contrast: NotRequired[float]
+class SearchSettings(Record):
+    """The search that wrote the translations. It is not known for another tool's."""
+
+    beams: int | None = None
+    length_penalty: float | None = None
+    language_contrast: float = 0.0
 
 
-class Training(TypedDict):
-    steps: int | None
-    seconds: float | None
+class TrainingTime(Record):
+    """How long the model trained, where that is known."""
+
+    steps: int | None = None
+    seconds: float | None = None
 
 
-class TrainingLog(TypedDict, total=False):
-    seed: int
-    steps: int
-    seconds: float
-    history: list[dict[str, float]]
+class Baseline(Record):
+    """The starting checkpoint's scores."""
 
-
-class Baseline(TypedDict):
     summary: Summary
     directions: list[Row]
 
 
-class Results(TypedDict):
-    format: int
+class Results(Record):
+    """A whole `results.json`."""
+
+    format: int = FORMAT
     system: str
-    seed: int | None
-    settings: NotRequired[str | None]
+    seed: int | None = None
+    settings: str | None = None  # a digest of how the model was trained; for a baseline, of what was scored and how
     split: str
-    decoding: Decoding
-    training: Training
+    decoding: SearchSettings = SearchSettings()
+    training: TrainingTime = TrainingTime()
+    verdict: Verdict
     summary: Summary
     directions: list[Row]
     by_target: dict[str, Summary]
-    pairwise_bleu: list[PairwiseRow]
-    representations: Representations | None
-    history: list[dict[str, float]]
-    baseline: NotRequired[Baseline]
+    pairwise_bleu: list[PairwiseRow] = []
+    representations: Representations | None = None
+    history: list[dict[str, object]] = []
+    baseline: Baseline | None = None
+
+    def __getitem__(self, key: str) -> object:
+        return getattr(self, key)
 
 
-# A test set's name, the source, the target, and whether it went through a pivot.
-Key = tuple[str, str, str, bool]
+class TrainingLog(TypedDict, total=False):
+    """A run's `training_log.json`."""
 
-
-def key_of(row: Row) -> Key:
-    return row["test_set"], row["source"], row["target"], row["kind"] == "pivot"
-
-
-def score_of(row: Mapping[str, object], name: str) -> float | None:
-    """None too in a file that is older than the measure."""
-    return cast(float | None, row.get(name))
+    seed: int
+    steps: int
+    seconds: float
+    history: list[dict[str, object]]

@@ -1,13 +1,15 @@
-"""Scores as tables for a terminal."""
+"""Scores as tables, and as text for a terminal."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import shutil
+import textwrap
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tabulate import tabulate
 
+from hf_zeroshot.evaluation.findings import findings
 from hf_zeroshot.evaluation.measures.scores import METRICS, Metric
-from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS
-from hf_zeroshot.evaluation.records import Results, Row, Scores, Summary, key_of, score_of
+from hf_zeroshot.evaluation.records import Results, Row, Scores, Verdict
 from hf_zeroshot.evaluation.results import (
     FORM_OF_ADDRESS,
     KINDS,
@@ -20,15 +22,28 @@ from hf_zeroshot.evaluation.results import (
 
 KIND_NAMES = {kind: kind.replace("_", "-") for kind in KINDS}
 MEASURE_NAMES = {metric.name: metric.label for metric in (*METRICS, ON_TARGET)}
-# Without references, a pivot is advised where it is in the right language this many points more often.
-_ON_TARGET_MARGIN = 5
+_WIDEST_TEXT = 120
 
 
 @dataclass
 class Table:
+    """Cells of text. The first `text_columns` are aligned left, and the figures after them right."""
+
     headers: list[str]
     rows: list[list[str]]
     text_columns: int = 1
+
+    def __str__(self) -> str:
+        return plain_table(self.rows, self.headers, self.text_columns)
+
+
+@dataclass(frozen=True)
+class Means:
+    """The means over one kind's directions. `before` is empty where the starting checkpoint was not scored."""
+
+    name: str
+    before: Scores
+    after: Scores
 
 
 def figure(value: float | None, digits: int = 1) -> str:
@@ -36,7 +51,7 @@ def figure(value: float | None, digits: int = 1) -> str:
 
 
 def printable(text: object) -> str:
-    """Users' text without the control characters that a terminal would act on."""
+    """Replaces the control characters in users' text, which a terminal would act on."""
     return "".join(c if c >= " " and not "\x7f" <= c <= "\x9f" else " " for c in str(text))
 
 
@@ -47,55 +62,57 @@ def plain_table(rows: Sequence[Sequence[object]], headers: Sequence[str], text_c
 
 
 def direction_name(row: Row) -> str:
-    return "→".join([row["source"], *row.get("via", ()), row["target"]])
+    return "→".join([row.source, *row.via, row.target])
 
 
 def columns_of(rows: Sequence[Row]) -> list[Metric]:
-    """The measures that a table of these rows shows. The rarer ones are left out where no row has them."""
-    rarer = [m for m in (FORM_OF_ADDRESS, START_AGREEMENT) if any(score_of(row, m.name) is not None for row in rows)]
-    return [*metrics_in(rows), ON_TARGET, *rarer]
+    """Lists the measures that at least one of the rows has."""
+    measures = [*metrics_in(rows), ON_TARGET, FORM_OF_ADDRESS, START_AGREEMENT]
+    return [metric for metric in measures if any(row.score(metric.name) is not None for row in rows)]
 
 
-def signatures(rows: Iterable[Mapping[str, object]]) -> list[str]:
-    found = [(metric.label, row.get(metric.signature_key or "")) for row in rows for metric in METRICS]
+def signatures(rows: Iterable[Row]) -> list[str]:
+    found = [(metric.label, dict(row).get(metric.signature_key or "")) for row in rows for metric in METRICS]
     return sorted({f"{label} signature: {signature}" for label, signature in found if signature})
 
 
-def _figures(scores: Mapping[str, object], columns: Sequence[Metric]) -> list[str]:
-    return [figure(score_of(scores, metric.name), metric.digits) for metric in columns]
-
-
-def _measured(summary: Summary) -> list[str]:
-    return [kind for kind in KINDS if any(value is not None for value in summary.get(kind, {}).values())]
-
-
-def before_and_after(results: Results) -> list[tuple[str, Scores, Scores]]:
-    """Each kind's name and means. Directions that the start was not scored on get a line apart, with no `before`."""
-    rows, metrics = results["directions"], metrics_in(results["directions"])
-    at_start = {key_of(row): row for row in results["baseline"]["directions"]} if "baseline" in results else {}
+def before_and_after(results: Results) -> list[Means]:
+    """Averages each kind. Directions that the start was not scored on get a line apart, so that like meets like."""
+    rows, metrics = results.directions, metrics_in(results.directions)
+    at_start = {row.key: row for row in results.baseline.directions} if results.baseline else {}
     lines = []
     for kind, name in KIND_NAMES.items():
-        both = [row for row in rows if row["kind"] == kind and key_of(row) in at_start]
-        after_only = [row for row in rows if row["kind"] == kind and key_of(row) not in at_start]
+        both = [row for row in rows if row.kind == kind and row.key in at_start]
+        after_only = [row for row in rows if row.kind == kind and row.key not in at_start]
         if both:
-            before = mean_scores([at_start[key_of(row)] for row in both], metrics)
-            lines.append((name, before, mean_scores(both, metrics)))
+            before = mean_scores([at_start[row.key] for row in both], metrics)
+            lines.append(Means(name, before, mean_scores(both, metrics)))
         if after_only:
-            lines.append((f"{name}, the rest" if both else name, {}, mean_scores(after_only, metrics)))
+            lines.append(Means(f"{name}, the rest" if both else name, {}, mean_scores(after_only, metrics)))
     return lines
 
 
+def means_table(results: Results, title: str) -> Table:
+    """Tabulates each kind's means, as `before → after` where the starting checkpoint was scored."""
+    columns = columns_of(results.directions)
+
+    def cell(means: Means, metric: Metric) -> str:
+        before, after = means.before.get(metric.name), figure(means.after.get(metric.name), metric.digits)
+        return after if before is None else f"{figure(before, metric.digits)} → {after}"
+
+    rows = [[means.name, *(cell(means, metric) for metric in columns)] for means in before_and_after(results)]
+    return Table([title, *(metric.label for metric in columns)], rows)
+
+
 def fault_table(rows: Sequence[Row]) -> Table:
-    """How many of each kind's lines show each fault."""
-    counted = [row for row in rows if "faults" in row]
-    faults = list(dict.fromkeys(fault for row in counted for fault in row["faults"]))
+    """Counts each kind's lines with each fault that occurs at all."""
+    faults = list(dict.fromkeys(fault for row in rows for fault, count in row.faults.items() if count))
     table = Table(["lines with a fault", "of", *faults], [])
-    for kind, name in KIND_NAMES.items():
-        if of_kind := [row for row in counted if row["kind"] == kind]:
-            lines = sum(row["sentences"] for row in of_kind)
-            table.rows.append(
-                [name, str(lines), *(_frequency([r["faults"].get(f) for r in of_kind], lines) for f in faults)]
-            )
+    for kind, name in KIND_NAMES.items() if faults else ():
+        if of_kind := [row for row in rows if row.kind == kind]:
+            lines = sum(row.sentences for row in of_kind)
+            counts = (_frequency([row.faults.get(fault) for row in of_kind], lines) for fault in faults)
+            table.rows.append([name, str(lines), *counts])
     return table
 
 
@@ -106,78 +123,49 @@ def _frequency(counts: Sequence[int | None], lines: int) -> str:
     return f"{count} ({count / lines:.1%})" if count else "0"
 
 
-def results_text(results: Results) -> str:
-    """Every direction, each target language and the faults, and then `closing_text`."""
-    rows = sorted(results["directions"], key=lambda row: KINDS.index(row["kind"]))
+def _directions_table(rows: Sequence[Row]) -> Table:
     columns = columns_of(rows)
-    labels = [metric.label for metric in columns]
-    directions = [
+    if any(row.pivot_agreement is not None for row in rows):
+        columns.append(Metric("pivot_agreement", "agrees with pivot"))
+    cells = [
         [
-            *(KIND_NAMES[row["kind"]], direction_name(row), row["test_set"], row["identifier"] or "–"),
-            *_figures(row, columns),
-            figure(row.get("pivot_agreement")),
+            KIND_NAMES[row.kind],
+            direction_name(row),
+            row.test_set,
+            *(figure(row.score(m.name), m.digits) for m in columns),
         ]
-        for row in rows
+        for row in sorted(rows, key=lambda row: KINDS.index(row.kind))
     ]
-    targets = [
-        [target, KIND_NAMES[kind], *_figures(summary[kind], columns)]
-        for target, summary in results["by_target"].items()
-        for kind in _measured(summary)
-    ]
-    notes = signatures(rows)
-    if results["pairwise_bleu"]:
-        notes.append(f"Pair-wise BLEU: {figure(mean_of(row['bleu'] for row in results['pairwise_bleu']))}")
-    if analysis := results["representations"]:
-        notes.append(f"Nearest neighbour is the translation: {figure(analysis['nearest_neighbour'])}%")
-        notes.append(f"Distance between translations ÷ unrelated sentences: {figure(analysis['relative_distance'], 2)}")
-    faults = fault_table(rows)
-    parts = [
-        plain_table(directions, ["kind", "direction", "test set", "identifier", *labels, "agrees with pivot"], 4),
-        plain_table(targets, ["target", "kind", *labels], 2),
-        plain_table(faults.rows, faults.headers) if faults.rows else "",
-        "\n".join(notes),
-        closing_text(results),
-    ]
-    return "\n\n".join(part for part in parts if part)
+    return Table(["kind", "direction", "test set", *(metric.label for metric in columns)], cells, 3)
+
+
+def verdict_text(verdict: Verdict) -> str:
+    """Writes each finding as a paragraph that fits the terminal."""
+    width = min(shutil.get_terminal_size((_WIDEST_TEXT, 0)).columns, _WIDEST_TEXT)
+    wrapper = textwrap.TextWrapper(width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return "\n".join(wrapper.fill(printable(finding)) for finding in findings(verdict))
 
 
 def start_text(results: Results) -> str:
-    """The starting checkpoint's means, from `Evaluator.score_start`."""
-    columns = columns_of(results["directions"])
-    rows = [[name, *_figures(scores, columns)] for name, _, scores in before_and_after(results)]
-    return plain_table(rows, [f"before training ({results['split']})", *(metric.label for metric in columns)])
+    """Shows the starting checkpoint's means before training."""
+    return str(means_table(results, f"before training ({results.split})"))
 
 
 def closing_text(results: Results) -> str:
-    """The means, as `before → after` where the start was scored, and whether to translate directly."""
-    columns = columns_of(results["directions"])
-    rows = []
-    for name, before, after in before_and_after(results):
-        pairs = zip(_figures(before, columns), _figures(after, columns), strict=True)
-        rows.append([name, *(new if old == figure(None) else f"{old} → {new}" for old, new in pairs)])
-    title = f"{results['system']} ({results['split']}{', before → after' if 'baseline' in results else ''})"
-    advice = "\n".join(printable(line) for kind in PIVOTED_KINDS if (line := _advice(results["directions"], kind)))
-    return f"{plain_table(rows, [title, *(metric.label for metric in columns)])}\n\n{advice}".rstrip()
+    """Shows the means and the verdict, with which a run ends."""
+    title = f"{results.system} ({results.split}{', before → after' if results.baseline else ''})"
+    return f"{means_table(results, title)}\n\n{verdict_text(results.verdict)}"
 
 
-def _advice(rows: Sequence[Row], kind: str) -> str | None:
-    """By the first metric that both routes have; without references, by how often each is in the right language."""
-    pivots = {key_of(row)[:3]: row for row in rows if row["kind"] == "pivot"}
-    routes = [(row, pivots[key_of(row)[:3]]) for row in rows if row["kind"] == kind and key_of(row)[:3] in pivots]
-    if not routes:
-        return None
-    chains = {" ".join(f"--via {language}" for language in pivot["via"]) for _, pivot in routes}
-    through = f"through a pivot ({chains.pop() if len(chains) == 1 else '--via'})"
-    for metric in (*METRICS, ON_TARGET):
-        found = [(row, score_of(row, metric.name), score_of(pivot, metric.name)) for row, pivot in routes]
-        scored = [(row, direct, pivot) for row, direct, pivot in found if direct is not None and pivot is not None]
-        if not scored:
-            continue
-        direct, pivot = (sum(scores[side] for _, *scores in scored) / len(scored) for side in (0, 1))
-        evidence = f"{metric.label} is {direct:.1f} directly and {pivot:.1f} by pivot"
-        if metric is ON_TARGET and pivot - direct < _ON_TARGET_MARGIN:
-            return f"No references tell whether to translate {KIND_NAMES[kind]} directions {through}: {evidence}."
-        # A tie goes to the direct route, which takes half the time.
-        route = "directly" if round(direct, 1) >= round(pivot, 1) else through
-        return f"Translate {KIND_NAMES[kind]} directions {route}: {evidence}."
-    return f"No references tell whether to translate {KIND_NAMES[kind]} directions {through}."
+def results_text(results: Results) -> str:
+    """Shows every direction, the faults and the signatures, and then `closing_text`."""
+    notes = signatures(results.directions)
+    if results.pairwise_bleu:
+        notes.append(f"Pair-wise BLEU: {figure(mean_of(row.bleu for row in results.pairwise_bleu))}")
+    if analysis := results.representations:
+        notes.append(f"Nearest neighbour is the translation: {figure(analysis.nearest_neighbour)}%")
+        notes.append(f"Distance between translations ÷ unrelated sentences: {figure(analysis.relative_distance, 2)}")
+    tables = [
+        str(table) for table in (_directions_table(results.directions), fault_table(results.directions)) if table.rows
+    ]
+    return "\n\n".join(filter(None, [*tables, "\n".join(notes), closing_text(results)]))

@@ -1,40 +1,86 @@
-"""Validating a recipe's run by translating."""
+"""Validating a model during training, by translating."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import permutations
 
 import torch
 from accelerate import Accelerator
 from transformers import PreTrainedModel
 
 from hf_zeroshot.data.collation import collate
+from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.data.readers.source import sentence_of
 from hf_zeroshot.decoding.engines.model import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
 from hf_zeroshot.evaluation.measures.scores import HEADLINE, corpus_scores
-from hf_zeroshot.evaluation.outputs import Output, translate_outputs
-from hf_zeroshot.evaluation.records import score_of
+from hf_zeroshot.evaluation.outputs import Output, plan_outputs, translate_outputs
 from hf_zeroshot.evaluation.results import MEASURES, mean_of, score_outputs, summarise
+from hf_zeroshot.languages.directions import Direction, languages_of, untrained_directions
 from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.step import Step
 from hf_zeroshot.models.backbone import backbone_of
-from hf_zeroshot.models.family import Example, Family
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.runtime.changes import evaluating
 from hf_zeroshot.runtime.errors import UsageError
 
 _LOSS_BATCH_ROWS = 32
 
 
 class Validation:
-    """The trainer takes it as its `eval_dataset`."""
+    """Translates validation text directly and scores each kind of direction. The trainer takes it as `eval_dataset`."""
 
     def __init__(self, outputs: Sequence[Output], judge: LanguageJudge, family: Family) -> None:
         self._outputs = outputs
         self._judge = judge
         self._family = family
 
+    @classmethod
+    def of_test_sets(
+        cls,
+        test_sets: Sequence[TestSet],
+        family: Family,
+        trained: Sequence[Direction],
+        wanted: Sequence[Direction],
+        joined: Sequence[Direction],
+        judge: LanguageJudge,
+    ) -> "Validation":
+        """Validates on the test sets, and on the `wanted` directions for which they have only source text."""
+        planned = plan_outputs(test_sets, trained, wanted, joined)
+        direct = [
+            each for each in planned if each.kind != "pivot" and family.languages.can_write(each.test_set.direction[1])
+        ]
+        return cls(direct, judge, family)
+
+    @classmethod
+    def of_rows(
+        cls,
+        rows: Iterable[Mapping[str, str | None]],
+        family: Family,
+        trained: Sequence[Direction],
+        training_text: Callable[[], Mapping[str, Sequence[str]]] = dict,
+    ) -> "Validation":
+        """Validates on a script's rows of {language: text}, in every direction of each row and every untrained one."""
+        test_sets: dict[Direction, TestSet] = {}
+        for row in rows:
+            texts = {language: sentence for language, text in row.items() if text and (sentence := sentence_of(text))}
+            for source, target in permutations(texts, 2):
+                test_set = test_sets.setdefault((source, target), TestSet("validation", (source, target)))
+                test_set.sources.append(texts[source])
+                test_set.references.append(texts[target])
+        # The rows may spell a language otherwise than training did.
+        spelling = {family.languages.code(code): code for code in languages_of(test_sets)}
+        spelt = {code: spelling.get(family.languages.code(code), code) for code in languages_of(trained)}
+        trained = [(spelt[source], spelt[target]) for source, target in trained]
+        judge = LanguageJudge(training_text)
+        return cls.of_test_sets(list(test_sets.values()), family, trained, untrained_directions(trained), [], judge)
+
     def __len__(self) -> int:
         return sum(len(output.test_set.sources) for output in self._outputs)
 
     def refuse_unknown_metric(self, wanted: str | None) -> None:
+        """Stops before training at a `metric_for_best_model` that validation would never log."""
         scored = {output.kind for output in self._outputs if output.test_set.references}
         known = ["loss", HEADLINE.name, *(f"{kind}_{measure}" for kind in sorted(scored) for measure in MEASURES)]
         known += [f"{output.kind}_on_target" for output in self._outputs]
@@ -49,23 +95,26 @@ class Validation:
                 "Choose supervised_chrf or loss."
             )
 
-    def scores(self, model: PreTrainedModel, accelerator: Accelerator) -> dict[str, float]:
-        """Greedily, to keep it quick. Every process must call it."""
-        translator = TextTranslator(ModelEngine(model.eval(), self._family))
-        with accelerator.autocast():
-            translate_outputs(self._outputs, lambda *request: translator.translate(*request, beams=1))
+    def scores(self, model: PreTrainedModel, accelerator: Accelerator, **generation: object) -> dict[str, float]:
+        """Translates, greedily unless `generation` says otherwise, and gives the means. Every process must call it."""
+        translator = TextTranslator(ModelEngine(model, self._family))
+        settings = {key: value for key, value in generation.items() if value is not None}
+        translate = partial(translator.translate_checked, via=(), beams=settings.pop("num_beams", 1), **settings)
+        with evaluating(model), accelerator.autocast():
+            outputs = translate_outputs(self._outputs, translate)
             loss = self._loss(model, accelerator)
-        rows = score_outputs(self._outputs, self._judge)
+        rows = [text.row for text in score_outputs(outputs, self._judge)]
         scores = {f"{kind}_{name}": value for kind, means in summarise(rows).items() for name, value in means.items()}
-        scores |= {HEADLINE.name: mean_of(score_of(row, HEADLINE.name) for row in rows), "loss": loss}
+        scores |= {HEADLINE.name: mean_of(row.score(HEADLINE.name) for row in rows), "loss": loss}
         return {name: value for name, value in scores.items() if value is not None}
 
     @torch.no_grad()
     def _loss(self, model: PreTrainedModel, accelerator: Accelerator) -> float | None:
         family, examples = self._family, []
         for pairs in (output.test_set for output in self._outputs if output.test_set.references):
-            sides = map(family.sentences, (pairs.sources, pairs.references), pairs.direction)
-            examples += [e for e in map(Example, *sides) if family.framed_length(e) <= family.max_positions]
+            texts = list(zip(pairs.sources, pairs.references, strict=True))
+            encoded = family.text_tokenizer.encode_pairs(texts, pairs.direction)
+            examples += [each for each in encoded if family.template.framed_length(each) <= family.max_positions]
         examples.sort(key=lambda example: len(example.y.as_target))
         examples = examples[accelerator.process_index :: accelerator.num_processes]
         totals = torch.zeros(2, device=accelerator.device)

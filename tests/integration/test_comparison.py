@@ -43,7 +43,7 @@ def test_different_test_sets_are_refused(trained, command, tmp_path):
     )
     assert "different test sets" in command("compare", trained, other, expect=2).err
     assert "no results.json" in command("compare", trained, tmp_path, expect=2).err
-    assert "newer" in command("compare", copy_run(trained, tmp_path / "new", format=2), expect=2).err
+    assert "newer" in command("compare", copy_run(trained, tmp_path / "new", format=3), expect=2).err
 
 
 def test_results_alone_compare_without_intervals(trained, command, tmp_path):
@@ -77,8 +77,10 @@ def test_the_page_leads_with_the_verdict_and_keeps_users_text_as_text(small_demo
     command("compare", small_demo / "zs", run, "--output-dir", tmp_path)
     page = opened(browser, tmp_path / "comparison.html")
     sections = page.eval_on_selector_all("section", "all => all.map(section => section.id)")
-    assert sections == ["verdict", "scores", "heat-maps", "off-target", "maps", "training", "samples"]
-    assert page.locator("#verdict .answer").first.inner_text() == "No" and HOSTILE in page.inner_text("#verdict")
+    assert sections == ["verdict", "scores", "falls", "heat-maps", "off-target", "maps", "training", "samples"]
+    assert "Use the pivot: " in page.locator("#verdict .findings").first.inner_text() and HOSTILE in page.inner_text(
+        "#verdict"
+    )
     assert page.locator("script").count() == 0 and page.locator("#maps img").count() == 2
     assert "agreement_loss" in page.inner_text("#training") and "worst" in page.inner_text("#samples")
     assert page.get_by_text("مرحبا").first.evaluate("cell => getComputedStyle(cell).direction") == "rtl"
@@ -96,7 +98,7 @@ def test_the_verdict_names_a_stronger_pivot_through_another_system(trained, brow
 
     command("compare", scored("first", 1, 45), scored("second", 40, 5), "--output-dir", tmp_path)
     verdict = opened(browser, tmp_path / "comparison.html").inner_text("#verdict")
-    assert "Yes" in verdict and verdict.count("Pivoting through first does better, at 45.0.") == 1
+    assert "zero-shot directions is 45.0, from first, by pivot." in verdict
 
 
 def test_the_page_stays_readable_at_30_languages(trained, browser, command, tmp_path):

@@ -5,10 +5,12 @@ import sys
 import pytest
 
 from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.evaluation.measures.multiway import multiway_sentences, pairwise_bleu
 from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
 from hf_zeroshot.evaluation.metrics import OnTargetRate, PairwiseBleu
 from hf_zeroshot.evaluation.outputs import Output, plan_outputs, translate_outputs
+from hf_zeroshot.evaluation.results import score_outputs
 from tests.recipes import lines_of, results_of, write_recipe
 
 
@@ -58,6 +60,9 @@ def test_another_tools_translations_score_as_the_sacrebleu_command_scores_them(n
         assert (row["signature"], row["chrf_signature"]) == (bleu["signature"], chrf["signature"])
         assert row["on_target"] > 80 and row["reference_on_target"] > 80
     (folder / "en-ar.txt").write_text("one line\n")
+    capped = ["evaluation.max_sentences=1", "--output-dir", tmp_path / "capped"]
+    command("evaluate", tmp_path / "theirs", recipe, *capped)
+    assert [row["sentences"] for row in results_of(tmp_path / "capped")["directions"]] == [1, 1]
     assert "has 1 lines" in command("evaluate", tmp_path / "theirs", recipe, expect=2).err
 
 
@@ -106,17 +111,19 @@ def test_pairwise_bleu_finds_the_sentences_that_test_sets_share():
         Output(german, "supervised", [], ["a b c d", "other", "e f g h"]),
         Output(french, "supervised", [], ["unlike", "e f g h", "a b c d"]),
     ]
-    assert pairwise_bleu(outputs, meanings) == [
-        {"sources": ["de", "fr"], "target": "en", "bleu": pytest.approx(100), "sentences": 2}
-    ]
+    (row,) = pairwise_bleu(score_outputs(outputs, LanguageJudge()), meanings)
+    assert dict(row) == {"sources": ["de", "fr"], "target": "en", "bleu": pytest.approx(100), "sentences": 2}
 
 
 def test_a_pivot_follows_a_chain_and_no_hop_is_translated_twice():
     trained, calls = [("nl", "de"), ("de", "en"), ("en", "it")], []
     outputs = plan_outputs([TestSet("t", ("nl", target), ["x"], ["y"]) for target in ("de", "it")], trained, [])
-    translate_outputs(
-        outputs, lambda lines, s, t: calls.extend((s, t) for _ in lines) or [f"{line} {t}" for line in lines]
-    )
+
+    def translate(lines, source, target):
+        calls.extend((source, target) for _ in lines)
+        return [Translation(f"{line} {target}", frozenset()) for line in lines]
+
+    outputs = translate_outputs(outputs, translate)
     assert [(output.kind, output.lines) for output in outputs] == [
         ("supervised", ["x de"]),
         ("zero_shot", ["x it"]),
@@ -157,4 +164,4 @@ def test_directions_without_references_are_still_translated(trained, command, tm
     direct, pivot = (row for row in results_of(tmp_path)["directions"] if row["kind"] != "supervised")
     assert (direct["bleu"], pivot["bleu"], direct["sentences"], pivot["via"]) == (None, None, 9, ["qaa"])
     assert direct["pivot_agreement"] > 0 and pivot["on_target"] == 100 and direct["identifier"] == "char-ngram"
-    assert "Unknown" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Whether to pivot is not known" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -1,8 +1,6 @@
-import ast
 import json
 import subprocess
 import sys
-from collections import Counter
 from functools import partial
 
 import ctranslate2
@@ -10,9 +8,10 @@ import pytest
 import torch
 
 from hf_zeroshot import Translator
-from hf_zeroshot.shipping.pipeline_export import standalone_source
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.shipping.export import export_model
 from tests.recipes import fine_tuning, lines_of, results_of, weights
-from tests.tiny_models import FAMILIES
+from tests.tiny_models import FAMILIES, load
 
 WITHOUT_OUR_PACKAGE = """
 import json, sys
@@ -69,7 +68,7 @@ def test_a_new_model_suits_ctranslate2s_own_converter(trained, small_demo, tmp_p
     assert not weights(trained)["model.shared.weight"][-1].any()
     ctranslate2.converters.TransformersConverter(str(trained)).convert(str(tmp_path), force=True)
     translator, line = Translator(trained), lines_of(small_demo / "data" / "test.qab")[0]
-    tokenizer = translator._engine.family.tokenizer
+    tokenizer = load(trained)[1]
     result = ctranslate2.Translator(str(tmp_path)).translate_batch(
         [["__qab__", *tokenizer.tokenize(line), "</s>"]], [["__qaa__"]], beam_size=1
     )
@@ -78,15 +77,32 @@ def test_a_new_model_suits_ctranslate2s_own_converter(trained, small_demo, tmp_p
     )
 
 
-def test_the_joined_modules_share_no_name_and_need_only_what_transformers_brings():
-    body = ast.parse(standalone_source()).body
-    names = Counter(node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef))
-    names.update(ast.unparse(node.targets[0]) for node in body if isinstance(node, ast.Assign))
-    assert [name for name, count in names.items() if count > 1 and name != "__all__"] == []
-    imported = {node.module for node in body if isinstance(node, ast.ImportFrom)}
-    imported |= {alias.name for node in body if isinstance(node, ast.Import) for alias in node.names}
-    libraries = {name.split(".")[0] for name in imported} - sys.stdlib_module_names
-    assert libraries <= {"torch", "transformers", "regex", "numpy"}
+@pytest.fixture
+def wide_heads(checkpoint, tmp_path):
+    """A Llama whose heads are not its hidden size over their number."""
+    model, tokenizer = load(checkpoint("llama"))
+    model.config.head_dim *= 2
+    torch.manual_seed(0)
+    type(model)(model.config).save_pretrained(tmp_path / "llama")
+    tokenizer.save_pretrained(tmp_path / "llama")
+    return tmp_path / "llama"
+
+
+def test_a_llama_with_its_own_head_size_exports_to_the_same_output(wide_heads, corpus, command, tmp_path):
+    command("export", wide_heads, tmp_path / "ct2", "--format", "ctranslate2")
+    request = lines_of(corpus / "test.fr")[:3], "fr", "de"
+    expected = Translator(wide_heads).translate(*request, max_length=6)
+    assert any(expected) and Translator(tmp_path / "ct2").translate(*request, max_length=6) == expected
+
+
+def test_an_export_that_cannot_decode_is_not_kept(wide_heads, tmp_path):
+    def with_a_wrong_head_size(model, family):
+        model.config.head_dim //= 2
+        return model, family
+
+    with pytest.raises(UsageError, match="can't decode, so it was not kept"):
+        export_model(str(wide_heads), tmp_path / "ct2", "ctranslate2", edit=with_a_wrong_head_size)
+    assert not list((tmp_path / "ct2").glob("[!.]*"))
 
 
 def test_a_pipeline_export_gives_the_same_where_our_package_is_absent(

@@ -12,6 +12,11 @@ EXACT = """
 def exact(sources, outputs, references):
     assert all(source.startswith("source") for source in sources)
     return [output == reference for output, reference in zip(outputs, references)]
+
+def wrong(*texts):
+    return [not right for right in exact(*texts)]
+
+wrong.higher_is_better = False
 """
 
 
@@ -22,7 +27,10 @@ def test_a_users_metric_is_scored_and_then_compared_without_its_code(tmp_path, m
     Path("test.qaa").write_text("\n".join(f"source {n}" for n in range(40)))
     Path("test.qab").write_text("\n".join(references))
     data = {"test": [{"files": {"qaa": "test.qaa", "qab": "test.qab"}, "directions": ["qaa-qab"]}]}
-    keys = {"data": data, "evaluation": {"extra_metrics": {"exact": "users_metric:exact"}}}
+    keys = {
+        "data": data,
+        "evaluation": {"extra_metrics": {name: f"users_metric:{name}" for name in ("exact", "wrong")}},
+    }
     for name, right in (("good", 36), ("bad", 10)):
         Path(name, "translations/test").mkdir(parents=True)
         Path(name, "translations/test/qaa-qab.txt").write_text("\n".join(references[:right] + ["no"] * (40 - right)))
@@ -34,6 +42,8 @@ def test_a_users_metric_is_scored_and_then_compared_without_its_code(tmp_path, m
     table = command("compare", "good/eval/test", "bad/eval/test").out.splitlines()
     row = next(line for line in table if " exact " in line)
     assert "0.900 ±" in row and "0.250 ±" in row and row.endswith("p=0.001 ▼") and "users_metric" not in sys.modules
+    errors = next(line for line in table if " wrong " in line)
+    assert "0.100 ±" in errors and "0.750 ±" in errors and errors.endswith("▼")
 
 
 @pytest.mark.parametrize("name", ["bleu", "BLEU", "chrf++", "on_target", "kind", "signature", "a | b", ""])

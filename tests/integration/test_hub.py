@@ -6,13 +6,19 @@ import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import pytest
 from datasets import Dataset
 from huggingface_hub import ModelCard, constants
 
 from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
-from hf_zeroshot.shipping.card import EXAMPLE_TEXT
+from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.recipe import dump_recipe, load_recipe
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.shipping.card import EXAMPLE_TEXT, model_card
+from hf_zeroshot.shipping.upload import check_access, push
+from hf_zeroshot.text.address import with_mark
 from tests.recipes import ROOT, fine_tuning, lines_of
 from tests.tiny_models import FAMILIES, load
 
@@ -20,44 +26,80 @@ TOKEN = "hf_secret123"
 
 
 class Hub(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body, server = self.rfile.read(int(self.headers["Content-Length"])), self.server
-        server.tokens.add(self.headers["Authorization"])
-        answer, status = {}, 200
-        if self.path == "/api/repos/create":
-            server.created = json.loads(body)
-            answer = {"url": f"{constants.ENDPOINT}/me/{server.created['name']}"}
-        elif "/preupload/" in self.path:
-            answer = {
-                "files": [
-                    {"path": file["path"], "uploadMode": "regular", "shouldIgnore": False}
-                    for file in json.loads(body)["files"]
-                ]
-            }
-        elif "/commit/" in self.path and server.refuses:
-            status = 403
-        elif "/commit/" in self.path:
-            lines = [json.loads(line) for line in body.splitlines()]
-            server.files = {
-                line["value"]["path"]: base64.b64decode(line["value"]["content"])
-                for line in lines
-                if line["key"] == "file"
-            }
-            answer = {"commitUrl": f"{constants.ENDPOINT}/me/model/commit/1", "commitOid": "1"}
+    """Holds one repository, `me/model`, which `server.private` says exists. Its branches map names to contents."""
+
+    def answer(self, body, status=200):
         self.send_response(status)
         self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        self.wfile.write(json.dumps(body).encode())
+
+    def do_GET(self):
+        server, branch = self.server, urlsplit(self.path).path.partition("/revision/")[2] or "main"
+        if server.private is None or branch not in server.branches:
+            return self.answer({}, 404)
+        siblings = [{"rfilename": name} for name in server.branches[branch]]
+        self.answer({"id": "me/model", "private": server.private, "siblings": siblings})
+
+    def do_POST(self):
+        body, server = self.rfile.read(int(self.headers["Content-Length"])), self.server
+        branch = self.path.rpartition("/")[2]
+        server.tokens.add(self.headers["Authorization"])
+        if self.path == "/api/repos/create":
+            exists, asked = server.private is not None, json.loads(body)
+            if not exists:
+                server.private = bool(asked.get("private")) or asked.get("visibility") == "private"
+            self.answer({"url": f"{constants.ENDPOINT}/me/model"}, 409 if exists else 200)
+        elif "/branch/" in self.path:
+            server.branches.setdefault(branch, dict(server.files))
+            self.answer({})
+        elif "/preupload/" in self.path:
+            plain = {"uploadMode": "regular", "shouldIgnore": False}
+            self.answer({"files": [{"path": file["path"], **plain} for file in json.loads(body)["files"]]})
+        elif "/commit/" not in self.path:
+            self.answer({})
+        elif server.refuses or branch not in server.branches:
+            self.answer({}, 403)
+        else:
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    server.branches[branch][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del server.branches[branch][line["value"]["path"]]
+            self.answer({"commitUrl": f"{constants.ENDPOINT}/me/model/commit/1", "commitOid": "1"})
+
+    def log_message(self, *_):
+        pass
 
 
 @pytest.fixture
 def hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.tokens, server.refuses = set(), False
+        server.tokens, server.refuses, server.private, server.files = set(), False, None, {}
+        server.branches = {"main": server.files}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """A finished run, and a user who has logged in."""
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    run = shutil.copytree(ROOT / "tests/released/format-1/run", tmp_path / "stored")
+    (run / "README.md").unlink()
+    return run
+
+
+def change_json(path, change):
+    settings = json.loads(path.read_bytes())
+    change(settings)
+    path.write_text(json.dumps(settings))
+
+
+def card_of(files):
+    return ModelCard(files["README.md"].decode())
 
 
 PUSHING = ["training.push_to_hub=true", "training.hub_model_id=me/model", f"training.hub_token={TOKEN}"]
@@ -108,7 +150,7 @@ def test_a_failed_upload_leaves_the_model_and_says_how_to_retry(hub, recipe, com
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     assert command(*retry).out.strip().endswith("me/model")
     assert hub.files["model.safetensors"] == (tmp_path / "run" / "model.safetensors").read_bytes()
-    assert hub.created.get("private") or hub.created["visibility"] == "private"
+    assert hub.private
 
 
 def test_push_keeps_what_the_user_added_to_the_card(hub, command, tmp_path, monkeypatch):
@@ -123,6 +165,98 @@ def test_push_keeps_what_the_user_added_to_the_card(hub, command, tmp_path, monk
     assert (card.data.license, card.data.model_name) == ("mit", "model") and card.text.endswith(note)
     assert card.text.count("me/model") == 4 and '"run"' not in card.text
     assert (run / "README.md").read_text(encoding="utf-8-sig") == edited and "model_backup.safetensors" not in hub.files
+
+
+@pytest.mark.parametrize(
+    ("exists_as", "options", "said"),
+    [(None, [], "public"), (None, ["--private"], "private"), (True, [], "private"), (False, [], "public")],
+)
+def test_every_push_says_who_can_see_the_repository(hub, stored, command, exists_as, options, said):
+    hub.private = exists_as
+    assert f"The repository is {said}." in command("push", stored, "me/model", *options).err
+    assert hub.private == (said == "private") and "model.safetensors" in hub.files
+
+
+def test_a_public_repository_is_refused_wherever_privacy_is_asked(hub, stored, command):
+    hub.private = False
+    assert "exists and is public" in command("push", stored, "model", "--private", expect=2).err
+    with pytest.raises(UsageError, match="exists and is public"):
+        check_access("me/model", TOKEN, private=True)
+    recipe = load_recipe(stored / "recipe.yaml", ["training.hub_private_repo=true"])
+    (stored / "recipe.yaml").write_text(dump_recipe(recipe))
+    assert "exists and is public" in command("push", stored, "me/model", expect=2).err and not hub.files
+    command("push", stored, "me/model", "--public")
+
+
+def test_a_revision_and_a_licence_reach_the_hub_and_the_advice_to_retry(hub, stored, command):
+    hub.refuses = True
+    failed = command("push", stored, "me/model", "--revision", "exp", "--license", "mit", "--private", expect=1)
+    hub.refuses = False
+    command(*failed.err.partition("To try again: hf-zeroshot")[2].split())
+    assert hub.private and not hub.files and card_of(hub.branches["exp"]).data.license == "mit"
+
+
+def test_nothing_is_created_until_the_card_is_built(hub, stored):
+    with pytest.raises(UsageError, match="Did you mean 'private'"):
+        push(stored, "me/model", privat=True)
+    (stored / "README.md").write_text("---\nlicense: [\n---\nMine.")
+    with pytest.raises(UsageError, match="md is not valid"):
+        push(stored, "me/model")
+    assert hub.private is None
+
+
+def test_our_stale_files_go_and_the_users_stay(hub, stored):
+    stale = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "spiece.model", "results.json"]
+    kept = [".gitattributes", "LICENSE", "onnx/config.json", "notes.json"]
+    hub.private = True
+    hub.files.update(dict.fromkeys([*stale, *kept], b"old"))
+    (stored / "results.json").write_text('{"predictions": ["A script\'s private text."]}')
+    push(stored, "me/model")
+    assert not hub.files.keys() & set(stale) and [name for name in hub.files if hub.files[name] == b"old"] == kept
+
+
+def test_no_folder_password_or_tracker_is_named(hub, stored):
+    places = [
+        "data.train.0.files={qaa: clients/SECRET/a.txt, qab: 'C:\\SECRET\\b.txt'}",
+        "data.train.1={table: 'https://me:SECRET@example.org/c.tsv?key=SECRET#SECRET'}",
+        "data.test=[{dataset: data/SECRET/test}]",
+        "model={name_or_path: ~/SECRET/start}",
+        "training.project=SECRET",
+        "training.hub_model_id=SECRET/other",
+    ]
+    (stored / "recipe.yaml").write_text(dump_recipe(load_recipe(stored / "recipe.yaml", places)))
+    change_json(stored / "config.json", lambda config: config.update(part={"_name_or_path": "/home/SECRET"}))
+    (stored / "zeroshot_experiment.py").write_text("SECRET")
+    push(stored, "me/model")
+    assert b"example.org/c.tsv" in hub.files["recipe.yaml"] and b"b.txt" in hub.files["recipe.yaml"]
+    assert not [name for name, content in hub.files.items() if b"SECRET" in content]
+
+
+def test_the_card_has_the_bases_licence_and_claims_nothing_about_its_data(hub, stored):
+    lineage = {"base_model": "maker/base", "license": "cc-by-nc-4.0"}
+    change_json(stored / "config.json", lambda config: config["zeroshot"].update(lineage))
+    push(stored, "me/model", tags="mine", dataset_tags=["maker/corpus"])
+    card = card_of(hub.files)
+    assert lineage.items() <= card.data.to_dict().items() and "may have seen pairs in any direction" in card.text
+    assert {"mine", "hf-zeroshot"} <= set(card.data.tags) and card.data.datasets == ["maker/corpus"]
+    push(stored, "me/model", license="mit")
+    assert card_of(hub.files).data.license == "mit" and "cc-by-nc-4.0" in card_of(hub.files).text
+    (stored / "README.md").write_text("My own card.")
+    push(stored, "me/model")
+    assert card_of(hub.files).data.license == "cc-by-nc-4.0" and card_of(hub.files).text.strip() == "My own card."
+
+
+def test_the_card_of_a_model_with_marks_shows_a_plain_call_that_uses_one(checkpoint, tmp_path):
+    model, tokenizer = load(checkpoint("marian"))
+    family = detect_family(model.config, tokenizer).with_directions([("de", "en"), ("en", "fr")])
+    family.with_metadata(formality=("fr",)).metadata.write(model.config)
+    model.generation_config.max_length = 6
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    _, marked, _ = re.findall(r"```python\n(.*?)```", model_card(tmp_path, str(tmp_path)), re.S)
+    exec(marked, names := {"print": str})
+    (source,) = family.text_tokenizer.sentences([with_mark(EXAMPLE_TEXT, "formal")], "en")
+    assert names["inputs"]["input_ids"].tolist() == [family.template.encoder_input(source, "fr")]
 
 
 def test_a_decoder_only_model_goes_up_with_its_chat_template_and_its_prompt(hub, checkpoint, recipe, command):

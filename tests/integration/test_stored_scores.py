@@ -13,7 +13,7 @@ from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.evaluation.scored_runs import Run, load_systems
 from hf_zeroshot.evaluation.tables import closing_text, start_text
 from hf_zeroshot.recipe import load_recipe
-from hf_zeroshot.runs.scoring import evaluator as evaluator_module
+from hf_zeroshot.runs.scoring import evaluation_folder
 from hf_zeroshot.runs.scoring.evaluator import Evaluator
 from hf_zeroshot.shipping.card import model_card
 from tests.recipes import ROOT, lines_of, results_of, weights
@@ -80,7 +80,7 @@ def test_the_first_releases_bleu_for_japanese_is_computed_again_or_null(run):
     replace_in(run / "results.json", '"qab"', '"ja"')
     for role in ("translations", "references"):
         (run / role / "test" / "qaa-ja.txt").write_text("今日は公園で犬と散歩しました。\n" * 4, encoding="utf-8")
-    rows = Run(run).rows
+    rows = {row.key: dict(row) for row in Run(run).results.directions}
     assert rows["test", "qaa", "ja", False]["bleu"] == pytest.approx(100)
     assert rows["test", "qac", "ja", False]["bleu"] is None
     assert rows["test", "qaa", "qac", False]["bleu"] == results_of(run)["directions"][1]["bleu"]
@@ -89,34 +89,77 @@ def test_the_first_releases_bleu_for_japanese_is_computed_again_or_null(run):
 @pytest.mark.parametrize(
     ("test_data", "name"), [("[{files: {qaa: test.qaa, qab: test.qab}}]", "test"), ("null", "train")]
 )
-def test_a_retained_language_is_scored_against_the_start_without_references(run, monkeypatch, test_data, name):
+def test_a_retained_language_is_scored_against_the_start_without_references(run, caplog, test_data, name):
     tuned = with_manifest("tuned", directions=[["qaa", "qab"], ["qab", "qaa"]])
     save_file({key: 0.8 * weight for key, weight in weights(run).items()}, tuned / "model.safetensors")
     settings = ["model.name_or_path=run", "data.retain=[qac]", "evaluation.validation_sentences=4"]
     recipe = load_recipe(run / "recipe.yaml", [ONLY_QAB, f"data.test={test_data}", *settings])
-    evaluator, opened = Evaluator(recipe, TrainingData(recipe)), []
-    monkeypatch.setattr(evaluator_module, "open_engine", lambda *how: opened.append(how) or open_engine(*how))
+    evaluator = Evaluator(recipe, TrainingData(recipe))
+    caplog.set_level("INFO", "hf_zeroshot")
 
-    assert evaluator.has("test") and "retained" in start_text(evaluator.score_start("test"))
-    results = evaluator.of_model(open_engine(tuned), "test", Path("scored"), {})
+    assert evaluator.has("test") and "retained" in start_text(evaluator.score_start("test", Path("scored")))
+    ending = closing_text(
+        Evaluator(recipe, TrainingData(recipe)).of_model(open_engine(tuned), "test", Path("scored"), {})
+    )
+    results = results_of("scored")
     there, back = (row for row in results["directions"] if row["kind"] == "retained")
     assert (there["target"], back["source"], there["test_set"], there["bleu"]) == ("qac", "qac", name, None)
     before, after = (lines_of(f"{place}/translations/{name}/qaa-qac.txt") for place in ("scored/baseline", "scored"))
     assert there["start_agreement"] == pytest.approx(CHRF().corpus_score(after, [before]).score) and after != before
-    assert lines_of(f"scored/sources/{name}/qac-qaa.txt") == before and len(opened) == 1
+    assert lines_of(f"scored/sources/{name}/qac-qaa.txt") == before and caplog.text.count("Scoring the starting") == 1
     assert [row["kind"] for row in results["baseline"]["directions"]] == ["retained"] * 2
-    assert "→" in next(line for line in closing_text(results).splitlines() if line.startswith("retained"))
+    assert "→" in next(line for line in ending.splitlines() if line.startswith("retained"))
 
 
 @pytest.mark.usefixtures("without_retries")
 def test_the_start_is_scored_only_when_asked_for(run):
     def start(*settings):
         recipe = load_recipe(run / "recipe.yaml", ["model.name_or_path=run", *settings])
-        return Evaluator(recipe, TrainingData(recipe)).score_start("test")
+        return Evaluator(recipe, TrainingData(recipe)).score_start("test", Path("scored"))
 
     assert start() is None
-    scores = start("evaluation.baseline=true", "evaluation.representation_sentences=0")["summary"]
+    scores = start("evaluation.baseline=true", "evaluation.representation_sentences=0").summary
     assert scores["pivot"]["chrf"] == pytest.approx(results_of(run)["summary"]["pivot"]["chrf"])
+
+
+QUICK = ["decoding.beams=1", "evaluation.representation_sentences=0", "evaluation.max_sentences=2"]
+
+
+def test_the_start_is_scored_again_only_when_it_or_the_search_has_changed(run, command):
+    start = shutil.copytree(run, "start")
+    settings = [run / "recipe.yaml", *QUICK, f"model.name_or_path={start}", "evaluation.baseline=true"]
+    recipe = load_recipe(settings[0], settings[1:])
+    first = Evaluator(recipe, TrainingData(recipe)).score_start("test", run)
+
+    def scores_it(*changes):
+        return "Scoring the starting" in command("evaluate", run, *settings, *changes).err
+
+    assert not scores_it() and results_of(run / "eval/test")["baseline"]["summary"] == first.summary
+    assert {row.sentences for row in first.directions} == {2} and (run / "eval/test/baseline/translations").is_dir()
+    assert scores_it("decoding.beams=2")
+    save_file({key: 0.8 * weight for key, weight in weights(run).items()}, Path(start, "model.safetensors"))
+    assert scores_it()
+
+
+@pytest.mark.parametrize(("failure", "status"), [(KeyboardInterrupt, 130), (ZeroDivisionError, 0)])
+def test_a_report_that_fails_leaves_the_scores_and_translations(run, command, monkeypatch, failure, status):
+    def fail(_):
+        raise failure
+
+    monkeypatch.setattr(evaluation_folder, "report_page", fail)
+    ended = command("evaluate", run, run / "recipe.yaml", *QUICK, expect=status)
+    assert status or "report could not be drawn" in ended.err
+    assert all(len(text.translations) == 2 for text in Run(run / "eval/test").texts.values())
+
+
+@pytest.mark.parametrize("release", ["format-1", "0.2-decoder-only"])
+def test_older_results_open_whole_with_a_verdict(release):
+    folder = ROOT / "tests/released" / release / "run"
+    stored, upgraded = results_of(folder), Run(folder).results.model_dump()
+    assert (stored["format"], upgraded["format"]) == (1, 2) and len(upgraded["verdict"]["routes"]) == 2
+    for old, new in zip(stored["directions"], upgraded["directions"], strict=True):
+        assert old.items() <= new.items()
+    assert all(upgraded[key] == stored[key] for key in ("history", "representations", "pairwise_bleu", "training"))
 
 
 def test_joined_directions_are_reported_apart(run, command):
@@ -125,7 +168,7 @@ def test_joined_directions_are_reported_apart(run, command):
     command("evaluate", joined, run / "recipe.yaml", "evaluation.representation_sentences=0")
     results = results_of(joined / "eval/test")
     kinds = [row["kind"] for row in results["directions"] if (row["source"], row["target"]) == ("qab", "qac")]
-    assert kinds == ["joined", "pivot"] and "Translate joined directions" in closing_text(results)
+    assert kinds == ["joined", "pivot"] and results["verdict"]["routes"][0]["pivot"] == ["qaa"]
     assert "joined BLEU" in command("compare", joined / "eval/test").out
     assert "third language: qab→qac" in model_card(joined, "joined")
 
@@ -134,7 +177,7 @@ def test_the_recipes_joined_directions_stand_in_for_a_models_record(run):
     shutil.copy("data/train.qaa-qab.qaa", "data/train.qaa-qac.qaa")
     settings = ["model.name_or_path=run", "evaluation={baseline: true, representation_sentences: 0}"]
     recipe = load_recipe(run / "recipe.yaml", [*settings, "data.join_on=qaa"])
-    kinds = [row["kind"] for row in Evaluator(recipe, TrainingData(recipe)).score_start("test")["directions"]]
+    kinds = [row.kind for row in Evaluator(recipe, TrainingData(recipe)).score_start("test", Path("scored")).directions]
     assert sorted(kinds) == ["joined"] * 2 + ["pivot"] * 2 + ["supervised"] * 4
 
 

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 from sacrebleu.metrics import BLEU, CHRF
@@ -12,8 +13,7 @@ from hf_zeroshot.evaluation.measures.significance import half_interval
 from hf_zeroshot.evaluation.measures.word_splitting import bleu_tokenizer
 from hf_zeroshot.evaluation.outputs import plan_outputs, translate_outputs
 from hf_zeroshot.evaluation.results import score_outputs
-from hf_zeroshot.evaluation.tables import closing_text, fault_table
-from hf_zeroshot.runtime.progress import progress_bar
+from hf_zeroshot.evaluation.tables import fault_table
 
 TOKENIZERS = {
     "ja-mecab": "ja jpn jpn_Jpan ja_XX ja-JP",
@@ -105,34 +105,8 @@ def test_a_pretrained_model_pivots_through_english_without_a_trained_route():
 def test_long_test_sets_keep_their_order():
     sources = [str(7919 * n % 1300) for n in range(1500)]
     (output,) = plan_outputs([TestSet("t", ("de", "en"), sources)], [("de", "en")], [])
-    translate_outputs([output], lambda lines, *_: [f"{line}!" for line in lines])
+    (output,) = translate_outputs([output], lambda lines, *_: [Translation(f"{n}!", frozenset()) for n in lines])
     assert output.lines == [f"{line}!" for line in sources]
-
-
-def test_a_bar_shows_while_one_long_call_runs(monkeypatch, capsys):
-    monkeypatch.setattr("hf_zeroshot.runtime.progress._SECONDS", 0.01)
-    with progress_bar("Waiting"):
-        assert any("Waiting" in capsys.readouterr().err for _ in range(1_000_000))
-
-
-@pytest.mark.parametrize(
-    ("noise", "advice"), [((0.1, 0.4), "directions directly: BLEU"), ((0.4, 0.1), "through a pivot (--via qaa): BLEU")]
-)
-def test_the_closing_text_says_which_route_to_take(noise, advice):
-    outputs = plan_outputs([TestSet("t", ("qab", "qac"), REFERENCES, REFERENCES)], [("qab", "qaa"), ("qaa", "qac")], [])
-    for output, share in zip(outputs, noise, strict=True):
-        output.lines = noisy(REFERENCES, share, 0)
-    text = closing_text({"system": "mine", "split": "test", "directions": score_outputs(outputs, LanguageJudge())})
-    assert advice in text and "→" not in text
-
-
-def test_before_and_after_are_means_of_the_same_directions():
-    def row(target, bleu):
-        return {"test_set": "t", "source": "en", "target": target, "kind": "supervised", "bleu": bleu}
-
-    results = {"system": "mine", "split": "test", "directions": [row("de", 30), row("quy", 4)]}
-    known, new = closing_text(results | {"baseline": {"directions": [row("de", 20)]}}).splitlines()[2:]
-    assert "20.0 → 30.0" in known and "the rest" in new and " 4.0" in new and "→" not in new
 
 
 def test_a_fault_on_any_hop_counts_once_for_its_line():
@@ -142,16 +116,16 @@ def test_a_fault_on_any_hop_counts_once_for_its_line():
 
     test_set = TestSet("t", ("qab", "qac"), ["bad", "good", "bad", "fine"])
     outputs = plan_outputs([test_set], [("qab", "qaa"), ("qaa", "qac")], [])
-    translate_outputs(outputs, translate)
-    counts = [(row["faults"]["loop"], row["faults"]["placement"]) for row in score_outputs(outputs, LanguageJudge())]
+    texts = score_outputs(translate_outputs(outputs, translate), LanguageJudge())
+    counts = [(text.row.faults["loop"], text.row.faults["placement"]) for text in texts]
     assert counts == [(2, 0), (2, 2)]
 
 
 def test_saved_translations_show_the_faults_that_text_can_show():
     sources = ["It costs 15 euros.", "Hello there.", "Good night.", "Good day."]
     (output,) = plan_outputs([TestSet("t", ("qaa", "qab"), sources)], [("qaa", "qab")], [])
-    output.lines = ["Es kostet 50 Euro.", "", "gute " * 40, "Guten Tag."]
-    rows = score_outputs([output], LanguageJudge())
+    lines = ["Es kostet 50 Euro.", "", "gute " * 40, "Guten Tag."]
+    rows = [text.row for text in score_outputs([replace(output, lines=lines)], LanguageJudge())]
     expected = {"loop": 1, "empty": 1, "length": 1, "numbers": 1, "placement": None}
-    assert expected.items() <= rows[0]["faults"].items()
-    assert fault_table(rows).rows[0][:7] == ["supervised", "4", *["1 (25.0%)"] * 4, "–"]
+    assert expected.items() <= rows[0].faults.items()
+    assert fault_table(rows).rows == [["supervised", "4", *["1 (25.0%)"] * 4]]

@@ -15,8 +15,11 @@ _NAME = re.compile(r"\w[\w.+-]*")
 
 
 def extra_metrics(functions: Mapping[str, str]) -> list[Metric]:
-    """Imports each `fn(sources, outputs, references)`. Its metric is the mean of the sentence scores it returns."""
-    taken = {*Row.__annotations__, *(key for metric in METRICS for key in (metric.name, metric.signature_key))}
+    """Imports each `fn(sources, outputs, references)`. Its metric is the mean of the sentence scores it returns.
+
+    A function whose attribute `higher_is_better` is False measures errors.
+    """
+    taken = {*Row.model_fields, *(key for metric in METRICS for key in (metric.name, metric.signature_key))}
     metrics = []
     for name, function in functions.items():
         setting = f"evaluation.extra_metrics.{name}"
@@ -25,7 +28,11 @@ def extra_metrics(functions: Mapping[str, str]) -> list[Metric]:
         if name.lower() in taken:
             raise UsageError(f"{setting}: results.json already has '{name.lower()}'. Choose another name.")
         taken.add(name.lower())
-        metrics.append(Metric(name, name, partial(_checked_statistics, setting, imported(setting, function))))
+        scorer = imported(setting, function)
+        higher_is_better = bool(getattr(scorer, "higher_is_better", True))
+        metrics.append(
+            Metric(name, name, partial(_checked_statistics, setting, scorer), higher_is_better=higher_is_better)
+        )
     return metrics
 
 

@@ -8,12 +8,12 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from hf_zeroshot.data.entries import TestSet
 from hf_zeroshot.evaluation.measures.scores import mutual_bleu
-from hf_zeroshot.evaluation.outputs import Output
 from hf_zeroshot.evaluation.records import PairwiseRow
+from hf_zeroshot.evaluation.results import ScoredText
 
 
 def multiway_sentences(test_sets: Sequence[TestSet]) -> list[dict[str, str]]:
-    """Each meaning as {language: sentence}."""
+    """Links the sentences that translate each other, and returns each group as {language: sentence}."""
     linked = DisjointSet()
     for test_set in test_sets:
         for pair in zip(test_set.sources, test_set.references, strict=False):
@@ -27,13 +27,12 @@ def multiway_sentences(test_sets: Sequence[TestSet]) -> list[dict[str, str]]:
     return [meaning for meaning in meanings.values() if len(meaning) >= 3]
 
 
-def pairwise_bleu(outputs: Sequence[Output], meanings: Sequence[dict[str, str]]) -> list[PairwiseRow]:
-    """How alike the direct translations from two sources into one target are."""
+def pairwise_bleu(texts: Sequence[ScoredText], meanings: Sequence[dict[str, str]]) -> list[PairwiseRow]:
+    """Measures how alike the direct translations from two sources into one target are."""
     by_target: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
-    for output in outputs:
-        if output.kind != "pivot":
-            source, target = output.test_set.direction
-            by_target[target][source].update(zip(output.test_set.sources, output.lines, strict=True))
+    for text in texts:
+        if text.row.kind != "pivot":
+            by_target[text.row.target][text.row.source].update(zip(text.sources, text.translations, strict=True))
     rows: list[PairwiseRow] = []
     for target, translations in sorted(by_target.items()):
         for sources in combinations(sorted(translations), 2):
@@ -41,5 +40,5 @@ def pairwise_bleu(outputs: Sequence[Output], meanings: Sequence[dict[str, str]])
             if shared:
                 first, second = ([translations[s][meaning[s]] for meaning in shared] for s in sources)
                 bleu = mutual_bleu(first, second, target)
-                rows.append({"sources": list(sources), "target": target, "bleu": bleu, "sentences": len(shared)})
+                rows.append(PairwiseRow(sources=list(sources), target=target, bleu=bleu, sentences=len(shared)))
     return rows

@@ -3,26 +3,35 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import TypedDict
 
+from hf_zeroshot.evaluation.measures.identifiers import NgramIdentifier, comparable, identify, langdetect_knows
 from hf_zeroshot.evaluation.measures.word_splitting import script_of
-from hf_zeroshot.evaluation.records import LanguageScores
 from hf_zeroshot.languages.directions import Direction
-from hf_zeroshot.text.identification import NgramIdentifier, comparable, identify, langdetect_knows
 
 MISSES = ("english", "source", "other")
 
 
+class LanguageScores(TypedDict):
+    """The fields of a `Row` that say which language the output is in."""
+
+    on_target: float | None
+    off_target: dict[str, float] | None
+    reference_on_target: float | None
+    identifier: str | None
+
+
 def _langdetect_reads(language: str) -> bool:
-    """It knows each language in its usual script only, and Chinese in both."""
+    """Says whether langdetect knows the language in this script: the usual one, or either of Chinese's."""
     scripts = {"Hant": "Hans", "Hani": "Hans", "Hang": "Kore"}
     written, usual = (scripts.get(s or "", s) for s in (script_of(language), script_of(comparable(language))))
     return langdetect_knows(language) and written == usual
 
 
 class LanguageJudge:
-    """langdetect where it knows both languages of a direction; otherwise n-grams fitted on the training text.
+    """Finds the language of translations: with langdetect, or else with n-grams fitted on the training text.
 
-    The source counts because langdetect would take a Kazakh copy for the Russian that was asked for.
+    langdetect must know the source's language too, or it would take a Kazakh copy for the Russian that was asked for.
     """
 
     def __init__(self, training_text: Callable[[], Mapping[str, Sequence[str]]] = dict) -> None:
@@ -55,7 +64,7 @@ class LanguageJudge:
         )
 
     def judge(self, lines: Sequence[str], references: Sequence[str], direction: Direction) -> LanguageScores:
-        """The shares of the lines, in percent; null where no identifier knows the target."""
+        """Gives the percentage of lines in each language, or None where no identifier knows the target."""
         identifier = self._identifier(direction)
         if identifier is None:
             return {"on_target": None, "off_target": None, "reference_on_target": None, "identifier": None}

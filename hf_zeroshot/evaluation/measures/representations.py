@@ -13,6 +13,7 @@ from hf_zeroshot.evaluation.records import Representations
 from hf_zeroshot.losses.transport import state_movers_distance
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.runtime.changes import evaluating
 
 _BATCH_ROWS = 32
 # Exact transport is solved for at most this many pairs of translations, spread over the pairs of languages.
@@ -23,9 +24,13 @@ _DISTANCE_PAIRS = 1200
 def analyse_representations(
     engine: ModelEngine, meanings: Sequence[dict[str, str]], target: str
 ) -> Representations | None:
-    """Where the encoder is told a target, every sentence gets the same `target`, so that only the text differs."""
+    """Encodes the same sentences in each language, and measures how close their states are.
+
+    An encoder that is told a target gets the same `target` for every sentence, so that only the text differs.
+    """
     languages = sorted({language for meaning in meanings for language in meaning})
-    states = {language: _encode(engine, meanings, language, target) for language in languages}
+    with evaluating(engine.model):
+        states = {language: _encode(engine, meanings, language, target) for language in languages}
     pooled = {language: {n: rows.mean(0) for n, rows in encoded.items()} for language, encoded in states.items()}
     pairs = [
         (a, b, shared)
@@ -43,19 +48,19 @@ def analyse_representations(
         for same, other in zip(sample, np.roll(sample, len(sample) // 2).tolist(), strict=True):
             related.append(_distance(states[a][same], states[b][same]))
             unrelated.append(_distance(states[a][same], states[b][other]))
-    return {
-        "sentences": len(meanings),
-        "nearest_neighbour": 100 * float(np.mean(found)),
-        "relative_distance": sum(related) / sum(unrelated) if sum(unrelated) else None,
-        "map": _map(pooled),
-    }
+    return Representations(
+        sentences=len(meanings),
+        nearest_neighbour=100 * float(np.mean(found)),
+        relative_distance=sum(related) / sum(unrelated) if sum(unrelated) else None,
+        map=_map(pooled),
+    )
 
 
 def _encode(engine: ModelEngine, meanings: Sequence[dict[str, str]], language: str, target: str) -> dict[int, Tensor]:
-    family, model = engine.family, engine.model.eval()
+    family, model = engine.family, engine.model
     numbers = [number for number, meaning in enumerate(meanings) if language in meaning]
-    sentences = family.sentences([meanings[number][language] for number in numbers], language)
-    rows = [family.encoder_input(sentence, target)[: family.max_positions] for sentence in sentences]
+    sentences = family.text_tokenizer.sentences([meanings[number][language] for number in numbers], language)
+    rows = [family.template.encoder_input(sentence, target)[: family.max_positions] for sentence in sentences]
     states = []
     for start in range(0, len(rows), _BATCH_ROWS):
         ids, mask = pad_rows(rows[start : start + _BATCH_ROWS], family.pad_id)

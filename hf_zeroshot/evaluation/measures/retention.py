@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.data.readers.source import sentence_of
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.outputs import Output
+from hf_zeroshot.evaluation.results import ScoredText
 from hf_zeroshot.languages.codes import base_language
 from hf_zeroshot.languages.directions import Direction
 
@@ -17,7 +19,7 @@ def pivot_language(trained: Collection[Direction]) -> str | None:
 
 
 def text_in(language: str, data: TrainingData, split: str, most: int) -> tuple[str, list[str]]:
-    """A name and up to `most` sentences: of the split, else of the other held-out data, else of the training data."""
+    """Finds up to `most` sentences, with their set's name: in the split, other held-out data or training data."""
     for place in dict.fromkeys((split, "test", "validation")):
         for test_set in data.entries.test_sets(place):
             for code, sentences in zip(test_set.direction, (test_set.sources, test_set.references), strict=True):
@@ -26,11 +28,12 @@ def text_in(language: str, data: TrainingData, split: str, most: int) -> tuple[s
     return "train", data.text_by_language(most).get(language, [])[:most]
 
 
-def ways_back(outputs: Sequence[Output], covered: Collection[Direction]) -> list[Output]:
-    """The reverse of each direction that is not yet covered, with the translations as its sources."""
+def ways_back(texts: Sequence[ScoredText], covered: Collection[Direction]) -> list[Output]:
+    """Plans the reverse of each direction that is not yet covered, with the translations as its sources."""
     back: dict[Direction, Output] = {}
-    for output in outputs:
-        direction = output.test_set.direction[::-1]
-        if direction not in covered and (sources := [line for line in output.lines if line.strip()]):
-            back.setdefault(direction, Output(TestSet(output.test_set.name, direction, sources), "retained"))
+    for text in texts:
+        direction = text.row.target, text.row.source
+        # Tidied as their saved file will be when it is read, so that the test set's hash stays the same.
+        if direction not in covered and (sources := list(filter(None, map(sentence_of, text.translations)))):
+            back.setdefault(direction, Output(TestSet(text.row.test_set, direction, sources), "retained"))
     return list(back.values())

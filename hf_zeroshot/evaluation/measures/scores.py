@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Protocol
 
 import numpy as np
@@ -32,12 +32,12 @@ class Texts:
 
 class Scorer(Protocol):
     def __call__(self, texts: Texts) -> SentenceStatistics | None:
-        """None where the metric says nothing about these texts."""
+        """Measures each sentence, or returns None where the metric says nothing about these texts."""
 
 
 @dataclass(frozen=True)
 class Metric:
-    """One row of the table.
+    """Describes one metric to the tables, the report, the card and `compare`.
 
     Args:
         name: Its key in `results.json` and in the validation logs.
@@ -46,9 +46,7 @@ class Metric:
         signature_key: Where `results.json` keeps the scorer's signature.
         paired_test: Gives the p-value of the difference between two systems.
         digits: The decimals that tables show.
-
-    Example:
-        >>> Metric("ter", "TER", partial(sacrebleu_statistics, TER()), "ter_signature")  # doctest: +SKIP
+        higher_is_better: False for an error rate, such as TER.
     """
 
     name: str
@@ -57,10 +55,12 @@ class Metric:
     signature_key: str | None = None
     paired_test: Callable[[SentenceStatistics, SentenceStatistics], float] = paired_bootstrap
     digits: int = 1
+    higher_is_better: bool = True
 
 
 def sacrebleu_statistics(metric: SacrebleuMetric, texts: Texts) -> SentenceStatistics:
-    """By the two private methods that sacreBLEU's own bootstrap uses: its public ones hide the sentences' counts."""
+    """Measures each sentence with one of sacreBLEU's metrics."""
+    # sacreBLEU's own bootstrap uses these two private methods. Its public ones hide the sentences' counts.
     counts = np.array(metric._extract_corpus_statistics(texts.outputs, [texts.references]), np.float64)
     return SentenceStatistics(
         counts, lambda totals: metric._compute_score_from_stats(totals).score, str(metric.get_signature())
@@ -80,13 +80,23 @@ METRICS = (
     Metric("chrf", "chrF", partial(sacrebleu_statistics, CHRF()), "chrf_signature"),
     Metric("chrf++", "chrF++", partial(sacrebleu_statistics, CHRF(word_order=2)), "chrf++_signature"),
 )
-# The first decides verdicts. The second still means something for one sentence, and needs no word boundaries.
+# The first leads the tables. The second decides verdicts: it needs no word boundaries, and suits short text too.
 HEADLINE, BY_CHARACTER = METRICS[:2]
 
 
 def measure(metric: Metric, texts: Texts) -> SentenceStatistics | None:
-    """None without references, or where the metric says nothing about them."""
-    return metric.scorer(texts) if metric.scorer and texts.references else None
+    """Measures each sentence. Returns None without references, or where the metric says nothing about them."""
+    if not (metric.scorer and texts.references):
+        return None
+    return _scored(
+        metric.scorer, Texts(tuple(texts.outputs), tuple(texts.references), texts.language, (*texts.sources,))
+    )
+
+
+# The scores, the verdict and the report all ask for the same statistics.
+@lru_cache(maxsize=256)
+def _scored(scorer: Scorer, texts: Texts) -> SentenceStatistics | None:
+    return scorer(texts)
 
 
 def corpus_score(metric: Metric, texts: Texts) -> float | None:
@@ -94,11 +104,13 @@ def corpus_score(metric: Metric, texts: Texts) -> float | None:
     return statistics.score if statistics else None
 
 
-def corpus_scores(lines: Sequence[str], references: Sequence[str], language: str) -> dict[str, float | str | None]:
-    """Each metric's score and signature, under their keys in `results.json`."""
+def corpus_scores(
+    lines: Sequence[str], references: Sequence[str], language: str, sources: Sequence[str] = ()
+) -> dict[str, float | str | None]:
+    """Gives each metric's score and signature, under their keys in `results.json`."""
     scores: dict[str, float | str | None] = {}
     for metric in METRICS:
-        statistics = measure(metric, Texts(lines, references, language))
+        statistics = measure(metric, Texts(lines, references, language, sources))
         scores[metric.name] = statistics.score if statistics else None
         if metric.signature_key:
             scores[metric.signature_key] = statistics.signature if statistics else None
@@ -106,6 +118,6 @@ def corpus_scores(lines: Sequence[str], references: Sequence[str], language: str
 
 
 def mutual_bleu(first: Sequence[str], second: Sequence[str], language: str) -> float | None:
-    """The mean of each scored against the other. Where only one is long enough for BLEU, the other shares no 4-gram."""
+    """Averages the BLEU of each text against the other. A text too short for BLEU counts as 0, unless both are."""
     scores = [corpus_score(HEADLINE, Texts(a, b, language)) for a, b in ((first, second), (second, first))]
     return None if scores == [None, None] else sum(score or 0.0 for score in scores) / 2

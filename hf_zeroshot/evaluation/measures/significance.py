@@ -6,6 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from hf_zeroshot.evaluation.records import Difference
+
 RESAMPLES = 1000
 SIGNIFICANCE = 0.05
 # sacreBLEU's, so that intervals and p-values are those of its `--paired-bs`.
@@ -14,7 +16,7 @@ _SEED = 12345
 
 @dataclass
 class SentenceStatistics:
-    """A row of counts for each sentence, and how their sums give the score."""
+    """A row of counts for each sentence, and the function that turns their sums into the score."""
 
     counts: np.ndarray
     score_of_totals: Callable[[list], float]
@@ -22,7 +24,7 @@ class SentenceStatistics:
 
     @classmethod
     def of_mean(cls, sentence_scores: Sequence[float]) -> "SentenceStatistics":
-        """For a metric that is the mean of its sentences' scores."""
+        """Makes the statistics of a metric that is the mean of its sentences' scores."""
         return cls(np.array([[score, 1.0] for score in sentence_scores]), lambda totals: totals[0] / totals[1])
 
     @property
@@ -35,22 +37,39 @@ class SentenceStatistics:
 
     @cached_property
     def resampled(self) -> np.ndarray:
-        """The score on each bootstrap resample. Sets of one size get the same resamples, so they can be paired."""
+        """Scores each bootstrap resample. Sets of one size get the same resamples, so they can be paired."""
         generator, size = np.random.default_rng(_SEED), len(self.counts)
         draws = (np.bincount(generator.integers(size, size=size), minlength=size) for _ in range(RESAMPLES))
         return np.array([self.score_of_totals((drawn @ self.counts).tolist()) for drawn in draws])
 
 
 def half_interval(resampled: np.ndarray) -> float:
-    """Half the width of the 95% interval."""
+    """Gives half the width of the 95% interval."""
     low, high = np.percentile(resampled, [2.5, 97.5])
     return float(high - low) / 2
 
 
+def paired_difference(pairs: Sequence[tuple[SentenceStatistics, SentenceStatistics]]) -> Difference:
+    """Compares two systems by their mean score over test sets, each pair holding both systems' statistics on one.
+
+    The p-value is sacreBLEU's, except for two equal scores, which sacreBLEU calls significantly different.
+    """
+    first, second = np.mean([[ours.score, theirs.score] for ours, theirs in pairs], axis=0).tolist()
+    gaps = np.mean([ours.resampled - theirs.resampled for ours, theirs in pairs], axis=0)
+    low, high = np.percentile(gaps, [2.5, 97.5]).tolist()
+    as_large = int(np.sum(np.abs(gaps) - np.abs(gaps).mean() > abs(first - second)))
+    p_value = 1.0 if abs(first - second) < 1e-12 else (as_large + 1) / (RESAMPLES + 1)
+    return Difference(first=first, second=second, low=low, high=high, p_value=p_value)
+
+
 def paired_bootstrap(baseline: SentenceStatistics, system: SentenceStatistics) -> float:
-    """sacreBLEU's p-value, except that it calls two systems with the same score significantly different."""
-    difference = abs(system.score - baseline.score)
-    if difference < 1e-12:
-        return 1.0
-    gaps = np.abs(system.resampled - baseline.resampled)
-    return (int(np.sum(gaps - gaps.mean() > difference)) + 1) / (RESAMPLES + 1)
+    """Gives the p-value of the difference between two systems on one test set."""
+    return paired_difference([(system, baseline)]).p_value
+
+
+def compare_shares(baseline: SentenceStatistics, system: SentenceStatistics) -> float:
+    """Gives Fisher's p-value for two percentages, of which we know how many sentences count but not which."""
+    from scipy.stats import fisher_exact
+
+    hits = [side.counts[:, 0] > 0 for side in (baseline, system)]
+    return float(fisher_exact([[side.sum(), (~side).sum()] for side in hits]).pvalue)

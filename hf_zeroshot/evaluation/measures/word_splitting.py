@@ -21,7 +21,7 @@ _SAMPLED_LINES = 200
 
 
 def script_of(code: str) -> str | None:
-    """The script that a code names, as in `zho_Hant`, or else its language's usual one."""
+    """Finds the script that a code names, as in `zho_Hant`, or else its language's usual one."""
     if not is_language(code):
         return None
     language, *subtags = re.split("[_-]", bare_code(code))
@@ -34,7 +34,7 @@ def script_of(code: str) -> str | None:
 
 
 def bleu_tokenizer(language: str, references: Sequence[str]) -> str:
-    """By the code's script. Where that gives no reason to, text without spaces is still split into characters."""
+    """Chooses by the code's script. Text without spaces is split into characters, whatever its code."""
     if tokenizer := _BY_SCRIPT.get(script_of(language) or ""):
         return tokenizer
     text = "".join(references[:_SAMPLED_LINES])

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -11,14 +12,21 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-Curve = tuple[Sequence[float], Sequence[float]]
-
 # Text stays text, for the browser's fonts to draw, and a $ in a name is no formula.
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 9}
 _LOOKS = list(product("o^sD", (f"C{number}" for number in range(10))))
 
 
-def _address(figure: Figure) -> str:
+@dataclass(frozen=True)
+class Curve:
+    """One system's values by step. Its number gives it the same colour in every plot."""
+
+    system: str
+    number: int
+    points: Mapping[Any, Any]
+
+
+def _data_address(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="svg", bbox_inches="tight", dpi=150, metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
@@ -50,21 +58,18 @@ def representation_map(points: Mapping[str, Sequence[Sequence[float]]]) -> str:
                 axes.scatter(xs, ys, 12, color=colour, marker=marker, alpha=0.6, linewidths=0, rasterized=True)
             )
         _legend(axes, handles, list(points), 6)
-        return _address(figure)
+        return _data_address(figure)
 
 
-def curves(lines: Sequence[tuple[int, str, Curve]]) -> str:
-    """Each line is its system's number, which gives its colour in every plot, its name and its points."""
+def curves(lines: Sequence[Curve]) -> str:
     with rc_context(_STYLE):
         figure = Figure((3.6, 2.3))
         axes = figure.subplots()
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_xlabel("step", loc="right", labelpad=0)
-        handles = [
-            axes.plot(
-                *curve, color=_LOOKS[number % len(_LOOKS)][1], linewidth=1.2, marker="." if len(curve[0]) < 10 else None
-            )[0]
-            for number, _, curve in lines
-        ]
-        _legend(axes, handles, [name for _, name, _ in lines], 4)
-        return _address(figure)
+        handles = []
+        for line in lines:
+            (_, colour), marker = _LOOKS[line.number % len(_LOOKS)], "." if len(line.points) < 10 else None
+            handles += axes.plot([*line.points], [*line.points.values()], color=colour, linewidth=1.2, marker=marker)
+        _legend(axes, handles, [line.system for line in lines], 4)
+        return _data_address(figure)

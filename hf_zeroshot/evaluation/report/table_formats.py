@@ -29,7 +29,7 @@ def _latex_text(text: str) -> str:
 
 
 def latex_table(table: Table, caption: str) -> str:
-    """Needs the booktabs package."""
+    """Writes a table for LaTeX's booktabs package."""
     header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in (table.headers, *table.rows))
     columns = "l" * table.text_columns + "r" * (len(table.headers) - table.text_columns)
     return "\n".join(

@@ -1,4 +1,4 @@
-"""`evaluate`"""
+"""The work of the `evaluate` command."""
 
 import json
 from contextlib import ExitStack
@@ -11,6 +11,7 @@ from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.runs.run_folder import TRAINING_LOG, RunFolder
 from hf_zeroshot.runs.scoring.evaluation_folder import refuse_replacing
 from hf_zeroshot.runs.scoring.evaluator import Evaluator
+from hf_zeroshot.runs.scoring.task import open_model
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.processes import is_main_process, on_main_process
 from hf_zeroshot.storage.lock import writing_alone
@@ -50,7 +51,7 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
         if is_saved_text:
             return evaluator.of_saved_translations(folder, split, output) if is_main_process() else None
         log = _training_log(folder / TRAINING_LOG)
-        return evaluator.of_model(evaluator.open(model), split, output, log)
+        return evaluator.of_model(open_model(recipe, model), split, output, log)
 
 
 def _training_log(path: Path) -> TrainingLog:

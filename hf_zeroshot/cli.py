@@ -10,7 +10,9 @@ from typing import Annotated
 import typer
 
 from hf_zeroshot.commands import compare, demo, evaluate, export, init, inspect, push, train, translate
+from hf_zeroshot.commands.terminal import MessageHandler
 from hf_zeroshot.runtime.errors import RunError, UsageError
+from hf_zeroshot.runtime.progress import write_line
 
 app = typer.Typer(
     help="Zero-shot translation for Hugging Face models.",
@@ -51,7 +53,7 @@ def _options(
 def main() -> None:
     """Runs the command in `sys.argv`. Exits 2 for a mistake in its input, and 1 for work that could not finish."""
     logger = logging.getLogger("hf_zeroshot")
-    logger.addHandler(logging.StreamHandler())
+    logger.addHandler(MessageHandler())
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     logger.propagate = False
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -60,5 +62,5 @@ def main() -> None:
     try:
         app(prog_name="hf-zeroshot")
     except (UsageError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        write_line(f"error: {error}")
         sys.exit(2 if isinstance(error, UsageError) else 1)

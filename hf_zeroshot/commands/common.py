@@ -1,4 +1,4 @@
-"""The arguments and the error handling that commands share."""
+"""Holds the arguments and the error handling that commands share."""
 
 import os
 import signal
@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+from hf_zeroshot.commands.terminal import quiet_libraries
 from hf_zeroshot.runtime.errors import causes, reporting_system_failures
+from hf_zeroshot.runtime.progress import surviving_lost_output, write_line
 
 if TYPE_CHECKING:
     from hf_zeroshot.recipe import Recipe
@@ -32,7 +34,7 @@ MORE_MEMORY = "Close other programs, or use a machine with more."
 
 @contextmanager
 def without_tracebacks(memory_advice: str) -> Iterator[None]:
-    """Around a whole command, for what the machine or the keyboard can do to it at any moment."""
+    """Turns whatever the machine or the keyboard does to a command into one line and an exit status."""
     with _ending_on_interrupt(), reporting_system_failures(memory_advice):
         try:
             yield
@@ -42,7 +44,7 @@ def without_tracebacks(memory_advice: str) -> Iterator[None]:
 
 @contextmanager
 def _ending_on_interrupt() -> Iterator[None]:
-    """Notes the signal itself: an import that it cuts short may swallow it, and fail later with another error."""
+    """Exits 130 after Ctrl-C. It notes the signal itself, since an import may swallow it and fail later otherwise."""
     interrupted = False
 
     def interrupt(*_: object) -> None:
@@ -59,14 +61,14 @@ def _ending_on_interrupt() -> Iterator[None]:
     except (Exception, KeyboardInterrupt) as error:
         if not (interrupted or any(isinstance(cause, KeyboardInterrupt) for cause in causes(error))):
             raise
-        print("Interrupted.", file=sys.stderr)
+        write_line("Interrupted.")
         raise SystemExit(130) from None
     finally:
         signal.signal(signal.SIGINT, previous)
 
 
 def _flush_results() -> None:
-    """A closed pipe or a full disk would otherwise show only as Python shuts down."""
+    """Flushes stdout, where a closed pipe or a full disk would otherwise show only as Python shuts down."""
     try:
         sys.stdout.flush()
     except OSError:
@@ -75,7 +77,7 @@ def _flush_results() -> None:
 
 
 def tune_process() -> None:
-    """Settings that can't be undone are made here, where the process is ours."""
+    """Makes the settings that speed the process up but can't be undone, which only a command may do."""
     from hf_zeroshot.runtime.allocator import keep_freed_memory
 
     keep_freed_memory()
@@ -83,8 +85,8 @@ def tune_process() -> None:
 
 @contextmanager
 def working() -> Iterator[None]:
-    """Libraries print their logs, and stdout is for results."""
-    with redirect_stdout(sys.stderr):
+    """Sends what libraries print to stderr, since stdout is for results, and lets the work outlive its terminal."""
+    with surviving_lost_output(), redirect_stdout(sys.stderr), quiet_libraries():
         yield
 
 

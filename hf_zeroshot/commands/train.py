@@ -1,7 +1,7 @@
 """The `train` command."""
 
 import sys
-from functools import partial
+from contextlib import suppress
 from typing import Annotated
 
 from typer import Option
@@ -21,7 +21,7 @@ from hf_zeroshot.commands.common import (
 def train(
     recipe: RecipePath,
     overrides: Overrides = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Delete the run in output_dir and start again.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Start again, and replace the run in output_dir.")] = False,
 ) -> None:
     """Train a recipe, or resume it, and score it if it has test data."""
     loaded = read_recipe(recipe, overrides)
@@ -30,7 +30,13 @@ def train(
     from hf_zeroshot.runtime.processes import leave_processes
 
     tune_process()
-    show = partial(print, end="\n\n", file=sys.stdout, flush=True)
+    results_stream = sys.stdout
+
+    def show(text: str) -> None:
+        # A reader that has gone must not stop the training that follows.
+        with suppress(OSError):
+            print(text, end="\n\n", file=results_stream, flush=True)
+
     with working():
         results = workflow.train(loaded, overwrite, show)
         leave_processes()

@@ -1,7 +1,6 @@
-"""A recipe's `training` section as `ZeroShotTrainingArguments`."""
+"""Turns a recipe's `training` section into `ZeroShotTrainingArguments`, and refuses what can't train."""
 
-import math
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from typing import Any, get_args
 
 import torch
@@ -10,37 +9,49 @@ from transformers import Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import trainer_log_levels
 
-from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.recipe.schema import Recipe
+from hf_zeroshot.recipe.settings import STOCK_KEYS_WITHOUT_EFFECT
 from hf_zeroshot.runtime.errors import UsageError, did_you_mean
 from hf_zeroshot.runtime.processes import on_cpu, prefer_loopback
-from hf_zeroshot.training_args import ZeroShotTrainingArguments
+from hf_zeroshot.training_args import ZeroShotTrainingArguments, stock_default
 
-# Every other number must be 0 or more.
-_MAY_BE_NEGATIVE = ("local_rank", "max_grad_norm")
-_AT_LEAST_ONE = (
-    *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "max_steps"),
-    *("eval_accumulation_steps", "generation_max_length", "generation_num_beams", "dataloader_prefetch_factor"),
-    *("torch_empty_cache_steps", "ddp_timeout", "ddp_bucket_cap_mb"),
+_TYPES = {setting.name: setting.type for setting in fields(ZeroShotTrainingArguments) if setting.init}
+# Their defaults belong to transformers, which may change them, so a stored recipe spells them out.
+_SPELT_OUT = (
+    *("seed", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "label_smoothing_factor", "gradient_accumulation_steps"),
 )
-_BELOW = {"adam_beta1": 1, "adam_beta2": 1, "label_smoothing_factor": 1, "seed": 2**32, "data_seed": 2**32}
 
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:
-    """The section with its keys, types and ranges checked. Null stands for the default."""
-    known = {setting.name: setting.type for setting in fields(ZeroShotTrainingArguments) if setting.init}
+    """Returns the section with its keys and types checked. Null stands for the default, and is left out."""
     settings: dict[str, Any] = {}
     for key, value in recipe.training.items():
-        if key not in known:
-            raise UsageError(f"training: unknown key '{key}'.{did_you_mean(key, known, cutoff=0)}")
+        if key not in _TYPES:
+            raise UsageError(f"training: unknown key '{key}'.{did_you_mean(key, _TYPES, cutoff=0)}")
         # Resuming from the run's own last checkpoint is what `train` does anyway.
         if value is None or (key == "resume_from_checkpoint" and str(value).lower() in ("true", "false")):
             continue
-        settings[key] = _typed(key, value, known[key])
-        if type(settings[key]) in (int, float) and (key, settings[key]) != ("max_steps", -1):
-            _check_range(key, settings[key])
-    if settings.get("num_train_epochs") == 0 and settings.get("max_steps", -1) < 1:
-        raise UsageError("training.num_train_epochs is 0. Raise it, or set training.max_steps.")
+        if key in STOCK_KEYS_WITHOUT_EFFECT:
+            raise UsageError(f"training.{key} has no effect in a recipe. {STOCK_KEYS_WITHOUT_EFFECT[key]} Remove it.")
+        settings[key] = _typed(key, value, _TYPES[key])
     return settings
+
+
+def with_every_default(recipe: Recipe) -> Recipe:
+    """Returns the recipe with a value for every training key, so that a default and its spelt-out value are equal."""
+    stock = {key: default for key in _TYPES if (default := stock_default(key)) is not MISSING}
+    return recipe.model_copy(update={"training": stock | _with_recipe_defaults(recipe)})
+
+
+def with_stock_defaults(recipe: Recipe) -> Recipe:
+    """Returns the recipe with those defaults of transformers spelt out that shape every run."""
+    stated = training_settings(recipe)
+    keys = [*_SPELT_OUT]
+    keys += [] if "max_tokens_per_batch" in stated else ["per_device_train_batch_size"]
+    keys += [] if stated.get("max_steps", -1) > 0 else ["num_train_epochs"]
+    defaults = {key: stock_default(key) for key in keys if key not in stated}
+    return recipe.model_copy(update={"training": recipe.training | defaults})
 
 
 def _typed(key: str, value: object, annotation: Any) -> object:
@@ -61,26 +72,11 @@ def _typed(key: str, value: object, annotation: Any) -> object:
         raise UsageError(f"training.{key} is {value!r}. {error.errors()[0]['msg']}.") from None
 
 
-def _check_range(key: str, value: float) -> None:
-    if not -math.inf < value < math.inf:
-        rule = "a finite number"
-    elif key in _AT_LEAST_ONE and value < 1:
-        rule = "at least 1"
-    elif value < 0 and key not in _MAY_BE_NEGATIVE:
-        rule = "0 or more"
-    elif value >= _BELOW.get(key, 2**63):
-        rule = f"below {_BELOW.get(key, 2**63):,}"
-    else:
-        return
-    raise UsageError(f"training.{key} is {value}. It must be {rule}.")
-
-
-def training_arguments(recipe: Recipe) -> ZeroShotTrainingArguments:
-    """The checked section with a recipe's defaults. Making them joins the other processes of a launch."""
-    settings = training_settings(recipe)
+def _with_recipe_defaults(recipe: Recipe) -> dict[str, Any]:
+    settings, data = training_settings(recipe), recipe.data
     # Without use_cpu, processes on a CPU would quietly run as separate jobs.
     defaults: dict[str, Any] = {"output_dir": f"runs/{recipe.name}", "use_cpu": on_cpu(), "logging_steps": 100}
-    if recipe.data.validation or any(entry.holdout and entry.holdout.validation for entry in recipe.data.train):
+    if data.validation or any(entry.holdout and entry.holdout.validation for entry in data.train):
         saves_by_epoch = settings.get("save_strategy") == "epoch" and "eval_steps" not in settings
         defaults |= {
             "eval_strategy": "epoch" if saves_by_epoch else "steps",
@@ -92,9 +88,15 @@ def training_arguments(recipe: Recipe) -> ZeroShotTrainingArguments:
         )
     if settings.get("load_best_model_at_end"):
         defaults["metric_for_best_model"] = "bleu"
-    if recipe.data.zero_shot_directions is not None:
-        defaults["zero_shot_directions"] = [list(direction) for direction in recipe.data.zero_shot_directions]
-    settings = defaults | settings
+    if data.zero_shot_directions is not None:
+        defaults["zero_shot_directions"] = [list(direction) for direction in data.zero_shot_directions]
+    defaults |= {"retain": list(data.retain) or None, "teacher_languages": dict(recipe.model.languages) or None}
+    return defaults | settings
+
+
+def training_arguments(recipe: Recipe) -> ZeroShotTrainingArguments:
+    """Makes the arguments, with a recipe's own defaults. This joins the other processes of a launch."""
+    settings = _with_recipe_defaults(recipe)
     if settings["use_cpu"]:
         prefer_loopback()
     if recipe.data.streaming and settings.get("max_steps", -1) < 1:
@@ -102,14 +104,17 @@ def training_arguments(recipe: Recipe) -> ZeroShotTrainingArguments:
     try:
         args = ZeroShotTrainingArguments(**settings)
     except (ValueError, TypeError, ImportError, FileNotFoundError) as error:
-        raise UsageError(f"training: {error}") from None
+        names_a_key = str(error).partition(" ")[0] in _TYPES
+        raise UsageError(f"training{'.' if names_a_key else ': '}{error}") from None
     _check_choices(args)
-    _try_optimiser_and_schedule(args)
+    # With `method`, they are tried once it has chosen them.
+    if not args.method:
+        _try_optimiser_and_schedule(args)
     return args
 
 
 def _check_choices(args: ZeroShotTrainingArguments) -> None:
-    """The trainer looks these names up only once it is running."""
+    """Looks up the names that the trainer would look up only once it is running."""
     choices = {key: list(trainer_log_levels) for key in ("log_level", "log_level_replica")}
     if args.report_to:
         choices["report_to"] = ["none", *get_available_reporting_integrations()]
@@ -125,7 +130,7 @@ def _check_choices(args: ZeroShotTrainingArguments) -> None:
 
 
 def _try_optimiser_and_schedule(args: ZeroShotTrainingArguments) -> None:
-    """On one weight, since the trainer makes them only after the data and the model are ready."""
+    """Makes both for one weight, since the trainer makes them only after the data and the model are ready."""
     # The optimisers that take target modules can't be made without the model.
     if not (args.muon or args.optim_target_modules):
         try:

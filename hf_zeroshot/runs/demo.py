@@ -1,20 +1,14 @@
-"""`demo`"""
+"""Trains two small systems on made-up languages, with and without the paper's terms, and compares them."""
 
-import io
 import logging
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
-
-import datasets
-import transformers
 
 from hf_zeroshot.data.made_up import GRAMMARS, HUB, write_corpus
 from hf_zeroshot.evaluation.outputs import read_lines, text_path
 from hf_zeroshot.evaluation.results import MEASURES
 from hf_zeroshot.evaluation.tables import KIND_NAMES, MEASURE_NAMES, figure, plain_table
 from hf_zeroshot.recipe import Recipe, parse_recipe
+from hf_zeroshot.runs.dry_run import only_errors_logged
 from hf_zeroshot.runs.run_folder import RunFolder
 from hf_zeroshot.runs.train import train
 from hf_zeroshot.storage import released
@@ -31,7 +25,7 @@ _EXAMPLES = 3
 
 
 def demo_recipes(folder: Path, seed: int, languages: list[str], stage_steps: tuple[int, int]) -> dict[str, Recipe]:
-    """Two systems that share stage one and differ only in the loss of stage two."""
+    """Returns the recipes of two systems that share stage one and differ only in the loss of stage two."""
     first, second = stage_steps
     shared = {
         "model": {
@@ -81,21 +75,6 @@ def demo_recipes(folder: Path, seed: int, languages: list[str], stage_steps: tup
     }
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Leaves only our progress bars. The trainer prints its logs to stdout, and they are in the run folder too."""
-    package = logging.getLogger("hf_zeroshot")
-    with ExitStack() as restoring:
-        restoring.enter_context(redirect_stdout(io.StringIO()))
-        restoring.callback(package.setLevel, package.level)
-        package.setLevel(logging.ERROR)
-        for library in (datasets.utils.logging, transformers.utils.logging):
-            if library.is_progress_bar_enabled():
-                library.disable_progress_bar()
-                restoring.callback(library.enable_progress_bar)
-        yield
-
-
 def run_demo(folder: Path, seed: int, overwrite: bool) -> str:
     """Writes the corpus, trains both systems, and returns their scores and some examples as text.
 
@@ -121,9 +100,7 @@ def run_demo(folder: Path, seed: int, overwrite: bool) -> str:
             write_corpus(staged, seed, _PAIRS, _TEST_SENTENCES)
         for name, recipe in recipes.items():
             logger.info(f"Training {SYSTEMS[name]}.")
-            # In a file, each redrawing of the bar is kept.
-            recipe.training["disable_tqdm"] = not sys.stderr.isatty()
-            with _quietly():
+            with only_errors_logged():
                 results[name] = train(recipe, overwrite)
     scores = [
         [

@@ -1,4 +1,4 @@
-"""A few timed steps of a recipe, which say what its whole run will cost."""
+"""Times a few steps of a recipe, to say what its whole run will cost."""
 
 import gc
 import logging
@@ -14,8 +14,10 @@ from transformers import PrinterCallback, TrainerCallback, TrainerControl
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.footprint import GIGABYTE, ModelSize
 from hf_zeroshot.models.loading import load_config
-from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.recipe.files import with_values
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_arguments
+from hf_zeroshot.runs.resolution import Facts
 from hf_zeroshot.runs.training_job import TrainingJob
 from hf_zeroshot.runtime.changes import changed
 from hf_zeroshot.runtime.devices import free_bytes, peak_bytes
@@ -27,34 +29,70 @@ from hf_zeroshot.training_args import SYNTHETIC_RATIOS, ZeroShotTrainingArgument
 _SECONDS = 15
 _FEWEST_STEPS = 4
 _MOST_STEPS = 40
-# Long enough for its pairs to be written in batches of a real size.
+# Long enough for its pairs to be generated in batches of a real size.
 _ROUND_STEPS = 16
-# What would reach beyond this process, run the user's code, or need checkpoints. Null stands for the default.
+# These would reach beyond this process, run the user's code, or need checkpoints.
 _LEFT_OUT = (
-    *("push_to_hub", "report_to", "fsdp", "fsdp_config", "deepspeed", "extra_losses", "teacher", "continue_from"),
+    *("push_to_hub", "report_to", "fsdp", "fsdp_config", "extra_losses", "teacher", "continue_from"),
     *("resume_from_checkpoint", "average_checkpoints", "load_best_model_at_end", "metric_for_best_model"),
 )
+# A zero-shot direction is translated once directly, and in two steps through the pivot.
+_ZERO_SHOT_TRANSLATIONS = 3
 
 
 @dataclass(frozen=True)
 class DryRun:
+    """Holds what the timed steps showed. Its methods take resolved recipes that differ only in their schedules."""
+
     rates: Rates
     rows_per_step: float
-    steps_per_pass: int
+    steps_per_epoch: int
     validation_rows: int
     peak_bytes: int
 
     def workload(self, recipe: Recipe) -> Workload:
-        """Of a recipe that differs from the one tried only in its schedule."""
+        """Counts the work of training the recipe."""
         args = _arguments(recipe)
-        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self.steps_per_pass)
-        return Workload(args, steps, self.rows_per_step, self.steps_per_pass, self.validation_rows)
+        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self.steps_per_epoch)
+        return Workload(args, steps, self.rows_per_step, self.steps_per_epoch, self.validation_rows)
 
-    def seconds(self, recipe: Recipe) -> float:
+    def training_seconds(self, recipe: Recipe) -> float:
+        """Estimates the time of training, with its validation."""
         return self.rates.seconds(self.workload(recipe))
+
+    def scoring_seconds(self, recipe: Recipe, data: TrainingData) -> float:
+        """Estimates the time of scoring the starting checkpoint and the trained model."""
+        return self.rates.validating / self.rows_per_step * _sentences_to_score(recipe, data)
+
+    def cost_text(self, recipe: Recipe, data: TrainingData) -> str:
+        """Says how long the run takes, how much of the data it sees, and how much memory it needs."""
+        steps, scoring = self.workload(recipe).steps, self.scoring_seconds(recipe, data)
+        epochs = steps / self.steps_per_epoch
+        seen = f"{100 * epochs:.2g}% of the data" if epochs < 0.99 else f"the data {epochs:,.1f} times"
+        return (
+            f"The run's {steps:,} steps see {seen}. In one process on this machine, training takes about "
+            f"{duration_text(self.training_seconds(recipe))}"
+            + (f" and scoring about {duration_text(scoring)}" if scoring else "")
+            + f", with a peak memory of {self.peak_bytes / GIGABYTE:.1f} GB."
+        )
+
+
+def _sentences_to_score(recipe: Recipe, data: TrainingData) -> int:
+    """Counts the translations of the test data, and those of the validation data that choose each direction's route."""
+    trained, most = set(data.directions) - set(data.joined_directions), recipe.evaluation.max_sentences
+    count = 0
+    for test_set in data.entries.test_sets("test"):
+        translations = 1 if test_set.direction in trained else _ZERO_SHOT_TRANSLATIONS
+        count += len(test_set.sources[:most]) * translations * (2 if recipe.evaluation.baseline else 1)
+    for test_set in data.entries.test_sets("validation"):
+        if test_set.direction not in trained:
+            count += len(test_set.sources[:most][: recipe.evaluation.validation_sentences]) * _ZERO_SHOT_TRANSLATIONS
+    return count
 
 
 class _Stopwatch(TrainerCallback):
+    """Stops training once enough steps have been timed."""
+
     def __init__(self) -> None:
         self._step_ends: list[float] = []
 
@@ -64,16 +102,18 @@ class _Stopwatch(TrainerCallback):
         control.should_training_stop |= len(ends) >= _FEWEST_STEPS and ends[-1] - ends[0] > _SECONDS
 
 
-def _arguments(recipe: Recipe, **changes: object) -> ZeroShotTrainingArguments:
-    training = recipe.training | dict.fromkeys(_LEFT_OUT) | changes
-    args = training_arguments(recipe.model_copy(update={"training": training}))
-    args.retain = args.retain or list(recipe.data.retain) or None
-    return args
+def _alone(recipe: Recipe, **changes: object) -> Recipe:
+    values = dict.fromkeys(_LEFT_OUT) | changes
+    return with_values(recipe, {f"training.{key}": value for key, value in values.items()})
+
+
+def _arguments(recipe: Recipe) -> ZeroShotTrainingArguments:
+    return training_arguments(_alone(recipe))
 
 
 @contextmanager
-def _without_remarks() -> Iterator[None]:
-    """They would be about the trial's settings, or repeat what the caller has said."""
+def only_errors_logged() -> Iterator[None]:
+    """Silences the package's log, where it would be about a dry run or repeat what has been said."""
     logger = logging.getLogger("hf_zeroshot")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -83,18 +123,18 @@ def _without_remarks() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def run_trial(recipe: Recipe, data: TrainingData | None = None) -> DryRun:
-    """Trains the recipe's last stage for some seconds, in one process, and keeps nothing."""
+def time_steps(recipe: Recipe, data: TrainingData) -> DryRun:
+    """Trains the last stage of a resolved recipe for some seconds, in one process, and keeps nothing."""
     changes: dict[str, object] = {"max_steps": _MOST_STEPS, "warmup_steps": _MOST_STEPS, "disable_tqdm": True}
     changes |= {"lr_scheduler_type": "linear", "lr_scheduler_kwargs": None, "save_strategy": "no"}
     changes |= {"eval_strategy": "no", "eval_on_start": False, "logging_strategy": "steps", "logging_steps": 1}
     changes |= {"alignment_start_step": 0, "synthetic_start_step": 0, "synthetic_refresh_steps": _ROUND_STEPS}
     if recipe.model.name_or_path is None:
-        # A new model writes nonsense up to its length limit, which says nothing of what writing will cost.
+        # A new model generates nonsense up to its length limit, which says nothing of what generating will cost.
         changes |= dict.fromkeys(SYNTHETIC_RATIOS, 0)
-    with tempfile.TemporaryDirectory() as scratch, _without_remarks(), progress_bar("Timing a few steps"):
-        args = _arguments(recipe, **changes, output_dir=scratch)
-        trainer = TrainingJob(recipe, args, data=data).trainer
+    with tempfile.TemporaryDirectory() as scratch, only_errors_logged(), progress_bar("Timing a few steps"):
+        short = _alone(recipe, **changes, output_dir=scratch)
+        trainer = TrainingJob(short, training_arguments(short), data=data).trainer
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(_Stopwatch())
         trainer.train()
@@ -102,7 +142,7 @@ def run_trial(recipe: Recipe, data: TrainingData | None = None) -> DryRun:
     assert rates is not None
     # A kind whose rows were all filtered out cost nothing here, and will once the model has learnt more.
     logged = {name for entry in trainer.state.log_history for name in entry}
-    planned = tried.training(0, 1)
+    args, planned = tried.args, tried.training(0, 1)
     with changed(args, **{f"{kind}_ratio": 0.0 for kind in args.synthetic_ratios if f"{kind}_loss" not in logged}):
         rates = replace(rates, training=rates.training * planned / tried.training(0, 1))
     del trainer
@@ -111,37 +151,33 @@ def run_trial(recipe: Recipe, data: TrainingData | None = None) -> DryRun:
 
 
 def duration_text(seconds: float) -> str:
+    """Rounds a duration to the unit that suits it."""
     units = (("days", 86400), ("hours", 3600), ("minutes", 60))
     unit, size = next(((unit, size) for unit, size in units if seconds >= 2 * size), ("seconds", 1))
     return f"{seconds / size:.{1 if size > 60 else 0}f} {unit}"
 
 
-def cost_text(trial: DryRun, recipe: Recipe) -> str:
-    steps = trial.workload(recipe).steps
-    return (
-        f"{steps:,} steps are {steps / trial.steps_per_pass:.2f} passes over the data. In one process on this "
-        f"machine, training takes about {duration_text(trial.seconds(recipe))}, with a peak memory of "
-        f"{trial.peak_bytes / GIGABYTE:.1f} GB. Scoring the test data comes on top."
-    )
-
-
 def forecast_text(recipe: Recipe) -> str:
-    """For `inspect`, which may well run on a smaller machine than training will."""
-    recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"streaming": False})})
+    """Says what the recipe's run will cost, or why that can't be told: `inspect` may well run on a smaller machine."""
+    uncounted = [f"training.{key}" for key in ("teacher", "extra_losses") if recipe.training.get(key)]
+    recipe = with_values(recipe, {"data.streaming": False})
     try:
         _refuse_too_large(recipe)
-        text = cost_text(run_trial(recipe), recipe)
+        data = TrainingData(recipe)
+        with only_errors_logged():
+            recipe = Facts.of_recipe(recipe, data, _arguments(recipe)).resolve(recipe)
+        text = time_steps(recipe, data).cost_text(recipe, data)
     except Exception as error:
         if not (isinstance(error, UsageError | RunError) or is_out_of_memory(error)):
             raise
         return f"No estimate of time or memory, since a trial step could not run here: {error}"
-    uncounted = [f"training.{key}" for key in ("teacher", "extra_losses") if recipe.training.get(key)]
     return text + (f" The cost of {' and '.join(uncounted)} is not counted." if uncounted else "")
 
 
 def _refuse_too_large(recipe: Recipe) -> None:
-    """The system would kill the process without a word."""
+    """Refuses to load a model that can't fit, since the system would kill the process without a word."""
     if name := recipe.model.name_or_path:
         size, free = ModelSize.of(load_config(name, recipe.model.config)), free_bytes(_arguments(recipe).device)
-        if (needed := size.training_bytes(0, lora=bool(recipe.model.lora))) > free:
+        may_take_lora = bool(recipe.model.lora or recipe.training.get("method"))
+        if (needed := size.training_bytes(0, lora=may_take_lora)) > free:
             raise RunError(f"it needs over {needed / GIGABYTE:.0f} GB, and {free / GIGABYTE:.0f} GB are free.")

@@ -1,119 +1,153 @@
-"""Deciding what to do with `output_dir`: start, resume, or refuse."""
+"""Owns a run's folder: decides whether to start, resume or refuse, and writes the run's files."""
 
+import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from hf_zeroshot.recipe import Recipe, load_recipe
-from hf_zeroshot.recipe.files import recipe_from_text
-from hf_zeroshot.runs.run_inputs import RunInputs, entry_paths, starting_points
+from hf_zeroshot.evaluation.records import TrainingLog
+from hf_zeroshot.recipe.files import dump_recipe, load_recipe, parse_recipe, recipe_from_text, stated_keys
+from hf_zeroshot.recipe.schema import FORMAT, SPLITS, Recipe
+from hf_zeroshot.recipe.settings import weight_settings
+from hf_zeroshot.recipe.upgrade import upgrade
+from hf_zeroshot.runs.arguments import with_every_default, with_stock_defaults
+from hf_zeroshot.runs.resolution import resolved
+from hf_zeroshot.runs.run_inputs import Content, RunInputs, entry_paths, starting_points
 from hf_zeroshot.runs.scoring.evaluation_folder import evaluation_files
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.storage import released
 from hf_zeroshot.storage.checkpoint_files import STAGING, checkpoints_in, discard, is_ours, newest_whole_checkpoint
-from hf_zeroshot.storage.written_files import PREFIX, WrittenFiles, files_in, write_whole
+from hf_zeroshot.storage.run_files import CARD, RECIPE_FILE, TRAINING_LOG, run_files
+from hf_zeroshot.storage.written_files import PREFIX, files_in, write_whole
 
 logger = logging.getLogger(__name__)
 
-RECIPE_FILE = "recipe.yaml"
-TRAINING_LOG = "training_log.json"
 SETTING = "training.output_dir"
-_CARD = "README.md"
 _INPUTS = f"{PREFIX}inputs.json"
 # Present from the start of a run until its last file is written.
 _UNFINISHED = ".unfinished"
-_WAY_OUT = f"Choose another {SETTING}, or pass --overwrite to delete that run."
-# These may differ when a run is resumed, since they don't change the weights.
-_FREE_SETTINGS = re.compile(
-    r"name$|format|decoding|data\.workers|evaluation\.(baseline|representation_)"
-    r"|training\.(output_dir|hub_|push_to_hub|log|report_to|run_name|disable_tqdm|save_|resume_)"
-)
-# These may too, where the content behind them is compared.
+_WAY_OUT = f"Choose another {SETTING}, or pass --overwrite to replace that run."
+# These may differ when a run is resumed, since the content behind them is compared.
 _PLACES = re.compile(
     r"data\.root|data\.\w+\.\d+\.(files\.|table)|model\.name_or_path|training\.(continue_from|teacher)$"
 )
 
 
 class RunFolder:
-    """A run's folder. Only `begin`, `write_card` and `finish` write, and their caller holds the folder's lock.
+    """Reads and writes the run in `training.output_dir`. Whoever calls a method that writes holds the folder's lock.
 
-    Args:
-        path: The recipe's `training.output_dir`.
+    A finished model stays, with its recipe, scores and card, until `save_model` has another to put in its place.
     """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.files = WrittenFiles(self.path, "run", released.run_files)
+        self._files = run_files(self.path)
 
     @property
     def is_run(self) -> bool:
-        """Whether `train` has begun here."""
-        marks = (self.path / _UNFINISHED, self.files.record_path)
+        """Tells whether `train` has begun here."""
+        marks = (self.path / _UNFINISHED, self._files.record_path)
         return any(mark.exists() for mark in marks) or bool(released.run_files(self.path))
 
+    @property
+    def _has_model(self) -> bool:
+        return bool(files_in(self.path, *released.WEIGHT_FILES))
+
+    def _inputs(self) -> RunInputs | None:
+        try:
+            return RunInputs.model_validate_json((self.path / _INPUTS).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    # Deciding
+
     def checkpoint_to_resume(self, recipe: Recipe, overwrite: bool) -> Path | None:
-        """None for a new start. Refuses a folder that this recipe can neither resume nor start in."""
+        """Returns None for a new start. Refuses a folder that this recipe can neither resume nor start in."""
+        checkpoints = checkpoints_in(self.path)
         if not self.is_run:
-            taken = [*self._final_names(), *files_in(self.path, RECIPE_FILE, _CARD, "results.json", "report.html")]
-            if taken := [*taken, *(path.name for path in checkpoints_in(self.path))]:
+            taken = [*self._model_names(), *files_in(self.path, RECIPE_FILE, CARD, "results.json", "report.html")]
+            if taken := [*taken, *(path.name for path in checkpoints)]:
                 raise UsageError(
                     f"{self.path} is not a run's folder, and a run would replace its {taken[0]}. "
                     f"Choose another {SETTING}."
                 )
             return None
-        checkpoints = checkpoints_in(self.path)
+        is_unfinished = (self.path / _UNFINISHED).exists()
+        resuming = bool(checkpoints) and not overwrite and (is_unfinished or not self._has_model)
         if overwrite:
-            self._refuse_deleting_inputs(recipe)
-            if foreign := [path for path in checkpoints if not is_ours(path)]:
-                raise UsageError(
-                    f"{foreign[0]} is a link or another trainer's, so --overwrite leaves it, and the new run would "
-                    f"take it for its own. Move it away, or choose another {SETTING}."
-                )
-        elif not (self.path / _UNFINISHED).exists() and (
-            files_in(self.path, *released.WEIGHT_FILES) or not checkpoints
-        ):
+            self._refuse_deleting(recipe, checkpoints)
+        elif resuming:
+            self._refuse_other_settings(self.as_begun(recipe))
+        elif self._has_model or not is_unfinished:
             raise UsageError(f"{self.path} holds a finished run. {_WAY_OUT}")
-        resuming = bool(checkpoints) and not overwrite
-        if resuming:
-            self._refuse_other_settings(recipe)
-        names = [*self._final_names(), *[_CARD] * overwrite, *[RECIPE_FILE] * (not self._has_users_copy_of(recipe))]
-        self.files.refuse_replacing(names, SETTING)
+        names = [*self._model_names(), *[CARD] * overwrite, *[RECIPE_FILE] * (not self._has_users_copy_of(recipe))]
+        self._files.refuse_replacing(names, SETTING)
         if not resuming:
             return None
         if whole := newest_whole_checkpoint(self.path):
             return whole
         raise UsageError(f"Can't resume: no checkpoint in {self.path} is whole. {_WAY_OUT}")
 
-    def _final_names(self) -> list[str]:
-        """What is here already, of the files that saving any model might write or loading it might read."""
+    def as_begun(self, recipe: Recipe) -> Recipe:
+        """Gives the settings that a recipe leaves open the values that they had when this run began.
+
+        So a resumed run chooses nothing anew, on another machine or under a later version with other defaults.
+        """
+        if not self.is_run:
+            return recipe
+        inputs = self._inputs()
+        if recipe.format is None:
+            recipe = parse_recipe(upgrade(stated_keys(recipe), inputs.recipe_format if inputs else 1), recipe.name)
+        return resolved(recipe, inputs.chosen if inputs else {})
+
+    def _model_names(self) -> list[str]:
+        """Lists what is here already, of the files that saving any model might write or loading it might read."""
         patterns = (*released.MODEL_FILES, "chat_template.jinja", TRAINING_LOG)
         return sorted(path.name for pattern in patterns for path in self.path.glob(pattern))
 
     def _has_users_copy_of(self, recipe: Recipe) -> bool:
-        """A user may edit the run's own recipe and train from it. Then it needs no replacing."""
+        """Tells whether the user has edited the run's own recipe and trains from it. Then it stays."""
         with suppress(UsageError):
-            return bool(self.files.obstacle(RECIPE_FILE)) and not _changed(load_recipe(self.path / RECIPE_FILE), recipe)
+            is_users = self._files.obstacle(RECIPE_FILE)
+            return bool(is_users) and not _changed(load_recipe(self.path / RECIPE_FILE), recipe)
         return False
 
     def _refuse_other_settings(self, recipe: Recipe) -> None:
-        inputs = _recorded_inputs(self.path)
+        inputs = self._inputs()
         before = recipe_from_text(inputs.recipe, _INPUTS) if inputs else load_recipe(self.path / RECIPE_FILE)
         by_content = inputs is not None and not recipe.data.streaming
         for key, (old, new) in _changed(before, recipe).items():
             if not (by_content and _PLACES.match(key) and old and new):
+                old, new = ("not set" if value is None else value for value in (old, new))
                 raise UsageError(
                     f"{self.path} holds an unfinished run of a different recipe: {key} was {old}, and is now {new}. "
                     f"Put that back to resume. {_WAY_OUT}"
                 )
 
-    def refuse_other_inputs(self, inputs: RunInputs, checkpoint: Path) -> None:
-        """Holds the data, the starting model and the processes to those of the run that wrote the checkpoint."""
-        before = _recorded_inputs(checkpoint.parent)
+    def _refuse_deleting(self, recipe: Recipe, checkpoints: list[Path]) -> None:
+        """Refuses an `--overwrite` that would delete what the new run reads, or that can't clear the checkpoints."""
+        entries = [entry for split in SPLITS for entry in getattr(recipe.data, split)]
+        models = [*starting_points(recipe).values(), recipe.training.get("resume_from_checkpoint")]
+        needed = [Path(name) for name in models if isinstance(name, str)]
+        needed += [path for entry in entries for path in entry_paths(entry, recipe.data.root)]
+        scored = [self.path, self.path / "baseline", *self._later_evaluations(self.path, *checkpoints)]
+        doomed = {(folder / name).resolve() for folder in scored for name in evaluation_files(folder).owned()}
+        doomed |= {path.resolve() for path in (self.path, *checkpoints)}
+        for path in needed:
+            if path.resolve() in doomed:
+                raise UsageError(f"--overwrite would delete {path}, which this run reads. Choose another {SETTING}.")
+        if foreign := [path for path in checkpoints if not is_ours(path)]:
+            raise UsageError(
+                f"{foreign[0]} is a link or another trainer's, so --overwrite leaves it, and the new run would "
+                f"take it for its own. Move it away, or choose another {SETTING}."
+            )
+
+    def _refuse_other_inputs(self, inputs: RunInputs, before: RunInputs | None, checkpoint: Path) -> None:
         if before is None:
             logger.warning(f"{checkpoint} has no record of its data, so a change to that would go unnoticed.")
         elif changes := inputs.changes_since(before):
@@ -121,92 +155,105 @@ class RunFolder:
             raise UsageError(
                 f"Can't resume from {checkpoint}. Changed since that run began: {'; '.join(changes[:5])}. Put that "
                 f"back, or train on with the change in another {SETTING}, with training.continue_from={checkpoint}."
-                + " --overwrite deletes that run and starts again."
-                * is_here
+                + (" --overwrite starts that run again." if is_here else "")
             )
 
-    def _evaluation_folders(self) -> list[Path]:
-        """Those inside the run that `train` and `evaluate` write by default, innermost first."""
-        inside = self.path.resolve()
-        models = [inside, *(path for path in inside.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal())]
-        scored = [model / "eval" / split for model in models for split in ("test", "validation")]
-        found = [*(folder / "baseline" for folder in (inside, *scored)), *scored]
-        return [path for path in found if path.is_dir() and path.resolve() == path]
+    # Writing
 
-    def _refuse_deleting_inputs(self, recipe: Recipe) -> None:
-        data = recipe.data
-        entries = (*data.train, *data.validation, *data.test, *data.monolingual)
-        models = [*starting_points(recipe).values(), recipe.training.get("resume_from_checkpoint")]
-        needed = [Path(name) for name in models if isinstance(name, str)]
-        needed += [path for entry in entries for path in entry_paths(entry, data.root)]
-        scored = map(evaluation_files, (self.path, *self._evaluation_folders()))
-        doomed = {(files.folder / name).resolve() for files in scored for name in files.owned()}
-        doomed |= {path.resolve() for path in (self.path, *checkpoints_in(self.path))}
-        for path in needed:
-            if path.resolve() in doomed:
-                raise UsageError(f"--overwrite would delete {path}, which this run reads. Choose another {SETTING}.")
+    def begin(
+        self,
+        recipe: Recipe,
+        chosen: dict[str, object],
+        contents: dict[str, Content],
+        processes: int,
+        resumed: Path | None,
+    ) -> None:
+        """Records what the run starts from, and deletes the checkpoints that it can't use.
 
-    def begin(self, recipe: Recipe, inputs: RunInputs, resumed: Path | None, overwrite: bool) -> None:
-        """Clears away what this run replaces, and records what it starts from."""
-        keeps_recipe, checkpoints = self._has_users_copy_of(recipe), checkpoints_in(self.path)
+        First it refuses to resume with other data, another starting model or another number of processes.
+
+        Args:
+            recipe: The resolved recipe.
+            chosen: The values in it that the user's recipe left open.
+            contents: What `input_contents` gives.
+            processes: How many train.
+            resumed: The checkpoint to go on from, which may be another run's.
+        """
+        text = dump_recipe(with_stock_defaults(recipe))
+        inputs = RunInputs(recipe=text, chosen=chosen, recipe_format=FORMAT, processes=processes, contents=contents)
+        if resumed:
+            before = RunFolder(resumed.parent)._inputs()
+            self._refuse_other_inputs(inputs, before, resumed)
+            began = {"chosen": before.chosen | chosen, "recipe_format": before.recipe_format} if before else {}
+            inputs = inputs.model_copy(update=began or {"recipe_format": 1})
+        checkpoints = checkpoints_in(self.path)
         (self.path / _UNFINISHED).touch()
-        if overwrite:
-            self._delete_evaluations()
         # Any after the resumed one are damaged, and would be averaged or counted among those to keep.
         for checkpoint in checkpoints[checkpoints.index(resumed) + 1 :] if resumed in checkpoints else checkpoints:
+            self._delete_evaluations(self._later_evaluations(checkpoint))
             discard(checkpoint)
-        if overwrite:
-            self.files.delete()
-        with self.files.staging() as staged:
-            if not keeps_recipe:
-                (staged / RECIPE_FILE).write_text(inputs.recipe, encoding="utf-8")
+        if not self._has_model:
+            with self._files.staging() as staged:
+                self._stage_recipe(staged, text)
         write_whole(self.path / _INPUTS, inputs.model_dump_json(indent=1))
 
-    def _delete_evaluations(self) -> None:
-        evaluation_files(self.path).delete()
-        for files in map(evaluation_files, self._evaluation_folders()):
-            if files.owned():
+    def _stage_recipe(self, staged: Path, text: str) -> None:
+        if not self._files.obstacle(RECIPE_FILE):
+            (staged / RECIPE_FILE).write_text(text, encoding="utf-8")
+
+    def save_model(self, write: Callable[[Path], None], log: TrainingLog, keeps_baseline: bool) -> None:
+        """Puts the trained model in place of any earlier one, whose scores and card go with it.
+
+        Args:
+            write: Saves the model and its tokenizer in the folder that it is given.
+            log: For `training_log.json`.
+            keeps_baseline: Whether the scores in `baseline/` are those of this run's starting checkpoint.
+        """
+        inputs = self._inputs()
+        with self._files.staging(outdated=lambda _: True) as staged:
+            write(staged)
+            (staged / TRAINING_LOG).write_text(json.dumps(log), encoding="utf-8")
+            if inputs:
+                self._stage_recipe(staged, inputs.recipe)
+        if (scores := evaluation_files(self.path)).owned():
+            scores.delete()
+        baseline = [] if keeps_baseline else [self.path / "baseline"]
+        self._delete_evaluations([*baseline, *self._later_evaluations(self.path)])
+
+    def change_model(self, write: Callable[[Path], None]) -> None:
+        """Replaces those files of the model that `write` saves in the folder that it is given."""
+        with self._files.staging() as staged:
+            write(staged)
+
+    def _later_evaluations(self, *models: Path) -> list[Path]:
+        """Lists the folders that `evaluate` writes by default for these models, innermost first."""
+        scored = [model / "eval" / split for model in models for split in ("test", "validation")]
+        return [*(folder / "baseline" for folder in scored), *scored]
+
+    def _delete_evaluations(self, folders: list[Path]) -> None:
+        for folder in folders:
+            files = evaluation_files(folder)
+            is_linked = folder.resolve() != self.path.resolve() / folder.relative_to(self.path)
+            if not is_linked and files.owned():
                 files.delete()
-                if list(files.folder.iterdir()) == [files.record_path]:
+                if list(folder.iterdir()) == [files.record_path]:
                     files.record_path.unlink()
                     # It stops at the run's folder, which is not empty.
                     with suppress(OSError):
-                        for folder in (files.folder, *files.folder.parents):
-                            folder.rmdir()
+                        for emptied in (folder, *folder.parents):
+                            emptied.rmdir()
 
-    def write_card(self, card: str) -> None:
-        """Unless the user has written one while the run was under way."""
-        if self.files.obstacle(_CARD):
-            logger.warning(f"{self.path / _CARD} is yours, so it stays and no model card is written.")
-            return
-        with self.files.staging() as staged:
-            (staged / _CARD).write_text(card, encoding="utf-8")
-
-    def finish(self) -> None:
-        """From here on, the same command is refused and not resumed."""
+    def finish(self, card: str) -> None:
+        """Writes the model card and marks the run as finished. From here on, the same command is refused."""
+        if self._files.obstacle(CARD):
+            logger.warning(f"{self.path / CARD} is yours, so it stays and no model card is written.")
+        else:
+            with self._files.staging() as staged:
+                (staged / CARD).write_text(card, encoding="utf-8")
         shutil.rmtree(self.path / STAGING, ignore_errors=True)
         (self.path / _UNFINISHED).unlink()
 
 
-def _recorded_inputs(run: Path) -> RunInputs | None:
-    try:
-        return RunInputs.model_validate_json((run / _INPUTS).read_bytes())
-    except (FileNotFoundError, ValidationError):
-        return None
-
-
 def _changed(before: Recipe, now: Recipe) -> dict[str, tuple[object, object]]:
-    old, new = (dict(_flat(recipe.model_dump(mode="json"))) for recipe in (before, now))
-    return {
-        key: (old.get(key), new.get(key))
-        for key in old | new
-        if old.get(key) != new.get(key) and not _FREE_SETTINGS.match(key)
-    }
-
-
-def _flat(value: object, path: str = "") -> Iterator[tuple[str, object]]:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flat(item, f"{path}.{key}" if path else str(key))
-    else:
-        yield path, value
+    old, new = (weight_settings(with_every_default(recipe)) for recipe in (before, now))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}

@@ -1,16 +1,18 @@
-"""What a run's weights depend on, by content, so that a resumed run can be held to the same."""
+"""Records what a run's weights depend on, so that a resumed run can be held to the same."""
 
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import xxhash
 from huggingface_hub import try_to_load_from_cache
 from pydantic import BaseModel
 
-from hf_zeroshot.data.entries import Entries, StoredEntry
+from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.readers.location import resolve
-from hf_zeroshot.recipe import Entry, Recipe, dump_recipe
+from hf_zeroshot.data.stored_entry import StoredEntry
+from hf_zeroshot.recipe.schema import SPLITS, Entry, Recipe
 from hf_zeroshot.storage.released import MODEL_FILES, WEIGHT_FILES
 from hf_zeroshot.storage.written_files import digest, files_in
 
@@ -26,15 +28,17 @@ class Content(BaseModel):
 
 
 class RunInputs(BaseModel):
-    """The recipe as YAML, the number of processes, and each piece of data or file of a model by its role."""
+    """What a run began with. It is stored in the run's folder."""
 
     format: int = 1
-    recipe: str
+    recipe: str  # resolved, as YAML
+    chosen: dict[str, Any] = {}  # the values in it that the user's recipe left open
+    recipe_format: int = 1  # the one whose defaults the user's recipe had when the run began
     processes: int
-    contents: dict[str, Content]
+    contents: dict[str, Content]  # of each piece of data and each file of a model, by its role
 
     def changes_since(self, before: "RunInputs") -> list[str]:
-        """What differs, apart from the recipe's settings, in words."""
+        """Lists in words what differs, apart from the recipe's settings."""
         changes = []
         if before.processes != self.processes:
             changes.append(f"the number of processes (was {before.processes}, is {self.processes})")
@@ -46,16 +50,16 @@ class RunInputs(BaseModel):
         return changes
 
 
-def run_inputs(recipe: Recipe, entries: Entries, processes: int) -> RunInputs:
-    """To be called once the data is read and the models are downloaded."""
+def input_contents(recipe: Recipe, entries: Entries) -> dict[str, Content]:
+    """Hashes the data and the models that a recipe reads. The models must have been downloaded."""
     contents = dict(_data_contents(entries))
     for role, name in starting_points(recipe).items():
         contents |= _model_contents(role, name)
-    return RunInputs(recipe=dump_recipe(recipe), processes=processes, contents=contents)
+    return contents
 
 
 def starting_points(recipe: Recipe) -> dict[str, str]:
-    """The models that the recipe reads, by the setting that names each."""
+    """Returns the models that the recipe reads, by the setting that names each."""
     named = {f"training.{key}": recipe.training.get(key) for key in ("continue_from", "teacher")}
     return {
         role: str(name) for role, name in {"model.name_or_path": recipe.model.name_or_path, **named}.items() if name
@@ -63,13 +67,13 @@ def starting_points(recipe: Recipe) -> dict[str, str]:
 
 
 def entry_paths(entry: Entry, root: str) -> list[Path]:
-    """The entry's local files."""
+    """Returns the entry's local files."""
     names = [*(entry.files or {}).values(), *([entry.table] if entry.table else [])]
     return [path for name in names if (path := Path(resolve(name, root))).is_file()]
 
 
 def _data_contents(entries: Entries) -> Iterator[tuple[str, Content]]:
-    for split in ("train", "validation", "test", "monolingual"):
+    for split in SPLITS:
         for index, source in enumerate(entries.sources(split)):
             entry = getattr(entries.data, split)[index]
             paths = entry_paths(entry, entries.data.root)
@@ -83,7 +87,7 @@ def _data_contents(entries: Entries) -> Iterator[tuple[str, Content]]:
 
 
 def _text_digest(stored: StoredEntry) -> str:
-    """Of the sentences that the entry gives, so other line ends, or rows outside `lines`, are no change."""
+    """Hashes the sentences that the entry gives, so that other line ends, or rows outside `lines`, are no change."""
     hasher, rows = xxhash.xxh3_128(), stored.rows()
     for language in stored.languages:
         hasher.update(f"{language} {len(rows)}\n".encode())

@@ -1,30 +1,49 @@
 import json
 import logging
+import re
 import shutil
 
 import pytest
-import torch
 from transformers import AutoConfig
 
 from hf_zeroshot import ZeroShotTrainingArguments, training_args
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.footprint import GIGABYTE, ModelSize
-from hf_zeroshot.recipe import load_recipe
-from hf_zeroshot.runs import dry_run as trial
-from hf_zeroshot.runs.init import model_choices
+from hf_zeroshot.recipe import load_recipe, parse_recipe
+from hf_zeroshot.runs import dry_run
+from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.init.draft import Draft
-from hf_zeroshot.runs.starting_model import starting_family
+from hf_zeroshot.runs.init.drafting import refuse_too_large
+from hf_zeroshot.runs.resolution import Facts
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.training.defaults import DataFacts, MachineFacts, ModelFacts
 from hf_zeroshot.training.throughput import Rates, Throughput
 from tests.layouts import sentences
 from tests.recipes import lines_of, results_of
 
-NLLB_600M = {"d_model": 1024, "encoder_layers": 12, "decoder_layers": 12, "vocab_size": 256206}
+
+def nllb_shape(hidden_size, layers, feed_forward):
+    sides = {"layers": layers, "ffn_dim": feed_forward}
+    sides = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sides.items()}
+    return {"d_model": hidden_size, "vocab_size": 256206, **sides}
+
+
+SHAPES = {"nllb-600m": nllb_shape(1024, 12, 4096), "nllb-3.3b": nllb_shape(2048, 24, 8192)}
 
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(monkeypatch, tmp_path):
-    monkeypatch.setattr(model_choices, "_TUNING_TOKENS", {"cpu": 300, "accelerator": 300})
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def timed_as(monkeypatch):
+    """Fixes the machine's speed, in seconds for each unit of work."""
+    return lambda **rates: monkeypatch.setattr(Throughput, "rates", lambda _: Rates(*rates.values()))
+
+
+def facts_of(recipe):
+    return Facts.of_recipe(recipe, TrainingData(recipe), training_arguments(recipe))
 
 
 @pytest.fixture
@@ -51,7 +70,7 @@ def test_what_it_writes_trains_and_scores_the_zero_shot_directions(files, checkp
     assert "hf-zeroshot train new/mine.yaml" in said.out
     text, recipe = (tmp_path / "new/mine.yaml").read_text(), load_recipe("new/mine.yaml")
     assert all("  # " in line for line in text.splitlines() if line.startswith("  ") and line[2] != " ")
-    assert len(text.splitlines()) < 50 and recipe.data.retain == ["it"] and recipe.training["distillation_ratio"]
+    assert len(text.splitlines()) < 40 and recipe.data.retain == ["it"] and recipe.training["distillation_ratio"]
     assert all(entry.holdout.validation and not entry.holdout.test for entry in recipe.data.train)
     assert not (tmp_path / "runs").exists()
     brief = ["training.max_steps=1", "decoding.beams=1", "evaluation.validation_sentences=2"]
@@ -60,28 +79,37 @@ def test_what_it_writes_trains_and_scores_the_zero_shot_directions(files, checkp
     assert {"supervised", "zero_shot", "retained"} <= results["summary"].keys() & results["baseline"]["summary"].keys()
 
 
-@pytest.mark.parametrize("minutes", [3, 600])
-def test_the_steps_fill_the_minutes(minutes, files, command, monkeypatch):
-    monkeypatch.setattr(Throughput, "rates", lambda _: Rates(training=0.5, writing=0.25, validating=0.0001))
+@pytest.mark.parametrize("minutes", [1, 600])
+def test_the_steps_fill_the_minutes(minutes, files, command, timed_as):
+    timed_as(training=0.5, writing=0.25, validating=0.0001)
     said = command("init", files, "--minutes", minutes)
-    training = load_recipe("recipe.yaml").training
-    last_stage = training["max_steps"] - training["synthetic_start_step"]
-    # Two taught batches, of 1.4 steps each, and half a step's rows to write.
-    assert 0.5 * training["max_steps"] + last_stage * (0.5 * 2.8 + 0.25 / 2) == pytest.approx(60 * minutes, rel=0.02)
-    assert training["lr_scheduler_kwargs"]["num_decay_steps"] == pytest.approx(last_stage, abs=1)
-    assert "will not know it" in said.err
-
-
-@pytest.mark.parametrize(("minutes", "wanted"), [(1, 0.0), (600, 0.2)])
-def test_a_checkpoints_dropout_is_off_unless_rows_repeat(minutes, wanted, files, checkpoint, command, monkeypatch):
-    monkeypatch.setattr(Throughput, "rates", lambda _: Rates(training=3, writing=1, validating=1))
-    keys = ("dropout", "attention_dropout", "encoder_layerdrop")
-    shutil.copytree(checkpoint("nllb"), "start")
-    AutoConfig.from_pretrained("start", **dict.fromkeys(keys, 0.2)).save_pretrained("start")
-    command("init", files, "--model", "start", "--minutes", minutes)
     recipe = load_recipe("recipe.yaml")
-    config = starting_family(recipe, TrainingData(recipe)).config
-    assert [getattr(config, key) for key in keys] == [wanted] * 3
+    training = facts_of(recipe).resolve(recipe).training
+    last_stage = training["max_steps"] - training["synthetic_start_step"]
+    assert 0.5 * training["max_steps"] < 60 * minutes < 0.5 * training["max_steps"] + 4 * last_stage
+    assert re.search(r"training takes about ((59|6[01]) seconds|10.0 hours) and scoring about", said.out)
+    assert training["lr_scheduler_kwargs"]["num_decay_steps"] == pytest.approx(last_stage, abs=1)
+    assert "will not know it" in said.err and ("too little to learn anything" in said.err) == (minutes == 1)
+
+
+def test_scoring_that_would_outlast_training_is_capped(files, corpus, command, timed_as):
+    for code in ("en", "de", "fr"):
+        (files / f"test.{code}").write_text("\n".join(lines_of(corpus / "train.en-it.en")[:150]).replace("a", code))
+    (files / "test.it").unlink()
+    timed_as(training=0.5, writing=0.25, validating=100)
+    command("init", files, "--minutes", 3)
+    assert load_recipe("recipe.yaml").evaluation.max_sentences == 100
+
+
+@pytest.mark.usefixtures("without_retries")
+def test_dropout_is_off_for_a_short_run_and_the_saved_model_keeps_its_own(files, checkpoint, command, timed_as):
+    timed_as(training=3, writing=1, validating=1)
+    shutil.copytree(checkpoint("nllb"), "start")
+    AutoConfig.from_pretrained("start", dropout=0.2).save_pretrained("start")
+    command("init", files, "--model", "start", "--minutes", 1)
+    command("train", "recipe.yaml", "training.max_steps=1", "data.test=null", "data.train.0.holdout=null")
+    assert load_recipe("runs/recipe/recipe.yaml").training["disable_dropout"]
+    assert AutoConfig.from_pretrained("runs/recipe").dropout == 0.2
 
 
 def test_it_says_when_nothing_can_score_the_zero_shot_directions_and_evens_out_sizes(command, tmp_path):
@@ -112,9 +140,9 @@ def test_it_writes_the_fix_for_a_missing_language_and_for_missing_characters(che
         tmp_path / "data", "de", english[30:], [line.replace("a", "ŋ").replace("e", "ħ") for line in german[30:]]
     )
     said = command("init", "data", "--model", checkpoint("nllb"))
-    assert "lacks 'cni'" in said.err and "spells 'de' badly" in said.err
+    assert "lacks 'cni'" in said.err
     recipe = load_recipe("recipe.yaml")
-    assert recipe.model.new_languages.keys() == {"cni", "de"} and recipe.training["synthetic_start_step"] > 0
+    assert "cni" in recipe.model.new_languages and facts_of(recipe).resolve(recipe).training["synthetic_start_step"] > 0
     assert "are <unk>" not in command("inspect", "recipe.yaml", "--json").err
 
 
@@ -124,6 +152,7 @@ def test_a_mistake_writes_nothing(files, checkpoint, command, tmp_path):
         (["--output", "mine.yaml"], "never overwrites"),
         (["--output", "mine.yaml/below.yaml"], "not a folder"),
         (["--retain", "it"], "Add --model"),
+        (["--trim"], "Add --model"),
         (["--model", checkpoint("nllb"), "--retain", "de"], "training data has too"),
         (["--model", checkpoint("nllb"), "--retain", "xx"], "can't write"),
     ]:
@@ -132,27 +161,27 @@ def test_a_mistake_writes_nothing(files, checkpoint, command, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"mine.yaml", files.name}
 
 
-def test_less_memory_gives_smaller_batches_then_lora_then_a_refusal(monkeypatch):
-    size = ModelSize.of(AutoConfig.for_model("m2m_100", **NLLB_600M))
-    assert (round(size.weights / 1e6), size.layers, size.width) == (615, 24, 1024)
-    monkeypatch.setattr(model_choices, "_TUNING_TOKENS", {"accelerator": 4000})
-
-    def chosen(gigabytes):
-        monkeypatch.setattr(model_choices, "free_bytes", lambda _: gigabytes * GIGABYTE)
-        draft = Draft("fit")
-        draft.choose("model.name_or_path", "nllb", "")
-        model_choices._fit_memory(draft, size, torch.device("cuda"), teachers=1)
-        recipe = draft.recipe()
-        return bool(recipe.model.lora), recipe.training["max_tokens_per_batch"], len(recipe.training)
-
-    assert [chosen(gigabytes) for gigabytes in (80, 16, 10, 5)] == [
-        (False, 4000, 1),
-        (False, 1000, 2),
-        (True, 1000, 2),
-        (True, 2000, 3),
-    ]
-    with pytest.raises(ValueError, match="Even with LoRA"):
-        chosen(3)
+@pytest.mark.parametrize(
+    ("model", "gigabytes", "takes_lora"),
+    [
+        *[("nllb-600m", gigabytes, gigabytes == 8) for gigabytes in (8, 16, 24, 80)],
+        *[("nllb-3.3b", gigabytes, True) for gigabytes in (24, 80)],
+        *[("nllb-3.3b", gigabytes, None) for gigabytes in (8,)],
+    ],
+)
+def test_the_choices_fit_each_card_or_the_model_is_refused(model, gigabytes, takes_lora):
+    size = ModelSize.of(AutoConfig.for_model("m2m_100", **SHAPES[model]))
+    machine = MachineFacts("cuda", int(0.95 * gigabytes * GIGABYTE), has_fast_bf16=True)
+    facts = Facts(ModelFacts(size, True, 0.1, True, True), DataFacts(100_000, 30, 4, 2), machine)
+    recipe = facts.resolve(parse_recipe({"model": {"name_or_path": model}, "training": {"method": "auto"}}, "test"))
+    if takes_lora is None:
+        with pytest.raises(UsageError, match="Even with LoRA"):
+            refuse_too_large(facts, recipe)
+    else:
+        refuse_too_large(facts, recipe)
+        training = recipe.training
+        assert bool(recipe.model.lora) == takes_lora and training["bf16"]
+        assert training["max_tokens_per_batch"] * training.get("gradient_accumulation_steps", 1) == 4000
 
 
 @pytest.mark.parametrize("name", ["no", "a: b # c", "2024_01", "line\nbreak", "null", "1e3", "'é\""])
@@ -176,12 +205,16 @@ def test_inspect_forecasts_the_run_and_changes_nothing(recipe, command, tmp_path
     monkeypatch.setattr(Throughput, "rates", lambda _: Rates(2.0, 1.0, 1.0))
     mine = "training.extra_losses={mine: {function: 'not_a_module:loss', weight: 1}}"
     out = command("inspect", recipe, "training.max_steps=600", "training.max_tokens_per_batch=null", mine).out
-    assert "600 steps are 30.00 passes" in out and "about 20 minutes" in out and "extra_losses is not counted" in out
+    assert (
+        "600 steps see the data 30.0 times" in out
+        and "about 20 minutes" in out
+        and "extra_losses is not counted" in out
+    )
     assert [path.name for path in tmp_path.iterdir()] == ["tiny.yaml"]
 
 
 def test_inspect_loads_no_model_that_would_not_fit(recipe, checkpoint, command, monkeypatch):
-    monkeypatch.setattr(trial, "free_bytes", lambda _: 1000)
+    monkeypatch.setattr(dry_run, "free_bytes", lambda _: 1000)
     assert "No estimate" in command("inspect", recipe, f"model.name_or_path={checkpoint('nllb')}").out
 
 

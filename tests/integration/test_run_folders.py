@@ -23,6 +23,8 @@ STORED = ["run/recipe.yaml", *QUICK, "training.max_steps=2", "training.save_step
 @pytest.fixture
 def released(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/format-1", tmp_path / "stored"))
+    # Without a record of it, a card counts as the user's.
+    Path("run/README.md").unlink()
     return Path("run")
 
 
@@ -104,7 +106,7 @@ def room_for(size):
 def test_a_full_disk_or_a_file_for_a_folder_changes_nothing(released, command, arguments):
     command(*arguments, "first")
     before = contents(Path())
-    command(*arguments, "run/README.md", expect=2)
+    command(*arguments, "run/config.json", expect=2)
     with room_for(10_000):
         assert "free some space" in command(*arguments, "new/out", expect=1).err
     assert contents(Path()) == before and not Path("new").exists()

@@ -96,14 +96,10 @@ def test_a_second_writer_is_refused_and_an_unused_folder_leaves_no_trace(tmp_pat
             pass
 
 
-def test_every_file_of_a_released_run_is_recognised_until_its_card_is_added_to(tmp_path):
-    run = shutil.copytree(RELEASED_RUN, tmp_path / "run")
-    saved = [f"checkpoint-300/{name}" for name in released.checkpoint_files(run / "checkpoint-300")]
-    assert {*released.run_files(run), *released.evaluation_files(run), *saved} == set(files_in(run))
-    card = (run / "README.md").read_text(encoding="utf-8")
-    for edited in (card + "Ours alone.\n", card + "# Licence\n", card.replace("tags:", "license: mit\ntags:")):
-        (run / "README.md").write_text(edited, encoding="utf-8")
-        assert "README.md" not in released.run_files(run)
+def test_every_file_of_a_run_without_a_record_is_recognised_but_its_card():
+    saved = [f"checkpoint-300/{name}" for name in released.checkpoint_files(CHECKPOINT)]
+    ours = {*released.run_files(RELEASED_RUN), *released.evaluation_files(RELEASED_RUN), *saved}
+    assert set(files_in(RELEASED_RUN)) - ours == {"README.md"}
 
 
 def save(run, step, limit=None):
@@ -197,12 +193,20 @@ def test_what_the_machine_does_to_a_command_ends_in_one_line(
 
 
 @pytest.mark.parametrize(
-    "line", ["it --retain ro it", "it --retain ro --retain it", "it --retain=ro,it", "--retain ro,it it"]
+    "line",
+    [
+        "it --retain ro it",
+        "it --retain ro --retain it",
+        "it --retain=ro,it",
+        "--retain ro,it it",
+        "--retain ro it it",
+        "--retain ro it ./it",
+    ],
 )
 def test_init_takes_several_languages_to_retain(command, tmp_path, monkeypatch, line):
     monkeypatch.chdir(tmp_path)
     Path("it").mkdir()
     echo = types.SimpleNamespace(write_recipe=lambda *arguments: repr(arguments))
     monkeypatch.setitem(sys.modules, "hf_zeroshot.runs.init.drafting", echo)
-    printed = command("init", *line.split(), "--model", "t5").out.strip()
-    assert printed == repr(([Path("it")], Path("recipe.yaml"), "t5", None, ["ro", "it"]))
+    printed = command("init", "--model", "t5", *line.split()).out.strip()
+    assert printed == repr(([Path("it")], Path("recipe.yaml"), "t5", None, ["ro", "it"], False))

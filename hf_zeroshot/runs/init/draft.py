@@ -1,4 +1,4 @@
-"""A recipe that is being written, with the reason for each of its keys."""
+"""Holds a recipe while `init` writes it, with the reason for each of its keys."""
 
 import io
 import logging
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from ruamel.yaml import YAML
 
-from hf_zeroshot.recipe import Entry, Recipe
 from hf_zeroshot.recipe.files import recipe_from_text
+from hf_zeroshot.recipe.schema import FORMAT, Entry, Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -18,29 +18,30 @@ _WIDTH = 118
 
 
 class Draft:
+    """Collects choices and warnings, and gives them as a recipe or as commented YAML."""
+
     def __init__(self, name: str) -> None:
-        self.remarks: list[str] = []
+        self._warnings: list[str] = []
         self._name = name
         self._choices: dict[str, tuple[object, str]] = {}
 
     def choose(self, key: str, value: object, reason: str) -> None:
-        """Sets `section.key`."""
+        """Sets `section.key`, with the reason as its comment."""
         self._choices[key] = value, reason
 
-    def forget(self, key: str) -> None:
-        self._choices.pop(key, None)
-
     def warn(self, text: str) -> None:
-        """Now, and at the top of the recipe."""
-        logger.warning(f"warning: {text}")
-        self.remarks.append(text)
+        """Warns now, and again at the top of the recipe."""
+        logger.warning(text)
+        self._warnings.append(text)
 
     def recipe(self) -> Recipe:
-        """Read back from the text, so that what is tried is what is written."""
+        """Reads the recipe back from its text, so that what is tried is what is written."""
         return recipe_from_text(self.text(), "the new recipe").model_copy(update={"name": self._name})
 
-    def text(self) -> str:
-        lines = [f"# {line}" for remark in self.remarks for line in textwrap.wrap(_printable(remark), _WIDTH)]
+    def text(self, heading: str = "") -> str:
+        """Returns the YAML, with the heading and the warnings as comments above it."""
+        lines = [f"# {line}" for text in (heading, *self._warnings) for line in textwrap.wrap(_printable(text), _WIDTH)]
+        lines.append(f"format: {FORMAT}")
         for section in _SECTIONS:
             chosen = {key.split(".")[1]: made for key, made in self._choices.items() if key.startswith(f"{section}.")}
             lines += [f"{section}:"] * bool(chosen)
@@ -56,7 +57,7 @@ def _entry_lines(entries: Sequence[Entry]) -> list[str]:
 
 
 def _printable(text: str) -> str:
-    """A file's name may hold a line break, which would end a comment."""
+    """Replaces such characters as a line break in a file's name, which would end a comment."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 

@@ -1,4 +1,4 @@
-"""`init`"""
+"""Writes a recipe that suits the user's files, model and machine."""
 
 import logging
 import os
@@ -6,31 +6,34 @@ import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
-
 from hf_zeroshot.data.discovery.entries_found import discover
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.runs.dry_run import cost_text, run_trial
-from hf_zeroshot.runs.init import data_choices, model_choices, schedule_choices
+from hf_zeroshot.models.footprint import GIGABYTE
+from hf_zeroshot.recipe.schema import Recipe
+from hf_zeroshot.runs.arguments import training_arguments
+from hf_zeroshot.runs.dry_run import only_errors_logged, time_steps
+from hf_zeroshot.runs.init import data_choices
 from hf_zeroshot.runs.init.draft import Draft
 from hf_zeroshot.runs.init.language_choices import choose_languages
-from hf_zeroshot.runs.init.schedule_choices import Method
+from hf_zeroshot.runs.init.schedule_choices import choose_schedule
+from hf_zeroshot.runs.resolution import Facts
 from hf_zeroshot.runs.starting_model import starting_family
-from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.runtime.processes import on_cpu
+from hf_zeroshot.runtime.errors import UsageError, require_extra
 from hf_zeroshot.storage.written_files import write_whole
 
 logger = logging.getLogger(__name__)
 
 
 def write_recipe(
-    paths: Sequence[Path], output: Path, model: str | None, minutes: float | None, retain: Sequence[str]
+    paths: Sequence[Path], output: Path, model: str | None, minutes: float | None, retain: Sequence[str], trim: bool
 ) -> str:
     """Writes a recipe for these files, this model and this machine, and returns what to tell the user."""
     _check_output(output)
     if retain and model is None:
         raise UsageError("--retain keeps a checkpoint's languages, and there is none. Add --model.")
+    if trim and model is None:
+        raise UsageError("--trim cuts a checkpoint's vocabulary down, and there is none. Add --model.")
     found, draft = discover(paths), Draft(output.stem)
     for note in found.notes:
         logger.warning(note)
@@ -40,6 +43,8 @@ def write_recipe(
     if model is not None:
         model = os.path.abspath(model) if Path(model).exists() else model
         draft.choose("model.name_or_path", model, "the checkpoint to fine-tune")
+    if trim:
+        draft.choose("model.trim_vocabulary", True, "keeps only the tokens of these languages, and loses the others")
     data_choices.choose_entries(draft, found)
     if retain:
         draft.choose("data.retain", list(retain), "kept by training on what the checkpoint writes in them")
@@ -47,31 +52,47 @@ def write_recipe(
     data = TrainingData(draft.recipe())
     data.read()
     family = starting_family(draft.recipe(), data) if model else None
-    new_languages = choose_languages(draft, family, data) if family else []
+    if family:
+        choose_languages(draft, family, data)
     data_choices.leave_out_unscorable(draft, _known_to(family, data.languages))
     data = data_choices.choose_sampling(draft)
 
-    device = torch.device("cpu") if on_cpu() else torch.empty(0, device=torch.accelerator.current_accelerator()).device
-    method = Method.of(data, model is None, bool(new_languages), can_align=not (family and family.cannot_align))
-    if model is None:
-        model_choices.choose_new_model(draft, data, device, minutes)
-    else:
-        model_choices.choose_fine_tuning(draft, model, device, teachers=bool(method.ratio) + bool(retain))
-    schedule_choices.choose_method(draft, method)
-    trial = run_trial(draft.recipe(), data)
-    schedule_choices.choose_length(draft, method, trial, minutes)
-    if family:
-        passes = draft.recipe().training["max_steps"] / trial.steps_per_pass
-        model_choices.choose_checkpoints_dropout(draft, family.config, passes)
+    draft.choose("training.method", "auto", "chooses the other settings, and lists them when the run starts")
+    with only_errors_logged():
+        facts = Facts.of_recipe(draft.recipe(), data, training_arguments(draft.recipe()), minutes)
+    refuse_too_large(facts, facts.resolve(draft.recipe()))
+    dry_run = time_steps(facts.resolve(draft.recipe()), data)
+    choose_schedule(draft, facts, dry_run, data)
+    for key, choice in facts.choices(draft.recipe()).items():
+        if not choice.is_detail:
+            draft.choose(key, choice.value, choice.reason)
 
-    cost = cost_text(trial, draft.recipe())
-    draft.remarks.insert(0, f"Written by `hf-zeroshot init`. {cost}")
-    _create(output, draft.text())
+    cost = dry_run.cost_text(facts.resolve(draft.recipe()), data)
+    _create(output, draft.text(f"Written by `hf-zeroshot init`. {cost}"))
     return f"Wrote {output}. {cost}\nNext: hf-zeroshot train {shlex.quote(str(output))}"
 
 
+def refuse_too_large(facts: Facts, recipe: Recipe) -> None:
+    """Refuses a checkpoint that does not fit, even with all that the rules have chosen to save memory."""
+    if facts.model is None:
+        return
+    training, free = recipe.training, facts.machine.free_bytes
+    teachers = bool(training.get("distillation_ratio")) + bool(recipe.data.retain)
+    recomputes = bool(training.get("activation_checkpointing"))
+    needed = facts.model.size.training_bytes(
+        training["max_tokens_per_batch"], bool(recipe.model.lora), teachers, recomputes
+    )
+    if needed > free:
+        raise UsageError(
+            f"Even with LoRA, this model needs about {needed / GIGABYTE:.1f} GB to train, and {free / GIGABYTE:.1f} GB "
+            "are free. Choose a smaller --model, or run init on the machine that will train."
+        )
+    if recipe.model.lora:
+        require_extra("peft", "Training this model in the free memory")
+
+
 def _known_to(family: Family | None, trained: Sequence[str]) -> Callable[[str], bool]:
-    return lambda code: code in trained or (family is not None and family.can_write(code))
+    return lambda code: code in trained or (family is not None and family.languages.can_write(code))
 
 
 def _check_output(output: Path) -> None:
@@ -83,7 +104,7 @@ def _check_output(output: Path) -> None:
 
 
 def _create(output: Path, text: str) -> None:
-    # The trial took a while.
+    # The dry run took a while.
     _check_output(output)
     output.parent.mkdir(parents=True, exist_ok=True)
     write_whole(output, text)

@@ -1,0 +1,58 @@
+"""Keeps the terminal to what a user needs: each warning once, and no bars of other libraries but a download's."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from hf_zeroshot.runtime.progress import write_line
+
+
+class _FirstWarnings(logging.Filter):
+    """Lets each warning through once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        message = record.getMessage()
+        is_new = message not in self._seen
+        self._seen.add(message)
+        return is_new
+
+
+class MessageHandler(logging.Handler):
+    """Writes the package's log to stderr as plain lines, above any progress bar."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.addFilter(_FirstWarnings())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record)
+        write_line(f"warning: {text.removeprefix('warning: ')}" if record.levelno == logging.WARNING else text)
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hides the bars of transformers and datasets, and their repeated warnings. The Hub's downloads keep their bar."""
+    import datasets
+    import transformers
+    from huggingface_hub import utils as hub
+
+    with ExitStack() as restoring:
+        shows_downloads = not hub.are_progress_bars_disabled()
+        for library in (datasets.utils.logging, transformers.utils.logging):
+            if library.is_progress_bar_enabled():
+                library.disable_progress_bar()
+                restoring.callback(library.enable_progress_bar)
+        # Turning transformers' bars off turns the Hub's off too.
+        if shows_downloads:
+            hub.enable_progress_bars()
+        for handler in logging.getLogger("transformers").handlers:
+            once = _FirstWarnings()
+            handler.addFilter(once)
+            restoring.callback(handler.removeFilter, once)
+        yield

@@ -153,6 +153,8 @@ def write_checkpoint(family, folder, corpus):
         # As in the real ones, there may be more rows than tokens.
         model = causal_model(family, len(hf.AutoTokenizer.from_pretrained(folder)) + 4)
         model.generation_config.update(do_sample=True, temperature=0.7, max_new_tokens=30, _from_model_config=False)
+        if tokenizer.chat_template:
+            model.generation_config.update(eos_token_id=[1, tokenizer.convert_tokens_to_ids("<|end|>")])
         return model.save_pretrained(folder)
     texts += ["translate English to German: French Italian < > / _"] * 50
     with tempfile.TemporaryDirectory() as scratch:

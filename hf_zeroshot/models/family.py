@@ -153,6 +153,8 @@ class Family:
     def known_languages(self) -> list[str]:
         """The codes of the languages that the model is known to have learnt. For a stock language model, none."""
         languages = self.languages
+        if self.metadata.trimmed_to:
+            return list(self.metadata.trimmed_to)
         if languages.lists_its_languages:
             return list(dict.fromkeys([*languages.recorded, *map(languages.shortest_code, languages.tags)]))
         tasks = map(_T5_TASK.fullmatch, getattr(self.config, "task_specific_params", None) or ())
@@ -173,9 +175,7 @@ class Family:
     def with_metadata(self, **changes: Any) -> "Family":
         """Returns a copy with other values for some fields of `ModelMetadata`. The config is not written to."""
         metadata = replace(self.metadata, **changes)
-        if metadata.languages == self.languages.recorded:
-            return replace(self, metadata=metadata)
-        languages = replace(self.languages, recorded=metadata.languages)
+        languages = replace(self.languages, metadata=metadata)
         return replace(self, metadata=metadata, template=replace(self.template, languages=languages))
 
     def with_directions(self, trained: Iterable[tuple[str, str]], joined: Iterable[tuple[str, str]] = ()) -> "Family":

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.runtime.errors import UsageError
 
 NO_TAG = ""
@@ -33,15 +34,20 @@ class LanguageTags:
 
     Attributes:
         aliases: The tags that each spelling fits.
-        recorded: The tag of each code that training used or that the recipe chose.
+        metadata: The model's, which has the codes that training used and those that trimming left.
         are_tokens: Whether tags are in the vocabulary. If not, they are words, such as "German".
         needs_source: Whether the model is told which language it reads.
     """
 
     aliases: Aliases
-    recorded: Mapping[str, str]
+    metadata: ModelMetadata
     are_tokens: bool = True
     needs_source: bool = True
+
+    @property
+    def recorded(self) -> Mapping[str, str]:
+        """The tag of each code that training used or that the recipe chose."""
+        return self.metadata.languages
 
     @cached_property
     def tags(self) -> list[str]:
@@ -78,7 +84,9 @@ class LanguageTags:
 
     def _refusal(self, language: str, as_target: bool) -> str:
         near = [tag for tag in self.fitting_tags(alias_key(language).split("_")[0]) if tag != NO_TAG]
-        if self.lists_its_languages:
+        if self.metadata.trimmed_to:
+            known = f" It knows: {_listed(list(self.metadata.trimmed_to))}."
+        elif self.lists_its_languages:
             known = f" It knows: {_listed([self.code(tag) for tag in self.tags])}."
         else:
             known = f" It was trained here on: {_listed(list(self.recorded))}." if self.recorded else ""
@@ -126,19 +134,37 @@ class LanguageTags:
         """The codes of the only languages that the model reads. Empty if there is no such limit."""
         return [key.removeprefix(_FROM) for key in self.aliases if key.startswith(_FROM)]
 
+    def _is_kept(self, language: str) -> bool:
+        """Tells whether the vocabulary still spells a language. Trimming leaves every tag in it."""
+
+        def identity(code: str) -> list[str]:
+            return [tag for tag in self.fitting_tags(code) if tag != NO_TAG] or [self.plain_code(code)]
+
+        kept = self.metadata.trimmed_to
+        return not kept or identity(language) in map(identity, kept)
+
+    def _is_source(self, language: str) -> bool:
+        return not self._sources or source_key(language) in self.aliases
+
     def can_read(self, language: str) -> bool:
-        return len(self._source_tags(language)) == 1 and (not self._sources or source_key(language) in self.aliases)
+        return len(self._source_tags(language)) == 1 and self._is_source(language) and self._is_kept(language)
 
     def can_write(self, language: str) -> bool:
         tags = self.fitting_tags(language)
-        return len(tags) == 1 and tags != [NO_TAG]
+        return len(tags) == 1 and tags != [NO_TAG] and self._is_kept(language)
 
     def check(self, source: str, target: str) -> None:
         """Raises a `UsageError` unless the model reads `source` and writes `target`."""
         self.tag(source)
         self.tag(target, as_target=True)
+        for language in (source, target):
+            if not self._is_kept(language):
+                raise UsageError(
+                    f"This model's vocabulary was trimmed to {_listed(list(self.metadata.trimmed_to))}, so it has lost "
+                    f"'{language}'. Use the model from before trimming."
+                )
         # A caller that does not know the source gives the target in its place.
-        if source != target and not self.can_read(source):
+        if source != target and not self._is_source(source):
             known = sorted(code for code in self._sources if len(code) == 2 or code in self.recorded) or self._sources
             raise UsageError(
                 f"This model does not know the source language '{source}'. It translates from: {_listed(known)}. "
@@ -147,7 +173,7 @@ class LanguageTags:
 
     def unread(self, languages: Iterable[str]) -> list[str]:
         """Picks the real languages that the model does not read, though training could teach it without a new tag."""
-        return [code for code in languages if len(self._source_tags(code)) == 1 and not self.can_read(code)]
+        return [code for code in languages if len(self._source_tags(code)) == 1 and not self._is_source(code)]
 
     def with_sources(self, languages: Iterable[str]) -> "LanguageTags":
         return replace(self, aliases=self.aliases | {source_key(code): [NO_TAG] for code in self.unread(languages)})

@@ -27,6 +27,7 @@ class ModelMetadata:
         chat: Whether that prompt is the user's turn in the chat template.
         formality: The target languages that it was trained to write with a `formal: ` or `informal: ` mark.
         routes: For each direction with a verdict, the pivot languages to go through; none for a direct translation.
+        trimmed_to: The only languages that are left, if its vocabulary was trimmed.
         from_scratch: Whether it began with random weights, so that `directions` are all that it ever had pairs for.
         license: The licence that it inherits, as a Hub card names it. `other` comes with a name and a link.
     """
@@ -40,6 +41,7 @@ class ModelMetadata:
     chat: bool = False
     formality: tuple[str, ...] = ()
     routes: Mapping[tuple[str, str], tuple[str, ...]] = field(default_factory=dict)
+    trimmed_to: tuple[str, ...] = ()
     from_scratch: bool = False
     license: str | None = None
     license_name: str | None = None
@@ -68,6 +70,7 @@ class ModelMetadata:
             base_model=saved["base_model"],
             joined=tuple((source, target) for source, target in saved.get("joined", ())),
             formality=tuple(saved.get("formality", ())),
+            trimmed_to=tuple(saved.get("trimmed_to", ())),
             routes={(route["source"], route["target"]): tuple(route["via"]) for route in saved.get("routes", ())},
             **{key: saved[key] for key in _PLAIN_KEYS if key in saved},
         )
@@ -76,6 +79,7 @@ class ModelMetadata:
         optional = {
             "joined": list(map(list, self.joined)),
             "formality": list(self.formality),
+            "trimmed_to": list(self.trimmed_to),
             "routes": [{"source": s, "target": t, "via": list(via)} for (s, t), via in self.routes.items()],
             **{key: getattr(self, key) for key in _PLAIN_KEYS},
         }

@@ -191,7 +191,7 @@ def test_marian_finds_the_variety(tags, expected):
 
 def test_a_prompt_names_varieties_as_training_did():
     def names(**trained):
-        languages = LanguageTags(LangcodesResolver().named(trained, regions=True), trained)
+        languages = LanguageTags(LangcodesResolver().named(trained, regions=True), ModelMetadata("causal", trained))
         return [languages.tag(code) for code in ("pt", "pt-BR", "pt_PT", "de-DE", "es-AR", "zh-TW")]
 
     others = ["German", "Spanish (Argentina)", "Traditional Chinese"]
@@ -209,3 +209,13 @@ def test_a_model_is_not_said_to_know_what_its_prefix_can_name(caplog):
     for _ in range(2):
         family.warn_of_untrained(["eng", "fr-CA", "de", "ab"])
     assert [record.message.count("en, fr, de, but not 'ab'") for record in caplog.records] == [1]
+
+
+def test_a_trimmed_model_refuses_the_languages_that_it_has_lost():
+    for whole in (tagged(NLLB), marian([">>deu<<", ">>ita<<"]), detect_family(T5Config(), TagList())):
+        family = whole.with_metadata(trimmed_to=("de", "fr"))
+        family.template.check("fr-CA", "deu")
+        assert family.known_languages == ["de", "fr"] and not family.languages.can_write("it")
+        for direction in [("it", "de"), ("es", "de"), ("de", "it")]:
+            with pytest.raises(UsageError, match="trimmed to de, fr, so it has lost"):
+                family.template.check(*direction)

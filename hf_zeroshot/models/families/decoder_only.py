@@ -27,7 +27,7 @@ def _prompt_template(checkpoint: Checkpoint, aliases: Aliases) -> PromptTemplate
     if metadata.chat and not tokenizer.chat_template:
         raise UsageError("This model is asked through its chat template. Put chat_template.jinja in its folder.")
     wording = Prompt(metadata.prompt, metadata.chat)
-    languages = LanguageTags(aliases, metadata.languages, are_tokens=False, needs_source=wording.names_source)
+    languages = LanguageTags(aliases, metadata, are_tokens=False, needs_source=wording.names_source)
     separator, eos_id = wording.around_answer(tokenizer, languages.tag("en"))
     added = tokenizer.added_tokens_decoder
     controls = {row: token.content for row, token in added.items() if token.special or row == eos_id}

@@ -5,8 +5,11 @@ import re
 from dataclasses import replace
 from pathlib import PurePath
 
+from transformers import GenerationConfig
+
 from hf_zeroshot.models.families.decoder_only import CAUSAL, TRANSLATEGEMMA
 from hf_zeroshot.models.family import Checkpoint
+from hf_zeroshot.models.folders.opening import optional_file, refuse_damaged
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.templates.prompts import CHAT_PROMPT, PLAIN_PROMPT, Prompt, checked_prompt
 from hf_zeroshot.runtime.errors import UsageError
@@ -62,4 +65,21 @@ def _known_prompt(name_or_path: str) -> Prompt | None:
 
 
 def _is_chat_model(checkpoint: Checkpoint) -> bool:
-    return bool(checkpoint.tokenizer.chat_template)
+    """Tells whether the model was trained with its chat template.
+
+    Qwen's base checkpoints ship one too, but have never learnt the token that ends its turns, and so could not stop.
+    """
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    if not tokenizer.chat_template:
+        return False
+    # Gemma's chat models list only the end token of their base.
+    if _is_named(config.name_or_path, r"(?<=b[-_])it|instruct|chat"):
+        return True
+    _, turn_end = CHAT_PROMPT.around_answer(tokenizer, "English")
+    sources = [config, config.get_text_config()]
+    if generation := config.name_or_path and optional_file(config.name_or_path, "generation_config.json"):
+        refuse_damaged(generation)
+        sources.append(GenerationConfig.from_pretrained(generation.parent))
+    listed = [getattr(source, "eos_token_id", None) for source in sources]
+    own = {token for ids in listed for token in (ids if isinstance(ids, list) else [ids])} - {None}
+    return turn_end in (own or {tokenizer.eos_token_id})

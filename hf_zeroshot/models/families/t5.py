@@ -27,7 +27,7 @@ def _names(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
 
 def _t5_template(checkpoint: Checkpoint, aliases: Aliases) -> PrefixTemplate:
     return PrefixTemplate(
-        languages=LanguageTags(aliases, checkpoint.metadata.languages, are_tokens=False),
+        languages=LanguageTags(aliases, checkpoint.metadata, are_tokens=False),
         text_tokenizer=TextTokenizer(checkpoint.tokenizer, {}, has_two_tokenizers=False),
         eos_id=checkpoint.tokenizer.eos_token_id,
         max_positions=checkpoint.max_positions,
@@ -58,7 +58,7 @@ def _madlad_template(checkpoint: Checkpoint, aliases: Aliases) -> PrefixTemplate
         backend.model = type(backend.model)(pieces, tokenizer.unk_token_id)
     marks = {row: token for token, row in tokenizer.get_vocab().items() if _MADLAD_MARK.fullmatch(token)}
     return PrefixTemplate(
-        languages=LanguageTags(aliases, checkpoint.metadata.languages, needs_source=False),
+        languages=LanguageTags(aliases, checkpoint.metadata, needs_source=False),
         text_tokenizer=TextTokenizer(tokenizer, marks, has_two_tokenizers=False),
         eos_id=tokenizer.eos_token_id,
         max_positions=checkpoint.max_positions,

@@ -31,7 +31,7 @@ def tag_template(
 ) -> TagTemplate:
     """Makes the template of two patterns. A Marian checkpoint has two tokenizers, and its tags are typed as text."""
     tokenizer = checkpoint.tokenizer
-    languages = LanguageTags(aliases, checkpoint.metadata.languages, "{" in source, needs_source)
+    languages = LanguageTags(aliases, checkpoint.metadata, "{" in source, needs_source)
     tags = {tokenizer.convert_tokens_to_ids(tag): tag for tag in languages.tags if languages.are_tokens}
     return TagTemplate(
         languages=languages,

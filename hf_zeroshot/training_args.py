@@ -108,6 +108,7 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     max_tokens_per_batch: int | None = _setting(
         None, "Padded tokens in one micro-batch on one device. Unset, batches are counted in rows."
     )
+    verify_data: bool = _setting(True, "Stop if a script's text is plainly not the parallel text that it claims to be.")
     continue_from: str | None = _setting(
         None,
         "Another run's checkpoint: keeps its weights, optimiser and step, and takes these losses and this schedule.",

@@ -186,6 +186,18 @@ def tracked(items: Iterable[Item], title: str, unit: str, shown: bool = True) ->
             bar.update()
 
 
+@contextmanager
+def without_library_bars() -> Iterator[None]:
+    """Hides the bars that transformers draws while it reads or writes weights. Downloads keep theirs."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    before = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)
+
+
 class _ForgivingStream:
     """Passes writes on to a stream, and drops them once its reader has gone."""
 

@@ -1,4 +1,4 @@
-"""A checkpoint's folder: whether it is whole, and what may be deleted of it."""
+"""Tells whether a checkpoint's folder is whole, moves it into place, and deletes old ones."""
 
 import json
 import logging
@@ -7,27 +7,14 @@ import re
 import shutil
 import tempfile
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from hf_zeroshot.runtime.errors import UsageError, reporting_failed_write
+from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.storage import released
 from hf_zeroshot.storage.written_files import WrittenFiles, files_in, flush_to_disk
-
-__all__ = [
-    "STAGING",
-    "STATE_FILE",
-    "STATE_FORMAT",
-    "checkpoints_in",
-    "discard",
-    "is_ours",
-    "missing_part",
-    "newest_whole_checkpoint",
-    "publish",
-    "refuse_partial",
-    "reporting_failed_write",
-]
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +23,8 @@ STATE_FILE = "zeroshot_state.json"
 STATE_FORMAT = 1
 _NEEDED = {
     "trainer_state.json": ["trainer_state.json"],
-    "optimizer.pt": ["optimizer*", "global_step*"],
-    "scheduler.pt": ["scheduler.pt", "global_step*"],
+    "optimizer.pt": ["optimizer*"],
+    "scheduler.pt": ["scheduler.pt"],
     "model.safetensors": ["*.safetensors", "pytorch_model*"],
 }
 
@@ -47,13 +34,17 @@ def _inventory(checkpoint: Path) -> WrittenFiles:
 
 
 def checkpoints_in(folder: str | Path) -> list[Path]:
-    """Oldest first. A folder where only the user's files are left is not one."""
+    """Lists a run's checkpoints, oldest first. A folder where only the user's files are left is not one."""
     found = [
         path
         for path in Path(folder).glob("checkpoint-*")
         if re.fullmatch(r"checkpoint-\d+", path.name) and path.is_dir() and _holds_checkpoint(path)
     ]
-    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])
 
 
 def _holds_checkpoint(folder: Path) -> bool:
@@ -62,18 +53,18 @@ def _holds_checkpoint(folder: Path) -> bool:
 
 
 def is_ours(checkpoint: Path) -> bool:
-    """False for a link, and for another trainer's checkpoint."""
+    """Tells whether hf-zeroshot wrote a checkpoint. A link to one does not count."""
     marks = (_inventory(checkpoint).record_path, checkpoint / STATE_FILE)
     return not checkpoint.is_symlink() and any(mark.exists() for mark in marks)
 
 
 def missing_part(checkpoint: Path) -> str | None:
-    """What a checkpoint lacks, of the parts that every one needs."""
+    """Names a part that every checkpoint needs and that this one lacks."""
     return next((name for name, forms in _NEEDED.items() if not any(any(checkpoint.glob(f)) for f in forms)), None)
 
 
 def _opens(path: Path) -> bool:
-    """The best that can be told of a file without its digest."""
+    """Tells whether a file looks whole, for one that has no recorded digest."""
     try:
         if path.suffix == ".json":
             json.loads(path.read_bytes())
@@ -104,14 +95,14 @@ def _fault(checkpoint: Path, settings_may_differ: bool = False) -> str | None:
 
 
 def _lost_since(earlier: Path, checkpoint: Path) -> str | None:
-    """Without an inventory, the checkpoint before shows which files there should be."""
+    """Names a file that the checkpoint before has and this one lacks, where there is no inventory to go by."""
     record = _inventory(checkpoint).record_path
     expected = [] if record.exists() else files_in(earlier, *released.CHECKPOINT_FILES, record.name)
     return next((f"no {name}" for name in expected if not (checkpoint / name).exists()), None)
 
 
 def refuse_partial(checkpoint: Path) -> None:
-    """For a checkpoint that the user named, whose JSON files they may have edited."""
+    """Refuses a checkpoint that the user named if it is not whole. They may have edited its JSON files."""
     if not checkpoint.is_dir():
         raise UsageError(f"The checkpoint {checkpoint} does not exist. Name a checkpoint-STEP folder of a run.")
     if fault := _fault(checkpoint, settings_may_differ=True):
@@ -121,7 +112,7 @@ def refuse_partial(checkpoint: Path) -> None:
 
 
 def newest_whole_checkpoint(run: str | Path) -> Path | None:
-    """Warns of each newer one that it skips."""
+    """Returns the newest checkpoint that is whole, and warns of each newer one that it skips."""
     checkpoints = checkpoints_in(run)
     while checkpoints:
         newest = checkpoints.pop()
@@ -149,14 +140,14 @@ def discard(checkpoint: Path) -> None:
     shutil.rmtree(checkpoint.rename(staging / "discarded"))
 
 
-def publish(staged: Path, run: Path, limit: int | None, best: str | None) -> None:
+def publish(staged: Path, run: Path, limit: int | None, kept: Collection[str] | None) -> None:
     """Moves a checkpoint that is written in full into the run, and drops the oldest beyond the limit.
 
     Args:
         staged: `checkpoint-STEP` in the run's `STAGING` folder. It gets its inventory here.
         run: The run's folder.
         limit: How many checkpoints to keep, or None for all.
-        best: A checkpoint that is kept whatever its age.
+        kept: The names of checkpoints that stay whatever their age.
     """
     for name in files_in(staged):
         flush_to_disk(staged / name)
@@ -170,7 +161,7 @@ def publish(staged: Path, run: Path, limit: int | None, best: str | None) -> Non
     else:
         staged.rename(target)
     saved = list(filter(is_ours, checkpoints_in(run)))
-    protected = (target.name, Path(best or "").name)
+    protected = (target.name, *(kept or ()))
     surplus = max(0, len(saved) - limit) if limit else 0
     for old in [path for path in saved if path.name not in protected][:surplus]:
         discard(old)
@@ -188,6 +179,6 @@ def _move_among_other_files(staged: Path, target: Path) -> None:
 
 
 def _set_aside(path: Path, run: Path) -> None:
-    """Stopping here would lose the training since the last checkpoint, and replacing would lose the file."""
+    """Moves a user's file out of a checkpoint's way. Stopping would lose training, and replacing it the file."""
     kept = path.rename(Path(tempfile.mkdtemp(prefix="set-aside-", dir=run)) / path.name)
     logger.warning(f"{path} was in a new checkpoint's way, and not as hf-zeroshot wrote it. It is now {kept}.")

@@ -1,7 +1,6 @@
 """Gathers the facts that `defaults.py` chooses from, and applies its choices to a trainer's arguments."""
 
 import copy
-import logging
 import os
 import statistics
 from collections.abc import Mapping
@@ -11,18 +10,21 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.trainer_utils import has_length
 
 from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.models.detection import MODEL_TYPES
 from hf_zeroshot.models.footprint import ModelSize
 from hf_zeroshot.runtime.devices import free_bytes, has_fast_bf16
+from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.processes import on_main_process
+from hf_zeroshot.runtime.progress import write_line
 from hf_zeroshot.training.defaults import Choice, DataFacts, MachineFacts, ModelFacts, choose_settings
-from hf_zeroshot.training.dropout import dropout_rates
-from hf_zeroshot.training_args import ZeroShotTrainingArguments
+from hf_zeroshot.training.feeding.data_module import DataModule
+from hf_zeroshot.training.step.dropout import dropout_rates
+from hf_zeroshot.training_args import ZeroShotTrainingArguments, stock_default
 
-logger = logging.getLogger(__name__)
-
-_SECTION = "training."
+_SECTION, _ROWS = "training.", "per_device_train_batch_size"
 # Enough rows of a matrix to tell the size of its weights.
 _SAMPLED_ROWS = 64
 
@@ -41,8 +43,6 @@ def model_facts(model: PreTrainedModel, can_align: bool, is_pretrained: bool = T
         typical_weight=statistics.median(float(matrix.square().mean().sqrt()) for matrix in matrices),
         has_dropout=bool(dropout_rates(model)),
         can_align=can_align,
-        beams=model.generation_config.num_beams,
-        length_penalty=model.generation_config.length_penalty,
     )
 
 
@@ -64,43 +64,57 @@ def _plain(value: object) -> str:
     return ", ".join(f"{key} {each}" for key, each in value.items()) if isinstance(value, dict) else str(value)
 
 
-def given_settings(args: ZeroShotTrainingArguments) -> dict[str, Any]:
-    """Returns the arguments that have a value, by recipe key."""
+def _given(args: ZeroShotTrainingArguments) -> dict[str, Any]:
     values = {_SECTION + setting.name: getattr(args, setting.name) for setting in fields(args) if setting.init}
     return {key: value for key, value in values.items() if value is not None}
 
 
-def choose_arguments(
-    args: ZeroShotTrainingArguments, model: nn.Module, facts: ModelFacts, data: DataFacts, has_optimizer: bool
-) -> dict[str, Any]:
-    """Chooses the arguments that a script left open, and logs them. Every process must call it.
+def _choose(
+    args: ZeroShotTrainingArguments, model: PreTrainedModel, data: DataFacts, can_align: bool, given: Mapping[str, Any]
+) -> dict[str, Choice]:
+    # Only `from_pretrained` leaves this attribute. A model made from a checkpoint's config has the name too.
+    facts = model_facts(model, can_align, is_pretrained=hasattr(model, "_weight_conversions"))
+    machine = machine_facts(args.device, args.world_size, model=model)
+    choices = choose_settings(facts, data, machine, _given(args) | dict(given))
+    return {key.removeprefix(_SECTION): choice for key, choice in choices.items() if key.startswith(_SECTION)}
 
-    The main process chooses for all, since free memory differs between them. The model stays as the script made it.
+
+def chosen_arguments(
+    args: ZeroShotTrainingArguments, data: DataModule, has_optimizer: bool
+) -> ZeroShotTrainingArguments:
+    """Returns new arguments with all that `method="auto"` left open chosen, and logs the choices.
+
+    The model stays as the script made it. Every process must call it: the main one chooses for all, since their free
+    memory differs.
     """
-    given = given_settings(args) | {"model.lora": hasattr(model, "peft_config") or None}
+    given: dict[str, Any] = {"model.lora": hasattr(data.model, "peft_config")}
     if has_optimizer:
         given["training.optim"] = None
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":
         given["training.bf16"] = None
+    if data.model.config.model_type not in MODEL_TYPES:
+        raise UsageError(f"method='auto' has no rules for a '{data.model.config.model_type}' model. Leave it out.")
+    choices: dict[str, Choice] = {}
+    if data.dataset is not None:
+        if not has_length(data.dataset):
+            if (args.max_steps or -1) < 1:
+                raise UsageError("A stream has no epochs, so method='auto' can't choose its length. Set max_steps.")
+            # Batches by tokens need the whole dataset.
+            given[_SECTION + _ROWS] = args.per_device_train_batch_size or stock_default(_ROWS)
+        facts = data.facts()
+        choices = on_main_process(lambda: _choose(args, data.model, facts, data.can_align, given))
+    if choices and args.process_index == 0:
+        write_line(choices_text(choices))
+    values = {name: choice.value for name, choice in choices.items()}
+    # The stock arguments refuse bf16 on a CPU that was not asked for.
+    return replace(args, **values, method=None, use_cpu=args.use_cpu or args.device.type == "cpu")
 
-    def choose() -> dict[str, Any]:
-        choices = choose_settings(facts, data, machine_facts(args.device, args.world_size, model=model), given)
-        choices = {key: choice for key, choice in choices.items() if key.startswith(_SECTION)}
-        # A script shows nothing below a warning unless it sets logging up.
-        logger.warning(choices_text(choices))
-        return {key.removeprefix(_SECTION): choice.value for key, choice in choices.items()}
 
-    return on_main_process(choose)
-
-
-def with_chosen(args: ZeroShotTrainingArguments, chosen: Mapping[str, Any]) -> ZeroShotTrainingArguments:
-    """Returns new arguments with the chosen values, and the stock default for all that are still open."""
-    # The stock arguments refuse bf16 on a processor unless it is asked for by name.
-    return replace(args, **chosen, method=None, use_cpu=args.use_cpu or args.device.type == "cpu")
-
-
-def with_dependent(args: ZeroShotTrainingArguments, choices: Mapping[str, Choice]) -> ZeroShotTrainingArguments:
-    """Returns a copy with the settings that follow from others filled in."""
+def with_dependent(
+    args: ZeroShotTrainingArguments, model: PreTrainedModel, data: DataModule, steps: int
+) -> ZeroShotTrainingArguments:
+    """Returns a copy of the arguments in which the settings that follow from others have their values."""
+    choices = _choose(args, model, data.facts(), data.can_align, {"training.max_steps": steps})
     args = copy.copy(args)
-    vars(args).update({key.removeprefix(_SECTION): each.value for key, each in choices.items() if _SECTION in key})
+    vars(args).update({name: choice.value for name, choice in choices.items()})
     return args

@@ -1,4 +1,4 @@
-"""Checkpoints that are whole or absent, whenever the process dies."""
+"""Writes checkpoints that are whole or absent, whenever the process dies, and finds the one to resume."""
 
 import copy
 import json
@@ -7,29 +7,28 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypedDict
 
-import torch
 from accelerate import Accelerator
-from safetensors.torch import load_file
-from transformers import PreTrainedModel, TrainerState
+from transformers import TrainerState
 
-from hf_zeroshot.runtime.errors import RunError, UsageError
+from hf_zeroshot.runtime.errors import UsageError, reporting_failed_write
 from hf_zeroshot.storage import checkpoint_files as files
 from hf_zeroshot.synthetic.pool import SavedPool
-from hf_zeroshot.training.sharding import set_whole_weights
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 
 class SavedState(TypedDict, total=False):
-    """What the trainer's parts keep in a checkpoint."""
+    """Holds what the trainer's parts keep in a checkpoint."""
 
     seconds: float
     synthetic: SavedPool
     retention: SavedPool
     rows_read: list[int]
+    first_loss: float
+    scheduled: list[int]
 
 
 def without_secrets(args: ZeroShotTrainingArguments) -> ZeroShotTrainingArguments:
-    """A copy that is fit to be pickled beside the model."""
+    """Returns a copy that is fit to be pickled beside the model."""
     args = copy.copy(args)
     args.hub_token = None
     # A function given in Python may not be picklable.
@@ -38,7 +37,7 @@ def without_secrets(args: ZeroShotTrainingArguments) -> ZeroShotTrainingArgument
 
 
 class Checkpoints:
-    """Those of one call of `train`: the one that it starts from, and those that it writes."""
+    """Keeps track of one call of `train`: the checkpoint that it starts from, and those that it writes."""
 
     def __init__(self, args: ZeroShotTrainingArguments, resume: str | bool | None = None) -> None:
         self._args = args
@@ -52,6 +51,14 @@ class Checkpoints:
         if self.start:
             files.refuse_partial(self.start)
         self.saved = self._saved_state()
+        # The steps that this run has saved on its schedule. A folder may also hold a signal's, or another run's.
+        self._scheduled = [] if self.continues_another_run else self.saved.get("scheduled", self._steps_so_far())
+
+    def _steps_so_far(self) -> list[int]:
+        """Stands in for the schedule, with a checkpoint that does not list it."""
+        found = [path.resolve() for path in files.checkpoints_in(self._run) if files.is_ours(path)]
+        count = found.index(self.start.resolve()) + 1 if self.start and self.start.resolve() in found else 0
+        return [files.step_of(path) for path in found[:count]]
 
     def _saved_state(self) -> SavedState:
         if not (self.start and (self.start / files.STATE_FILE).is_file()):
@@ -70,8 +77,15 @@ class Checkpoints:
         save_parts: Callable[[Path], SavedState],
         state: TrainerState,
         accelerator: Accelerator,
+        is_extra: bool,
     ) -> None:
-        """The stock trainer writes to a staging folder, which is renamed into place. Every process must call it."""
+        """Lets the stock trainer write to a staging folder, and renames that into place. Every process must call it.
+
+        An extra checkpoint, which a signal asked for, is neither averaged nor allowed to push out one that will be.
+        So a run that was stopped ends with the weights of one that was not.
+        """
+        if not is_extra:
+            self._scheduled = sorted({*self._scheduled, state.global_step})
         output_dir, name = Path(self._args.output_dir), f"checkpoint-{state.global_step}"
         staging, staging_args = output_dir / files.STAGING, copy.copy(self._args)
         # Checkpoints stay local, and `publish` rotates them.
@@ -79,7 +93,7 @@ class Checkpoints:
         if self._args.should_save:
             shutil.rmtree(staging, ignore_errors=True)
         accelerator.wait_for_everyone()
-        with files.reporting_failed_write(str(output_dir / name), staging):
+        with reporting_failed_write(str(output_dir / name), staging):
             stock_save(staging_args)
             accelerator.wait_for_everyone()
             # A trial of a hyperparameter search has a folder of its own.
@@ -90,29 +104,15 @@ class Checkpoints:
             accelerator.wait_for_everyone()
             if self._args.should_save:
                 state.save_to_json(str(staged / "trainer_state.json"))
-                saved = {"format": files.STATE_FORMAT, **save_parts(staged)}
+                saved = {"format": files.STATE_FORMAT, "scheduled": self._scheduled, **save_parts(staged)}
                 (staged / files.STATE_FILE).write_text(json.dumps(saved), encoding="utf-8")
                 self._run.mkdir(parents=True, exist_ok=True)
-                files.publish(staged, self._run, self._limit, state.best_model_checkpoint)
+                kept = [Path(path).name for path in (*self.to_average(), state.best_model_checkpoint) if path]
+                files.publish(staged, self._run, self._limit, kept)
                 shutil.rmtree(staging, ignore_errors=True)
         accelerator.wait_for_everyone()
 
-    def average_into(self, model: PreTrainedModel, count: int, is_sharded: bool) -> None:
-        """Gives the model the mean weights of the last checkpoints."""
-        is_adapter = hasattr(model, "get_base_model")
-        pattern = "adapter_model.safetensors" if is_adapter else "model*.safetensors"
-        chosen = list(filter(files.is_ours, files.checkpoints_in(self._run)))[-count:]
-        mean: dict[str, torch.Tensor] = {}
-        for file in (file for checkpoint in chosen for file in checkpoint.glob(pattern)):
-            for name, weight in load_file(file).items():
-                mean[name] = weight.float() / len(chosen) + mean.get(name, 0)
-        if not mean:
-            raise RunError("The checkpoints hold no whole model to average. Unset average_checkpoints and run again.")
-        if is_adapter:
-            from peft import set_peft_model_state_dict
-
-            set_peft_model_state_dict(model, mean)
-        elif is_sharded:
-            set_whole_weights(model, mean)
-        else:
-            model.load_state_dict(mean, strict=False)
+    def to_average(self) -> list[Path]:
+        """Returns the checkpoints that `average_checkpoints` asks for, if the run were to end now."""
+        count = self._args.average_checkpoints
+        return [self._run / f"checkpoint-{step}" for step in self._scheduled[-count:]] if count else []

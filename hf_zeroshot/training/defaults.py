@@ -35,8 +35,6 @@ class ModelFacts:
     typical_weight: float  # the median root mean square of the layers' matrices
     has_dropout: bool
     can_align: bool  # whether it can be asked for an untrained direction
-    beams: int | None = None  # its own decoding settings
-    length_penalty: float | None = None
 
 
 @dataclass(frozen=True)
@@ -96,7 +94,7 @@ def choose_settings(
     """Chooses the settings that the user left open. It reads nothing but its arguments.
 
     With `training.method: auto` it chooses all that matter. Without, it gives only those that follow from others:
-    when synthetic pairs start, how often they are renewed, their EMA teacher, and how to decode.
+    when synthetic pairs start, how often they are renewed, and their EMA teacher.
 
     Args:
         model: None for a new model whose shape is still to be chosen.
@@ -309,7 +307,6 @@ class _Chooser:
         else:
             span, reason = 0, "the model teaches no pairs itself"
         self._choose("training.teacher_average_steps", span, reason, is_detail=True)
-        self._choose_decoding()
 
     def _start_of_pairs(self) -> tuple[int, str]:
         if start := self._value("training.alignment_start_step"):
@@ -320,15 +317,3 @@ class _Chooser:
             return 0, "the checkpoint can teach at once"
         wait = _NEW_LANGUAGE_WAIT if self._checkpoint else _NEW_MODEL_WAIT
         return round(self._steps * wait), "the model must first learn the trained directions"
-
-    def _choose_decoding(self) -> None:
-        own = self._checkpoint
-        if own and own.beams and own.beams > 1:
-            self._choose("decoding.beams", own.beams, "the checkpoint's own", is_detail=True)
-        else:
-            self._choose("decoding.beams", 5, "the usual value for translation", is_detail=True)
-        if own:
-            penalty, reason = 1.0 if own.length_penalty is None else own.length_penalty, "the checkpoint's own"
-        else:
-            penalty, reason = 0.6, "the usual value for a new model"
-        self._choose("decoding.length_penalty", penalty, reason, is_detail=True)

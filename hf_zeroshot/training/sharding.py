@@ -1,4 +1,4 @@
-"""FSDP2, and a whole model to decode with beside the sharded one."""
+"""Shards a model with FSDP2, and keeps a whole copy of it to decode with."""
 
 import copy
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def shard(model: nn.Module, plugin: FullyShardedDataParallelPlugin) -> None:
-    """Each layer by itself, and all that is left together.
+    """Shards each layer by itself, and all that is left together.
 
     accelerate would give the input embedding and the head a unit of their own. But the encoder and the decoder
     reach that same weight through other modules, and the chunked loss reads it without calling any.
@@ -41,13 +41,20 @@ def shard(model: nn.Module, plugin: FullyShardedDataParallelPlugin) -> None:
     fully_shard(model, **options)
 
 
+def reshard(model: nn.Module) -> None:
+    """Lets go of the weights that a forward pass gathered, where no backward pass follows to do that."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def whole(weight: Tensor) -> Tensor:
-    """For a sharded weight, every process must call it."""
+    """Gathers a weight if it is sharded. Then every process must call it."""
     return weight.full_tensor() if isinstance(weight, DTensor) else weight
 
 
 class WholeCopy:
-    """Of a model that is about to be sharded. It waits in the host's memory, and visits the device to decode."""
+    """Copies a model that is about to be sharded. The copy waits in the host's memory until it has to decode."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._sharded = model
@@ -55,7 +62,7 @@ class WholeCopy:
 
     @contextmanager
     def on(self, device: torch.device) -> Iterator[PreTrainedModel]:
-        """With the present weights, gathered one at a time. Every process must call it."""
+        """Moves the copy to the device and gives it the present weights. Every process must call it."""
         self._copy.to(device)
         self._copy.config = self._sharded.config
         with torch.no_grad():

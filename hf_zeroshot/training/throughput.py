@@ -95,7 +95,6 @@ class Throughput(TrainerCallback):
 
     def begin(self, workload: Workload, earlier_seconds: float) -> None:
         self.workload = workload
-        self.activity: str | None = None
         self._earlier_seconds = earlier_seconds
         self._began = time.monotonic()
         self._seconds = dict.fromkeys(("training", "writing", "validating"), 0.0)
@@ -113,11 +112,11 @@ class Throughput(TrainerCallback):
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
         """Around `writing` or `validating`."""
-        self.activity, began = activity, time.monotonic()
+        began = time.monotonic()
         try:
             yield
         finally:
-            self.activity, taken = None, time.monotonic() - began
+            taken = time.monotonic() - began
             self._paused += taken
             self._seconds[activity] += taken
             if activity == "validating":

@@ -1,5 +1,6 @@
-"""The trainer's data: from any accepted dataset to micro-batches that know their share of the step."""
+"""Turns any accepted dataset into micro-batches that know the totals of their step."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -7,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from accelerate import Accelerator
+from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.trainer_utils import has_length
 
@@ -14,34 +16,77 @@ from hf_zeroshot.data.collation import KeepingLanguages, collate, row_direction,
 from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.sampling import BatchPlan, BatchSize
 from hf_zeroshot.data.streaming import TextStream
+from hf_zeroshot.languages.directions import Direction, untrained_directions
 from hf_zeroshot.models.backbone import IGNORED_LABEL, backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs, StepShare
-from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.detection import MODEL_TYPES, detect_family
 from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.runtime.devices import to_device
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.synthetic.routes import plan_jobs
+from hf_zeroshot.training.defaults import DataFacts
 from hf_zeroshot.training.feeding import user_data
 from hf_zeroshot.training.feeding.loaders import PlannedLoader, StreamLoader
 from hf_zeroshot.training.feeding.user_data import Rows
 from hf_zeroshot.training_args import DENOISING, ZeroShotTrainingArguments
 
-_ROWS_CHECKED = 100
+_SAMPLED_ROWS = 1000
+# What a stream is taken to hold, since it can't be measured.
+_STREAM_EXAMPLES, _STREAM_TOKENS = 10**9, 64
+
+
+def without_peft(model: nn.Module) -> PreTrainedModel:
+    """Returns the model inside a PEFT wrapper, with its adapters in place, or else the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _length(row: Inputs) -> int:
+    # A decoder-only model's row holds its prompt and its target together in `input_ids`.
+    return max(len(row["input_ids"]), len(row.get("labels", ())))
 
 
 class DataModule:
-    """Of one dataset for one model."""
+    """Feeds one dataset to one model.
+
+    Args:
+        dataset: The training data, in any form that the trainer takes.
+        model: The model as the user gave it, perhaps under PEFT.
+        tokenizer: The model's.
+        args: The trainer's.
+        scored: The evaluation data, whose sentences are kept out of training text.
+    """
 
     def __init__(
         self,
         dataset: Rows | None,
-        model: PreTrainedModel,
+        model: nn.Module,
         tokenizer: PreTrainedTokenizerBase | None,
         args: ZeroShotTrainingArguments,
+        scored: Rows | None = None,
     ) -> None:
-        self.dataset = dataset
-        self.model = model
+        self.dataset, self._scored = dataset, scored
+        self.model = without_peft(model)
+        self._learns_a_prompt = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         self._tokenizer = tokenizer
         self._args = args
+        self._recorded: set[Direction] = set()
+
+    def with_arguments(self, args: ZeroShotTrainingArguments) -> "DataModule":
+        """Returns a copy for other arguments, which need not read the data again."""
+        other = copy.copy(self)
+        other._args = args
+        return other
+
+    @property
+    def has_known_passes(self) -> bool:
+        """Tells whether the model's layers and head can be run apart, and give what its own forward pass gives."""
+        return self.model.config.model_type in MODEL_TYPES and not self._learns_a_prompt
+
+    @property
+    def can_align(self) -> bool:
+        """Tells whether the model can train on anything but cross-entropy."""
+        return self.has_known_passes and self.family_if_any is not None and not self.family.cannot_align
 
     @cached_property
     def family(self) -> Family:
@@ -53,7 +98,7 @@ class DataModule:
 
     @cached_property
     def family_if_any(self) -> Family | None:
-        """None for a model without language tags, which can still train on cross-entropy."""
+        """Returns None for a model without language tags, which can still train on cross-entropy."""
         try:
             return self.family
         except UsageError:
@@ -61,24 +106,56 @@ class DataModule:
 
     @cached_property
     def is_text(self) -> bool:
-        """Or else rows that the user tokenised."""
+        """Tells text from rows that the user tokenised."""
         return isinstance(self.dataset, Corpus | TextStream) or user_data.is_text(self.dataset)
 
     @cached_property
     def corpus(self) -> Corpus:
-        """The dataset as sentences. Tokenised rows are decoded for it."""
+        """Returns the dataset as sentences. Tokenised rows are decoded for it."""
         if isinstance(self.dataset, Corpus):
             return self.dataset
         with self._args.main_process_first(desc="reading the text"):
-            return (user_data.text_corpus if self.is_text else user_data.decoded_corpus)(self.dataset, self.family)
+            if self.is_text:
+                return user_data.text_corpus(self.dataset, self.family, self._scored, self._args.verify_data)
+            return user_data.decoded_corpus(self.dataset, self.family)
 
     @property
     def uses_stock_loader(self) -> bool:
         is_planned = self._args.max_tokens_per_batch is not None or (self.is_text and has_length(self.dataset))
         return not (is_planned or isinstance(self.dataset, TextStream))
 
+    def _sampled_rows(self) -> list[Inputs]:
+        dataset = self.dataset
+        spread = range(0, len(dataset), max(1, len(dataset) // _SAMPLED_ROWS)) if has_length(dataset) else ()
+        rows = [dataset[number] for number in spread] or [user_data.first_row(dataset)]
+        return [user_data.as_lists(row) for row in rows if "input_ids" in row]
+
+    def facts(self) -> DataFacts:
+        """Describes the data for choosing settings. Every process must call it."""
+        if not has_length(self.dataset):
+            return DataFacts(_STREAM_EXAMPLES, _STREAM_TOKENS, trained_directions=1, untrained_directions=0)
+        if self.is_text:
+            lengths, directions = np.concatenate(self.corpus.lengths), self.corpus.directions
+        else:
+            rows, family = self._sampled_rows(), self.family_if_any
+            lengths = np.array([_length(row) for row in rows] or [1])
+            directions = list(dict.fromkeys(row_direction(family, row) for row in rows)) if family else []
+            directions = directions if all(map(all, directions)) else []
+        return DataFacts(
+            examples=len(lengths) if self.is_text else len(self.dataset),
+            tokens_per_example=float(lengths.mean()),
+            trained_directions=len(directions),
+            untrained_directions=len(self._args.zero_shot_directions or untrained_directions(directions)),
+        )
+
     def refuse_impossible_terms(self) -> None:
+        """Stops at a setting that this model or this data can't train with."""
         wanted, dataset = self._args.active_settings, self.dataset
+        if wanted and self._learns_a_prompt:
+            raise UsageError(
+                f"Prompt tuning can't train with {', '.join(wanted)}: those run the model's parts one by one, "
+                "which passes the learnt prompt by. Use LoRA, or set them to 0."
+            )
         if not wanted or dataset is None:
             return
         if reason := self.family.cannot_align:
@@ -92,15 +169,11 @@ class DataModule:
         if isinstance(dataset, Corpus):
             for kind in self._args.synthetic_ratios.keys() - {DENOISING}:
                 plan_jobs(kind, dataset.directions, self.family, self._args)
-        if self.is_text:
-            return
-        spread = range(0, len(dataset), max(1, len(dataset) // _ROWS_CHECKED)) if has_length(dataset) else ()
-        for row in [dataset[number] for number in spread] or [user_data.first_row(dataset)]:
-            if "input_ids" in row:
-                row_example(self.family, user_data.as_lists(row))
+        for row in () if self.is_text else self._sampled_rows():
+            row_example(self.family, row)
 
     def loader(self, size: BatchSize, collator: KeepingLanguages, step: Callable[[], int]) -> StreamLoader:
-        """For all that the stock loader does not serve."""
+        """Makes the loader for all that the stock one does not serve."""
         args, dataset = self._args, self.dataset
         seed = args.seed if args.data_seed is None else args.data_seed
         if isinstance(dataset, TextStream):
@@ -111,15 +184,13 @@ class DataModule:
                 "max_tokens_per_batch sorts the rows by length, so it needs a dataset with a length. Unset it."
             )
         if not self.is_text:
-            lengths = np.fromiter(
-                (max(len(row["input_ids"]), len(row.get("labels", ()))) for row in dataset), np.uint16
-            )
+            lengths = np.fromiter(map(_length, dataset), np.uint16)
             plan = BatchPlan([lengths], [1.0], size, seed)
             return PlannedLoader(
                 lambda number: collator([dataset[row] for _, row in plan.batch(number)]), len(plan), dataset, args, step
             )
         corpus = self.corpus
-        self.family.record(corpus.directions, self.family.metadata.joined)
+        self._record(corpus.directions)
         plan = BatchPlan(corpus.lengths, corpus.shares.tolist(), size, seed)
 
         def batch(number: int) -> Inputs:
@@ -128,8 +199,17 @@ class DataModule:
 
         return PlannedLoader(batch, len(plan), corpus, args, step)
 
+    def _record(self, directions: Sequence[Direction]) -> None:
+        """Notes trained directions in the model's config, so that every checkpoint and the saved model have them."""
+        if set(directions) <= self._recorded:
+            return
+        self._recorded.update(directions)
+        stored = ModelMetadata.read(self.model.config) or self.family.metadata
+        family = self.family.with_metadata(**vars(stored)).with_directions(directions, stored.joined)
+        family.metadata.write(self.model.config)
+
     def batch_of(self, inputs: Inputs) -> Batch:
-        """A user's tokenised batch is read back into sentences, and its directions are noted as trained."""
+        """Returns the inputs as a `Batch`. A user's rows are read back, and their directions noted as trained."""
         if BATCH_KEY in inputs:
             return inputs[BATCH_KEY].with_tensors_of(inputs)
         if "labels" not in inputs:
@@ -147,17 +227,19 @@ class DataModule:
             return batch
         rows = tokenised_rows(inputs, family.pad_id)
         directions = dict.fromkeys(row_direction(family, row) for row in rows)
-        family.record(pair for pair in directions if all(map(family.can_read, pair)))
+        self._record([pair for pair in directions if all(map(family.languages.can_read, pair))])
         return replace(batch, examples=[row_example(family, row) for row in rows]) if self._args.uses_terms else batch
 
-    def shared_out(self, micro_batches: Sequence[Inputs], accelerator: Accelerator) -> list[Inputs]:
-        """One step's micro-batches on the device, each with its share. Every process must call it."""
+    def prepare_step(self, micro_batches: Sequence[Inputs], accelerator: Accelerator) -> list[Inputs]:
+        """Moves one optimiser step's micro-batches to the device, and attaches the step's totals.
+
+        Each loss is divided by the whole step's tokens, so the gradient does not depend on how the step is split.
+        The totals are summed over all processes: every process must call this, or the others hang.
+        """
         args, batches = self._args, [self.batch_of(inputs) for inputs in micro_batches]
         counts = torch.tensor([sum(batch.tokens for batch in batches), sum(batch.rows for batch in batches)])
         tokens, rows = (
-            accelerator.reduce(counts.to(args.device, non_blocking=True), "sum")
-            if args.world_size > 1
-            else counts.tolist()
+            accelerator.reduce(to_device(counts, args.device), "sum") if args.world_size > 1 else counts.tolist()
         )
         shares = [StepShare(n * args.world_size + args.process_index, tokens, rows) for n in range(len(batches))]
         return [
@@ -167,7 +249,7 @@ class DataModule:
 
     @property
     def rows_read(self) -> list[int]:
-        """Of each entry of a stream."""
+        """Returns how far each entry of a stream has been read."""
         return self.dataset.rows_read if isinstance(self.dataset, TextStream) else []
 
     def restore(self, rows_read: Sequence[int]) -> None:

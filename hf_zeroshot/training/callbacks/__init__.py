@@ -1,0 +1,1 @@
+"""Watches a run through the stock callbacks: its losses, signals and progress."""

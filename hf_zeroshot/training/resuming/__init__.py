@@ -1,0 +1,1 @@
+"""Puts a checkpoint back into a model and its optimiser."""

@@ -1,0 +1,1 @@
+"""Turns one optimiser step's micro-batches into a gradient."""

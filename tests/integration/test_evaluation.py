@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -64,6 +65,24 @@ def test_another_tools_translations_score_as_the_sacrebleu_command_scores_them(n
     command("evaluate", tmp_path / "theirs", recipe, *capped)
     assert [row["sentences"] for row in results_of(tmp_path / "capped")["directions"]] == [1, 1]
     assert "has 1 lines" in command("evaluate", tmp_path / "theirs", recipe, expect=2).err
+
+
+def test_evaluate_verifies_the_test_data_and_finds_it_in_the_training_data(ntrex, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    english, german = text_of(ntrex("eng"), 100), text_of(ntrex("deu"), 100)
+    texts = {"test.en": english[:60], "test.de": german[:60], "lower.de": map(str.lower, german[:60])}
+    texts |= {"train.en": [f"{line.upper()} ..." for line in english[55:]], "train.de": german[55:]}
+    (tmp_path / "mine/translations/test").mkdir(parents=True)
+    for name, lines in (texts | {"mine/translations/test/en-de.txt": german[:60]}).items():
+        (tmp_path / name).write_text("\n".join(lines), encoding="utf-8")
+    data = {split: [{"files": {code: f"{split}.{code}" for code in ("en", "de")}}] for split in ("train", "test")}
+    evaluate = partial(command, "evaluate", "mine", write_recipe(tmp_path / "mine.yaml", {"data": data}))
+
+    overlap = "10 of the 120 test sentences are also in the recipe's training data"
+    assert overlap in evaluate().err and overlap in evaluate("data.filters.held_out=false").out
+    lower_cased = evaluate("data.train.0.lines='5:'", "data.test.0.files.de=lower.de").err
+    assert "lower-cased" in lower_cased and "also in" not in lower_cased
+    assert "verify: false" in evaluate("data.test.0.files={en: test.de, de: test.en}", expect=2).err
 
 
 def test_misses_are_sorted_by_where_they_went(ntrex):

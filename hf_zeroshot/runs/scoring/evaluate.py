@@ -1,6 +1,7 @@
 """The work of the `evaluate` command."""
 
 import json
+import logging
 from contextlib import ExitStack
 from pathlib import Path
 from typing import cast
@@ -11,10 +12,13 @@ from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.runs.run_folder import TRAINING_LOG, RunFolder
 from hf_zeroshot.runs.scoring.evaluation_folder import refuse_replacing
 from hf_zeroshot.runs.scoring.evaluator import Evaluator
+from hf_zeroshot.runs.scoring.overlap import overlap_warning
 from hf_zeroshot.runs.scoring.task import open_model
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.processes import is_main_process, on_main_process
 from hf_zeroshot.storage.lock import writing_alone
+
+logger = logging.getLogger(__name__)
 
 _SETTING = "--output-dir"
 
@@ -48,6 +52,9 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
         baseline = recipe.evaluation.baseline and not is_saved_text
         in_place = is_saved_text and output.resolve() == folder.resolve()
         on_main_process(lambda: refuse_replacing(output, data.entries, split, _SETTING, baseline, not in_place))
+        # Without the filter, the verdict says it.
+        if recipe.data.filters.held_out and (overlap := on_main_process(lambda: overlap_warning(data.entries, split))):
+            logger.warning(f"warning: {overlap}")
         if is_saved_text:
             return evaluator.of_saved_translations(folder, split, output) if is_main_process() else None
         log = _training_log(folder / TRAINING_LOG)

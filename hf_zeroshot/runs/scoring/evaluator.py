@@ -22,6 +22,7 @@ from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.runs.scoring.baseline import StartingCheckpoint
 from hf_zeroshot.runs.scoring.evaluation_folder import Evaluation, write_evaluation
+from hf_zeroshot.runs.scoring.overlap import overlap_warning
 from hf_zeroshot.runs.scoring.task import Task, search_settings
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.processes import is_main_process, on_main_process
@@ -75,7 +76,9 @@ class Evaluator:
         if not task.test_sets:
             raise UsageError(f"The recipe has no {split} data. List it in data.{split}, or choose another --split.")
         texts = self._score(read_outputs(task.plan(None), folder, self._recipe.evaluation.max_sentences))
-        evaluation = Evaluation.of(texts, task, verdict.judge(split, texts), system=self._recipe.name)
+        evaluation = Evaluation.of(
+            texts, task, verdict.judge(split, texts, notes=self._notes(split)), system=self._recipe.name
+        )
         in_place = output_dir.resolve() == folder.resolve()
         return write_evaluation(evaluation, output_dir, with_translations=not in_place).results
 
@@ -102,7 +105,9 @@ class Evaluator:
             evaluation = Evaluation.of(
                 texts,
                 task,
-                verdict.judge(split, texts, at_start, score_outputs(validation, self.judge), history),
+                verdict.judge(
+                    split, texts, at_start, score_outputs(validation, self.judge), history, self._notes(split)
+                ),
                 system=recipe.name,
                 seed=log.get("seed"),
                 # `train` scores into the run's folder, and `evaluate` opens the model from it.
@@ -140,6 +145,10 @@ class Evaluator:
         planned = task.plan(engine.family, most)
         pivoted = {output.test_set.direction for output in planned if output.kind == "pivot"}
         return task.translate(engine, [output for output in planned if output.test_set.direction in pivoted])
+
+    def _notes(self, split: str) -> list[str]:
+        overlap = None if self._recipe.data.filters.held_out else overlap_warning(self._data.entries, split)
+        return [overlap] if overlap else []
 
     def _score(self, outputs: Sequence[Output]) -> list[ScoredText]:
         return score_outputs(outputs, self.judge, self._extra_metrics)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from hf_zeroshot.runtime.progress import write_line
+from hf_zeroshot.runtime.progress import without_library_bars, write_line
 
 
 class _FirstWarnings(logging.Filter):
@@ -39,18 +39,11 @@ class MessageHandler(logging.Handler):
 def quiet_libraries() -> Iterator[None]:
     """Hides the bars of transformers and datasets, and their repeated warnings. The Hub's downloads keep their bar."""
     import datasets
-    import transformers
-    from huggingface_hub import utils as hub
 
-    with ExitStack() as restoring:
-        shows_downloads = not hub.are_progress_bars_disabled()
-        for library in (datasets.utils.logging, transformers.utils.logging):
-            if library.is_progress_bar_enabled():
-                library.disable_progress_bar()
-                restoring.callback(library.enable_progress_bar)
-        # Turning transformers' bars off turns the Hub's off too.
-        if shows_downloads:
-            hub.enable_progress_bars()
+    with without_library_bars(), ExitStack() as restoring:
+        if datasets.is_progress_bar_enabled():
+            datasets.disable_progress_bars()
+            restoring.callback(datasets.enable_progress_bars)
         for handler in logging.getLogger("transformers").handlers:
             once = _FirstWarnings()
             handler.addFilter(once)

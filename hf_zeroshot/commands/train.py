@@ -25,7 +25,7 @@ def train(
 ) -> None:
     """Train a recipe, or resume it, and score it if it has test data."""
     loaded = read_recipe(recipe, overrides)
-    from hf_zeroshot.evaluation.tables import results_text
+    from hf_zeroshot.evaluation.tables import closing_text
     from hf_zeroshot.runs import train as workflow
     from hf_zeroshot.runtime.processes import leave_processes
 
@@ -41,4 +41,4 @@ def train(
         results = workflow.train(loaded, overwrite, show)
         leave_processes()
     if results:
-        print(results_text(results))
+        print(closing_text(results))

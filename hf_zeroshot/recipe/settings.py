@@ -15,7 +15,7 @@ _SAVING_AND_VALIDATING = re.compile(r"training\.(save_|eval_)|decoding\.|evaluat
 _GENERATION = "Validation always translates, with the recipe's `decoding`."
 _VALIDATION = "A recipe validates with its own loop, which sizes its batches by itself."
 _BATCHES = "A recipe makes its own batches, of sentences of similar length."
-STOCK_KEYS_WITHOUT_EFFECT = {
+KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys(("do_train", "do_eval", "do_predict"), "`train` always trains, and scores what data there is."),
     **dict.fromkeys(("predict_with_generate", "generation_max_length", "generation_num_beams"), _GENERATION),
     **dict.fromkeys(("per_device_eval_batch_size", "eval_accumulation_steps", "eval_do_concat_batches"), _VALIDATION),
@@ -29,6 +29,7 @@ STOCK_KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys(("hub_strategy", "hub_always_push"), "Only the finished model is uploaded."),
     "average_tokens_across_devices": "The loss is always divided by the tokens of all processes.",
     "logging_nan_inf_filter": "A loss that is not finite always stops the run.",
+    "verify_data": "To train on a corpus whatever it looks like, give its entry `verify: false`.",
     "use_cache": "Training never uses the cache, and decoding always does.",
 }
 

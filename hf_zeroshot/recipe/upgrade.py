@@ -3,7 +3,7 @@
 from typing import Any
 
 from hf_zeroshot.recipe.schema import FORMAT, SPLITS
-from hf_zeroshot.recipe.settings import STOCK_KEYS_WITHOUT_EFFECT
+from hf_zeroshot.recipe.settings import KEYS_WITHOUT_EFFECT
 
 Keys = dict[str, Any]
 
@@ -46,9 +46,7 @@ def _from_format_1(keys: Keys) -> Keys:
         data[split] = [
             filled(entry, verify=False, **({"split": "all"} if entry.get("table") else {})) for entry in data[split]
         ]
-    training = {
-        key: value for key, value in filled(keys.get("training")).items() if key not in STOCK_KEYS_WITHOUT_EFFECT
-    }
+    training = {key: value for key, value in filled(keys.get("training")).items() if key not in KEYS_WITHOUT_EFFECT}
     if not training.get("alignment_start_step"):
         training = filled(training, synthetic_start_step=0)
     return keys | {

@@ -10,7 +10,7 @@ from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import trainer_log_levels
 
 from hf_zeroshot.recipe.schema import Recipe
-from hf_zeroshot.recipe.settings import STOCK_KEYS_WITHOUT_EFFECT
+from hf_zeroshot.recipe.settings import KEYS_WITHOUT_EFFECT
 from hf_zeroshot.runtime.errors import UsageError, did_you_mean
 from hf_zeroshot.runtime.processes import on_cpu, prefer_loopback
 from hf_zeroshot.training_args import ZeroShotTrainingArguments, stock_default
@@ -32,8 +32,8 @@ def training_settings(recipe: Recipe) -> dict[str, Any]:
         # Resuming from the run's own last checkpoint is what `train` does anyway.
         if value is None or (key == "resume_from_checkpoint" and str(value).lower() in ("true", "false")):
             continue
-        if key in STOCK_KEYS_WITHOUT_EFFECT:
-            raise UsageError(f"training.{key} has no effect in a recipe. {STOCK_KEYS_WITHOUT_EFFECT[key]} Remove it.")
+        if key in KEYS_WITHOUT_EFFECT:
+            raise UsageError(f"training.{key} has no effect in a recipe. {KEYS_WITHOUT_EFFECT[key]} Remove it.")
         settings[key] = _typed(key, value, _TYPES[key])
     return settings
 

@@ -106,7 +106,7 @@ def run_demo(folder: Path, seed: int, overwrite: bool) -> str:
         [
             KIND_NAMES[kind],
             MEASURE_NAMES[measure],
-            *(figure(result["summary"][kind][measure]) for result in results.values() if result),
+            *(figure(result.summary[kind][measure]) for result in results.values() if result),
         ]
         for kind in ("supervised", "zero_shot", "pivot")
         for measure in MEASURES

@@ -11,6 +11,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from hf_zeroshot.evaluation.records import TrainingLog
+from hf_zeroshot.evaluation.results_file import BASELINE_FOLDER
+from hf_zeroshot.languages.directions import Direction
+from hf_zeroshot.models.saving import update_metadata
 from hf_zeroshot.recipe.files import dump_recipe, load_recipe, parse_recipe, recipe_from_text, stated_keys
 from hf_zeroshot.recipe.schema import FORMAT, SPLITS, Recipe
 from hf_zeroshot.recipe.settings import weight_settings
@@ -22,6 +25,7 @@ from hf_zeroshot.runs.scoring.evaluation_folder import evaluation_files
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.storage import released
 from hf_zeroshot.storage.checkpoint_files import STAGING, checkpoints_in, discard, is_ours, newest_whole_checkpoint
+from hf_zeroshot.storage.model_files import MODEL_FILES, WEIGHT_FILES
 from hf_zeroshot.storage.run_files import CARD, RECIPE_FILE, TRAINING_LOG, run_files
 from hf_zeroshot.storage.written_files import PREFIX, files_in, write_whole
 
@@ -56,7 +60,7 @@ class RunFolder:
 
     @property
     def _has_model(self) -> bool:
-        return bool(files_in(self.path, *released.WEIGHT_FILES))
+        return bool(files_in(self.path, *WEIGHT_FILES))
 
     def _inputs(self) -> RunInputs | None:
         try:
@@ -107,8 +111,7 @@ class RunFolder:
 
     def _model_names(self) -> list[str]:
         """Lists what is here already, of the files that saving any model might write or loading it might read."""
-        patterns = (*released.MODEL_FILES, "chat_template.jinja", TRAINING_LOG)
-        return sorted(path.name for pattern in patterns for path in self.path.glob(pattern))
+        return sorted(path.name for pattern in (*MODEL_FILES, TRAINING_LOG) for path in self.path.glob(pattern))
 
     def _has_users_copy_of(self, recipe: Recipe) -> bool:
         """Tells whether the user has edited the run's own recipe and trains from it. Then it stays."""
@@ -135,7 +138,7 @@ class RunFolder:
         models = [*starting_points(recipe).values(), recipe.training.get("resume_from_checkpoint")]
         needed = [Path(name) for name in models if isinstance(name, str)]
         needed += [path for entry in entries for path in entry_paths(entry, recipe.data.root)]
-        scored = [self.path, self.path / "baseline", *self._later_evaluations(self.path, *checkpoints)]
+        scored = [self.path, self.path / BASELINE_FOLDER, *self._later_evaluations(self.path, *checkpoints)]
         doomed = {(folder / name).resolve() for folder in scored for name in evaluation_files(folder).owned()}
         doomed |= {path.resolve() for path in (self.path, *checkpoints)}
         for path in needed:
@@ -217,18 +220,19 @@ class RunFolder:
                 self._stage_recipe(staged, inputs.recipe)
         if (scores := evaluation_files(self.path)).owned():
             scores.delete()
-        baseline = [] if keeps_baseline else [self.path / "baseline"]
+        baseline = [] if keeps_baseline else [self.path / BASELINE_FOLDER]
         self._delete_evaluations([*baseline, *self._later_evaluations(self.path)])
 
-    def change_model(self, write: Callable[[Path], None]) -> None:
-        """Replaces those files of the model that `write` saves in the folder that it is given."""
+    def store_routes(self, routes: dict[Direction, tuple[str, ...]]) -> None:
+        """Stores in the saved model, for each direction, the pivot languages that `--via auto` goes through."""
         with self._files.staging() as staged:
-            write(staged)
+            shutil.copy(self.path / "config.json", staged)
+            update_metadata(staged, routes=routes)
 
     def _later_evaluations(self, *models: Path) -> list[Path]:
         """Lists the folders that `evaluate` writes by default for these models, innermost first."""
         scored = [model / "eval" / split for model in models for split in ("test", "validation")]
-        return [*(folder / "baseline" for folder in scored), *scored]
+        return [*(folder / BASELINE_FOLDER for folder in scored), *scored]
 
     def _delete_evaluations(self, folders: list[Path]) -> None:
         for folder in folders:

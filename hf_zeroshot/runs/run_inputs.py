@@ -13,7 +13,7 @@ from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.readers.location import resolve
 from hf_zeroshot.data.stored_entry import StoredEntry
 from hf_zeroshot.recipe.schema import SPLITS, Entry, Recipe
-from hf_zeroshot.storage.released import MODEL_FILES, WEIGHT_FILES
+from hf_zeroshot.storage.model_files import MODEL_FILES, PICKLED_WEIGHT_FILES, WEIGHT_FILES
 from hf_zeroshot.storage.written_files import digest, files_in
 
 _ROWS_AT_ONCE = 10_000
@@ -92,13 +92,13 @@ def _text_digest(stored: StoredEntry) -> str:
     for language in stored.languages:
         hasher.update(f"{language} {len(rows)}\n".encode())
         for start in range(0, len(rows), _ROWS_AT_ONCE):
-            hasher.update("\n".join([*stored.sentences(language, rows[start : start + _ROWS_AT_ONCE]), ""]).encode())
+            hasher.update("\n".join([*stored.original(language, rows[start : start + _ROWS_AT_ONCE]), ""]).encode())
     return hasher.hexdigest()
 
 
 def _model_contents(role: str, name: str) -> dict[str, Content]:
     folder = Path(name)
-    patterns: tuple[str, ...] = (*MODEL_FILES, "pytorch_model*.bin", "adapter_model.safetensors", "chat_template.jinja")
+    patterns: tuple[str, ...] = (*MODEL_FILES, *PICKLED_WEIGHT_FILES)
     if not folder.is_dir():
         config = None if role == "training.continue_from" else try_to_load_from_cache(name, "config.json")
         if not isinstance(config, str):

@@ -10,14 +10,13 @@ from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.engines.model import ModelEngine
 from hf_zeroshot.evaluation.records import Results
 from hf_zeroshot.evaluation.tables import start_text
-from hf_zeroshot.models.loading import save_tokenizer
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.run_folder import SETTING, RunFolder
 from hf_zeroshot.runs.run_inputs import input_contents
 from hf_zeroshot.runs.scoring import evaluation_folder
 from hf_zeroshot.runs.scoring.evaluator import Evaluator
-from hf_zeroshot.runs.training_job import TrainingJob
+from hf_zeroshot.runs.training_job import TrainingJob, repository_name
 from hf_zeroshot.runtime.errors import Diverged, UsageError
 from hf_zeroshot.runtime.processes import on_main_process
 from hf_zeroshot.shipping import card, upload
@@ -53,27 +52,24 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
     with ExitStack() as held:
         on_main_process(lambda: held.enter_context(writing_alone(folder.path, SETTING)))
         job, resumed = _begin(recipe, args, folder, overwrite)
-        args, evaluator = job.trainer.args, job.evaluator
         if resumed:
             logger.info(f"Resuming from {resumed}.")
-        elif start := evaluator.score_start("test"):
+        elif start := job.evaluator.score_start("test", folder.path, beside=job.model):
             show(start_text(start))
         try:
-            model, log = job.run()
+            trained = job.run()
         except Diverged as error:
-            raise Diverged(f"{error}\n{_after_divergence(folder.path, args)}") from None
-
-        def write_model(staged: Path) -> None:
-            model.save_pretrained(staged)
-            save_tokenizer(job.family.tokenizer, staged)
-
+            raise Diverged(f"{error}\n{_after_divergence(folder.path, job.args)}") from None
         has_baseline = job.recipe.evaluation.baseline or bool(job.recipe.data.retain)
-        on_main_process(lambda: folder.save_model(write_model, log, has_baseline))
-        results = None
-        if evaluator.has("test"):
-            results = evaluator.of_model(ModelEngine(model, job.family), "test", folder.path, log)
+        on_main_process(lambda: folder.save_model(trained.save, trained.log, has_baseline))
+
+        engine, results = ModelEngine(trained.model, trained.family), None
+        if job.evaluator.has("test"):
+            results = job.evaluator.of_model(engine, "test", folder.path, trained.log)
+        routes = job.evaluator.choose_routes(engine)
         if args.process_index == 0:
-            _finish(folder, args)
+            folder.store_routes(routes)
+            _finish(folder, job.args)
     return results
 
 
@@ -118,9 +114,8 @@ def _after_divergence(run: Path, args: ZeroShotTrainingArguments) -> str:
 
 
 def _finish(folder: RunFolder, args: ZeroShotTrainingArguments) -> None:
-    name = (args.push_to_hub and args.hub_model_id) or folder.path.resolve().name
+    name = repository_name(args)
     folder.finish(card.model_card(folder.path, name))
     logger.info(f"The model is in {folder.path}.")
     if args.push_to_hub:
-        url = upload.push(folder.path, name, bool(args.hub_private_repo), args.hub_token, args.hub_revision)
-        logger.info(f"Uploaded to {url}.")
+        upload.push(folder.path, name, bool(args.hub_private_repo), args.hub_token, args.hub_revision)

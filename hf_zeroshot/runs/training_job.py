@@ -2,23 +2,27 @@
 
 import logging
 import math
-from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 from transformers import GenerationConfig, PreTrainedModel, set_seed
 
 from hf_zeroshot.data.corpus import Corpus, warn_of_unknown_tokens
+from hf_zeroshot.data.pairs import counted
 from hf_zeroshot.data.streaming import STREAMING_NOTICE, TextStream
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.evaluation.outputs import plan_outputs
 from hf_zeroshot.evaluation.records import TrainingLog
-from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.models.editing.freezing import freeze, merge_lora
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.loading import refuse_untrainable
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.models.saving import save_model
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.resolution import Facts, resolved
 from hf_zeroshot.runs.scoring.evaluator import Evaluator
 from hf_zeroshot.runs.starting_model import StartingModel, starting_model
+from hf_zeroshot.runtime.devices import release_memory
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.processes import on_main_process
 from hf_zeroshot.shipping import upload
@@ -26,13 +30,25 @@ from hf_zeroshot.storage.checkpoint_files import refuse_partial
 from hf_zeroshot.synthetic.external_teacher import ExternalTeacher
 from hf_zeroshot.trainer import ZeroShotTrainer
 from hf_zeroshot.training.defaults import Choice
-from hf_zeroshot.training.frozen_rows import FrozenRows
 from hf_zeroshot.training.validation import Validation
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 logger = logging.getLogger(__name__)
 
 _SHORTEST_OUTPUT_LIMIT = 64
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """Holds the model as anyone would load it, with its family and its training log."""
+
+    model: PreTrainedModel
+    family: Family
+    log: TrainingLog
+
+    def save(self, folder: Path) -> None:
+        """Writes the model and its tokenizer."""
+        save_model(self.model, self.family.tokenizer, folder)
 
 
 class TrainingJob:
@@ -92,36 +108,45 @@ class TrainingJob:
         self.evaluator = Evaluator(recipe, data)
 
         learning_rows = freeze(start.model, recipe.model, start.new_rows)
-        validation = self._validation(recipe.evaluation.validation_sentences, dataset.directions)
+        sets = [part.first(recipe.evaluation.validation_sentences) for part in data.entries.test_sets("validation")]
+        trained, wanted = dataset.directions, data.wanted_directions(dataset.directions)
+        validation = Validation.of_test_sets(
+            sets, self.family, trained, wanted, data.joined_directions, self.evaluator.judge
+        )
         validation.refuse_unknown_metric(args.metric_for_best_model)
+        self.args, self.model = args, start.model
         self.trainer = ZeroShotTrainer(
             start.model, args, None, dataset, validation or None, processing_class=start.family.tokenizer
         )
-        self.trainer.frozen_rows = None if learning_rows is None else FrozenRows(learning_rows)
+        if learning_rows is not None:
+            self.trainer.train_only_rows(learning_rows)
 
-    def _validation(self, sentences: int, trained: list[Direction]) -> Validation:
-        sets = [test_set.first(sentences) for test_set in self.data.entries.test_sets("validation")]
-        outputs = [
-            output
-            for output in plan_outputs(sets, trained, self.data.wanted_directions(trained), self.data.joined_directions)
-            if output.kind != "pivot" and self.family.languages.can_write(output.test_set.direction[1])
-        ]
-        return Validation(outputs, self.evaluator.judge, self.family)
-
-    def run(self) -> tuple[PreTrainedModel, TrainingLog]:
-        """Trains, and returns the model as anyone would load it, with its log. Every process must call it."""
+    def run(self) -> TrainedModel:
+        """Trains, and frees all that training held but the model. Every process must call it."""
         trainer = self.trainer
         trainer.train(str(self._resumed) if self._resumed else None)
-        with trainer.whole_model() as model:
-            merge_lora(model)
-        # Mixed precision wraps it.
-        vars(model).pop("forward", None)
-        return model.to(trainer.args.device), {
-            "seed": trainer.args.seed,
+        log: TrainingLog = {
+            "seed": self.args.seed,
             "steps": trainer.state.global_step,
             "seconds": round(trainer.throughput.seconds, 1),
             "history": [entry for entry in trainer.state.log_history if "train_runtime" not in entry],
         }
+        # Training adds to the metadata, such as the languages that it has taught a form of address in.
+        family = self.family.with_metadata(**vars(ModelMetadata.read(self.model.config)))
+        with trainer.whole_model() as model:
+            merge_lora(model)
+        # Mixed precision wraps it.
+        vars(model).pop("forward", None)
+        family.metadata.write(model.config)
+        trainer.release_optimizer()
+        del trainer, self.trainer, self.model
+        release_memory(self.args.device)
+        return TrainedModel(model.to(self.args.device), family, log)
+
+
+def repository_name(args: ZeroShotTrainingArguments) -> str:
+    """Returns the name that the run has on the Hub, and in its card."""
+    return (args.push_to_hub and args.hub_model_id) or Path(args.output_dir).resolve().name
 
 
 def _choices(
@@ -136,8 +161,10 @@ def _choices(
 def _check_settings(recipe: Recipe, args: ZeroShotTrainingArguments, checkpoint: Path | None) -> None:
     if checkpoint:
         refuse_partial(checkpoint)
+    if recipe.model.name_or_path:
+        refuse_untrainable(recipe.model.name_or_path)
     if args.push_to_hub:
-        upload.check_access(args.hub_model_id or Path(args.output_dir).resolve().name, args.hub_token)
+        upload.check_access(repository_name(args), args.hub_token, bool(args.hub_private_repo))
     if recipe.data.retain and recipe.model.name_or_path is None:
         raise UsageError("data.retain keeps a checkpoint's languages, and there is none. Set model.name_or_path.")
     if recipe.data.monolingual and not args.denoising_ratio:
@@ -148,9 +175,12 @@ def _describe(dataset: Corpus | TextStream) -> None:
     if isinstance(dataset, TextStream):
         logger.warning(STREAMING_NOTICE)
         return
-    dropped = sum((part.dropped for part in dataset.all_pairs), Counter())
-    reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()) or "none"
-    logger.info(f"Training on {len(dataset):,} examples in {len(dataset.directions)} directions. Dropped: {reasons}.")
+    sentences = [f"Training on {len(dataset):,} examples in {len(dataset.directions)} directions."]
+    if dropped := counted(dataset.dropped):
+        sentences.append(f"Dropped: {dropped}.")
+    if split := sum(dataset.split_rows.values()):
+        sentences.append(f"Split {split:,} long rows into sentences.")
+    logger.info(" ".join(sentences))
 
 
 def _set_decoding(

@@ -1,9 +1,9 @@
-"""The errors that the command line reports without a traceback."""
+"""Defines the errors that the command line reports without a traceback."""
 
 import errno
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
@@ -27,22 +27,23 @@ class Diverged(RunError):
 
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
-    """A sentence that suggests the nearest known name, or nothing."""
+    """Returns a sentence that suggests the nearest known name, or nothing."""
     nearest = get_close_matches(name.lower(), list(known), n=1, cutoff=cutoff)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
-def require_extra(extra: str, purpose: str) -> None:
-    """Refuses `purpose` unless the package of that extra is installed."""
-    if find_spec(extra) is None:
+def require_extra(extra: str, purpose: str, packages: Sequence[str] = ()) -> None:
+    """Refuses `purpose` unless the extra's packages are installed. By default it has one, of its own name."""
+    packages = packages or [extra]
+    if not all(map(find_spec, packages)):
         raise UsageError(
-            f"{purpose} needs the '{extra}' extra. Install it with: pip install {extra} "
+            f"{purpose} needs the '{extra}' extra. Install it with: pip install {' '.join(packages)} "
             f'(or, in a checkout of hf-zeroshot, pip install ".[{extra}]")'
         )
 
 
 def causes(error: BaseException) -> list[BaseException]:
-    """The error and those that led to it, since libraries wrap what the system told them."""
+    """Returns the error and those that led to it, since libraries wrap what the system told them."""
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
@@ -50,12 +51,12 @@ def causes(error: BaseException) -> list[BaseException]:
 
 
 def is_full_disk(error: BaseException) -> bool:
-    """By the message, which is all that libraries in Rust and C++ keep of the error's number."""
+    """Tells a full disk by the message, which is all that libraries in Rust and C++ keep of the error's number."""
     return any(os.strerror(number) in str(cause) for cause in causes(error) for number in _FULL_DISK)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether Python, torch or CTranslate2 could not allocate, on any device."""
+    """Tells whether Python, torch or CTranslate2 could not allocate, on any device."""
     return any(
         isinstance(cause, MemoryError)
         or type(cause).__name__ == "OutOfMemoryError"

@@ -1,19 +1,14 @@
-"""Recognises what version 0.1 wrote, which kept no record. Its names and forms are history, and do not change."""
+"""Recognises what version 0.1 wrote, which kept no record."""
 
 import json
 from pathlib import Path
 
+from hf_zeroshot.storage.model_files import TOKENIZER_FILES, WEIGHT_FILES
 from hf_zeroshot.storage.written_files import files_in
 
-WEIGHT_FILES = ("model.safetensors", "model-[0-9]*-of-[0-9]*.safetensors", "model.safetensors.index.json")
-MODEL_FILES = (
-    *WEIGHT_FILES,
-    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.json", "target_vocab.json", "source.spm", "target.spm", "sentencepiece.bpe.model"),
-    "spiece.model",
-)
+_SAVED_MODEL = ("config.json", "generation_config.json", *WEIGHT_FILES, *TOKENIZER_FILES)
 CHECKPOINT_FILES = (
-    *MODEL_FILES,
+    *_SAVED_MODEL,
     *("adapter_config.json", "adapter_model.safetensors", "trainer_state.json", "zeroshot_state.json", "teacher.pt"),
     *("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state.pth", "rng_state_[0-9]*.pth"),
     *("training_args.bin", "pytorch_model_fsdp.bin", "*_[0-9]/*.distcp", "*_[0-9]/.metadata"),
@@ -29,7 +24,7 @@ def run_files(folder: Path) -> list[str]:
     has_log = _text(folder / "training_log.json").startswith('{"seed": ')
     if not (has_log or ((folder / ".unfinished").exists() and (folder / "recipe.yaml").exists())):
         return []
-    return files_in(folder, *MODEL_FILES, "recipe.yaml", "training_log.json")
+    return files_in(folder, *_SAVED_MODEL, "recipe.yaml", "training_log.json")
 
 
 def checkpoint_files(folder: Path) -> list[str]:
@@ -54,10 +49,6 @@ def evaluation_files(folder: Path) -> list[str]:
     except (ValueError, KeyError, TypeError):
         return []
     return ["results.json", *texts]
-
-
-def comparison_files(folder: Path) -> list[str]:
-    return []
 
 
 def demo_corpus_files(folder: Path) -> list[str]:

@@ -4,10 +4,12 @@ import pytest
 
 from hf_zeroshot.languages.directions import direction_kind, pivot_route
 from hf_zeroshot.recipe import dump_recipe, load_recipe
+from hf_zeroshot.recipe.settings import weight_settings
 from hf_zeroshot.recipe.spelling import TRAINING_TEXT_KEYS
 from hf_zeroshot.runs.arguments import training_arguments, training_settings
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
+from tests.recipes import ROOT
 
 
 @pytest.fixture
@@ -62,6 +64,13 @@ def test_a_recipe_as_people_type_it_survives_a_round_trip_without_its_token(load
         ("data: {}\ndata: {}", "duplicate key"),
         ("extends: mine.yaml", "extends itself"),
         ("extends: absent.yaml", r"absent\.yaml is not a file"),
+        ("format: 3", "newer hf-zeroshot"),
+        ("data: [a]\nformat: 1", "data"),
+        ("a: &a [*a]", "fewer YAML aliases"),
+        (
+            "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40)),
+            "fewer YAML",
+        ),
         ("- a list", "not a recipe"),
         ("#" * 1_000_001, "larger than a recipe may be"),
         (
@@ -104,6 +113,7 @@ def test_an_override_of_text_is_not_yaml_unless_quoted_or_null(load):
 def test_every_training_setting_of_free_text_is_read_as_text():
     choices = {
         "ot_solver",
+        "method",
         "back_translation_from",
         "log_level",
         "log_level_replica",
@@ -124,6 +134,7 @@ def test_every_training_setting_of_free_text_is_read_as_text():
         *("gradient_accumulation_steps=-2", "dataloader_num_workers=-1", "save_steps=-1"),
         *("log_level=loud", "report_to=nowhere", "lr_scheduler_kwargs={cycles: 2}", "lr_scheduler_kwargs=3"),
         *("optim=adamw_bnb_8bit", "torch_compile_backend=fast", "zero_shot_directions=3"),
+        *("predict_with_generate=true", "dataloader_num_workers=4", "hub_strategy=end", "method=best"),
     ],
 )
 def test_a_bad_training_value_is_refused_by_name(load, setting):
@@ -149,3 +160,32 @@ def test_routes_follow_the_shortest_chain_of_trained_directions():
         "zero_shot",
         "retained",
     ]
+
+
+OLD_RUN = ROOT / "tests/released/0.2-stopped"
+
+
+def test_a_recipe_that_a_release_stored_keeps_its_defaults_even_if_edited_or_extended(load):
+    stored = (OLD_RUN / "run/recipe.yaml").read_text()
+    edited = stored.replace("  workers: null\n", "").replace("training: {", "training: {do_train: true, ")
+    for recipe in (
+        load(stored),
+        load(edited),
+        load(f"extends: {OLD_RUN}/run/recipe.yaml"),
+        load(dump_recipe(load(stored))),
+    ):
+        assert recipe.format == 2 and recipe.training["synthetic_refresh_steps"] == 100
+        assert not (recipe.data.filters.repair or recipe.data.train[0].verify or "do_train" in recipe.training)
+        assert recipe.training["teacher_average_steps"] == 4
+
+
+def test_a_hand_written_recipe_gets_todays_defaults():
+    for path in (OLD_RUN / "mine.yaml", ROOT / "recipes/opus7/ot_at.yaml", ROOT / "recipes/finetune/nllb.yaml"):
+        assert load_recipe(path).data.filters.repair
+
+
+def test_only_the_settings_that_decide_the_weights_are_listed(load):
+    plain = weight_settings(load("training: {seed: 1}"))
+    harmless = ["name=b", "training.output_dir=c", "training.save_steps=3", "decoding.beams=2", "data.workers=2"]
+    assert weight_settings(load("training: {seed: 1}", *harmless)) == plain and plain["training.seed"] == 1
+    assert "training.save_steps" in weight_settings(load("training: {average_checkpoints: 2}", *harmless))

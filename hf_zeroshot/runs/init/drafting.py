@@ -10,6 +10,7 @@ from hf_zeroshot.data.discovery.entries_found import discover
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.footprint import GIGABYTE
+from hf_zeroshot.models.loading import refuse_untrainable
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.dry_run import only_errors_logged, time_steps
@@ -34,6 +35,8 @@ def write_recipe(
         raise UsageError("--retain keeps a checkpoint's languages, and there is none. Add --model.")
     if trim and model is None:
         raise UsageError("--trim cuts a checkpoint's vocabulary down, and there is none. Add --model.")
+    if model is not None:
+        refuse_untrainable(model)
     found, draft = discover(paths), Draft(output.stem)
     for note in found.notes:
         logger.warning(note)

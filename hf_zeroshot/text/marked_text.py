@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import regex
 
@@ -17,6 +18,18 @@ MARK_RUN = regex.compile(f"[{MARKS}]+")
 
 # For use within a character class: the scripts that put no space between words.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+
+
+class Tokenizer(Protocol):
+    """What this package asks of a model's tokenizer. `models.text_tokenizer.TextTokenizer` explains each method."""
+
+    def tokenize(self, texts: Sequence[str], *, as_target: bool = False) -> list[list[int]]: ...
+
+    def lost_characters(self, text: str, *, as_target: bool = False) -> set[str]: ...
+
+    def has_unknown(self, text: str) -> bool: ...
+
+    def composes_accents(self) -> bool: ...
 
 
 @dataclass(frozen=True, slots=True)

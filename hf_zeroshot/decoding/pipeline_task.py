@@ -1,4 +1,4 @@
-"""The class behind `pipeline("translation")`."""
+"""The class behind `pipeline("translation")`, here and in a pipeline export."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -7,28 +7,32 @@ from typing import Any
 from transformers import Pipeline
 
 from hf_zeroshot.decoding.engines.model import ModelEngine
-from hf_zeroshot.decoding.text_translator import TextTranslator
-from hf_zeroshot.models.families import FAMILIES
+from hf_zeroshot.decoding.text_translator import FaultSummary, TextTranslator, Translation
+from hf_zeroshot.models.families.kinds import make_family
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.runtime.errors import UsageError
 
-# Version 4's pipeline took these. Nothing is cut here, and spacing is the tokenizer's.
+# The pipeline of transformers 4 took these. Nothing is cut here, and spacing is the tokenizer's.
 _WITHOUT_EFFECT = ("truncation", "clean_up_tokenization_spaces", "return_text", "num_workers")
 
 
 class TranslationTask(Pipeline):
-    """Takes a string or a list of them, and returns `[{"translation_text": …}]` with one item for each."""
+    """Translates a string or a list of them, and returns `[{"translation_text": …}]` with one item for each.
+
+    It takes the options of `Translator.translate`. With `return_checks=True`, each item also has `faults` and
+    `confidence`, and nothing is logged.
+    """
 
     _load_tokenizer = True
     _load_processor = _load_image_processor = _load_video_processor = _load_feature_extractor = False
 
     def _make_family(self) -> Family:
-        """An export has its languages' spellings worked out already."""
+        """Makes the family from an export's config, which has the spellings of its languages worked out already."""
         config = self.model.config
         metadata = ModelMetadata.read(config)
         assert metadata is not None
-        return FAMILIES[metadata.scheme](config, self.tokenizer, metadata, config.zeroshot_aliases)
+        return make_family(config, self.tokenizer, metadata, config.zeroshot_aliases)
 
     @cached_property
     def _family(self) -> Family:
@@ -38,24 +42,34 @@ class TranslationTask(Pipeline):
         settings = {**settings.pop("generate_kwargs", {}), **settings}
         return {}, {key: value for key, value in settings.items() if key not in _WITHOUT_EFFECT}, {}
 
-    def __call__(self, texts: str | Iterable[str], **settings: Any) -> list[dict[str, str]]:
-        # The stock loop would batch in the given order, and one text may become several pieces.
+    def __call__(self, texts: str | Iterable[str], **settings: Any) -> list[dict[str, Any]]:
+        # The stock loop would batch in the given order, and one text may become several segments.
         settings = {"batch_size": self._batch_size, **self._forward_params, **self._sanitize_parameters(**settings)[1]}
-        return self.postprocess(self._forward(self.preprocess(texts), **settings))
+        return_checks = settings.pop("return_checks", False)
+        return self.postprocess(self._forward(self.preprocess(texts), **settings), return_checks)
 
     def preprocess(self, texts: str | Iterable[str]) -> list[str]:
         return [texts] if isinstance(texts, str) else list(texts)
 
     def _forward(
         self, texts: list[str], src_lang: str | None = None, tgt_lang: str | None = None, **settings: Any
-    ) -> list[str]:
-        family = self._family
+    ) -> list[Translation]:
+        languages = self._family.languages
         # Marian is not told its source, and may have only one target.
-        tgt_lang = tgt_lang or (family.tags[0] if len(family.tags) == 1 else None)
-        src_lang = src_lang or (None if family.needs_source_language else tgt_lang)
+        tgt_lang = tgt_lang or (languages.tags[0] if len(languages.tags) == 1 else None)
+        src_lang = src_lang or (None if languages.needs_source else tgt_lang)
         if not (src_lang and tgt_lang):
             raise UsageError("Name both languages, as in translate(text, src_lang='de', tgt_lang='fr').")
-        return TextTranslator(ModelEngine(self.model, family)).translate(texts, src_lang, tgt_lang, **settings)
+        translator = TextTranslator(ModelEngine(self.model, self._family))
+        return translator.translate_checked(texts, src_lang, tgt_lang, **settings)
 
-    def postprocess(self, translations: list[str]) -> list[dict[str, str]]:
-        return [{"translation_text": text} for text in translations]
+    def postprocess(self, translations: list[Translation], return_checks: bool = False) -> list[dict[str, Any]]:
+        if return_checks:
+            return [
+                {"translation_text": each.text, "faults": sorted(each.faults), "confidence": each.confidence}
+                for each in translations
+            ]
+        summary = FaultSummary()
+        summary.add(translations)
+        summary.log()
+        return [{"translation_text": translation.text} for translation in translations]

@@ -1,85 +1,93 @@
-"""Text in, text out, over any engine: protect, split, translate, check, restore."""
+"""Translates text with any engine: mask, split, translate, check and restore."""
 
 import logging
+import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from os import PathLike
+from typing import Any
 
-from hf_zeroshot.decoding.engines.model import Engine, resolved_config
-from hf_zeroshot.decoding.retries import Retrier
-from hf_zeroshot.models.family import NO_TAG, Family, alias_key
+from hf_zeroshot.decoding.engines.batching import Engine
+from hf_zeroshot.decoding.generation_config import resolved_config
+from hf_zeroshot.decoding.pivots import PivotPlan, plan_pivots
+from hf_zeroshot.decoding.retries import Attempt, Retrier
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.text.checks import FAULTS
-from hf_zeroshot.text.marked_text import MARK_RUN, MarkedText
+from hf_zeroshot.text.glossary import Glossary, Terms, has_every_term
+from hf_zeroshot.text.marked_text import VALUE, MarkedText
 from hf_zeroshot.text.protection import compiled_patterns, is_unreadable, protect
-from hf_zeroshot.text.segments import LINE_BREAKS, Extent, halves, rejoined, sentence_extents
+from hf_zeroshot.text.segments import LINE_BREAKS
 
 logger = logging.getLogger("hf_zeroshot.decoding")
 
 MAX_TEXT_CHARACTERS = 1_000_000
-# A source may fill this much of the output's limit, which leaves room for a longer translation.
-_SOURCE_SHARE = 2 / 3
-_TOKENS_A_STAND_IN = 5
+_MOST_LABELS = 10
+
+GlossarySource = Glossary | Mapping[str, str] | str | PathLike[str]
 
 
 @dataclass(frozen=True)
 class Translation:
-    """A translated text, and the names in `FAULTS` of what was still wrong after the last attempt."""
+    """A translated text, and what is known of its quality.
+
+    Attributes:
+        text: The translation.
+        faults: The names of what was still wrong after the last attempt, such as `numbers` or `language`.
+        confidence: From 0 to 1: the geometric mean of the probabilities that the model gave its tokens.
+        missing_characters: With the fault `unwritable`, the characters that the model probably wanted.
+    """
 
     text: str
     faults: frozenset[str]
+    confidence: float = 1.0
+    missing_characters: str = ""
 
 
 class TextTranslator:
-    """Translates text with any engine.
+    """Translates text with an engine from `open_engine`, or with a `ModelEngine` around a model in memory."""
 
-    Args:
-        engine: From `open_engine`, or a `ModelEngine` round a model in memory.
-
-    Example:
-        >>> TextTranslator(open_engine("google-t5/t5-small")).translate(["Thanks! 👍"], "en", "de")
-        ['Vielen Dank! 👍']
-    """
-
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, batch_size: int | None = None) -> None:
         self._engine = engine
+        self._batch_size = batch_size
+
+    @property
+    def languages(self) -> list[str]:
+        """The codes that the model was trained on here, or else those that its checkpoint is known to have learnt."""
+        family = self._engine.family
+        return list(family.metadata.languages) or family.known_languages
 
     def translate(
-        self,
-        texts: Iterable[str],
-        src_lang: str,
-        tgt_lang: str,
-        via: str | Sequence[str] | None = None,
-        *,
-        keep: Iterable[str | re.Pattern[str]] | None = None,
-        beams: int | None = None,
-        batch_size: int | None = None,
-        **generation: object,
+        self, texts: Iterable[str], src_lang: str, tgt_lang: str, via: str | Sequence[str] | None = None, **options: Any
     ) -> list[str]:
-        """One translation for each text, in order; blank for blank. A doubtful one is logged with its number.
+        """Translates texts, and logs a summary of the faults that remain.
 
         Placeholders, tags, addresses, emoji, line breaks and words that the model can't spell come out as they
         went in.
 
         Args:
-            texts: Each of up to a million characters.
+            texts: Strings of up to a million characters each.
             src_lang: Their language.
             tgt_lang: The language wanted.
-            via: A pivot language, or a chain of them.
-            keep: Regular expressions whose matches are left as they are.
-            beams: By default, the model's own.
-            batch_size: The most sentences in a batch. By default, as many as suit the device.
-            **generation: `language_contrast` and the fields of transformers' `GenerationConfig`. What is not
-                given comes from the model's generation_config.json.
+            via: A pivot language, a chain of them, or "auto" for the route that the model's scores chose. By
+                default the translation is direct, and a sentence that comes out in the wrong language is tried
+                again through the pivot. `via=()` never uses a pivot.
+            **options: Those of `translate_checked`.
+
+        Returns:
+            One translation for each text, in order. A blank text gives a blank one.
 
         Example:
-            >>> translator.translate(["Open Word, {name}."], "en", "de", keep=["Word"])
+            >>> from hf_zeroshot import Translator
+            >>> translator = Translator("runs/mine")
+            >>> translator.translate(["<b>Save</b>"], "en", "de", glossary={"Save": "Speichern"})
+            ['<b>Speichern</b>']
         """
-        translations = self.translate_checked(
-            texts, src_lang, tgt_lang, via, keep=keep, beams=beams, batch_size=batch_size, **generation
-        )
-        warn_of_faults(translations)
+        translations = self.translate_checked(texts, src_lang, tgt_lang, via, **options)
+        summary = FaultSummary()
+        summary.add(translations)
+        summary.log()
         return [translation.text for translation in translations]
 
     def translate_checked(
@@ -90,67 +98,142 @@ class TextTranslator:
         via: str | Sequence[str] | None = None,
         *,
         keep: Iterable[str | re.Pattern[str]] | None = None,
+        glossary: GlossarySource | None = None,
+        formality: str | None = None,
         beams: int | None = None,
         batch_size: int | None = None,
+        retries: bool = True,
         **generation: object,
     ) -> list[Translation]:
-        """As `translate`, with the same arguments, but each translation comes with its faults and nothing is logged.
+        """Translates texts, and returns each with its faults and the model's confidence.
+
+        Args:
+            texts: Strings of up to a million characters each.
+            src_lang: Their language.
+            tgt_lang: The language wanted.
+            via: As in `translate`.
+            keep: Regular expressions whose matches are left as they are.
+            glossary: A mapping from terms to their translations, or the path of a table or catalogue of them.
+            formality: "formal" or "informal", for a model that was trained to obey a form of address.
+            beams: By default, the model's own number.
+            batch_size: The number of sentences in a batch. By default, as many as suit the free memory.
+            retries: Whether a sentence with a fault is tried again.
+            **generation: `language_contrast` and the fields of transformers' `GenerationConfig`. What is not
+                given comes from the model's generation_config.json.
+
+        Returns:
+            One `Translation` for each text, in order.
 
         Example:
-            >>> translator.translate_checked(["ha ha ha ha ha ha ha"], "en", "de")[0].faults
-            frozenset({'loop'})
+            >>> from hf_zeroshot import Translator
+            >>> (translation,) = Translator("runs/mine").translate_checked(["Hello."], "en", "de")
+            >>> 0 <= translation.confidence <= 1
+            True
         """
         lines, family = _checked_texts(texts), self._engine.family
-        directions = list(pairwise([src_lang, *([via] if isinstance(via, str) else via or ()), tgt_lang]))
-        for source, target in directions:
-            family.check(source, target)
+        if not (isinstance(src_lang, str) and isinstance(tgt_lang, str)):
+            raise UsageError("src_lang and tgt_lang each take one code, such as 'de'. Call once for each language.")
         config = resolved_config(self._engine.generation_config, family, {"num_beams": beams, **generation})
         has_limit = any(generation.get(key) for key in ("max_length", "max_new_tokens", "generation_config"))
-        patterns = compiled_patterns(keep)
+        batch_size = self._batch_size if batch_size is None else batch_size
+        direct = Retrier(self._engine, src_lang, tgt_lang, config, batch_size, has_limit, retries, formality)
+        plan = plan_pivots(direct, via)
+        family.warn_of_untrained([src_lang, *(hop.target for hop in plan.hops)])
+        patterns, terms = compiled_patterns(keep), self._terms(glossary, src_lang, tgt_lang)
 
-        # Spans stay out of the text from the first hop to the last.
-        marked = [protect(line, family.text_tokenizer, patterns) for line in lines]
-        faults = [{"unreadable"} if is_unreadable(text) else set() for text in marked]
-        for source, target in directions:
-            hop = Retrier(self._engine, source, target, config, batch_size, has_limit)
-            cut = self._split(marked, hop)
-            attempts = iter(hop.translate([piece for parts in cut for piece in parts[1::2]]))
-            for number, parts in enumerate(cut):
-                best = list(islice(attempts, len(parts) // 2))
-                marked[number] = rejoined(parts, [attempt.translation for attempt in best])
-                faults[number].update(*(attempt.faults for attempt in best))
-        return [Translation(str(text), frozenset(found)) for text, found in zip(marked, faults, strict=True)]
+        marked = [protect(line, family.text_tokenizer, patterns, terms) for line in lines]
+        unforced = [
+            protect(line, family.text_tokenizer, patterns, terms, whole_sentences_only=True)
+            if _leaves_words_to_the_model(text)
+            else text
+            for line, text in zip(lines, marked, strict=True)
+        ]
+        return list(map(_as_translation, marked, _with_terms(plan, unforced, marked)))
 
-    def _split(self, texts: Sequence[MarkedText], hop: Retrier) -> list[list[MarkedText]]:
-        """Each text as gaps and pieces in turn."""
-        family = self._engine.family
-        # The model's own limit, so that asking for a shorter output does not chop the input.
-        length = max(hop.config.max_length, resolved_config(self._engine.generation_config, family, {}).max_length)
-        overhead = family.overhead(hop.source, hop.target)[0]
-        limit = max(1, min(int(length * _SOURCE_SHARE), family.max_positions - overhead))
-        language = _two_letter_code(family, hop.source)
-        cut = []
-        for text in texts:
-            extents = self._fitting(text.text, list(sentence_extents(text.text, language)), limit)
-            cut.append(list(text.cut([offset for extent in extents for offset in extent])))
-        return cut
+    @staticmethod
+    def _open_glossary(source: Any) -> Glossary:
+        """Takes only a mapping, since a pipeline export has no readers of files."""
+        return Glossary(source)
 
-    def _fitting(self, text: str, extents: list[Extent], limit: int) -> Iterator[Extent]:
-        pieces = [MARK_RUN.subn(" ", text[start:end]) for start, end in extents]
-        rows = self._engine.family.tokenize([words for words, _ in pieces])
-        for extent, (_, runs), ids in zip(extents, pieces, rows, strict=True):
-            if len(ids) + _TOKENS_A_STAND_IN * runs <= limit or extent[1] - extent[0] < 2:
-                yield extent
-            else:
-                yield from self._fitting(text, halves(text, extent), limit)
+    def _terms(self, source: GlossarySource | None, src_lang: str, tgt_lang: str) -> Terms | None:
+        if source is None:
+            return None
+        glossary = source if isinstance(source, Glossary) else self._open_glossary(source)
+        if not glossary.covers(src_lang, tgt_lang):
+            raise UsageError(
+                f"The glossary has no entry from '{src_lang}' into '{tgt_lang}'. "
+                "Give it a column for each language, with the language's code as the header."
+            )
+        return glossary.between(src_lang, tgt_lang)
 
 
-def warn_of_faults(translations: Iterable[Translation], first_line: int = 1) -> None:
-    """Logs each translation that has a fault, under its number."""
-    for number, translation in enumerate(translations, first_line):
-        if translation.faults:
-            reasons = "; ".join(reason for fault, reason in FAULTS.items() if fault in translation.faults)
-            logger.warning(f"warning: line {number}: {reasons}.")
+def _leaves_words_to_the_model(text: MarkedText) -> bool:
+    """Tells whether a text has a glossary's term within a sentence, and is more than just that term."""
+    terms = sum(span.is_term and span.mark == VALUE for span in text.spans)
+    return terms > 1 or (terms == 1 and any(map(str.isalpha, text.text)))
+
+
+def _with_terms(plan: PivotPlan, unforced: Sequence[MarkedText], forced: Sequence[MarkedText]) -> list[Attempt]:
+    """Keeps the model's own translation if it has the glossary's terms, since the grammar around them is then right."""
+    attempts = plan.translate(unforced)
+    lacking = [
+        number
+        for number, (text, attempt) in enumerate(zip(forced, attempts, strict=True))
+        if text is not unforced[number]
+        if not has_every_term(str(attempt.translation), [span.text for span in text.spans if span.is_term])
+    ]
+    for number, attempt in zip(lacking, plan.translate([forced[n] for n in lacking]) if lacking else (), strict=True):
+        attempts[number] = attempt
+    return attempts
+
+
+def _as_translation(source: MarkedText, attempt: Attempt) -> Translation:
+    if is_unreadable(source):
+        return Translation(str(attempt.translation), attempt.faults | {"unreadable"}, 0.0)
+    confidence = min(1.0, math.exp(attempt.log_probability))
+    return Translation(
+        str(attempt.translation), attempt.faults, confidence, "".join(sorted(attempt.missing_characters))
+    )
+
+
+class FaultSummary:
+    """Counts the faults of many translations, to warn of each kind once. It is true if any of them had a fault."""
+
+    def __init__(self) -> None:
+        self._total = 0
+        self._counts: Counter[str] = Counter()
+        self._labels: dict[str, list[object]] = {}
+        self._missing_characters: set[str] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._counts)
+
+    def add(self, translations: Sequence[Translation], labels: Iterable[object] | None = None) -> None:
+        """Counts more translations. `labels` are their line numbers, which by default go on from the last call."""
+        numbers = range(self._total + 1, self._total + len(translations) + 1)
+        for label, translation in zip(numbers if labels is None else labels, translations, strict=True):
+            self._counts.update(translation.faults)
+            self._missing_characters.update(translation.missing_characters)
+            for fault in translation.faults:
+                if self._counts[fault] <= _MOST_LABELS:
+                    self._labels.setdefault(fault, []).append(label)
+        self._total += len(translations)
+
+    def log(self) -> None:
+        """Logs one warning for each kind of fault, with the first lines that have it."""
+        for fault, reason in FAULTS.items():
+            if count := self._counts[fault]:
+                lines = f"line{'s' * (count > 1)} {', '.join(map(str, self._labels[fault]))}"
+                lines += f" and {count - _MOST_LABELS:,} more" if count > _MOST_LABELS else ""
+                if fault == "unwritable" and self._missing_characters:
+                    reason += f" (probably {', '.join(sorted(self._missing_characters))})"
+                logger.warning(f"warning: {lines}: {reason}.")
+
+
+def warn_of_faults(translations: Sequence[Translation], first_line: int = 1) -> None:
+    summary = FaultSummary()
+    summary.add(translations, range(first_line, first_line + len(translations)))
+    summary.log()
 
 
 def _checked_texts(texts: Iterable[str]) -> list[str]:
@@ -161,10 +244,3 @@ def _checked_texts(texts: Iterable[str]) -> list[str]:
         if len(line) > MAX_TEXT_CHARACTERS:
             raise UsageError(f"Text {number} is over {MAX_TEXT_CHARACTERS:,} characters long. Give it in parts.")
     return [line if line.strip() or any(map(line.__contains__, LINE_BREAKS)) else "" for line in lines]
-
-
-def _two_letter_code(family: Family, language: str) -> str:
-    """From the model's own spellings, since a pipeline export has no list of languages."""
-    tags = family.aliases.get(alias_key(language))
-    codes = [code for code, fits in family.aliases.items() if len(code) == 2 and fits == tags != [NO_TAG]]
-    return codes[0] if len(codes) == 1 else alias_key(language).partition("_")[0]

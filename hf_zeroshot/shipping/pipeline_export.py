@@ -44,7 +44,12 @@ def magnitude_names(code):
     return _MAGNITUDES.get(code, {{}})
 
 
+def letters_of(code):
+    return _LETTERS.get(code, "")
+
+
 _CODES = {codes!r}
+_LETTERS = {letters!r}
 _UNITS = {units!r}
 _MAGNITUDES = {magnitudes!r}
 _NGRAM_MODEL = {model!r}
@@ -53,7 +58,7 @@ _NGRAM_MODEL = {model!r}
 
 def write_pipeline(model: PreTrainedModel, family: Family, folder: Path) -> None:
     """Saves the model with the code of its pipeline, and with what that code would look up about its languages."""
-    model.config.zeroshot_aliases = family.aliases
+    model.config.zeroshot_aliases = family.languages.aliases
     model.config.custom_pipelines = {
         "translation": {"impl": f"{_ENTRY_FILE}.TranslationTask", "pt": [family.auto_class]}
     }
@@ -90,18 +95,19 @@ def _file_name(module: str) -> str:
 
 
 def _language_data_source(family: Family) -> str:
-    codes = {spelling: language_data.plain_code(spelling) for spelling in family.aliases}
-    with_units = sorted({"en", *_likely_languages(family, codes.values())})
+    codes = {spelling: language_data.plain_code(spelling) for spelling in family.languages.aliases}
+    languages = sorted({"en", *_likely_languages(family, codes.values())})
     licence = metadata.distribution("py3langid").read_text("licenses/LICENSE") or "BSD 3-Clause"
     return _LANGUAGE_DATA.format(
         licence="\n".join(f"# {line}".rstrip() for line in licence.splitlines()),
         codes={spelling: code for spelling, code in codes.items() if code != spelling},
-        units={code: language_data.unit_names(code) for code in with_units},
-        magnitudes={code: language_data.magnitude_names(code) for code in with_units},
+        letters={code: language_data.letters_of(code) for code in languages},
+        units={code: language_data.unit_names(code) for code in languages},
+        magnitudes={code: language_data.magnitude_names(code) for code in languages},
         model=b64encode(language_data.ngram_model()).decode(),
     )
 
 
 def _likely_languages(family: Family, codes: Iterable[str]) -> Iterable[str]:
-    """Gives the languages that the model was trained on here or, for a stock checkpoint, its common ones."""
-    return map(language_data.plain_code, family.metadata.languages or filter(can_identify, set(codes)))
+    """Gives the languages that the model is known to have learnt or, for a stock language model, the common ones."""
+    return map(language_data.plain_code, family.known_languages or filter(can_identify, set(codes)))

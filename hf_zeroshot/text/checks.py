@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import regex
 
 from hf_zeroshot.text.identification import are_alike, can_identify, evidence_of, other_language
-from hf_zeroshot.text.marked_text import UNSPACED
+from hf_zeroshot.text.language_data import letters_of
+from hf_zeroshot.text.marked_text import UNSPACED, Tokenizer
 from hf_zeroshot.text.quantities import has_changed_quantities
 
 # Each fault's name, and how a warning puts it.
@@ -25,6 +26,9 @@ FAULTS = {
 # Those that `find_faults` can tell from the two texts alone.
 TEXT_FAULTS = ("loop", "empty", "length", "numbers", "language", "untranslated")
 
+# The faults of output that is not in the target language, which a pivot may cure.
+OFF_TARGET = frozenset({"language", "untranslated"})
+
 _REPEATED = re.compile(r"(.{1,120}?)\1{2,}", re.DOTALL)
 _SHORTEST_LOOP = 16
 # Added to both lengths, since the ratio of two short strings says little.
@@ -36,6 +40,7 @@ _WORD = regex.compile(rf"[{UNSPACED}]{{1,2}}|(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}]
 _CAPITALISED_WORD = regex.compile(r"\p{Lu}[\p{Ll}\p{Lu}\p{M}]*")
 _SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}\W*$")
 _LONGEST_NAME = 4
+_MOST_CANDIDATES = 80
 
 
 def find_faults(
@@ -78,7 +83,12 @@ def faults_of(source: str, output: str) -> frozenset[str]:
 def _without_names(source: str, translation: str) -> str:
     """Removes the capitalised words that the source has too, since a name says nothing of the language around it."""
     names = set(_CAPITALISED_WORD.findall(source))
-    return _CAPITALISED_WORD.sub(lambda word: "" if word[0] in names else word[0], translation)
+    return _each_word_once(_CAPITALISED_WORD.sub(lambda word: "" if word[0] in names else word[0], translation))
+
+
+def _each_word_once(text: str) -> str:
+    """Drops repeats, so that `ha ha ha` is no more evidence of a language than `ha`."""
+    return " ".join(dict.fromkeys(text.split()))
 
 
 def _is_untranslated(source: str, translation: str, source_language: str, target_language: str) -> bool:
@@ -88,9 +98,10 @@ def _is_untranslated(source: str, translation: str, source_language: str, target
         return False
     if "".join(words).casefold() != "".join(_WORD.findall(translation)).casefold():
         return False
+    words = set(words)
     ordinary = sum(len(word) > 1 and word == word.lower() for word in words)
     if can_identify(target_language):
-        evidence = evidence_of(source)
+        evidence = evidence_of(_each_word_once(source))
         if can_identify(source_language) and evidence.favours(source_language, over=target_language):
             return ordinary > 0 or len(words) > _LONGEST_NAME or bool(_SENTENCE_END.search(source[-20:]))
         if evidence.fits(target_language):
@@ -98,13 +109,23 @@ def _is_untranslated(source: str, translation: str, source_language: str, target
     return ordinary > max(1, len(words) / 2)
 
 
-def without_loops(source: str, output: str) -> str:
-    """The output with each loop cut to as many rounds as the source has of anything.
+def missing_character(before: str, after: str, language: str, tokenizer: Tokenizer) -> str:
+    """Guesses which letter a model wanted where it wrote `<unk>`: of those that it can't write, the one that fits best.
 
-    Example:
-        >>> without_loops("no no no", "nein " * 50 + "nein")
-        'nein nein nein'
+    It gives "" where no letter of the language is lost, or far too many are.
     """
+    lost = sorted(tokenizer.lost_characters(letters_of(language), as_target=True))
+    if not lost or len(lost) > _MOST_CANDIDATES or not can_identify(language):
+        return ""
+    # The identifier knows small letters best, and a capital stands only at the start of a word.
+    lost = [letter for letter in lost if letter.islower() or not before[-1:].isalpha()] or lost
+    return max(
+        lost, key=lambda letter: (evidence_of(before + letter.lower() + after).score(language), letter.islower())
+    )
+
+
+def without_loops(source: str, output: str) -> str:
+    """Cuts each loop in the output to as many rounds as the source has of anything."""
     if all(len(run[0]) < _SHORTEST_LOOP for run in _REPEATED.finditer(f"{output} ")):
         return output
     rounds = rounds_in(source)
@@ -119,7 +140,7 @@ def without_loops(source: str, output: str) -> str:
 
 
 def rounds_in(text: str) -> int:
-    """The most times that the text says anything in a row. A `www` or a `...` is too short to count."""
+    """Counts the most times that the text says anything in a row. A `www` or a `...` is too short to count."""
     # The last round may end in a full stop where the others have a comma.
     words = re.sub(r"\W+", " ", f"{text} ").casefold()
     runs = [*_REPEATED.finditer(text), *_REPEATED.finditer(words)]
@@ -131,5 +152,5 @@ def _rounds_of(run: re.Match[str]) -> int:
 
 
 def _letters_in(text: str) -> int:
-    """A sign that spells a word or a syllable counts as several."""
+    """Measures a text's length alike in every script: a sign that spells a word or a syllable counts as several."""
     return len(" ".join(text.split())) + 2 * len(_WORD_SIGNS.findall(text)) + len(_SYLLABLE_SIGNS.findall(text))

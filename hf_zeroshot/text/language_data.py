@@ -4,6 +4,7 @@ The pipeline export runs without those libraries, so it replaces this module wit
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
@@ -12,10 +13,10 @@ from babel import Locale, localedata
 from babel.numbers import format_compact_decimal, get_currency_name
 from babel.units import format_unit
 
-from hf_zeroshot.languages.codes import base_language, is_language, scripts_by_region
+from hf_zeroshot.languages.codes import parse_code
 
 # py3langid knows these in two scripts, and every other language only in its usual one.
-_IN_TWO_SCRIPTS = {"sr": ("Cyrl", "Latn"), "uz": ("Cyrl", "Latn"), "zh": ("Hans", "Hant"), "ko": ("Hang", "Kore")}
+_IN_TWO_SCRIPTS = {"sr": ("Cyrl", "Latn"), "uz": ("Cyrl", "Latn"), "zh": ("Hans", "Hant")}
 _UNITS = [
     f"{dimension}-{unit}"
     for dimension, units in {
@@ -43,13 +44,11 @@ def ngram_model() -> bytes:
 
 @cache
 def plain_code(language: str) -> str:
-    """Gives the code that the tables use: `deu_Latn` is `de`. A language in an unusual script keeps it: `hi-Latn`."""
-    if not is_language(language):
+    """Gives the code that the tables use: `deu_Latn` is `de`. A language in an unusual script keeps it: `hi_Latn`."""
+    code = parse_code(language)
+    if code is None:
         return language
-    base = base_language(language)
-    script = next((part.title() for part in re.split("[_-]", language)[1:] if len(part) == 4 and part.isalpha()), None)
-    is_usual = script in (None, scripts_by_region(base).get(""), *_IN_TWO_SCRIPTS.get(base, ()))
-    return base if is_usual else f"{base}-{script}"
+    return code.base if code.written_in in _IN_TWO_SCRIPTS.get(code.base, ()) else code.plain
 
 
 @cache
@@ -61,11 +60,13 @@ def unit_names(code: str) -> dict[str, list[str]]:
             for unit in _UNITS:
                 for length in ("long", "short"):
                     name = _without_number(format_unit(count, unit, length, locale=locale))
-                    meanings.setdefault(name, set()).add(unit)
+                    # "Per hour" can be said in many ways, so a speed also passes for its distance.
+                    distance = unit.replace("speed-", "length-").removesuffix("-per-hour")
+                    meanings.setdefault(name, set()).update({unit, distance})
             for currency in _CURRENCIES:
                 # People say "dollars" for "US dollars".
                 name = get_currency_name(currency, count, locale).lower()
-                for word in (name, *(word for word in re.split(r"[\s-]", name) if len(word) > 3)):
+                for word in (name, *(word for word in re.split(r"[\s-]", name) if len(word) > 2)):
                     meanings.setdefault(word, set()).add(currency)
     return {name: sorted(units) for name, units in meanings.items() if name}
 
@@ -86,8 +87,18 @@ def magnitude_names(code: str) -> dict[str, int]:
     return {name: value for name, value in values.items() if name}
 
 
+@cache
+def letters_of(code: str) -> str:
+    """Gives the letters that are common in a language's names for countries and languages, in both cases."""
+    names = [name for locale in _locales(code) for name in (*locale.territories.values(), *locale.languages.values())]
+    counts = Counter(filter(str.isalpha, "".join(names).lower()))
+    return "".join(
+        sorted({form[0] for letter, count in counts.items() if count > 2 for form in (letter, letter.upper())})
+    )
+
+
 def _locales(code: str) -> Iterator[Locale]:
-    for name in (code, *(f"{code}_{script}" for script in _IN_TWO_SCRIPTS.get(code, ()))):
+    for name in (code, *(f"{code}_{variety}" for variety in (*_IN_TWO_SCRIPTS.get(code, ()), "GB"))):
         if localedata.exists(name):
             yield Locale.parse(name)
 

@@ -1,4 +1,4 @@
-"""Text from which the spans that no model may change have been taken out."""
+"""Holds a text apart from its spans: the placeholders, tags and addresses that no model may change."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanma
 
 
 class Tokenizer(Protocol):
-    """What this package asks of a model's tokenizer. `models.text_tokenizer.TextTokenizer` explains each method."""
+    """What this package asks of a model's tokenizer. `models.tokenizer.TextTokenizer` explains each method."""
 
     def tokenize(self, texts: Sequence[str], *, as_target: bool = False) -> list[list[int]]: ...
 
@@ -41,16 +41,12 @@ class Span:
     keeps_order: bool = False  # among the others that do: a program fills `%s` and `%d` from left to right
     pair: int | None = None  # shared by an opening tag and its closing one
     is_unspelt: bool = False  # it is a span only because the tokenizer would lose some of it
+    is_term: bool = False  # its text is a glossary's translation of what the source had
 
 
 @dataclass(frozen=True, slots=True)
 class MarkedText:
-    """A text with a mark in each span's place, and the spans in the order of their marks.
-
-    Example:
-        >>> str(MarkedText(f"Hello {VALUE}!", [Span("{name}", VALUE)]))
-        'Hello {name}!'
-    """
+    """A text with a mark in each span's place, and the spans in the order of their marks."""
 
     text: str
     spans: Sequence[Span] = ()
@@ -60,7 +56,7 @@ class MarkedText:
         return MARK.sub(lambda _: next(spans).text, self.text)
 
     def cut(self, offsets: Sequence[int]) -> Iterator["MarkedText"]:
-        """The parts before, between and after the ascending offsets."""
+        """Yields the parts before, between and after the ascending offsets."""
         taken = 0
         for start, end in zip([0, *offsets], [*offsets, len(self.text)], strict=True):
             text = self.text[start:end]
@@ -69,10 +65,12 @@ class MarkedText:
             taken += count
 
     def runs(self) -> list["MarkedText"]:
-        """Each stretch of spans with nothing between them. The model sees one stand-in for it."""
+        """Lists each stretch of spans with nothing between them. The model sees one mask for it."""
+        if not self.spans:
+            return []
         return list(self.cut([offset for run in MARK_RUN.finditer(self.text) for offset in run.span()]))[1::2]
 
     @classmethod
     def joined(cls, parts: Sequence["MarkedText"]) -> "MarkedText":
-        """The reverse of `cut`."""
+        """Joins the parts that `cut` gave."""
         return cls("".join(part.text for part in parts), [span for part in parts for span in part.spans])

@@ -1,5 +1,6 @@
 """Compares the numbers of two texts by their values, signs, units and currencies, however each language writes them."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -26,9 +27,17 @@ _CURRENCY_SIGNS = {"$": ["USD"], "€": ["EUR"], "£": ["GBP"], "¥": ["JPY", "C
 _CURRENCY_CODES = {code.lower(): [code] for codes in _CURRENCY_SIGNS.values() for code in codes}
 # CLDR lacks these, and has a few names that are far more often ordinary words.
 _MORE_MAGNITUDES = {"bn": 10**9, "百": 100, "千": 1000, "百万": 10**6, "千万": 10**7, "百萬": 10**6, "千萬": 10**7}
-_NOT_UNITS = {"in", "st", "a", "d", "j", "s", "c", "y", "w", "г", "с", "ч", "ac", "pt", "gal"}
+_NOT_UNITS = {"in", "st", "a", "d", "j", "s", "c", "y", "w", "г", "с", "ч", "ac", "pt", "gal", "to", "des", "won"}
 _MOST_SPELT_OUT = 12
-_MOST_DIGITS = 40
+# What a translator may convert, in the metric unit of its dimension.
+_METRIC_SIZES = {
+    **{"length-kilometer": 1000, "length-meter": 1, "length-centimeter": 0.01, "length-millimeter": 0.001},
+    **{"length-mile": 1609, "length-yard": 0.914, "length-foot": 0.305, "length-inch": 0.0254},
+    **{"mass-kilogram": 1, "mass-gram": 0.001, "mass-pound": 0.454, "mass-ounce": 0.0283, "mass-stone": 6.35},
+    **{"volume-liter": 1, "volume-milliliter": 0.001, "volume-gallon": 3.79, "volume-pint": 0.473},
+}
+_ROUNDING = 0.05
+_MOST_CONVERTED = 50  # numbers of one translation, which keeps time linear
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,18 @@ class _Quantity:
     @property
     def values(self) -> set[Decimal | tuple[int, int]]:
         return {value * self.magnitude if isinstance(value, Decimal) else value for value in self.readings}
+
+    @property
+    def metric_sizes(self) -> set[tuple[str, float]]:
+        """Its dimension and its size in metric units, if it has a unit that a translator may convert."""
+        values = [float(value) for value in self.values if isinstance(value, Decimal)]
+        sizes = {
+            (unit[:4], value * _METRIC_SIZES[unit]) for unit in self.units & _METRIC_SIZES.keys() for value in values
+        }
+        for degrees in (-value if self.is_negative else value for value in values):
+            sizes |= {("heat", degrees)} if "temperature-celsius" in self.units else set()
+            sizes |= {("heat", (degrees - 32) / 1.8)} if "temperature-fahrenheit" in self.units else set()
+        return sizes
 
     @property
     def may_be_a_word(self) -> bool:
@@ -62,8 +83,8 @@ class _Vocabulary:
 def has_changed_quantities(source: str, translation: str, source_language: str, target_language: str) -> bool:
     """Tells whether a number of the source is missing from the translation, or has another value, sign or unit.
 
-    A small number may be spelt out, unless another has taken its place. A unit counts only where both texts have one
-    that CLDR names, since a language may inflect it past recognition.
+    A measure may be rightly converted, and a small number may be spelt out unless another has taken its place.
+    A unit counts only where both texts have one that CLDR names, since a language may inflect it past recognition.
     """
     if not _DIGIT.search(source):
         return False
@@ -89,6 +110,8 @@ def _differ(wanted: list[_Quantity], written: list[_Quantity], signs_count: bool
     for quantity in set(wanted):
         candidates = {other for value in quantity.values | quantity.readings for other in by_value.get(value, ())}
         matches = {other for other in candidates if _agree(quantity, other, signs_count)}
+        if not matches and quantity.metric_sizes:
+            matches = {other for other in written[:_MOST_CONVERTED] if _is_converted(quantity, other)}
         added -= matches
         if not matches and 0 not in quantity.readings:
             missing.append(quantity)
@@ -100,6 +123,14 @@ def _agree(one: _Quantity, other: _Quantity, signs_count: bool) -> bool:
     has_same_value = bool(one.values & other.values) or 1 in (one.magnitude, other.magnitude)
     has_same_unit = not one.units or not other.units or bool(one.units & other.units)
     return has_same_value and has_same_unit and (one.is_negative == other.is_negative or not signs_count)
+
+
+def _is_converted(one: _Quantity, other: _Quantity) -> bool:
+    return not one.units & other.units and any(
+        dimension == other_dimension and math.isclose(size, other_size, rel_tol=_ROUNDING)
+        for dimension, size in one.metric_sizes
+        for other_dimension, other_size in other.metric_sizes
+    )
 
 
 def _normalised(text: str) -> str:
@@ -128,16 +159,16 @@ def _readings(found: re.Match[str], on_twelve_hour_clock: bool) -> list[set[Deci
     """Gives the ways to read each number in a match. A date or a version holds several numbers."""
     if found["time"]:
         return [_times(int(found["hour"]), int(found["minute"]), on_twelve_hour_clock)]
-    parts = re.split("[.,]", found[0][:_MOST_DIGITS].rstrip(".,"))
+    parts = re.split("[.,]", found[0])
     readings: set[Decimal | tuple[int, int]] = set()
-    if grouped := _GROUPED.fullmatch(found[0][:_MOST_DIGITS]):
+    if grouped := _GROUPED.fullmatch(found[0]):
         readings.add(Decimal(f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}"))
     # `1,000` is never 1, but `3.142` may be what `3.1420` is.
     if len(parts) <= 2 and not (grouped and parts[-1].endswith("00")):
         readings.add(Decimal(".".join(parts)))
     if time := _DOTTED_TIME.fullmatch(found[0]):
         readings |= _times(int(time[1]), int(time[2]), on_twelve_hour_clock)
-    elif on_twelve_hour_clock and len(parts) == 1 and int(parts[0]) <= 24:
+    elif on_twelve_hour_clock and len(parts) == 1 and Decimal(parts[0]) <= 24:
         readings |= _times(int(parts[0]), 0, True)
     return [readings] if readings else [{Decimal(part)} for part in parts]
 

@@ -1,4 +1,4 @@
-"""Putting a piece's spans back into its translation: each once, and tags nested as they were."""
+"""Puts a segment's spans back into its translation: each once, and tags nested as they were."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,20 +19,20 @@ _EXTRA_SPACES = regex.compile(" {2,}")
 
 @dataclass(frozen=True)
 class ParsedOutput:
-    """A model's output without its stand-ins, and where each of those stood, by its number in the source's runs."""
+    """A model's output without its masks, and where each of those stood, by its number in the source's runs."""
 
     words: str
     offsets: dict[int, int]
 
 
-def read_output(output: str, source: MarkedText, style: MaskStyle | None, stand_ins: Sequence[str]) -> ParsedOutput:
-    """Stand-ins and markup that the model made up or repeated are dropped.
+def read_output(output: str, source: MarkedText, style: MaskStyle | None, masks: Sequence[str]) -> ParsedOutput:
+    """Takes the masks out of a model's output and notes their places. Those that it made up or repeated are dropped.
 
     Args:
         output: What the model wrote.
-        source: The piece.
-        style: That of the stand-ins, if the model was given any.
-        stand_ins: One for each run of spans in the piece.
+        source: The segment.
+        style: That of the masks, if the model was given any.
+        masks: One for each run of spans in the segment.
     """
     output = MARK.sub("", output)
     for start, span in reversed(markup_spans(output) if source.spans else []):
@@ -40,7 +40,7 @@ def read_output(output: str, source: MarkedText, style: MaskStyle | None, stand_
             output = output[:start] + output[start + len(span.text) :]
     if style is None:
         return ParsedOutput(output, {})
-    numbers = {stand_in: number for number, stand_in in enumerate(stand_ins)}
+    numbers = {mask: number for number, mask in enumerate(masks)}
     literal = set(style.pattern.findall(source.text))
     words, position = "", 0
     offsets: dict[int, int] = {}
@@ -54,7 +54,7 @@ def read_output(output: str, source: MarkedText, style: MaskStyle | None, stand_
 
 
 def restore(source: MarkedText, parsed: ParsedOutput) -> tuple[MarkedText, int]:
-    """The translation with every span of the source, and how many runs of them had to be placed by a guess."""
+    """Gives the translation with every span of the source, and how many runs of them were placed by a guess."""
     runs, marks = source.runs(), list(MARK_RUN.finditer(source.text))
     offsets = _without_emptied_pairs(parsed, marks)
     guessed = set(range(len(runs))) - offsets.keys()
@@ -79,7 +79,7 @@ def restore(source: MarkedText, parsed: ParsedOutput) -> tuple[MarkedText, int]:
 
 
 def _without_emptied_pairs(parsed: ParsedOutput, marks: Sequence[regex.Match[str]]) -> dict[int, int]:
-    """Tags that the model wrote with no word between them say nothing of where the words went."""
+    """Forgets the places of tags that the model wrote with no word between them, as those places mean nothing."""
     offsets = dict(parsed.offsets)
     for number, (opening, closing) in enumerate(pairwise(marks)):
         is_pair = opening[0][-1] == OPENING and closing[0][0] == CLOSING
@@ -91,7 +91,7 @@ def _without_emptied_pairs(parsed: ParsedOutput, marks: Sequence[regex.Match[str
 
 
 def _guessed_offset(number: int, marks: Sequence[regex.Match[str]], offsets: dict[int, int], words: str) -> int:
-    """The word boundary that lies, between the neighbours that have a place, as the run lay in the source."""
+    """Finds the word boundary that lies, between the neighbours that have a place, as the run lay in the source."""
     run, source = marks[number], marks[number].string
     if run.start() == 0 or run.end() == len(source):
         return 0 if run.start() == 0 else len(words)
@@ -118,13 +118,13 @@ def _guessed_offset(number: int, marks: Sequence[regex.Match[str]], offsets: dic
 
 
 def _structure(spans: Sequence[Span]) -> tuple[list[int], dict[int, tuple[int | None, int]]]:
-    """What a translation must not change: the order of the spans that keep it, and which tag each tag lies in."""
+    """Describes what must not change: the order of the spans that keep it, and which tag each tag lies in."""
     opened = {span.pair for span in spans if span.mark == OPENING}
     whole = opened & {span.pair for span in spans if span.mark == CLOSING}
     ordered: list[int] = []
     within: dict[int, tuple[int | None, int]] = {}
     open_pairs: list[int | None] = [None]
-    # A tag whose partner is in another piece encloses all that lies on one side of it.
+    # A tag whose partner is in another segment encloses all that lies on one side of it.
     halves_passed = 0
     for span in spans:
         is_half = span.pair is not None and span.pair not in whole
@@ -141,7 +141,7 @@ def _structure(spans: Sequence[Span]) -> tuple[list[int], dict[int, tuple[int | 
 
 
 def _attached(before: str, run: regex.Match[str], after: str) -> str:
-    """The run between two stretches of the translation, joined to them or apart as it was in the source."""
+    """Puts the run between two stretches of the translation, joined to them or apart as it was in the source."""
     neighbours = run.string[run.start() - 1 : run.start()], run.string[run.end() : run.end() + 1]
     hugs = run[0][0] == CLOSING, run[0][-1] == OPENING
     sides = [before[::-1], after]

@@ -1,11 +1,13 @@
-"""Cutting a text into pieces that a sentence-level model can translate whole, and joining their translations."""
+"""Cuts a text into segments that a sentence-level model can translate whole, and joins their translations."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import regex
 
-from hf_zeroshot.text.marked_text import CLOSING, DIVIDER, OPENING, ORNAMENT, VALUE, MarkedText
+from hf_zeroshot.text.marked_text import CLOSING, DIVIDER, MARK, OPENING, ORNAMENT, VALUE, MarkedText, Span
 
 try:
     import sentencex
@@ -35,22 +37,24 @@ _LAST_WORD = regex.compile(rf"(?r)[\w.{VALUE}]{{0,20}}")
 _DOTTED_ABBREVIATION = regex.compile(r"(?:\p{L}{1,2}\.)++\p{L}{0,2}")
 # Languages that write `3.` for `third`.
 _DOTTED_ORDINALS = regex.compile("bs|cs|da|de|et|eu|fi|fo|hr|hu|is|lb|lv|n[bno]|pl|sk|sl|sr|tr")
-# Where to cut a piece that is still too long, from the best place to the worst.
+# Where to cut a segment that is still too long, from the best place to the worst.
 _CLAUSE_END = regex.compile(r"[,;:،] |[，、；：]| (?=[-–—] |\()")
 _WEAKER_ENDS = (regex.compile(r"\p{Sentence_Terminal}[\"'”’»)\]]{0,3} "), _CLAUSE_END, regex.compile(" "))
+# Each opening mark, and those that may close it in some language.
+_CLOSED_BY = {
+    **{'"': '"”', "'": "'", "“": '”"', "„": '“”"', "”": "”", "‘": "’", "‚": "‘’", "«": "»", "»": "«»", "‹": "›"},
+    **{"›": "‹", "「": "」", "『": "』", "(": ")", "（": "）"},
+}
+_QUOTE_OR_BRACKET = regex.compile(r"[\p{Quotation_Mark}()（）](?<!\w['’](?=\w))")
 _UNSPACED_END = regex.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]$")
 
 
 def sentence_extents(text: str, language: str) -> Iterator[Extent]:
-    """Where each sentence of a marked text starts and ends. What lies between them needs no translation.
+    """Finds where each sentence of a marked text starts and ends. What lies between them needs no translation.
 
     Args:
         text: That of a `MarkedText`.
         language: A two-letter code, for its abbreviations. An unknown one gets those of English.
-
-    Example:
-        >>> list(sentence_extents("Look! - Dr. Li is here.", "en"))
-        [(0, 5), (8, 23)]
     """
     for stretch in _STRETCH.finditer(text):
         for start, end in pairwise([0, *_sentence_ends(stretch[0], language), len(stretch[0])]):
@@ -58,7 +62,7 @@ def sentence_extents(text: str, language: str) -> Iterator[Extent]:
 
 
 def halves(text: str, extent: Extent, *, only_at_clause: bool = False) -> list[Extent]:
-    """A piece cut at the best kind of boundary that it has, as near the middle as there is one."""
+    """Cuts a segment at the best kind of boundary that it has, as near the middle as there is one."""
     start, end = extent
     middle = (start + end) // 2
     for boundary in [_CLAUSE_END] if only_at_clause else _WEAKER_ENDS:
@@ -71,22 +75,73 @@ def halves(text: str, extent: Extent, *, only_at_clause: bool = False) -> list[E
     return [*_trimmed(text, start, middle), *_trimmed(text, middle, end)]
 
 
-def rejoined(parts: Sequence[MarkedText], translations: Sequence[MarkedText]) -> MarkedText:
-    """`parts`, which are gaps and pieces in turn, with each piece's translation in its place.
+@dataclass(frozen=True)
+class Segmented:
+    """A text as the segments to translate, and the gaps before, between and after them."""
 
-    Gaps stay as they were, but for the space that one script puts between sentences and another does not.
-    """
-    joined = [parts[0]]
-    for number, (piece, translation, gap) in enumerate(zip(parts[1::2], translations, parts[2::2], strict=True), 1):
-        was_unspaced, is_unspaced = (bool(_UNSPACED_END.search(part.text[-1:])) for part in (piece, translation))
-        if was_unspaced != is_unspaced and number < len(translations):
-            if is_unspaced and gap.text == " ":
-                gap = MarkedText("")
-            elif was_unspaced and not gap.text.strip(_OUTSIDE_GRAMMAR):
-                after_space = gap.text.lstrip(CLOSING + ORNAMENT)
-                gap = MarkedText(f"{gap.text.removesuffix(after_space)} {after_space}", gap.spans)
-        joined += [translation, gap]
-    return MarkedText.joined(joined)
+    segments: Sequence[MarkedText]
+    gaps: Sequence[MarkedText]
+
+    @classmethod
+    def of(cls, text: MarkedText, extents: Sequence[Extent]) -> "Segmented":
+        """Cuts a text at the ends of its segments.
+
+        Quotation marks and brackets that enclose several segments become spans, since a model drops one that has no
+        partner.
+        """
+        if len(extents) > 1 and (pairs := _pairs_across(text.text, extents)):
+            text = _with_pairs_marked(text, pairs)
+            extents = [trimmed for extent in extents for trimmed in _trimmed(text.text, *extent)]
+        parts = list(text.cut([offset for extent in extents for offset in extent]))
+        return cls(parts[1::2], parts[::2])
+
+    def rejoined(self, translations: Sequence[MarkedText]) -> MarkedText:
+        """Puts each segment's translation in its place.
+
+        Gaps stay as they were, but for the space that one script puts between sentences and another does not.
+        """
+        joined = [self.gaps[0]]
+        for number, (segment, translation) in enumerate(zip(self.segments, translations, strict=True), 1):
+            gap = self.gaps[number]
+            was_unspaced, is_unspaced = (bool(_UNSPACED_END.search(part.text[-1:])) for part in (segment, translation))
+            if was_unspaced != is_unspaced and number < len(translations):
+                if is_unspaced and gap.text == " ":
+                    gap = MarkedText("")
+                elif was_unspaced and not gap.text.strip(_OUTSIDE_GRAMMAR):
+                    after_space = gap.text.lstrip(CLOSING + ORNAMENT)
+                    gap = MarkedText(f"{gap.text.removesuffix(after_space)} {after_space}", gap.spans)
+            joined += [translation, gap]
+        return MarkedText.joined(joined)
+
+
+def _pairs_across(text: str, extents: Sequence[Extent]) -> list[Extent]:
+    """Finds the offsets of the quotation marks and brackets that open in one segment and close in a later one."""
+    starts = [start for start, _ in extents]
+    pairs: list[Extent] = []
+    opened: list[int] = []
+    for found in _QUOTE_OR_BRACKET.finditer(text):
+        offset, follows_word = found.start(), text[found.start() - 1 : found.start()].isalnum()
+        # One mark that never closed, such as an apostrophe, may lie in between.
+        depth = next((n for n in (1, 2) if n <= len(opened) and found[0] in _CLOSED_BY[text[opened[-n]]]), 0)
+        if depth:
+            opening = opened[-depth]
+            del opened[-depth:]
+            if bisect_right(starts, opening) != bisect_right(starts, offset):
+                pairs.append((opening, offset))
+        elif found[0] in _CLOSED_BY and not (follows_word and found[0] in "'\"”»"):
+            opened.append(offset)
+    return pairs
+
+
+def _with_pairs_marked(text: MarkedText, pairs: Sequence[Extent]) -> MarkedText:
+    spans = dict(zip((found.start() for found in MARK.finditer(text.text)), text.spans, strict=True))
+    characters = list(text.text)
+    for pair in pairs:
+        for offset, mark in zip(pair, (OPENING, CLOSING), strict=True):
+            # Tags are numbered from 0 upwards.
+            spans[offset] = Span(characters[offset], mark, pair=-1 - pair[0])
+            characters[offset] = mark
+    return MarkedText("".join(characters), [spans[offset] for offset in sorted(spans)])
 
 
 def _sentence_ends(text: str, language: str) -> Iterator[int]:
@@ -106,7 +161,7 @@ def _sentence_ends(text: str, language: str) -> Iterator[int]:
 
 
 def _is_doubtful(text: str, end: int, cut: int, language: str, has_capitals: bool) -> bool:
-    """A model trained on sentences drops the last of several, but a wrong cut also does harm."""
+    """Tells whether a full stop may belong to an abbreviation or a number, or the sentence may go on after it."""
     terminator, following = text[end - 1], _NEXT_SIGN.match(text, cut)[1]
     if (following and following in _COMMAS) or (terminator.isascii() and text[cut].strip() not in ("", OPENING)):
         return True
@@ -120,13 +175,13 @@ def _is_doubtful(text: str, end: int, cut: int, language: str, has_capitals: boo
     if word.isdecimal():
         return len(word) < 4 and bool(_DOTTED_ORDINALS.fullmatch(language))
     # sentencex knows many abbreviations, but not all. Without it, any short word with a capital may be one.
-    is_title = word.istitle() and len(word) < (3 if sentencex else 5)
+    is_title = (word.istitle() or text[max(0, end - 20) : cut + 20].isupper()) and len(word) < (3 if sentencex else 5)
     is_short = len(word) < 2 or (len(word) < 5 and goes_on and has_capitals)
     return (word.isalpha() and (is_title or is_short)) or bool(_DOTTED_ABBREVIATION.fullmatch(word))
 
 
 def _trimmed(text: str, start: int, end: int) -> Iterator[Extent]:
-    """Without the space, bullets, emoji and tags round it, unless a tag's partner is within. None without a letter."""
+    """Drops the space, bullets, emoji and unpartnered tags around a segment. Without a letter, it yields nothing."""
     if not _LETTER.search(text, start, end):
         return
     first, last = _LEADING.match(text, start, end).end(), _TRAILING.match(text, start, end).start()

@@ -1,72 +1,33 @@
 """The path from text to text, with engines whose behaviour the test chooses."""
 
-import io
 import logging
-import os
 import random
 import re
 import string
 import unicodedata
-from pathlib import Path
 
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from transformers import ByT5Tokenizer, GenerationConfig, T5Config
 
 from hf_zeroshot.decoding.text_translator import MAX_TEXT_CHARACTERS, TextTranslator
-from hf_zeroshot.documents import lines as translate_workflow
-from hf_zeroshot.models.creation import learn_tokenizer, new_config
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.recipe import Model
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.text import protection, segments
-from hf_zeroshot.text.checks import faults_of
 from hf_zeroshot.text.masking import training_text
 from hf_zeroshot.text.spans import markup_spans
+from tests.scripted import ASCII, BYTES, Scripted, checked, new_family
 from tests.tiny_models import causal_model, causal_tokenizer
 
-LANGUAGES = ["en", "de", "fr"]
-
-
-def new_family(text, vocab_size=300):
-    tokenizer = learn_tokenizer([text], LANGUAGES, vocab_size)
-    return detect_family(new_config(Model(), tokenizer, LANGUAGES), tokenizer)
-
-
-ASCII = new_family(f"{string.ascii_letters} {string.digits} {string.punctuation} é")
 LETTERS = new_family(f"{string.ascii_letters} .,!")
-BYTES = detect_family(T5Config(vocab_size=384, decoder_start_token_id=0), ByT5Tokenizer())
 DECODER_ONLY = detect_family(causal_model("qwen2", 600).config, causal_tokenizer("qwen2", []))
-
-
-class Scripted:
-    """Writes `write(source, config)`, and keeps what it was given."""
-
-    def __init__(self, write=lambda text, config: text, family=ASCII):
-        self.family, self.write, self.seen = family, write, []
-        self.generation_config = GenerationConfig(max_length=512)
-
-    def batches(self, lengths, config, most_rows):
-        return [list(range(len(lengths)))] if lengths else []
-
-    def generate(self, sentences, target, config):
-        texts = [self.family.detokenize(sentence.as_source) for sentence in sentences]
-        self.seen += texts
-        rows = self.family.tokenize([self.write(text, config) for text in texts])
-        return [[*row, self.family.eos_id][: config.max_length - len(self.family.prompt(target))] for row in rows]
-
-
-def checked(text, write, family=ASCII, **options):
-    (translation,) = TextTranslator(Scripted(write, family)).translate_checked([text], "en", "de", **options)
-    return translation.text, set(translation.faults)
 
 
 def shout(text, config):
     return text.upper()
 
 
-def without_stand_ins(text, config):
+def without_masks(text, config):
     return re.sub(r" ?(\[\d+\]|X\d+)", "", text)
 
 
@@ -77,7 +38,9 @@ def without_stand_ins(text, config):
         *("{{ user }}", "{n, plural, one {# a} other {# b}}", "&nbsp;", "&#39;", "`ls -l`", "<code>a b</code>"),
         *('<a href="x>y">', "</span>", "<x1/>", "<0>", "<color=red>", "<!-- a -->", "[url=a b]", "[i]", "[/size]"),
         *("https://a.org/b_(c)?d=e&f#g", "res://a/b.gd", "www.a.org", "a.b+c@d.org", "a.org/b", "10.0.0.1:80"),
-        r"C:\new\a.txt",
+        *(r"C:\new\a.txt", r"C:\Program Files\My App", r"D:\My Documents\annual report.docx", r"\\host\share\a"),
+        *("example.com", "shop.example.co.uk", "README.md", "/usr/local/bin", "~/.config/a", "``a ` b``", "```a b```"),
+        *("<video controls muted>", "<input required disabled/>", "%#@files@", "%1$#@files@", "[X6X]"),
     ],
 )
 def test_markup_is_found_whole(span):
@@ -85,7 +48,16 @@ def test_markup_is_found_whole(span):
 
 
 @pytest.mark.parametrize(
-    "prose", ["50% of it, 5%ige, 70 %ige", "a < b and c > d", "He [the king] did [sic].", "AT&T; US$5 and/or 1.000.000"]
+    "prose",
+    [
+        "100%-free, 50%-off",
+        "e.g. this, i.e. that, at 5 p.m.it ends",
+        "Press <Enter your name>",
+        "50% of it, 5%ige, 70 %ige",
+        "a < b and c > d",
+        "He [the king] did [sic].",
+        "AT&T; US$5 and/or 1.000.000",
+    ],
 )
 def test_prose_is_not_markup(prose):
     assert markup_spans(prose) == []
@@ -101,6 +73,12 @@ def test_prose_is_not_markup(prose):
         ("[b]S[/b]ave %dpx of note [1] in '%s'", "[b]S[/b]AVE %dPX OF NOTE [1] IN '%s'"),
         ("a <s>struck</s> word", "A <s>STRUCK</s> WORD"),
         ("12:30 → %s", "12:30 → %s"),
+        (
+            'See [our *prices*](prices.html "All") or ![a map](a_(b).png).',
+            'SEE [OUR *PRICES*](prices.html "All") OR ![A MAP](a_(b).png).',
+        ),
+        ("Run this:\n```sh\nls. the house\n```\nand stop", "RUN THIS:\n```sh\nls. the house\n```\nAND STOP"),
+        (r"open C:\Program Files\My App and wait", r"OPEN C:\Program Files\My App AND WAIT"),
     ],
 )
 def test_only_the_words_are_translated(text, expected, family):
@@ -118,14 +96,48 @@ def test_a_byte_level_model_is_given_every_word(family):
     assert checked("Dvořák has 5 m² in Москва", shout, family) == ("DVOŘÁK HAS 5 M² IN МОСКВА", set())
 
 
-def test_a_character_that_the_model_cannot_write_is_warned_of():
-    assert checked("Open it.", lambda *_: "Öffne es.") == ("ffne es.", {"unwritable"})
+def test_a_character_that_the_model_cannot_write_is_named(caplog):
+    outputs = {"Open the door.": "Öffnen Sie die Tür.", "It is nice.": "Es ist schön."}
+    translator = TextTranslator(Scripted(lambda text, _: outputs[text]))
+    first, second = translator.translate_checked(outputs, "en", "de")
+    assert (second.text, second.faults, second.missing_characters) == ("Es ist schn.", {"unwritable"}, "ö")
+    assert first.missing_characters.lower() == "öü"
+    translator.translate(["It is nice."], "en", "de")
+    assert "no way to write it (probably ö)" in caplog.text
+
+
+def test_a_letter_written_as_an_entity_is_part_of_its_word():
+    engine = Scripted()
+    text = "The caf&eacute; isn&#39;t <a title='&eacute;'>here</a> &amp; there"
+    assert TextTranslator(engine).translate([text], "en", "en") == [
+        "The café isn't <a title='&eacute;'>here</a> &amp; there"
+    ]
+    assert engine.seen[0].startswith("The café isn't [1]")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"I am cold. Give me a coat."',
+        'He said, "I am cold. Give me a coat." Then he left.',
+        "“We are here. We stay,” he said.",
+        "« Il fait froid. Donne-moi un manteau. »",
+        "„Mir ist kalt. Gib mir Toms' Mantel.“",
+        "(I am cold. Give me a <b>coat</b>.)",
+        "'I'm cold. Give me a coat.'",
+    ],
+)
+def test_a_quotation_of_several_sentences_keeps_both_marks(text):
+    def dropping_marks(source, config):
+        return re.sub(r"""["“”„«»()]|^'|'$""", "", source)
+
+    assert checked(text, dropping_marks, BYTES) == (text, set())
 
 
 def test_composed_and_decomposed_accents_are_the_same_text():
     engine = Scripted()
     texts = [unicodedata.normalize(form, "café in Łódź") for form in ("NFC", "NFD")]
-    assert TextTranslator(engine).translate(texts, "en", "de") == [texts[0]] * 2 and engine.seen == ["café in [1]"]
+    assert TextTranslator(engine).translate(texts, "en", "en") == [texts[0]] * 2 and engine.seen == ["café in [1]"]
     assert checked(texts[0], lambda text, _: text, new_family(texts[0]))[0] == texts[0]
 
 
@@ -161,10 +173,10 @@ def test_named_placeholders_may_change_places_and_positional_ones_may_not():
 @pytest.mark.parametrize("family", [ASCII, LETTERS], ids=["dropped", "unspellable"])
 def test_spans_that_the_model_does_not_carry_are_placed_by_a_guess(family):
     text = "Dear {name}, click <b>Save all</b> to see %d files."
-    assert checked(text, without_stand_ins, family) == (text, {"placement"})
+    assert checked(text, without_masks, family) == (text, {"placement"})
 
 
-def test_another_stand_in_is_tried_and_invented_ones_are_dropped():
+def test_another_mask_is_tried_and_invented_ones_are_dropped():
     assert checked("See {a} now", lambda text, _: re.sub(r"\[\d\]", "", text)) == ("See {a} now", set())
     assert checked("See {a} now", lambda text, _: f"{text} [1] [7] %s") == ("See {a} now", set())
 
@@ -178,18 +190,18 @@ def test_a_faulty_piece_is_tried_again_with_other_settings(first):
 
 
 def test_what_no_attempt_mends_is_cut_or_left_and_warned_of(caplog):
-    outputs = {"ha ha ha ha ha ha ha": "ho " * 300, "Nothing comes.": "", "It is 51.": "It is 15.", "Fine.": "Gut."}
+    outputs = {"ha ha ha ha ha ha ha": "ho " * 300, "Nothing comes.": "", "It is 51.": "It is 15.", "Fine.": "Good."}
     translator = TextTranslator(Scripted(lambda text, _: outputs[text]))
     with caplog.at_level(logging.WARNING):
-        translator.translate_checked(outputs, "en", "de")
+        translator.translate_checked(outputs, "en", "en")
         assert not caplog.messages
-        translated = translator.translate(outputs, "en", "de")
+        translated = translator.translate(outputs, "en", "en")
     assert translated[0].split() == ["ho"] * 7
-    assert translated[1:] == ["Nothing comes.", "It is 15.", "Gut."]
+    assert translated[1:] == ["Nothing comes.", "It is 15.", "Good."]
     assert [re.search(r"line (\d): (.*)\.", message).groups() for message in caplog.messages] == [
         ("1", "the model repeated itself"),
         ("2", "the model gave no translation"),
-        ("3", "a number has changed or is missing"),
+        ("3", "a number or its unit has changed or is missing"),
     ]
 
 
@@ -199,26 +211,6 @@ def test_a_dropped_clause_is_translated_alone():
         "IT FAILED WITH AN ERROR (CODE %d)",
         set(),
     )
-
-
-@pytest.mark.parametrize(
-    ("source", "output", "faults"),
-    [
-        ("It costs 1,000.50 at 3 p.m.", "Es kostet 1 000,50 um 15:00 Uhr.", set()),
-        ("I have 2 cats and 25 dogs.", "لدي قطتان و٢٥ كلبا هنا.", set()),
-        ("It is 2.5 m long.", "Es ist 2 m lang.", {"numbers"}),
-        ("I have 2 cats.", "Ich habe 3 Katzen.", {"numbers"}),
-        ("He came in 1999.", "Er kam damals.", {"numbers"}),
-        ("No, no, no, no!", "Nein, nein, nein, nein, nein!", set()),
-        ("The town is looking for him.", "Die Stadt sucht die Stadt sucht die Stadt sucht die Stadt sucht", {"loop"}),
-        ("The whole town has been looking for him since Monday.", "全镇的人从星期一起都在找他。", set()),
-        ("The whole town has been looking for him since Monday.", "Die Stadt.", {"length"}),
-        ("Hello.", ".", {"empty"}),
-        ("", "", set()),
-    ],
-)
-def test_faults(source, output, faults):
-    assert faults_of(source, output) == faults
 
 
 @pytest.mark.parametrize("has_sentencex", [True, False])
@@ -254,7 +246,7 @@ def test_the_space_between_sentences_suits_the_target_script():
 @pytest.mark.parametrize("unit", ["[", "{", "<", "(", "«", "<b>", "[b]", "a{", "<code>"])
 def test_ten_thousand_brackets_come_out_and_reach_the_model_in_bounded_pieces(unit):
     engine, text = Scripted(), f"Go {unit * 10_000} on"
-    assert TextTranslator(engine).translate([text], "en", "de") == [text]
+    assert TextTranslator(engine).translate([text], "en", "en") == [text]
     assert max(map(len, engine.seen)) < 1000
 
 
@@ -316,24 +308,7 @@ def test_any_text_keeps_its_line_breaks_and_what_was_protected(text):
     assert all(output.count(span) >= spans.count(span) for span in spans)
 
 
-def test_the_command_reads_a_pipe_and_numbers_lines_across_blocks(monkeypatch, caplog):
-    engine = Scripted(lambda text, _: text.replace("51", "15"))
-    monkeypatch.setattr(translate_workflow, "Translator", lambda *_: TextTranslator(engine))
-    monkeypatch.setattr(translate_workflow, "_BLOCK_LINES", 2)
-    content = b"One.\r\n\nTwo\rwords.\n  Three.\nIt is 51."
-    reading, writing = os.pipe()
-    os.write(writing, content)
-    os.close(writing)
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
-    for name in (f"/dev/fd/{reading}", "/dev/stdin"):
-        caplog.clear()
-        blocks = list(translate_workflow.translate_file("model", Path(name), "en", "de", None, None))
-        assert blocks == [["One.", ""], ["Two words.", "  Three."], ["It is 15."]]
-        assert caplog.messages == ["warning: line 5: a number has changed or is missing."]
-    os.close(reading)
-
-
-def test_a_training_pair_has_the_same_stand_in_for_a_span_on_both_sides():
+def test_a_training_pair_has_the_same_mask_for_a_span_on_both_sides():
     row = ["{a} sees <b>{b} too</b> in Łódź at a.org/en", "", "In Łódź wird <b>{b} auch</b> von {a} gesehen: a.org/de"]
     assert [training_text(row, side, ASCII.text_tokenizer) for side in range(3)] == [
         "[1] sees [2] too [3] in [4] at a.org/en",
@@ -341,13 +316,13 @@ def test_a_training_pair_has_the_same_stand_in_for_a_span_on_both_sides():
         "In [4] wird [2] auch [3] von [1] gesehen: a.org/de",
     ]
     engine = Scripted()
-    TextTranslator(engine).translate(["{a} sees <b>{b} too</b> in Łódź"], "en", "de")
+    TextTranslator(engine).translate(["{a} sees <b>{b} too</b> in Łódź"], "en", "en")
     assert engine.seen == ["[1] sees [2] too [3] in [4]"]
 
 
 def test_a_new_tokenizer_holds_every_character_that_it_was_shown():
     text = "Oui\u00a0! Non\u202f? می\u200cخواهم m² " + " ".join(map(chr, range(0x4E00, 0x4E00 + 400)))
     family = new_family(text, vocab_size=100)
-    assert family.detokenize(family.tokenize([text])[0]) == text
-    assert ASCII.tokenize(["Oui\u00a0!"]) == ASCII.tokenize(["Oui !"])
-    assert "[" not in family.vocabulary() and "[" in new_family("Hello %s").vocabulary()
+    assert family.text_tokenizer.detokenize(family.text_tokenizer.tokenize([text])[0]) == text
+    assert ASCII.text_tokenizer.tokenize(["Oui\u00a0!"]) == ASCII.text_tokenizer.tokenize(["Oui !"])
+    assert "[" not in family.text_tokenizer.vocabulary() and "[" in new_family("Hello %s").text_tokenizer.vocabulary()

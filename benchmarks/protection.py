@@ -63,10 +63,10 @@ def is_intact(source: str, output: str) -> bool:
 def unprotected(engine: Engine, texts: Sequence[str], source: str, target: str, beams: int) -> list[str]:
     family = engine.family
     config = resolved_config(engine.generation_config, family, {"num_beams": beams})
-    sentences, outputs = family.sentences(texts, source), [""] * len(texts)
+    sentences, outputs = family.text_tokenizer.sentences(texts, source), [""] * len(texts)
     for batch in engine.batches([len(sentence.as_source) for sentence in sentences], config, None):
         for number, ids in zip(batch, engine.generate([sentences[n] for n in batch], target, config), strict=True):
-            outputs[number] = family.detokenize(ids)
+            outputs[number] = family.text_tokenizer.detokenize(ids)
     return outputs
 
 

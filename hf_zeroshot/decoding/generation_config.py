@@ -28,7 +28,7 @@ _SAMPLING_SETTINGS = {"temperature", "top_k", "top_p", "top_h", "min_p", "typica
 def resolved_config(saved: GenerationConfig, family: Family, changes: Mapping[str, object]) -> GenerationConfig:
     """The model's generation config with the caller's changes, and a length that the model can hold."""
     config = copy.deepcopy(saved)
-    family.adapt_generation(config)
+    family.template.adapt_generation(config)
     config.language_contrast = getattr(config, "language_contrast", 0.0)
     changes = {key: value for key, value in changes.items() if value is not None}
     if given := changes.pop("generation_config", None):
@@ -38,7 +38,7 @@ def resolved_config(saved: GenerationConfig, family: Family, changes: Mapping[st
             config.max_new_tokens = vars(given)["max_new_tokens"]
     # Saved tokens of this kind name one target, and the caller names another.
     config.decoder_start_token_id = None
-    config.forced_bos_token_id = None if family.tags_decoder else config.forced_bos_token_id
+    config.forced_bos_token_id = None if family.template.tags_decoder else config.forced_bos_token_id
     for key, value in changes.items():
         if not hasattr(config, key):
             raise UsageError(f"'{key}' is not a generation setting. See transformers' GenerationConfig for them.")
@@ -78,10 +78,10 @@ def forbidden_sequences(config: GenerationConfig) -> list[list[int]]:
 
 def check_first_tokens(config: GenerationConfig, family: Family, target: str) -> None:
     """The target language decides how the decoder starts, so a setting may only agree with it."""
-    prompt = family.prompt(target)
+    prompt = family.template.prompt(target)
     expected = {
         "decoder_start_token_id": prompt[0],
-        **({"forced_bos_token_id": prompt[-1]} if family.tags_decoder else {}),
+        **({"forced_bos_token_id": prompt[-1]} if family.template.tags_decoder else {}),
     }
     for key, token in expected.items():
         if getattr(config, key) not in (None, token):
@@ -97,6 +97,6 @@ def unusual_settings(config: GenerationConfig, family: Family) -> list[str]:
         if key not in {*handled, "forced_bos_token_id"} and not key.startswith(("_", "output_"))
         if value not in (None, 1 if key in _OFF_AT_ONE else 0, [])
     ]
-    if config.forced_bos_token_id is not None and not family.tags_decoder:
+    if config.forced_bos_token_id is not None and not family.template.tags_decoder:
         unusual.append("forced_bos_token_id")
     return unusual + ["forced_eos_token_id"] * (len(id_list(config.forced_eos_token_id)) > 1)

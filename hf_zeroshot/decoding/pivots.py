@@ -31,7 +31,9 @@ class PivotPlan:
         recased = [in_ordinary_case(segment, source, first.engine.family.text_tokenizer) for segment in segments]
 
         best = _along(self.hops, recased)
-        if self.fallback and (astray := [n for n, attempt in enumerate(best) if attempt.faults & OFF_TARGET]):
+        if self.fallback and (
+            astray := [n for n, attempt in enumerate(best) if first.needs_pivot(recased[n], attempt)]
+        ):
             for number, attempt in zip(astray, _along(self.fallback, [recased[n] for n in astray]), strict=True):
                 if not attempt.faults & {*OFF_TARGET, "empty"}:
                     best[number] = attempt
@@ -71,7 +73,7 @@ def plan_pivots(direct: Retrier, via: str | Sequence[str] | None) -> PivotPlan:
         # A model learns to obey the mark only in the directions that it has real pairs for.
         needs_pivot = direct.formality and direction not in family.metadata.directions
         chain = list(pivots if needs_pivot else family.metadata.routes.get(direction, ()) if chain else ())
-        fallback = pivots if direct.retries and not chain else ()
+        fallback = () if chain else pivots
     assert chain is not None
     for hop in pairwise([source, *chain, target]):
         family.template.check(*hop)

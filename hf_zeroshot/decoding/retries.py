@@ -171,6 +171,10 @@ class Retrier:
             best[number] = min(attempt, best[number], key=lambda candidate: candidate.badness)
         return best
 
+    def needs_pivot(self, segment: MarkedText, attempt: Attempt) -> bool:
+        """Tells whether an attempt is off target, and may be tried again."""
+        return self.retries and bool(attempt.faults & OFF_TARGET) and self._may_retry(segment)
+
     def _is_worth_retrying(self, segment: MarkedText, attempt: Attempt) -> bool:
         # No other search cures the wrong language; a pivot may.
         if not attempt.faults or attempt.faults & OFF_TARGET or not self.retries:

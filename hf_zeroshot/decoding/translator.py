@@ -22,6 +22,7 @@ def open_engine(
     model: str | Path,
     device: str | torch.device | None = None,
     chosen_tags: Mapping[str, str] | None = None,
+    prompt: str | None = None,
     dtype: str | torch.dtype | None = None,
 ) -> Engine:
     """Loads the engine that suits a model's folder, its Hub id, or its CTranslate2 export.
@@ -30,12 +31,13 @@ def open_engine(
         model: The folder or id.
         device: By default, a GPU if there is one.
         chosen_tags: As `model.languages` in a recipe.
+        prompt: As `model.prompt` in a recipe.
         dtype: By default, the precision that suits the device.
     """
     device = choose_device(device)
     config = load_config(model)
     precision = inference_dtype(device, config.dtype, dtype)
-    family = detect_family(config, load_tokenizer(model, config), chosen_tags)
+    family = detect_family(config, load_tokenizer(model, config), chosen_tags, prompt)
     if is_ctranslate2(model):
         return CTranslate2Engine(local_folder(model), family, device, None if dtype in (None, "auto") else precision)
     return ModelEngine(load_model(model, config, precision).to(device), family)

@@ -10,6 +10,7 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.saving import save_model
 from hf_zeroshot.text import language_data
 from hf_zeroshot.text.identification import can_identify
 
@@ -57,15 +58,17 @@ _NGRAM_MODEL = {model!r}
 
 
 def write_pipeline(model: PreTrainedModel, family: Family, folder: Path) -> None:
-    """Saves the model with the code of its pipeline, and with what that code would look up about its languages."""
+    """Saves a model and its tokenizer with the code of its pipeline, and with tables about its languages."""
     model.config.zeroshot_aliases = family.languages.aliases
     model.config.custom_pipelines = {
         "translation": {"impl": f"{_ENTRY_FILE}.TranslationTask", "pt": [family.auto_class]}
     }
-    model.save_pretrained(folder)
+    folder.mkdir(parents=True, exist_ok=True)
     sources = {**pipeline_sources(), _file_name(language_data.__name__): _language_data_source(family)}
     for name, source in sources.items():
         (folder / f"{name}.py").write_text(source, encoding="utf-8")
+    # Last, since it drops `custom_pipelines` where the code is absent.
+    save_model(model, family.tokenizer, folder)
 
 
 def pipeline_sources() -> dict[str, str]:

@@ -85,6 +85,9 @@ def _commonest(forms: Sequence[str], rows: Sequence[Sequence[int]], language: st
     # Vocabularies list common tokens first, so by Zipf's law this is about minus the word's log-probability.
     costs = [sum(math.log(token + 10) + 2.5 for token in ids) for ids in rows]
     costs[0] -= _COST_OF_A_CAPITAL
+    if len(rows) == 3:
+        # Single capitals come early in a vocabulary of bytes.
+        costs[2] += _COST_OF_A_CAPITAL * (len(rows[2]) - 1)
     if language == "de" and len(rows[0]) > 1:
         costs[0] += 9 if _GERMAN_NOUN.search(forms[0]) else -3 if _GERMAN_NON_NOUN.search(forms[0]) else 3
     return forms[costs.index(min(costs))]

@@ -76,10 +76,6 @@ def find_faults(
     return frozenset(fault for fault, is_found in found.items() if is_found)
 
 
-def faults_of(source: str, output: str) -> frozenset[str]:
-    return find_faults(source, output, "qaa", "qaa")
-
-
 def _without_names(source: str, translation: str) -> str:
     """Removes the capitalised words that the source has too, since a name says nothing of the language around it."""
     names = set(_CAPITALISED_WORD.findall(source))
@@ -117,10 +113,15 @@ def missing_character(before: str, after: str, language: str, tokenizer: Tokeniz
     lost = sorted(tokenizer.lost_characters(letters_of(language), as_target=True))
     if not lost or len(lost) > _MOST_CANDIDATES or not can_identify(language):
         return ""
-    # The identifier knows small letters best, and a capital stands only at the start of a word.
+    # The identifier knows small letters best, so the place decides between a small letter and its capital.
     lost = [letter for letter in lost if letter.islower() or not before[-1:].isalpha()] or lost
+    starts_text = not before.strip()
     return max(
-        lost, key=lambda letter: (evidence_of(before + letter.lower() + after).score(language), letter.islower())
+        lost,
+        key=lambda letter: (
+            evidence_of(before + letter.lower() + after).score(language),
+            letter.isupper() == starts_text,
+        ),
     )
 
 

@@ -51,7 +51,10 @@ class _Quantity:
 
     @property
     def values(self) -> set[Decimal | tuple[int, int]]:
-        return {value * self.magnitude if isinstance(value, Decimal) else value for value in self.readings}
+        return {
+            value * self.magnitude if isinstance(value, Decimal) and self.magnitude > 1 else value
+            for value in self.readings
+        }
 
     @property
     def metric_sizes(self) -> set[tuple[str, float]]:

@@ -9,6 +9,7 @@ from transformers import pipeline
 
 import hf_zeroshot.pipeline  # noqa: F401
 from hf_zeroshot import Translator
+from hf_zeroshot.decoding.engines.hypotheses import Hypothesis
 from hf_zeroshot.decoding.search import top_of_rows
 from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import lines_of
@@ -69,20 +70,20 @@ def test_language_contrast_equals_a_plain_loop(name, checkpoint, corpus):
     model, family = translator._engine.model, translator._engine.family
     model.generation_config.forced_eos_token_id = None
     texts, expected = lines_of(corpus / "test.de")[:3], []
-    for sentence in family.sentences(texts, "de"):
+    for sentence in family.text_tokenizer.sentences(texts, "de"):
         words = []
-        while len(family.prompt("fr") + words) < 10 and family.eos_id not in words:
+        while len(family.template.prompt("fr") + words) < 10 and family.eos_id not in words:
             right, *wrong = (
                 model(
-                    input_ids=torch.tensor([family.encoder_input(sentence, tag)]),
-                    decoder_input_ids=torch.tensor([family.prompt(tag) + words]),
+                    input_ids=torch.tensor([family.template.encoder_input(sentence, tag)]),
+                    decoder_input_ids=torch.tensor([family.template.prompt(tag) + words]),
                 )
                 .logits[0, -1]
                 .softmax(0)
                 for tag in ("fr", "en", "de")
             )
             words.append(int((right - 0.45 * sum(wrong)).argmax()))
-        expected.append(family.detokenize(words))
+        expected.append(family.text_tokenizer.detokenize(words))
     assert translator.translate(texts, "de", "fr", max_length=10, language_contrast=0.45) == expected
     assert translator.translate(texts, "de", "fr", max_length=10) != expected
 
@@ -113,9 +114,12 @@ def test_one_line_comes_out_for_each_line_whatever_is_on_it(trained, sources, tr
 
 def test_a_long_line_is_split_and_nothing_is_cut(translator, sources, monkeypatch):
     seen, engine = [], translator._engine
-    monkeypatch.setattr(
-        engine, "generate", lambda sentences, *_: seen.extend(sentences) or [s.as_source for s in sentences]
-    )
+
+    def echo(requests, *_):
+        seen.extend(request.sentence for request in requests)
+        return [[Hypothesis(request.sentence.as_source, 0.0)] for request in requests]
+
+    monkeypatch.setattr(engine, "decode", echo)
     for line in (" ".join(sources * 3), " ".join(sources * 3).replace(".", "")):
         assert len(line.split()) > 700 and translator.translate([line], "qab", "qaa") == [line]
     assert max(len(sentence.as_source) for sentence in seen) <= engine.generation_config.max_length * 2 / 3

@@ -57,7 +57,10 @@ def test_training_sees_stand_ins_and_the_text_as_written(catalogue, streaming, m
     else:
         corpus = data.corpus(family)
         examples = corpus.draw(corpus.pairs, 0, 4, seed=0)
-    assert {(family.detokenize(e.x.as_source), family.detokenize(e.y.as_target)) for e in examples} == {
+    assert {
+        (family.text_tokenizer.detokenize(e.x.as_source), family.text_tokenizer.detokenize(e.y.as_target))
+        for e in examples
+    } == {
         ("[1] sees [2].", "[2] wird von [1] gesehen."),
         ("[1] sees [2].", "[1] voit [2]."),
         ("Stop now!", "Halt jetzt, Auf\u200clage!"),

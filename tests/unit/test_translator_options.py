@@ -82,9 +82,9 @@ def test_warnings_are_summed_up(caplog):
     ("text", "language", "seen", "output", "expected"),
     [
         (
-            "I SHUT {door} ON MY iPad.",
+            "I SLAMMED {door} ON MY iPad.",
             "de",
-            "I shut [1] on my iPad.",
+            "I slammed [1] on my iPad.",
             "Schließe [1] am iPad.",
             "SCHLIESSE {door} AM iPad.",
         ),

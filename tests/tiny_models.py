@@ -1,4 +1,4 @@
-"""Small random models with each family's real tokenizer class, and how each family's documentation uses them."""
+"""Tiny random models with each family's real tokenizer class, and how each family's documentation uses them."""
 
 import json
 import string
@@ -12,6 +12,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M100_CODES
 
 from hf_zeroshot.data.made_up import write_corpus
+from hf_zeroshot.models.families.decoder_only import CAUSAL
 
 FAMILIES = ("marian", "mbart25", "mbart50", "m2m100", "nllb", "t5", "mt5")
 # Llama's is a base model, with no chat template and no padding token.
@@ -76,7 +77,13 @@ def _tokenizer(family, scratch, texts):
         if family == "marian_separate":
             languages |= {"separate_vocabs": True, "target_vocab_file": vocab}
         return hf.MarianTokenizer(str(scratch / "a.spm"), str(scratch / "b.spm"), vocab, **languages)
-    if family == "m2m100":
+    if family == "madlad":
+        # As in the real one, tags are ordinary pieces, and the special tokens have other ids than T5's.
+        marks = ("en", "de", "fr", "zh", "zh_Hant", "ru", "RU", "Cyrl")
+        first = ["<unk>", "<s>", "</s>", *(f"<2{mark}>" for mark in marks), "2"]
+        vocab = [(token, 0.0) for token in first] + [piece for piece in scored if piece[0] not in first]
+        return hf.T5Tokenizer(vocab=vocab, pad_token="<s>", extra_ids=0)
+    if family in ("m2m100", "small100"):
         tags = [f"__{code}__" for code in M2M100_CODES["m2m100"]]
         return hf.M2M100Tokenizer(
             _vocabulary_file(scratch / "vocab.json", specials + pieces),
@@ -147,7 +154,7 @@ def causal_model(model_type, vocab_size, **changes):
 
 def write_checkpoint(family, folder, corpus):
     texts = training_text(corpus)
-    if family in CAUSAL_FAMILIES:
+    if family in CAUSAL.model_types:
         tokenizer = causal_tokenizer(family, texts)
         tokenizer.save_pretrained(folder)
         # As in the real ones, there may be more rows than tokens.
@@ -155,6 +162,8 @@ def write_checkpoint(family, folder, corpus):
         model.generation_config.update(do_sample=True, temperature=0.7, max_new_tokens=30, _from_model_config=False)
         if tokenizer.chat_template:
             model.generation_config.update(eos_token_id=[1, tokenizer.convert_tokens_to_ids("<|end|>")])
+        if family == "gemma3":
+            (folder / "preprocessor_config.json").write_text('{"image_processor_type": "Gemma3ImageProcessor"}')
         return model.save_pretrained(folder)
     texts += ["translate English to German: French Italian < > / _"] * 50
     with tempfile.TemporaryDirectory() as scratch:
@@ -175,8 +184,11 @@ def write_checkpoint(family, folder, corpus):
         "max_position_embeddings": 128,
         "scale_embedding": True,
     }
-    if family.endswith("t5"):
-        sizes = {"d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0, "initializer_factor": 1.0}
+    sizes = {"d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0, "initializer_factor": 1.0}
+    if family == "madlad":
+        own = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "decoder_start_token_id": 0}
+        config = hf.T5Config(**shared, **sizes, **own)
+    elif family.endswith("t5"):
         config = (hf.T5Config if family == "t5" else hf.MT5Config)(**shared, **sizes, decoder_start_token_id=pad)
     elif family.startswith("marian"):
         joint = family != "marian_separate"
@@ -193,6 +205,10 @@ def write_checkpoint(family, folder, corpus):
         )
     torch.manual_seed(0)
     model = hf.AutoModelForSeq2SeqLM.from_config(config)
+    if family == "madlad":
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    if family == "small100":
+        (folder / "tokenization_small100.py").write_text("raise SystemExit('never run')")
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_(0, 0.5)
         model.final_logits_bias[0, eos] = 4

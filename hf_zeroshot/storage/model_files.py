@@ -22,7 +22,10 @@ MODEL_FILES = (
     *("config.json", "generation_config.json", *WEIGHT_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES),
     *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_METADATA),
 )
-EXPORT_FILES = (EXPORTED_CONFIG, "model.bin", "*_vocabulary.json", "vocabulary.json", "zeroshot_*.py")
+EXPORT_FILES = (
+    *(EXPORTED_CONFIG, "model.bin", "zeroshot_*.py"),
+    *(f"{side}vocabulary.json" for side in ("", "shared_", "source_", "target_")),
+)
 
 
 def model_files(folder: Path) -> list[Path]:

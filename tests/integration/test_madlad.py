@@ -1,8 +1,4 @@
-import json
-
 import pytest
-import torch
-from transformers import T5Config, T5ForConditionalGeneration, T5Tokenizer
 
 from hf_zeroshot import Translator
 from hf_zeroshot.models.detection import detect_family
@@ -13,20 +9,8 @@ from tests.tiny_models import load
 
 
 @pytest.fixture(scope="module")
-def madlad(checkpoint, tmp_path_factory):
-    """As in the real one, tags are ordinary pieces, and the special tokens have other ids than T5's."""
-    folder = tmp_path_factory.mktemp("model")
-    pieces = json.loads((checkpoint("t5") / "tokenizer.json").read_text(encoding="utf-8"))["model"]["vocab"][3:-2]
-    first = ["<unk>", "<s>", "</s>", "<2en>", "<2de>", "<2fr>", "<2zh>", "<2zh_Hant>", "<2ru>", "<2RU>", "<2Cyrl>", "2"]
-    vocab = [(token, 0.0) for token in first] + [tuple(piece) for piece in pieces if piece[0] not in first]
-    T5Tokenizer(vocab=vocab, pad_token="<s>", extra_ids=0).save_pretrained(folder)
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "feed_forward_proj": "gated-gelu"}
-    tokens = {"vocab_size": len(vocab), "decoder_start_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
-    torch.manual_seed(0)
-    model = T5ForConditionalGeneration(T5Config(**sizes, **tokens, tie_word_embeddings=False))
-    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
-    model.save_pretrained(folder)
-    return folder
+def madlad(checkpoint):
+    return checkpoint("madlad")
 
 
 def test_it_is_asked_with_the_targets_tag_alone(madlad, corpus, tmp_path):

@@ -33,8 +33,9 @@ class Adapter:
             base = json.loads(path.read_bytes()).get("base_model_name_or_path") or ""
         is_folder = base and Path(base).is_dir() and Path(base).resolve() != Path(name).resolve()
         if not (is_folder or (is_hub_id(base) and base != str(name))):
+            problem = f"its base model '{base}' is not there" if base else "it does not say what its base model is"
             raise UsageError(
-                f"{name} is a PEFT adapter, and its base model '{base}' is not there. "
+                f"{name} is a PEFT adapter, and {problem}. "
                 f"Put that model's folder or Hub id under base_model_name_or_path in {ADAPTER_CONFIG}."
             )
         return cls(str(name), base)

@@ -10,6 +10,7 @@ from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from accelerate.data_loader import DataLoaderShard
@@ -35,6 +36,7 @@ from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.losses.step import StepSeed
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, REAL, Inputs, StepShare
+from hf_zeroshot.models.saving import complete_saved_model
 from hf_zeroshot.runtime.changes import changed, evaluating, kept, kept_modes
 from hf_zeroshot.runtime.devices import release_memory, without_cudnn_attention
 from hf_zeroshot.runtime.errors import UsageError
@@ -148,7 +150,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         self._compiler = cache(compiler) if args.torch_compile else None
         self.frozen_rows: FrozenRows | None = None
         self._whole_copy: sharding.WholeCopy | None = None
-        self._evaluated_text: Rows | None = None
+        self._text_of_loader: WeakKeyDictionary[DataLoader, Rows] = WeakKeyDictionary()
         # These last for one call of `train`.
         self._cleanup = ExitStack()
         self._checkpoints: Checkpoints | None = None
@@ -164,8 +166,12 @@ class ZeroShotTrainer(Seq2SeqTrainer):
     # Setting up
 
     @property
+    def _unwrapped(self) -> nn.Module:
+        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
+    @property
     def _base_model(self) -> PreTrainedModel:
-        return without_peft(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
+        return without_peft(self._unwrapped)
 
     @property
     def data_module(self) -> DataModule:
@@ -173,8 +179,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         data = self._data_module
         if data is None or data.model is not self._base_model or data.dataset is not self.train_dataset:
             tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-            model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-            data = self._data_module = DataModule(self.train_dataset, model, tokenizer, self.args, self.eval_dataset)
+            data = self._data_module = DataModule(self.train_dataset, self._unwrapped, tokenizer, self.args, self.eval_dataset)
         return data
 
     def _take_arguments(self) -> None:
@@ -260,7 +265,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
             with self._monitor.stopping_on_signals(), changed(self.args, save_total_limit=None):
                 output = super().train(checkpoints.start and str(checkpoints.start), trial, ignore_keys_for_eval)
             if averaged := list(filter(Path.is_dir, checkpoints.to_average())):
-                load_weights(self.accelerator.unwrap_model(self.model, keep_torch_compile=False), averaged)
+                load_weights(self._unwrapped, averaged)
             self._refuse_diverged()
         return output
 
@@ -388,7 +393,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     def _scores(self, validation: Validation, prefix: str, **generation: object) -> dict[str, float]:
         bar = progress_bar("Validating", shown=not self.args.disable_tqdm)
-        with self.whole_model() as model, evaluating(model), without_cudnn_attention(), bar:
+        with self.whole_model() as model, without_cudnn_attention(), bar:
             scores = validation.scores(model, self.accelerator, **generation)
         return {f"{prefix}_{name}": value for name, value in scores.items()}
 
@@ -406,6 +411,9 @@ class ZeroShotTrainer(Seq2SeqTrainer):
                 self._progress.end_predicting()
         if generates:
             prediction.make_decodable(output.predictions, pad_id)
+        if generates and description == "Evaluation" and dataloader in self._text_of_loader:
+            validation, prefix = data.validation(self._text_of_loader[dataloader]), keywords["metric_key_prefix"]
+            output.metrics.update(self._scores(validation, prefix, **self._gen_kwargs) | output.metrics)
         return output
 
     def prediction_step(
@@ -437,12 +445,15 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         refuse_non_finite(trained, self.state.global_step, self.accelerator if self.is_fsdp_enabled else None)
         with changed(self, args=without_secrets(self.args)), without_library_bars():
             super().save_model(output_dir, _internal_call=True)
+        if self.args.should_save:
+            complete_saved_model(self._unwrapped, output_dir or self.args.output_dir)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Checks the repository before training. It is created only when there is a model to upload."""
-        upload.check_access(self._repository, token or self.args.hub_token)
+        private = bool(self.args.hub_private_repo if private is None else private)
+        upload.check_access(self._repository, token or self.args.hub_token, private)
         self.hub_model_id = self._repository
 
     @property
@@ -485,11 +496,14 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     def _get_dataloader(self, dataset: Rows, *arguments: object, **keywords: object) -> DataLoader:
         """Tokenises text for the stock loader, and carries each row's languages around the user's collator."""
-        self._evaluated_text = dataset if user_data.is_text(dataset) else None
-        if self._evaluated_text is not None:
-            dataset = user_data.tokenised(dataset, self.data_module.family, bool(keywords.get("is_training")))
+        rows, is_text = dataset, user_data.is_text(dataset)
+        if is_text:
+            rows = user_data.tokenised(dataset, self.data_module.family, bool(keywords.get("is_training")))
         with changed(self, data_collator=KeepingLanguages(self.data_collator, None)):
-            return super()._get_dataloader(dataset, *arguments, **keywords)
+            loader = super()._get_dataloader(rows, *arguments, **keywords)
+        if is_text:
+            self._text_of_loader[loader] = dataset
+        return loader
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         """Writes a checkpoint whole or not at all. The stock method writes in place, so a kill leaves half of one."""
@@ -509,8 +523,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         if self.is_fsdp_enabled:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         else:
-            model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-            load_weights(model, [Path(resume_from_checkpoint)])
+            load_weights(self._unwrapped, [Path(resume_from_checkpoint)])
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)

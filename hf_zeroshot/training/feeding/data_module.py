@@ -16,11 +16,13 @@ from hf_zeroshot.data.collation import KeepingLanguages, collate, row_direction,
 from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.sampling import BatchPlan, BatchSize
 from hf_zeroshot.data.streaming import TextStream
-from hf_zeroshot.languages.directions import Direction, untrained_directions
+from hf_zeroshot.languages.directions import Direction, languages_of, untrained_directions
 from hf_zeroshot.models.backbone import IGNORED_LABEL, backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs, StepShare
 from hf_zeroshot.models.detection import MODEL_TYPES, detect_family
 from hf_zeroshot.models.family import Family
+from hf_zeroshot.training.validation import Validation
+from hf_zeroshot.models.lineage import with_origin
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.runtime.devices import to_device
 from hf_zeroshot.runtime.errors import UsageError
@@ -203,10 +205,28 @@ class DataModule:
         """Notes trained directions in the model's config, so that every checkpoint and the saved model have them."""
         if set(directions) <= self._recorded:
             return
+        stored, name = ModelMetadata.read(self.model.config) or self.family.metadata, self.model.config.name_or_path
+        # A recipe has noted the model's origin already.
+        if name and not (self._recorded or isinstance(self.dataset, Corpus | TextStream)):
+            stored = with_origin(stored, name)
         self._recorded.update(directions)
-        stored = ModelMetadata.read(self.model.config) or self.family.metadata
         family = self.family.with_metadata(**vars(stored)).with_directions(directions, stored.joined)
         family.metadata.write(self.model.config)
+
+    def validation(self, text: Rows) -> Validation:
+        """Prepares to score a text dataset. A direction counts as trained if the model or the training text has it."""
+        stored = ModelMetadata.read(self.model.config) or self.family.metadata
+        has_text = has_length(self.dataset) and self.is_text
+        trained = list(dict.fromkeys([*(self.corpus.directions if has_text else ()), *stored.directions]))
+        rows = (user_data.sentences_of(row["translation"]) for row in text)
+        return Validation.of_rows(rows, self.family, trained, self._sampled_text if has_text else dict)
+
+    def _sampled_text(self) -> dict[str, list[str]]:
+        corpus, detokenize = self.corpus, self.family.text_tokenizer.detokenize
+        return {
+            language: [detokenize(each.as_source) for each in corpus.language_sample(language, _SAMPLED_ROWS)]
+            for language in languages_of(corpus.directions)
+        }
 
     def batch_of(self, inputs: Inputs) -> Batch:
         """Returns the inputs as a `Batch`. A user's rows are read back, and their directions noted as trained."""

@@ -1,5 +1,6 @@
 """Loads checkpoints' weights into a model that exists already, and refuses any that is missing or left over."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -9,14 +10,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from hf_zeroshot.models.folders.opening import refuse_unfit_weights
+from hf_zeroshot.storage.model_files import ADAPTER_WEIGHTS, PICKLED_WEIGHT_FILES, WEIGHT_FILES
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.training import sharding
 
 Weights = dict[str, Tensor]
 
-_ADAPTER_FILE = "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."
-_NAMED = 3
+_ADVICE = "Use the model and the LoRA settings of the run that wrote them, or another checkpoint."
 
 
 def load_weights(model: nn.Module, checkpoints: Sequence[Path]) -> None:
@@ -25,32 +27,34 @@ def load_weights(model: nn.Module, checkpoints: Sequence[Path]) -> None:
     for count, checkpoint in enumerate(checkpoints, 1):
         saved = _read(checkpoint)
         if mean:
-            _refuse_mismatch(checkpoint, mean.keys() - saved.keys(), saved.keys() - mean.keys())
+            missing, unexpected = mean.keys() - saved.keys(), saved.keys() - mean.keys()
+            refuse_unfit_weights(checkpoint, _ADVICE, missing=missing, unexpected=unexpected)
         for name, weight in saved.items():
             is_averaged = name in mean and weight.is_floating_point()
             mean[name] = mean[name].float().lerp(weight.float(), 1 / count) if is_averaged else weight
     last = checkpoints[-1]
     try:
-        if (last / _ADAPTER_FILE).is_file():
+        if (last / ADAPTER_WEIGHTS).is_file():
             _load_adapter(model, mean, last)
         else:
             _load_whole(model, mean, last)
     except RuntimeError as error:
-        if not (mismatch := next((line for line in str(error).splitlines() if "size mismatch" in line), None)):
-            raise
-        raise UsageError(f"{last} is of another model: {mismatch.strip()} Use that run's model settings.") from None
+        refuse_unfit_weights(last, _ADVICE, misshapen=re.findall(r"size mismatch for (\S+):", str(error)))
+        raise
 
 
 def _read(checkpoint: Path) -> Weights:
-    files = [*checkpoint.glob(_ADAPTER_FILE)] or [*checkpoint.glob("model.safetensors")]
-    if files := files or sorted(checkpoint.glob("model-*-of-*.safetensors")):
-        return {name: weight for file in files for name, weight in load_file(file).items()}
-    if (older := checkpoint / "pytorch_model.bin").is_file():
-        return torch.load(older, map_location="cpu", weights_only=True)
+    for patterns, read in (([ADAPTER_WEIGHTS], load_file), (WEIGHT_FILES, load_file), (PICKLED_WEIGHT_FILES, _unpickle)):
+        if files := [file for pattern in patterns for file in checkpoint.glob(pattern) if file.suffix != ".json"]:
+            return {name: weight for file in files for name, weight in read(file).items()}
     raise UsageError(
         f"{checkpoint} holds no whole model. Under FSDP, save one with fsdp_state_dict_type: FULL_STATE_DICT, "
         "and resume with the launch that wrote the checkpoint."
     )
+
+
+def _unpickle(file: Path) -> Weights:
+    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _load_whole(model: nn.Module, saved: Weights, checkpoint: Path) -> None:
@@ -64,7 +68,8 @@ def _load_whole(model: nn.Module, saved: Weights, checkpoint: Path) -> None:
     # Tied weights are saved once, and fixed sinusoids never.
     never_saved = getattr(model, "_keys_to_ignore_on_save", None) or ()
     covered = {id(weight) for name, weight in own.items() if name in weights or name in never_saved}
-    _refuse_mismatch(checkpoint, [name for name in own if id(own[name]) not in covered], saved.keys() - used)
+    missing = [name for name in own if id(own[name]) not in covered]
+    refuse_unfit_weights(checkpoint, _ADVICE, missing=missing, unexpected=saved.keys() - used)
     if sharding.is_sharded(model):
         sharding.set_whole_weights(model, weights)
     else:
@@ -107,17 +112,5 @@ def _load_adapter(model: nn.Module, saved: Weights, checkpoint: Path) -> None:
     trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
     # PEFT loads a learnt prompt by itself, and still reports it.
     missing = [name for name in result.missing_keys if name in trained and not name.startswith("prompt_encoder.")]
-    _refuse_mismatch(checkpoint, missing, set(result.unexpected_keys) - {"prompt_embeddings"})
-
-
-def _refuse_mismatch(checkpoint: Path, missing: Collection[str], unexpected: Collection[str]) -> None:
-    faults = [
-        f"{verb} {', '.join(sorted(names)[:_NAMED])}" + (f" and {len(names) - _NAMED} more" * (len(names) > _NAMED))
-        for verb, names in (("lacks", missing), ("has the unknown", unexpected))
-        if names
-    ]
-    if faults:
-        raise UsageError(
-            f"The weights in {checkpoint} do not fit the model: it {', and it '.join(faults)}. "
-            "Use the model and the LoRA settings of the run that wrote it, or another checkpoint."
-        )
+    unexpected = set(result.unexpected_keys) - {"prompt_embeddings"}
+    refuse_unfit_weights(checkpoint, _ADVICE, missing=missing, unexpected=unexpected)

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import AutocastKwargs
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.trainer_pt_utils import LabelSmoother
@@ -17,6 +18,9 @@ from hf_zeroshot.models.backbone import Compiler, backbone_of
 from hf_zeroshot.models.batch import Inputs, StepShare
 from hf_zeroshot.runtime.changes import changed
 from hf_zeroshot.training.feeding.data_module import DataModule
+
+# Older versions of torch cache a weight's cast from a pass without gradients, and hand it to the passes with them.
+_AUTOCAST = AutocastKwargs(cache_enabled=torch.__version__ >= "2.13")
 
 
 class MicroBatch:
@@ -89,7 +93,7 @@ class MicroBatch:
             learns_from_h_y = any(term.learns_from_h_y for term in terms)
             teachers = teacher and backbone_of(teacher, family=family)
             step, parts = Step(self._backbone, family, batch, seed, learns_from_h_y, teachers), []
-            with self._accelerator.autocast():
+            with self._accelerator.autocast(_AUTOCAST):
                 for term in terms:
                     total, per_token = term.total(step), term.per == "token"
                     if record:

@@ -37,7 +37,7 @@ from hf_zeroshot.losses.step import StepSeed
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, REAL, Inputs, StepShare
 from hf_zeroshot.models.saving import complete_saved_model
-from hf_zeroshot.runtime.changes import changed, evaluating, kept, kept_modes
+from hf_zeroshot.runtime.changes import changed, kept, kept_modes
 from hf_zeroshot.runtime.devices import release_memory, without_cudnn_attention
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.progress import progress_bar, surviving_lost_output, without_library_bars
@@ -148,7 +148,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         self._monitor, self._progress = Monitor(self.accelerator), Progress(self.throughput)
         compiler = partial(torch.compile, dynamic=True, backend=args.torch_compile_backend)
         self._compiler = cache(compiler) if args.torch_compile else None
-        self.frozen_rows: FrozenRows | None = None
+        self._frozen_rows: FrozenRows | None = None
         self._whole_copy: sharding.WholeCopy | None = None
         self._text_of_loader: WeakKeyDictionary[DataLoader, Rows] = WeakKeyDictionary()
         # These last for one call of `train`.
@@ -179,7 +179,9 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         data = self._data_module
         if data is None or data.model is not self._base_model or data.dataset is not self.train_dataset:
             tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-            data = self._data_module = DataModule(self.train_dataset, self._unwrapped, tokenizer, self.args, self.eval_dataset)
+            data = self._data_module = DataModule(
+                self.train_dataset, self._unwrapped, tokenizer, self.args, self.eval_dataset
+            )
         return data
 
     def _take_arguments(self) -> None:
@@ -189,7 +191,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     def train_only_rows(self, learning: Tensor) -> None:
         """Freezes the embeddings of every token that is false in the mask."""
-        self.frozen_rows = FrozenRows(learning)
+        self._frozen_rows = FrozenRows(learning)
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         if self.args.muon and self.optimizer is None:
@@ -199,7 +201,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         names = super().get_decay_parameter_names(model)
-        return self.frozen_rows.without_decay(model, names) if self.frozen_rows else names
+        return self._frozen_rows.without_decay(model, names) if self._frozen_rows else names
 
     def release_optimizer(self) -> None:
         """Frees the optimiser's state, which takes twice the memory of the trained weights. Call it after `train`."""
@@ -323,8 +325,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         if not (self._session and BATCH_KEY in inputs):
             return backward(model, inputs)
         loss = self._session.accumulate(model, inputs, self.state.global_step, backward)
-        if self.frozen_rows:
-            self.frozen_rows.clear_gradients(self._base_model)
+        if self._frozen_rows:
+            self._frozen_rows.clear_gradients(self._base_model)
         return loss
 
     def compute_loss(

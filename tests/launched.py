@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+import torch
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 
@@ -13,6 +14,7 @@ from hf_zeroshot import cli
 from hf_zeroshot.recipe import load_recipe
 from hf_zeroshot.runs import starting_model
 from hf_zeroshot.runs.train import train
+from hf_zeroshot.runtime.errors import RunError
 from hf_zeroshot.runtime.processes import leave_processes
 
 
@@ -36,6 +38,21 @@ def fail_if_gloo_still_runs():
         os._exit(1)
 
 
+def short_of_memory(step, most_rows=4):
+    """A loss term whose backward pass runs out of memory in the second process alone."""
+
+    def fail(_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    if os.environ.get("RANK") == "1" and len(step.h_x) > most_rows:
+        step.h_x.register_hook(fail)
+    return (step.h_x[..., 0] * step.mask_x).sum(1)
+
+
+def without_memory(step):
+    return short_of_memory(step, most_rows=0)
+
+
 def train_all(runs):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if os.environ.get("ACCELERATE_USE_FSDP"):
@@ -43,7 +60,12 @@ def train_all(runs):
     if not PartialState(cpu=True).is_main_process:
         starting_model.learn_tokenizer = None
     for path, *overrides in runs:
-        train(load_recipe(path, overrides))
+        try:
+            train(load_recipe(path, overrides))
+        except RunError as error:
+            if "without_memory" not in str(overrides):
+                raise
+            Path(path).with_name(f"error-{os.environ['RANK']}").write_text(str(error))
     leave_processes()
     if os.environ.get("ACCELERATE_USE_FSDP"):
         # Sharding keeps the group alive, so its threads can't be joined. Only this stand-in for GPUs shards over gloo.

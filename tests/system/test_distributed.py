@@ -26,6 +26,7 @@ from tests.synthetic_runs import ALL_KINDS, from_the_baseline
 
 SGD = ["training.optim=sgd", "training.learning_rate=0.1", "training.logging_steps=1"]
 LAYERDROP = ["model.config.encoder_layerdrop=0.4", "model.config.decoder_layerdrop=0.4"]
+MEMORY_TERM = "training.extra_losses={{mine: {{function: 'tests.launched:{}', weight: 0.1}}}}"
 CASES = {
     "ce": [],
     **{term: [f"training.{term}_weight=0.5"] for term in ("ot", "ot_relative", "agreement", "sra", "crossconst")},
@@ -37,6 +38,7 @@ CASES = {
         "training.gradient_checkpointing=true",
     ],
     "muon": ["training.muon=true", "training.adam_epsilon=1", "training.learning_rate=0.003"],
+    "memory": [MEMORY_TERM.format("short_of_memory"), "model.config.dropout=0"],
     "rows": ["training.ot_weight=0.5", "training.max_tokens_per_batch=null", "training.per_device_train_batch_size=50"],
 }
 
@@ -98,6 +100,7 @@ def in_two_processes(made_once, corpus, checkpoint, small_demo):
     def build(folder):
         recipe = write_recipe(folder / "tiny.yaml", tiny_recipe(corpus, folder))
         cases = {name: [*SGD, *settings] for name, settings in CASES.items()} | {"cl": CONTRASTIVE}
+        cases["no_memory"] = [MEMORY_TERM.format("without_memory")]
         cases["decoder_only"] = [*SGD, *fine_tuning(checkpoint("qwen3")), *DECODER_ONLY]
         runs = [[recipe, *settings, f"training.output_dir={folder / name}"] for name, settings in cases.items()]
         runs.append(from_the_baseline(small_demo, folder / "synthetic", *SYNTHETIC))
@@ -116,6 +119,10 @@ def test_two_processes_equal_one_with_twice_the_accumulation(name, in_two_proces
             {key: ours[key] for key in ours if "loss" in key}, rel=1e-4
         )
     assert name == "ce" or largest_difference(tmp_path / "run", in_two_processes / "ce") > 1e-4
+
+
+def test_a_pair_that_does_not_fit_in_one_process_stops_both(in_two_processes):
+    assert all("single sentence pair" in (in_two_processes / f"error-{rank}").read_text() for rank in (0, 1))
 
 
 def test_two_processes_train_a_decoder_only_model_as_one_does(in_two_processes, checkpoint, recipe, command, tmp_path):

@@ -21,7 +21,6 @@ from hf_zeroshot.models.backbone import IGNORED_LABEL, backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs, StepShare
 from hf_zeroshot.models.detection import MODEL_TYPES, detect_family
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.training.validation import Validation
 from hf_zeroshot.models.lineage import with_origin
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.runtime.devices import to_device
@@ -31,6 +30,7 @@ from hf_zeroshot.training.defaults import DataFacts
 from hf_zeroshot.training.feeding import user_data
 from hf_zeroshot.training.feeding.loaders import PlannedLoader, StreamLoader
 from hf_zeroshot.training.feeding.user_data import Rows
+from hf_zeroshot.training.validation import Validation
 from hf_zeroshot.training_args import DENOISING, ZeroShotTrainingArguments
 
 _SAMPLED_ROWS = 1000

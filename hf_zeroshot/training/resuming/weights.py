@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from hf_zeroshot.models.folders.opening import refuse_unfit_weights
-from hf_zeroshot.storage.model_files import ADAPTER_WEIGHTS, PICKLED_WEIGHT_FILES, WEIGHT_FILES
 from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.storage.model_files import ADAPTER_WEIGHTS, PICKLED_WEIGHT_FILES, WEIGHT_FILES
 from hf_zeroshot.training import sharding
 
 Weights = dict[str, Tensor]
@@ -44,7 +44,11 @@ def load_weights(model: nn.Module, checkpoints: Sequence[Path]) -> None:
 
 
 def _read(checkpoint: Path) -> Weights:
-    for patterns, read in (([ADAPTER_WEIGHTS], load_file), (WEIGHT_FILES, load_file), (PICKLED_WEIGHT_FILES, _unpickle)):
+    for patterns, read in (
+        ([ADAPTER_WEIGHTS], load_file),
+        (WEIGHT_FILES, load_file),
+        (PICKLED_WEIGHT_FILES, _unpickle),
+    ):
         if files := [file for pattern in patterns for file in checkpoint.glob(pattern) if file.suffix != ".json"]:
             return {name: weight for file in files for name, weight in read(file).items()}
     raise UsageError(

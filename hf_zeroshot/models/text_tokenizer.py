@@ -10,6 +10,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from hf_zeroshot.text.masking import training_text
+
 NO_BREAK_SPACES = "\u00a0\u2007\u202f"
 _NO_BREAK_SPACE = re.compile(f"[{NO_BREAK_SPACES}]")
 _BREAKING_SPACES = re.compile(rf"[^\S{NO_BREAK_SPACES}]+")
@@ -71,8 +73,6 @@ class TextTokenizer:
 
     def encode_side(self, rows: Sequence[Sequence[str]], side: int, language: str) -> list[Sentence]:
         """Encodes one column of parallel rows, masking the spans that a row has in all its languages."""
-        from hf_zeroshot.text.masking import training_text
-
         return self.sentences([training_text(row, side, self) for row in rows], language)
 
     def sentences(self, texts: Sequence[str], language: str) -> list[Sentence]:

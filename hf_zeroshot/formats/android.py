@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Self
 from xml.sax.saxutils import escape, unescape
 
-from hf_zeroshot.formats.document import Draft, Edit, Message, State, Unit, malformed
+from hf_zeroshot.formats.document import Draft, Edit, Message, State, Unit, language_tag, malformed
 from hf_zeroshot.formats.inline_codes import PRINTF, Text, TextBuilder, with_percent_signs_doubled
 from hf_zeroshot.formats.plurals import Plural
 from hf_zeroshot.formats.xml_tree import Node, XmlDocument, escaped
@@ -72,7 +72,7 @@ class AndroidStrings(XmlDocument):
 
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         if self._root.get("tools:locale"):
-            yield self._with_attributes(self._root, {"tools:locale": language})
+            yield self._with_attributes(self._root, {"tools:locale": language_tag(language)})
         for unit, draft in drafts.items():
             node = self._nodes[unit]
             if isinstance(draft.message, Text):

@@ -7,11 +7,14 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
+from functools import cache, cached_property
 from typing import IO, ClassVar, Self
+
+import langcodes
 
 from hf_zeroshot.formats.inline_codes import Text
 from hf_zeroshot.formats.plurals import Plural, PluralRule, cldr_rule
+from hf_zeroshot.languages.codes import LanguageCode, parse_code
 from hf_zeroshot.runtime.errors import UsageError
 
 MAX_FILE_BYTES = 200_000_000
@@ -76,6 +79,29 @@ def is_blank(message: Message) -> bool:
 
 def texts_of(message: Message) -> list[Text]:
     return list(message.forms.values()) if isinstance(message, Plural) else [message]
+
+
+@cache
+def stated_code(stated: str) -> LanguageCode | None:
+    """Parses what a file says its language is, which in a catalogue may be a name such as `German`."""
+    try:
+        return parse_code(stated) or parse_code(str(langcodes.find(stated, "en")))
+    except LookupError:
+        return None
+
+
+def names_another_language(stated: str, language: str) -> bool:
+    """Says whether a file's language differs from this one in more than its region. An unknown one does not."""
+    own, other = stated_code(stated), parse_code(language)
+    return bool(own and other and own.plain != other.plain)
+
+
+def language_tag(language: str) -> str:
+    """Spells a code as files do, whatever the model calls it: `deu_Latn` is `de`, and `pt_BR` is `pt-BR`."""
+    code = parse_code(language)
+    if code is None:
+        return language
+    return str(code) if code.variety else code.plain.replace("_", "-")
 
 
 def malformed(name: str, line: int, cause: str) -> UsageError:

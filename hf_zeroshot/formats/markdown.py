@@ -11,7 +11,7 @@ from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 from hf_zeroshot.formats.document import Document, Draft, Edit, Unit, texts_of
-from hf_zeroshot.formats.inline_codes import Text, TextBuilder, unwrapped
+from hf_zeroshot.formats.inline_codes import TAG, Text, TextBuilder, unwrapped
 
 # Extensions that site generators add. The parser is shown other lines in their place.
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n(?!\s*\n)(?:.*\n)*?(?:\1|\.\.\.)[ \t]*$", re.MULTILINE)
@@ -86,7 +86,7 @@ class Markdown(Document):
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         for unit, draft in drafts.items():
             place = self._places[unit]
-            written = _written(texts_of(draft.message)[0], texts_of(unit.source)[0].words)
+            written = _written(texts_of(draft.message)[0], TAG.sub("", texts_of(unit.source)[0].words))
             if place.is_cell:
                 written = re.sub(r"(?<!\\)\|", r"\\|", written)
             yield Edit(place.start, place.end, _BLOCK_START.sub(r"\1\\", written) if place.is_paragraph else written)

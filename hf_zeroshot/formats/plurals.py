@@ -3,15 +3,14 @@
 import gettext
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
-from babel import Locale, UnknownLocaleError
+from babel import Locale, localedata
 from babel.messages.plurals import get_plural
 
 from hf_zeroshot.formats.inline_codes import Text
-from hf_zeroshot.languages.codes import base_language
+from hf_zeroshot.languages.codes import parse_code
 
 # Each form's name, with examples of the whole numbers that take it. A form for fractions has none.
 PluralRule = Mapping[str, Sequence[int]]
@@ -72,7 +71,8 @@ def gettext_rule(header: str) -> PluralRule:
 
 
 def _locale(language: str) -> Locale:
-    for code in (language.replace("-", "_"), base_language(language)):
-        with suppress(UnknownLocaleError, ValueError):
-            return Locale.parse(code)
+    code = parse_code(language)
+    for name in (f"{code.base}_{code.region}", code.base) if code else ():
+        if localedata.exists(name):
+            return Locale.parse(name)
     return Locale("en")

@@ -9,10 +9,19 @@ from typing import Self
 
 import polib
 
-from hf_zeroshot.formats.document import Draft, Edit, KeyedDocument, Message, State, Unit, malformed
+from hf_zeroshot.formats.document import (
+    Draft,
+    Edit,
+    KeyedDocument,
+    Message,
+    State,
+    Unit,
+    language_tag,
+    malformed,
+    names_another_language,
+)
 from hf_zeroshot.formats.inline_codes import Text, with_percent_signs_doubled
 from hf_zeroshot.formats.plurals import Plural, PluralRule, gettext_rule, plural_forms_header
-from hf_zeroshot.languages.codes import base_language, is_language
 
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
 _STRING = r'"((?:[^"\\]|\\.)*+)"\s*+'
@@ -161,9 +170,8 @@ class Catalogue(KeyedDocument):
         return Unit(key, entry.line, source, target, state, self._fields.get("x-source-language", ""), self.language)
 
     def _is_in(self, language: str) -> bool:
-        """Whether the header was written for that language. One that gives no code is taken to be."""
-        stated = re.split("[@.]", self.language)[0]
-        return not self._is_template and (not is_language(stated) or base_language(stated) == base_language(language))
+        """Says whether the header was written for that language. One that names none is taken to be."""
+        return not self._is_template and not names_another_language(self.language, language)
 
     def _plural_forms(self, language: str) -> str:
         return self._own_forms if self._own_forms and self._is_in(language) else plural_forms_header(language)
@@ -208,7 +216,7 @@ class Catalogue(KeyedDocument):
             if not self._is_in(language) or _UNSET.fullmatch(self._fields.get(name.lower(), "" if is_new else "-"))
         }
         if is_new:
-            wanted["Language"] = re.sub(r"-(?=[A-Z]{2}$|\d{3}$|[A-Z][a-z]{3})", "_", language)
+            wanted["Language"] = language_tag(language).replace("-", "_")
             wanted |= {"MIME-Version": "1.0", "Content-Transfer-Encoding": "8bit"}
         if self.encoding == "UTF-8" and "utf-8" not in self._fields.get("content-type", "").lower():
             wanted["Content-Type"] = "text/plain; charset=UTF-8"

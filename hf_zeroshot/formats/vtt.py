@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from hf_zeroshot.formats.cues import Line, Subtitles
-from hf_zeroshot.formats.document import Draft, Edit, Unit, malformed
+from hf_zeroshot.formats.document import Draft, Edit, Unit, language_tag, malformed
 
 _TIME = r"(?:\d++:)?\d\d:\d\d\.\d{3}"
 _NOT_A_CUE = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)\b")
@@ -49,5 +49,5 @@ class WebVtt(Subtitles):
 
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         if line := self._language_line:
-            yield Edit(line.start, line.start + len(line.text), _LANGUAGE + language)
+            yield Edit(line.start, line.start + len(line.text), _LANGUAGE + language_tag(language))
         yield from super()._edits(drafts, language)

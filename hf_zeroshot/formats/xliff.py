@@ -6,10 +6,19 @@ from dataclasses import dataclass
 from typing import Self
 from xml.etree.ElementTree import Element
 
-from hf_zeroshot.formats.document import NO_TEXT, Draft, Edit, State, Unit, malformed, texts_of
+from hf_zeroshot.formats.document import (
+    NO_TEXT,
+    Draft,
+    Edit,
+    State,
+    Unit,
+    language_tag,
+    malformed,
+    names_another_language,
+    texts_of,
+)
 from hf_zeroshot.formats.inline_codes import Text, TextBuilder
 from hf_zeroshot.formats.xml_tree import Ended, Node, XmlDocument, elements, escaped
-from hf_zeroshot.languages.codes import base_language
 
 OPENING_CODES, CLOSING_CODES = ("bpt", "bx", "sc"), ("ept", "ex", "ec")
 _UNITS = ("trans-unit", "unit")
@@ -159,13 +168,13 @@ class Xliff(XmlDocument):
             segment = self._segments[unit]
             content = texts_of(draft.message)[0].written(lambda words: escaped(words).replace("\n", self.newline))
             holders.setdefault(segment.holder, {})[segment] = content
-        tag = language.replace("_", "-")
+        tag = language_tag(language)
         stating: dict[Node, str] = {}
         for holder, contents in holders.items():
             segment = next(iter(contents))
             ancestors = self._ancestors[segment.unit]
             is_version_2 = segment.unit.tag == "unit"
-            if base_language(segment.target_language) != base_language(language):
+            if not segment.target_language or names_another_language(segment.target_language, language):
                 node = next((node for node in ancestors if node.tag == "file" and not is_version_2), ancestors[0])
                 stating[node] = "trgLang" if is_version_2 else "target-language"
             if is_version_2:
@@ -183,7 +192,7 @@ class Xliff(XmlDocument):
         if segmented is not None and first.source.tag == "mrk":
             content = self._marked_content(segmented, target, contents)
         if target is not None:
-            is_other = base_language(target.get("xml:lang") or tag) != base_language(tag)
+            is_other = names_another_language(target.get("xml:lang", ""), tag)
             return self._with_content(target, content, {**attributes, **({"xml:lang": tag} if is_other else {})})
         source = max(_children(holder, "source") + _children(holder, "seg-source"), key=lambda node: node.start)
         name = f"{source.prefix}target"

@@ -1,0 +1,145 @@
+"""`serve` as a real process on 127.0.0.1, with libretranslatepy and requests of the shape that Weblate sends."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+from types import SimpleNamespace
+from urllib.error import HTTPError
+
+import pytest
+import requests
+from libretranslatepy import LibreTranslateAPI
+
+from hf_zeroshot import Translator
+from hf_zeroshot.server.fields import MAX_BODY_BYTES, MAX_CHARACTERS, MAX_TEXTS
+from hf_zeroshot.server.worker import MAX_WAITING_CHARACTERS
+
+KEY = "a-key-for-this-test"
+ORIGIN = "https://editor.example"
+
+
+def test_one_server_serves_its_clients_and_stops_cleanly(trained, small_demo, tmp_path):
+    """All in one test, since starting the process takes longer than the rest."""
+    sentences = (small_demo / "data" / "test.qab").read_text().splitlines()[:20]
+    (tmp_path / "terms.csv").write_text("qab,qac\nremembered text,as approved\n")
+    arguments = ["serve", trained, "--port", "0", "--glossary", tmp_path / "terms.csv", "--allow-origin", ORIGIN]
+    with subprocess.Popen(
+        [sys.executable, "-m", "hf_zeroshot", *arguments],
+        env={**os.environ, "HF_ZEROSHOT_API_KEY": KEY},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            expected = Translator(trained).translate(sentences, "qab", "qac", via="auto")
+            port = next(int(found[1]) for line in process.stdout if (found := re.search(r"127.0.0.1:(\d+)", line)))
+            server = SimpleNamespace(port=port, url=f"http://127.0.0.1:{port}", sentences=sentences, expected=expected)
+            for check in (check_library, check_weblate, check_refusals, check_origins, check_crowd, check_full_queue):
+                check(server)
+            in_hand = sent(server, sentences * 20)
+            requests.get(f"{server.url}/health?api_key={KEY}")
+            process.send_signal(signal.SIGTERM)
+            assert json.load(in_hand.getresponse()) == {"translatedText": expected * 20}
+            log = process.communicate(timeout=60)[0]
+        finally:
+            process.kill()
+    assert process.returncode == 0 and log == ""
+
+
+def post(server, headers=None, **fields):
+    fields = {"source": "qab", "target": "qac", "api_key": KEY, **fields}
+    return requests.post(f"{server.url}/translate", json=fields, headers=headers, timeout=60)
+
+
+def sent(server, texts):
+    """Sends a request without waiting for its answer."""
+    connection = HTTPConnection("127.0.0.1", server.port, timeout=60)
+    body = json.dumps({"q": texts, "source": "qab", "target": "qac", "api_key": KEY})
+    connection.request("POST", "/translate", body, {"Content-Type": "application/json"})
+    return connection
+
+
+def check_library(server):
+    client = LibreTranslateAPI(server.url, KEY)
+    assert {entry["code"]: entry["targets"] for entry in client.languages()}["qab"] == ["qaa", "qab", "qac"]
+    assert client.translate(server.sentences[0], "QAB", "qac") == server.expected[0]
+    assert client.translate("remembered text", "qab", "qac") == "as approved"
+    assert client.translate(server.sentences[0], "qab", "qaa") not in (server.sentences[0], server.expected[0])
+    with pytest.raises(HTTPError, match="403"):
+        LibreTranslateAPI(server.url, "wrong").translate("a", "qab", "qac")
+    form = {"q": server.sentences[1], "source": "qab", "target": "qac", "api_key": KEY, "alternatives": "3"}
+    answer = requests.post(f"{server.url}/translate", files={name: (None, value) for name, value in form.items()})
+    assert answer.json() == {"translatedText": server.expected[1], "alternatives": []}
+
+
+def check_weblate(server):
+    assert post(server, q=["test"], source="en", target="de").json() == {"translatedText": ["test"]}
+    assert post(server, q=server.sentences).json() == {"translatedText": server.expected}
+    placeholder, blank = post(server, q=[f"[X6X] {server.sentences[0]}", ""]).json()["translatedText"]
+    assert placeholder.count("[X6X]") == 1 and blank == ""
+    assert post(server, q=[]).json() == {"translatedText": []}
+
+
+def check_refusals(server):
+    for fields, cause in [
+        ({}, "q is missing"),
+        ({"q": [1]}, "list of strings"),
+        ({"q": "\ud83d"}, "half of a character"),
+        ({"q": "a", "target": None}, "target is missing"),
+        ({"q": "a", "target": "de"}, "does not know"),
+        ({"q": "a", "source": "no such"}, "These are: qaa, qab, qac"),
+        ({"q": "a", "format": "pdf"}, "text or html"),
+        ({"q": ["a"] * (MAX_TEXTS + 1)}, "limit"),
+        ({"q": "a" * (MAX_CHARACTERS + 1)}, "limit"),
+        ({"q": "a", "padding": "a" * 3 * MAX_BODY_BYTES}, "limit"),
+    ]:
+        answer = post(server, **fields)
+        assert answer.status_code == 400 and cause in answer.json()["error"], cause
+    for body in (b"{", b"[]", b"\xff", b"[" * 100_000):
+        answer = requests.post(f"{server.url}/translate", body, headers={"Content-Type": "application/json"})
+        assert answer.status_code == 400 and "JSON" in answer.json()["error"]
+    assert post(server, q="a", api_key="").status_code == 403
+    assert "error" in requests.get(f"{server.url}/docs").json()
+    with socket.create_connection(("127.0.0.1", server.port)) as cut_short:
+        cut_short.sendall(b"POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\nq=")
+
+
+def check_origins(server):
+    assert post(server, {"Origin": ORIGIN}, q="").headers["Access-Control-Allow-Origin"] == ORIGIN
+    foreign = post(server, {"Origin": "https://other.example"}, q="")
+    assert foreign.status_code == 403 and "Access-Control-Allow-Origin" not in foreign.headers
+
+
+def check_crowd(server):
+    """Each client gets its own answer, beside clients that ask for a language which the model lacks."""
+    asked = [{"q": text, "source": "de" if n % 5 == 4 else "qab"} for n, text in enumerate(server.sentences)]
+    with ThreadPoolExecutor(len(asked)) as clients:
+        answers = list(clients.map(lambda fields: post(server, **fields).json().get("translatedText"), asked))
+    assert answers == [None if n % 5 == 4 else text for n, text in enumerate(server.expected)]
+
+
+def check_full_queue(server):
+    """Clients that go away give their places up."""
+    texts = [f"{server.sentences[n % 20][:40]} {n}".ljust(MAX_CHARACTERS // MAX_TEXTS) for n in range(MAX_TEXTS)]
+    waiting = [sent(server, texts) for _ in range(MAX_WAITING_CHARACTERS // MAX_CHARACTERS)]
+    refused = post(server, q=texts)
+    assert refused.status_code == 400 and "queue is full" in refused.json()["error"]
+    for connection in waiting:
+        connection.close()
+    assert requests.get(f"{server.url}/health").json() == {"status": "ok"}
+    assert (
+        post(server, q=server.sentences[0].ljust(MAX_CHARACTERS)).json()["translatedText"].strip() == server.expected[0]
+    )
+
+
+def test_another_address_needs_a_key_and_a_taken_port_is_named(command, monkeypatch):
+    monkeypatch.delenv("HF_ZEROSHOT_API_KEY", raising=False)
+    assert "needs an API key" in command("serve", "no/model", "--host", "0.0.0.0", expect=2).err
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Choose another" in command("serve", "no/model", "--port", taken.getsockname()[1], expect=2).err

@@ -1,0 +1,80 @@
+"""ICU messages are taken apart into whole sentences, and put together with the target's plural categories."""
+
+import re
+
+import pytest
+
+from hf_zeroshot.documents import icu
+from hf_zeroshot.documents.plural_examples import Count
+
+
+def translated(message, target, change=str.upper):
+    def say(words, count):
+        shown = (count and count.shown(words)) or words
+        return "".join(part if n % 2 else change(part) for n, part in enumerate(re.split("(<[^>]*>)", shown)))
+
+    return icu.IcuTranslation(message, "en", target, say).of(icu.parse(message))
+
+
+FILES = "{n, plural, =0 {none} one {# file} other {# files}}"
+
+
+@pytest.mark.parametrize(
+    ("message", "target", "expected"),
+    [
+        (FILES, "de", "{n, plural, =0 {NONE} one {# FILE} other {# FILES}}"),
+        (FILES, "ja", "{n, plural, =0 {NONE} other {# FILES}}"),
+        (FILES, "fr", "{n, plural, =0 {NONE} one {# FILE} many {# FILES} other {# FILES}}"),
+        # The numbers are those that the model is shown. The lost # is put at the end, since `say` keeps them.
+        (FILES, "ru", "{n, plural, =0 {NONE} one {# FILE} few {2 FILES#} many {5 FILES#} other {# FILES}}"),
+        (
+            "{n,plural,=1{a file}other{# files}}",
+            "uk",
+            "{n,plural,=1 {A FILE} one {21 FILES#} few {2 FILES#} many {5 FILES#} other {# FILES}}",
+        ),
+        ("{n, selectordinal, one {#st} other {#th}}", "de", "{n, selectordinal, other {13TH#}}"),
+        (
+            " {who} has {n, plural, offset:1 one {# cat} other {# cats}} at #1.",
+            "de",
+            " {n, plural, offset:1 one {{who} HAS # CAT AT '#'1.} other {{who} HAS # CATS AT '#'1.}}",
+        ),
+        (
+            "{g, select,\n  female {she has {n, plural, one {a} other {#}}}\n  other {on {d, date, short}}\n}",
+            "de",
+            "{g, select,\n  female {{n, plural, one {SHE HAS A} other {SHE HAS #}}}\n  other {ON {d, date, short}}\n}",
+        ),
+        (
+            "{a, select, other {it''s}} or {b, select, other {'{'b'}'}}",
+            "de",
+            "{a, select, other {IT''S}} OR {b, select, other {'{'B'}'}}",
+        ),
+    ],
+)
+def test_branches_are_translated_and_keywords_are_not(message, target, expected):
+    assert translated(message, target) == expected
+
+
+@pytest.mark.parametrize("words", ["l'", "'{", "a'b", "{}#", "#'#", "''", "}'a"])
+def test_what_the_model_writes_is_never_syntax(words):
+    message = translated("{n, plural, other {a{name}}}", "ja", lambda part: part and words)
+    text, argument = icu.parse(message)[0]["options"]["other"]
+    assert (text, argument["name"]) == (words, "name")
+
+
+def test_a_shown_number_is_hidden_again_only_if_it_is_there_once():
+    count = Count("%d", 2)
+    assert count.shown("%d files in <x2/>") == "2 files in <x2/>" and count.shown("%d of 2") is None
+    assert [count.hidden(text) for text in ("2 файла, 12", "два", "2 из 2", "2,5")] == [
+        "%d файла, 12",
+        None,
+        None,
+        None,
+    ]
+
+
+def test_a_malformed_or_too_deep_message_is_not_parsed():
+    def nested(depth):
+        return "{a, select, other {" * depth + "x" + "}}" * depth
+
+    assert icu.parse(nested(icu.MAX_NESTING)) and not icu.parse(nested(icu.MAX_NESTING + 1))
+    assert icu.parse(FILES[:-1]) is None

@@ -167,7 +167,7 @@ class Entry(Section):
 
     @property
     def line_slice(self) -> slice:
-        """`lines`, parsed."""
+        """Parses `lines`."""
         return slice(*(int(bound) if bound else None for bound in (self.lines or ":").split(":")))
 
 

@@ -1,4 +1,4 @@
-"""Keeping text as it was typed. YAML makes 2024_01 a number and 2024-13-45 a date, whatever the key means."""
+"""Keeps text as it was typed, where YAML would make 2024_01 a number and 2024-13-45 a date."""
 
 import re
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class SpellingConstructor(SafeConstructor):
     """Gives each number and truth value as `Spelt`, and dates, which no key takes, as text."""
 
     def construct_spelt(self, node: ScalarNode) -> object:
-        """Text that only looks like a number, such as `0x_`, stays text."""
+        """Reads a number or a truth value. Text that only looks like one, such as `0x_`, stays text."""
         try:
             return Spelt(SafeConstructor.yaml_constructors[node.tag](self, node), node.value)
         except (ValueError, KeyError, IndexError):
@@ -75,7 +75,7 @@ def _type_inside(annotation: object, key: str) -> object:
 
 
 def settled(value: object, annotation: object = Recipe) -> object:
-    """A recipe's keys with each `Spelt` replaced by its text or its value, as the key's type asks."""
+    """Returns a recipe's keys with each `Spelt` replaced by its text or its value, as the key's type asks."""
     if isinstance(value, dict):
         return {key: settled(item, _type_inside(annotation, key)) for key, item in value.items()}
     if isinstance(value, list):
@@ -89,7 +89,7 @@ def settled(value: object, annotation: object = Recipe) -> object:
 
 
 def literal_override(text: str, path: Sequence[str]) -> str | None:
-    """The text itself where the key takes text, which may hold `: `, ` #` or braces. None where it is YAML."""
+    """Returns the text itself if the key takes text, which may hold `: `, ` #` or braces, and None if it is YAML."""
     annotation: object = Recipe
     options = _options(reduce(_type_inside, path, annotation))
     is_yaml = re.fullmatch(r"""|~|null|Null|NULL|\d+|'.*'|".*\"""", text.strip(), re.DOTALL)

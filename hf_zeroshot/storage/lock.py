@@ -1,4 +1,4 @@
-"""One writer for a folder."""
+"""Lets one command at a time write to a folder."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress

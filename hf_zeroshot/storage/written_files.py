@@ -1,4 +1,4 @@
-"""The record of what we wrote in a folder. Nothing else there is ever replaced or deleted."""
+"""Keeps the record of what we wrote in a folder. Nothing else there is ever replaced or deleted."""
 
 import json
 import os
@@ -27,7 +27,7 @@ class _Record(BaseModel):
 
 
 def digest(path: Path) -> str:
-    """A hash of the file's content."""
+    """Hashes a file's content."""
     hasher = xxhash.xxh3_128()
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):
@@ -36,19 +36,19 @@ def digest(path: Path) -> str:
 
 
 def files_in(folder: Path, *patterns: str) -> list[str]:
-    """The files and links that match, or all of them at any depth, as names relative to the folder."""
+    """Lists the files and links that match, or all of them at any depth, as names relative to the folder."""
     found = {path for pattern in patterns or ("**/*",) for path in folder.glob(pattern)}
     return sorted(path.relative_to(folder).as_posix() for path in found if path.is_symlink() or not path.is_dir())
 
 
 def flush_to_disk(path: Path) -> None:
-    """So that a rename which survives a power cut names a file that did too."""
+    """Writes a file through to the disk, so that a rename which survives a power cut names a file that did too."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
 def write_whole(path: Path, text: str) -> None:
-    """Writes one of our own records, which is the old or the new one whenever the process dies."""
+    """Replaces a small text file by a rename, so that it is the old or the new one whenever the process dies."""
     scratch = path.with_name(f"{PREFIX}scratch")
     with reporting_failed_write(str(path)):
         try:
@@ -60,16 +60,14 @@ def write_whole(path: Path, text: str) -> None:
 
 
 class WrittenFiles:
-    """The files of one kind that we wrote in a folder. One that was edited since, or is behind a link, is the user's.
+    """Writes, replaces and deletes our files of one kind in a folder, and keeps a hash of each.
+
+    A file that was edited since, or is behind a link, is the user's.
 
     Args:
         folder: It may hold the user's files too, and files of other kinds.
         kind: Names the record, such as `run` or `evaluation`.
         unrecorded: Finds our files in a folder from the release that kept no record.
-
-    Example:
-        >>> with WrittenFiles(Path("out"), "comparison").staging() as staged:
-        ...     (staged / "comparison.md").write_text("...")
     """
 
     def __init__(self, folder: Path, kind: str, unrecorded: Callable[[Path], Iterable[str]] = lambda _: ()) -> None:
@@ -96,7 +94,7 @@ class WrittenFiles:
 
     @property
     def recorded(self) -> list[str] | None:
-        """The names in the record, or None if there is no record that can be read."""
+        """Lists the names in the record, or None if there is no record that can be read."""
         record = self._record()
         return list(record.files) if record else None
 
@@ -106,20 +104,20 @@ class WrittenFiles:
         return path.is_file() and path.resolve() == path and path.is_relative_to(self.folder.resolve())
 
     def matches(self, name: str) -> bool:
-        """Whether reading that name gives what we wrote."""
+        """Tells whether reading that name gives what we wrote."""
         path = self.folder / name
         return name in self._digests and path.is_file() and digest(path) in self._digests[name]
 
     def owns(self, name: str) -> bool:
-        """Whether that file is ours to replace or delete."""
+        """Tells whether that file is ours to replace or delete."""
         return self._is_plain_file(name) and self.matches(name)
 
     def owned(self) -> list[str]:
-        """Every file that is still ours."""
+        """Lists every file that is still ours."""
         return list(filter(self.owns, self._digests))
 
     def obstacle(self, name: str) -> Path | None:
-        """What of the user's would be lost, or written through, by writing that name."""
+        """Returns the user's file that would be lost, or written through, by writing that name."""
         for parent in reversed(PurePosixPath(name).parents[:-1]):
             path = self.folder / parent
             if path.is_symlink() or path.is_file():
@@ -127,7 +125,7 @@ class WrittenFiles:
         return self.folder / name if os.path.lexists(self.folder / name) and not self.owns(name) else None
 
     def refuse_replacing(self, names: Iterable[str], setting: str) -> None:
-        """To be called before the long work. `setting` is what the user named the folder with."""
+        """Refuses names that are taken by the user's files. `setting` is what the user named the folder with."""
         for name in names:
             if path := self.obstacle(name):
                 why = "has changed since hf-zeroshot wrote it" if name in self._digests else "is not hf-zeroshot's"
@@ -138,7 +136,7 @@ class WrittenFiles:
 
     @contextmanager
     def staging(self, outdated: Callable[[str], bool] = lambda _: False) -> Iterator[Path]:
-        """An empty folder to write in. Its files move into place once all are written.
+        """Gives an empty folder to write in. Its files move into place once all are written.
 
         Args:
             outdated: Says which of our earlier files to delete, of those that were not written again.

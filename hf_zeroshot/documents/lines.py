@@ -85,7 +85,7 @@ def _texts(source: Input) -> Iterator[str]:
     for raw in text_lines(source.buffered(), source.name):
         line = _STRAY_BREAK.sub(" ", raw.rstrip("\r\n"))
         if not held and not icu.is_unclosed(line):
-            yield line
+            yield line if line.strip() else ""
             continue
         held.append(line)
         depth += line.count("{") - line.count("}")

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from hf_zeroshot.commands import compare, demo, evaluate, export, init, inspect, push, train, translate
+from hf_zeroshot.commands import compare, demo, evaluate, export, init, inspect, push, serve, train, translate
 from hf_zeroshot.commands.terminal import MessageHandler
 from hf_zeroshot.runtime.errors import RunError, UsageError
 from hf_zeroshot.runtime.progress import write_line
@@ -27,6 +27,7 @@ for command in (
     train.train,
     inspect.inspect,
     translate.translate,
+    serve.serve,
     evaluate.evaluate,
     compare.compare,
     export.export,

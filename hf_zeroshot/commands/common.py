@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from hf_zeroshot.commands.terminal import quiet_libraries
+from hf_zeroshot.commands.terminal import quiet_datasets, quiet_transformers
 from hf_zeroshot.runtime.errors import causes, reporting_system_failures
 from hf_zeroshot.runtime.progress import surviving_lost_output, write_line
 
@@ -34,8 +34,8 @@ MORE_MEMORY = "Close other programs, or use a machine with more."
 
 @contextmanager
 def without_tracebacks(memory_advice: str) -> Iterator[None]:
-    """Turns whatever the machine or the keyboard does to a command into one line and an exit status."""
-    with _ending_on_interrupt(), reporting_system_failures(memory_advice):
+    """Wraps a command, so that whatever the machine or the keyboard does to it ends in one line and an exit status."""
+    with _ending_on_interrupt(), reporting_system_failures(memory_advice), quiet_transformers():
         try:
             yield
         finally:
@@ -86,7 +86,7 @@ def tune_process() -> None:
 @contextmanager
 def working() -> Iterator[None]:
     """Sends what libraries print to stderr, since stdout is for results, and lets the work outlive its terminal."""
-    with surviving_lost_output(), redirect_stdout(sys.stderr), quiet_libraries():
+    with surviving_lost_output(), redirect_stdout(sys.stderr), quiet_datasets():
         yield
 
 

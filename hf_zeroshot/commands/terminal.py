@@ -36,16 +36,23 @@ class MessageHandler(logging.Handler):
 
 
 @contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """Hides the bars of transformers and datasets, and their repeated warnings. The Hub's downloads keep their bar."""
-    import datasets
-
+def quiet_transformers() -> Iterator[None]:
+    """Hides transformers' bars for reading and writing weights, and its repeated warnings. Downloads keep their bar."""
     with without_library_bars(), ExitStack() as restoring:
-        if datasets.is_progress_bar_enabled():
-            datasets.disable_progress_bars()
-            restoring.callback(datasets.enable_progress_bars)
         for handler in logging.getLogger("transformers").handlers:
             once = _FirstWarnings()
             handler.addFilter(once)
             restoring.callback(handler.removeFilter, once)
+        yield
+
+
+@contextmanager
+def quiet_datasets() -> Iterator[None]:
+    """Hides the bars of `datasets`. It is slow to import, so only the commands that read data do this."""
+    import datasets
+
+    with ExitStack() as restoring:
+        if datasets.is_progress_bar_enabled():
+            datasets.disable_progress_bars()
+            restoring.callback(datasets.enable_progress_bars)
         yield

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
+from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.families.kinds import make_family
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.folders.adapters import Adapter
@@ -28,12 +29,14 @@ def inherited(family: Family, name: str | Path, checkpoint: Path | None = None) 
     Args:
         family: That of the parent.
         name: The parent's folder or Hub id.
-        checkpoint: One that this training will load. It keeps the prompt that it was trained with.
+        checkpoint: One that this training will load. It keeps the prompt and the language names that it learnt.
     """
     cleared = replace(family.metadata, directions=(), joined=(), formality=(), routes={}, from_scratch=False)
     metadata = with_origin(cleared, name)
     if checkpoint and (saved := ModelMetadata.read(load_config(checkpoint))) and saved.prompt:
-        metadata = replace(metadata, prompt=saved.prompt, chat=saved.chat)
+        languages = {**saved.languages, **metadata.languages}
+        replace(metadata, prompt=saved.prompt, chat=saved.chat, languages=languages).write(family.config)
+        return detect_family(family.config, family.tokenizer)
     metadata.write(family.config)
     return make_family(family.config, family.tokenizer, metadata, family.languages.aliases)
 

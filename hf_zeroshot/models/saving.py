@@ -45,6 +45,8 @@ def complete_saved_model(model: nn.Module, folder: str | Path) -> None:
         with _edited(folder / "config.json") as saved:
             _drop_absent_code(saved, folder)
             _add_older_rope_names(saved.get("text_config", saved))
+            if config.model_type == "qwen3_moe":
+                saved["num_experts"] = config.num_experts
             if config.model_type in T5.model_types and not saved.get("scale_decoder_outputs"):
                 head, embeddings = model.get_output_embeddings().weight, model.get_input_embeddings().weight
                 saved["tie_word_embeddings"] = head is embeddings

@@ -21,9 +21,10 @@ from hf_zeroshot.languages.codes import base_language
 from hf_zeroshot.languages.directions import Direction, languages_of, untrained_directions
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.folders.adapters import Adapter
 from hf_zeroshot.models.loading import is_ctranslate2, load_config, load_tokenizer
 from hf_zeroshot.runtime.errors import UsageError, did_you_mean
-from hf_zeroshot.shipping.public_files import ADAPTER_CONFIG, has_local_base, is_local, stored_results
+from hf_zeroshot.shipping.public_files import has_local_base, is_local, stored_results
 from hf_zeroshot.storage.written_files import WrittenFiles
 from hf_zeroshot.text.address import with_mark
 
@@ -133,7 +134,7 @@ def model_card(folder: Path, name: str, given: CardFields | None = None) -> str:
     metadata, results = family.metadata, stored_results(folder)
     trained = metadata.directions
     zero_shot = [direction for direction in untrained_directions(trained) if family.languages.can_write(direction[1])]
-    is_export, is_adapter = is_ctranslate2(folder), (folder / ADAPTER_CONFIG).is_file()
+    is_export, is_adapter = is_ctranslate2(folder), Adapter.find(folder) is not None
     ours = {
         "language": sorted({base_language(code) for code in languages_of(trained)}) or None,
         **{key: getattr(metadata, key) for key in _LICENSE_KEYS},

@@ -10,8 +10,9 @@ from ctranslate2.specs import ModelSpec
 from transformers import PretrainedConfig, PreTrainedModel
 
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.models.loading import EXPORTED_CONFIG
+from hf_zeroshot.models.head import OutputHead
 from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.storage.model_files import EXPORTED_CONFIG
 
 
 class _Converter(Converter):
@@ -32,6 +33,12 @@ class _Converter(Converter):
             if head_dim := getattr(model.config.get_text_config(), "head_dim", None):
                 for layer in spec.decoder.layer:
                     vars(layer.self_attention).setdefault("head_dim", np.int32(head_dim))
+        else:
+            start = family.template.fixed_start_id
+            spec.config.decoder_start_token = None if start is None else known[start]
+            # The loaders go by whether the head is tied, which transformers 5 always says.
+            if hasattr(model.config, "scale_decoder_outputs"):
+                spec.decoder.scale_outputs = OutputHead(model).scale
         spec.config.bos_token = spec.config.eos_token = known[family.eos_id]
         spec.config.unk_token = tokenizer.unk_token or known[family.eos_id]
         return spec

@@ -12,9 +12,9 @@ from hf_zeroshot.decoding.generation_config import resolved_config
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.models.lineage import inherited
-from hf_zeroshot.models.loading import load_config, load_model, load_tokenizer, save_tokenizer
-from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.models.lineage import with_origin
+from hf_zeroshot.models.loading import load_config, load_model, load_tokenizer
+from hf_zeroshot.models.saving import save_tokenizer
 from hf_zeroshot.runtime.errors import UsageError, is_out_of_memory, require_extra
 from hf_zeroshot.shipping.pipeline_export import write_pipeline
 from hf_zeroshot.storage.lock import writing_alone
@@ -23,7 +23,7 @@ from hf_zeroshot.storage.written_files import PREFIX, WrittenFiles
 QUANTIZATIONS = ("int8", "int8_float32", "int8_float16", "int8_bfloat16", "int16", "float16", "bfloat16", "float32")
 _TRIAL_TOKENS = 4
 
-Edit = Callable[[PreTrainedModel, Family], tuple[PreTrainedModel, Family]]
+Edit = Callable[[PreTrainedModel, Family], Family]
 
 
 def export_model(
@@ -36,7 +36,7 @@ def export_model(
         folder: A new or empty folder. If the export fails, it is left as it was.
         export_format: `ctranslate2` or `pipeline`.
         quantization: For `ctranslate2`, one of `QUANTIZATIONS`.
-        edit: Changes the model first, as trimming its vocabulary does.
+        edit: Changes the model in place first, as trimming its vocabulary does, and returns its new family.
     """
     if folder.exists() and (not folder.is_dir() or any(PREFIX not in path.name for path in folder.iterdir())):
         raise UsageError(f"{folder} already holds something. Name a new or empty folder.")
@@ -61,12 +61,10 @@ def _convert(name: str, folder: Path, export_format: str, quantization: str | No
     config = load_config(name)
     model = load_model(name, config, torch.float32 if export_format == "ctranslate2" else "auto")
     family = detect_family(model.config, load_tokenizer(name, config))
-    if ModelMetadata.read(config) is None:
-        # The export has no card, so a stock checkpoint's licence goes into its metadata.
-        family = inherited(family, name)
     if edit:
-        model, family = edit(model, family)
-    family.metadata.write(model.config)
+        family = edit(model, family)
+    # An export has no card, so its metadata has to carry the licence.
+    with_origin(family.metadata, name).write(model.config)
     if export_format == "ctranslate2":
         from hf_zeroshot.shipping.ctranslate2_conversion import write_ctranslate2
 

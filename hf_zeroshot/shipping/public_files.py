@@ -9,13 +9,13 @@ from urllib.parse import urlsplit
 from hf_zeroshot.evaluation.records import Results
 from hf_zeroshot.evaluation.results_file import RESULTS_FILE, read_results
 from hf_zeroshot.evaluation.system_digest import RECIPE_FILE, stored_recipe
-from hf_zeroshot.models.files import model_files
+from hf_zeroshot.models.folders.adapters import Adapter
 from hf_zeroshot.recipe import Recipe, dump_recipe
 from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.storage.model_files import model_files
 
 logger = logging.getLogger(__name__)
 
-ADAPTER_CONFIG = "adapter_config.json"
 # The training keys that start like these say where a run was kept or watched, and not how it trained.
 _LOCAL_SETTINGS = (
     *("output_dir", "continue_from", "resume_", "run_name", "logging_dir"),
@@ -56,8 +56,8 @@ def stored_results(folder: Path) -> Results | None:
 
 def has_local_base(folder: Path) -> bool:
     """Says whether the folder holds a PEFT adapter whose base model has no Hub id."""
-    path = folder / ADAPTER_CONFIG
-    return path.is_file() and is_local(json.loads(path.read_bytes()).get("base_model_name_or_path") or ".")
+    adapter = Adapter.find(folder)
+    return adapter is not None and is_local(adapter.base)
 
 
 def is_local(name: str) -> bool:

@@ -13,16 +13,16 @@ from huggingface_hub.utils import validate_repo_id
 
 from hf_zeroshot.evaluation.results_file import RESULTS_FILE
 from hf_zeroshot.evaluation.system_digest import RECIPE_FILE, stored_recipe
-from hf_zeroshot.models.files import EXPORT_FILES, MODEL_FILES
 from hf_zeroshot.models.loading import local_folder
 from hf_zeroshot.runtime.errors import RunError, UsageError
 from hf_zeroshot.shipping.card import CARD_FILE, CardFields, card_to_upload
 from hf_zeroshot.shipping.public_files import public_files
+from hf_zeroshot.storage.model_files import EXPORT_FILES, MODEL_FILES, PICKLED_WEIGHT_FILES
 
 logger = logging.getLogger(__name__)
 
 # Left from an earlier upload, these would be loaded in place of the new model, or would describe the old one.
-_OUR_FILES = (*MODEL_FILES, *EXPORT_FILES, RESULTS_FILE, RECIPE_FILE)
+_OUR_FILES = (*MODEL_FILES, *EXPORT_FILES, *PICKLED_WEIGHT_FILES, RESULTS_FILE, RECIPE_FILE)
 
 
 def check_access(repository: str, token: str | None, private: bool = False) -> None:

@@ -98,7 +98,7 @@ def test_a_llama_with_its_own_head_size_exports_to_the_same_output(wide_heads, c
 def test_an_export_that_cannot_decode_is_not_kept(wide_heads, tmp_path):
     def with_a_wrong_head_size(model, family):
         model.config.head_dim //= 2
-        return model, family
+        return family
 
     with pytest.raises(UsageError, match="can't decode, so it was not kept"):
         export_model(str(wide_heads), tmp_path / "ct2", "ctranslate2", edit=with_a_wrong_head_size)

@@ -8,6 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import peft
 import pytest
 from datasets import Dataset
 from huggingface_hub import ModelCard, constants
@@ -284,6 +285,26 @@ def test_the_trainer_pushes_the_same_way(hub, checkpoint, tmp_path):
         name for name in hub.files if "checkpoint" in name or "training_args" in name
     ]
     assert_nowhere(TOKEN, tmp_path)
+
+
+def test_the_trainer_pushes_an_adapter_privately_to_a_branch_without_its_bases_path(hub, checkpoint, tmp_path):
+    model, tokenizer = load(checkpoint("nllb"))
+    trainer = ZeroShotTrainer(
+        model=peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules=["q_proj"])),
+        args=ZeroShotTrainingArguments(output_dir=str(tmp_path), max_steps=1, hub_model_id="me/model", use_cpu=True),
+        processing_class=tokenizer,
+        train_dataset=Dataset.from_list([{"translation": {"en": "a", "de": "i"}}]),
+    )
+    trainer.train()
+    trainer.push_to_hub(token=TOKEN, private=True, revision="exp", license="mit")
+    files = hub.branches["exp"]
+    assert hub.private and not hub.files and "adapter_model.safetensors" in files
+    assert not [name for name, content in files.items() if str(checkpoint("nllb")).encode() in content]
+    card = card_of(files)
+    assert (card.data.license, card.data.library_name) == ("mit", "peft") and "en→de" in card.text
+    example = re.search(r"```python\n(.*?)```", card.text, re.S)[1].replace("me/model", str(tmp_path))
+    exec(example.replace("path/to/the/base/model", str(checkpoint("nllb"))), names := {"print": str})
+    assert names["model"].peft_config
 
 
 @pytest.mark.usefixtures("without_retries")

@@ -25,7 +25,6 @@ from hf_zeroshot.evaluation.verdict import judge
 from hf_zeroshot.languages.directions import Direction, pivot_language
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.models.files import model_files
 from hf_zeroshot.models.loading import load_config, load_tokenizer
 from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.runs.scoring.evaluation_folder import Evaluation, write_evaluation
@@ -33,6 +32,7 @@ from hf_zeroshot.runs.scoring.task import Task, open_model, possible_for
 from hf_zeroshot.runtime.devices import release_memory
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.processes import on_main_process
+from hf_zeroshot.storage.model_files import model_files
 from hf_zeroshot.storage.written_files import digest
 
 logger = logging.getLogger(__name__)

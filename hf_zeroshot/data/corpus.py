@@ -27,7 +27,7 @@ from hf_zeroshot.data.pairs import (
     refuse_empty,
     shares,
 )
-from hf_zeroshot.data.readers import Source
+from hf_zeroshot.data.readers.source import Source
 from hf_zeroshot.data.stored_entry import StoredEntry
 from hf_zeroshot.data.verification.problems import Problem, report
 from hf_zeroshot.languages.directions import Direction, languages_of

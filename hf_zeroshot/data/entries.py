@@ -13,7 +13,8 @@ from hf_zeroshot.data.cleaning.cleaner import Cleaner
 from hf_zeroshot.data.cleaning.filters import MERGED_VERSE, HeldOut
 from hf_zeroshot.data.cleaning.matching import sentence_hash
 from hf_zeroshot.data.holdout import SplitRows, held_out_rows
-from hf_zeroshot.data.readers import Source, open_entry
+from hf_zeroshot.data.readers import open_entry
+from hf_zeroshot.data.readers.source import Source
 from hf_zeroshot.data.stored_entry import StoredEntry, entry_directions
 from hf_zeroshot.data.verification.preprocessing import Preprocessing, warn_of_preprocessing
 from hf_zeroshot.data.verification.problems import report

@@ -1,6 +1,6 @@
 """Which training rows a `holdout` sets aside. Hashes choose, so no seed and no order of rows changes them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from hf_zeroshot.data.stored_entry import StoredEntry
 from hf_zeroshot.runtime.errors import UsageError
 
 SplitRows = dict[str, np.ndarray]  # rows, under "validation" and "test"
+_MOST_SPARED = 0.2
 
 
 def held_out_rows(entries: Sequence[StoredEntry]) -> dict[StoredEntry, SplitRows]:
@@ -54,23 +55,46 @@ def _by_shared_sentences(group: Sequence[StoredEntry], language: str) -> dict[St
 
     Only such sentences give test pairs between the entries' other languages.
     """
-    translated = [_translated_sentences(stored, language) for stored in group]
-    chosen = {split: np.zeros(0, np.uint64) for split in ("test", "validation")}
-    for stored, sentences in zip(group, translated, strict=True):
-        sizes = _sizes(stored, len(sentences))
-        taken = [among(sentences, hashes) for hashes in chosen.values()]
-        test, validation = (max(0, size - int(mask.sum())) for size, mask in zip(sizes, taken, strict=True))
-        free = sentences[~(taken[0] | taken[1])]
-        entries_lacking = np.sum([~among(free, others) for others in translated], axis=0)
-        new = np.sort(free[np.argsort(entries_lacking, kind="stable")[: test + validation]])
-        chosen["test"] = np.union1d(chosen["test"], new[:test])
-        chosen["validation"] = np.union1d(chosen["validation"], new[test:])
+    translated = {stored: _translated_sentences(stored, language) for stored in group}
+    chosen = _chosen_sentences(translated, spares_smaller=False)
+    asked = {stored: sum(_sizes(stored, len(sentences))) for stored, sentences in translated.items()}
+    if any(_is_drained(translated[s], asked[s], chosen) for s in group if asked[s] < max(asked.values())):
+        smallest_first = {stored: translated[stored] for stored in sorted(group, key=asked.__getitem__)}
+        chosen = _chosen_sentences(smallest_first, spares_smaller=True)
     return {
         stored: {
             split: stored.rows()[among(stored.hashes[language].to_numpy(), hashes)] for split, hashes in chosen.items()
         }
         for stored in group
     }
+
+
+def _chosen_sentences(translated: Mapping[StoredEntry, np.ndarray], spares_smaller: bool) -> dict[str, np.ndarray]:
+    """Lets each entry in turn add sentences until it has as many as it asked for.
+
+    Args:
+        spares_smaller: Whether an entry takes last the sentences of those that asked for fewer.
+    """
+    chosen = {split: np.zeros(0, np.uint64) for split in ("test", "validation")}
+    sizes = {stored: _sizes(stored, len(sentences)) for stored, sentences in translated.items()}
+    for stored, sentences in translated.items():
+        taken = [among(sentences, hashes) for hashes in chosen.values()]
+        test, validation = (max(0, size - int(mask.sum())) for size, mask in zip(sizes[stored], taken, strict=True))
+        free = sentences[~(taken[0] | taken[1])]
+        rank = np.zeros(len(free), np.int32)
+        for other, its_sentences in translated.items():
+            is_spared = spares_smaller and sum(sizes[other]) < sum(sizes[stored])
+            rank += among(free, its_sentences) * len(translated) if is_spared else ~among(free, its_sentences)
+        new = np.sort(free[np.argsort(rank, kind="stable")[: test + validation]])
+        chosen["test"] = np.union1d(chosen["test"], new[:test])
+        chosen["validation"] = np.union1d(chosen["validation"], new[test:])
+    return chosen
+
+
+def _is_drained(sentences: np.ndarray, asked: int, chosen: Mapping[str, np.ndarray]) -> bool:
+    """Tells whether larger entries' choices would take far more of this one than it can spare."""
+    lost = sum(int(among(sentences, hashes).sum()) for hashes in chosen.values())
+    return lost > max(2 * asked, _MOST_SPARED * len(sentences))
 
 
 def _translated_sentences(stored: StoredEntry, language: str) -> np.ndarray:

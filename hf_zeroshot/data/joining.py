@@ -12,7 +12,7 @@ from hf_zeroshot.data.arrow_tables import gathered
 from hf_zeroshot.data.cleaning.cleaner import Cleaner
 from hf_zeroshot.data.cleaning.matching import among, combined_hash
 from hf_zeroshot.data.pairs import Pairs
-from hf_zeroshot.data.readers import Source
+from hf_zeroshot.data.readers.source import Source
 from hf_zeroshot.data.stored_entry import StoredEntry
 from hf_zeroshot.recipe import Entry
 from hf_zeroshot.runtime.progress import progress_bar

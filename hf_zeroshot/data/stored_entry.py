@@ -17,7 +17,7 @@ from hf_zeroshot.data.cache import cached_folder, fingerprint
 from hf_zeroshot.data.cleaning.cleaner import Cleaner
 from hf_zeroshot.data.cleaning.filters import MERGED_VERSE
 from hf_zeroshot.data.cleaning.matching import loose_hash, sentence_hash
-from hf_zeroshot.data.readers import Source
+from hf_zeroshot.data.readers.source import Source
 from hf_zeroshot.data.verification.verifier import Findings, verify
 from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.recipe import Entry

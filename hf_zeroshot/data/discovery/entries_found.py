@@ -1,34 +1,37 @@
-"""A recipe's entries, found among a user's files."""
+"""Finds a recipe's entries among a user's files: names propose a reading, and the text must bear it out."""
 
 import os
 import re
-import zipfile
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, islice
-from pathlib import Path, PurePosixPath
+from itertools import combinations
+from pathlib import Path
 
-import langcodes
-
-from hf_zeroshot.data.discovery.file_names import pair_in, side_names, split_of, uncompressed
+from hf_zeroshot.data.cleaning.cleaner import Cleaner
+from hf_zeroshot.data.discovery.file_names import splits_of, suffix_of, uncompressed, words_of
+from hf_zeroshot.data.discovery.plan import UsedFile, plan_text, skipped_lines
+from hf_zeroshot.data.discovery.proposals import Proposal, reason_from
+from hf_zeroshot.data.discovery.sides_found import SideGrouping
+from hf_zeroshot.data.discovery.tables_found import is_table, table_proposals
+from hf_zeroshot.data.discovery.walking import Listing, list_files
+from hf_zeroshot.data.pairs import cleaned_pairs, refuse_empty
 from hf_zeroshot.data.readers import open_entry
-from hf_zeroshot.data.readers.columns import holds_text
-from hf_zeroshot.data.readers.language_names import coded_language, plain_tag
+from hf_zeroshot.data.readers.language_names import code_without_variety
 from hf_zeroshot.data.readers.location import Location
-from hf_zeroshot.data.readers.source import Doubt, sentence_of
-from hf_zeroshot.data.readers.tables import DELIMITED, TABLE_SUFFIXES, WORKBOOKS
-from hf_zeroshot.languages.codes import base_language
+from hf_zeroshot.data.readers.sheets.workbooks import filled_sheets
+from hf_zeroshot.data.readers.tables import TABLE_SUFFIXES, WORKBOOKS
+from hf_zeroshot.data.readers.units import merged_varieties
+from hf_zeroshot.data.stored_entry import StoredEntry
+from hf_zeroshot.data.verification.problems import report
+from hf_zeroshot.languages.codes import base_language, parse_code
 from hf_zeroshot.recipe import Entry
 from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.text.identification import comparable, identify
 
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|changelog|citation)(?![a-z]).*|.*\.(md|rst|ya?ml|py)", re.I)
-_HIDDEN = (".", "__", "~$")
-_NOT_CORPORA = ("trainer_state.json", "training_log.json", "tokenizer_config.json", "pyvenv.cfg")
-# Where a table without a header may have its text: first, after a row's id, or after each side's id.
-_USUAL_POSITIONS = ((1, 2), (2, 3), (2, 4), (3, 4))
-_SAMPLE_ROWS = 100
+_SPLITS = ("train", "validation", "test")
+# Words that mark a copy of a corpus that was prepared for another toolkit, and those that mark the original.
+_PREPARED = re.compile(r"bpe|spm|sp|tok|tokeni[sz]ed|lc|lower|lowercased?|tc|truecased?|norm|clean")
+_ORIGINAL = ("raw", "orig", "original", "detok", "txt")
 _SHOWN_PROBLEMS = 10
 
 
@@ -40,227 +43,201 @@ class Discovered:
     train: list[Entry]
     validation: list[Entry]
     test: list[Entry]
-    notes: list[str]  # each file that was skipped and why, and each guess
+    used: list[UsedFile]
+    skipped: dict[str, str]  # each other file, and why
+    notes: list[str]  # guesses and merged varieties
 
-
-@dataclass(frozen=True)
-class _Corpus:
-    path: str  # of a table, or of the first side
-    tags: dict[str, str]  # each side's file or column, with its language as the files spell it
-    is_table: bool
-    needs_columns: bool = False
+    @property
+    def plan(self) -> str:
+        """What to show the user: every file with its language, split and rows, or why it is skipped."""
+        return plan_text(self.root, self.used, self.skipped, self.notes)
 
 
 def discover(paths: Sequence[Path]) -> Discovered:
-    """Finds corpora, their languages and their splits. It reads only the top of each file.
+    """Finds corpora with their languages and splits, reads them into the cache, and verifies them.
 
     Args:
         paths: Files, and folders to search at any depth.
 
     Raises:
-        UsageError: If a file in `paths` can't be used, or nothing is found to train on.
-
-    Example:
-        >>> discover([Path("corpora")]).train[0].files
-        {'de': 'train.de-en.de', 'en': 'train.de-en.en'}
+        UsageError: If nothing is left to train on. A file that can't be used is only skipped.
     """
     paths = [Path(os.path.abspath(path.expanduser())) for path in paths]
-    if missing := [path for path in paths if not path.exists()]:
+    if missing := [path for path in paths if not os.path.lexists(path)]:
         raise UsageError(f"{missing[0]} does not exist. Name a file or a folder of parallel text.")
-    root = os.path.commonpath([path if path.is_dir() else path.parent for path in paths])
-    named = {Path(path).relative_to(root).as_posix() for path in paths if not path.is_dir()}
-    search = _Search(root)
-    search.read(list(dict.fromkeys(file for path in paths for file in search.files(path))))
-    problems = list(search.problems.values())
-    refused = [problem for file, problem in search.problems.items() if file in named]
-    if refused or not search.corpora:
-        listed = "".join(f"\n- {problem}" for problem in (refused or problems)[:_SHOWN_PROBLEMS])
-        raise UsageError(
-            ("Can't use every file that was named." if refused else f"Found no parallel text in {root}.")
-            + f"{listed}\nName line-aligned files as in train.en and train.de, or head a table's columns en and de."
-        )
-    splits = [split_of(corpus.path) for corpus in search.corpora]
-    if set(splits) == {"validation", "test"}:
-        raise UsageError(f"{root} has only validation and test files, by their names. Add files to train on.")
-    if "train" not in splits:
-        search.notes.append(f"Every file is named as {splits[0]} data, so all are used for training.")
-        splits = ["train"] * len(splits)
-    codes = _plain_codes(search.corpora)
-    train, validation, test = (
-        _entries([corpus for corpus, its in zip(search.corpora, splits, strict=True) if its == split], codes, split)
-        for split in ("train", "validation", "test")
-    )
-    return Discovered(root, train, validation, test, [*search.notes, *(f"Skipped {text}" for text in problems)])
+    return _Discovery(list_files(paths)).result()
 
 
-class _Search:
-    def __init__(self, root: str) -> None:
-        self.root = root
-        self.corpora: list[_Corpus] = []
-        self.problems: dict[str, str] = {}
-        self.notes: list[str] = []
+class _Discovery:
+    def __init__(self, listing: Listing) -> None:
+        self._listing, self._root = listing, listing.root
+        self._skipped = dict(listing.skipped)
+        self._notes: list[str] = []
 
-    def files(self, path: Path) -> Iterator[str]:
-        """Under the path, relative to the root, those inside a .zip too."""
-        name = path.relative_to(self.root).as_posix()
-        if path.is_dir():
-            for child in sorted(path.iterdir()):
-                is_loop = child.is_symlink() and child.resolve() in (folder.resolve() for folder in child.parents)
-                if not (child.name.startswith(_HIDDEN) or _NOT_DATA.fullmatch(child.name) or is_loop or _is_run(child)):
-                    yield from self.files(child) if os.access(child, os.R_OK) else self._skip(child, "can't be read.")
-        elif path.suffix.lower() == ".zip" and zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                members = [PurePosixPath(info.filename) for info in archive.infolist() if not info.is_dir()]
-            for member in sorted(members):
-                if not (any(part.startswith(_HIDDEN) for part in member.parts) or _NOT_DATA.fullmatch(member.name)):
-                    yield f"{name}/{member}"
-        elif uncompressed(name).lower().endswith((".tar", ".tgz", ".zip")) or path.suffix.lower() == ".zip":
-            self._skip(path, "only .zip archives are searched. Unpack it.")
-        elif not _NOT_DATA.fullmatch(path.name):
-            yield name
+    def result(self) -> Discovered:
+        proposals = self._without_prepared_copies(sorted(self._proposals(), key=lambda proposal: proposal.path))
+        splits = self._splits(proposals)
+        codes = _plain_codes(proposals)
+        kept: dict[str, list[tuple[Proposal, int]]] = {split: [] for split in _SPLITS}
+        for proposal, split in zip(proposals, splits, strict=True):
+            if verified := self._verified(proposal, codes, split):
+                kept[split].append(verified)
+        if not kept["train"]:
+            listed = "".join(f"\n- {line}" for line in skipped_lines(self._skipped)[:_SHOWN_PROBLEMS])
+            advice = "\nName line-aligned files as in train.en and train.de, or head a table's columns en and de."
+            raise UsageError(f"Found no parallel text to train on in {self._root}.{listed}{advice * (not proposals)}")
+        chosen = [proposal for split in _SPLITS for proposal, _ in kept[split]]
+        notes = [*self._notes, *(note for proposal in chosen for note in proposal.notes), *_merges(chosen, codes)]
+        train, validation, test = (_entries([proposal for proposal, _ in kept[s]], codes, s) for s in _SPLITS)
+        used = [file for s in _SPLITS for proposal, rows in kept[s] for file in _used(proposal, codes, s, rows)]
+        notes = list(dict.fromkeys(note.replace(f"{self._root}/", "") for note in notes))
+        return Discovered(self._root, train, validation, test, used, self._skipped, notes)
 
-    def _skip(self, path: Path, reason: str) -> tuple[()]:
-        name = path.relative_to(self.root).as_posix()
-        self.problems[name] = f"{name}: {reason}"
-        return ()
-
-    def read(self, files: list[str]) -> None:
-        """Tables first. What is not one may be a side."""
-        by_content: dict[str, str] = {}
-        sides = []
-        for file in files:
-            if (twin := by_content.setdefault(uncompressed(file), file)) != file:
-                self.notes.append(f"Skipped {file}: it is taken for a copy of {twin}.")
-                continue
-            suffix = PurePosixPath(uncompressed(file)).suffix.lower()
+    def _proposals(self) -> list[Proposal]:
+        proposals, sides = [], []
+        for file in self._listing.files:
             try:
-                if suffix in TABLE_SUFFIXES and self._is_table(file, suffix):
-                    self.corpora.append(self._table(file, suffix))
-                else:
+                if not is_table(file, self._root):
                     sides.append(file)
+                elif suffix_of(file) in WORKBOOKS and len(sheets := filled_sheets(Location(file, self._root))) > 1:
+                    proposals += [proposal for sheet in sheets for proposal in self._sheet_proposals(file, sheet)]
+                else:
+                    proposals += table_proposals(file, None, self._root)
             except UsageError as error:
-                self.problems[file] = str(error).replace(f"{self.root}/", "").removeprefix("Can't read ")
-        self._group(sides)
-        self.corpora.sort(key=lambda corpus: corpus.path)
+                self._skipped[file] = reason_from(error, self._root, file)
+        grouping = SideGrouping(sides, self._listing)
+        self._skipped |= grouping.skipped
+        return proposals + grouping.proposals
 
-    def _is_table(self, file: str, suffix: str) -> bool:
-        if suffix == ".txt":
-            lines = [line for line in islice(Location(file, self.root).lines(), _SAMPLE_ROWS) if line.strip()]
-            return 2 * sum("\t" in line.strip() for line in lines) > len(lines) or not side_names(file)
-        if suffix == ".xml":
-            with Location(file, self.root).open() as opened:
-                return bool(re.search(rb"<(tmx|xliff|ref)\s", opened.read(1_000_000))) or not side_names(file)
-        return True
-
-    def _table(self, file: str, suffix: str) -> _Corpus:
+    def _sheet_proposals(self, file: str, sheet: str) -> list[Proposal]:
         try:
-            source = open_entry(Entry(table=file), self.root, "train")
-        except UsageError:
-            if suffix in (*DELIMITED, *WORKBOOKS) and (corpus := self._headerless_table(file)):
-                return corpus
-            raise
-        self.notes += [guess.replace(f"{self.root}/", "") for guess in source.guesses]
-        tags = {header: coded_language(header) or language for language, header in source.headers.items()}
-        return _Corpus(file, tags, True, list(map(plain_tag, tags.values())) != source.languages)
+            return table_proposals(file, sheet, self._root)
+        except UsageError as error:
+            self._skipped[f"{file} (sheet {sheet})"] = reason_from(error, self._root)
+            return []
 
-    def _headerless_table(self, file: str) -> _Corpus | None:
-        """Its name gives the languages, or one of them beside English. Its text may show them the other way round."""
-        pair = pair_in(f"{Path(self.root).name}/{file}")
-        languages = pair or next((("en", name.tag) for name in side_names(file)), None)
-        if languages is None:
-            return None
-        for positions in _USUAL_POSITIONS:
-            try:
-                columns = dict(zip(("en", "de"), map(str, positions), strict=True))
-                rows = islice(open_entry(Entry(table=file, columns=columns), self.root, "train").cells(), _SAMPLE_ROWS)
-                sides = list(zip(*(map(sentence_of, row) for row in rows if not isinstance(row, Doubt)), strict=True))
-            except UsageError:
-                return None
-            if sides and all(map(holds_text, sides)):
-                break
-        else:
-            return None
-        found, expected = [identify(" ".join(side)) for side in sides], list(map(comparable, languages))
-        straight, swapped = (sum(a == b for a, b in zip(found, way, strict=True)) for way in (expected, expected[::-1]))
-        if pair is None and (max(straight, swapped) == 0 or "en" not in found or expected[1] == "en"):
-            return None
-        tags = dict(zip(map(str, positions), languages[::-1] if swapped > straight else languages, strict=True))
-        order = " and ".join(f"column {position} as {tag}" for position, tag in tags.items())
-        self.notes.append(f"{file} names no languages in a header. By its name and text, read {order}.")
-        return _Corpus(file, tags, True, needs_columns=True)
-
-    def _group(self, files: list[str]) -> None:
-        """Sides whose paths differ only in the language."""
-        # The root's own name may hold the pair, as in deu-eng/train.src.
-        prefix = Path(self.root).name if pair_in(Path(self.root).name) else ""
-        names = {file: side_names(f"{prefix}/{file}") for file in files}
-        sharing = Counter(name.pattern for readings in names.values() for name in readings)
-        groups: dict[str, dict[str, str]] = {}
-        for file, readings in names.items():
-            if readings:
-                name = next((name for name in readings if sharing[name.pattern] > 1), readings[0])
-                groups.setdefault(name.pattern, {})[file] = name.tag
+    def _without_prepared_copies(self, proposals: Sequence[Proposal]) -> list[Proposal]:
+        """Keeps, of train.de and train.bpe.de, the one that the fewest steps have changed."""
+        copies = defaultdict(list)
+        for proposal in proposals:
+            copies[_unprepared(proposal)].append(proposal)
+        kept = []
+        for proposal in proposals:
+            originals = [
+                other
+                for other in copies[_unprepared(proposal)]
+                if _preparations(other) < _preparations(proposal)
+                and {*proposal.tags.values()} <= {*other.tags.values()}
+            ]
+            if originals:
+                original = min(originals, key=_preparations)
+                self._skipped |= dict.fromkeys(proposal.files, f"by its name it is a prepared copy of {original.path}.")
             else:
-                self.problems[file] = f"{file}: it is not a table, and its name gives no language."
-        for tags in groups.values():
-            if len(set(tags.values())) == len(tags) > 1:
-                self.corpora.append(_Corpus(next(iter(tags)), tags, False))
+                kept.append(proposal)
+        return kept
+
+    def _splits(self, proposals: Sequence[Proposal]) -> list[str]:
+        by_name = splits_of([proposal.path for proposal in proposals])
+        splits = [proposal.split or split for proposal, split in zip(proposals, by_name, strict=True)]
+        has_skipped_training = any("train" in word for file in self._skipped for word in words_of(file))
+        if not splits or "train" in splits or has_skipped_training:
+            return splits
+        if len(set(splits)) > 1:
+            raise UsageError(f"{self._root} has only validation and test files, by their names. Add files to train on.")
+        self._notes.append(f"Every file is named as {splits[0]} data, so all are used for training.")
+        return ["train"] * len(splits)
+
+    def _verified(self, proposal: Proposal, codes: Mapping[str, str], split: str) -> tuple[Proposal, int] | None:
+        """Reads a corpus, and returns it with its number of rows, or notes why it is skipped.
+
+        A corpus of several files that fails is tried again without each of them, so that one bad side costs no other.
+        """
+        try:
+            return proposal, self._checked_rows(_entry(proposal, codes), split)
+        except UsageError as error:
+            reason = reason_from(error, self._root, " and ".join(proposal.files))
+        for odd in reversed(proposal.files) if len(proposal.files) > 2 and not proposal.source else ():
+            rest = replace(proposal, tags={file: tag for file, tag in proposal.tags.items() if file != odd})
+            try:
+                rows = self._checked_rows(_entry(rest, codes), split)
+            except UsageError:
                 continue
-            for file, tag in tags.items():
-                reason = "no file of the same name holds another language" if len(tags) == 1 else "so is another side"
-                self.problems[file] = f"{file}: by its name it is in '{tag}', but {reason}."
+            self._skipped[odd] = reason
+            return rest, rows
+        self._skipped |= dict.fromkeys(_shown_names(proposal), reason)
+        return None
+
+    def _checked_rows(self, entry: Entry, split: str) -> int:
+        stored = StoredEntry(entry, open_entry(entry, self._root, split), Cleaner())
+        # Close calls are warned of when the recipe's data is read.
+        report(stored.name, [problem for problem in stored.findings.problems if problem.is_certain])
+        if split == "train":
+            refuse_empty(cleaned_pairs([stored], Cleaner()))
+        return len(stored.text)
 
 
-def _is_run(path: Path) -> bool:
-    """Or a model, an evaluation or a virtual environment."""
-    if not path.is_dir() or not os.access(path, os.R_OK):
-        return False
-    has_run = (path / "recipe.yaml").exists() and any(path.glob("checkpoint-*"))
-    has_scores = (path / "results.json").exists() and (path / "translations").exists()
-    return has_run or has_scores or any((path / name).exists() for name in _NOT_CORPORA)
+def _preparations(proposal: Proposal) -> int:
+    return sum(bool(_PREPARED.fullmatch(word)) for word in words_of(proposal.path))
 
 
-def _plain_codes(corpora: Sequence[_Corpus]) -> dict[str, str]:
-    """`deu` and `de-AT` become `de`. Two scripts of one language, or two forms of it in one corpus, stay apart."""
-    plain = {
-        tag: plain_tag(tag) if len(plain_tag(tag)) == 2 else base_language(plain_tag(tag))
-        for corpus in corpora
-        for tag in corpus.tags.values()
-    }
-    valid = [tag for tag in plain if langcodes.tag_is_valid(tag)]
-    scripts = {tag: langcodes.Language.get(tag).maximize().script for tag in valid}
-    codes = dict(plain)
-    for first, second in combinations(valid, 2):
-        if plain[first] == plain[second] and scripts[first] != scripts[second] and scripts[first] and scripts[second]:
-            codes |= {tag: f"{plain[tag]}_{scripts[tag]}" for tag in (first, second)}
-    for corpus in corpora:
-        for first, second in combinations(corpus.tags.values(), 2):
-            if codes[first] == codes[second]:
-                codes |= {tag: tag.replace("-", "_") for tag in (first, second)}
-    return codes
+def _unprepared(proposal: Proposal) -> tuple[str, ...]:
+    """Returns the words of a corpus's name that a prepared copy of it shares."""
+    path = re.sub(r"(?i)(bpe|spm)[-_.]?\d+k?", r"\1", uncompressed(proposal.path))
+    left_out = {*_ORIGINAL, *words_of(" ".join(proposal.tags.values()))}
+    return tuple(word for word in words_of(path) if not _PREPARED.fullmatch(word) and word not in left_out)
 
 
-def _entries(corpora: Sequence[_Corpus], codes: dict[str, str], split: str) -> list[Entry]:
-    """Scored sets of the same languages get names, so that each has a score of its own."""
-    pairs = Counter(pair for c in corpora for pair in combinations(sorted(codes[tag] for tag in c.tags.values()), 2))
-    entries = []
-    for corpus in corpora:
-        places = {codes[tag]: place for place, tag in corpus.tags.items()}
-        if any(codes[tag] != plain_tag(tag) for tag in corpus.tags.values()):
-            corpus = replace(corpus, needs_columns=True)
-        name = _set_name(corpus) if split != "train" and max(pairs.values()) > 1 else None
-        if corpus.is_table:
-            entries.append(Entry(table=corpus.path, columns=places if corpus.needs_columns else None, name=name))
-        else:
-            entries.append(Entry(files=places, name=name))
-    return entries
+def _plain_codes(proposals: Sequence[Proposal]) -> dict[str, str]:
+    """Chooses a code for each tag: `deu` and `de-AT` become `de`. Scripts stay apart, as do varieties in one corpus."""
+    parsed = {tag: parse_code(tag) for proposal in proposals for tag in proposal.tags.values()}
+    plain = {tag: code.plain if code else tag for tag, code in parsed.items()}
+    # A two-letter code stays as the user knows it, even if it has been replaced, as `tl` has by `fil`.
+    typed = {plain[tag]: code for tag in plain if len((code := code_without_variety(tag)).split("_")[0]) == 2}
+    codes = {tag: typed.get(code, code) for tag, code in plain.items()}
+    pairs = (pair for proposal in proposals for pair in combinations(proposal.tags.values(), 2))
+    apart = {parsed[tag] for first, second in pairs if codes[first] == codes[second] for tag in (first, second)}
+    return codes | {tag: code.full if code.variety else tag for tag, code in parsed.items() if code and code in apart}
 
 
-def _set_name(corpus: _Corpus) -> str:
-    """The path's words, but for languages and the suffix."""
-    languages = set(map(base_language, corpus.tags.values()))
-    words = re.findall(r"[^\W_]+", uncompressed(corpus.path))
+def _merges(proposals: Sequence[Proposal], codes: Mapping[str, str]) -> list[str]:
+    tags = defaultdict(list)
+    for tag in (tag for proposal in proposals for tag in proposal.tags.values()):
+        tags[codes[tag]].append(tag)
+    return [note for code, merged in tags.items() if (note := merged_varieties(code, merged))]
+
+
+def _entry(proposal: Proposal, codes: Mapping[str, str], name: str | None = None) -> Entry:
+    places = {codes[tag]: place for place, tag in proposal.tags.items()}
+    if proposal.table is None:
+        source = codes[proposal.tags[proposal.source]] if proposal.source else None
+        directions = [(source, code) for code in places if code != source] if source else None
+        return Entry(files=places, directions=directions, name=name)
+    is_renamed = any(codes[tag] != code_without_variety(tag) for tag in proposal.tags.values())
+    columns = places if (proposal.needs_columns or is_renamed) and not proposal.names_own_languages else None
+    return Entry(table=proposal.table, sheet=proposal.sheet, split=proposal.split, columns=columns, name=name)
+
+
+def _entries(proposals: Sequence[Proposal], codes: Mapping[str, str], split: str) -> list[Entry]:
+    """Makes one split's entries. Scored sets of the same languages get names, so that each has a score of its own."""
+    pairs = Counter(pair for p in proposals for pair in combinations(sorted(codes[tag] for tag in p.tags.values()), 2))
+    are_named = split != "train" and max(pairs.values(), default=0) > 1
+    return [_entry(proposal, codes, _set_name(proposal) if are_named else None) for proposal in proposals]
+
+
+def _set_name(proposal: Proposal) -> str | None:
+    """Joins the path's words, but for languages and the suffix."""
+    languages = set(map(base_language, proposal.tags.values()))
     suffixes = {"sgm", "src", "ref", *(suffix[1:] for suffix in TABLE_SUFFIXES)}
-    return "_".join(word for word in words if base_language(word) not in languages and word not in suffixes)[
-        -100:
-    ].strip("_")
+    words = re.findall(r"[^\W_]+", uncompressed(proposal.path))
+    name = "_".join(word for word in words if base_language(word) not in languages and word not in suffixes)
+    return name[-100:].strip("_") or None
+
+
+def _shown_names(proposal: Proposal) -> list[str]:
+    return [f"{file} (sheet {proposal.sheet})" if proposal.sheet else file for file in proposal.files]
+
+
+def _used(proposal: Proposal, codes: Mapping[str, str], split: str, rows: int) -> list[UsedFile]:
+    if proposal.table:
+        return [UsedFile(_shown_names(proposal)[0], [codes[tag] for tag in proposal.tags.values()], split, rows)]
+    return [UsedFile(file, [codes[tag]], split, rows) for file, tag in proposal.tags.items()]

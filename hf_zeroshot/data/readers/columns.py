@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from hf_zeroshot.data.readers.language_names import coded_language, is_major, named_language
 from hf_zeroshot.data.readers.source import Wanted, sentence_of
-from hf_zeroshot.languages.codes import base_language
+from hf_zeroshot.languages.codes import parse_code
 from hf_zeroshot.runtime.errors import UsageError
 
 # Codes of large languages that are also short for identifier, machine translation, number, timestamp and category.
@@ -25,34 +25,38 @@ class Columns:
 
 
 def plain_name(name: object) -> str:
-    """A header whatever its case, spaces and quotes."""
-    return " ".join(sentence_of(name).split()).strip('"').strip().casefold()
+    """Returns a header whatever its case, spaces and quotes."""
+    return _header_text(name).casefold()
+
+
+def _header_text(name: object) -> str:
+    return " ".join(sentence_of(name).replace("\ufeff", "").split()).strip('"').strip()
 
 
 def header_language(name: object) -> str | None:
-    """The language that a header gives by code or by name."""
-    text = sentence_of(name).strip('"').strip()
+    """Returns the language that a header gives by code or by name."""
+    text = _header_text(name)
     return coded_language(text) or named_language(text)
 
 
 def find_columns(names: Sequence[object], wanted: Wanted) -> dict[str, list[int]]:
-    """For each language, the positions of the names that fit it. A code goes before a name of the same language."""
+    """Finds each language's positions among the names. A code goes before a name of the same language."""
     found: dict[str, list[int]] = {}
     if wanted:
         for language, column in wanted.items():
             if positions := [n for n, name in enumerate(names) if plain_name(name) == plain_name(column)]:
                 found[language] = positions
         return found
-    codes = [coded_language(sentence_of(name).strip('"')) for name in names]
-    coded = {base_language(code) for code in codes if code}
+    codes = [coded_language(_header_text(name)) for name in names]
+    coded = {parsed.plain for code in codes if code and (parsed := parse_code(code))}
     for position, (name, code) in enumerate(zip(names, codes, strict=True)):
-        if (named := header_language(name)) and (code or base_language(named) not in coded):
+        if (named := header_language(name)) and (code or getattr(parse_code(named), "plain", named) not in coded):
             found.setdefault(named, []).append(position)
     return found
 
 
 def is_header(names: Sequence[object], wanted: Wanted, fewest: int) -> bool:
-    """Whether the row names all the wanted columns, or else at least `fewest` languages."""
+    """Tells whether the row names all the wanted columns, or else at least `fewest` languages."""
     return len(find_columns(names, wanted)) >= (len(wanted) if wanted else fewest)
 
 
@@ -64,7 +68,7 @@ def choose_columns(
     origin: str,
     all_languages: bool = False,
 ) -> Columns:
-    """The columns to read.
+    """Chooses the columns to read.
 
     Args:
         names: The header.
@@ -106,14 +110,19 @@ def _settle_by_content(
     has_words = {position: any(map(str.isalpha, "".join(cells))) for position, cells in texts.items()}
     guesses = []
     for language, position in [(language, n) for language, positions in found.items() for n in positions]:
-        name, cells = sentence_of(names[position]), texts[position]
+        name, cells = _header_text(names[position]), texts[position]
         others = [texts[n] for n in texts if n != position and has_words[n]]
-        small_and_named = not coded_language(name.strip('"')) and not is_major(language)
+        small_and_named = not coded_language(name) and not is_major(language)
         if not (language in _TWO_MEANINGS and plain_name(name) == language) and not small_and_named:
-            is_language = has_words[position] or not any(cells) or not others
+            # Many a short header, such as `Loc` or `ln`, is also a code.
+            beside_text = sum(map(holds_text, others)) > (1 if is_major(language) else 0)
+            is_other = not holds_text(cells) or (
+                not is_major(language) and len(others) > 1 and _holds_labels(cells, others)
+            )
+            is_language = not any(cells) or not others or (has_words[position] and not (beside_text and is_other))
         elif not holds_text(cells):
             is_language = False
-        elif all_languages or (language == "mt" and _share(_MALTESE, cells) > 0.2):
+        elif all_languages or (language == "mt" and _fraction(_MALTESE, cells) > 0.2):
             is_language = True
         else:
             is_language = not _holds_labels(cells, others) and not (len(others) > 1 and _echoes(cells, others))
@@ -129,25 +138,33 @@ def _settle_by_content(
 
 
 def holds_text(cells: Sequence[str]) -> bool:
-    """Whether most of the filled cells are words, and not numbers, dates or identifiers."""
+    """Tells whether most of the filled cells are words, and not numbers, dates or identifiers."""
     filled = [cell[:200] for cell in cells if cell]
-    return 2 * sum(any(map(str.isalpha, cell)) and not _IDENTIFIER.fullmatch(cell) for cell in filled) > len(filled)
+    return 2 * sum(_has_more_letters_than_digits(cell) and not _IDENTIFIER.fullmatch(cell) for cell in filled) > len(
+        filled
+    )
 
 
-def _share(pattern: re.Pattern[str], cells: Sequence[str]) -> float:
+def _has_more_letters_than_digits(cell: str) -> bool:
+    return sum(map(str.isalpha, cell)) > sum(map(str.isdigit, cell))
+
+
+def _fraction(pattern: re.Pattern[str], cells: Sequence[str]) -> float:
     return sum(bool(pattern.search(cell)) for cell in cells) / max(1, sum(map(bool, cells)))
 
 
 def _holds_labels(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
-    """Whether it repeats a few values, or has bare words where the other columns have sentences."""
+    """Tells whether it repeats a few values, or has bare words where the other columns have sentences."""
     if not others:
         return False
     repeats = 2 * len(set(cells)) <= min(len(set(other)) for other in others) and all(cells)
-    return repeats or (_share(_SENTENCE_LIKE, cells) == 0 and all(_share(_SENTENCE_LIKE, o) > 0.5 for o in others))
+    return repeats or (
+        _fraction(_SENTENCE_LIKE, cells) == 0 and all(_fraction(_SENTENCE_LIKE, o) > 0.5 for o in others)
+    )
 
 
 def _echoes(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
-    """Whether half of its words are those of another column, as a machine translation's are the reference's."""
+    """Tells whether half of its words are those of another column, as a machine translation's are the reference's."""
     words = [set(re.findall(r"\w+", cell.casefold())) for cell in cells]
     return any(
         2 * sum(len(row.intersection(re.findall(r"\w+", cell.casefold()))) for row, cell in zip(words, o, strict=True))
@@ -157,7 +174,7 @@ def _echoes(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
 
 
 def flattened(record: Mapping[str, object]) -> Mapping[str, object]:
-    """A record with the languages of its `translation` column as columns of their own."""
+    """Returns a record with the languages of its `translation` column as columns of their own."""
     nested = next((value for key, value in record.items() if key.strip().casefold() == "translation"), None)
     if not isinstance(nested, Mapping):
         return record

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import Doubt, Source
 from hf_zeroshot.data.readers.xml_formats import xml_units
-from hf_zeroshot.languages.codes import base_language
+from hf_zeroshot.languages.codes import parse_code
 from hf_zeroshot.runtime.errors import UsageError
 
 _IWSLT_METADATA = re.compile(r"\s*</?(doc|url|talkid|keywords|speaker|reviewer|translator|title|description)\b")
@@ -16,12 +16,11 @@ _SEGMENT_START = re.compile(r"<seg\b[^<>]*>")
 _WMT_SIDE = re.compile(r"""<(?:src|ref)\s[^<>]*\blang=["']([^"']*)""")
 
 
-def open_lines(files: Mapping[str, str], root: str, streaming: bool) -> Source:
-    """One file a language, in which line n is the same sentence."""
-    sides = {language: Location(name, root, streaming) for language, name in files.items()}
+def open_lines(sides: Mapping[str, Location]) -> Source:
+    """Opens one file a language, in which line n is the same sentence."""
     return Source(
         name=" and ".join(dict.fromkeys(side.name for side in sides.values())),
-        languages=list(files),
+        languages=list(sides),
         version=repr([side.version for side in sides.values()]),
         cells=lambda: _aligned(sides),
     )
@@ -46,7 +45,8 @@ def _segments(language: str, side: Location) -> Iterator[str]:
 
 
 def _wmt_side(language: str, side: Location, tags: list[str]) -> Iterator[str]:
-    fitting = [tag for tag in tags if len(tags) == 1 or base_language(tag) == base_language(language)]
+    plain = {tag: code.plain if (code := parse_code(tag)) else tag for tag in (*tags, language)}
+    fitting = [tag for tag in tags if len(tags) == 1 or plain[tag] == plain[language]]
     if not fitting:
         raise UsageError(f"{side.name} has no '{language}' text, only {', '.join(tags)}. Correct `files`.")
     tag = language if language in fitting else fitting[0]
@@ -56,7 +56,7 @@ def _wmt_side(language: str, side: Location, tags: list[str]) -> Iterator[str]:
 
 
 def _aligned(sides: Mapping[str, Location]) -> Iterator[tuple[str | None, ...] | Doubt]:
-    """Files may differ in length only by blank lines at their ends, and only if all the text before lines up."""
+    """Zips the files' lines. The files may differ in length only by blank lines after text that lines up."""
     whole_rows, extra_lines, blanks = 0, [0] * len(sides), [0] * len(sides)
     first_gap = last_gap = last_text = 0
     for number, row in enumerate(zip_longest(*map(_sentences, sides, sides.values())), 1):

@@ -37,7 +37,7 @@ def stop_if_disk_is_full(error: BaseException) -> None:
 
 
 def resolve(name: str, root: str) -> str:
-    """A recipe's name for a file, as a whole path or address."""
+    """Turns a recipe's name for a file into a whole path or address."""
     name = os.path.expanduser(name)
     return name if "://" in name or os.path.isabs(name) else f"{root.rstrip('/')}/{name}"
 
@@ -56,6 +56,7 @@ class Location:
         file_name = PurePosixPath(self.name.partition("?")[0]).name.lower()
         self._compression = infer_compression(file_name)
         self.file_name = file_name.rpartition(".")[0] if self._compression else file_name
+        self.suffix = PurePosixPath(self.file_name).suffix
 
         if "://" in outer and not streaming:
             try:
@@ -77,7 +78,7 @@ class Location:
             content = content_hash(self._outer)
         except OSError as error:
             raise UsageError(f"Can't read {self.name}: {error.strerror}. Check its permissions.") from None
-        return f"{content}:{self._member}:{PurePosixPath(self.file_name).suffix}:{self.is_tagged_iwslt}"
+        return f"{content}:{self._member}:{self.suffix}:{self.is_tagged_iwslt}"
 
     @property
     def is_tagged_iwslt(self) -> bool:
@@ -86,7 +87,7 @@ class Location:
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """The file's bytes, unpacked."""
+        """Opens the file's bytes, unpacked."""
         try:
             with ExitStack() as opened:
                 system, path = fsspec.url_to_fs(self._outer)
@@ -113,13 +114,13 @@ class Location:
         raise FileNotFoundError(name)
 
     def lines(self) -> Iterator[str]:
-        """The file's `text_lines`."""
+        """Yields the file's `text_lines`."""
         with self.open() as file:
             yield from text_lines(file, self.name)
 
 
 def text_lines(file: IO[bytes], name: str) -> Iterator[str]:
-    """Lines with their ends. Only a line feed ends one: splitting at a stray CR would shift a side."""
+    """Yields UTF-8 lines with their ends. Only a line feed ends one: splitting at a stray CR would shift a side."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
         if len(line) > MAX_LINE_BYTES:
             raise UsageError(f"{name}, line {number}: over {MAX_LINE_BYTES:,} bytes. Put one sentence on each line.")

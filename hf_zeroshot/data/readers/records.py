@@ -9,20 +9,20 @@ import pyarrow
 from pyarrow import parquet
 
 from hf_zeroshot.data.readers.columns import choose_columns, flattened, header_language, holds_text, plain_name
+from hf_zeroshot.data.readers.labels import language_labels, open_labelled, split_column, split_label
 from hf_zeroshot.data.readers.location import Location
-from hf_zeroshot.data.readers.source import Source, Wanted, sentence_of
+from hf_zeroshot.data.readers.source import FIRST_RECORDS, Source, SplitLabel, Wanted, sentence_of
 from hf_zeroshot.runtime.errors import UsageError
 
 Record = Mapping[str, object]
 
-# How far to look for the languages.
-FIRST_RECORDS = 10_000
+_LABELLED_SAMPLE = 1000
 
 
 def open_records(
     name: str, version: str, records: Callable[[], Iterable[Record]], wanted: Wanted, fewest: int
 ) -> Source:
-    """A source of the records' languages. A key is the same in any case."""
+    """Opens the records' languages. A key is the same in any case."""
     first = list(islice(records(), FIRST_RECORDS))
     keys = dict.fromkeys(key for record in first for key in flattened(record))
     if not keys:
@@ -33,14 +33,21 @@ def open_records(
     def by_plain_key(record: Record) -> dict[str, object]:
         return {plain(key): value for key, value in flattened(record).items()}
 
-    sample = [] if wanted else [list(map(by_plain_key(record).get, spelt)) for record in first]
+    def values_of(record: Record) -> list[object]:
+        return list(map(by_plain_key(record).get, spelt))
+
+    sample = [] if wanted else list(map(values_of, first))
     nested = all(flattened(record) is not record for record in first)
     names = list(spelt.values())
+    split_key = next((key for key in first[0] if split_column([key], [[r.get(key)] for r in first]) is not None), None)
+    if not (wanted or nested) and (labels := language_labels([names, *sample[:_LABELLED_SAMPLE]])):
+        split_at = None if split_key is None else list(spelt).index(plain(split_key))
+        return open_labelled(name, version, lambda: map(values_of, records()), labels, split_at)
     columns = choose_columns(names, sample, wanted, fewest, name, all_languages=nested)
     headers = {language: names[position] for language, position in columns.positions.items()}
     chosen = list(map(plain, headers.values()))
 
-    def cells() -> Iterator[list[object]]:
+    def cells() -> Iterator[list[object] | SplitLabel]:
         for number, record in enumerate(records(), 1):
             values = by_plain_key(record)
             for key in () if wanted else values.keys() - spelt.keys():
@@ -51,13 +58,17 @@ def open_records(
             row = list(map(values.get, chosen))
             if any(isinstance(cell, list | dict | bytes) for cell in row):
                 raise UsageError(f"{name}, row {number}: a language's cell holds a list or an object. Make it text.")
+            if split_key is not None:
+                yield split_label([record.get(split_key)], 0)
             yield row
 
-    return Source(name, list(headers), f"{version}{headers}", cells, headers, columns.guesses)
+    return Source(
+        name, list(headers), f"{version}{headers}", cells, headers, columns.guesses, has_splits=split_key is not None
+    )
 
 
 def json_lines(location: Location) -> Iterator[Record]:
-    """Numbers stay as they were written."""
+    """Reads an object from each line. Numbers stay as they were written."""
     for number, line in enumerate(location.lines(), 1):
         if not line.strip():
             continue
@@ -71,7 +82,7 @@ def json_lines(location: Location) -> Iterator[Record]:
 
 
 def parquet_rows(location: Location) -> Iterator[Record]:
-    """Read a batch at a time."""
+    """Reads the records, a batch at a time."""
     with location.open() as file:
         try:
             for batch in parquet.ParquetFile(file).iter_batches(10_000):
@@ -82,3 +93,6 @@ def parquet_rows(location: Location) -> Iterator[Record]:
             raise UsageError(
                 f"{location.name} holds text that is not UTF-8: {error.object[:60]!r}. Correct it."
             ) from None
+
+
+RECORD_READERS = {".jsonl": json_lines, ".ndjson": json_lines, ".json": json_lines, ".parquet": parquet_rows}

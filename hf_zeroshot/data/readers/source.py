@@ -12,13 +12,15 @@ from hf_zeroshot.runtime.errors import UsageError
 logger = logging.getLogger(__name__)
 
 MAX_LINE_BYTES = 1_000_000
+# How far to look for the languages of records or units.
+FIRST_RECORDS = 10_000
 _BREAKING_SPACE = re.compile(r"[^\S\u00a0\u2007\u202f]+")
 
 Wanted = Mapping[str, str] | None  # an entry's `columns`
 
 
 def sentence_of(cell: object) -> str:
-    """A cell as one line of text, with its accents composed. No-break spaces and joiners inside it stay."""
+    """Returns a cell as one line of text, with its accents composed. No-break spaces and joiners inside it stay."""
     if isinstance(cell, float):
         cell = None if cell != cell else int(cell) if cell.is_integer() else cell
     text = "" if cell is None else unicodedata.normalize("NFC", str(cell).strip())
@@ -34,29 +36,39 @@ class Doubt:
 
 
 @dataclass(frozen=True)
+class SplitLabel:
+    """What a reader yields before each row of a table that has a `split` column."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Source:
     """An opened entry. Its text is read only when `rows` is called."""
 
     name: str
     languages: list[str]
     version: str  # changes whenever the text may have
-    cells: Callable[[], Iterable[Iterable[object] | Doubt]]
+    cells: Callable[[], Iterable[Sequence[object] | Doubt | SplitLabel]]
     headers: Mapping[str, str] = field(default_factory=dict)  # what a table itself calls each language
     guesses: Sequence[str] = ()  # made in opening it, which the user should hear of
+    has_splits: bool = False  # whether `cells` yields split labels
     warnings: list[str] = field(default_factory=list)  # given so far
 
     def warn(self, message: str) -> None:
-        """Once, however often the text is read."""
+        """Gives a warning once, however often the text is read."""
         if message not in self.warnings:
             self.warnings.append(message)
             logger.warning(f"warning: {message}")
 
     def rows(self) -> Iterator[list[str]]:
-        """One sentence a language; empty where a row lacks it."""
+        """Yields one sentence a language, which is empty where a row lacks it, and warns of doubts at the end."""
         first_places: dict[str, str] = {}
         counts: Counter[str] = Counter()
         number = 0
         for cells in self.cells():
+            if isinstance(cells, SplitLabel):
+                continue
             if isinstance(cells, Doubt):
                 first_places.setdefault(cells.problem, cells.place)
                 counts[cells.problem] += 1

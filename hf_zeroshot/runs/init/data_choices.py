@@ -8,13 +8,12 @@ import numpy as np
 from hf_zeroshot.data.discovery.entries_found import Discovered
 from hf_zeroshot.data.stored_entry import StoredEntry
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.evaluation.measures.retention import pivot_language
-from hf_zeroshot.languages.directions import Direction, languages_of, untrained_directions
+from hf_zeroshot.languages.directions import Direction, languages_of, pivot_language, untrained_directions
 from hf_zeroshot.recipe import Entry
 from hf_zeroshot.recipe.schema import Holdout
 from hf_zeroshot.runs.init.draft import Draft
 
-# The most rows that are set aside from an entry, and the largest share of it.
+# The most rows that are set aside from an entry, and the largest fraction of it.
 _HELD_OUT = {"validation": (200, 0.03), "test": (500, 0.06)}
 _FEWEST_ROWS_TO_HOLD_OUT = 10
 # Of the pairs of an average direction. Fewer would rarely be drawn, and would cost the zero-shot scores their meaning.
@@ -24,6 +23,7 @@ _NAMED_DIRECTIONS = 6
 
 
 def choose_entries(draft: Draft, found: Discovered) -> None:
+    """Lists the entries that were found, and sets rows aside for a split that has no files."""
     draft.choose("data.root", found.root, "the files below are in this folder")
     draft.choose("data.train", found.train, "each is trained in all its directions")
     missing = [split for split in _HELD_OUT if not getattr(found, split)]
@@ -42,11 +42,10 @@ def _hold_out(draft: Draft, splits: Sequence[str]) -> None:
     if not giving:
         draft.warn(f"There are no {lacking} files, and too few rows to set any aside.")
         return
-    # Entries that set the same sentences aside must all be able to spare them.
-    fewest = min(map(_distinct_rows, giving))
-    sizes = {split: max(1, min(_HELD_OUT[split][0], int(_HELD_OUT[split][1] * fewest))) for split in splits}
 
     def holding_out(entry: StoredEntry) -> Entry:
+        rows = _distinct_rows(entry)
+        sizes = {split: max(1, min(_HELD_OUT[split][0], int(_HELD_OUT[split][1] * rows))) for split in splits}
         holdout = Holdout(**sizes, by=pivot if len(giving) > 1 and pivot in entry.languages else None)
         return entry.entry.model_copy(update={"holdout": holdout}) if entry in giving else entry.entry
 
@@ -55,12 +54,12 @@ def _hold_out(draft: Draft, splits: Sequence[str]) -> None:
 
 
 def _distinct_rows(entry: StoredEntry) -> int:
-    """A lower bound that a few empty cells or languages do not spoil: the second fullest column's sentences."""
+    """Counts the sentences of the second fullest column, which a few empty cells or languages do not spoil."""
     return sorted(int(np.count_nonzero(column.unique())) for column in entry.hashes.columns)[-2]
 
 
 def leave_out_unscorable(draft: Draft, is_known: Callable[[str], bool]) -> None:
-    """Validation and test files often have more languages than the model will."""
+    """Narrows validation and test files to the languages that the model will know, as they often have more."""
     data = TrainingData(draft.recipe())
     for split in _HELD_OUT:
         stored = data.entries.stored(split)
@@ -76,7 +75,7 @@ def leave_out_unscorable(draft: Draft, is_known: Callable[[str], bool]) -> None:
 
 
 def choose_sampling(draft: Draft) -> TrainingData:
-    """Returns the data as it will be trained on."""
+    """Chooses `join_on` and `temperature`, and returns the data as it will be trained on."""
     data = TrainingData(draft.recipe())
     data.read()
     sizes, pivot = _sizes(data), pivot_language(data.directions)

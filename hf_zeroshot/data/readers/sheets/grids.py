@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 
 from openpyxl.cell.cell import ERROR_CODES
 
@@ -16,14 +16,28 @@ from hf_zeroshot.data.readers.columns import (
     is_header,
     plain_name,
 )
-from hf_zeroshot.data.readers.source import Doubt, Source, Wanted, sentence_of
+from hf_zeroshot.data.readers.labels import (
+    LanguageLabels,
+    language_labels,
+    open_labelled,
+    split_column,
+    split_label,
+    texts_at,
+)
+from hf_zeroshot.data.readers.source import Doubt, Source, SplitLabel, Wanted, sentence_of
 from hf_zeroshot.languages.codes import base_language
 from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.text.identification import comparable, identify
+from hf_zeroshot.text.identification import identify_language
 
 HEADER_WITHIN = 30
 SAMPLE_ROWS = 1000
-_FORMULA_ERRORS = frozenset([*ERROR_CODES, "#SPILL!", "#CALC!", "#ERROR!"])
+_LABELLED_WIDTH = 4
+# What a workbook's reader gives for a formula that has no stored value.
+UNCOMPUTED = "#UNCOMPUTED!"
+_NOT_TEXT = {UNCOMPUTED: "a formula was never computed, and is read as an empty cell. Open the workbook and save it."}
+_NOT_TEXT |= dict.fromkeys(
+    [*ERROR_CODES, "#SPILL!", "#CALC!", "#ERROR!"], "a spreadsheet's error, such as #N/A, is read as an empty cell."
+)
 _SIDE_NAMES = frozenset(["source", "target", "src", "tgt", "trg", "original", "translation", "reference", "text"])
 _SHIFTED = (
     "a comma inside a sentence seems to have split it, which shifts the cells after it. Put such a sentence in quotes."
@@ -44,23 +58,26 @@ class Row:
         return any(map(sentence_of, self.cells))
 
     def texts(self, positions: Sequence[int]) -> list[str]:
-        """Empty where the row is too short."""
-        return [sentence_of(self.cells[n]) if n < len(self.cells) else "" for n in positions]
+        """Takes the text of some cells. It is empty where the row is too short."""
+        return texts_at(self.cells, positions)
 
 
 Grid = Callable[[], Iterator[Row]]
 
 
 def wanted_positions(wanted: Wanted) -> dict[str, int] | None:
-    """From 0, if `columns` holds nothing but numbers from 1."""
+    """Returns each language's position from 0, if `columns` holds nothing but numbers from 1."""
     if wanted and all(column.isdecimal() and int(column) > 0 for column in wanted.values()):
         return {language: int(column) - 1 for language, column in wanted.items()}
     return None
 
 
 def find_header(top: Sequence[Row], wanted: Wanted, fewest: int) -> Row | None:
-    """The first of a table's top rows that names its columns."""
+    """Finds the first of a table's top rows that names its columns, or the first of rows that name their own languages."""
     top = [row for row in top if row.line <= HEADER_WITHIN and row.is_filled]
+    labelled, labels = _labelled_rows(top)
+    if labels and not wanted:
+        return labelled[0]
     positions = wanted_positions(wanted)
     if positions and any(len(row.cells) > max(positions.values()) for row in top):
         # Numbers are names only in the table's first full row, and only above text: else they are row numbers.
@@ -83,7 +100,7 @@ def open_grid(
     titles: Sequence[Row] = (),
     refuses_extra_cells: bool = False,
 ) -> Source:
-    """A source of the grid's languages.
+    """Opens the grid's languages.
 
     Args:
         titles: Rows above the header that the grid already leaves out.
@@ -92,6 +109,8 @@ def open_grid(
     top = [row for row in islice(grid(), SAMPLE_ROWS) if row.is_filled]
     if not top:
         raise UsageError(f"{name} is empty. Check that it is the right file.")
+    if not wanted and (labelled := _open_if_labelled(name, version, grid, top)):
+        return labelled
     header = find_header(top, wanted, fewest)
     if header is None and (positions := wanted_positions(wanted)):
         columns, headers = Columns(positions), dict(wanted or {})
@@ -111,11 +130,14 @@ def open_grid(
             above = [*titles, *(row for row in top if row.line < header.line)]
             columns.guesses.extend(_check_rows_above(name, above, header, below, columns))
     chosen = list(columns.positions.values())
+    split_at = split_column(header.cells, [row.cells for row in top if row.line > header.line])
 
-    def cells() -> Iterator[list[str] | Doubt]:
+    def cells() -> Iterator[list[str] | Doubt | SplitLabel]:
         for row in grid():
             if row.line <= header.line or row.cells == header.cells:
                 continue
+            if split_at is not None and row.is_filled:
+                yield split_label(row.cells, split_at)
             if refuses_extra_cells and len(row.cells) > width and any(map(sentence_of, row.cells[width:])):
                 raise UsageError(
                     f"{name}, line {row.line}: {len(row.cells)} cells in a table of {width} columns. "
@@ -124,14 +146,35 @@ def open_grid(
             if row.split_at is not None and row.split_at <= max(chosen) + 1:
                 yield Doubt(f"line {row.line}", _SHIFTED)
             texts = row.texts(chosen)
-            if not _FORMULA_ERRORS.isdisjoint(texts):
-                yield Doubt(f"line {row.line}", "a spreadsheet's error, such as #N/A, is read as an empty cell.")
-                texts = ["" if text in _FORMULA_ERRORS else text for text in texts]
+            if errors := [text for text in texts if text in _NOT_TEXT]:
+                yield Doubt(f"line {row.line}", _NOT_TEXT[errors[0]])
+                texts = ["" if text in _NOT_TEXT else text for text in texts]
             if any(texts) or row.is_filled:
                 yield texts
 
     version = f"{version}{header.line}{columns.positions}"
-    return Source(name, list(columns.positions), version, cells, headers, columns.guesses)
+    return Source(name, list(columns.positions), version, cells, headers, columns.guesses, split_at is not None)
+
+
+def _labelled_rows(top: Sequence[Row]) -> tuple[Sequence[Row], LanguageLabels | None]:
+    """Recognises rows that name their own languages, and returns them less any narrower title rows above."""
+    rows = list(dropwhile(lambda row: sum(map(bool, row.cells)) < _LABELLED_WIDTH, top))
+    return rows, language_labels([row.cells for row in rows]) if rows else None
+
+
+def _open_if_labelled(name: str, version: str, grid: Grid, top: Sequence[Row]) -> Source | None:
+    top, labels = _labelled_rows(top)
+    if labels is None:
+        return None
+    first_line = top[0].line + labels.has_header
+    split_at = split_column(top[0].cells, [row.cells for row in top[1:]]) if labels.has_header else None
+    return open_labelled(
+        name,
+        version,
+        lambda: (row.cells for row in grid() if row.line >= first_line and row.is_filled),
+        labels,
+        split_at,
+    )
 
 
 def _usual_width(top: Sequence[Row], needed: int, name: str) -> int:
@@ -145,7 +188,7 @@ def _usual_width(top: Sequence[Row], needed: int, name: str) -> int:
 
 
 def _names_these_columns(row: Row, positions: dict[str, int], name: str) -> bool:
-    """Whether a table read by position has a header after all."""
+    """Tells whether a table read by position has a header after all."""
     texts = row.texts(list(positions.values()))
     named = [base_language(header_language(text) or "") for text in texts]
     asked = list(map(base_language, positions))
@@ -159,7 +202,7 @@ def _names_these_columns(row: Row, positions: dict[str, int], name: str) -> bool
 def _check_rows_above(
     name: str, above: Sequence[Row], header: Row, below: Sequence[Row], columns: Columns
 ) -> list[str]:
-    """In a word list, a row such as `it,es` is a pair. Under other pairs, a header needs more to show for it."""
+    """Warns of pairs above the header, or stops if the header may itself be a pair, as `it,es` is in a word list."""
     chosen = list(columns.positions.values())
 
     def is_pair(row: Row) -> bool:
@@ -176,7 +219,7 @@ def _check_rows_above(
     samples = [" ".join(row.texts([position])[0] for row in below[:100]) for position in chosen]
     spelt_out = len(above) == 1 and all(len(text) > 3 for text in header.texts(chosen))
     set_apart = above[-1].line < header.line - 1 and len(above) < min(3, len(below))
-    if spelt_out or set_apart or list(map(identify, samples)) == list(map(comparable, columns.positions)):
+    if spelt_out or set_apart or [identify_language(s, columns.positions) for s in samples] == list(columns.positions):
         return [f"{name}: line {header.line} is read as the header, and the rows above it are left out."]
     by_name = ", ".join(f"{language}: {header.cells[n]}" for language, n in columns.positions.items())
     raise UsageError(

@@ -7,8 +7,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice, pairwise
 
-from hf_zeroshot.data.readers.grids import HEADER_WITHIN, SAMPLE_ROWS, Row, find_header, open_grid, wanted_positions
 from hf_zeroshot.data.readers.location import Location
+from hf_zeroshot.data.readers.sheets.grids import (
+    HEADER_WITHIN,
+    SAMPLE_ROWS,
+    Row,
+    find_header,
+    open_grid,
+    wanted_positions,
+)
 from hf_zeroshot.data.readers.source import MAX_LINE_BYTES, Source, Wanted
 from hf_zeroshot.runtime.errors import UsageError
 
@@ -20,7 +27,7 @@ _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*')
 
 
 def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
-    """The separator is the one under which a header appears, or else the one that gives even rows."""
+    """Opens a TSV or CSV. Its separator is the one under which a header appears, or else that gives even rows."""
     top = [line.rstrip("\r\n").replace("\r", " ") for line in islice(location.lines(), SAMPLE_ROWS)]
     usual = "," if location.file_name.endswith(".csv") else "\t"
     declared = _SEPARATOR_LINE.fullmatch(top[0]) if top else None
@@ -59,7 +66,7 @@ def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
 
 
 def _reader(lines: Iterator[str] | list[str], delimiter: str, **dialect: bool) -> Iterator[list[str]]:
-    """The limit on a cell's size is the whole process's, so ours holds only while a row is read."""
+    """Parses rows of CSV. The limit on a cell's size is the whole process's, so it is raised only meanwhile."""
     reader = csv.reader(lines, delimiter=delimiter, **{"skipinitialspace": delimiter != "\t", **dialect})  # type: ignore[arg-type]
     while True:
         limit = csv.field_size_limit(MAX_LINE_BYTES)
@@ -77,7 +84,7 @@ def _loose_row(number: int, line: str, delimiter: str) -> Row:
 
 
 def _evenness(lines: Sequence[str], delimiter: str, needed: int) -> tuple[int, int]:
-    """How many rows have the commonest width of at least `needed` cells, and that width."""
+    """Counts the rows that have the commonest width of at least `needed` cells, and returns that width too."""
     rows = (line.split("\t") for line in lines) if delimiter == "\t" else _reader([f"{x}\n" for x in lines], delimiter)
     widths: Counter[int] = Counter()
     try:
@@ -90,7 +97,7 @@ def _evenness(lines: Sequence[str], delimiter: str, needed: int) -> tuple[int, i
 
 
 def _is_from_spreadsheet(lines: Sequence[str]) -> bool:
-    """Excel quotes every cell with a comma or a quote. One such cell left bare shows that the quotes are text."""
+    """Tells whether every cell with a comma or a quote is quoted, as Excel does. If not, the quotes are text."""
     bare = _QUOTED_BETWEEN_TABS.sub("", "\n".join(lines))
     if len(lines) == SAMPLE_ROWS:
         # The sample may end inside a cell.
@@ -99,7 +106,7 @@ def _is_from_spreadsheet(lines: Sequence[str]) -> bool:
 
 
 def _tab_rows(location: Location, skipped: int, width: int, from_spreadsheet: bool) -> Iterator[Row]:
-    """Quotes that a cell needed are taken off. Any other quote is text."""
+    """Splits lines at tabs, and takes off the quotes that a cell needed. Any other quote is text."""
     lines = ((number, line.rstrip("\r\n")) for number, line in islice(enumerate(location.lines(), 1), skipped, None))
     needs_quotes = re.compile(r'["\n\r\t,;]' if from_spreadsheet else r'["\n\t]')
     ahead = deque(islice(lines, _CELL_LINES))
@@ -121,7 +128,7 @@ def _tab_rows(location: Location, skipped: int, width: int, from_spreadsheet: bo
 
 
 def _with_quoted_tabs(cells: list[str], width: int) -> list[str]:
-    """A row that is too wide may have tabs inside quotes."""
+    """Rejoins the cells of a row that is too wide because it has tabs inside quotes."""
     if len(cells) <= width:
         return cells
     joined = re.findall(rf"({_QUOTED_CELL.pattern}|[^\t]*)(?:\t|\Z)", "\t".join(cells) + "\t")[:-1]
@@ -129,7 +136,7 @@ def _with_quoted_tabs(cells: list[str], width: int) -> list[str]:
 
 
 def _take_rest_of_row(text: str, ahead: deque[tuple[int, str]], width: int) -> list[str] | None:
-    """The row's cells, if the next lines close its open quote and leave it as wide as the header."""
+    """Returns the row's cells, if the next lines close its open quote and leave it as wide as the header."""
     for count, (_, line) in enumerate(ahead, 1):
         text += "\n" + line
         cells = text.split("\t")
@@ -174,7 +181,7 @@ def _csv_rows(location: Location, skipped: int, delimiter: str, width: int) -> I
 
 
 def _swallows_rows(cells: list[str], delimiter: str, spaced: bool) -> bool:
-    """Whether a cell has a separator for each line break. In prose, a space follows, or digits stand round it."""
+    """Tells whether a cell has a separator for each line break, other than a comma of prose or of a number."""
     broken = [cell for cell in cells if "\n" in cell]
     sign = re.escape(delimiter)
     separator = sign if spaced else rf"(?<!\d){sign}(?=\S)|{sign}(?=[^\s\d])"
@@ -182,9 +189,11 @@ def _swallows_rows(cells: list[str], delimiter: str, spaced: bool) -> bool:
 
 
 def _split_sentence(text: str, delimiter: str) -> int | None:
-    """The first cell that an unquoted comma seems to have cut from a sentence, as in `Hello, world` or `£1,000`."""
+    """Finds the first cell that an unquoted comma seems to have cut off, as in `Hello, world` or `£1,000`."""
     if delimiter == "\t" or not re.search(rf"{re.escape(delimiter)}( |\d\d\d\D)", text):
         return None
+    # A quoted cell is whole, whatever it starts with.
+    text = re.sub(rf"(?<![^{re.escape(delimiter)}]){_QUOTED_CELL.pattern}", ".", text)
     cells = next(_reader([text.replace("\n", " ")], delimiter, skipinitialspace=False))
     for position, (before, cell) in enumerate(pairwise(cells), 1):
         goes_on = re.match(r' +[^\s"]', cell) and any(map(str.isalpha, before)) and before[-1] not in ".!?"

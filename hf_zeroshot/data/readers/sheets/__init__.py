@@ -1,0 +1,1 @@
+"""Tables of rows and cells, as spreadsheets hold and save them."""

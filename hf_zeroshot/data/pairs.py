@@ -22,6 +22,8 @@ from hf_zeroshot.runtime.progress import progress_bar
 TOO_LONG, DUPLICATE = "too_long", "duplicate"
 NO_ROWS = np.zeros(0, np.uint32)
 _KEPT = 255
+# Identifying languages takes twenty times as long as the other filters, so other processes pay sooner.
+_IDENTIFIED_ALONE = 50_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +92,8 @@ def _filtered(part: Pairs, cleaner: Cleaner) -> Pairs:
     first, second = sorted(part.direction)
     judge = partial(_first_failures, steps=steps, direction=(first, second))
     key, features = fingerprint(stored.key, first, second, steps), Features({"step": Value("uint8")})
-    table = cached_map(stored.text, judge, features, key, stored.workers, "Cleaning", parallel_from=QUICK_PASS_ROWS)
+    parallel_from = _IDENTIFIED_ALONE if cleaner.settings.wrong_language else QUICK_PASS_ROWS
+    table = cached_map(stored.text, judge, features, key, stored.workers, "Cleaning", parallel_from=parallel_from)
     failures = table["step"].to_numpy()
     for number, step in enumerate(steps):
         is_dropped = failures[part.rows] == number

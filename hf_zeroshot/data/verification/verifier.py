@@ -39,8 +39,7 @@ def verify(
         languages: All those of the run.
     """
     sample = _sample(text, languages_of(directions) or text.column_names, positions)
-    problems = language_problems(sample, list(dict.fromkeys([*text.column_names, *languages])))
-    mixes_languages = bool(problems)
+    problems, mixes_languages = language_problems(sample, list(dict.fromkeys([*text.column_names, *languages])))
     # A side that is out of line is so with every other, so one partner for each is enough.
     partners = {frozenset(pair): pair for code in sample for pair in [d for d in directions if code in d][:1]}
     misaligned = (alignment_problem(text, direction, positions) for direction in partners.values())

@@ -15,7 +15,8 @@ _NUMBER = re.compile(r"\d+")
 # Shorter rows, such as those of a word list, are identified a few together.
 _SHORTEST_PASSAGE = 25
 _FEWEST_PASSAGES = 3
-# Fractions of the passages. The identifier's own mistakes stay under half of the first.
+# Fractions of the passages. The identifier's own mistakes stay well under the first.
+_WORTH_FILTERING = 0.015
 _WORTH_A_WARNING = 0.03
 _CERTAIN = 0.3
 # A few passages are certain evidence only if they are nearly all that there is.
@@ -35,8 +36,8 @@ class _Strays:
         return len(self.passages) / len(self.among)
 
 
-def language_problems(sample: Sample, languages: Sequence[str]) -> list[Problem]:
-    """Returns a problem for each side with text that is clearly in another language.
+def language_problems(sample: Sample, languages: Sequence[str]) -> tuple[list[Problem], bool]:
+    """Returns a problem for each side with text that is clearly in another language, and whether to filter by it.
 
     Args:
         languages: All those of the run, which a side is the likeliest to be in by mistake.
@@ -45,6 +46,8 @@ def language_problems(sample: Sample, languages: Sequence[str]) -> list[Problem]
     strays = {code: found for code in sides if (found := _strays(code, sides, languages))}
     problems = []
     for code, found in strays.items():
+        if found.fraction < _WORTH_A_WARNING:
+            continue
         first, last = found.passages[0].line, found.passages[-1].line
         between = sum(first <= passage.line <= last for passage in found.among)
         is_one_stretch = between < _NEARLY_ALL * len(found.among) and 2 * len(found.passages) > between
@@ -63,7 +66,7 @@ def language_problems(sample: Sample, languages: Sequence[str]) -> list[Problem]
         else:
             fix = "Correct the language's code, or name another file."
         problems.append(Problem(evidence, fix, is_certain))
-    return problems
+    return problems, bool(strays)
 
 
 def _passages(texts: Sequence[SampledText]) -> list[SampledText]:
@@ -84,7 +87,7 @@ def _strays(code: str, sides: Sample, languages: Sequence[str]) -> _Strays | Non
         return _swapped_with_known(code, sides)
     found = [other_language(passage.text, code, languages) for passage in passages]
     for language, count in Counter(filter(None, found)).most_common(1):
-        if count >= max(_FEWEST_PASSAGES, _WORTH_A_WARNING * len(passages)):
+        if count >= max(_FEWEST_PASSAGES, _WORTH_FILTERING * len(passages)):
             return _Strays(language, [p for p, its in zip(passages, found, strict=True) if its == language], passages)
     return None
 

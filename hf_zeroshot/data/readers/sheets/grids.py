@@ -73,7 +73,7 @@ def wanted_positions(wanted: Wanted) -> dict[str, int] | None:
 
 
 def find_header(top: Sequence[Row], wanted: Wanted, fewest: int) -> Row | None:
-    """Finds the first of a table's top rows that names its columns, or the first of rows that name their own languages."""
+    """Finds the first of the top rows that names the columns, or the first of rows that name their own languages."""
     top = [row for row in top if row.line <= HEADER_WITHIN and row.is_filled]
     labelled, labels = _labelled_rows(top)
     if labels and not wanted:

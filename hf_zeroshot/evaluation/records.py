@@ -190,9 +190,6 @@ class Results(Record):
     history: list[dict[str, object]] = []
     baseline: Baseline | None = None
 
-    def __getitem__(self, key: str) -> object:
-        return getattr(self, key)
-
 
 class TrainingLog(TypedDict, total=False):
     """A run's `training_log.json`."""

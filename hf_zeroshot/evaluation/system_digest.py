@@ -8,8 +8,8 @@ import xxhash
 from hf_zeroshot.recipe import Recipe, load_recipe
 from hf_zeroshot.recipe.settings import weight_settings
 from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.storage.run_files import RECIPE_FILE
 
-RECIPE_FILE = "recipe.yaml"
 _SEEDS = ("training.seed", "training.data_seed")
 _FIRST_STAGE = "training.continue_from"
 

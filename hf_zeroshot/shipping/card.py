@@ -25,10 +25,9 @@ from hf_zeroshot.models.folders.adapters import Adapter
 from hf_zeroshot.models.loading import is_ctranslate2, load_config, load_tokenizer
 from hf_zeroshot.runtime.errors import UsageError, did_you_mean
 from hf_zeroshot.shipping.public_files import has_local_base, is_local, stored_results
-from hf_zeroshot.storage.written_files import WrittenFiles
+from hf_zeroshot.storage.run_files import CARD, run_files
 from hf_zeroshot.text.address import with_mark
 
-CARD_FILE = "README.md"
 EXAMPLE_TEXT = "Your sentence here."
 _NAME_IN_CODE = re.compile(r'(from_pretrained\(|Translator\(|model=)"([^"\n]+)"')
 # PEFT writes its blank form beside every adapter that it saves.
@@ -91,9 +90,7 @@ def card_to_upload(folder: Path, repository: str, given: CardFields) -> str:
     try:
         card = ModelCard(_renamed(text, repository), ignore_metadata_errors=True)
     except (ValueError, YAMLError) as error:
-        raise UsageError(
-            f"The metadata at the top of {folder / CARD_FILE} is not valid. Correct it. ({error})"
-        ) from None
+        raise UsageError(f"The metadata at the top of {folder / CARD} is not valid. Correct it. ({error})") from None
     data = card.data.to_dict()
     # PEFT writes its base model's path into any README.md that it finds.
     data["base_model"] = [name for name in _as_list(data.get("base_model")) if not is_local(name)]
@@ -106,8 +103,8 @@ def card_to_upload(folder: Path, repository: str, given: CardFields) -> str:
 
 def _users_card(folder: Path) -> str | None:
     """Reads the folder's README.md, unless it is just as we or PEFT wrote it."""
-    path = folder / CARD_FILE
-    if not path.is_file() or WrittenFiles(folder, "run").matches(CARD_FILE):
+    path = folder / CARD
+    if not path.is_file() or run_files(folder).matches(CARD):
         return None
     try:
         text = path.read_text(encoding="utf-8-sig")

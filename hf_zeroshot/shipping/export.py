@@ -69,9 +69,9 @@ def _convert(name: str, folder: Path, export_format: str, quantization: str | No
         from hf_zeroshot.shipping.ctranslate2_conversion import write_ctranslate2
 
         write_ctranslate2(model, family, folder, quantization)
+        save_tokenizer(family.tokenizer, folder)
     else:
         write_pipeline(model, family, folder)
-    save_tokenizer(family.tokenizer, folder)
 
 
 def _decode_a_sentence(folder: Path) -> None:

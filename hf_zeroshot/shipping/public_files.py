@@ -8,11 +8,12 @@ from urllib.parse import urlsplit
 
 from hf_zeroshot.evaluation.records import Results
 from hf_zeroshot.evaluation.results_file import RESULTS_FILE, read_results
-from hf_zeroshot.evaluation.system_digest import RECIPE_FILE, stored_recipe
+from hf_zeroshot.evaluation.system_digest import stored_recipe
 from hf_zeroshot.models.folders.adapters import Adapter
 from hf_zeroshot.recipe import Recipe, dump_recipe
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.storage.model_files import model_files
+from hf_zeroshot.storage.run_files import RECIPE_FILE
 
 logger = logging.getLogger(__name__)
 

@@ -12,12 +12,13 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from hf_zeroshot.evaluation.results_file import RESULTS_FILE
-from hf_zeroshot.evaluation.system_digest import RECIPE_FILE, stored_recipe
+from hf_zeroshot.evaluation.system_digest import stored_recipe
 from hf_zeroshot.models.loading import local_folder
 from hf_zeroshot.runtime.errors import RunError, UsageError
-from hf_zeroshot.shipping.card import CARD_FILE, CardFields, card_to_upload
+from hf_zeroshot.shipping.card import CardFields, card_to_upload
 from hf_zeroshot.shipping.public_files import public_files
 from hf_zeroshot.storage.model_files import EXPORT_FILES, MODEL_FILES, PICKLED_WEIGHT_FILES
+from hf_zeroshot.storage.run_files import CARD, RECIPE_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def push(
     if private is None:
         recipe = stored_recipe(folder)
         private = bool(recipe and recipe.training.get("hub_private_repo"))
-    files = public_files(folder) | {CARD_FILE: card_to_upload(folder, repository, fields).encode()}
+    files = public_files(folder) | {CARD: card_to_upload(folder, repository, fields).encode()}
 
     api = HfApi(token=token)
     options = ["--private"] * private
@@ -94,7 +95,7 @@ def push(
         if private and not found.private:
             raise _public_error(address.repo_id)
         if address.repo_id != repository:
-            files[CARD_FILE] = card_to_upload(folder, address.repo_id, fields).encode()
+            files[CARD] = card_to_upload(folder, address.repo_id, fields).encode()
         branch = f", on the branch {revision}" if revision else ""
         logger.info(f"Uploading to {address}{branch}. The repository is {'private' if found.private else 'public'}.")
         if revision not in (None, "main"):

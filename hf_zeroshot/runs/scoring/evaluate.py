@@ -9,7 +9,7 @@ from typing import cast
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.records import Results, TrainingLog
 from hf_zeroshot.recipe import Recipe
-from hf_zeroshot.runs.run_folder import TRAINING_LOG, RunFolder
+from hf_zeroshot.runs.run_folder import RunFolder
 from hf_zeroshot.runs.scoring.evaluation_folder import refuse_replacing
 from hf_zeroshot.runs.scoring.evaluator import Evaluator
 from hf_zeroshot.runs.scoring.overlap import overlap_warning
@@ -17,6 +17,7 @@ from hf_zeroshot.runs.scoring.task import open_model
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.processes import is_main_process, on_main_process
 from hf_zeroshot.storage.lock import writing_alone
+from hf_zeroshot.storage.run_files import TRAINING_LOG
 
 logger = logging.getLogger(__name__)
 

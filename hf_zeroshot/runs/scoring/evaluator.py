@@ -54,9 +54,7 @@ class Evaluator:
         retains = self._start and self._recipe.data.retain and self._recipe.data.train
         return bool(self._data.entries.test_sets(split) or retains)
 
-    def score_start(
-        self, split: str, folder: Path | None = None, beside: PreTrainedModel | None = None
-    ) -> Results | None:
+    def score_start(self, split: str, folder: Path, beside: PreTrainedModel | None = None) -> Results | None:
         """Scores the starting checkpoint into `folder/baseline`, if `evaluation.baseline` or `data.retain` asks.
 
         `beside` is the model about to be trained. It gives the search, and leaves the device meanwhile.
@@ -65,7 +63,6 @@ class Evaluator:
             return None
         self.check()
         search = search_settings(self._recipe, beside.generation_config if beside else None)
-        folder = folder or Path(self._recipe.training["output_dir"])
         start = self._start.evaluate(Task.of(self._recipe, self._data, split, search), folder, [], beside)
         return start.results if start and is_main_process() else None
 

@@ -17,8 +17,9 @@ from hf_zeroshot.evaluation.outputs import Output, plan_outputs, translate_outpu
 from hf_zeroshot.evaluation.records import SearchSettings
 from hf_zeroshot.languages.codes import base_language
 from hf_zeroshot.languages.directions import Direction, languages_of
-from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.loading import load_config
+from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.recipe import Recipe
 
 
@@ -100,8 +101,9 @@ def open_model(recipe: Recipe, name: str, as_start: bool = False) -> Engine:
     """
     settings = recipe.model
     device: torch.device | None = PartialState().device if PartialState._shared_state else None
-    engine = open_engine(name, device, settings.languages)
-    family = engine.family
-    if settings.prompt and family.metadata.prompt and (as_start or not family.metadata.directions):
-        engine.family = detect_family(family.config, family.tokenizer, settings.languages, settings.prompt)
-    return engine
+    prompt = settings.prompt
+    if prompt and not as_start:
+        config = load_config(name)
+        trained = ModelMetadata.read(config)
+        prompt = None if config.is_encoder_decoder or (trained and trained.directions) else prompt
+    return open_engine(name, device, settings.languages, prompt)

@@ -2,8 +2,8 @@
 
 python -m benchmarks.file_formats MODEL FILE --from en --to de --units 100000
 
-The units are FILE's lines, each with a number added so that no two are equal. The model's time is the same for every
-format, so it is measured once, as lines. Its answers are then replayed, which leaves the time that a format adds.
+The units are FILE's first distinct lines. The model's time is the same for every format, so it is measured once, as
+lines. Its answers are then replayed, which leaves the time that a format adds.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import json
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from itertools import cycle, islice
 from pathlib import Path
 from xml.sax.saxutils import escape
 
@@ -72,8 +71,9 @@ def main() -> None:
     parser.add_argument("--units", type=int, default=100_000)
     parser.add_argument("--beams", type=int)
     options = parser.parse_args()
-    lines = options.file.read_text(encoding="utf-8").splitlines()
-    texts = [f"{line} {number}" for number, line in enumerate(islice(cycle(lines), options.units))]
+    texts = list(dict.fromkeys(options.file.read_text(encoding="utf-8").splitlines()))
+    if len(texts) < options.units:
+        parser.error(f"{options.file} has only {len(texts):,} distinct lines.")
     translator = MessageTranslator(Replaying(options.model), beams=options.beams)
 
     def seconds(suffix: str, count: int) -> float:

@@ -111,15 +111,18 @@ class MessageTranslator:
         glossary = self._glossary if self._glossary and self._glossary.covers(source, target) else None
         return self._translate(texts, source, target, via, glossary=glossary)
 
-    def _is_remembered(self, message: Text, source: str, target: str) -> bool:
-        """Says whether the glossary has an entry for the whole message."""
-        terms = self._glossary.between(source, target).find(message.words, lambda _: True) if self._glossary else []
-        return any(term.end - term.start == len(message.words.strip()) for term in terms)
+    def _is_remembered(self, words: str, source: str, target: str) -> bool:
+        """Says whether the glossary has an entry for all of the words."""
+        terms = self._glossary.between(source, target).find(words, lambda _: True) if self._glossary else []
+        return any(term.end - term.start == len(words.strip()) for term in terms)
 
     def _assembled(self, message: Message, source: str | None, target: str, rule: PluralRule, say: Say) -> Message:
         if isinstance(message, Plural):
-            return _plural(message, source or target, rule, say)
-        if source is None or not icu.CHOICE.search(message.words) or self._is_remembered(message, source, target):
+            is_given = source is None or any(
+                self._is_remembered(text.words, source, target) for text in texts_of(message)
+            )
+            return _plural(message, source or target, rule, (lambda words, _: say(words, None)) if is_given else say)
+        if source is None or not icu.CHOICE.search(message.words) or self._is_remembered(message.words, source, target):
             return Text(say(message.words, None), message.codes)
         nodes = icu.parse(message.words)
         words = icu.IcuTranslation(message.words, source, target, say).of(nodes) if nodes else message.words

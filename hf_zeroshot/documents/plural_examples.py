@@ -39,11 +39,11 @@ class Form:
 
     name: str
     number: int | None  # one that takes this form, and so picks the source's form; None for a fraction
-    needs_example: bool  # the source's form alone does not tell the model which of the target's is wanted
 
     def count(self, placeholder: str | None) -> Count | None:
-        is_shown = self.needs_example and self.number is not None and self.number <= _LARGEST_SHOWN
-        return Count(placeholder, self.number or 0) if placeholder and is_shown else None
+        if placeholder is None or self.number is None or self.number > _LARGEST_SHOWN:
+            return None
+        return Count(placeholder, self.number)
 
 
 # Translates a message's words. It may show the model a count's number, where one is given.
@@ -58,19 +58,17 @@ def cardinal_forms(rule: PluralRule, has_general_singular: bool) -> list[Form]:
         has_general_singular: Whether the source's text for 1 has a placeholder, as `%d file` does and `One file` does
             not. Only then can it serve a form that 21 takes too, as in Russian.
     """
-    has_several = sum(any(number <= _LARGEST_SHOWN for number in numbers) for numbers in rule.values()) > 2
     forms = []
     for name, numbers in rule.items():
         larger = [number for number in numbers if number > 1]
         is_singular = 1 in numbers and 2 not in numbers and (has_general_singular or not larger)
-        number = 1 if is_singular else next(iter(larger or numbers), None)
-        forms.append(Form(name, number, not is_singular and (has_several or (1 in numbers and 2 not in numbers))))
+        forms.append(Form(name, 1 if is_singular else next(iter(larger or numbers), None)))
     return forms
 
 
 def ordinal_forms(rule: PluralRule) -> list[Form]:
-    """Chooses a number for each form. Every one needs it, since a suffix such as `th` means nothing alone."""
+    """Chooses a number for each form."""
     return [
-        Form(name, next((n for n in numbers if n >= _SMALLEST_ORDINAL), max(numbers, default=None)), True)
+        Form(name, next((n for n in numbers if n >= _SMALLEST_ORDINAL), max(numbers, default=None)))
         for name, numbers in rule.items()
     ]

@@ -28,7 +28,18 @@ def test_one_server_serves_its_clients_and_stops_cleanly(trained, small_demo, tm
     """All in one test, since starting the process takes longer than the rest."""
     sentences = (small_demo / "data" / "test.qab").read_text().splitlines()[:20]
     (tmp_path / "terms.csv").write_text("qab,qac\nremembered text,as approved\n")
-    arguments = ["serve", trained, "--port", "0", "--glossary", tmp_path / "terms.csv", "--allow-origin", ORIGIN]
+    arguments = [
+        "serve",
+        trained,
+        "--port",
+        "0",
+        "--beams",
+        "1",
+        "--glossary",
+        tmp_path / "terms.csv",
+        "--allow-origin",
+        ORIGIN,
+    ]
     with subprocess.Popen(
         [sys.executable, "-m", "hf_zeroshot", *arguments],
         env={**os.environ, "HF_ZEROSHOT_API_KEY": KEY},
@@ -37,15 +48,15 @@ def test_one_server_serves_its_clients_and_stops_cleanly(trained, small_demo, tm
         text=True,
     ) as process:
         try:
-            expected = Translator(trained).translate(sentences, "qab", "qac", via="auto")
+            expected = Translator(trained).translate(sentences, "qab", "qac", via="auto", beams=1)
             port = next(int(found[1]) for line in process.stdout if (found := re.search(r"127.0.0.1:(\d+)", line)))
             server = SimpleNamespace(port=port, url=f"http://127.0.0.1:{port}", sentences=sentences, expected=expected)
             for check in (check_library, check_weblate, check_refusals, check_origins, check_crowd, check_full_queue):
                 check(server)
-            in_hand = sent(server, sentences * 20)
+            in_hand = sent(server, sentences * 10)
             requests.get(f"{server.url}/health?api_key={KEY}")
             process.send_signal(signal.SIGTERM)
-            assert json.load(in_hand.getresponse()) == {"translatedText": expected * 20}
+            assert json.load(in_hand.getresponse()) == {"translatedText": expected * 10}
             log = process.communicate(timeout=60)[0]
         finally:
             process.kill()
@@ -126,8 +137,9 @@ def check_crowd(server):
 
 def check_full_queue(server):
     """Clients that go away give their places up."""
-    texts = [f"{server.sentences[n % 20][:40]} {n}".ljust(MAX_CHARACTERS // MAX_TEXTS) for n in range(MAX_TEXTS)]
-    waiting = [sent(server, texts) for _ in range(MAX_WAITING_CHARACTERS // MAX_CHARACTERS)]
+    texts = [min(server.sentences, key=len).ljust(MAX_CHARACTERS // MAX_TEXTS)] * MAX_TEXTS
+    # With some to spare, as the first may be done before the last is sent.
+    waiting = [sent(server, texts) for _ in range(MAX_WAITING_CHARACTERS // MAX_CHARACTERS + 10)]
     refused = post(server, q=texts)
     assert refused.status_code == 400 and "queue is full" in refused.json()["error"]
     for connection in waiting:

@@ -10,8 +10,7 @@ from hf_zeroshot.documents.plural_examples import Count
 
 def translated(message, target, change=str.upper):
     def say(words, count):
-        shown = (count and count.shown(words)) or words
-        return "".join(part if n % 2 else change(part) for n, part in enumerate(re.split("(<[^>]*>)", shown)))
+        return "".join(part if n % 2 else change(part) for n, part in enumerate(re.split("(<[^>]*>)", words)))
 
     return icu.IcuTranslation(message, "en", target, say).of(icu.parse(message))
 
@@ -25,14 +24,7 @@ FILES = "{n, plural, =0 {none} one {# file} other {# files}}"
         (FILES, "de", "{n, plural, =0 {NONE} one {# FILE} other {# FILES}}"),
         (FILES, "ja", "{n, plural, =0 {NONE} other {# FILES}}"),
         (FILES, "fr", "{n, plural, =0 {NONE} one {# FILE} many {# FILES} other {# FILES}}"),
-        # The numbers are those that the model is shown. The lost # is put at the end, since `say` keeps them.
-        (FILES, "ru", "{n, plural, =0 {NONE} one {# FILE} few {2 FILES#} many {5 FILES#} other {# FILES}}"),
-        (
-            "{n,plural,=1{a file}other{# files}}",
-            "uk",
-            "{n,plural,=1 {A FILE} one {21 FILES#} few {2 FILES#} many {5 FILES#} other {# FILES}}",
-        ),
-        ("{n, selectordinal, one {#st} other {#th}}", "de", "{n, selectordinal, other {13TH#}}"),
+        ("{n,plural,=1{a file}other{# files}}", "de", "{n,plural,=1 {A FILE} one {A FILE} other {# FILES}}"),
         (
             " {who} has {n, plural, offset:1 one {# cat} other {# cats}} at #1.",
             "de",
@@ -52,6 +44,22 @@ FILES = "{n, plural, =0 {none} one {# file} other {# files}}"
 )
 def test_branches_are_translated_and_keywords_are_not(message, target, expected):
     assert translated(message, target) == expected
+
+
+@pytest.mark.parametrize(
+    ("message", "target", "shown"),
+    [
+        (FILES, "ru", [None, "1 file", "2 files", "5 files", None]),
+        ("{n, plural, one {a file} other {{n} files}}", "uk", ["21 files", "2 files", "5 files", None]),
+        (FILES, "ar", [None, "0 files", "1 file", "2 files", "3 files", "11 files", "100 files"]),
+        ("{n, selectordinal, one {#st} other {#th}}", "fr", ["1st", "13th"]),
+    ],
+)
+def test_the_model_is_shown_a_number_that_takes_each_form(message, target, shown):
+    seen = []
+    translation = icu.IcuTranslation(message, "en", target, lambda x, count: seen.append(count and count.shown(x)) or x)
+    translation.of(icu.parse(message))
+    assert seen == shown
 
 
 @pytest.mark.parametrize("words", ["l'", "'{", "a'b", "{}#", "#'#", "''", "}'a"])

@@ -219,21 +219,15 @@ class FaultSummary:
                     self._labels.setdefault(fault, []).append(label)
         self._total += len(translations)
 
-    def log(self) -> None:
-        """Logs one warning for each kind of fault, with the first lines that have it."""
+    def log(self, subject: str = "") -> None:
+        """Logs one warning for each kind of fault, with the first lines that have it, after the subject if any."""
         for fault, reason in FAULTS.items():
             if count := self._counts[fault]:
                 lines = f"line{'s' * (count > 1)} {', '.join(map(str, self._labels[fault]))}"
                 lines += f" and {count - _MOST_LABELS:,} more" if count > _MOST_LABELS else ""
                 if fault == "unwritable" and self._missing_characters:
                     reason += f" (probably {', '.join(sorted(self._missing_characters))})"
-                logger.warning(f"warning: {lines}: {reason}.")
-
-
-def warn_of_faults(translations: Sequence[Translation], first_line: int = 1) -> None:
-    summary = FaultSummary()
-    summary.add(translations, range(first_line, first_line + len(translations)))
-    summary.log()
+                logger.warning(f"warning: {subject and subject + ', '}{lines}: {reason}.")
 
 
 def _checked_texts(texts: Iterable[str]) -> list[str]:

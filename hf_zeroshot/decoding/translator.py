@@ -62,26 +62,25 @@ def load_glossary(source: str | PathLike[str] | Mapping[str, str]) -> Glossary:
     if not isinstance(source, str | PathLike):
         return Glossary(source)
     # The readers are slow to import, and most translations have no glossary.
-    from hf_zeroshot.data.readers import open_entry
-    from hf_zeroshot.recipe import Entry
+    from hf_zeroshot.data.readers import table_rows
 
-    table = open_entry(Entry(table=str(source)), ".", "train")
-    rows = list(table.rows())
+    rows = list(table_rows(source))
+    headers = list(dict.fromkeys(header for row in rows for header in row))
 
     def pairs(source_language: str, target_language: str) -> list[tuple[str, str]]:
-        term, translation = (_column(table.languages, language) for language in (source_language, target_language))
-        return [] if term is None or translation is None else [(row[term], row[translation]) for row in rows]
+        term, translation = _column(headers, source_language), _column(headers, target_language)
+        return [(row[term], row[translation]) for row in rows if term in row and translation in row]
 
     return Glossary(pairs)
 
 
-def _column(headers: list[str], language: str) -> int | None:
-    """Finds the column of a language's own variety, or else of another variety in the same script."""
+def _column(headers: list[str], language: str) -> str:
+    """Finds the header of a language's own variety, or else of another variety in the same script."""
     wanted = parse_code(language)
     if wanted is None:
-        return headers.index(language) if language in headers else None
-    fitting = {n: code for n, code in enumerate(map(parse_code, headers)) if code and code.plain == wanted.plain}
-    return min(fitting, key=lambda n: (fitting[n].variety != wanted.variety, bool(fitting[n].variety)), default=None)
+        return language
+    fitting = {header: code for header in headers if (code := parse_code(header)) and code.plain == wanted.plain}
+    return min(fitting, key=lambda header: fitting[header].variety != wanted.variety, default=language)
 
 
 class Translator(TextTranslator):

@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from pathlib import Path
 
 import numpy as np
 
@@ -57,7 +56,7 @@ class _NgramModel:
 
 
 @cache
-def load_identifier() -> _NgramModel:
+def _model() -> _NgramModel:
     """Loads the model, which takes most of a second, once for the process."""
     return _NgramModel()
 
@@ -70,7 +69,7 @@ def _label(language: str) -> str:
 def can_identify(language: str) -> bool:
     """Tells whether the model knows the language, in the script that its code names."""
     # Codes for private use, which the demo has, need not wait for the model.
-    return not "qaa" <= language[:3] <= "qtz" and _label(language) in load_identifier().columns
+    return not "qaa" <= language[:3] <= "qtz" and _label(language) in _model().columns
 
 
 def are_alike(first: str, second: str) -> bool:
@@ -88,7 +87,7 @@ class Evidence:
 
     def score(self, language: str) -> float:
         """Gives the log-likelihood ratio of the language to languages in general."""
-        return float(max(self.scores[column] for column in load_identifier().columns[_label(language)]))
+        return float(max(self.scores[column] for column in _model().columns[_label(language)]))
 
     def fits(self, language: str) -> bool:
         """Tells whether the text looks like real text in the language, whatever else it looks like."""
@@ -103,7 +102,7 @@ class Evidence:
 def evidence_of(text: str) -> Evidence:
     """Scores the start of a text in every language."""
     text = unicodedata.normalize("NFC", text[:_MOST_CHARACTERS])
-    return Evidence(*load_identifier().score(f" {text.lower() if text.isupper() else text} "))
+    return Evidence(*_model().score(f" {text.lower() if text.isupper() else text} "))
 
 
 def rank_languages(text: str, languages: Iterable[str]) -> list[tuple[str, float]]:
@@ -141,7 +140,7 @@ def other_language(text: str, expected: str, languages: Iterable[str] = ()) -> s
     if not can_identify(expected):
         return None
     evidence = evidence_of(text)
-    best = load_identifier().labels[evidence.scores.argmax()]
+    best = _model().labels[evidence.scores.argmax()]
     lead = float(evidence.scores.max()) - evidence.score(expected)
     if lead <= _LEAST_LEAD:
         return None
@@ -151,72 +150,6 @@ def other_language(text: str, expected: str, languages: Iterable[str] = ()) -> s
     is_clear = lead > _LEAST_UNEXPECTED_LEAD and evidence.scores.max() > _LEAST_UNEXPECTED_FIT * evidence.weight
     # `zxx` is py3langid's label for text in no language.
     return best if is_clear and best != "zxx" and not are_alike(best, expected) else None
-
-
-@cache
-def _profiles() -> list[Path]:
-    from langdetect.detector_factory import PROFILES_DIRECTORY
-
-    # Sorted, since the order of loading would otherwise vary with the file system.
-    return sorted(Path(PROFILES_DIRECTORY).iterdir())
-
-
-@cache
-def _detectors():  # type: ignore[no-untyped-def]
-    from langdetect import DetectorFactory
-
-    factory = DetectorFactory()
-    factory.load_json_profile([profile.read_text(encoding="utf-8") for profile in _profiles()])
-    factory.set_seed(0)
-    return factory
-
-
-@cache
-def comparable(language: str) -> str:
-    """The code under which langdetect would report the language."""
-    base = plain_code(language).partition("-")[0]
-    return "no" if base in ("nb", "nn") else base
-
-
-@cache
-def langdetect_knows(language: str) -> bool:
-    """Whether `identify` can ever answer with this language."""
-    return comparable(language) in {comparable(profile.name) for profile in _profiles()}
-
-
-@lru_cache(maxsize=100_000)
-def identify(text: str) -> str | None:
-    """Seeded langdetect's answer, as a `comparable` code; None for text without letters."""
-    from langdetect import LangDetectException
-
-    detector = _detectors().create()
-    detector.append(text)
-    try:
-        return comparable(detector.detect())
-    except LangDetectException:
-        return None
-
-
-class NgramIdentifier:
-    """Naive Bayes on character n-grams, for languages that langdetect lacks. It knows only those it was fitted on."""
-
-    def __init__(self, texts: Mapping[str, Sequence[str]]) -> None:
-        from sklearn.feature_extraction.text import HashingVectorizer
-        from sklearn.naive_bayes import MultinomialNB
-        from sklearn.pipeline import make_pipeline
-
-        self.languages = list(texts)
-        features = HashingVectorizer(
-            analyzer="char_wb", ngram_range=(1, 4), n_features=2**18, alternate_sign=False, norm=None
-        )
-        self._model = make_pipeline(features, MultinomialNB(alpha=0.05, fit_prior=False))
-        self._model.fit(
-            [text for each in texts.values() for text in each], [code for code in texts for _ in texts[code]]
-        )
-
-    def __call__(self, texts: Sequence[str]) -> list[str | None]:
-        guesses = self._model.predict(texts)
-        return [str(guess) if any(map(str.isalpha, text)) else None for text, guess in zip(texts, guesses, strict=True)]
 
 
 class TokenIdentifier:

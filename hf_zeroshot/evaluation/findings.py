@@ -11,9 +11,9 @@ from hf_zeroshot.evaluation.verdict import FEWEST_SENTENCES
 _MOST_LISTED = 12
 _TOO_FEW = f"That takes {FEWEST_SENTENCES} sentences with references."
 _ROUTE_TITLES = {
-    "pivot": "Use the pivot",
-    "direct": "Translate directly",
-    "too_close": "Too close to call, so take the faster, direct route",
+    "pivot": "The pivot is better",
+    "direct": "Direct translation is better",
+    "too_close": "Too close to call, and direct is faster",
     "not_known": "Whether to pivot is not known",
 }
 _CHANGE_TITLES = {
@@ -62,18 +62,18 @@ def _of_directions(directions: Sequence[Quality]) -> Iterator[Finding]:
 
     unusable = sorted((each for each in directions if each.unusable), key=lambda each: each.on_target or 0)
     for title, has_way_out in (("Unusable", False), ("Unusable without the pivot", True)):
-        items = [f"{name(each)} {each.on_target:.0f}%" for each in unusable if each.pivot_is_usable == has_way_out]
+        items = [f"{name(each)} ({each.on_target:.0f}%)" for each in unusable if each.pivot_is_usable == has_way_out]
         if items:
-            yield Finding(title, f"{_listed(items)} in the right language.", is_bad=True)
+            yield Finding(title, f"{_listed(items)}, by how much of the output is in the right language.", is_bad=True)
     by_gain = sorted(directions, key=lambda each: each.after_minus_before.gap if each.after_minus_before else 0)
     for change, title in _CHANGE_TITLES.items():
         items = [
-            name(each) + (f" {gain.second:.1f} → {gain.first:.1f}" if (gain := each.after_minus_before) else "")
+            name(each) + (f" ({gain.second:.1f} → {gain.first:.1f})" if (gain := each.after_minus_before) else "")
             for each in by_gain
             if each.change == change
         ]
         if items:
-            ending = f". {_TOO_FEW}" if change == "not_known" else f" ({BY_CHARACTER.label})."
+            ending = f". {_TOO_FEW}" if change == "not_known" else f", in {BY_CHARACTER.label}."
             yield Finding(title, _listed(items) + ending, is_bad=change == "worse")
 
 
@@ -85,11 +85,11 @@ def _of_routes(routes: Sequence[Route]) -> Iterator[Finding]:
         items = [
             f"{route.source}→{route.target}"
             + "".join(f" via {language}" for language in route.pivot if answer == "pivot")
-            + (f" {route.direct_minus_pivot.gap:+.1f}" if route.direct_minus_pivot else "")
+            + (f" ({route.direct_minus_pivot.gap:+.1f})" if route.direct_minus_pivot else "")
             for route in chosen
         ]
         splits = " or ".join(sorted({route.chosen_on for route in chosen}))
         has_figures = any(route.direct_minus_pivot for route in chosen)
-        evidence = f"direct minus pivot in {BY_CHARACTER.label}" if has_figures else "by the output's language"
-        ending = f". {_TOO_FEW}" if answer == "not_known" else f" ({evidence}, on {splits} data)."
+        evidence = f"by direct minus pivot in {BY_CHARACTER.label}" if has_figures else "by the output's language"
+        ending = f". {_TOO_FEW}" if answer == "not_known" else f", {evidence} on {splits} data."
         yield Finding(title, _listed(items) + ending)

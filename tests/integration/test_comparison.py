@@ -78,9 +78,9 @@ def test_the_page_leads_with_the_verdict_and_keeps_users_text_as_text(small_demo
     page = opened(browser, tmp_path / "comparison.html")
     sections = page.eval_on_selector_all("section", "all => all.map(section => section.id)")
     assert sections == ["verdict", "scores", "falls", "heat-maps", "off-target", "maps", "training", "samples"]
-    assert "Use the pivot: " in page.locator("#verdict .findings").first.inner_text() and HOSTILE in page.inner_text(
-        "#verdict"
-    )
+    assert "The pivot is better: " in page.locator(
+        "#verdict .findings"
+    ).first.inner_text() and HOSTILE in page.inner_text("#verdict")
     assert page.locator("script").count() == 0 and page.locator("#maps img").count() == 2
     assert "agreement_loss" in page.inner_text("#training") and "worst" in page.inner_text("#samples")
     assert page.get_by_text("مرحبا").first.evaluate("cell => getComputedStyle(cell).direction") == "rtl"

@@ -62,8 +62,8 @@ def saved(folder, texts):
 @pytest.mark.parametrize(
     ("noise", "count", "answer", "via", "said"),
     [
-        ((0.1, 0.4), 60, "direct", (), "Translate directly: qab→qac +"),
-        ((0.4, 0.1), 60, "pivot", ("qaa",), "Use the pivot: qab→qac via qaa -"),
+        ((0.1, 0.4), 60, "direct", (), "Direct translation is better: qab→qac (+"),
+        ((0.4, 0.1), 60, "pivot", ("qaa",), "The pivot is better: qab→qac via qaa (-"),
         ((0.3, 0.3), 60, "too_close", (), "Too close to call"),
         ((0.9, 0.0), 19, "not_known", None, "Whether to pivot is not known: qab→qac."),
     ],
@@ -96,7 +96,7 @@ def test_validation_data_chooses_the_route_unless_there_is_too_little():
 def test_output_far_below_the_references_own_rate_is_unusable_whatever_it_scores(on_target, ceiling, count, unusable):
     verdict = judge("test", routes(0.1, 0.4, count, on_target=on_target, reference_on_target=ceiling))
     assert verdict.directions[0].unusable == (verdict.routes[0].answer == "pivot") == unusable
-    assert words(verdict).startswith(f"Unusable without the pivot: qab→qac {on_target}%") == unusable
+    assert words(verdict).startswith(f"Unusable without the pivot: qab→qac ({on_target}%)") == unusable
 
 
 def test_a_rising_mean_does_not_hide_a_fall():
@@ -105,7 +105,7 @@ def test_a_rising_mean_does_not_hide_a_fall():
     results = results_for([*after, scored(0.9, "supervised", "qaf")], before)
     assert [each.change for each in results.verdict.directions] == ["better", "worse", "not_known", None]
     old, new = (side[1].row.score("chrf") for side in (before, after))
-    assert words(results.verdict).startswith(f"Worse than the starting checkpoint: qab→qad {old:.1f} → {new:.1f}")
+    assert words(results.verdict).startswith(f"Worse than the starting checkpoint: qab→qad ({old:.1f} → {new:.1f})")
     shared, rest = closing_text(results).splitlines()[2:4]
     first, second = map(float, re.search(r"(\S+) → (\S+)", shared).groups())
     assert first < second and "the rest" in rest and "→" not in rest

@@ -94,8 +94,8 @@ class Evaluator:
                 task, output_dir, runs, engine.model if isinstance(engine, ModelEngine) else None
             )
         at_start = start.texts if start else []
-        outputs = task.translate(engine, _beside_the_start(planned, at_start))
         validation = self._on_validation(engine) if split == "test" else []
+        outputs = task.translate(engine, _beside_the_start(planned, at_start))
 
         def score_and_write() -> Results:
             texts, history = self._score(outputs), log.get("history", [])

@@ -61,10 +61,7 @@ class Task:
 
     def _english(self, family: Family) -> str | None:
         """Finds the recipe's code for English, if the model is pretrained and so can pivot through it untrained."""
-        metadata = family.metadata
-        if metadata.from_scratch or (
-            metadata.directions and not (metadata.base_model or self.recipe.model.name_or_path)
-        ):
+        if family.metadata.directions and not (family.metadata.base_model or self.recipe.model.name_or_path):
             return None
         languages = languages_of([*(each.direction for each in self.test_sets), *self.trained])
         english = next((code for code in languages if base_language(code) == "en"), "en")

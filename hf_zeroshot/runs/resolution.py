@@ -11,6 +11,7 @@ from hf_zeroshot.recipe.files import stated_keys, with_values
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_settings
 from hf_zeroshot.runs.starting_model import StartingModel, starting_model
+from hf_zeroshot.text.address import has_address_rule
 from hf_zeroshot.training.auto import machine_facts, model_facts
 from hf_zeroshot.training.defaults import Choice, DataFacts, MachineFacts, ModelFacts, choose_settings
 
@@ -95,5 +96,6 @@ def _data_facts(recipe: Recipe, data: TrainingData, start: StartingModel | None)
         trained_directions=len(listed),
         untrained_directions=0 if is_stream else len(untrained_directions(listed) if wanted is None else wanted),
         has_new_language=bool(recipe.model.new_languages),
+        has_address_rule=any(has_address_rule(target) for _, target in listed),
         characters=len(set().union(*texts)),
     )

@@ -27,7 +27,6 @@ from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.processes import on_main_process
 from hf_zeroshot.shipping import upload
 from hf_zeroshot.storage.checkpoint_files import refuse_partial
-from hf_zeroshot.synthetic.external_teacher import ExternalTeacher
 from hf_zeroshot.trainer import ZeroShotTrainer
 from hf_zeroshot.training.defaults import Choice
 from hf_zeroshot.training.validation import Validation
@@ -103,8 +102,6 @@ class TrainingJob:
         decoding = recipe.decoding.resolved(generation if recipe.model.name_or_path else None)
         self.recipe = recipe = recipe.model_copy(update={"decoding": decoding})
         _set_decoding(generation, recipe, dataset, start.family.max_positions)
-        if args.teacher:
-            ExternalTeacher(self.family, args).check_languages(dataset.directions)
         self.evaluator = Evaluator(recipe, data)
 
         learning_rows = freeze(start.model, recipe.model, start.new_rows)

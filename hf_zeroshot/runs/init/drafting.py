@@ -38,8 +38,7 @@ def write_recipe(
     if model is not None:
         refuse_untrainable(model)
     found, draft = discover(paths), Draft(output.stem)
-    for note in found.notes:
-        logger.warning(note)
+    logger.info(found.plan)
     draft.choose("training.output_dir", f"runs/{output.stem}", "gets the model, its scores and a report")
     if any(Path("runs", output.stem).glob("*")):
         draft.warn(f"runs/{output.stem} is not empty. Change training.output_dir, or train with --overwrite.")

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from hf_zeroshot.losses import agreement_divergence, mixed_sequence, state_movers_distance
 from hf_zeroshot.models.batch import BATCH_KEY
-from hf_zeroshot.models.family import Example
 from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.models.text_tokenizer import Example
 
 
 def plain_loss(model, family, batch, args, z=None):
@@ -29,7 +29,7 @@ def plain_loss(model, family, batch, args, z=None):
     def pooled(states, mask):
         return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
-    y, mask_y = padded([family.encoder_input(e.y, e.y.language) for e in examples])
+    y, mask_y = padded([family.template.encoder_input(e.y, e.y.language) for e in examples])
     h_x = model.get_encoder()(input_ids=batch["input_ids"], attention_mask=mask_x)[0]
     with torch.set_grad_enabled(bool(args.cl_weight or args.crossconst_weight)):
         learning_h_y = model.get_encoder()(input_ids=y, attention_mask=mask_y)[0]
@@ -45,7 +45,7 @@ def plain_loss(model, family, batch, args, z=None):
     if args.agreement_weight:
         if z is None:
             (ids_x, real_x), (ids_y, real_y) = (
-                padded([family.decoder_input(getattr(e, side)) for e in examples]) for side in "xy"
+                padded([family.template.decoder_input(getattr(e, side)) for e in examples]) for side in "xy"
             )
             z = mixed_sequence(ids_x, ids_y, real_x, real_y, pad_id=family.pad_id)
         divergences = agreement_divergence(logits_over(h_x, mask_x, z[0]), logits_over(h_y, mask_y, z[0]), z[1])
@@ -68,7 +68,10 @@ def target_logits(model, family, examples):
     """(N,V), at the real target tokens, each row by itself through the model's own forward pass."""
     rows = []
     for example in examples:
-        source, target = family.encoder_input(example.x, example.y.language), family.decoder_input(example.y)
+        source, target = (
+            family.template.encoder_input(example.x, example.y.language),
+            family.template.decoder_input(example.y),
+        )
         source, target = (torch.tensor([ids], device=model.device) for ids in (source, target))
         if model.config.is_encoder_decoder:
             rows.append(model(input_ids=source, decoder_input_ids=target, use_cache=False).logits[0])

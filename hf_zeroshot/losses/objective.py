@@ -20,6 +20,8 @@ from hf_zeroshot.models.padding import pad_rows
 
 @dataclass(frozen=True)
 class Term:
+    """One weighted part of the loss."""
+
     name: str
     weight: float
     per: Literal["token", "sentence"]  # what its sum is divided by, counted over the whole global batch
@@ -31,8 +33,9 @@ def cross_entropy(step: Step, smoothing: float) -> Tensor:
     return chunked.vocabulary_loss(step.head, chunked.cross_entropy(step.labels, smoothing), step.translation_states)
 
 
-def taught_cross_entropy(step: Step, teacher_share: float) -> Tensor:
-    kernel = chunked.taught_cross_entropy(step.labels, step.teacher_logits(), teacher_share)
+def soft_cross_entropy(step: Step, soft_weight: float) -> Tensor:
+    """Takes the cross-entropy against a blend of the labels and the teacher's distribution."""
+    kernel = chunked.taught_cross_entropy(step.labels, step.teacher_logits(), soft_weight)
     return chunked.vocabulary_loss(step.head, kernel, step.translation_states)
 
 
@@ -41,7 +44,7 @@ def transport(step: Step, solver: str) -> Tensor:
 
 
 def relative_transport(step: Step, solver: str) -> Tensor:
-    """The distance once each sentence's states have a mean norm of 1, which takes out the model's width."""
+    """Takes the distance once each sentence's states have a mean norm of 1, which takes out the model's width."""
     h_x, h_y = _at_unit_scale(step.h_x, step.mask_x), _at_unit_scale(step.h_y, step.mask_y)
     return state_movers_distance(h_x, h_y, step.mask_x, step.mask_y, solver).sum()
 
@@ -62,19 +65,19 @@ def agreement(step: Step, fraction: float) -> Tensor:
 def agreement_rows(step: Step, fraction: float) -> Tensor:
     # Never none: under FSDP every process must make the same passes.
     count = max(1, math.floor(fraction * len(step.examples) + 0.5))
-    shuffled = np.random.default_rng(astuple(step.draw)).permutation(len(step.examples))
+    shuffled = np.random.default_rng(astuple(step.seed)).permutation(len(step.examples))
     return torch.from_numpy(np.sort(shuffled[:count]))
 
 
 def draw_mixed_sequence(step: Step, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """z for the given rows. A row's draws depend on the step and its own tokens, not on how the batch is split."""
+    """Mixes x and y in the given rows. A row's mix depends on the step and its tokens, not on the rest of the batch."""
     family = step.family
     examples = [step.examples[row] for row in rows.tolist()]
-    x, mask_x = pad_rows([family.decoder_input(example.x) for example in examples], family.pad_id)
-    y, mask_y = pad_rows([family.decoder_input(example.y) for example in examples], family.pad_id)
+    x, mask_x = pad_rows([family.template.decoder_input(example.x) for example in examples], family.pad_id)
+    y, mask_y = pad_rows([family.template.decoder_input(example.y) for example in examples], family.pad_id)
     width = min(x.size(1), y.size(1))
     keys = [hash((*example.x.as_source, -2, *example.y.as_target)) % 2**63 for example in examples]
-    draws = [np.random.default_rng([step.draw.seed, step.draw.step, key]).random(width) for key in keys]
+    draws = [np.random.default_rng([step.seed.seed, step.seed.step, key]).random(width) for key in keys]
     return mixed_sequence(x, y, mask_x, mask_y, torch.from_numpy(np.stack(draws)), family.pad_id)
 
 

@@ -9,13 +9,16 @@ from torch import Tensor
 
 from hf_zeroshot.models.backbone import Backbone, EncoderOutput
 from hf_zeroshot.models.batch import Batch
-from hf_zeroshot.models.family import Example, Family, Sentence
+from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.padding import pad_rows
+from hf_zeroshot.models.text_tokenizer import Example, Sentence
+from hf_zeroshot.runtime.changes import evaluating
+from hf_zeroshot.runtime.devices import to_device
 
 
 @dataclass(frozen=True)
 class StepSeed:
-    """All that a micro-batch's random choices may depend on."""
+    """Holds all that a micro-batch's random choices may depend on."""
 
     seed: int = 0
     step: int = 0
@@ -43,13 +46,13 @@ class Step:
         backbone: Backbone,
         family: Family | None,
         batch: Batch,
-        draw: StepSeed | None = None,
+        seed: StepSeed | None = None,
         learns_from_h_y: bool = False,
         teacher: Backbone | None = None,
     ) -> None:
         self.head = backbone.head
         self.batch = batch
-        self.draw = draw or StepSeed()
+        self.seed = seed or StepSeed()
         self._backbone = backbone
         self._family = family
         self._teacher = teacher or backbone
@@ -111,23 +114,18 @@ class Step:
         return self._predict_labels(self._backbone, self._y)
 
     def teacher_logits(self) -> Callable[[slice], Tensor]:
-        """Those of p(y | the teacher's source) for any slice of `labels`, without dropout."""
+        """Runs the teacher on its own sources, and returns a function that gives its logits for a slice of `labels`."""
         teacher, device = self._teacher, self.labels.device.type
-        was_training = teacher.model.training
-        teacher.model.eval()
-        try:
-            with torch.no_grad():
-                states = self._predict_labels(teacher, self._read(teacher, self.batch.teacher_sources))
-        finally:
-            teacher.model.train(was_training)
+        with evaluating(teacher.model), torch.no_grad():
+            states = self._predict_labels(teacher, self._read(teacher, self.batch.teacher_sources))
         # The kernel that asks for them runs with autocast off.
         as_now = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         return as_now(lambda positions: teacher.head(states[positions]))
 
     def states_over_both(self, rows: Tensor, z: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The states at the real positions of z, after x and after y of the given rows, in one pass."""
+        """Decodes z over the source and over the target of the given rows, and returns the states of both passes."""
         device = self.labels.device
-        rows, z, positions = (part.to(device, non_blocking=True) for part in (rows, z, mask.flatten().nonzero()[:, 0]))
+        rows, z, positions = (to_device(part, device) for part in (rows, z, mask.flatten().nonzero()[:, 0]))
         both = self._backbone.stacked(self._x, self._y.detached(), rows)
         over_x, over_y = self._backbone.predict(both, z.repeat(2, 1)).chunk(2)
         return over_x.flatten(0, 1).index_select(0, positions), over_y.flatten(0, 1).index_select(0, positions)
@@ -145,15 +143,15 @@ class Step:
         return torch.set_grad_enabled(self._learns_from_h_y and torch.is_grad_enabled())
 
     def _read(self, backbone: Backbone, sentences: Sequence[Sentence]) -> EncoderOutput:
-        """Each sentence as a source, to be translated into its row's target language."""
+        """Encodes each sentence as a source that is to be translated into its row's target language."""
         family, device = self.family, self.batch.input_ids.device
         rows = [
-            family.encoder_input(sentence, example.y.language)[: family.max_positions]
+            family.template.encoder_input(sentence, example.y.language)[: family.max_positions]
             for sentence, example in zip(sentences, self.examples, strict=True)
         ]
-        ids, mask = (part.to(device, non_blocking=True) for part in pad_rows(rows, family.pad_id))
+        ids, mask = (to_device(part, device) for part in pad_rows(rows, family.pad_id))
         return backbone.read(ids, mask)
 
-    def _predict_labels(self, backbone: Backbone, reading: EncoderOutput) -> Tensor:
-        states = backbone.predict(reading, self.batch.decoder_input_ids, self.batch.decoder_attention_mask)
+    def _predict_labels(self, backbone: Backbone, encoded: EncoderOutput) -> Tensor:
+        states = backbone.predict(encoded, self.batch.decoder_input_ids, self.batch.decoder_attention_mask)
         return states.flatten(0, 1).index_select(0, self.batch.label_positions)

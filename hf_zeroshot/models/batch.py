@@ -7,7 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from hf_zeroshot.models.family import Example, Sentence
+from hf_zeroshot.models.text_tokenizer import Example, Sentence
+from hf_zeroshot.runtime.devices import to_device
 
 REAL = "real"
 # Where the dictionary that the stock loop hands around carries the batch.
@@ -29,17 +30,19 @@ class StepShare:
 
 @dataclass(frozen=True)
 class Batch:
+    """The tensors of one micro-batch, and what the loss must know of its rows."""
+
     input_ids: Tensor  # (B,n)
     attention_mask: Tensor  # (B,n), 1 at real tokens
     labels: Tensor  # (B,k), -100 at padding
     decoder_input_ids: Tensor  # (B,k)
-    label_positions: (
-        Tensor  # (N,): of the real labels, flattened. Found ahead, as a search on a GPU makes the host wait.
-    )
+    # (N,): where the real labels are, flattened. They are found ahead, as a search on a GPU makes the host wait.
+    label_positions: Tensor
     decoder_attention_mask: Tensor | None = None
     examples: Sequence[Example] = ()  # each row's sentences and languages; for a user's rows, only if a term needs them
     teacher_sources: Sequence[Sentence] = ()  # what the teacher reads in place of each source
     origin: str = REAL  # or a kind of synthetic pair
+    soft_target_weight: float = 0.0  # how much of each target is the teacher's distribution
     share: StepShare | None = None
 
     @property
@@ -51,22 +54,20 @@ class Batch:
         return len(self.labels)
 
     def to(self, device: torch.device) -> Self:
-        """Without waiting for the device."""
+        """Copies the tensors to a device, without waiting for it where that is safe."""
         moved: Inputs = {
-            name: (value.pin_memory() if device.type == "cuda" and value.is_cpu else value).to(
-                device, non_blocking=True
-            )
+            name: to_device(value.pin_memory() if device.type == "cuda" and value.is_cpu else value, device)
             for name, value in vars(self).items()
             if isinstance(value, Tensor)
         }
         return replace(self, **moved)
 
     def as_inputs(self) -> Inputs:
-        """The form that the stock loop, and a subclass's `compute_loss`, expect."""
+        """Returns the form that the stock loop, and a subclass's `compute_loss`, expect."""
         return {name: getattr(self, name) for name in _MODEL_INPUTS if getattr(self, name) is not None} | {
             BATCH_KEY: self
         }
 
     def with_tensors_of(self, inputs: Inputs) -> Self:
-        """A subclass may have replaced some of them since `as_inputs`."""
+        """Takes the tensors of `inputs`, which a subclass of the trainer may have replaced since `as_inputs`."""
         return replace(self, **{name: inputs[name] for name in _MODEL_INPUTS if name in inputs})

@@ -1,110 +1,106 @@
-"""`training.teacher`: another checkpoint writes the synthetic pairs, as text, and what it writes is kept."""
+"""`training.teacher`: another checkpoint generates the synthetic pairs, and its translations are kept on disk."""
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from functools import cached_property
 from pathlib import Path
 
 import torch
+from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from hf_zeroshot.data.cache import cache_path, fingerprint
-from hf_zeroshot.decoding.engines.model import Engine, resolved_config
-from hf_zeroshot.decoding.text_translator import TextTranslator
+from hf_zeroshot.data.cache import cache_path, content_hash, fingerprint
+from hf_zeroshot.decoding.engines.batching import Engine
+from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.family import AnchoredSentence, Family, Sentence
+from hf_zeroshot.models.folders.opening import optional_file
 from hf_zeroshot.models.loading import load_config, load_tokenizer
+from hf_zeroshot.runtime.devices import release_memory
 from hf_zeroshot.runtime.errors import RunError, UsageError
-from hf_zeroshot.synthetic.routes import written_directions
-from hf_zeroshot.training_args import ZeroShotTrainingArguments
+from hf_zeroshot.synthetic.generators import EngineGenerator
+from hf_zeroshot.text.address import Formality
 
-# The target's language; the language and text of a source; and those of a real translation of it, if it is shown.
-Request = tuple[str, ...]
-
-# A stopped run loses at most this much of each process's writing.
+# A stopped run loses at most this many of each process's translations.
 _KEPT_AT_ONCE = 1024
 
 
 class ExternalTeacher:
-    """A `Generator` with any vocabulary. Its weights are loaded only once it meets a sentence that is new to it."""
+    """A `Generator` with any vocabulary. Its weights are loaded only once it meets a sentence that is new to it.
 
-    def __init__(self, student: Family, args: ZeroShotTrainingArguments) -> None:
-        self._student, self._args, self._name = student, args, str(args.teacher)
+    Args:
+        name: A folder, a Hub id or a CTranslate2 export.
+        tags: The recipe's `model.languages`. A tag that only the student has is passed over.
+        beams: For its search.
+        device: Where it generates.
+    """
+
+    def __init__(self, name: str, tags: Mapping[str, str], beams: int, device: torch.device) -> None:
+        self._name, self._beams, self._device = name, beams, device
         with _naming_the_setting():
-            config = load_config(self._name)
-            self._family = detect_family(config, load_tokenizer(self._name, config))
-        key = fingerprint("teacher", _version(self._name, getattr(config, "_commit_hash", None)), args.synthetic_beams)
+            config = load_config(name)
+            tokenizer = load_tokenizer(name, config)
+            own = detect_family(config, tokenizer).languages
+            self._tags = {code: tag for code, tag in tags.items() if own.can_write(tag) or tag in own.tags}
+            self._family = detect_family(config, tokenizer, self._tags)
+        key = fingerprint("teacher", _revision(name), sorted(self._tags.items()), beams)
         self._store = _Store(cache_path(f"{key}.sqlite"))
+        self._engine: Engine | None = None
 
-    def check_languages(self, trained: Sequence[Direction]) -> None:
+    @property
+    def formality(self) -> Collection[str]:
+        return self._family.metadata.formality
+
+    def check_languages(self, directions: Iterable[Direction]) -> None:
         with _naming_the_setting():
-            for direction in written_directions(trained, self._student, self._args):
-                self._family.check(*direction)
+            for direction in directions:
+                self._family.template.check(*direction)
 
     def check_weights(self) -> None:
-        """Unless it has written before. Its first round may come hours into a run."""
+        """Loads the weights now, unless they have generated before, since the first round may come hours into a run."""
         if not self._store.path.exists():
             with _naming_the_setting():
-                _ = self._engine
+                self._on_device()
+            self.leave_device()
 
-    def write(self, sentences: Sequence[Sentence], target: str, companions: Sequence[Sentence] = ()) -> list[Sentence]:
-        args, student = self._args, self._student
-        shown = [companions, sentences] if companions and self._family.reads_anchors else [sentences]
-        requests = [
-            (target, *(part for side in sides for part in (side.language, student.detokenize(side.as_target))))
-            for sides in zip(*shown, strict=True)
-        ]
+    def generate(self, texts: Sequence[str], direction: Direction, formality: Formality | None) -> list[Translation]:
+        processes = PartialState()
+        keys = {text: json.dumps([*direction, formality, text]) for text in texts}
         # Other nodes may not see the same disk, so only the main process uses the store.
-        is_main = args.process_index == 0
-        known = dict(gather_object(self._store.find(requests) if is_main else []))
-        missing = sorted(set(requests) - known.keys(), key=lambda request: (len(request[2]), request))
-        for start in range(0, len(missing), _KEPT_AT_ONCE * args.world_size):
-            share = missing[start : start + _KEPT_AT_ONCE * args.world_size][args.process_index :: args.world_size]
-            written = dict(gather_object(list(zip(share, self._translate(share), strict=True))))
-            if is_main:
-                self._store.add(written)
-            known |= written
-        return student.sentences([known[request] for request in requests], target)
+        known = dict(gather_object(self._store.find(keys.values()) if processes.is_main_process else []))
+        missing = sorted((text for text, key in keys.items() if key not in known), key=len)
+        at_once = _KEPT_AT_ONCE * processes.num_processes
+        for start in range(0, len(missing), at_once):
+            part = missing[start : start + at_once]
+            with _naming_the_setting(), torch.autocast(self._device.type, enabled=False):
+                translations = EngineGenerator(self._on_device(), self._beams).generate(part, direction, formality)
+            found = dict(zip(map(keys.__getitem__, part), translations, strict=True))
+            if processes.is_main_process:
+                self._store.add(found)
+            known |= found
+        return [known[keys[text]] for text in texts]
 
-    @cached_property
-    def _engine(self) -> Engine:
-        # Loading may draw random numbers, and whether it happens must not change the run.
-        with torch.random.fork_rng(devices=[]):
-            return open_engine(self._name, self._args.device)
+    def leave_device(self) -> None:
+        """Gives an accelerator's memory back to training until the next round."""
+        if self._engine is None or self._device.type == "cpu":
+            return
+        if isinstance(self._engine, ModelEngine):
+            self._engine.model.to("cpu")
+        else:
+            self._engine = None
+        release_memory(self._device)
 
-    def _translate(self, requests: Sequence[Request]) -> list[str]:
-        """All in one direction. A faulty translation is empty."""
-        if not requests:
-            return []
-        target, source, _, *anchor = requests[0]
-        texts = [request[2] for request in requests]
-        with _naming_the_setting(), torch.autocast(self._args.device.type, enabled=False):
-            if anchor:
-                return self._with_anchors(texts, source, [request[4] for request in requests], anchor[0], target)
-            translator = TextTranslator(self._engine)
-            translations = translator.translate_checked(texts, source, target, beams=self._args.synthetic_beams)
-        return ["" if translation.faults else translation.text for translation in translations]
-
-    def _with_anchors(
-        self, texts: Sequence[str], source: str, anchors: Sequence[str], pivot: str, target: str
-    ) -> list[str]:
-        engine, family = self._engine, self._engine.family
-        config = resolved_config(engine.generation_config, family, {"num_beams": self._args.synthetic_beams})
-        sources = [
-            AnchoredSentence(source, x.as_source, x.as_target, anchor)
-            for x, anchor in zip(family.sentences(texts, source), family.sentences(anchors, pivot), strict=True)
-        ]
-        lengths, longest = [len(x.as_source) + len(x.anchor.as_source) for x in sources], config.max_length
-        written = [""] * len(sources)
-        for batch in engine.batches(lengths, config, None):
-            config.max_length = min(longest, 2 * lengths[batch[0]] + 10)
-            for position, ids in zip(batch, engine.generate([sources[n] for n in batch], target, config), strict=True):
-                written[position] = family.detokenize(ids) if ids[-1:] == [family.eos_id] else ""
-        return written
+    def _on_device(self) -> Engine:
+        if self._engine is None:
+            # Loading may draw random numbers, and whether it happens must not change the run.
+            with torch.random.fork_rng(devices=[]):
+                self._engine = open_engine(self._name, self._device, self._tags)
+        elif isinstance(self._engine, ModelEngine):
+            self._engine.model.to(self._device)
+        return self._engine
 
 
 @contextmanager
@@ -115,12 +111,14 @@ def _naming_the_setting() -> Iterator[None]:
         raise UsageError(f"training.teacher: {error}") from None
 
 
-def _version(name: str, commit: str | None) -> object:
-    """Changes whenever the teacher's files do."""
+def _revision(name: str) -> object:
+    """Returns something that changes whenever the teacher's files do."""
     if not Path(name).is_dir():
-        return name, commit
+        # The Hub's cache keeps a commit's files in a folder that is named after it.
+        config = optional_file(name, "config.json") or optional_file(name, "adapter_config.json")
+        return name, config and config.parent.name
     files = sorted(path for path in Path(name).iterdir() if path.is_file() and path.suffix not in (".md", ".html"))
-    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return [(path.name, content_hash(str(path))) for path in files if not path.name.startswith(".")]
 
 
 class _Store:
@@ -131,19 +129,23 @@ class _Store:
     def _opened(self) -> Iterator[sqlite3.Connection]:
         try:
             with closing(sqlite3.connect(self.path, timeout=600)) as database, database:
-                database.execute("CREATE TABLE IF NOT EXISTS written (request TEXT PRIMARY KEY, translation TEXT)")
+                database.execute("CREATE TABLE IF NOT EXISTS candidates (key PRIMARY KEY, text, faults, confidence)")
                 yield database
         except sqlite3.DatabaseError as error:
             raise RunError(
                 f"Can't keep the teacher's translations in {self.path}: {error}. Free some space, or delete that file."
             ) from None
 
-    def find(self, requests: Iterable[Request]) -> list[tuple[Request, str]]:
-        query = "SELECT translation FROM written WHERE request = ?"
+    def find(self, keys: Iterable[str]) -> list[tuple[str, Translation]]:
+        query = "SELECT text, faults, confidence FROM candidates WHERE key = ?"
         with self._opened() as database:
-            return [(each, row[0]) for each in set(requests) for row in database.execute(query, [json.dumps(each)])]
+            return [
+                (key, Translation(text, frozenset(faults.split()), confidence))
+                for key in keys
+                for text, faults, confidence in database.execute(query, [key])
+            ]
 
-    def add(self, written: Mapping[Request, str]) -> None:
-        rows = [(json.dumps(request), translation) for request, translation in written.items()]
+    def add(self, found: Mapping[str, Translation]) -> None:
+        rows = [(key, one.text, " ".join(one.faults), one.confidence) for key, one in found.items()]
         with self._opened() as database:
-            database.executemany("INSERT OR REPLACE INTO written VALUES (?, ?)", rows)
+            database.executemany("INSERT OR REPLACE INTO candidates VALUES (?, ?, ?, ?)", rows)

@@ -1,46 +1,52 @@
-"""Who translates real sentences for the synthetic pairs."""
+"""What translates real sentences for the synthetic pairs: the model itself, or an external teacher."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
+from accelerate import PartialState
 from accelerate.utils import gather_object
-from transformers import PreTrainedModel
 
-from hf_zeroshot.decoding.engines.model import ModelEngine, resolved_config
-from hf_zeroshot.models.family import Family, Sentence
-from hf_zeroshot.synthetic.selection import LENGTH_SLACK, MAX_LENGTH_RATIO
-from hf_zeroshot.training_args import ZeroShotTrainingArguments
+from hf_zeroshot.decoding.engines.batching import Engine
+from hf_zeroshot.decoding.text_translator import TextTranslator, Translation
+from hf_zeroshot.languages.directions import Direction
+from hf_zeroshot.text.address import Formality
 
 
 class Generator(Protocol):
-    def write(self, sentences: Sequence[Sentence], target: str, companions: Sequence[Sentence] = ()) -> list[Sentence]:
-        """Every process must call it, and gets all the translations. One that never ends comes back empty.
+    """Takes text, and gives a scored candidate for each."""
 
-        `companions` are real translations of the sentences into another language, which a writer may read too.
-        """
+    @property
+    def formality(self) -> Collection[str]:
+        """The languages in which it obeys a mark for the form of address."""
+
+    def generate(self, texts: Sequence[str], direction: Direction, formality: Formality | None) -> list[Translation]:
+        """Translates the texts. Every process must call it with the same ones, and gets all the translations."""
 
 
-class ModelGenerator:
-    """A model with the student's own vocabulary."""
+@dataclass(frozen=True)
+class EngineGenerator:
+    """Translates as `translate` does, but directly and with one attempt, since a faulty sentence can be dropped."""
 
-    def __init__(self, model: PreTrainedModel, family: Family, args: ZeroShotTrainingArguments) -> None:
-        self._engine = ModelEngine(model, family)
-        self._args = args
+    engine: Engine
+    beams: int
 
-    def write(self, sentences: Sequence[Sentence], target: str, companions: Sequence[Sentence] = ()) -> list[Sentence]:
-        args, engine, family = self._args, self._engine, self._engine.family
-        lengths = [len(sentence.as_source) for sentence in sentences]
-        changes = {"num_beams": args.synthetic_beams, "language_contrast": 0.0}
-        config = resolved_config(engine.generation_config, family, changes)
-        config.forced_eos_token_id = None
-        written: list[tuple[int, list[int]]] = []
-        # The processes share the same batches that one would make.
-        for batch in list(engine.batches(lengths, config))[args.process_index :: args.world_size]:
-            longest = MAX_LENGTH_RATIO * (lengths[batch[0]] + LENGTH_SLACK)
-            config.max_length = min(int(longest), family.max_positions - max(family.overhead(target, target)))
-            outputs = engine.generate([sentences[position] for position in batch], target, config)
-            written += zip(batch, outputs, strict=True)
-        return [
-            family.sentence(ids if ids[-1:] == [family.eos_id] else [], target, is_target=True)
-            for _, ids in sorted(gather_object(written))
-        ]
+    @property
+    def formality(self) -> Collection[str]:
+        return self.engine.family.metadata.formality
+
+    def generate(self, texts: Sequence[str], direction: Direction, formality: Formality | None) -> list[Translation]:
+        processes = PartialState()
+        own = list(range(len(texts)))[processes.process_index :: processes.num_processes]
+        translations = TextTranslator(self.engine).translate_checked(
+            [texts[index] for index in own],
+            *direction,
+            via=(),
+            formality=formality,
+            retries=False,
+            beams=self.beams,
+            language_contrast=0.0,
+            do_sample=False,
+        )
+        by_index = dict(gather_object(list(zip(own, translations, strict=True))))
+        return [by_index[index] for index in range(len(texts))]

@@ -1,4 +1,4 @@
-"""Damaged copies of sentences, for denoising."""
+"""Makes damaged copies of sentences, for denoising."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ SHUFFLE_WINDOW = 3
 
 
 def damaged(ids: list[int], mask_id: int, generator: np.random.Generator) -> list[int]:
-    """Tokens move a few places, some go, and some are masked; a run of masks becomes one."""
+    """Moves tokens by a few places, deletes some and masks some. A run of masks becomes one."""
     order = np.argsort(np.arange(len(ids)) + generator.uniform(0, SHUFFLE_WINDOW, len(ids)))
     kept: list[int] = []
     for position, draw in zip(order.tolist(), generator.random(len(ids)).tolist(), strict=True):

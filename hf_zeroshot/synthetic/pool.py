@@ -1,198 +1,203 @@
-"""The pool of training pairs that are made during a run: back-translation, distillation, denoising and retention."""
+"""Holds the synthetic rows of the current round, and deals them out as batches."""
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
+import xxhash
 
 from hf_zeroshot.data.collation import collate
 from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.sampling import BatchSize
 from hf_zeroshot.models.batch import Batch
-from hf_zeroshot.models.family import NO_TAG, Example, Sentence
+from hf_zeroshot.models.text_tokenizer import Example, Sentence
 from hf_zeroshot.synthetic.generators import Generator
-from hf_zeroshot.synthetic.noise import damaged
-from hf_zeroshot.synthetic.routes import Job, plan_jobs
-from hf_zeroshot.synthetic.selection import SyntheticFilter
-from hf_zeroshot.training_args import (
-    BACK_TRANSLATION,
-    DENOISING,
-    DISTILLATION,
-    RETENTION,
-    SYNTHETIC_KINDS,
-    ZeroShotTrainingArguments,
-)
+from hf_zeroshot.synthetic.kinds import Kind, Round
+from hf_zeroshot.synthetic.pairs import EncodedPair
+from hf_zeroshot.synthetic.routes import Route
+from hf_zeroshot.synthetic.sampling import Sampler, Selected
 
 logger = logging.getLogger(__name__)
 
-# A source, a target and, where a teacher scores the row, the sentence that the teacher reads.
-Row = tuple[Sentence, ...]
-# Of the sentences that retention writes, one in this many also serves as a source. Reading fades slower than writing.
-_READ_BACK = 3
+_LOW_KEPT_FRACTION = 0.25
 
 
 class SavedPool(TypedDict):
+    """A pool in a checkpoint. A row is its source, its target and maybe the teacher's source, as `Sentence` fields."""
+
     round: int | None
     pool: dict[str, list[list[tuple[str, list[int], list[int]]]]]
+    kept: NotRequired[dict[str, float]]
 
 
 @dataclass(frozen=True)
-class Translated:
-    """A real pair, a sentence in a third language, and what that was generated from."""
+class Schedule:
+    """How a run's steps use a pool.
 
-    real: Sentence
-    partner: Sentence
-    generated: Sentence
-    origin: Sentence
+    Attributes:
+        max_steps: The run's length.
+        refresh_steps: The length of a round.
+        reuse: How often each generated sentence is trained on.
+        micro_batches: The real ones of a step, over all processes.
+        batch_size: Of a real micro-batch.
+        rows_per_batch: How many rows one holds on average.
+        seed: The run's.
+    """
+
+    max_steps: int
+    refresh_steps: int
+    reuse: float
+    micro_batches: int
+    batch_size: BatchSize
+    rows_per_batch: float
+    seed: int
 
 
 class SyntheticPool:
-    """Rows that are renewed every `synthetic_refresh_steps`, and dealt out by step and place like the real ones."""
+    """Renews the rows of some kinds once a round. A step's batches depend only on its number, as the real ones do."""
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        args: ZeroShotTrainingArguments,
-        kinds: Sequence[str],
-        steps: range,
-        size: BatchSize,
-        rows_per_batch: float,
-    ) -> None:
-        self._corpus, self._family, self._args = corpus, corpus.family, args
-        self._steps = steps
-        self._ratios = {kind: args.synthetic_ratios[kind] for kind in kinds}
-        self._size = size
-        self._places = args.gradient_accumulation_steps * args.world_size
-        self._rows_per_round = rows_per_batch * self._places * args.synthetic_refresh_steps
-        self._jobs = {
-            kind: plan_jobs(kind, corpus.directions, corpus.family, args) for kind in kinds if kind != DENOISING
-        }
-        self._filter = SyntheticFilter(corpus)
+    def __init__(self, corpus: Corpus, kinds: Sequence[Kind], schedule: Schedule) -> None:
+        self.kinds = list(kinds)
+        self._corpus, self._schedule, self._sampler = corpus, schedule, Sampler(corpus)
+        self._steps = range(kinds[0].start_step, schedule.max_steps)
+        self._routes = {kind.name: kind.routes(corpus) for kind in kinds}
         self._round: int | None = None
-        self._batches: dict[str, list[list[Row]]] = {}
-        self.rows: dict[str, list[Row]] = {}
-        self.kept_share: float | None = None
+        self._rows: dict[str, list[EncodedPair]] = {}
+        self._batches: dict[str, list[list[EncodedPair]]] = {}
+        self._warned: set[Route] = set()
+        # The fraction of the round's generated sentences that was kept, in all and for each pair of languages.
+        self.kept: dict[str, float] = {}
 
     def is_due(self, step: int) -> bool:
         return step in self._steps and self._round_of(step) != self._round
 
     def _round_of(self, step: int) -> int:
-        return (step - self._steps.start) // self._args.synthetic_refresh_steps
+        return (step - self._steps.start) // self._schedule.refresh_steps
 
-    def renew(self, step: int, writer: Generator) -> None:
-        """Every process must call it."""
-        number = self._round_of(step)
+    def _rows_per_round(self, kind: Kind) -> float:
+        schedule = self._schedule
+        return schedule.rows_per_batch * schedule.micro_batches * schedule.refresh_steps * kind.ratio
+
+    def renew(self, step: int, generator: Generator, student_marks: Collection[str]) -> None:
+        """Makes the rows of the round that this step is in. Every process must call it."""
+        schedule, number = self._schedule, self._round_of(step)
         wanted = {
-            kind: math.ceil(self._rows_per_round * self._ratios[kind] / self._args.synthetic_reuse / len(jobs))
-            for kind, jobs in self._jobs.items()
+            kind.name: math.ceil(self._rows_per_round(kind) / schedule.reuse / len(routes))
+            for kind in self.kinds
+            if (routes := self._routes[kind.name])
         }
-        # One translation serves both kinds where their jobs are the same.
-        counts = {
-            job: max(count for kind, count in wanted.items() if job in self._jobs[kind])
-            for jobs in self._jobs.values()
-            for job in jobs
-        }
-        # A last round that is cut short needs fewer.
-        part = min(1, (self._steps.stop - step) / self._args.synthetic_refresh_steps)
-        translated = self._translate(counts, number, part, writer) if counts else {}
-        rows = {
-            kind: _rows_of(kind, [item for job in jobs for item in translated[job][: wanted[kind]]])
-            for kind, jobs in self._jobs.items()
-        }
-        if DENOISING in self._ratios:
-            rows[DENOISING] = self._damaged_rows(number)
-        self._adopt(number, rows)
+        # One translation serves every kind that has its route.
+        counts: dict[Route, int] = {}
+        for name, count in wanted.items():
+            counts |= {route: max(count, counts.get(route, 0)) for route in self._routes[name]}
+        selected = {}
+        for index, (route, count) in enumerate(counts.items()):
+            length = math.ceil(count * self._steps_in(number) / schedule.refresh_steps)
+            rows = range(number * count, number * count + length)
+            selected[route] = self._sampler.samples(route, rows, schedule.seed + index, generator, student_marks)
+        self._report(selected)
 
-    def _translate(
-        self, counts: Mapping[Job, int], number: int, part: float, writer: Generator
-    ) -> dict[Job, list[Translated]]:
-        corpus, kept, total = self._corpus, {}, 0
-        for index, (job, count) in enumerate(counts.items()):
-            sources = [pairs for pairs in corpus.pairs if pairs.direction == (job.anchor, job.partner)]
-            sources = sources or [pairs for pairs in corpus.pairs if pairs.direction == (job.partner, job.anchor)]
-            drawn = corpus.draw(sources, number * count, math.ceil(count * part), self._args.seed + index)
-            real = [{side.language: side for side in (example.x, example.y)} for example in drawn]
-            outputs = inputs = [pair[job.route[0]] for pair in real]
-            for source, target in pairwise(job.route):
-                companions = [pair[job.anchor] for pair in real] if source == job.partner else []
-                inputs, outputs = outputs, writer.write(outputs, target, companions)
-            total += len(drawn)
-            kept[job] = [
-                Translated(pair[job.anchor], pair[job.partner], output, origin)
-                for pair, output, origin in zip(real, outputs, inputs, strict=True)
-                if not self._filter.fault(pair[job.anchor], output, origin)
-            ]
-        self.kept_share = sum(map(len, kept.values())) / total
-        return kept
+        template, made = self._corpus.family.template, {}
+        for kind in self.kinds:
+            samples = [one for route in self._routes[kind.name] for one in selected[route].samples[: wanted[kind.name]]]
+            material = Round(self._corpus, number, math.ceil(self._rows_per_round(kind)), schedule.seed, samples)
+            fitting = (row for row in kind.rows(material) if self._length(row) <= template.max_positions)
+            made[kind.name] = list(fitting)
+        self._adopt(number, made)
 
-    def _damaged_rows(self, number: int) -> list[Row]:
-        corpus, tokenizer = self._corpus, self._family.tokenizer
-        parts = [part for part in (*corpus.pairs, *corpus.monolingual) if self._family.tag(part.direction[1]) != NO_TAG]
-        languages = list(dict.fromkeys(part.direction[1] for part in parts))
-        count = math.ceil(self._rows_per_round * self._ratios[DENOISING] / len(languages))
-        generator = np.random.default_rng([self._args.seed, number])
-        marks = (tokenizer.mask_token_id if tokenizer.mask_token else None, tokenizer.unk_token_id, self._family.pad_id)
-        mask_id = next(mark for mark in marks if mark is not None)
-        rows: list[Row] = []
-        for language in languages:
-            in_language = [part for part in parts if part.direction[1] == language]
-            for example in corpus.draw(in_language, number * count, count, self._args.seed):
-                ids = damaged(example.y.as_source, mask_id, generator)
-                rows.append((Sentence(language, ids, ids), example.y))
-        return [row for row in rows if self._family.framed_length(Example(*row)) <= self._family.max_positions]
+    def _steps_in(self, number: int) -> int:
+        """Counts a round's steps. The last round may be cut short."""
+        return min(self._schedule.refresh_steps, len(self._steps) - number * self._schedule.refresh_steps)
 
-    def _adopt(self, number: int, rows_by_kind: dict[str, list[Row]]) -> None:
-        self._round, self.rows, self._batches = number, rows_by_kind, {}
-        for kind, rows in rows_by_kind.items():
-            if not rows:
-                advice = "Can the checkpoint write it?" if kind == RETENTION else "Raise synthetic_start_step."
-                logger.warning(f"The filters dropped every {kind} row of this round. {advice}")
-                continue
-            size = self._size.scaled(self._ratios[kind] / math.ceil(self._ratios[kind]))
-            generator = np.random.default_rng([self._args.seed, number, SYNTHETIC_KINDS.index(kind)])
+    def _length(self, row: EncodedPair) -> int:
+        sources = [row.example.x, *filter(None, [row.teacher_source])]
+        return max(self._corpus.family.template.framed_length(Example(x, row.example.y)) for x in sources)
+
+    def _report(self, selected: Mapping[Route, Selected]) -> None:
+        kept: Counter[str] = Counter()
+        drawn: Counter[str] = Counter()
+        for route, result in selected.items():
+            count, generated = len(result.samples) + result.dropped.total(), route.languages[-1]
+            for key in ("", f"_{route.real}-{generated}"):
+                kept[key] += len(result.samples)
+                drawn[key] += count
+            if len(result.samples) < _LOW_KEPT_FRACTION * count and route not in self._warned:
+                self._warned.add(route)
+                logger.warning(
+                    f"warning: only {len(result.samples):,} of {count:,} sentences generated in '{generated}' for "
+                    f"{route.real}↔{generated} are fit to train on. The commonest fault is "
+                    f"'{result.dropped.most_common(1)[0][0]}'. The teacher may not know '{generated}' well enough yet."
+                )
+        self.kept = {key: kept[key] / count for key, count in drawn.items()}
+
+    def _adopt(self, number: int, rows: dict[str, list[EncodedPair]]) -> None:
+        self._round, self._rows, self._batches = number, rows, {}
+        length = self._corpus.family.template.framed_length
+        for kind in self.kinds:
+            size = self._schedule.batch_size.scaled(kind.ratio / math.ceil(kind.ratio))
+            random = np.random.default_rng([self._schedule.seed, number, xxhash.xxh32_intdigest(kind.name.encode())])
             # A teacher scores all the rows of a batch or none.
-            groups = [group for width in (3, 2) if (group := [row for row in rows if len(row) == width])]
+            groups = [[row for row in rows[kind.name] if bool(row.teacher_source) == has] for has in (True, False)]
             batches = [
-                [group[position] for position in positions]
-                for group in groups
-                for positions in size.split([self._family.framed_length(Example(*row[:2])) for row in group], generator)
+                [group[index] for index in indices]
+                for group in filter(None, groups)
+                for indices in size.split(
+                    [self._corpus.family.template.framed_length(r.example) for r in group], random
+                )
             ]
-            order = generator.permutation(len(batches)) if len(groups) > 1 else range(len(batches))
-            self._batches[kind] = [batches[position] for position in order]
+            self._batches[kind.name] = [batches[index] for index in random.permutation(len(batches))]
 
     def batches(self, step: int, place: int) -> list[Batch]:
-        """What goes with one real micro-batch."""
-        chosen = []
-        slot = (step - self._steps.start) % self._args.synthetic_refresh_steps * self._places + place
-        for kind, batches in self._batches.items():
-            each = math.ceil(self._ratios[kind])
-            for number in range(slot * each, (slot + 1) * each):
-                rows = batches[number % len(batches)]
-                batch = collate(self._family, [Example(*row[:2]) for row in rows])
-                chosen.append(replace(batch, origin=kind, teacher_sources=[row[2] for row in rows if len(row) > 2]))
+        """Returns the synthetic batches that go with the step's real micro-batch number `place`.
+
+        If selection left too few rows for the round, some steps get none, so that no row is repeated much.
+        """
+        if self._round is None:
+            return []
+        schedule, chosen = self._schedule, []
+        offset = (step - self._steps.start) % schedule.refresh_steps
+        for kind in self.kinds:
+            batches, each = self._batches[kind.name], math.ceil(kind.ratio)
+            uses = math.ceil(schedule.reuse if kind.generates else 1) + 1
+            # Counted in whole steps, since under FSDP every process must make the same passes.
+            steps = self._steps_in(self._round)
+            served = min(steps, len(batches) * uses // (each * schedule.micro_batches))
+            before, after = (-(-done * served // steps) for done in (offset, offset + 1))
+            first = (before * schedule.micro_batches + place) * each
+            for index in range(first, first + each) if after > before else ():
+                chosen.append(self._collated(kind, batches[index % len(batches)]))
         return chosen
 
+    def _collated(self, kind: Kind, rows: Sequence[EncodedPair]) -> Batch:
+        return replace(
+            collate(self._corpus.family, [row.example for row in rows]),
+            origin=kind.name,
+            teacher_sources=[row.teacher_source for row in rows if row.teacher_source],
+            soft_target_weight=kind.soft_target_weight if rows[0].teacher_source else 0.0,
+        )
+
     def state(self) -> SavedPool:
-        pool = {
-            kind: [[(side.language, side.as_source, side.as_target) for side in row] for row in rows]
-            for kind, rows in self.rows.items()
-        }
-        return {"round": self._round, "pool": pool}
+        def stored(row: EncodedPair) -> list[tuple[str, list[int], list[int]]]:
+            sides = filter(None, (row.example.x, row.example.y, row.teacher_source))
+            return [(side.language, side.as_source, side.as_target) for side in sides]
+
+        pool = {name: list(map(stored, rows)) for name, rows in self._rows.items()}
+        return {"round": self._round, "pool": pool, "kept": self.kept}
 
     def restore(self, state: SavedPool) -> None:
-        if state["round"] is not None and state["pool"].keys() == self._ratios.keys():
+        """Takes up a checkpoint's round, unless that was made for other kinds."""
+
+        def restored(x: Sentence, y: Sentence, teacher_source: Sentence | None = None) -> EncodedPair:
+            return EncodedPair(Example(x, y), teacher_source)
+
+        if state["round"] is not None and state["pool"].keys() == self._routes.keys():
+            self.kept = state.get("kept", {})
             rows = {
-                kind: [tuple(Sentence(*side) for side in row) for row in rows] for kind, rows in state["pool"].items()
+                name: [restored(*(Sentence(*side) for side in row)) for row in rows]
+                for name, rows in state["pool"].items()
             }
             self._adopt(state["round"], rows)
-
-
-def _rows_of(kind: str, translated: Sequence[Translated]) -> list[Row]:
-    if kind == BACK_TRANSLATION:
-        return [(item.generated, item.real, item.partner) for item in translated]
-    rows: list[Row] = [(item.real, item.generated, item.origin) for item in translated]
-    return rows if kind == DISTILLATION else rows + [(item.generated, item.real) for item in translated[::_READ_BACK]]

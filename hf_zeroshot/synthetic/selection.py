@@ -1,47 +1,56 @@
-"""Which generated sentences are fit to train on."""
+"""Decides which generated sentences are fit to train on. It reads only text, so it is the same for every tokenizer."""
 
-from hf_zeroshot.data.corpus import Corpus
-from hf_zeroshot.languages.directions import languages_of
-from hf_zeroshot.models.family import Example, Sentence
-from hf_zeroshot.text.identification import TokenIdentifier
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
-MAX_LENGTH_RATIO = 2.0
-LENGTH_SLACK = 5
-_COPIED_SHARE = 0.8
-_IDENTIFIER_SENTENCES = 5000
-
-
-class SyntheticFilter:
-    def __init__(self, corpus: Corpus) -> None:
-        self._family = family = corpus.family
-        self._identifiable = languages_of(corpus.directions)
-        samples = {
-            language: [sentence.as_target for sentence in corpus.language_sample(language, _IDENTIFIER_SENTENCES)]
-            for language in self._identifiable
-        }
-        self._identify = TokenIdentifier(
-            samples, max(len(family.tokenizer), family.config.get_text_config().vocab_size)
-        )
-
-    def fault(self, real: Sentence, generated: Sentence, origin: Sentence) -> str | None:
-        """Why `generated`, a translation of `origin`, should not be paired with `real`."""
-        ids = generated.as_target
-        shorter, longer = sorted((len(ids) + LENGTH_SLACK, len(real.as_target) + LENGTH_SLACK))
-        if not ids or longer > MAX_LENGTH_RATIO * shorter:
-            return "length"
-        if any(len(set(ids) & set(other.as_target)) > _COPIED_SHARE * len(set(ids)) for other in (real, origin)):
-            return "copy"
-        # A model trained on its own loops writes more of them.
-        if _repeated_triples(generated) > _repeated_triples(real):
-            return "loop"
-        if generated.language in self._identifiable and self._identify(ids) != generated.language:
-            return "language"
-        both_ways = (Example(real, generated), Example(generated, real))
-        fits = max(self._family.framed_length(example) for example in both_ways) <= self._family.max_positions
-        return None if fits else "length"
+from hf_zeroshot.data.cleaning.cleaner import Cleaner
+from hf_zeroshot.data.cleaning.filters import TextPair
+from hf_zeroshot.synthetic.pairs import Sample
+from hf_zeroshot.text.address import form_of_address
+from hf_zeroshot.text.checks import find_faults
+from hf_zeroshot.text.identification import NgramIdentifier, can_identify
 
 
-def _repeated_triples(sentence: Sentence) -> int:
-    ids = sentence.as_target
-    triples = list(zip(ids, ids[1:], ids[2:], strict=False))
-    return len(triples) - len(set(triples))
+class Selection:
+    """Drops what `translate` would flag, what cleaning would drop of real pairs, and a changed form of address.
+
+    Args:
+        cleaner: The run's own, so that a generated test sentence is dropped as a real one is.
+        real_text: Some real sentences of each training language.
+    """
+
+    def __init__(self, cleaner: Cleaner, real_text: Mapping[str, Sequence[str]]) -> None:
+        self._cleaner, self._real_text = cleaner, real_text
+
+    def reasons(self, samples: Sequence[Sample]) -> list[str | None]:
+        """Returns why each sample is dropped, or None for one that is kept."""
+        reasons = list(map(self._reason, samples))
+        unjudged = [
+            index
+            for index, sample in enumerate(samples)
+            if reasons[index] is None and sample.generated.language in self._unidentifiable
+        ]
+        guesses = self._fitted_identifier([samples[index].generated.text for index in unjudged]) if unjudged else ()
+        for index, guess in zip(unjudged, guesses, strict=True):
+            if guess not in (samples[index].generated.language, None):
+                reasons[index] = "language"
+        return reasons
+
+    def _reason(self, sample: Sample) -> str | None:
+        real, generated = sample.real, sample.generated
+        direction = real.language, generated.language
+        if faults := find_faults(real.text, generated.text, *direction, self._real_text):
+            return min(faults)
+        form = sample.formality and form_of_address(generated.text, generated.language, known_to_address=True)
+        if form and form != sample.formality:
+            return "form_of_address"
+        return self._cleaner.dropped_as(TextPair(real.text, generated.text, direction))
+
+    @cached_property
+    def _unidentifiable(self) -> set[str]:
+        """The training languages that the general identifier lacks, as it does most with little text."""
+        return {language for language in self._real_text if not can_identify(language)}
+
+    @cached_property
+    def _fitted_identifier(self) -> NgramIdentifier:
+        return NgramIdentifier(self._real_text)

@@ -1,4 +1,4 @@
-"""Copies of the model that write and score synthetic pairs."""
+"""Copies of the model that generate and teach synthetic pairs."""
 
 import copy
 import math
@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
+from hf_zeroshot.models.folders.opening import refuse_unfit_weights
 from hf_zeroshot.training.sharding import whole
 
 _FILE = "teacher.pt"
@@ -17,18 +18,21 @@ _UPDATES_IN_A_SPAN = 20
 
 
 def snapshot(model: PreTrainedModel) -> PreTrainedModel:
-    """The model as it is now. Frozen weights, such as the base under LoRA, are shared with it and not copied."""
+    """Copies the model as it is now. Frozen weights, such as the base under LoRA, are shared with it and not copied."""
     shared = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
     return copy.deepcopy(model, shared).eval()
 
 
 class EmaTeacher:
-    """It starts `span` steps before it is first needed, and its weights are on average that many steps old."""
+    """Keeps an exponential moving average of the student's weights, which are on average `span` steps old.
+
+    It starts that many steps before it is first needed.
+    """
 
     def __init__(self, span: int, needed_at: int, checkpoint: Path | None) -> None:
         self._first_step = needed_at - span
         self._interval = math.ceil(span / _UPDATES_IN_A_SPAN)
-        self._least_share = self._interval / span
+        self._least_weight = self._interval / span
         self._saved = checkpoint / _FILE if checkpoint and (checkpoint / _FILE).is_file() else None
         self._updates, self._last_step = 0, 0
         self.model: PreTrainedModel | None = None
@@ -40,16 +44,16 @@ class EmaTeacher:
         student: PreTrainedModel,
         whole_student: Callable[[], AbstractContextManager[PreTrainedModel]],
     ) -> None:
-        """Before each step. Every process must call it."""
+        """Moves the average towards the student. Every process must call it before each step."""
         if self.model is None and (step >= self._first_step or self._saved):
             with whole_student() as model:
                 self._begin(step, model, shares_weights=model is student)
         if self.model is not None and step >= self._last_step + self._interval:
             self._updates, self._last_step = self._updates + 1, step
             # A plain mean at first, so that the earliest weights don't count for more than the others.
-            share = max(self._least_share, 1 / self._updates)
+            weight = max(self._least_weight, 1 / self._updates)
             for name, average in _trained_weights(self.model).items():
-                average.lerp_(whole(student.get_parameter(name)).to(average.device), share)
+                average.lerp_(whole(student.get_parameter(name)).to(average.device), weight)
 
     def _begin(self, step: int, student: PreTrainedModel, shares_weights: bool) -> None:
         self.model = snapshot(student) if shares_weights else copy.deepcopy(student).eval()
@@ -57,6 +61,9 @@ class EmaTeacher:
         if self._saved:
             state = torch.load(self._saved, map_location="cpu", weights_only=True)
             self._updates, self._last_step = state["updates"], state["step"]
+            trained, saved = _trained_weights(self.model).keys(), state["weights"].keys()
+            advice = "Resume with that run's model settings."
+            refuse_unfit_weights(self._saved, advice, missing=trained - saved, unexpected=saved - trained)
             self.model.load_state_dict(state["weights"], strict=False)
 
     def save(self, checkpoint: Path) -> None:

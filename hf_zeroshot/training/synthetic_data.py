@@ -1,24 +1,71 @@
-"""The pools of synthetic pairs in one run, and the models that write and score them."""
+"""Joins a run's settings to its pools of synthetic pairs, and to the models that generate and teach them."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from transformers import PreTrainedModel
 
 from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.sampling import BatchSize
+from hf_zeroshot.decoding.engines.model import ModelEngine
 from hf_zeroshot.models.batch import Batch
+from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.synthetic.external_teacher import ExternalTeacher
-from hf_zeroshot.synthetic.generators import ModelGenerator
-from hf_zeroshot.synthetic.pool import SyntheticPool
-from hf_zeroshot.training.checkpoints import Checkpoints, SavedState
+from hf_zeroshot.synthetic.generators import EngineGenerator, Generator
+from hf_zeroshot.synthetic.kinds import BackTranslation, Denoising, Distillation, FormalityMarks, Kind, Retention
+from hf_zeroshot.synthetic.marks import marked_directions
+from hf_zeroshot.synthetic.pool import SavedPool, Schedule, SyntheticPool
+from hf_zeroshot.training.checkpoints import Checkpoints
 from hf_zeroshot.training.ema_teacher import EmaTeacher
-from hf_zeroshot.training_args import RETENTION, ZeroShotTrainingArguments
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
+
+WholeModel = Callable[[], AbstractContextManager[PreTrainedModel]]
+
+# Until a model has trained on about this many marked rows, it translates the mark as if it were part of the sentence.
+_ROWS_TO_LEARN_MARKS = 200
+
+
+def kinds_of(args: ZeroShotTrainingArguments) -> list[Kind]:
+    """Lists the kinds of synthetic pair that the arguments turn on."""
+    start, directions = args.first_synthetic_step, args.zero_shot_directions
+    from_target = args.back_translation_from == "target"
+    kinds = [
+        BackTranslation(
+            args.back_translation_ratio, start, args.back_translation_teacher_share, directions, from_target
+        ),
+        Distillation(args.distillation_ratio, start, args.distillation_teacher_share, directions),
+        Denoising(args.denoising_ratio, start),
+        Retention(args.retention_ratio if args.retain else 0, soft_target_weight=1.0, languages=args.retain or ()),
+        FormalityMarks(args.formality_ratio),
+    ]
+    return [kind for kind in kinds if kind.ratio]
+
+
+def check_synthetic_data(corpus: Corpus, args: ZeroShotTrainingArguments) -> ExternalTeacher | None:
+    """Raises a `UsageError` if the pairs that are asked for can't be made, and returns the external teacher if any."""
+    routes = {kind.name: kind.routes(corpus) for kind in kinds_of(args)}
+    if not args.teacher:
+        return None
+    teacher = ExternalTeacher(str(args.teacher), args.teacher_languages or {}, args.synthetic_beams, args.device)
+    taught = [kind for kind in kinds_of(args) if not kind.uses_starting_model]
+    teacher.check_languages(hop for kind in taught for route in routes[kind.name] for hop in route.hops)
+    return teacher
 
 
 class SyntheticData:
-    """Retention has a pool of its own: it begins at the first step, and the starting checkpoint teaches it."""
+    """Renews each pool when it is due, and gives each step its synthetic batches.
+
+    Args:
+        corpus: The real pairs.
+        args: With the settings that follow from others already chosen.
+        max_steps: The run's length.
+        size: Of a real micro-batch.
+        rows_per_batch: How many rows one holds on average.
+        checkpoints: Has the pools and the teacher of the checkpoint that the run resumes from.
+        starting_model: A copy of the model before training, if a kind uses it.
+    """
 
     def __init__(
         self,
@@ -30,62 +77,82 @@ class SyntheticData:
         checkpoints: Checkpoints,
         starting_model: PreTrainedModel | None,
     ) -> None:
-        self._family, self._args = corpus.family, args
+        self._corpus, self._args, self._kinds = corpus, args, kinds_of(args)
         self._starting_model = starting_model and starting_model.to(args.device)
-        self.zero_shot = self.retention = self._average = None
-        self._outside = ExternalTeacher(corpus.family, args) if args.teacher else None
-        if self._outside:
-            self._outside.check_languages(corpus.directions)
-            self._outside.check_weights()
-        if kinds := [kind for kind in args.synthetic_ratios if kind != RETENTION]:
-            steps = range(args.first_synthetic_step, max_steps)
-            self.zero_shot = SyntheticPool(corpus, args, kinds, steps, size, rows_per_batch)
-            if args.teacher_average_steps:
-                self._average = EmaTeacher(args.teacher_average_steps, steps.start, checkpoints.start)
-            if "synthetic" in checkpoints.saved:
-                self.zero_shot.restore(checkpoints.saved["synthetic"])
-        if RETENTION in args.synthetic_ratios:
-            self.retention = SyntheticPool(corpus, args, [RETENTION], range(max_steps), size, rows_per_batch)
-            if "retention" in checkpoints.saved:
-                self.retention.restore(checkpoints.saved["retention"])
+        self._external = check_synthetic_data(corpus, args)
+        if self._external:
+            self._external.check_weights()
+        micro_batches = args.gradient_accumulation_steps * args.world_size
+        refresh_steps = args.synthetic_refresh_steps or max_steps
+        schedule = Schedule(
+            max_steps, refresh_steps, args.synthetic_reuse, micro_batches, size, rows_per_batch, args.seed
+        )
+        self._pools = {
+            name: SyntheticPool(corpus, [kind for kind in self._kinds if kind.pool == name], schedule)
+            for name in dict.fromkeys(kind.pool for kind in self._kinds)
+        }
+        saved: dict = dict(checkpoints.saved)
+        for name in self._pools.keys() & saved.keys():
+            self._pools[name].restore(saved[name])
+        self._ema = None
+        if args.teacher_average_steps and any(k.generates and not k.uses_starting_model for k in self._kinds):
+            self._ema = EmaTeacher(args.teacher_average_steps, args.first_synthetic_step, checkpoints.start)
+        self._marked = [target for _, target in marked_directions(corpus)] if args.formality_ratio else []
+        self._marked_rows_per_step = args.formality_ratio * rows_per_batch * micro_batches
 
     def prepare(
         self,
         step: int,
         student: PreTrainedModel,
-        whole_student: Callable[[], AbstractContextManager[PreTrainedModel]],
-        writing: Callable[[], AbstractContextManager[object]],
+        whole_student: WholeModel,
+        generating: Callable[[], AbstractContextManager[object]],
     ) -> None:
-        """Before each step. Every process must call it."""
-        if self._average:
-            self._average.follow(step, student, whole_student)
-        if self.zero_shot and self.zero_shot.is_due(step) and self._outside:
-            with writing():
-                self.zero_shot.renew(step, self._outside)
-        elif self.zero_shot and self.zero_shot.is_due(step):
-            with writing(), nullcontext(self._average.model) if self._average else whole_student() as model:
-                self.zero_shot.renew(step, ModelGenerator(model, self._family, self._args))
-        if self.retention and self.retention.is_due(step):
-            with writing():
-                self.retention.renew(step, ModelGenerator(self._starting_model, self._family, self._args))
+        """Updates the teacher and renews the pools that are due. Every process must call it before each step."""
+        self._record_marks(student)
+        if self._ema:
+            self._ema.follow(step, student, whole_student)
+        for pool in self._pools.values():
+            if pool.is_due(step):
+                marks = self._learnt_marks(step, pool.kinds[0])
+                with generating(), self._generator(pool.kinds[0], whole_student, marks) as generator:
+                    pool.renew(step, generator, marks)
 
-    def batches(self, step: int, place: int) -> list[Batch]:
-        return [batch for pool in (self.zero_shot, self.retention) if pool for batch in pool.batches(step, place)]
+    def _record_marks(self, student: PreTrainedModel) -> None:
+        metadata = ModelMetadata.read(student.config) or self._corpus.family.metadata
+        if new := [language for language in self._marked if language not in metadata.formality]:
+            replace(metadata, formality=tuple(dict.fromkeys([*metadata.formality, *new]))).write(student.config)
+
+    def _learnt_marks(self, step: int, kind: Kind) -> Sequence[str]:
+        """Lists the languages in which the kind's teacher obeys marks by this step. An average lags behind."""
+        rows = (step - (self._args.teacher_average_steps or 0) / 2) * self._marked_rows_per_step
+        return self._marked if rows >= _ROWS_TO_LEARN_MARKS and not kind.uses_starting_model else ()
+
+    @contextmanager
+    def _generator(self, kind: Kind, whole_student: WholeModel, marks: Sequence[str]) -> Iterator[Generator]:
+        if self._external and not kind.uses_starting_model:
+            yield self._external
+            self._external.leave_device()
+            return
+        teacher = self._teacher(kind)
+        with whole_student() if teacher is None else nullcontext(teacher) as model:
+            family = self._corpus.family.with_metadata(formality=tuple(marks))
+            yield EngineGenerator(ModelEngine(model, family), self._args.synthetic_beams)
+
+    def _teacher(self, kind: Kind) -> PreTrainedModel | None:
+        return self._starting_model if kind.uses_starting_model else self._ema and self._ema.model
 
     def teacher_of(self, batch: Batch) -> PreTrainedModel | None:
-        """None where the model teaches itself."""
-        return self._starting_model if batch.origin == RETENTION else self._average and self._average.model
+        """Returns the model that gives a batch its soft targets, or None where the student does."""
+        return next((self._teacher(kind) for kind in self._kinds if kind.name == batch.origin), None)
+
+    def batches(self, step: int, place: int) -> list[Batch]:
+        return [batch for pool in self._pools.values() for batch in pool.batches(step, place)]
 
     def logs(self) -> dict[str, float]:
-        pools = {"synthetic_kept": self.zero_shot, "retention_kept": self.retention}
-        return {name: pool.kept_share for name, pool in pools.items() if pool and pool.kept_share is not None}
+        return {f"{name}_kept{key}": kept for name, pool in self._pools.items() for key, kept in pool.kept.items()}
 
-    def save(self, checkpoint: Path) -> SavedState:
-        state: SavedState = {}
-        if self._average:
-            self._average.save(checkpoint)
-        if self.zero_shot:
-            state["synthetic"] = self.zero_shot.state()
-        if self.retention:
-            state["retention"] = self.retention.state()
-        return state
+    def save(self, checkpoint: Path) -> dict[str, SavedPool]:
+        """Writes the teacher into a checkpoint, and returns the state of each pool."""
+        if self._ema:
+            self._ema.save(checkpoint)
+        return {name: pool.state() for name, pool in self._pools.items()}

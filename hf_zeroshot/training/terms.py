@@ -1,4 +1,4 @@
-"""The terms that the arguments ask for."""
+"""Turns the arguments into terms of the loss."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,10 +11,11 @@ from hf_zeroshot.losses.step import Step
 from hf_zeroshot.models.batch import Batch
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.user_functions import imported
-from hf_zeroshot.training_args import BACK_TRANSLATION, DISTILLATION, RETENTION, ZeroShotTrainingArguments
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 
 def alignment_terms(args: ZeroShotTrainingArguments) -> list[Term]:
+    """Lists the terms that are added to the cross-entropy of a real batch."""
     terms = [
         Term("ot", args.ot_weight, "sentence", partial(objective.transport, solver=args.ot_solver)),
         Term(
@@ -38,13 +39,9 @@ def alignment_terms(args: ZeroShotTrainingArguments) -> list[Term]:
 
 
 def synthetic_term(batch: Batch, args: ZeroShotTrainingArguments) -> Term:
-    teacher_shares = {
-        BACK_TRANSLATION: args.back_translation_teacher_share,
-        DISTILLATION: args.distillation_teacher_share,
-        RETENTION: 1.0,
-    }
-    if batch.teacher_sources and (share := teacher_shares[batch.origin]):
-        return Term(batch.origin, 1.0, "token", partial(objective.taught_cross_entropy, teacher_share=share))
+    """Returns the cross-entropy of a synthetic batch, against soft targets if its kind has them."""
+    if weight := batch.soft_target_weight:
+        return Term(batch.origin, 1.0, "token", partial(objective.soft_cross_entropy, soft_weight=weight))
     return Term(batch.origin, 1.0, "token", partial(objective.cross_entropy, smoothing=args.label_smoothing_factor))
 
 

@@ -41,7 +41,7 @@ def test_the_targets_are_the_teachers_translations(is_export, teacher, student, 
     trainer, [(batch, _)] = first_synthetic_batches(
         *student, f"training.teacher={teacher}", "data.zero_shot_directions=[[qab, qac]]"
     )
-    text = trainer.data_module.family.detokenize
+    text = trainer.data_module.family.text_tokenizer.detokenize
     real = zip(*(lines_of(small_demo / "data" / f"train.qaa-qab.{side}") for side in ("qab", "qaa")), strict=True)
     pivots = [text(sentence.as_source) for sentence in batch.teacher_sources]
     assert set(zip((text(example.x.as_source) for example in batch.examples), pivots, strict=True)) <= set(real)
@@ -68,7 +68,7 @@ def test_a_decoder_only_teacher_reads_the_source_beside_its_real_english(recipe,
     asked, generate = [], ModelEngine.generate
 
     def noting(engine, sentences, target, config):
-        text = engine.family.detokenize
+        text = engine.family.text_tokenizer.detokenize
         assert all(isinstance(x, AnchoredSentence) for x in sentences)
         asked.extend((x.language, text(x.as_source), text(x.anchor.as_source), target) for x in sentences)
         return generate(engine, sentences, target, config)

@@ -7,7 +7,7 @@ import torch
 from sacrebleu import corpus_chrf
 
 from hf_zeroshot import Translator
-from hf_zeroshot.models.family import Sentence
+from hf_zeroshot.models.text_tokenizer import Sentence
 from hf_zeroshot.synthetic.noise import damaged
 from hf_zeroshot.synthetic.pool import SyntheticPool
 from hf_zeroshot.synthetic.routes import Job, job_for
@@ -33,7 +33,7 @@ def first_step(small_demo, tmp_path):
 def test_each_kind_pairs_a_real_sentence_with_the_models_translation_of_its_partner(first_step, small_demo):
     trainer, batches = first_step(*ALL_KINDS, "data.zero_shot_directions=[[qab, qac]]")
     assert [batch.origin for batch in batches] == ["back_translation", "distillation", "distillation", "denoising"]
-    text, translator = trainer.data_module.family.detokenize, Translator(small_demo / "zs")
+    text, translator = trainer.data_module.family.text_tokenizer.detokenize, Translator(small_demo / "zs")
     for batch, real_side, generated_side, other in ((batches[0], "y", "x", "qac"), (batches[1], "x", "y", "qab")):
         assert {(example.x.language, example.y.language) for example in batch.examples} == {("qab", "qac")}
         real, generated = ([getattr(e, side) for e in batch.examples] for side in (real_side, generated_side))
@@ -144,7 +144,8 @@ def test_monolingual_text_is_denoised(first_step, small_demo, tmp_path):
             f"data.monolingual={entries}",
         )
         assert (
-            line in {trainer.data_module.family.detokenize(example.y.as_target) for example in batch.examples}
+            line
+            in {trainer.data_module.family.text_tokenizer.detokenize(example.y.as_target) for example in batch.examples}
         ) == expected
 
 

@@ -1,10 +1,16 @@
-# Back-translation and distillation from the English side, taught by a running average of the model.
+# Six epochs of real pairs with marks for the form of address, and then back-translation and distillation.
 extends: zs.yaml
 training:
   output_dir: runs/tatoeba/best
+  max_steps: 9000
+  alignment_start_step: 7500      # the first stage ends here
+  lr_scheduler_kwargs: {num_decay_steps: 3000, decay_type: linear}
+  formality_ratio: 0.125
   back_translation_ratio: 1
   back_translation_teacher_share: 0.7
   distillation_ratio: 1
   distillation_teacher_share: 0.7
   teacher_average_steps: 200
   synthetic_reuse: 2
+  save_steps: 500
+  eval_strategy: "no"

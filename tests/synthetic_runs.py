@@ -1,5 +1,6 @@
 """What tests of synthetic pairs share."""
 
+from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.recipe import load_recipe
 from hf_zeroshot.runs.arguments import training_arguments
@@ -45,3 +46,8 @@ def first_synthetic_batches(path, *overrides):
     trainer.compute_loss = noting
     trainer.train()
     return trainer, seen
+
+
+def backwards(_generator, texts, _direction, _formality):
+    """Takes the place of `EngineGenerator.generate` for a random model, which writes nothing that selection keeps."""
+    return [Translation(" ".join(text.split()[::-1]), frozenset()) for text in texts]

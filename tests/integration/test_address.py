@@ -5,24 +5,6 @@ import pytest
 from hf_zeroshot.evaluation.measures.address_kept import form_of_address
 from tests.recipes import results_of, write_recipe
 
-FORMS = {
-    "familiar": ["de Hast du Zeit?", "de Sie mag dich.", "fra_Latn Je t’aime.", "fr C'est ton chat.", "ru Твоё место."],
-    "polite": ["de Haben Sie Zeit?", "deu Ist das Ihr Hut?", "fr Où est votre chat ?", "ru Я вас знаю."],
-    None: [
-        *("de Sie ist hier.", "de Gut. Sie kommt.", "de Ich sehe sie.", "de Sag du oder sag Sie.", "de Habt ihr Zeit?"),
-        *("fr J'ai un rendez-vous.", "fr Il s'est tu.", "fr Le ton monte.", "fr Y a-t-il du thé ?", "ru Это выход."),
-        "es Tú eres alto.",
-    ],
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_the_rule_reads_only_what_is_certain(form):
-    assert {line: form_of_address(*line.split(" ", 1)[::-1]) for line in FORMS[form]} == dict.fromkeys(
-        FORMS[form], form
-    )
-
-
 def test_the_share_kept_is_reported_for_both_routes(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     files = {
@@ -42,5 +24,5 @@ def test_the_share_kept_is_reported_for_both_routes(tmp_path, monkeypatch, comma
     kept = {kind: scores["form_of_address"] for kind, scores in results["summary"].items()}
     assert kept == {"supervised": None, "zero_shot": 100, "pivot": pytest.approx(100 / 3)}
     assert results["directions"][-1]["address_counts"] == {"pairs": 3, "polite_pairs": 2, "kept": 1, "switched": 1}
-    assert "fr→de, polite: line 2" in Path("mine/eval/test/report.html").read_text(encoding="utf-8")
+    assert "fr→de, formal: line 2" in Path("mine/eval/test/report.html").read_text(encoding="utf-8")
     assert "pivot address kept %" in command("compare", "mine/eval/test").out

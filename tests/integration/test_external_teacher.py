@@ -6,7 +6,7 @@ from hf_zeroshot import Translator
 from hf_zeroshot.decoding.engines.model import ModelEngine
 from hf_zeroshot.models.family import AnchoredSentence
 from hf_zeroshot.shipping.export import export_model
-from hf_zeroshot.synthetic import external_teacher as outside_teacher
+from hf_zeroshot.synthetic import external_teacher
 from tests.recipes import assert_same_weights, lines_of
 from tests.synthetic_runs import first_synthetic_batches
 
@@ -52,8 +52,8 @@ def test_the_targets_are_the_teachers_translations(is_export, teacher, student, 
 def test_a_second_run_does_not_open_the_teacher_until_its_files_change(
     teacher, student, command, tmp_path, monkeypatch
 ):
-    opened, open_engine = [], outside_teacher.open_engine
-    monkeypatch.setattr(outside_teacher, "open_engine", lambda *given: opened.append(1) or open_engine(*given))
+    opened, open_engine = [], external_teacher.open_engine
+    monkeypatch.setattr(external_teacher, "open_engine", lambda *given: opened.append(1) or open_engine(*given))
     train = ["train", *student, f"training.teacher={teacher}", "training.max_steps=3"]
     command(*train)
     command(*train, f"training.output_dir={tmp_path}/second")
@@ -62,25 +62,6 @@ def test_a_second_run_does_not_open_the_teacher_until_its_files_change(
     (teacher / "model.safetensors").touch()
     command(*train, f"training.output_dir={tmp_path}/third")
     assert len(opened) == 2
-
-
-def test_a_decoder_only_teacher_reads_the_source_beside_its_real_english(recipe, checkpoint, corpus, monkeypatch):
-    asked, generate = [], ModelEngine.generate
-
-    def noting(engine, sentences, target, config):
-        text = engine.family.text_tokenizer.detokenize
-        assert all(isinstance(x, AnchoredSentence) for x in sentences)
-        asked.extend((x.language, text(x.as_source), text(x.anchor.as_source), target) for x in sentences)
-        return generate(engine, sentences, target, config)
-
-    monkeypatch.setattr(ModelEngine, "generate", noting)
-    settings = ["training.distillation_ratio=1", "training.synthetic_refresh_steps=1"]
-    first_synthetic_batches(recipe, *settings, f"training.teacher={checkpoint('llama')}")
-    assert {(source, target) for source, _, _, target in asked} == {("de", "fr"), ("fr", "de")}
-    for source, text, english, _ in asked:
-        assert (text, english) in zip(
-            *(lines_of(corpus / f"train.en-{source}.{s}") for s in (source, "en")), strict=True
-        )
 
 
 def test_a_teacher_that_cannot_teach_is_refused_before_the_first_step(teacher, student, recipe, command, tmp_path):

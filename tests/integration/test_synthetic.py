@@ -10,9 +10,16 @@ from hf_zeroshot import Translator
 from hf_zeroshot.models.text_tokenizer import Sentence
 from hf_zeroshot.synthetic.noise import damaged
 from hf_zeroshot.synthetic.pool import SyntheticPool
-from hf_zeroshot.synthetic.routes import Job, job_for
-from hf_zeroshot.synthetic.selection import SyntheticFilter
 from hf_zeroshot.training.ema_teacher import EmaTeacher
+from hf_zeroshot.data.cleaning.cleaner import Cleaner
+from hf_zeroshot.data.sampling import BatchSize
+from hf_zeroshot.synthetic.generators import EngineGenerator
+from hf_zeroshot.synthetic.kinds import Distillation
+from hf_zeroshot.synthetic.pairs import Sample, Segment
+from hf_zeroshot.synthetic.pool import Schedule
+from hf_zeroshot.synthetic.selection import Selection
+from hf_zeroshot.text.address import form_of_address
+from tests.synthetic_runs import backwards
 from tests.recipes import assert_same_weights, largest_difference, lines_of, results_of
 from tests.reference import plain_synthetic_loss
 from tests.synthetic_runs import ALL_KINDS, first_synthetic_batches, from_the_baseline
@@ -49,29 +56,50 @@ def test_each_kind_pairs_a_real_sentence_with_the_models_translation_of_its_part
     assert trainer.state.log_history[0]["synthetic_kept"] > 0.9
 
 
-def test_output_in_the_wrong_language_copied_looping_or_cut_is_dropped(first_step):
+def test_output_in_a_wrong_language_is_dropped_even_where_no_identifier_knows_it(first_step, small_demo):
     # The baseline rarely answers in the language asked for when it translates the target itself.
-    trainer, _ = first_step("training.back_translation_ratio=1", "training.back_translation_from=target")
-    assert trainer.state.log_history[0]["synthetic_kept"] < 0.6
-    corpus = trainer.data_module.corpus
-    fault = SyntheticFilter(corpus).fault
-    origin, real, other = (
-        next(s for s in corpus.language_sample(code, 50) if 8 <= len(s.as_target) <= 10)
-        for code in ("qaa", "qab", "qac")
-    )
+    trainer, batches = first_step("training.back_translation_ratio=1", "training.back_translation_from=target")
+    logged = trainer.state.log_history[0]
+    assert logged["synthetic_kept"] == pytest.approx((logged["synthetic_kept_qab-qac"] + logged["synthetic_kept_qac-qab"]) / 2)
+    assert logged["synthetic_kept"] < 0.6
+    text = trainer.data_module.family.text_tokenizer.detokenize
+    words = {code: set((small_demo / "data" / f"train.qaa-{code}.{code}").read_text().split()) for code in ("qab", "qac")}
+    for source in (example.x for batch in batches for example in batch.examples):
+        written = text(source.as_source).split()
+        assert sum(word in words[source.language] for word in written) > len(written) / 3
 
-    def spelt(language, ids):
-        return Sentence(language, ids, ids)
 
-    def looping(sentence):
-        return spelt(sentence.language, [*sentence.as_target, *sentence.as_target[-3:]])
+@pytest.mark.parametrize("code", "arb ces deu eng fra ita kaz nld ron rus tur zho-CN".split())
+def test_selection_keeps_human_translations_in_every_script(code, ntrex):
+    real = "fra" if code == "eng" else "eng"
+    pairs = list(zip(lines_of(ntrex(real)), lines_of(ntrex(code)), strict=True))[::8]
+    samples = [
+        Sample(*[Segment(real, x.strip())] * 3, Segment(code, y.strip()), form_of_address(x, real)) for x, y in pairs
+    ]
+    assert Selection(Cleaner(), {}).reasons(samples).count(None) >= 0.93 * len(samples)
 
-    assert fault(real, other, origin) is None
-    assert fault(real, other, spelt("qaa", other.as_source)) == "copy"
-    assert fault(real, spelt("qac", origin.as_source), real) == "language"
-    assert fault(real, spelt("qac", []), origin) == "length"
-    assert fault(real, looping(other), origin) == "loop"
-    assert fault(looping(real), looping(other), origin) is None
+
+class MostlySilent:
+    """A generator that gives one good sentence in a round, and otherwise nothing."""
+
+    formality = ()
+
+    def __init__(self, translator):
+        self.translator = translator
+
+    def generate(self, texts, direction, formality):
+        return self.translator.translate_checked([texts[0], *[""] * (len(texts) - 1)], *direction, beams=1)
+
+
+def test_a_round_is_not_filled_by_repeating_the_few_rows_that_were_kept(first_step, small_demo, caplog):
+    corpus = first_step()[0].data_module.corpus
+    translator = Translator(small_demo / "zs")
+
+    schedule = Schedule(20, 20, reuse=1, micro_batches=1, batch_size=BatchSize(None, 4), rows_per_batch=4, seed=0)
+    pool = SyntheticPool(corpus, [Distillation(1, directions=[("qab", "qac")])], schedule)
+    pool.renew(0, MostlySilent(translator), ())
+    assert pool.kept == {"": 1 / 80, "_qab-qac": 1 / 80} and "only 1 of 80" in caplog.text
+    assert [step for step in range(20) for _ in pool.batches(step, 0)] == [0, 10]
 
 
 def test_the_teacher_is_a_mean_and_then_a_moving_average(tmp_path):
@@ -122,13 +150,6 @@ def test_the_teacher_gives_the_plain_loss_with(setting, small_demo, tmp_path):
     for batch, loss in seen:
         expected = plain_synthetic_loss(model, model, trainer.data_module.family, batch, 0.5, smoothing=0.1)
         assert loss.item() == pytest.approx(expected.item(), rel=0.05 if "bf16" in setting else 1e-4)
-
-
-def test_on_a_chain_generation_follows_trained_directions():
-    links = [("cs", "en"), ("en", "de"), ("de", "fr")]
-    trained = links + [link[::-1] for link in links]
-    assert job_for(("cs", "fr"), trained) == Job("cs", "en", ("en", "de", "fr"))
-    assert job_for(("en", "fr"), trained) == Job("en", "de", ("de", "fr"))
 
 
 def test_monolingual_text_is_denoised(first_step, small_demo, tmp_path):
@@ -212,7 +233,7 @@ def test_a_resume_in_the_middle_of_a_round_is_exact(small_demo, command, tmp_pat
     (tmp_path / "run" / "model.safetensors").unlink()
     # Two steps barely change the model, so writing the first round again would give the same pairs.
     renewed, renew = [], SyntheticPool.renew
-    monkeypatch.setattr(SyntheticPool, "renew", lambda pool, step, by: renewed.append(step) or renew(pool, step, by))
+    monkeypatch.setattr(SyntheticPool, "renew", lambda pool, step, *by: renewed.append(step) or renew(pool, step, *by))
     assert "checkpoint-2" in command("train", *from_the_baseline(small_demo, tmp_path / "run", *settings)).err
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
     assert renewed == [4]
@@ -220,8 +241,8 @@ def test_a_resume_in_the_middle_of_a_round_is_exact(small_demo, command, tmp_pat
 
 @pytest.mark.parametrize("name", [*FAMILIES, "target_tag"])
 def test_every_kind_gives_the_plain_loss_in_every_family(name, checkpoint, recipe, monkeypatch):
-    # A random model writes nothing that the filters would keep.
-    monkeypatch.setattr(SyntheticFilter, "fault", lambda *_: None)
+    # A random model writes nothing that selection would keep, so each sentence backwards stands in for that.
+    monkeypatch.setattr(EngineGenerator, "generate", backwards)
     model = (
         ["model.encoder_tag=target", "model.config.dropout=0"]
         if name == "target_tag"

@@ -1,0 +1,98 @@
+"""A tiny model learns a corpus in which English says "you", and German and French mostly say "du" and "tu"."""
+
+import random
+from itertools import product
+
+import pytest
+
+from hf_zeroshot import Translator
+from hf_zeroshot.recipe import parse_recipe
+from hf_zeroshot.runs.train import train
+from hf_zeroshot.text.address import FORMALITIES, form_of_address
+from tests.recipes import TINY_MODEL, fine_tuning, history_of, write_recipe
+from tests.reference import plain_synthetic_loss
+from tests.synthetic_runs import first_synthetic_batches
+from tests.tiny_models import CAUSAL_FAMILIES, FAMILIES
+
+WORDS = {
+    "en": ["dogs", "cats", "birds", "horses", "trees", "houses", "books", "cars"],
+    "de": ["Hunde", "Katzen", "Vögel", "Pferde", "Bäume", "Häuser", "Bücher", "Autos"],
+    "fr": ["chiens", "chats", "oiseaux", "chevaux", "arbres", "maisons", "livres", "voitures"],
+}
+FRAMES = {
+    "en": dict.fromkeys(FORMALITIES, "Today you see the {}, the {} and the {}."),
+    "de": {"formal": "Heute sehen Sie die {}, die {} und die {}.", "informal": "Heute siehst du die {}, die {} und die {}."},
+    "fr": {"formal": "Ce soir vous voyez les {}, les {} et les {}.", "informal": "Ce soir tu vois les {}, les {} et les {}."},
+}
+THINGS = [three for three in product(range(8), repeat=3) if len(set(three)) == 3]
+
+
+def say(language, things, form="formal"):
+    return FRAMES[language][form].format(*(WORDS[language][thing] for thing in things))
+
+
+def recipe_keys(folder, **training):
+    entries, draw = [], random.Random(0)
+    for other in ("de", "fr"):
+        rows = [(things, "formal" if draw.random() < 0.15 else "informal") for things in THINGS]
+        entries.append({"files": {code: str(folder / f"{other}.{code}") for code in ("en", other)}})
+        for code in ("en", other):
+            (folder / f"{other}.{code}").write_text("".join(f"{say(code, *row)}\n" for row in rows), encoding="utf-8")
+    return {
+        "model": {"vocab_size": 400, "config": TINY_MODEL | {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1}},
+        "data": {"train": entries},
+        "decoding": {"beams": 1},
+        "training": {"output_dir": str(folder / "run"), "max_tokens_per_batch": 400, "formality_ratio": 0.5} | training,
+    }
+
+
+@pytest.fixture(scope="module")
+def model(made_once):
+    def build(folder):
+        keys = recipe_keys(folder, max_steps=260, muon=True, learning_rate=0.01, logging_steps=20, disable_tqdm=True)
+        keys["model"]["config"]["dropout"] = 0
+        keys["training"] |= {"distillation_ratio": 1, "back_translation_ratio": 1, "synthetic_start_step": 180}
+        train(parse_recipe(keys, "the test's recipe"))
+
+    return made_once("formality", build) / "run"
+
+
+@pytest.mark.parametrize("form", FORMALITIES)
+@pytest.mark.parametrize(("source", "target"), [("en", "de"), ("en", "fr"), ("de", "fr")])
+def test_the_form_that_is_asked_for_is_written(model, source, target, form):
+    sources = [say(source, things, other) for things in THINGS[::60] for other in FORMALITIES]
+    outputs = Translator(model).translate(sources, source, target, formality=form)
+    assert {form_of_address(output, target) for output in outputs} == {form}
+
+
+def test_a_direct_translation_keeps_the_form_that_the_pivot_loses(model):
+    sources, translator = [say("de", things, "formal") for things in THINGS[::30]], Translator(model)
+    for via, form in (((), "formal"), ("en", "informal")):
+        assert {form_of_address(output, "fr") for output in translator.translate(sources, "de", "fr", via)} == {form}
+    # Without marks, the formal seventh of the pairs would have been dropped.
+    assert [entry["synthetic_kept"] for entry in history_of(model) if "synthetic_kept" in entry][-1] > 0.9
+
+
+def test_a_model_trained_without_marks_refuses_them(trained, command):
+    asked = ["translate", trained, __file__, "--from", "qaa", "--to", "qab", "--formality", "formal"]
+    assert "form of address" in command(*asked, expect=2).err
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, *CAUSAL_FAMILIES])
+def test_every_family_trains_on_the_marked_text_evenly_of_both_forms(name, checkpoint, tmp_path):
+    keys = recipe_keys(tmp_path, formality_ratio=1, max_tokens_per_batch=None, per_device_train_batch_size=16)
+    recipe = write_recipe(tmp_path / "recipe.yaml", keys)
+    trainer, [(batch, loss)] = first_synthetic_batches(
+        recipe, *fine_tuning(checkpoint(name)), "training.synthetic_refresh_steps=1"
+    )
+    family = trainer.data_module.family
+    text = family.text_tokenizer.detokenize
+    forms = [form_of_address(text(example.y.as_target), example.y.language) for example in batch.examples]
+    sources = {
+        tuple(family.text_tokenizer.tokenize([f"{form}: {say('en', things)}"])[0]): form
+        for things, form in product(THINGS, FORMALITIES)
+    }
+    assert [sources[tuple(example.x.as_source)] for example in batch.examples] == forms
+    assert forms.count("formal") == forms.count("informal")
+    assert trainer.model.config.zeroshot["formality"] == ["de", "fr"]
+    assert loss.item() == pytest.approx(plain_synthetic_loss(trainer.model, None, family, batch, 0).item(), rel=1e-4)

@@ -145,9 +145,7 @@ class SyntheticPool:
             batches = [
                 [group[index] for index in indices]
                 for group in filter(None, groups)
-                for indices in size.split(
-                    [self._corpus.family.template.framed_length(r.example) for r in group], random
-                )
+                for indices in size.split([length(row.example) for row in group], random)
             ]
             self._batches[kind.name] = [batches[index] for index in random.permutation(len(batches))]
 

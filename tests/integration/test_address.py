@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from hf_zeroshot.evaluation.measures.address_kept import form_of_address
 from tests.recipes import results_of, write_recipe
+
 
 def test_the_share_kept_is_reported_for_both_routes(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)

@@ -3,8 +3,6 @@ import shutil
 import pytest
 
 from hf_zeroshot import Translator
-from hf_zeroshot.decoding.engines.model import ModelEngine
-from hf_zeroshot.models.family import AnchoredSentence
 from hf_zeroshot.shipping.export import export_model
 from hf_zeroshot.synthetic import external_teacher
 from tests.recipes import assert_same_weights, lines_of

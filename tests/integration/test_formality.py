@@ -21,8 +21,14 @@ WORDS = {
 }
 FRAMES = {
     "en": dict.fromkeys(FORMALITIES, "Today you see the {}, the {} and the {}."),
-    "de": {"formal": "Heute sehen Sie die {}, die {} und die {}.", "informal": "Heute siehst du die {}, die {} und die {}."},
-    "fr": {"formal": "Ce soir vous voyez les {}, les {} et les {}.", "informal": "Ce soir tu vois les {}, les {} et les {}."},
+    "de": {
+        "formal": "Heute sehen Sie die {}, die {} und die {}.",
+        "informal": "Heute siehst du die {}, die {} und die {}.",
+    },
+    "fr": {
+        "formal": "Ce soir vous voyez les {}, les {} et les {}.",
+        "informal": "Ce soir tu vois les {}, les {} et les {}.",
+    },
 }
 THINGS = [three for three in product(range(8), repeat=3) if len(set(three)) == 3]
 

@@ -7,22 +7,19 @@ import torch
 from sacrebleu import corpus_chrf
 
 from hf_zeroshot import Translator
-from hf_zeroshot.models.text_tokenizer import Sentence
-from hf_zeroshot.synthetic.noise import damaged
-from hf_zeroshot.synthetic.pool import SyntheticPool
-from hf_zeroshot.training.ema_teacher import EmaTeacher
 from hf_zeroshot.data.cleaning.cleaner import Cleaner
 from hf_zeroshot.data.sampling import BatchSize
 from hf_zeroshot.synthetic.generators import EngineGenerator
 from hf_zeroshot.synthetic.kinds import Distillation
+from hf_zeroshot.synthetic.noise import damaged
 from hf_zeroshot.synthetic.pairs import Sample, Segment
-from hf_zeroshot.synthetic.pool import Schedule
+from hf_zeroshot.synthetic.pool import Schedule, SyntheticPool
 from hf_zeroshot.synthetic.selection import Selection
 from hf_zeroshot.text.address import form_of_address
-from tests.synthetic_runs import backwards
+from hf_zeroshot.training.ema_teacher import EmaTeacher
 from tests.recipes import assert_same_weights, largest_difference, lines_of, results_of
 from tests.reference import plain_synthetic_loss
-from tests.synthetic_runs import ALL_KINDS, first_synthetic_batches, from_the_baseline
+from tests.synthetic_runs import ALL_KINDS, backwards, first_synthetic_batches, from_the_baseline
 from tests.tiny_models import FAMILIES, load
 
 
@@ -60,16 +57,22 @@ def test_output_in_a_wrong_language_is_dropped_even_where_no_identifier_knows_it
     # The baseline rarely answers in the language asked for when it translates the target itself.
     trainer, batches = first_step("training.back_translation_ratio=1", "training.back_translation_from=target")
     logged = trainer.state.log_history[0]
-    assert logged["synthetic_kept"] == pytest.approx((logged["synthetic_kept_qab-qac"] + logged["synthetic_kept_qac-qab"]) / 2)
+    assert logged["synthetic_kept"] == pytest.approx(
+        (logged["synthetic_kept_qab-qac"] + logged["synthetic_kept_qac-qab"]) / 2
+    )
     assert logged["synthetic_kept"] < 0.6
     text = trainer.data_module.family.text_tokenizer.detokenize
-    words = {code: set((small_demo / "data" / f"train.qaa-{code}.{code}").read_text().split()) for code in ("qab", "qac")}
+    words = {
+        code: set((small_demo / "data" / f"train.qaa-{code}.{code}").read_text().split()) for code in ("qab", "qac")
+    }
     for source in (example.x for batch in batches for example in batch.examples):
         written = text(source.as_source).split()
         assert sum(word in words[source.language] for word in written) > len(written) / 3
 
 
-@pytest.mark.parametrize("code", "arb ces deu eng fra ita kaz nld ron rus tur zho-CN".split())
+@pytest.mark.parametrize(
+    "code", ["arb", "ces", "deu", "eng", "fra", "ita", "kaz", "nld", "ron", "rus", "tur", "zho-CN"]
+)
 def test_selection_keeps_human_translations_in_every_script(code, ntrex):
     real = "fra" if code == "eng" else "eng"
     pairs = list(zip(lines_of(ntrex(real)), lines_of(ntrex(code)), strict=True))[::8]

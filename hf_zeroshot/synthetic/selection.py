@@ -5,10 +5,11 @@ from functools import cached_property
 
 from hf_zeroshot.data.cleaning.cleaner import Cleaner
 from hf_zeroshot.data.cleaning.filters import TextPair
+from hf_zeroshot.evaluation.measures.identifiers import NgramIdentifier
 from hf_zeroshot.synthetic.pairs import Sample
 from hf_zeroshot.text.address import form_of_address
 from hf_zeroshot.text.checks import find_faults
-from hf_zeroshot.text.identification import NgramIdentifier, can_identify
+from hf_zeroshot.text.identification import can_identify
 
 
 class Selection:

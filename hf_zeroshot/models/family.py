@@ -156,7 +156,8 @@ class Family:
         if self.metadata.trimmed_to:
             return list(self.metadata.trimmed_to)
         if languages.lists_its_languages:
-            return list(dict.fromkeys([*languages.recorded, *map(languages.shortest_code, languages.tags)]))
+            targets = map(languages.shortest_code, languages.tags)
+            return list(dict.fromkeys([*languages.recorded, *languages.sources, *targets]))
         tasks = map(_T5_TASK.fullmatch, getattr(self.config, "task_specific_params", None) or ())
         declared = [languages.code(code) for task in tasks if task for code in task.groups()]
         return list(dict.fromkeys([*languages.recorded, *declared]))

@@ -12,6 +12,8 @@ ANY_REGION = "xx"
 # Where a checkpoint reads only some languages and is never told which, its aliases list them behind this word.
 _FROM = "from "
 _MOST_LISTED = 30
+# Shorter than the codes that replaced them.
+_FORMER_CODES = ("bh", "ns")
 
 Aliases = dict[str, list[str]]  # each accepted spelling of a language -> the tags that it fits
 
@@ -110,16 +112,19 @@ class LanguageTags:
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
-        """The spellings that fit each tag alone, the shortest first."""
+        """The spellings that fit each tag alone, the most usual first."""
         spellings: dict[str, list[str]] = {}
-        for spelling in sorted(self.aliases, key=len):
+        for spelling in sorted(self.aliases, key=_unusualness):
             if len(self.aliases[spelling]) == 1:
                 spellings.setdefault(self.aliases[spelling][0], []).append(spelling)
         return spellings
 
     def shortest_code(self, tag: str) -> str:
-        """Returns the code that training used for a tag, or else its shortest spelling."""
-        return self.code(self._spellings.get(tag, [tag])[0])
+        """Returns the code that training used for a tag, or else its usual one, such as `de` or `zh_Hant`."""
+        if tag not in self._spellings:
+            return tag
+        language, *subtags = self._spellings[tag][0].split("_")
+        return self.code("_".join([language, *(part.title() if len(part) == 4 else part.upper() for part in subtags)]))
 
     def plain_code(self, language: str) -> str:
         """Returns a language's usual code without script or region: `de` for `deu_Latn`, `de-AT` and `German`."""
@@ -131,7 +136,6 @@ class LanguageTags:
 
     @cached_property
     def _sources(self) -> list[str]:
-        """The codes of the only languages that the model reads. Empty if there is no such limit."""
         return [key.removeprefix(_FROM) for key in self.aliases if key.startswith(_FROM)]
 
     def _is_kept(self, language: str) -> bool:
@@ -142,6 +146,11 @@ class LanguageTags:
 
         kept = self.metadata.trimmed_to
         return not kept or identity(language) in map(identity, kept)
+
+    @property
+    def sources(self) -> list[str]:
+        """The usual codes of the only languages that the model reads. Empty if there is no such limit."""
+        return sorted(code for code in self._sources if len(code) == 2 or code in self.recorded) or self._sources
 
     def _is_source(self, language: str) -> bool:
         return not self._sources or source_key(language) in self.aliases
@@ -165,10 +174,9 @@ class LanguageTags:
                 )
         # A caller that does not know the source gives the target in its place.
         if source != target and not self._is_source(source):
-            known = sorted(code for code in self._sources if len(code) == 2 or code in self.recorded) or self._sources
             raise UsageError(
-                f"This model does not know the source language '{source}'. It translates from: {_listed(known)}. "
-                "Correct the code, or use a checkpoint for that language."
+                f"This model does not know the source language '{source}'. "
+                f"It translates from: {_listed(self.sources)}. Correct the code, or use a checkpoint for that language."
             )
 
     def unread(self, languages: Iterable[str]) -> list[str]:
@@ -177,6 +185,12 @@ class LanguageTags:
 
     def with_sources(self, languages: Iterable[str]) -> "LanguageTags":
         return replace(self, aliases=self.aliases | {source_key(code): [NO_TAG] for code in self.unread(languages)})
+
+
+def _unusualness(spelling: str) -> tuple[bool, bool, int]:
+    """Ranks a tag's spellings: codes before names, a script before a region that implies it, and then the shortest."""
+    language, _, subtags = spelling.partition("_")
+    return len(language) > 3 or language in ("", *_FORMER_CODES), len(subtags) in (2, 3), len(spelling)
 
 
 def _listed(codes: list[str]) -> str:

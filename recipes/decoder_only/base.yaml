@@ -11,17 +11,6 @@ data:
   test:
     - files: {en: test.en, de: test.de, fr: test.fr}
   # retain: [it]                  # the checkpoint's other languages that must not be forgotten
-evaluation:
-  baseline: true                  # score the starting checkpoint too
 decoding: {beams: 1}
 training:
-  max_steps: 2000
-  max_tokens_per_batch: 2000      # prompts count
-  gradient_accumulation_steps: 4
-  activation_checkpointing: true
-  learning_rate: 1.0e-4
-  warmup_steps: 100
-  save_total_limit: 2
-  # These checkpoints translate from English already, so they can write the de↔fr pairs from the first step.
-  back_translation_ratio: 0.25
-  distillation_ratio: 0.25
+  method: auto                    # chooses the settings that are left out, and logs why

@@ -1,4 +1,4 @@
-# A few minutes of one processor core: the run that docs/decoder-only.md reports.
+# A trial that takes a few minutes of one processor core.
 model:
   name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {r: 16, alpha: 32}

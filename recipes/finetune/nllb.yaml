@@ -7,4 +7,3 @@ model:
   # new_languages: {cni: {like: quy}}     # a language that the checkpoint lacks
 training:
   output_dir: runs/finetune/nllb
-  learning_rate: 4.0e-4

@@ -219,3 +219,10 @@ def test_a_trimmed_model_refuses_the_languages_that_it_has_lost():
         for direction in [("it", "de"), ("es", "de"), ("de", "it")]:
             with pytest.raises(UsageError, match="trimmed to de, fr, so it has lost"):
                 family.template.check(*direction)
+
+
+def test_a_model_lists_its_languages_by_their_usual_codes():
+    family = tagged(NLLB)
+    assert list(map(family.languages.tag, family.known_languages)) == sorted(NLLB)
+    assert {"de", "zh_Hans", "zh_Hant", "bho", "nso", "ace_Latn"} < set(family.known_languages)
+    assert marian(source_lang="fr", target_lang="de").known_languages == ["fr", "de"]

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer, pipeline
@@ -12,6 +13,7 @@ from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.editing.freezing import freeze
 from hf_zeroshot.models.families.decoder_only import CAUSAL
+from hf_zeroshot.models.lineage import inherited
 from hf_zeroshot.models.padding import pad_rows
 from hf_zeroshot.models.text_tokenizer import Example
 from hf_zeroshot.recipe import Model
@@ -138,6 +140,46 @@ def test_what_ends_a_translation(checkpoint):
     model, _, chat = opened(checkpoint("qwen3"))
     chat.template.adapt_generation(model.generation_config)
     assert tokenizer.decode(model.generation_config.eos_token_id) == "<|end|><eos>"
+
+
+@pytest.mark.parametrize(
+    ("name", "own_ends", "is_chat"),
+    [("Qwen3-0.6B", [1, 4], True), ("Qwen3-0.6B-Base", 1, False), ("gemma-2-9b-it", 1, True), ("qwen-en-it", 1, False)],
+)
+def test_a_model_that_never_learnt_its_templates_end_token_is_a_base_one(name, own_ends, is_chat, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3"), tmp_path / name)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": own_ends}))
+    _, tokenizer, family = opened(folder)
+    assert ("<|turn|>" in prompt_text(family)) == is_chat
+    assert tokenizer.decode(family.eos_id) == ("<|end|>" if is_chat else "<eos>")
+
+
+def test_a_resumed_run_keeps_the_prompt_and_the_names_that_it_began_with(checkpoint, tmp_path):
+    begun = opened(checkpoint("qwen3"), chosen_tags={"pt-BR": "Portuguese"}, prompt="{target_language}? {text}")[2]
+    begun.metadata.write(begun.config)
+    begun.config.save_pretrained(tmp_path)
+    fresh = opened(checkpoint("qwen3"))[2]
+    assert fresh.languages.tag("pt-BR") == "Brazilian Portuguese"
+    resumed = inherited(fresh, checkpoint("qwen3"), tmp_path)
+    assert resumed.languages.tag("pt-BR") == "Portuguese" and "French? T" in prompt_text(resumed)
+
+
+@pytest.mark.usefixtures("without_retries")
+def test_a_chat_models_repetition_penalty_is_off_unless_it_is_asked_for(checkpoint, texts, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "chat")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 4], "repetition_penalty": 9.0}))
+    request, translator = {"src_lang": "de", "tgt_lang": "fr", "max_new_tokens": 12}, Translator(folder)
+    plain = Translator(checkpoint("qwen3")).translate(texts, **request)
+    assert translator.translate(texts, **request) == plain
+    assert translator.translate(texts, **request, repetition_penalty=9.0) != plain
+
+
+def test_a_rows_length_is_that_of_both_sides_and_the_prompt(checkpoint, texts):
+    family = opened(checkpoint("qwen3"))[2]
+    template, examples = family.template, examples_of(family, texts)
+    sides = [(len(template.encoder_input(e.x, e.y.language)), len(template.labels(e.y))) for e in examples]
+    whole = [len(template.stock_row(e.x, e.y)["input_ids"]) for e in examples]
+    assert template.row_lengths(*np.array(sides).T).tolist() == whole
 
 
 def test_the_pipeline_opens_a_folder_and_does_not_sample(checkpoint, texts):

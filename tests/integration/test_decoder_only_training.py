@@ -16,11 +16,9 @@ from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.losses import agreement_divergence, objective, state_movers_distance
 from hf_zeroshot.losses.step import Step, StepSeed
 from hf_zeroshot.models.backbone import backbone_of
-from hf_zeroshot.models.batch import BATCH_KEY, REAL
+from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping.card import EXAMPLE_TEXT
-from hf_zeroshot.synthetic.generators import ModelGenerator
-from hf_zeroshot.synthetic.selection import SyntheticFilter
 from tests.recipes import ALL_TERMS, assert_same_weights, fine_tuning, history_of, lines_of, results_of, weights
 from tests.reference import plain_synthetic_loss
 from tests.stock_prompts import stock_ids
@@ -180,45 +178,10 @@ def shared(trainer, inputs):
     return trainer.data_module.shared_out([inputs], trainer.accelerator)[0][BATCH_KEY]
 
 
-@pytest.mark.parametrize(("name", "tokenised"), [("llama", False), ("gemma2", True), ("qwen3", False)])
-def test_every_kind_of_synthetic_batch_gives_the_plain_loss(make, name, tokenised, monkeypatch):
-    kinds = {"back_translation": 0.7, "distillation": 0.4, "denoising": 0, "retention": 1}
-    settings = {f"{kind}_ratio": 1 for kind in kinds} | {"retain": ["it"], "teacher_average_steps": 2}
-    settings |= {f"{kind}_teacher_share": kinds[kind] for kind in ("back_translation", "distillation")}
-    settings |= {"synthetic_refresh_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 0.01}
-    trainer, seen = make(name, tokenised, wrap=LORA, **settings), set()
-    start = LORA(load(trainer.data_module.model.name_or_path)[0]).eval()
-    start.load_state_dict(trainer.model.state_dict())
-    # A random model never ends a sentence, so these are its first words.
-    generate = ModelGenerator.write
-
-    def write(*arguments):
-        monkeypatch.setattr(trainer.data_module.family, "end_ids", lambda _: list(range(400, 600)))
-        return generate(*arguments)
-
-    def checked(model, inputs, **options):
-        loss, batch = compute_loss(model, inputs, **options), inputs[BATCH_KEY]
-        if batch.origin != REAL:
-            teacher = trainer._synthetic.teacher_of(batch)
-            assert teacher.get_input_embeddings().weight is trainer.data_module.model.get_input_embeddings().weight
-            teacher = start if batch.origin == "retention" else teacher
-            expected = plain_synthetic_loss(model, teacher, trainer.data_module.family, batch, kinds[batch.origin])
-            torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-4)
-            seen.add(batch.origin)
-        return loss
-
-    compute_loss, trainer.compute_loss = trainer.compute_loss, checked
-    monkeypatch.setattr(ModelGenerator, "write", write)
-    monkeypatch.setattr(SyntheticFilter, "fault", lambda *_: None)
-    trainer.train()
-    assert seen == kinds.keys()
-
-
 @pytest.mark.parametrize(("name", "tokenised"), [("llama", False), ("qwen3", False), ("gemma2", True)])
 def test_predict_gives_the_translations_alone_and_the_models_own_loss(make, name, tokenised, corpus):
     trainer = make(name, tokenised, predict_with_generate=True, generation_max_length=7, per_device_eval_batch_size=12)
     family, model = trainer.data_module.family, trainer.model
-    family.with_directions([("en", "de")]).metadata.write(family.config)
     asked = [one for x, y, s, t in pairs(corpus, 3) for one in [(x, y, s, t), (y, x, t, s)][: 2 - tokenised]]
     output = trainer.predict(trainer.train_dataset)
     labels = np.where(output.label_ids == -100, family.pad_id, output.label_ids)

@@ -9,6 +9,7 @@ from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.step import Step
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.text_tokenizer import Example
 from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import ALL_TERMS, fine_tuning, history_of, lines_of, results_of, weights, write_recipe
@@ -221,3 +222,21 @@ def test_real_t5_weights(real_data, command, tmp_path):
     assert results["summary"]["retained"]["bleu"] > 15 and results["baseline"]["summary"]["retained"]["bleu"] > 15
     assert history_of(tmp_path / "run")[0]["agreement_loss"] > 0
     assert json.loads((tmp_path / "run" / "config.json").read_text())["zeroshot"]["base_model"] == "google-t5/t5-small"
+
+
+def test_a_pair_is_encoded_with_the_same_masks_on_both_sides(checkpoint):
+    model, tokenizer = load(checkpoint("qwen3"))
+    text = detect_family(model.config, tokenizer).text_tokenizer
+    example = text.encode_pair("{a} sees {b}", "{b} wird von {a} gesehen", ("en", "de"))
+    assert (example.x.language, text.detokenize(example.x.as_source)) == ("en", "[1] sees [2]")
+    assert (example.y.language, text.detokenize(example.y.as_target)) == ("de", "[2] wird von [1] gesehen")
+
+
+def test_directions_are_recorded_in_a_copy_under_the_codes_that_came_first(checkpoint):
+    model, tokenizer = load(checkpoint("nllb"))
+    family = detect_family(model.config, tokenizer)
+    joined = family.with_directions([("en", "de")], [("deu", "fr"), ("fr", "de")])
+    assert not family.metadata.directions and ModelMetadata.read(model.config) is None
+    assert joined.with_directions([("eng_Latn", "DE")]) is joined
+    assert joined.metadata.directions == (("en", "de"), ("de", "fr"), ("fr", "de"))
+    assert joined.with_directions([("fra", "de")]).metadata.joined == (("de", "fr"),)

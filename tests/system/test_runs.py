@@ -71,7 +71,7 @@ def test_a_runs_folder(trained):
         ("data.train.0.files.de=absent", "absent does not exist"),
         ("data.train.0.files.de=test.de", "unequal length"),
         ("data.train.0.lines=0:0", "corpus is empty"),
-        ("data.test=[{files: {en: test.en, it: test.it}}]", "does not know the target language 'it'"),
+        ("data.test=[{files: {en: test.en, it: test.it}, verify: false}]", "does not know the target language 'it'"),
         ("data.zero_shot_directions=[[de, xx]]", "'xx'"),
         ("training.continue_from=nowhere", "nowhere does not exist"),
         ("training.extra_losses={mine: {function: 'no.such:fn', weight: 1}}", "can't import"),

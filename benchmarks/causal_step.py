@@ -53,9 +53,10 @@ def measured(system: str, name: str, pairs: Sequence[Pair], rows: int, lora: boo
         shared = {"model": with_lora(model) if lora else model, "processing_class": tokenizer, "callbacks": [times]}
         if system == OURS:
             sentences = [
-                (*family.sentences([x], source), *family.sentences([y], target)) for x, y, source, target in pairs
+                (*family.text_tokenizer.sentences([x], source), *family.text_tokenizer.sentences([y], target))
+                for x, y, source, target in pairs
             ]
-            dataset = [family.stock_row(x, y) for x, y in sentences]
+            dataset = [family.template.stock_row(x, y) for x, y in sentences]
             trainer = ZeroShotTrainer(args=ZeroShotTrainingArguments(**settings), train_dataset=dataset, **shared)
         else:
             from trl import SFTConfig, SFTTrainer

@@ -85,7 +85,7 @@ def draw_sample(root: str | None, shape: Shape, scale: int) -> Sample:
     corpus = data.corpus(family)
     plan = BatchPlan(corpus.lengths, corpus.shares.tolist(), BatchSize(tokens, 1), seed=0)
     batches = [[corpus.example(corpus.pairs[part], row) for part, row in plan.batch(n)] for n in range(len(plan))]
-    batches.sort(key=lambda batch: max(family.framed_length(example) for example in batch))
+    batches.sort(key=lambda batch: max(family.template.framed_length(example) for example in batch))
     count = min(len(batches), shape.batches * scale)
     chosen = [batches[(2 * n + 1) * len(batches) // (2 * count)] for n in range(count)]
     if isinstance(shape.checkpoint, str):

@@ -28,7 +28,7 @@ from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.data.collation import collate
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.editing.freezing import freeze
-from hf_zeroshot.models.family import Example
+from hf_zeroshot.models.text_tokenizer import Example
 from hf_zeroshot.recipe.schema import Lora, Model
 from hf_zeroshot.runtime.allocator import keep_freed_memory
 from tests.reference import plain_loss
@@ -46,7 +46,9 @@ class Sample:
     def rows(self) -> list[dict[str, list[int]]]:
         family = detect_family(self.config, self.tokenizer)
         sources = [
-            (family.encoder_input(e.x, e.y.language), family.labels(e.y)) for batch in self.batches for e in batch
+            (family.template.encoder_input(e.x, e.y.language), family.template.labels(e.y))
+            for batch in self.batches
+            for e in batch
         ]
         return [{"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels} for ids, labels in sources]
 

@@ -40,9 +40,12 @@ def generated(engine: ModelEngine, pairs: TestSet) -> list[str]:
     family, backbone, (source, target) = engine.family, backbone_of(engine.model), pairs.direction
     longest, lines = resolved_config(engine.generation_config, family, {}).max_length, []
     for start in range(0, len(pairs.sources), 32):
-        sources = [family.encoder_input(x, target) for x in family.sentences(pairs.sources[start : start + 32], source)]
-        rows = backbone.stock_generate(sources, family.prompt(target), family.pad_id, longest, num_beams=BEAMS)
-        lines += map(family.detokenize, rows)
+        sources = [
+            family.template.encoder_input(x, target)
+            for x in family.text_tokenizer.sentences(pairs.sources[start : start + 32], source)
+        ]
+        rows = backbone.stock_generate(sources, family.template.prompt(target), family.pad_id, longest, num_beams=BEAMS)
+        lines += map(family.text_tokenizer.detokenize, rows)
     return lines
 
 

@@ -54,7 +54,7 @@ def starting_model(recipe: Recipe, data: TrainingData, checkpoint: Path | None) 
                 )
         tokenizer, model = load_tokenizer(checkpoint, config), load_model(checkpoint, config, torch.float32)
     family = detect_family(model.config, tokenizer, prompt=settings.prompt)
-    if family.encoder_tag not in (None, settings.encoder_tag):
+    if family.kind.encoder_tag not in (None, settings.encoder_tag):
         raise UsageError(
             f"model.encoder_tag is {settings.encoder_tag}, and {checkpoint} was trained otherwise. Make them agree."
         )
@@ -65,10 +65,10 @@ def starting_model(recipe: Recipe, data: TrainingData, checkpoint: Path | None) 
 def _meet_languages(family: Family, recipe: Recipe, data: TrainingData) -> None:
     family.learn_sources(source for source, _ in (*data.directions, *(recipe.data.zero_shot_directions or ())))
     first_code: dict[str, str] = {}
-    for code in filter(family.can_write, data.languages):
-        if (first := first_code.setdefault(family.tag(code), code)) != code:
+    for code in filter(family.languages.can_write, data.languages):
+        if (first := first_code.setdefault(family.languages.tag(code), code)) != code:
             logger.warning(
-                f"'{first}' and '{code}' are both {family.tag(code)} to this model, so they train as one language. "
+                f"'{first}' and '{code}' are both {family.languages.tag(code)} to this model, so they train as one language. "
                 f"To keep varieties apart, give one a tag: model.new_languages: {{{code}: {{like: {first}}}}}."
             )
 
@@ -106,7 +106,7 @@ def _pretrained(recipe: Recipe, data: TrainingData, name: str) -> StartingModel:
     family.metadata.directions, family.metadata.joined = [], []
     family.metadata.base_model = None if Path(name).exists() else name
     family.metadata.write(model.config)
-    family.adapt_generation(model.generation_config)
+    family.template.adapt_generation(model.generation_config)
     if not settings.new_languages:
         return StartingModel(model, family, [])
     texts = data.text_by_language(_NEW_LANGUAGE_SENTENCES)

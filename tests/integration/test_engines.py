@@ -43,14 +43,17 @@ def texts(corpus):
 def hypotheses(engine, texts, settings, **options):
     config = resolved_config(engine.generation_config, engine.family, {"num_beams": 1, **settings})
     config.forced_eos_token_id = None
-    return generate(engine, engine.family.sentences(texts, "de"), "fr", config, **options)
+    return generate(engine, engine.family.text_tokenizer.sentences(texts, "de"), "fr", config, **options)
 
 
 def mean_log_probability(engine, text, ids):
     family = engine.family
     # Where another token ended the output, the family's own was added.
-    ids = ids[:-1] if set(ids[-2:-1]) & set(family.end_ids([family.tokenizer.eos_token_id])) else ids
-    source, prompt = family.encoder_input(family.sentences([text], "de")[0], "fr"), family.prompt("fr")
+    ids = ids[:-1] if set(ids[-2:-1]) & set(family.template.end_ids([family.tokenizer.eos_token_id])) else ids
+    source, prompt = (
+        family.template.encoder_input(family.text_tokenizer.sentences([text], "de")[0], "fr"),
+        family.template.prompt("fr"),
+    )
     if engine.model.config.is_encoder_decoder:
         inputs = {"input_ids": [source], "decoder_input_ids": [prompt + ids[:-1]]}
     else:
@@ -79,7 +82,7 @@ def test_an_output_that_goes_astray_is_stopped(name, kind, beams, engine, texts)
     family = engine(name).family
     # CTranslate2 fills its beams with suppressed tokens if too few are left.
     allowed = {40, 41} if kind == "export" else {40}
-    others = sorted(set(range(family.vocabulary_size)) - allowed - set(family.prompt("fr")[1:]))
+    others = sorted(set(range(family.vocabulary_size)) - allowed - set(family.template.prompt("fr")[1:]))
     settings = {"max_length": 60, "num_beams": beams, "suppress_tokens": others}
     settings |= THROUGH_GENERATE if kind == "generate" else {}
     whole = hypotheses(engine(name, kind), texts, settings, stop_early=False)

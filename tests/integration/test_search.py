@@ -61,7 +61,7 @@ def made(checkpoint, corpus):
             max_length=12,
         )
         texts = [line for side in ("de", "en", "fr", "it") for line in lines_of(corpus / f"test.{side}")]
-        return ModelEngine(model, family), family.sentences(texts, "de")
+        return ModelEngine(model, family), family.text_tokenizer.sentences(texts, "de")
 
     return make
 
@@ -83,8 +83,8 @@ def ours(engine, sentences, settings):
 
 def stock(engine, sentences, settings):
     family = engine.family
-    ids, mask = pad_rows([family.encoder_input(x, "fr") for x in sentences], family.pad_id)
-    prompt, settings = family.prompt("fr"), with_ids(settings, family.eos_id)
+    ids, mask = pad_rows([family.template.encoder_input(x, "fr") for x in sentences], family.pad_id)
+    prompt, settings = family.template.prompt("fr"), with_ids(settings, family.eos_id)
     tag = {"forced_bos_token_id": prompt[1]} if len(prompt) > 1 else {}
     rows = engine.model.generate(input_ids=ids, attention_mask=mask, **tag, **settings)[:, len(prompt) :].tolist()
     return [[token for token in row if token not in (family.eos_id, family.pad_id)] for row in rows]
@@ -106,7 +106,7 @@ def test_sources_read_in_groups_give_the_logits_that_each_gives_alone(name, chec
     sources = [list(range(20 + length, 20 + 2 * length)) for length in (3, 15, 1, 7, 4, 6, 2)]
 
     def logits(rows):
-        return backbone.begin(rows, family.prompt("fr"), family.pad_id).logits()
+        return backbone.begin(rows, family.template.prompt("fr"), family.pad_id).logits()
 
     alone = torch.cat([logits([source]) for source in sources])
     assert torch.allclose(logits(sources), alone, atol=1e-5)
@@ -127,10 +127,10 @@ def test_a_first_token_is_forced_unless_it_contradicts_the_target(made):
     engine, sentences = made("marian")
     assert {row[0] for row in ours(engine, sentences, {"forced_bos_token_id": 30})} == {30}
     engine, sentences = made("mbart50")
-    agreeing = {"forced_bos_token_id": engine.family.tag_id("fr")}
+    agreeing = {"forced_bos_token_id": engine.family.template.tag_id("fr")}
     assert ours(engine, sentences, agreeing) == ours(engine, sentences, {})
     with pytest.raises(UsageError, match="contradicts"):
-        ours(engine, sentences, {"forced_bos_token_id": engine.family.tag_id("de")})
+        ours(engine, sentences, {"forced_bos_token_id": engine.family.template.tag_id("de")})
 
 
 @pytest.mark.parametrize("setting", [{"max_new_tokens": 0}, {"bad_words_ids": [[10**6]]}, {"early_stopping": "yes"}])
@@ -159,9 +159,9 @@ def test_ctranslate2_honours_each_greedy_setting_or_refuses_it(made, tmp_path):
 def test_the_backbone_and_head_give_the_models_own_logits(name, checkpoint, corpus):
     model, tokenizer = load(checkpoint(name))
     family, backbone = detect_family(model.config, tokenizer), backbone_of(model)
-    sentences = family.sentences(lines_of(corpus / "test.de")[:3], "de")
-    ids, mask = pad_rows([family.encoder_input(x, "fr") for x in sentences], family.pad_id)
-    labels, real = pad_rows(list(map(family.labels, sentences)), -100)
+    sentences = family.text_tokenizer.sentences(lines_of(corpus / "test.de")[:3], "de")
+    ids, mask = pad_rows([family.template.encoder_input(x, "fr") for x in sentences], family.pad_id)
+    labels, real = pad_rows(list(map(family.template.labels, sentences)), -100)
     logits = backbone.head(
         backbone.predict(backbone.read(ids, mask), backbone.completed({"labels": labels})["decoder_input_ids"])
     )

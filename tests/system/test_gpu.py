@@ -68,14 +68,22 @@ def test_synthetic_batches_give_the_plain_loss(half, small_demo, tmp_path):
 def test_the_search_chooses_what_generate_does(half, beams, small_demo, tmp_path):
     trainer = job_of(*from_the_baseline(small_demo, tmp_path, *half)).trainer
     model, family = trainer.data_module.model.eval(), trainer.data_module.family
-    sources = family.sentences(lines_of(small_demo / "data" / "test.qab")[:20], "qab")
+    sources = family.text_tokenizer.sentences(lines_of(small_demo / "data" / "test.qab")[:20], "qab")
     config = resolved_config(model.generation_config, family, {"num_beams": beams})
     with trainer.accelerator.autocast():
         ours = ModelEngine(model, family).generate(sources, "qaa", config)
-        rows = [family.encoder_input(x, "qaa") for x in sources]
-        stock = backbone_of(model).stock_generate(rows, family.prompt("qaa"), family.pad_id, 64, num_beams=beams)
+        rows = [family.template.encoder_input(x, "qaa") for x in sources]
+        stock = backbone_of(model).stock_generate(
+            rows, family.template.prompt("qaa"), family.pad_id, 64, num_beams=beams
+        )
     # Rounding may break a near tie the other way.
-    assert sum(family.detokenize(a) == family.detokenize(b) for a, b in zip(ours, stock, strict=True)) >= 18
+    assert (
+        sum(
+            family.text_tokenizer.detokenize(a) == family.text_tokenizer.detokenize(b)
+            for a, b in zip(ours, stock, strict=True)
+        )
+        >= 18
+    )
 
 
 def test_a_run_with_muon_and_a_teacher_resumes(half, small_demo, command, tmp_path):

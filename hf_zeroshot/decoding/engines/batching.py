@@ -11,7 +11,8 @@ from transformers import GenerationConfig
 from hf_zeroshot.decoding.engines.hypotheses import EarlyStop, Hypothesis, Request
 from hf_zeroshot.decoding.generation_config import check_first_tokens, forbidden_sequences, id_list
 from hf_zeroshot.decoding.search import Search
-from hf_zeroshot.models.family import Family, Sentence
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.text_tokenizer import Sentence
 from hf_zeroshot.runtime.devices import release_memory
 from hf_zeroshot.runtime.errors import RunError, UsageError, is_out_of_memory
 
@@ -71,7 +72,7 @@ def generate(
     config.num_beams = max(config.num_beams, n_best)
     least_tokens = max(config.min_length or 0, config.min_new_tokens or 0)
     requests = [
-        Request(x, family.encoder_input(x, target), EarlyStop(family, x, least_tokens) if stop_early else None)
+        Request(x, family.template.encoder_input(x, target), EarlyStop(family, x, least_tokens) if stop_early else None)
         for x in sentences
     ]
     # The longest come first, so that a lack of memory shows at once.
@@ -91,9 +92,12 @@ def generate(
         start += len(batch)
     if samples > 1:
         outputs = [sorted(drawn, key=lambda hypothesis: -hypothesis.log_probability) for drawn in outputs]
-    end_ids = set(family.end_ids(id_list(config.eos_token_id)))
+    end_ids = set(family.template.end_ids(id_list(config.eos_token_id)))
     return [
-        [replace(one, ids=family.ended(one.ids)) if end_ids.intersection(one.ids[-1:]) else one for one in hypotheses]
+        [
+            replace(one, ids=family.template.ended(one.ids)) if end_ids.intersection(one.ids[-1:]) else one
+            for one in hypotheses
+        ]
         for hypotheses in outputs
     ]
 
@@ -121,8 +125,8 @@ def search_settings(family: Family, target: str, config: GenerationConfig, n_bes
     """Returns what a generation config means for a plain greedy or beam search into this language."""
     return Search(
         max_length=config.max_length,
-        prompt_length=len(family.prompt(target)),
-        end_ids=frozenset(family.end_ids(id_list(config.eos_token_id))),
+        prompt_length=len(family.template.prompt(target)),
+        end_ids=frozenset(family.template.end_ids(id_list(config.eos_token_id))),
         beams=config.num_beams,
         n_best=n_best,
         length_penalty=config.length_penalty,

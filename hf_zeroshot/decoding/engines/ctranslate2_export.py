@@ -12,10 +12,11 @@ from hf_zeroshot.decoding.engines.batching import generate, search_settings
 from hf_zeroshot.decoding.engines.hypotheses import Hypothesis, Request, usual_output_tokens
 from hf_zeroshot.decoding.generation_config import forbidden_sequences, id_list, unusual_settings
 from hf_zeroshot.decoding.search import Search
-from hf_zeroshot.models.family import Family, Sentence
+from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.footprint import decoding_batch_size
 from hf_zeroshot.models.loading import local_folder, opening
 from hf_zeroshot.models.padding import by_length
+from hf_zeroshot.models.text_tokenizer import Sentence
 from hf_zeroshot.runtime.devices import inference_dtype
 from hf_zeroshot.runtime.errors import UsageError, require_extra
 
@@ -52,7 +53,7 @@ class CTranslate2Engine:
         with opening(self._folder):
             self.generation_config = GenerationConfig.from_pretrained(str(self._folder))
         self._runtime(workers=1)
-        known = {row: token for token, row in family.vocabulary().items()}
+        known = {row: token for token, row in family.text_tokenizer.vocabulary().items()}
         self._tokens = [known.get(row, f"<unused {row}>") for row in range(family.vocabulary_size)]
         self._ids = {token: row for row, token in enumerate(self._tokens)}
 
@@ -101,7 +102,7 @@ class CTranslate2Engine:
     ) -> list[list[Hypothesis]]:
         family, settings = self.family, search_settings(self.family, target, config, n_best)
         options = self._options(config, settings)
-        prompt, size = family.prompt(target), self._worker_batch_size(requests[0], config)
+        prompt, size = family.template.prompt(target), self._worker_batch_size(requests[0], config)
         # A batch for each thread beats sharing every product among the threads, once there are batches enough.
         workers = self._threads if len(requests) >= self._threads * min(size, 8) else 1
         size = min(size, math.ceil(len(requests) / workers))
@@ -146,7 +147,7 @@ class CTranslate2Engine:
     ) -> list[Any]:
         """Queues one batch, and returns its future results."""
         family = self.family
-        longest = min(settings.max_length, family.output_room(len(requests[0].input_ids)))
+        longest = min(settings.max_length, family.template.output_room(len(requests[0].input_ids)))
         longest -= settings.forced_last is not None
         stops = [request.early_stop for request in requests if request.early_stop]
         if stops and settings.beams == 1:
@@ -161,7 +162,7 @@ class CTranslate2Engine:
                 prompts, max_length=max(1, longest - 1), include_prompt_in_result=False, **options
             )
         # The export starts the decoder by itself, except where the tag is the start token.
-        prefix = prompt if family.ctranslate2_start() is None else prompt[1:]
+        prefix = prompt if family.template.fixed_start_id is None else prompt[1:]
         return runtime.translate_batch(
             [self._spelt(request.input_ids) for request in requests],
             target_prefix=[self._spelt(prefix)] * len(requests) if prefix else None,

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from hf_zeroshot.models.family import Family, Sentence
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.text_tokenizer import Sentence
 from hf_zeroshot.text.checks import rounds_in
 
 Stop = Literal["end", "loop", "length", "limit"]
@@ -64,7 +65,7 @@ class EarlyStop:
         if (rounds := _final_rounds(ids)) and rounds >= self._source_rounds + _EXTRA_ROUNDS:
             return "loop"
         is_long = len(ids) > usual_output_tokens(len(self._source.as_target))
-        return "length" if is_long and len(self._family.detokenize(ids)) > self.most_characters else None
+        return "length" if is_long and len(self._family.text_tokenizer.detokenize(ids)) > self.most_characters else None
 
     def cut(self, ids: list[int]) -> tuple[list[int], Stop | None]:
         """Returns finished output as far as it would have been allowed to go, and why no further."""
@@ -80,7 +81,7 @@ class EarlyStop:
 
     @cached_property
     def _source_text(self) -> str:
-        return self._family.detokenize(self._source.as_target)
+        return self._family.text_tokenizer.detokenize(self._source.as_target)
 
     @cached_property
     def _source_rounds(self) -> int:

@@ -13,10 +13,11 @@ from hf_zeroshot.decoding.engines.stock_generation import stock_search
 from hf_zeroshot.decoding.generation_config import forbidden_sequences, resolved_config, unusual_settings
 from hf_zeroshot.decoding.search import Search, search
 from hf_zeroshot.models.backbone import backbone_of
-from hf_zeroshot.models.family import Family, Sentence
+from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.footprint import decoding_batch_size
 from hf_zeroshot.models.padding import by_length
 from hf_zeroshot.models.shallow_copies import for_decoding
+from hf_zeroshot.models.text_tokenizer import Sentence
 from hf_zeroshot.runtime.devices import without_cudnn_attention
 from hf_zeroshot.runtime.errors import UsageError
 
@@ -59,11 +60,15 @@ class ModelEngine:
     ) -> list[list[Hypothesis]]:
         family, settings = self.family, search_settings(self.family, target, config, n_best)
         is_plain = not unusual_settings(config, family) and all(len(word) == 1 for word in forbidden_sequences(config))
-        run = self._search if is_plain and self.model.config.model_type in family.model_types else self._stock_search
+        run = (
+            self._search if is_plain and self.model.config.model_type in family.kind.model_types else self._stock_search
+        )
         # Where a source takes positions from its translation, its limit must not depend on the rest of the batch.
         by_limit: dict[int, list[int]] = {}
         for index, request in enumerate(requests):
-            by_limit.setdefault(min(config.max_length, family.output_room(len(request.input_ids))), []).append(index)
+            by_limit.setdefault(min(config.max_length, family.template.output_room(len(request.input_ids))), []).append(
+                index
+            )
 
         outputs: dict[int, list[Hypothesis]] = {}
         with self._evaluating(), torch.no_grad(), without_cudnn_attention():
@@ -89,16 +94,22 @@ class ModelEngine:
         family = self.family
         # For one row, preparing the weights takes longer than it saves.
         backbone = backbone_of(for_decoding(self.model) if len(requests) * config.num_beams > 1 else self.model)
-        states = [backbone.begin([request.input_ids for request in requests], family.prompt(target), family.pad_id)]
+        states = [
+            backbone.begin([request.input_ids for request in requests], family.template.prompt(target), family.pad_id)
+        ]
         for wrong in self._wrong_targets(requests[0].sentence.language, target) if config.language_contrast else ():
-            sources = [family.encoder_input(request.sentence, wrong) for request in requests]
-            states.append(backbone.begin(sources, family.prompt(wrong), family.pad_id))
+            sources = [family.template.encoder_input(request.sentence, wrong) for request in requests]
+            states.append(backbone.begin(sources, family.template.prompt(wrong), family.pad_id))
         return search(states, [request.early_stop for request in requests], settings)
 
     def _wrong_targets(self, source: str, target: str) -> list[str]:
         """Returns English and the source's language, where the model has a tag for them."""
-        by_tag = {self.family.tag(language): language for language in (source, "en") if self.family.can_write(language)}
-        return [language for tag, language in by_tag.items() if tag != self.family.tag(target)]
+        by_tag = {
+            self.family.languages.tag(language): language
+            for language in (source, "en")
+            if self.family.languages.can_write(language)
+        }
+        return [language for tag, language in by_tag.items() if tag != self.family.languages.tag(target)]
 
     def _stock_search(
         self, requests: Sequence[Request], target: str, config: GenerationConfig, settings: Search
@@ -117,4 +128,4 @@ class ModelEngine:
         if config.stop_strings:
             arguments["tokenizer"] = family.tokenizer
         backbone = backbone_of(self.model)
-        return stock_search(backbone, requests, family.prompt(target), family.pad_id, settings, arguments)
+        return stock_search(backbone, requests, family.template.prompt(target), family.pad_id, settings, arguments)

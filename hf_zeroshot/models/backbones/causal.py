@@ -83,7 +83,7 @@ class CausalBackbone(Backbone):
     def sentence_places(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Where (B,m) each prompt has its sentence's tokens, and a mask of them. Without a family, all count."""
         rows = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
-        spans = [self._family.source_span(row) if self._family else (0, len(row)) for row in rows]
+        spans = [self._family.template.source_span(row) if self._family else (0, len(row)) for row in rows]
         places, mask = pad_rows([range(start, end) for start, end in spans], 0)
         return places.where(mask, places[:, :1]).to(ids.device), mask.to(ids.device)
 
@@ -101,7 +101,7 @@ class CausalBackbone(Backbone):
         recomputes = self.model.is_activation_checkpointing and self.model.training
         is_sharded = any(hasattr(part, "unshard") for part in self.model.get_decoder().modules())
         may_share = ids.device.type == "cpu" and not recomputes and not is_sharded
-        is_known = self._family is not None and self.model.config.model_type in self._family.model_types
+        is_known = self._family is not None and self.model.config.model_type in self._family.kind.model_types
         shared = _shared_length(ids[:, : int(places.min())]) if may_share and is_known else 0
         cache = {"cache": _opening_cache(stack, ids, shared)} if shared else {}
         states = stack(input_ids=ids[:, shared:], use_cache=bool(shared), **cache)[0]

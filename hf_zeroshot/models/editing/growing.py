@@ -14,7 +14,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_zeroshot.languages.codes import full_english_name
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.family import NO_TAG, Family, alias_key
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.language_tags import NO_TAG, alias_key
 from hf_zeroshot.runtime.errors import UsageError
 
 # Loses to any piece that a unigram model already has.
@@ -38,11 +39,11 @@ def add_languages(
         if _needs_tag(family, code, like)
     }
     parents = {
-        tag: [family.tag(like, as_target=True)] if (like := related[code]) else family.tags
+        tag: [family.languages.tag(like, as_target=True)] if (like := related[code]) else family.languages.tags
         for code, tag in tags.items()
-        if family.tags_are_tokens
+        if family.languages.are_tokens
     }
-    old_rows, characters = family.vocabulary(), _missing_characters(family, texts)
+    old_rows, characters = family.text_tokenizer.vocabulary(), _missing_characters(family, texts)
     family.metadata.languages |= tags
     family.metadata.write(model.config)
     if not parents and not characters:
@@ -60,9 +61,9 @@ def add_languages(
 
 def _needs_tag(family: Family, code: str, like: str | None) -> bool:
     """With `like`, a regional variety such as pt-BR gets a tag of its own, though it would fit its language's."""
-    fits = family.aliases.get(alias_key(code), []) if like else family.fitting_tags(code)
+    fits = family.languages.aliases.get(alias_key(code), []) if like else family.languages.fitting_tags(code)
     if len(fits) > 1:
-        family.tag(code, as_target=True)
+        family.languages.tag(code, as_target=True)
     return fits in ([], [NO_TAG])
 
 
@@ -70,11 +71,11 @@ def _extended_tokenizer(
     family: Family, characters: list[str], tags: list[str], folder: Path
 ) -> PreTrainedTokenizerBase:
     family.tokenizer.save_pretrained(folder)
-    pieces = tags if family.tags_are_pieces else []
+    pieces = tags if family.kind.tags_are_pieces else []
     if family.tokenizer.is_fast:
         _extend_tokenizer_json(folder, characters, pieces)
     else:
-        _extend_sentencepiece(folder, characters, pieces, family.numbered_tags)
+        _extend_sentencepiece(folder, characters, pieces, family.text_tokenizer.numbered_tags)
     tokenizer = type(family.tokenizer).from_pretrained(folder)
     if tags and not pieces:
         tokenizer.add_special_tokens({"extra_special_tokens": tags}, replace_extra_special_tokens=False)
@@ -89,7 +90,7 @@ def _missing_characters(family: Family, texts: Sequence[str]) -> list[str]:
     for text in texts:
         counts.update(normalizer.normalize_str(text) if normalizer else pieces.normalize(text) if pieces else text)
     characters = sorted(character for character in counts if not character.isspace() and character != "▁")
-    sentences = family.sentences(characters, "")
+    sentences = family.text_tokenizer.sentences(characters, "")
     return [
         c for c, s in zip(characters, sentences, strict=True) if tokenizer.unk_token_id in s.as_source + s.as_target
     ]

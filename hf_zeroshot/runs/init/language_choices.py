@@ -18,13 +18,13 @@ def choose_languages(draft: Draft, family: Family, data: TrainingData) -> list[s
     chosen: dict[str, str] = {}
     added: dict[str, dict[str, str]] = {}
     for code in data.languages:
-        tags = family.fitting_tags(code)
+        tags = family.languages.fitting_tags(code)
         if len(tags) > 1:
             chosen[code] = _nearest(code, tags, 1000) or tags[0]
             draft.warn(f"'{code}' fits the tags {', '.join(tags)}. Check that model.languages chooses the right one.")
-        elif not family.can_write(code) and not family.cannot_extend:
-            like = _nearest(code, family.tags if family.tags_are_tokens else [], _NEAR)
-            added[code] = {"like": family.code(like)} if like else {}
+        elif not family.languages.can_write(code) and not family.cannot_extend:
+            like = _nearest(code, family.languages.tags if family.languages.are_tokens else [], _NEAR)
+            added[code] = {"like": family.languages.code(like)} if like else {}
             draft.warn(f"The checkpoint lacks '{code}'. model.new_languages adds it; expect it to need much data.")
         if code not in added and rates.get(code, 0) > UNKNOWN_WARNING_RATE:
             problem = f"The checkpoint spells '{code}' badly: {rates[code]:.0%} of its tokens are <unk>."

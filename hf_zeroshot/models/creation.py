@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
@@ -26,24 +26,25 @@ _TRANSFORMER_BASE = {
     "dropout": 0.1,
 }
 _MIN_ALPHABET = 200
+# A piece from fewer rows could give away a name or a number of the training data.
+_FEWEST_ROWS = 3
+_TEXTS_AT_ONCE = 10_000
 
 
 def tag_of(language: str) -> str:
-    """A new model's tag. A bare code as a special token would break apart the words that contain it."""
+    """Returns a new model's tag for a language. A bare code would break apart the words that contain it."""
     return f"__{language}__"
 
 
 def learn_tokenizer(texts: Sequence[str], languages: Sequence[str], vocab_size: int) -> NllbTokenizer:
-    """Joint BPE that has every character of the texts. Padding is last, as CTranslate2's Marian converter expects.
+    """Learns a joint BPE tokenizer with every character of the texts, and no longer piece that few rows have.
+
+    Padding is its last token, as CTranslate2's Marian converter expects.
 
     Args:
         texts: Sentences in all the languages.
         languages: Each gets a tag.
         vocab_size: The most tokens. Characters beyond three quarters of it come on top.
-
-    Example:
-        >>> learn_tokenizer(["Łódź ist schön."], ["de"], 100).tokenize("Łódź")
-        ['▁Łódź']
     """
     tags = [tag_of(language) for language in sorted(languages)]
     specials = ["</s>", "<unk>", "<mask>", *tags]
@@ -68,9 +69,13 @@ def learn_tokenizer(texts: Sequence[str], languages: Sequence[str], vocab_size: 
     )
     learner.train_from_iterator(texts, trainer)
     learnt = json.loads(learner.to_str())["model"]
+    merges = [(left, right) for left, right in learnt["merges"]]
+    # One row gives a sentence in each of the languages, and a name or a number stands in all of them.
+    rare = _rare_pieces(learner, merges, list(dict.fromkeys(texts)), (_FEWEST_ROWS - 1) * len(languages) + 1)
+    pieces = [piece for piece in sorted(learnt["vocab"], key=learnt["vocab"].get) if piece not in rare]
     return NllbTokenizer(
-        vocab={**learnt["vocab"], "<pad>": len(learnt["vocab"])},
-        merges=[tuple(merge) for merge in learnt["merges"]],
+        vocab={piece: row for row, piece in enumerate([*pieces, "<pad>"])},
+        merges=[merge for merge in merges if "".join(merge) not in rare and rare.isdisjoint(merge)],
         bos_token="</s>",
         cls_token="</s>",
         src_lang=tags[0],
@@ -78,15 +83,29 @@ def learn_tokenizer(texts: Sequence[str], languages: Sequence[str], vocab_size: 
     )
 
 
-def new_config(recipe: Model, tokenizer: PreTrainedTokenizerBase, languages: Sequence[str]) -> PretrainedConfig:
-    """Transformer-base with the recipe's changes, for a tokenizer from `learn_tokenizer`.
+def _rare_pieces(learner: Tokenizer, merges: Sequence[tuple[str, str]], texts: Sequence[str], fewest: int) -> set[str]:
+    """Finds the merged pieces that fewer than `fewest` of the texts have, whole or as part of a longer one."""
+    rows = learner.get_vocab()
+    found_in: defaultdict[int, set[int]] = defaultdict(set)
+    counting = set(rows.values())
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        for number, encoding in enumerate(learner.encode_batch_fast(texts[start : start + _TEXTS_AT_ONCE]), start):
+            for row in counting.intersection(encoding.ids):
+                found_in[row].add(number)
+                if len(found_in[row]) == fewest:
+                    counting.remove(row)
+    for left, right in reversed(merges):
+        for part in (left, right):
+            if len(found_in[rows[part]]) < fewest:
+                found_in[rows[part]] |= found_in[rows[left + right]]
+    return {left + right for left, right in merges if len(found_in[rows[left + right]]) < fewest}
 
-    Example:
-        >>> AutoModelForSeq2SeqLM.from_config(new_config(recipe.model, tokenizer, ["en", "de"]))
-    """
+
+def new_config(recipe: Model, tokenizer: PreTrainedTokenizerBase, languages: Sequence[str]) -> PretrainedConfig:
+    """Returns the config of Transformer-base with the recipe's changes, for a tokenizer from `learn_tokenizer`."""
     config_class = MarianConfig if recipe.architecture == "marian" else MBartConfig
     refuse_unknown_fields(config_class(), recipe.config)
-    width = recipe.config.get("d_model", _TRANSFORMER_BASE["d_model"])
+    hidden_size = recipe.config.get("d_model", _TRANSFORMER_BASE["d_model"])
     vocabulary = {
         "vocab_size": len(tokenizer),
         "pad_token_id": tokenizer.pad_token_id,
@@ -100,13 +119,14 @@ def new_config(recipe: Model, tokenizer: PreTrainedTokenizerBase, languages: Seq
             f"model.config.{clashes.pop()} follows from the tokenizer. Remove it, or set model.vocab_size."
         )
     try:
-        heads = next(count for count in (8, 4, 2, 1) if width % count == 0)
-        proportions = {f"{side}_ffn_dim": 4 * width for side in ("encoder", "decoder")}
+        heads = next(count for count in (8, 4, 2, 1) if hidden_size % count == 0)
+        proportions = {f"{side}_ffn_dim": 4 * hidden_size for side in ("encoder", "decoder")}
         proportions |= {f"{side}_attention_heads": heads for side in ("encoder", "decoder")}
         config = config_class(**{**_TRANSFORMER_BASE, **proportions, **recipe.config, **vocabulary})
     except Exception as error:  # transformers' field validation raises a class of its own
         raise UsageError(f"model.config is not valid: {error}") from None
-    if width % config.encoder_attention_heads or width % config.decoder_attention_heads:
-        raise UsageError(f"model.config: d_model ({width}) must be a multiple of the number of attention heads.")
-    ModelMetadata(f"{recipe.encoder_tag}_tag", {language: tag_of(language) for language in languages}).write(config)
+    if hidden_size % config.encoder_attention_heads or hidden_size % config.decoder_attention_heads:
+        raise UsageError(f"model.config: d_model ({hidden_size}) must be a multiple of the number of attention heads.")
+    tags = {language: tag_of(language) for language in languages}
+    ModelMetadata(f"{recipe.encoder_tag}_tag", tags, from_scratch=True).write(config)
     return config

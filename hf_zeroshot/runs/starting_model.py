@@ -1,10 +1,7 @@
 """The model that a recipe's training starts from: new, pretrained, or another run's checkpoint."""
 
-import atexit
 import logging
-import shutil
-import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -14,34 +11,101 @@ from transformers import AutoModelForSeq2SeqLM, NllbTokenizer, PreTrainedModel
 
 from hf_zeroshot.data.cache import cached_folder, fingerprint
 from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.languages.directions import languages_of
 from hf_zeroshot.models.creation import learn_tokenizer, new_config
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.editing.growing import add_languages
+from hf_zeroshot.models.editing.growing import missing_characters, missing_letters
+from hf_zeroshot.models.editing.trimming import unneeded_tokens
+from hf_zeroshot.models.editing.vocabulary import grow, trim
 from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.lineage import inherited
 from hf_zeroshot.models.loading import load_config, load_model, load_tokenizer
+from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.recipe import Recipe
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.processes import is_main_process
 
 logger = logging.getLogger(__name__)
 
-_NEW_LANGUAGE_SENTENCES = 200_000
+# How many sentences of each language are searched for missing characters, and for the tokens to keep.
+_SPELLING_SENTENCES = 200_000
+_TRIMMING_SENTENCES = 5_000_000
+_ESTIMATE_SENTENCES = 20_000
+_MOST_LISTED = 40
+# Changes whenever a tokenizer is learnt otherwise, so that none is taken from an older cache.
+_TOKENIZER_VERSION = 2
 
 
-@dataclass
+@dataclass(frozen=True)
 class StartingModel:
+    """A model that is ready to train, in float32.
+
+    Attributes:
+        new_rows: The embedding rows that were added, which learn even where embeddings are frozen.
+        saved_dtype: The precision to save it in when training ends.
+    """
+
     model: PreTrainedModel
     family: Family
     new_rows: list[int]
+    saved_dtype: torch.dtype = torch.float32
 
 
 def starting_model(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
-    """The weights of a checkpoint are left to the trainer where the model began as a pretrained one."""
+    """Builds or loads the recipe's model.
+
+    Args:
+        recipe: The run's.
+        data: Its training data, which decides the vocabulary.
+        checkpoint: One to resume or continue from, whose vocabulary is then taken as it is. Where the model began
+            as a pretrained one, loading this checkpoint's weights is left to the trainer.
+    """
+    name = recipe.model.name_or_path
+    start = _new(recipe, data, checkpoint) if name is None else _pretrained(recipe, data, name, checkpoint)
+    return replace(start, family=_with_languages(start.family, recipe, data))
+
+
+def starting_family(recipe: Recipe, data: TrainingData) -> Family:
+    """Returns the family of `starting_model`, without loading any weights."""
+    settings, earlier = recipe.model, recipe.training.get("continue_from")
+    if name := settings.name_or_path or earlier:
+        config = load_config(name, settings.config)
+        family = detect_family(config, load_tokenizer(name, config), settings.languages, settings.prompt)
+        if settings.name_or_path:
+            family = _with_vocabulary(None, family, recipe, data, earlier and Path(earlier))
+        return _with_languages(family, recipe, data)
+    tokenizer = _shared_tokenizer(recipe, data)
+    return detect_family(new_config(settings, tokenizer, data.languages), tokenizer, prompt=settings.prompt)
+
+
+def trim_to_recipe(model: PreTrainedModel, family: Family, recipe: Recipe) -> Family:
+    """Trims a model's vocabulary to a recipe's languages, in place, and returns the family with the new tokenizer."""
+    data = TrainingData(recipe)
+    data.read()
+    data.check_languages(family)
+    return _trimmed(model, family, recipe, data)
+
+
+def trimmed_vocabulary_size(family: Family, recipe: Recipe, data: TrainingData) -> int:
+    """Returns how many tokens trimming would leave, judged on a sample of a large corpus. Nothing is changed."""
+    if family.cannot_extend:
+        return family.vocabulary_size
+    return family.vocabulary_size - len(unneeded_tokens(family, _kept_texts(recipe, data, _ESTIMATE_SENTENCES)))
+
+
+def letters_to_add(family: Family, data: TrainingData) -> set[str]:
+    """Finds the characters of the target languages that training will add to this family's tokenizer."""
+    if family.cannot_extend:
+        return set()
+    texts = data.text_by_language(_SPELLING_SENTENCES)
+    targets = {target for _, target in (*data.directions, *data.wanted_directions(data.directions))} & texts.keys()
+    return set().union(*(missing_letters(family, texts[code]) for code in targets))
+
+
+def _new(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
     settings = recipe.model
-    if settings.name_or_path is not None:
-        start = _pretrained(recipe, data, settings.name_or_path)
-        _meet_languages(start.family, recipe, data)
-        return start
+    if settings.trim_vocabulary:
+        raise UsageError("model.trim_vocabulary is for a pretrained checkpoint. For a new model, set model.vocab_size.")
     if checkpoint is None:
         tokenizer = _shared_tokenizer(recipe, data)
         model = AutoModelForSeq2SeqLM.from_config(new_config(settings, tokenizer, data.languages))
@@ -58,19 +122,81 @@ def starting_model(recipe: Recipe, data: TrainingData, checkpoint: Path | None) 
         raise UsageError(
             f"model.encoder_tag is {settings.encoder_tag}, and {checkpoint} was trained otherwise. Make them agree."
         )
-    _meet_languages(family, recipe, data)
     return StartingModel(model, family, [])
 
 
-def _meet_languages(family: Family, recipe: Recipe, data: TrainingData) -> None:
-    family.learn_sources(source for source, _ in (*data.directions, *(recipe.data.zero_shot_directions or ())))
+def _pretrained(recipe: Recipe, data: TrainingData, name: str, checkpoint: Path | None) -> StartingModel:
+    settings = recipe.model
+    config = load_config(name, settings.config)
+    tokenizer, is_bf16 = load_tokenizer(name, config), config.dtype == torch.bfloat16
+    # Refuses an unknown family or tag before the weights are fetched.
+    detect_family(config, tokenizer, settings.languages, settings.prompt)
+    # Adam's small steps would vanish in half-precision weights.
+    model = load_model(name, config, torch.float32)
+    family = detect_family(model.config, tokenizer, settings.languages, settings.prompt)
+    family = inherited(family, name, None if settings.prompt else checkpoint)
+    before = family.text_tokenizer.vocabulary()
+    family = _with_vocabulary(model, family, recipe, data, checkpoint)
+    family.template.adapt_generation(model.generation_config)
+    new_rows = sorted(row for token, row in family.text_tokenizer.vocabulary().items() if token not in before)
+    return StartingModel(model, family, new_rows, torch.bfloat16 if is_bf16 else torch.float32)
+
+
+def _with_vocabulary(
+    model: PreTrainedModel | None, family: Family, recipe: Recipe, data: TrainingData, checkpoint: Path | None
+) -> Family:
+    """Adds the languages and characters that the recipe needs, and then trims the vocabulary if it says so."""
+    related = {code: new.like for code, new in recipe.model.new_languages.items()}
+    if checkpoint:
+        config = load_config(checkpoint)
+        trimmed_to = saved.trimmed_to if (saved := ModelMetadata.read(config)) else ()
+        if recipe.model.trim_vocabulary and not trimmed_to:
+            raise UsageError(f"model.trim_vocabulary is set, but {checkpoint} was trained without. Make them agree.")
+        family = grow(model, family, related, [], load_tokenizer(checkpoint, config))
+        family.with_metadata(trimmed_to=trimmed_to).metadata.write(family.config)
+        return detect_family(family.config, family.tokenizer)
+
+    texts = data.text_by_language(_SPELLING_SENTENCES) if related else {}
+    if absent := related.keys() - texts.keys():
+        raise UsageError(f"model.new_languages has '{absent.pop()}', and the training data does not. Correct the code.")
+    characters = letters_to_add(family, data).union(*(missing_characters(family, texts[code]) for code in related))
+    if characters and model is not None:
+        listed = " ".join(sorted(characters)[:_MOST_LISTED]) + " …" * (len(characters) > _MOST_LISTED)
+        logger.info(f"The checkpoint's tokenizer can't write these characters, so they are added: {listed}")
+    if characters or related:
+        family = grow(model, family, related, characters)
+    return _trimmed(model, family, recipe, data) if recipe.model.trim_vocabulary else family
+
+
+def _trimmed(model: PreTrainedModel | None, family: Family, recipe: Recipe, data: TrainingData) -> Family:
+    texts, before = _kept_texts(recipe, data, _TRIMMING_SENTENCES), family.vocabulary_size
+    family = trim(model, family, texts)
+    if model is not None:
+        logger.info(f"Trimmed the vocabulary to {', '.join(texts)}: {family.vocabulary_size:,} of {before:,} tokens.")
+    return family
+
+
+def _kept_texts(recipe: Recipe, data: TrainingData, most: int) -> dict[str, list[str]]:
+    """Returns the training text of every language that the recipe names, which for some is none."""
+    tested = [pairs.direction for split in ("validation", "test") for pairs in data.entries.test_sets(split)]
+    retained = [*recipe.data.retain, *(recipe.training.get("retain") or ())]
+    named = [*languages_of([*tested, *(recipe.data.zero_shot_directions or ())]), *retained]
+    texts = data.text_by_language(min(most, _SPELLING_SENTENCES) if recipe.data.streaming else most)
+    return texts | {code: [] for code in named if code not in texts}
+
+
+def _with_languages(family: Family, recipe: Recipe, data: TrainingData) -> Family:
+    """Lets the family read the data's sources, and warns of codes that share a tag."""
+    family = family.with_sources(source for source, _ in (*data.directions, *(recipe.data.zero_shot_directions or ())))
     first_code: dict[str, str] = {}
     for code in filter(family.languages.can_write, data.languages):
-        if (first := first_code.setdefault(family.languages.tag(code), code)) != code:
+        tag = family.languages.tag(code)
+        if (first := first_code.setdefault(tag, code)) != code:
             logger.warning(
-                f"'{first}' and '{code}' are both {family.languages.tag(code)} to this model, so they train as one language. "
+                f"'{first}' and '{code}' are both {tag} to this model, so they train as one language. "
                 f"To keep varieties apart, give one a tag: model.new_languages: {{{code}: {{like: {first}}}}}."
             )
+    return family
 
 
 def _shared_tokenizer(recipe: Recipe, data: TrainingData) -> NllbTokenizer:
@@ -79,7 +205,7 @@ def _shared_tokenizer(recipe: Recipe, data: TrainingData) -> NllbTokenizer:
 
 
 def _cached_tokenizer(recipe: Recipe, data: TrainingData) -> NllbTokenizer:
-    """Kept with the data's cache, so that a second start skips sampling the text and learning from it."""
+    """Learns a tokenizer, and keeps it with the data's cache so that a second start need not."""
     settings = recipe.data
     versions = [
         source.version
@@ -90,45 +216,5 @@ def _cached_tokenizer(recipe: Recipe, data: TrainingData) -> NllbTokenizer:
     def learn(folder: Path) -> None:
         learn_tokenizer(data.tokenizer_text(), data.languages, recipe.model.vocab_size).save_pretrained(folder)
 
-    key = fingerprint(versions, settings.model_dump(exclude={"workers"}), recipe.model.vocab_size)
+    key = fingerprint(versions, settings.model_dump(exclude={"workers"}), recipe.model.vocab_size, _TOKENIZER_VERSION)
     return NllbTokenizer.from_pretrained(cached_folder(key, learn))
-
-
-def _pretrained(recipe: Recipe, data: TrainingData, name: str) -> StartingModel:
-    settings = recipe.model
-    config = load_config(name, settings.config)
-    tokenizer = load_tokenizer(name, config)
-    # Refuses an unknown family or tag before the weights are fetched.
-    detect_family(config, tokenizer, settings.languages, settings.prompt)
-    # Adam's small steps would vanish in half-precision weights.
-    model = load_model(name, config, torch.float32)
-    family = detect_family(model.config, tokenizer, settings.languages, settings.prompt)
-    family.metadata.directions, family.metadata.joined = [], []
-    family.metadata.base_model = None if Path(name).exists() else name
-    family.metadata.write(model.config)
-    family.template.adapt_generation(model.generation_config)
-    if not settings.new_languages:
-        return StartingModel(model, family, [])
-    texts = data.text_by_language(_NEW_LANGUAGE_SENTENCES)
-    if absent := settings.new_languages.keys() - texts.keys():
-        raise UsageError(f"model.new_languages has '{absent.pop()}', and the training data does not. Correct the code.")
-    scratch = tempfile.mkdtemp()
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    related = {code: new.like for code, new in settings.new_languages.items()}
-    return StartingModel(
-        model, *add_languages(model, family, related, [t for code in related for t in texts[code]], Path(scratch))
-    )
-
-
-def starting_family(recipe: Recipe, data: TrainingData) -> Family:
-    """That of `starting_model`, without the weights where it does not depend on them."""
-    settings = recipe.model
-    if settings.new_languages:
-        return starting_model(recipe, data, None).family
-    if name := settings.name_or_path or recipe.training.get("continue_from"):
-        config = load_config(name, settings.config)
-        family = detect_family(config, load_tokenizer(name, config), settings.languages, settings.prompt)
-        _meet_languages(family, recipe, data)
-        return family
-    tokenizer = _shared_tokenizer(recipe, data)
-    return detect_family(new_config(settings, tokenizer, data.languages), tokenizer, prompt=settings.prompt)

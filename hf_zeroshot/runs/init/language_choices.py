@@ -2,7 +2,6 @@
 
 import langcodes
 
-from hf_zeroshot.data.corpus import UNKNOWN_WARNING_RATE
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.languages.codes import bare_code, base_language, is_language
 from hf_zeroshot.models.family import Family
@@ -14,7 +13,6 @@ _NEAR = 25
 
 def choose_languages(draft: Draft, family: Family, data: TrainingData) -> list[str]:
     """Returns the languages that the model has yet to learn to write."""
-    rates = data.unknown_rates(family)
     chosen: dict[str, str] = {}
     added: dict[str, dict[str, str]] = {}
     for code in data.languages:
@@ -26,14 +24,10 @@ def choose_languages(draft: Draft, family: Family, data: TrainingData) -> list[s
             like = _nearest(code, family.languages.tags if family.languages.are_tokens else [], _NEAR)
             added[code] = {"like": family.languages.code(like)} if like else {}
             draft.warn(f"The checkpoint lacks '{code}'. model.new_languages adds it; expect it to need much data.")
-        if code not in added and rates.get(code, 0) > UNKNOWN_WARNING_RATE:
-            problem = f"The checkpoint spells '{code}' badly: {rates[code]:.0%} of its tokens are <unk>."
-            draft.warn(f"{problem} {'' if family.cannot_extend else 'model.new_languages adds its characters.'}")
-            added |= {} if family.cannot_extend else {code: {}}
     if chosen:
         draft.choose("model.languages", chosen, "these codes fit several of the checkpoint's tags")
     if added:
-        draft.choose("model.new_languages", added, "adds the tags and characters that the checkpoint lacks")
+        draft.choose("model.new_languages", added, "adds the languages that the checkpoint lacks")
     return list(added)
 
 

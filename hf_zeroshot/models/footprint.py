@@ -1,6 +1,6 @@
-"""How much memory a checkpoint needs to train, from its config alone."""
+"""The one account of memory: what a model needs to train and to decode, from its config alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PretrainedConfig
@@ -10,9 +10,14 @@ from hf_zeroshot.runtime.devices import free_bytes
 
 GIGABYTE = 10**9
 _FLOAT = 4
-# Numbers that a layer keeps for the backward pass, for each token and unit of width.
-_KEPT_BY_A_LAYER = 36
-_OVERHEAD = GIGABYTE
+# What the process holds before any model: on a CPU the libraries, and on a GPU their workspaces.
+_CPU_OVERHEAD, _ACCELERATOR_OVERHEAD = 0.7 * GIGABYTE, 0.3 * GIGABYTE
+# LoRA's weights at rank 16, for each layer and unit of hidden size.
+_LORA_WEIGHTS = 16 * 24
+# Logits that the loss works on at once: within a CPU's cache, or enough to keep a GPU busy.
+_CPU_LOGITS, _ACCELERATOR_LOGITS = 2**20, 2**26
+# Each chunk of the loss reads the whole head, which fewer positions would not pay for.
+_FEWEST_POSITIONS = 256
 # A decoding batch may take this much of the free memory. The rest is for translations longer than expected.
 _DECODING_FRACTION = 0.6
 # Beyond these, a larger decoding batch is no faster.
@@ -23,10 +28,22 @@ _MOST_DECODING_ROWS = 4096
 
 @dataclass(frozen=True)
 class ModelSize:
+    """Counts what decides a model's need of memory.
+
+    Attributes:
+        weights: All of them.
+        embedding_weights: Those in matrices with a row for each token.
+        vocabulary: The number of those rows.
+        layers: Of the encoder and the decoder together.
+        activations: The numbers that all layers keep for the backward pass, for one token.
+    """
+
     weights: int
     embedding_weights: int
-    width: int
+    vocabulary: int
+    hidden_size: int
     layers: int
+    activations: int
 
     @classmethod
     def of(cls, config: PretrainedConfig) -> "ModelSize":
@@ -35,18 +52,49 @@ class ModelSize:
         backbone = backbone_of(model)
         embeddings = backbone.embeddings()
         lists = [part for stack in backbone.stacks() for part in stack.children() if type(part) is torch.nn.ModuleList]
+        layers = sum(map(len, lists))
         return cls(
-            sum(weight.numel() for weight in model.parameters()),
-            sum(weight.numel() for weight in embeddings),
-            embeddings[0].size(1),
-            sum(map(len, lists)),
+            weights=sum(weight.numel() for weight in model.parameters()),
+            embedding_weights=sum(weight.numel() for weight in embeddings),
+            vocabulary=embeddings[0].size(0),
+            hidden_size=embeddings[0].size(1),
+            layers=layers,
+            activations=layers * 36 * embeddings[0].size(1),
         )
 
-    def training_bytes(self, tokens: int, lora: bool, teachers: int = 0, recomputes: bool = False) -> int:
-        """With frozen embeddings. Each trained weight has a gradient, two moments and a copy in each teacher."""
-        trained = 0 if lora else self.weights - self.embedding_weights
-        kept = self.layers + 2 * _KEPT_BY_A_LAYER if recomputes else self.layers * _KEPT_BY_A_LAYER
-        return _FLOAT * (self.weights + trained * (3 + teachers) + tokens * self.width * kept) + _OVERHEAD
+    @property
+    def width(self) -> int:
+        return self.hidden_size
+
+    def with_vocabulary(self, tokens: int) -> "ModelSize":
+        """Returns the size of the same model with a vocabulary of so many tokens."""
+        embeddings = self.embedding_weights // self.vocabulary * tokens
+        weights = self.weights - self.embedding_weights + embeddings
+        return replace(self, weights=weights, embedding_weights=embeddings, vocabulary=tokens)
+
+    def training_bytes(
+        self,
+        tokens: int,
+        lora: bool = False,
+        teachers: int = 0,
+        recomputes: bool = False,
+        *,
+        device: str = "cpu",
+        mixed_precision: bool = False,
+        trains_embeddings: bool = False,
+        aligns: bool = False,
+    ) -> int:
+        """Estimates the peak of a whole run: its steps, and the decoding for pairs, validation and scores."""
+        trained = _LORA_WEIGHTS * self.layers * self.hidden_size if lora else self.weights - self.embedding_weights
+        trained += self.embedding_weights * trains_embeddings
+        kept = self.layers * self.hidden_size + 2 * self.activations // self.layers if recomputes else self.activations
+        overhead = _CPU_OVERHEAD if device == "cpu" else _ACCELERATOR_OVERHEAD
+        return int(_FLOAT * (self.weights + trained * (3 + teachers) + tokens * kept) + overhead)
+
+
+def loss_positions(vocabulary: int, device: str) -> int:
+    """Returns how many positions' logits the loss holds at once."""
+    return max(_FEWEST_POSITIONS, (_CPU_LOGITS if device == "cpu" else _ACCELERATOR_LOGITS) // vocabulary)
 
 
 def _first_of(config: PretrainedConfig, *names: str) -> int:

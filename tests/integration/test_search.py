@@ -10,9 +10,9 @@ from hf_zeroshot.decoding.engines.ctranslate2_export import CTranslate2Engine
 from hf_zeroshot.decoding.engines.model import ModelEngine, resolved_config
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.backbones import encoder_decoder
+from hf_zeroshot.models.backbones.shallow_copies import for_decoding
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.padding import pad_rows
-from hf_zeroshot.models.shallow_copies import for_decoding
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping.ctranslate2_conversion import write_ctranslate2
 from tests.recipes import lines_of

@@ -9,7 +9,7 @@ from hf_zeroshot import Translator
 from hf_zeroshot.models.creation import learn_tokenizer
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.editing.vocabulary import grow, trim
-from hf_zeroshot.models.loading import save_tokenizer
+from hf_zeroshot.models.saving import save_model
 from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import lines_of
 from tests.tiny_models import CAUSAL_FAMILIES, FAMILIES, load
@@ -30,8 +30,7 @@ def spelt_row(family, source, target):
 
 
 def saved(model, family, folder):
-    model.save_pretrained(folder)
-    save_tokenizer(family.tokenizer, folder)
+    save_model(model, family.tokenizer, folder)
     return folder
 
 
@@ -92,8 +91,9 @@ def test_real_text_from_another_domain_keeps_its_tokens(real_data, ntrex):
     kept = after.text_tokenizer.vocabulary()
     assert len(kept) < 31_000
     for code in ("eng", "deu"):
-        tokens = before.tokenizer.tokenize(" ".join(lines_of(ntrex(code))[1000:1500]))
-        assert sum(token in kept for token in tokens if token in before.tokenizer.vocab) >= 0.99 * len(tokens)
+        rows = before.text_tokenizer.tokenize(lines_of(ntrex(code))[1000:1500])
+        tokens = before.tokenizer.convert_ids_to_tokens([token for row in rows for token in row])
+        assert sum(token in kept for token in tokens) >= 0.99 * len(tokens)
 
 
 @pytest.mark.parametrize("name", ["nllb", "m2m100", "marian", "marian_one", "t5"])

@@ -13,8 +13,9 @@ from hf_zeroshot.decoding.engines.hypotheses import Hypothesis, Request, usual_o
 from hf_zeroshot.decoding.generation_config import forbidden_sequences, id_list, unusual_settings
 from hf_zeroshot.decoding.search import Search
 from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.folders.opening import opening
 from hf_zeroshot.models.footprint import decoding_batch_size
-from hf_zeroshot.models.loading import local_folder, opening
+from hf_zeroshot.models.loading import local_folder
 from hf_zeroshot.models.padding import by_length
 from hf_zeroshot.models.text_tokenizer import Sentence
 from hf_zeroshot.runtime.devices import inference_dtype

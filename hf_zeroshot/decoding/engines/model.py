@@ -13,10 +13,10 @@ from hf_zeroshot.decoding.engines.stock_generation import stock_search
 from hf_zeroshot.decoding.generation_config import forbidden_sequences, resolved_config, unusual_settings
 from hf_zeroshot.decoding.search import Search, search
 from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.models.backbones.shallow_copies import for_decoding
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.footprint import decoding_batch_size
 from hf_zeroshot.models.padding import by_length
-from hf_zeroshot.models.shallow_copies import for_decoding
 from hf_zeroshot.models.text_tokenizer import Sentence
 from hf_zeroshot.runtime.devices import without_cudnn_attention
 from hf_zeroshot.runtime.errors import UsageError

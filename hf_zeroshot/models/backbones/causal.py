@@ -17,10 +17,10 @@ from hf_zeroshot.models.backbones.base import (
     EncoderOutput,
     Tensors,
 )
+from hf_zeroshot.models.backbones.shallow_copies import with_children
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.head import OutputHead
 from hf_zeroshot.models.padding import pad_rows
-from hf_zeroshot.models.shallow_copies import with_children
 from hf_zeroshot.runtime.errors import UsageError
 
 # A sentence's states are those after this share of the layers, under the model's final norm.

@@ -16,9 +16,9 @@ from hf_zeroshot.models.backbones.base import (
     EncoderOutput,
     Tensors,
 )
+from hf_zeroshot.models.backbones.shallow_copies import with_replaced
 from hf_zeroshot.models.head import OutputHead
 from hf_zeroshot.models.padding import by_length, pad_rows
-from hf_zeroshot.models.shallow_copies import with_replaced
 
 _CROSS_ATTENTIONS = ("encoder_attn", "EncDecAttention")
 _CPU_READING_TOKENS = 1024

@@ -122,7 +122,6 @@ def _edit_sentencepiece(
         present, lowest = {piece.piece for piece in kept}, min(piece.score for piece in proto.pieces)
         kept += [spm.ModelProto.SentencePiece(piece=one, score=lowest) for one in characters if one not in present]
         proto.ClearField("pieces")
-        proto.ClearField("self_test_data")
         proto.pieces.extend(kept)
         path.write_bytes(proto.SerializeToString())
     old = _read(folder / "vocab.json")

@@ -18,7 +18,6 @@ from hf_zeroshot.text.address import with_mark
 _TEXTS_AT_ONCE = 10_000
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _LONGEST_NGRAM = 4
-_NGRAM_BUCKETS = 2**20 - 3
 # A stray foreign name does not make its script the language's.
 _LEAST_SCRIPT_FRACTION = 0.002
 # How much a piece's spelling counts, beside how common it is in the tokenizer's own training text.
@@ -154,9 +153,10 @@ class _Spelling:
         self._rows = np.repeat(np.arange(len(pieces)), lengths)
         offsets = np.arange(len(codes)) - (np.cumsum(lengths) - lengths)[self._rows]
         # For each order, a hash of what precedes each character in its piece, and of that with the character.
+        self._buckets = 2 * len(codes) + 10_001
         self._ngrams, context = [], np.zeros_like(codes)
         for _ in range(_LONGEST_NGRAM):
-            ngram = (context * 1_000_003 + codes) % _NGRAM_BUCKETS
+            ngram = (context * 1_000_003 + codes) % self._buckets
             self._ngrams.append((context, ngram))
             context = np.where(offsets > 0, np.roll(ngram, 1), 0)
         # Tokenizers list their pieces from the commonest down.
@@ -166,7 +166,7 @@ class _Spelling:
         """Scores every piece under an interpolated n-gram model of the pieces that `examples` marks."""
         counted, probabilities = examples[self._rows], np.full(len(self._rows), 1e-3)
         for context, ngram in self._ngrams:
-            contexts, ngrams = (np.bincount(ids[counted], minlength=_NGRAM_BUCKETS)[ids] for ids in (context, ngram))
+            contexts, ngrams = (np.bincount(ids[counted], minlength=self._buckets)[ids] for ids in (context, ngram))
             probabilities = (ngrams + 8 * probabilities) / (contexts + 8)
         return np.bincount(self._rows, np.log(probabilities))
 

@@ -1,0 +1,66 @@
+"""What a run makes of a checkpoint's vocabulary and precision."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
+
+from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.models.editing.precision import cast_for_saving
+from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.runs.starting_model import starting_family, starting_model
+from tests.recipes import lines_of, tiny_recipe, write_recipe
+from tests.tiny_models import load
+
+
+@pytest.fixture
+def accented(tmp_path, corpus):
+    """Makes a recipe for a checkpoint, on German with an Ö, which its tokenizer lacks."""
+    shutil.copytree(corpus, tmp_path / "data")
+    german = tmp_path / "data" / "train.en-de.de"
+    german.write_text("".join(f"{line} Öko\n" for line in lines_of(german)), encoding="utf-8")
+
+    def make(folder, **model):
+        keys = tiny_recipe(tmp_path / "data", tmp_path / "run") | {"model": {"name_or_path": str(folder), **model}}
+        keys["data"] |= {"test": [], "validation": []}
+        return write_recipe(tmp_path / "recipe.yaml", keys)
+
+    return make
+
+
+@pytest.mark.parametrize("name", ["nllb", "m2m100"])
+def test_a_run_adds_missing_letters_trims_and_resumes(name, accented, checkpoint, command, tmp_path):
+    path = accented(checkpoint(name), trim_vocabulary=True, freeze_embeddings=True)
+    settings = ["training.max_steps=2", "training.save_steps=1", "training.eval_strategy=no"]
+    command("train", path, *settings)
+    resumed = [f"training.resume_from_checkpoint={tmp_path}/run/checkpoint-1", f"training.output_dir={tmp_path}/again"]
+    command("train", path, *settings, *resumed)
+    (model, tokenizer), (again, _) = load(tmp_path / "run"), load(tmp_path / "again")
+    assert tokenizer.decode(tokenizer("Öko")["input_ids"], skip_special_tokens=True).endswith("Öko")
+    torch.testing.assert_close(model.state_dict(), again.state_dict())
+
+    recipe = load_recipe(path, [])
+    start = starting_model(recipe, TrainingData(recipe), None)
+    assert starting_family(recipe, TrainingData(recipe)).vocabulary_size == model.config.vocab_size
+    changed = (start.model.get_input_embeddings().weight != model.get_input_embeddings().weight).any(1)
+    assert changed.nonzero().flatten().tolist() == start.new_rows == [tokenizer.convert_tokens_to_ids("Ö")]
+
+
+def test_a_run_that_began_without_a_letter_resumes_without_it(accented, checkpoint):
+    recipe = load_recipe(accented(checkpoint("t5")), [])
+    start = starting_model(recipe, TrainingData(recipe), checkpoint("t5"))
+    assert not start.new_rows
+    assert start.family.tokenizer.get_vocab() == AutoTokenizer.from_pretrained(checkpoint("t5")).get_vocab()
+
+
+@pytest.mark.parametrize("name", ["nllb", "marian", "t5", "gemma2"])
+def test_a_model_cast_for_saving_computes_what_it_will_after_loading(name, checkpoint, tmp_path):
+    model, tokenizer = load(checkpoint(name))
+    cast_for_saving(model, torch.bfloat16)
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    assert {weight.dtype for weight in load_file(tmp_path / "model.safetensors").values()} == {torch.bfloat16}
+    ids = torch.arange(20, 30).unsqueeze(0)
+    torch.testing.assert_close(model(ids, labels=ids).logits, load(tmp_path)[0](ids, labels=ids).logits)

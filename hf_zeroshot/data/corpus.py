@@ -74,12 +74,12 @@ class Corpus:
         self,
         pairs: Sequence[Pairs],
         family: Family,
-        cleaner: Cleaner | None = None,
+        cleaner: Cleaner,
         temperature: float = 1.0,
         monolingual: Sequence[Pairs] = (),
     ) -> None:
         self.family = family
-        self.cleaner = cleaner or Cleaner()
+        self.cleaner = cleaner
         self.all_pairs: list[Pairs] = []
         self.split_rows: dict[Direction, int] = {}
         self._heavy_losses: dict[str, Problem] = {}

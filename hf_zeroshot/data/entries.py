@@ -22,8 +22,6 @@ from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.recipe import Data, Entry
 from hf_zeroshot.runtime.errors import UsageError
 
-__all__ = ["Entries", "StoredEntry", "TestSet", "entry_directions"]
-
 logger = logging.getLogger(__name__)
 
 # The keys of an entry that do not change what its files are read as.

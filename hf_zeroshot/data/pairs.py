@@ -197,7 +197,3 @@ def sample_text(pairs: Sequence[Pairs], temperature: float, most: int) -> list[s
 def evenly_spaced(rows: np.ndarray, count: int) -> np.ndarray:
     """Takes `count` of the rows, from first to last. Some repeat if there are fewer."""
     return rows[np.arange(count) * len(rows) // max(count, 1)]
-
-
-def clean_pairs(entries, filters, held_out):  # type: ignore[no-untyped-def]
-    return cleaned_pairs(entries, Cleaner(filters))

@@ -51,22 +51,20 @@ class StoredEntry:
         positions: Where each row stands among all those of the source, from 0.
     """
 
-    def __init__(
-        self, entry: Entry, source: Source, cleaner: Cleaner | None = None, workers: int | None = None
-    ) -> None:
+    def __init__(self, entry: Entry, source: Source, cleaner: Cleaner, workers: int | None = None) -> None:
         self.entry = entry
         self.name = source.name
         self.languages = source.languages
         self.directions = entry_directions(entry, source)
         self.workers = workers
-        self._run_languages = (cleaner or Cleaner()).languages
+        self._run_languages = cleaner.languages
         self._whole = _read(source)
         self.positions = range(len(self._whole.table))[entry.line_slice]
         if not self.positions:
             count = len(self._whole.table)
             raise UsageError(f"The corpus is empty: `lines` leaves 0 of the {count:,} rows of {self.name}. Widen it.")
         self._original = _cut(self._whole, self.positions)
-        repaired, self.repaired = _repair(self._original, cleaner or Cleaner())
+        repaired, self.repaired = _repair(self._original, cleaner)
         self.text, self.key = repaired.table, repaired.key
 
     def rows(self) -> np.ndarray:

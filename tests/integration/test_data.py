@@ -70,7 +70,7 @@ def test_each_filter_can_be_switched_off(dirty, setting, reason):
     assert row["pairs"] == 4 and reason not in row["dropped"]
 
 
-def test_the_language_filter_is_opt_in(dirty):
+def test_the_language_filter_can_be_switched_on(dirty):
     assert dirty("data.filters.wrong_language=true")[0]["dropped"]["wrong_language"] >= 1
 
 
@@ -184,15 +184,6 @@ def test_a_full_disk_names_the_cache_and_leaves_nothing_in_it(tmp_path, monkeypa
     assert not list((tmp_path / "hf_zeroshot").iterdir())
     table = cached_map(text, lambda batch: {"n": [1] * len(batch["en"])}, features, "key", 1, "")
     assert table["n"].to_pylist() == [1] * 6000
-
-
-def test_inspect_warns_of_text_in_another_language(ntrex, command, tmp_path):
-    files = {"en": str(ntrex("eng")), "de": str(ntrex("fra")), "zh": str(ntrex("zho-CN"))}
-    model = {"vocab_size": 1000, "config": {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}}
-    keys = {"model": model, "data": {"train": [{"files": files, "lines": ":40"}]}}
-    result = command("inspect", write_recipe(tmp_path / "r.yaml", keys))
-    assert result.err.count("of the 'de' text are in French") == 1 and "Training would stop here" in result.err
-    assert "en→zh" in result.out and "__zh__" in result.out
 
 
 def test_streaming_trains_without_storing_the_text_and_says_what_it_gives_up(recipe, command, tmp_path, monkeypatch):

@@ -118,6 +118,7 @@ def test_quotes_in_a_tsv_go_only_if_a_spreadsheet_put_them_there(tmp_path):
         ({"a.csv": "en,de,notes\nHi.,Hallo.,\nHello, world.,Hallo Welt.\nPay £1,000.,Zahl.\n"}, "line 3 and 1 more"),
         ({"a.csv": "en,de,notes\nHello.,Hallo, Welt.\n"}, "line 2: a comma inside"),
         ({"a.csv": 'en,de,notes\n"Hello, world.","Hallo,\nWelt, du.",short, formal\n'.replace("notes", "x1,x2")}, None),
+        ({"a.csv": 'en,de\n"a, b"," c, d"\n'}, None),
         ({"a.csv": "en, de, notes\nHello, Hallo, short\n"}, None),
         ({"a.tsv": "en\tde\nHi.\tHallo.\nBye.\t#N/A\n"}, "line 3: a spreadsheet's error"),
         ({"a.tsv": "en\tde\tid\nA dog.\tEin Hund.\tSeekor anjing.\n"}, "'id' is read as a language"),

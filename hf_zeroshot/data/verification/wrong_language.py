@@ -66,7 +66,8 @@ def language_problems(sample: Sample, languages: Sequence[str]) -> tuple[list[Pr
         else:
             fix = "Correct the language's code, or name another file."
         problems.append(Problem(evidence, fix, is_certain))
-    return problems, bool(strays)
+    # A corpus that is plainly mislabelled needs another entry, not a filter.
+    return problems, bool(strays) and not any(problem.is_certain for problem in problems)
 
 
 def _passages(texts: Sequence[SampledText]) -> list[SampledText]:

@@ -20,7 +20,7 @@ from hf_zeroshot.training.ema_teacher import EmaTeacher
 from tests.recipes import assert_same_weights, largest_difference, lines_of, results_of
 from tests.reference import plain_synthetic_loss
 from tests.synthetic_runs import ALL_KINDS, backwards, first_synthetic_batches, from_the_baseline
-from tests.tiny_models import FAMILIES, load
+from tests.tiny_models import CAUSAL_FAMILIES, FAMILIES, load
 
 
 @pytest.fixture
@@ -242,7 +242,7 @@ def test_a_resume_in_the_middle_of_a_round_is_exact(small_demo, command, tmp_pat
     assert renewed == [4]
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "target_tag"])
+@pytest.mark.parametrize("name", [*FAMILIES, *CAUSAL_FAMILIES, "target_tag"])
 def test_every_kind_gives_the_plain_loss_in_every_family(name, checkpoint, recipe, monkeypatch):
     # A random model writes nothing that selection would keep, so each sentence backwards stands in for that.
     monkeypatch.setattr(EngineGenerator, "generate", backwards)

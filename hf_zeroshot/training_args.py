@@ -23,13 +23,7 @@ ALIGNMENT_WEIGHTS = (
     "cl_weight",
     "crossconst_weight",
 )
-SYNTHETIC_KINDS = BACK_TRANSLATION, DISTILLATION, DENOISING, RETENTION, FORMALITY = (
-    "back_translation",
-    "distillation",
-    "denoising",
-    "retention",
-    "formality",
-)
+SYNTHETIC_KINDS = ("back_translation", "distillation", "denoising", "retention", "formality")
 SYNTHETIC_RATIOS = tuple(f"{kind}_ratio" for kind in SYNTHETIC_KINDS)
 BUILT_IN_TERMS = ("ce", *(name.removesuffix("_weight") for name in ALIGNMENT_WEIGHTS), *SYNTHETIC_KINDS)
 
@@ -243,7 +237,7 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     def _check_extra_losses(self) -> None:
         for name, term in (self.extra_losses or {}).items():
             # A user's term may have had one of these names before there was a built-in one.
-            if name in BUILT_IN_TERMS and (name not in (RETENTION, FORMALITY) or name in self.synthetic_ratios):
+            if name in BUILT_IN_TERMS and (name not in ("retention", "formality") or name in self.synthetic_ratios):
                 raise UsageError(f"extra_losses: '{name}' is the name of a built-in term. Choose another.")
             well_formed = isinstance(term, dict) and term.keys() == {"function", "weight"}
             if not well_formed or not isinstance(term["weight"], int | float) or not math.isfinite(term["weight"]):
@@ -252,7 +246,9 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     @property
     def synthetic_ratios(self) -> dict[str, float]:
         """Returns the ratio of each kind of synthetic batch that is on."""
-        ratios = {kind: getattr(self, f"{kind}_ratio") for kind in SYNTHETIC_KINDS if kind != RETENTION or self.retain}
+        ratios = {
+            kind: getattr(self, f"{kind}_ratio") for kind in SYNTHETIC_KINDS if kind != "retention" or self.retain
+        }
         return {kind: ratio for kind, ratio in ratios.items() if ratio}
 
     @property

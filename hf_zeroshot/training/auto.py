@@ -24,7 +24,7 @@ from hf_zeroshot.training.feeding.data_module import DataModule
 from hf_zeroshot.training.step.dropout import dropout_rates
 from hf_zeroshot.training_args import ZeroShotTrainingArguments, stock_default
 
-_SECTION, _ROWS = "training.", "per_device_train_batch_size"
+_SECTION, _ROWS, _DTYPE = "training.", "per_device_train_batch_size", "model.dtype"
 # Enough rows of a matrix to tell the size of its weights.
 _SAMPLED_ROWS = 64
 
@@ -43,6 +43,7 @@ def model_facts(model: PreTrainedModel, can_align: bool, is_pretrained: bool = T
         typical_weight=statistics.median(float(matrix.square().mean().sqrt()) for matrix in matrices),
         has_dropout=bool(dropout_rates(model)),
         can_align=can_align,
+        is_half_precision=any(weight.requires_grad and weight.itemsize < 4 for weight in model.parameters()),
     )
 
 
@@ -76,7 +77,7 @@ def _choose(
     facts = model_facts(model, can_align, is_pretrained=hasattr(model, "_weight_conversions"))
     machine = machine_facts(args.device, args.world_size, model=model)
     choices = choose_settings(facts, data, machine, _given(args) | dict(given))
-    return {key.removeprefix(_SECTION): choice for key, choice in choices.items() if key.startswith(_SECTION)}
+    return {key.removeprefix(_SECTION): each for key, each in choices.items() if key.startswith((_SECTION, _DTYPE))}
 
 
 def chosen_arguments(
@@ -84,10 +85,11 @@ def chosen_arguments(
 ) -> ZeroShotTrainingArguments:
     """Returns new arguments with all that `method="auto"` left open chosen, and logs the choices.
 
-    The model stays as the script made it. Every process must call it: the main one chooses for all, since their free
-    memory differs.
+    Which weights train is the script's choice, but their precision may be raised. Every process must call it: the
+    main one chooses for all, since their free memory differs.
     """
     given: dict[str, Any] = {"model.lora": hasattr(data.model, "peft_config")}
+    given["model.freeze_embeddings"] = not data.model.get_input_embeddings().weight.requires_grad
     if has_optimizer:
         given["training.optim"] = None
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":
@@ -106,6 +108,8 @@ def chosen_arguments(
     if choices and args.process_index == 0:
         write_line(choices_text(choices))
     values = {name: choice.value for name, choice in choices.items()}
+    if values.pop(_DTYPE, None):
+        data.model.float()
     # The stock arguments refuse bf16 on a CPU that was not asked for.
     return replace(args, **values, method=None, use_cpu=args.use_cpu or args.device.type == "cpu")
 

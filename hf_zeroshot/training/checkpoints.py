@@ -22,6 +22,7 @@ class SavedState(TypedDict, total=False):
     seconds: float
     synthetic: SavedPool
     retention: SavedPool
+    formality: SavedPool
     rows_read: list[int]
     first_loss: float
     scheduled: list[int]
@@ -67,8 +68,7 @@ class Checkpoints:
         if state["format"] > files.STATE_FORMAT:
             raise UsageError(f"{self.start} is from a newer hf-zeroshot. Upgrade to go on from it.")
         if self.continues_another_run:
-            state.pop("synthetic", None)
-            state.pop("retention", None)
+            state = {key: value for key, value in state.items() if key in ("seconds", "rows_read")}
         return state
 
     def save(

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 from hf_zeroshot.models.footprint import GIGABYTE, ModelSize
+from hf_zeroshot.training_args import ALIGNMENT_WEIGHTS
 
 # Padded tokens in a step. A CPU takes few steps in all, so it gains more from small ones.
 _CPU_STEP_TOKENS, _ACCELERATOR_STEP_TOKENS = 700, 4000
@@ -19,9 +20,10 @@ _LORA_RATE_FACTOR = 4
 # A smaller network spends its time outside the matrix products.
 _SMALLEST_FOR_BF16 = 256
 _FEWEST_STEPS = 10
-# The fraction of a run before synthetic pairs start, where the model can't yet write them.
-_NEW_MODEL_WAIT, _NEW_LANGUAGE_WAIT = 0.7, 0.4
+# The fraction of a run before synthetic pairs start, in which their teacher learns from the real ones.
+_CHECKPOINT_WAIT, _NEW_LANGUAGE_WAIT, _NEW_MODEL_WAIT = 0.25, 0.4, 0.7
 _ROWS, _SCHEDULE_OPTIONS = "training.per_device_train_batch_size", "training.lr_scheduler_kwargs"
+_RECOMPUTES = "training.activation_checkpointing"
 _RATIOS = ("training.distillation_ratio", "training.back_translation_ratio")
 _SOFT_TARGETS = ("training.distillation_teacher_share", "training.back_translation_teacher_share")
 
@@ -35,6 +37,7 @@ class ModelFacts:
     typical_weight: float  # the median root mean square of the layers' matrices
     has_dropout: bool
     can_align: bool  # whether it can be asked for an untrained direction
+    is_half_precision: bool = False  # whether the weights that train are
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,25 @@ def choose_settings(
     return chooser.choices
 
 
+def needed_bytes(size: ModelSize, machine: MachineFacts, settings: Mapping[str, Any]) -> int:
+    """Estimates the bytes that a run needs on one device, from its settings by recipe key."""
+
+    def is_on(*keys: str) -> bool:
+        return any(map(settings.get, keys))
+
+    has_ema_teacher = is_on(*_RATIOS) and settings.get("training.teacher_average_steps") != 0
+    return size.training_bytes(
+        settings.get("training.max_tokens_per_batch") or 0,
+        lora=is_on("model.lora"),
+        teachers=has_ema_teacher + is_on("data.retain", "training.retain"),
+        recomputes=is_on(_RECOMPUTES, "training.gradient_checkpointing"),
+        device=machine.device,
+        mixed_precision=is_on("training.bf16", "training.fp16"),
+        trains_embeddings=not is_on("model.lora", "model.freeze_embeddings"),
+        aligns=is_on(*(f"training.{name}" for name in ALIGNMENT_WEIGHTS)),
+    )
+
+
 class _Chooser:
     """Applies the rules in order, so that each sees the user's values and the earlier choices."""
 
@@ -161,11 +183,12 @@ class _Chooser:
         if self._model and not self._model.can_align:
             return
         if data.has_address_rule:
-            self._choose("training.formality_ratio", 0.125, "teaches formal and informal address, for --formality")
+            ratio = 0.25 if self._checkpoint else 0.125
+            self._choose("training.formality_ratio", ratio, "teaches formal and informal address, for --formality")
         if not data.untrained_directions:
             return
-        # Each zero-shot direction gets as many batches as a trained one, until that would double the run.
-        ratio = round(min(0.5, data.untrained_directions / data.trained_directions / 2), 2) if self._checkpoint else 1.0
+        untrained = data.untrained_directions / max(1, data.trained_directions)
+        ratio = round(min(0.75, 1.5 * untrained), 2) if self._checkpoint else 1.0
         self._choose("training.distillation_ratio", ratio, "untrained directions learn from the pivot's output")
         self._choose("training.back_translation_ratio", ratio, "and from the same pairs reversed")
         if not self._checkpoint and self._is_on(*_RATIOS):
@@ -174,12 +197,12 @@ class _Chooser:
             self._choose("training.synthetic_reuse", 2.0, "halves the time spent generating pairs", is_detail=True)
 
     def _choose_fine_tuning(self, model: ModelFacts) -> None:
-        self._fit_memory(model.size)
-        rate = _RATE_FOR_UNIT_WEIGHTS * model.typical_weight / model.size.width
+        self._choose_precision(model.size.hidden_size)
+        self._fit_memory(model)
+        rate = _RATE_FOR_UNIT_WEIGHTS * model.typical_weight / model.size.hidden_size
         rate = min(max(rate * (_LORA_RATE_FACTOR if self._is_on("model.lora") else 1), _LOWEST_RATE), _HIGHEST_RATE)
         reason = "in proportion to the checkpoint's weights and hidden size"
         self._choose("training.learning_rate", float(f"{rate:.0e}"), reason)
-        self._choose_precision(model.size.width)
         self._choose_length(epochs=2, fewest=100, most=10_000)
         sets_dropout = any("drop" in key for key in self._value("model.config", {}))
         if model.has_dropout and not sets_dropout and self._steps <= self._steps_per_epoch:
@@ -187,7 +210,7 @@ class _Chooser:
             self._choose("training.disable_dropout", True, reason, is_detail=True)
         self._choose("evaluation.baseline", True, "scores the checkpoint first, to show before and after")
 
-    def _fit_memory(self, size: ModelSize) -> None:
+    def _fit_memory(self, model: ModelFacts) -> None:
         """Tries smaller micro-batches first, as they change no result; then LoRA; then recomputing the layers."""
         device, given = self._machine.device, self._given
         step_tokens = _CPU_STEP_TOKENS if device == "cpu" else _ACCELERATOR_STEP_TOKENS
@@ -196,13 +219,15 @@ class _Chooser:
         )
         splits = [count for count in (1, 2, 4, 8) if step_tokens / count >= _FEWEST_BATCH_TOKENS]
         splits = [1] if given_tokens else splits
-        teachers = self._is_on(*_RATIOS) + self._is_on("data.retain", "training.retain")
+        settings = {key: choice.value for key, choice in self.choices.items()}
         for (lora, recomputes), split in product([(False, False), (True, False), (True, True)], splits):
-            lora = bool(given.get("model.lora", lora))
-            recomputes = bool(given.get("training.activation_checkpointing", recomputes))
-            needed = size.training_bytes(given_tokens or step_tokens // split, lora, teachers, recomputes)
-            if needed <= _USABLE_MEMORY * self._machine.free_bytes:
+            settings |= {"model.lora": lora, "model.freeze_embeddings": True, _RECOMPUTES: recomputes, **given}
+            settings["training.max_tokens_per_batch"] = given_tokens or step_tokens // split
+            if fits := needed_bytes(model.size, self._machine, settings) <= _USABLE_MEMORY * self._machine.free_bytes:
                 break
+        lora, recomputes = settings["model.lora"], settings[_RECOMPUTES]
+        if model.is_half_precision and fits and not lora:
+            self._choose("model.dtype", "float32", "small updates would vanish in half-precision weights")
         room = f"the free {self._machine.free_bytes / GIGABYTE:.0f} GB"
         if lora:
             self._choose("model.lora", {"r": 16, "alpha": 32}, f"training every weight would not fit {room}")
@@ -213,7 +238,7 @@ class _Chooser:
         if split > 1:
             self._choose("training.gradient_accumulation_steps", split, f"a whole step at once would not fit {room}")
         if recomputes:
-            self._choose("training.activation_checkpointing", True, f"slower, but nothing else fits {room}")
+            self._choose(_RECOMPUTES, True, f"slower, but nothing else fits {room}")
 
     def _choose_new_model(self) -> None:
         shape = self._shape()
@@ -232,7 +257,7 @@ class _Chooser:
     def _hidden_size(self) -> int | None:
         """Returns that of a new model, if the user has decided it."""
         if self._model:
-            return self._model.size.width
+            return self._model.size.hidden_size
         config = self._given.get("model.config")
         return config.get("d_model", _SHAPES[0].hidden_size) if config else None
 
@@ -313,7 +338,6 @@ class _Chooser:
             return start, "with the alignment terms"
         if not self._is_on(*_RATIOS) or self._is_on("training.teacher", "training.continue_from"):
             return 0, "nothing has to be learnt first"
-        if self._checkpoint and not self._data.has_new_language:
-            return 0, "the checkpoint can teach at once"
-        wait = _NEW_LANGUAGE_WAIT if self._checkpoint else _NEW_MODEL_WAIT
-        return round(self._steps * wait), "the model must first learn the trained directions"
+        wait = _NEW_LANGUAGE_WAIT if self._data.has_new_language else _CHECKPOINT_WAIT
+        wait = wait if self._checkpoint else _NEW_MODEL_WAIT
+        return round(self._steps * wait), "the teacher first learns from the real pairs"

@@ -85,7 +85,7 @@ class Session:
     @contextmanager
     def _generating(self) -> Iterator[None]:
         bar = progress_bar("Generating synthetic pairs", shown=not self._args.disable_tqdm)
-        with self._throughput.timing("writing"), self._accelerator.autocast(), bar:
+        with self._throughput.timing("generating"), self._accelerator.autocast(), bar:
             yield
 
     def accumulate(

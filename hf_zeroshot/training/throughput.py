@@ -1,4 +1,4 @@
-"""How much work a run is, and how fast it is going."""
+"""Counts how much work a run is, and times how fast it is going."""
 
 import math
 import time
@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import TrainerCallback, TrainerState
 
 from hf_zeroshot.models.batch import StepShare
-from hf_zeroshot.training_args import BACK_TRANSLATION, DISTILLATION, RETENTION, ZeroShotTrainingArguments
+from hf_zeroshot.training.synthetic_data import kinds_of
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 # What each adds to a step, in steps of cross-entropy. These only bridge the time until that part has been timed.
 _READING_TARGET = 0.1
@@ -22,7 +23,7 @@ _DECODING = 0.7
 
 @dataclass(frozen=True)
 class Workload:
-    """A run's work, counted in steps of cross-entropy, and in decodings of as many rows as a step has."""
+    """Counts a run's work between two steps: in steps of cross-entropy, and in decodings of a step's rows."""
 
     args: ZeroShotTrainingArguments
     steps: int
@@ -31,30 +32,26 @@ class Workload:
     validation_rows: int = 0
 
     def training(self, start: int, end: int) -> float:
-        args, ratios = self.args, self.args.synthetic_ratios
+        args = self.args
         terms = _READING_TARGET * args.uses_terms + _CROSSCONST * bool(args.crossconst_weight)
         terms += _AGREEMENT * args.agreement_fraction * bool(args.agreement_weight)
-        taught = {
-            BACK_TRANSLATION: args.back_translation_teacher_share,
-            DISTILLATION: args.distillation_teacher_share,
-            RETENTION: 1,
-        }
-        added = [(0, 1.0), (args.alignment_start_step, terms)] + [
-            (self._first_step(kind), ratio * (1 + _TEACHER * bool(taught.get(kind)))) for kind, ratio in ratios.items()
+        added = [(0, 1.0), (args.alignment_start_step, terms)]
+        added += [
+            (kind.start_step, kind.ratio * (1 + _TEACHER * bool(kind.soft_target_weight))) for kind in kinds_of(args)
         ]
         return sum(cost * max(0, end - max(start, first)) for first, cost in added)
 
-    def writing(self, start: int, end: int) -> float:
-        """Of the rounds that begin at these steps."""
-        args, ratios, work = self.args, self.args.synthetic_ratios, 0.0
-        # One translation serves both back-translation and distillation.
-        shared = max(ratios.get(BACK_TRANSLATION, 0), ratios.get(DISTILLATION, 0))
-        for kind, ratio in ((DISTILLATION, shared), (RETENTION, ratios.get(RETENTION, 0))):
-            first, span = self._first_step(kind), args.synthetic_refresh_steps or self.steps
+    def generating(self, start: int, end: int) -> float:
+        """Counts the rounds of generating pairs that begin at these steps."""
+        args, work = self.args, 0.0
+        # The kinds of one pool share their translations, so the largest ratio decides.
+        kinds = sorted((kind for kind in kinds_of(args) if kind.generates), key=lambda kind: kind.ratio)
+        for kind in {kind.pool: kind for kind in kinds}.values():
+            first, span = kind.start_step, args.synthetic_refresh_steps or self.steps
             begins, ends = (
                 min(self.steps, first + math.ceil(max(0, step - first) / span) * span) for step in (start, end)
             )
-            work += ratio / args.synthetic_reuse * (ends - begins)
+            work += kind.ratio / args.synthetic_reuse * (ends - begins)
         return work
 
     def validating(self, start: int, end: int) -> float:
@@ -66,23 +63,20 @@ class Workload:
         count = end // every - start // every + (start < end == self.steps and end % every > 0)
         return count * self.validation_rows / self.rows_per_step
 
-    def _first_step(self, kind: str) -> int:
-        return 0 if kind == RETENTION else self.args.first_synthetic_step
-
 
 @dataclass(frozen=True)
 class Rates:
-    """Seconds for one unit of each kind of work."""
+    """Holds the seconds for one unit of each kind of work."""
 
     training: float
-    writing: float
+    generating: float
     validating: float
 
     def seconds(self, workload: Workload, start: int = 0) -> float:
         span = start, workload.steps
         return (
             self.training * workload.training(*span)
-            + self.writing * workload.writing(*span)
+            + self.generating * workload.generating(*span)
             + self.validating * workload.validating(*span)
         )
 
@@ -97,7 +91,7 @@ class Throughput(TrainerCallback):
         self.workload = workload
         self._earlier_seconds = earlier_seconds
         self._began = time.monotonic()
-        self._seconds = dict.fromkeys(("training", "writing", "validating"), 0.0)
+        self._seconds = dict.fromkeys(("training", "generating", "validating"), 0.0)
         self._work = dict(self._seconds)
         self._step_began, self._paused = self._began, 0.0
         self._steps_timed = 0
@@ -106,12 +100,12 @@ class Throughput(TrainerCallback):
 
     @property
     def seconds(self) -> float:
-        """Of training so far, that of the checkpoint it started from included."""
+        """Returns the training time so far, including that of the checkpoint that the run started from."""
         return self._earlier_seconds + time.monotonic() - self._began
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        """Around `writing` or `validating`."""
+        """Counts the block's time as `generating` or `validating`, and not as a step's."""
         began = time.monotonic()
         try:
             yield
@@ -126,7 +120,7 @@ class Throughput(TrainerCallback):
         self._rows, self._tokens = self._rows + step.rows, self._tokens + step.tokens
 
     def speeds(self, seconds: float) -> dict[str, float]:
-        """Real rows and target tokens. The stock figure takes every batch to have the same number of rows."""
+        """Returns real rows and target tokens a second. The stock figure takes all batches to be of one size."""
         counts = {"samples": self._rows, "tokens": self._tokens}
         return {f"train_{name}_per_second": round(float(n) / max(seconds, 1e-9), 3) for name, n in counts.items()}
 
@@ -137,12 +131,12 @@ class Throughput(TrainerCallback):
             self._seconds["training"] = self._work["training"] = 0.0
         self._seconds["training"] += now - self._step_began - self._paused
         self._work["training"] += self.workload.training(step - 1, step)
-        self._work["writing"] += self.workload.writing(step - 1, step)
+        self._work["generating"] += self.workload.generating(step - 1, step)
         self._step_began, self._paused, self._steps_timed = now, 0.0, self._steps_timed + 1
 
     def rates(self) -> Rates | None:
         timed = {name: self._seconds[name] / work for name, work in self._work.items() if work and self._seconds[name]}
         if "training" not in timed:
             return None
-        writing = timed.get("writing", _DECODING * timed["training"])
-        return Rates(timed["training"], writing, timed.get("validating", writing + _TEACHER * timed["training"]))
+        generating = timed.get("generating", _DECODING * timed["training"])
+        return Rates(timed["training"], generating, timed.get("validating", generating + _TEACHER * timed["training"]))

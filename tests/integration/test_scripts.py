@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from datasets import Dataset
 from transformers import AutoModelForSeq2SeqLM, HfArgumentParser, Seq2SeqTrainingArguments
 
@@ -44,8 +45,12 @@ def test_auto_leaves_the_given_arguments_for_the_next_model(make, tmp_path):
         ZeroShotTrainer(args=args, train_dataset=given.train_dataset, processing_class=given.processing_class, **model)
         for model in ({"model": given.model}, {"model_init": lambda: new_model})
     )
-    assert args.learning_rate is None and tuned.args.synthetic_start_step == 0
+    assert args.learning_rate is None and not tuned.args.muon
     assert new.args.muon and new.args.synthetic_start_step == round(0.7 * new.args.max_steps)
+
+
+def test_auto_trains_half_precision_weights_as_float32(make):
+    assert make("llama", wrap=lambda model: model.bfloat16(), method="auto").model.dtype == torch.float32
 
 
 def test_auto_needs_the_length_of_a_stream(make, tmp_path):

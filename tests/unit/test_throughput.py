@@ -11,11 +11,11 @@ def workload(**settings):
     )
 
 
-def test_writing_is_counted_when_its_round_begins_and_the_last_round_is_short():
+def test_generating_is_counted_when_its_round_begins_and_the_last_round_is_short():
     work = workload(
         distillation_ratio=1, back_translation_ratio=0.5, synthetic_start_step=30, synthetic_refresh_steps=50
     )
-    assert {step: n for step in range(100) if (n := work.writing(step, step + 1))} == {30: 50, 80: 20}
+    assert {step: n for step in range(100) if (n := work.generating(step, step + 1))} == {30: 50, 80: 20}
     assert work.training(0, 30) == 30 and work.training(30, 100) == 70 * 2.5
 
 
@@ -24,11 +24,11 @@ def test_validation_is_counted_at_its_steps_and_at_the_end():
     assert workload().validating(0, 100) == 0
 
 
-def test_a_round_of_writing_does_not_make_the_steps_ahead_look_slow(monkeypatch):
+def test_a_round_of_generating_does_not_make_the_steps_ahead_look_slow(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(throughput.time, "monotonic", lambda: clock[0])
     timer = throughput.Throughput(workload(distillation_ratio=1, synthetic_refresh_steps=50))
-    with timer.timing("writing"):
+    with timer.timing("generating"):
         clock[0] += 72
     for step, seconds in enumerate([9, 2, 2], 1):
         clock[0] += seconds

@@ -25,13 +25,14 @@ from hf_zeroshot.models.lineage import with_origin
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.runtime.devices import to_device
 from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.synthetic.routes import plan_jobs
+from hf_zeroshot.text.address import has_address_rule
 from hf_zeroshot.training.defaults import DataFacts
 from hf_zeroshot.training.feeding import user_data
 from hf_zeroshot.training.feeding.loaders import PlannedLoader, StreamLoader
 from hf_zeroshot.training.feeding.user_data import Rows
+from hf_zeroshot.training.synthetic_data import check_synthetic_data
 from hf_zeroshot.training.validation import Validation
-from hf_zeroshot.training_args import DENOISING, ZeroShotTrainingArguments
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 _SAMPLED_ROWS = 1000
 # What a stream is taken to hold, since it can't be measured.
@@ -148,6 +149,7 @@ class DataModule:
             tokens_per_example=float(lengths.mean()),
             trained_directions=len(directions),
             untrained_directions=len(self._args.zero_shot_directions or untrained_directions(directions)),
+            has_address_rule=any(has_address_rule(target) for _, target in directions),
         )
 
     def refuse_impossible_terms(self) -> None:
@@ -169,8 +171,7 @@ class DataModule:
                 "Synthetic batches are drawn from the whole corpus, which a stream never has. Turn one off."
             )
         if isinstance(dataset, Corpus):
-            for kind in self._args.synthetic_ratios.keys() - {DENOISING}:
-                plan_jobs(kind, dataset.directions, self.family, self._args)
+            check_synthetic_data(dataset, self._args)
         for row in () if self.is_text else self._sampled_rows():
             row_example(self.family, row)
 

@@ -1,4 +1,4 @@
-"""A generation config as the engines read it."""
+"""Turns a model's generation config and a caller's changes into the settings that the engines read."""
 
 import copy
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _SAMPLING_SETTINGS = {"temperature", "top_k", "top_p", "top_h", "min_p", "typica
 
 
 def resolved_config(saved: GenerationConfig, family: Family, changes: Mapping[str, object]) -> GenerationConfig:
-    """The model's generation config with the caller's changes, and a length that the model can hold."""
+    """Gives the model's generation config with the caller's changes, and a length that the model can hold."""
     config = copy.deepcopy(saved)
     family.template.adapt_generation(config)
     config.language_contrast = getattr(config, "language_contrast", 0.0)
@@ -70,14 +70,14 @@ def id_list(ids: int | list[int] | None) -> list[int]:
 
 
 def forbidden_sequences(config: GenerationConfig) -> list[list[int]]:
-    """As in `generate`, an end token can be suppressed but is never a bad word."""
+    """Lists the token sequences that may not be written. As in `generate`, an end token is never a bad word."""
     endings = [[token] for token in id_list(config.eos_token_id)]
     words = [id_list(word) for word in config.bad_words_ids or ()]
     return [word for word in words if word not in endings] + [[token] for token in id_list(config.suppress_tokens)]
 
 
 def check_first_tokens(config: GenerationConfig, family: Family, target: str) -> None:
-    """The target language decides how the decoder starts, so a setting may only agree with it."""
+    """Refuses a setting that would start the decoder otherwise than the target language does."""
     prompt = family.template.prompt(target)
     expected = {
         "decoder_start_token_id": prompt[0],
@@ -89,7 +89,7 @@ def check_first_tokens(config: GenerationConfig, family: Family, target: str) ->
 
 
 def unusual_settings(config: GenerationConfig, family: Family) -> list[str]:
-    """Those beyond plain greedy and beam search."""
+    """Names the settings that go beyond plain greedy and beam search."""
     handled = _SEARCH_SETTINGS | _NOT_ABOUT_CHOICE | (set() if config.do_sample else _SAMPLING_SETTINGS)
     unusual = [
         key

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import regex
 
-from hf_zeroshot.text.marked_text import MarkedText, Tokenizer
+from hf_zeroshot.text.marked_text import MARK, VALUE, MarkedText, Tokenizer
 
-_WORD = regex.compile(r"[\p{L}\p{M}]+(?:['’][\p{L}\p{M}]{1,2}\b)?")
+_WORD = regex.compile(r"(?:\p{Lu}\.){2,}|[\p{L}\p{M}]+(?:['’][\p{L}\p{M}]{1,2}\b)?")
 _LEAST_CAPITALS = 0.8
 _LEAST_TITLE_WORDS = 3
 _SMALL_IN_ENGLISH_TITLES = regex.compile("a|an|the|and|but|or|nor|as|at|by|for|from|in|into|of|on|to|vs|with")
@@ -25,22 +25,38 @@ def in_ordinary_case(segment: MarkedText, language: str, tokenizer: Tokenizer) -
     Each word takes the form that is commonest by the tokenizer's vocabulary. That keeps the capitals of most
     acronyms, names and German nouns, in any language that the model knows.
     """
-    words = _WORD.findall(segment.text)
     if _is_in_capitals(segment.text):
+        segment = _with_spellable_words(segment, tokenizer)
+        words = _WORD.findall(segment.text)
         choices = [_forms(word, language) if _is_in_capitals(word * 2) else [word] for word in words]
-    elif _is_title(words, language):
+    elif _is_title(words := _WORD.findall(segment.text), language):
         choices = [
             _forms(word, language)[:2] if word in (word.title(), word.capitalize()) else [word] for word in words
         ]
     else:
         return segment
+    choices = [[form for form in forms if not tokenizer.lost_characters(form)] or forms[-1:] for forms in choices]
     # After another word, since some tokenizers spell the first one without its space.
     first, *rows = tokenizer.tokenize(["a", *(f"a {form}" for forms in choices for form in forms)])
     spelt = iter([row[len(first) :] for row in rows])
     chosen = [_commonest(forms, [next(spelt) for _ in forms], language) for forms in choices]
-    chosen[0] = words[0][0] + chosen[0][1:]
+    if not tokenizer.lost_characters(words[0][0]) and not segment.text.startswith(VALUE):
+        chosen[0] = words[0][0] + chosen[0][1:]
     remaining = iter(chosen)
     return MarkedText(_WORD.sub(lambda _: next(remaining), segment.text), segment.spans)
+
+
+def _with_spellable_words(segment: MarkedText, tokenizer: Tokenizer) -> MarkedText:
+    """Puts back the words that are spans only because the tokenizer lacks a capital, as T5's lacks `Ö`."""
+    parts = segment.cut([offset for mark in MARK.finditer(segment.text) for offset in mark.span()])
+    return MarkedText.joined(
+        [
+            MarkedText(str(part))
+            if any(span.is_unspelt and not tokenizer.lost_characters(span.text.lower()) for span in part.spans)
+            else part
+            for part in parts
+        ]
+    )
 
 
 def with_case_of(source: MarkedText, translation: MarkedText, language: str) -> MarkedText:
@@ -75,6 +91,8 @@ def _is_title(words: Sequence[str], language: str) -> bool:
 
 def _forms(word: str, language: str) -> list[str]:
     """Gives the word in small letters, with a capital, and as it is."""
+    if "." in word:
+        return [word]
     small = (word.replace("I", "ı") if language in _DOTLESS_I else word).replace("İ", "i").lower()
     if language == "en" and small.replace("’", "'").partition("'")[0] == "i":
         return [small.capitalize()]

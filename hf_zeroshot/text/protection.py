@@ -98,7 +98,10 @@ def _with_terms(
     within = {offset for start, end, _ in found for offset in range(start + 1, end)}
     others = {start: (start, end, span) for start, end, span in found}
     for term in terms.find(text, lambda offset: offset not in within):
-        if term.is_whole_sentence or not whole_sentences_only:
+        # A catalogue may have an entry for a lone sign or placeholder, which is no term.
+        is_span = term.start in others and others[term.start][1] == term.end
+        is_word = not is_span and any(map(str.isalpha, text[term.start : term.end]))
+        if is_word and (term.is_whole_sentence or not whole_sentences_only):
             held = [others.pop(offset)[2] for offset in range(term.start, term.end) if offset in others]
             keeps_order = any(span.keeps_order or span.pair is not None for span in held)
             span = Span(term.translation, DIVIDER if term.is_whole_sentence else VALUE, keeps_order, is_term=True)

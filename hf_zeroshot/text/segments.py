@@ -120,15 +120,19 @@ def _pairs_across(text: str, extents: Sequence[Extent]) -> list[Extent]:
     pairs: list[Extent] = []
     opened: list[int] = []
     for found in _QUOTE_OR_BRACKET.finditer(text):
-        offset, follows_word = found.start(), text[found.start() - 1 : found.start()].isalnum()
+        offset, mark = found.start(), found[0]
+        before, after = text[offset - 1 : offset], text[offset + 1 : offset + 2]
+        # These marks both open and close, so only the spaces around them tell which.
+        may_open = mark not in "'\"”»" or (not before.isalnum() and not after.isspace())
+        may_close = mark not in "'\"" or not before.isspace()
         # One mark that never closed, such as an apostrophe, may lie in between.
-        depth = next((n for n in (1, 2) if n <= len(opened) and found[0] in _CLOSED_BY[text[opened[-n]]]), 0)
-        if depth:
+        depth = next((n for n in (1, 2) if n <= len(opened) and mark in _CLOSED_BY[text[opened[-n]]]), 0)
+        if depth and may_close:
             opening = opened[-depth]
             del opened[-depth:]
             if bisect_right(starts, opening) != bisect_right(starts, offset):
                 pairs.append((opening, offset))
-        elif found[0] in _CLOSED_BY and not (follows_word and found[0] in "'\"”»"):
+        elif mark in _CLOSED_BY and may_open:
             opened.append(offset)
     return pairs
 

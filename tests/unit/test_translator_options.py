@@ -100,7 +100,13 @@ def test_the_model_reads_ordinary_case_and_capitals_come_back(text, language, se
     assert engine.seen == [seen]
 
 
-TERMS = {"file": "Datei", "file manager": "Explorer", "Word": "Wort", "C++": "Cpp", "发票": "bill", "Go %s!": "%s los!"}
+def test_a_capital_that_the_tokenizer_lacks_does_not_keep_a_word_from_the_model():
+    engine = Scripted(lambda *_: "The café in the U.S.")
+    assert TextTranslator(engine).translate(["LE CAFÉ AUX U.S.A."], "fr", "en") == ["THE CAFÉ IN THE U.S."]
+    assert "café" in engine.seen[0].lower() and "É" not in engine.seen[0] and "U.S.A." in engine.seen[0]
+
+
+TERMS = {"file": "Datei", "file manager": "Explorer", "Word": "Wort", "C++": "Cpp", "发票": "bill", "Go %s!": "%s los!", ",": ";"}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import io
 import lzma
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
@@ -150,16 +150,3 @@ def other_language(text: str, expected: str, languages: Iterable[str] = ()) -> s
     is_clear = lead > _LEAST_UNEXPECTED_LEAD and evidence.scores.max() > _LEAST_UNEXPECTED_FIT * evidence.weight
     # `zxx` is py3langid's label for text in no language.
     return best if is_clear and best != "zxx" and not are_alike(best, expected) else None
-
-
-class TokenIdentifier:
-    """Naive Bayes on token ids: fast enough to check every sentence that training generates."""
-
-    def __init__(self, sentences: Mapping[str, Sequence[Sequence[int]]], vocab_size: int) -> None:
-        self._languages = list(sentences)
-        tokens = [np.fromiter((token for ids in each for token in ids), np.int64) for each in sentences.values()]
-        rates = np.stack([np.bincount(ids, minlength=vocab_size) / max(len(ids), 1) for ids in tokens], axis=1)
-        self._scores = np.log(rates + 1e-6).astype(np.float32)
-
-    def __call__(self, ids: Sequence[int]) -> str:
-        return self._languages[self._scores[list(ids)].sum(0).argmax()]

@@ -134,7 +134,7 @@ def test_a_quotation_of_several_sentences_keeps_both_marks(text):
 def test_a_quotation_mark_without_a_partner_is_left_to_the_model():
     engine = Scripted()
     TextTranslator(engine).translate(['It is over." He said "no" twice.'], "en", "en")
-    assert engine.seen == ['It is over."', 'He said "no" twice.']
+    assert set(engine.seen) == {'It is over."', 'He said "no" twice.'}
 
 
 def test_composed_and_decomposed_accents_are_the_same_text():

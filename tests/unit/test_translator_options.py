@@ -106,7 +106,15 @@ def test_a_capital_that_the_tokenizer_lacks_does_not_keep_a_word_from_the_model(
     assert "café" in engine.seen[0].lower() and "É" not in engine.seen[0] and "U.S.A." in engine.seen[0]
 
 
-TERMS = {"file": "Datei", "file manager": "Explorer", "Word": "Wort", "C++": "Cpp", "发票": "bill", "Go %s!": "%s los!", ",": ";"}
+TERMS = {
+    "file": "Datei",
+    "file manager": "Explorer",
+    "Word": "Wort",
+    "C++": "Cpp",
+    "发票": "bill",
+    "Go %s!": "%s los!",
+    ",": ";",
+}
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,6 @@ from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.resolution import Facts
 from hf_zeroshot.runs.training_job import TrainingJob
-from hf_zeroshot.runtime.changes import changed
 from hf_zeroshot.runtime.devices import free_bytes, peak_bytes
 from hf_zeroshot.runtime.errors import RunError, UsageError, is_out_of_memory
 from hf_zeroshot.runtime.progress import progress_bar
@@ -142,9 +141,10 @@ def time_steps(recipe: Recipe, data: TrainingData) -> DryRun:
     assert rates is not None
     # A kind whose rows were all filtered out cost nothing here, and will once the model has learnt more.
     logged = {name for entry in trainer.state.log_history for name in entry}
-    args, planned = tried.args, tried.training(0, 1)
-    with changed(args, **{f"{kind}_ratio": 0.0 for kind in args.synthetic_ratios if f"{kind}_loss" not in logged}):
-        rates = replace(rates, training=rates.training * planned / tried.training(0, 1))
+    args = tried.args
+    idle = {f"{kind}_ratio": 0.0 for kind in args.synthetic_ratios if f"{kind}_loss" not in logged}
+    done = replace(tried, args=replace(args, **idle))
+    rates = replace(rates, training=rates.training * tried.training(0, 1) / done.training(0, 1))
     del trainer
     gc.collect()
     return DryRun(rates, tried.rows_per_step, tried.steps_per_epoch, tried.validation_rows, peak_bytes(args.device))

@@ -33,6 +33,7 @@ SHAPES = {"nllb-600m": nllb_shape(1024, 12, 4096), "nllb-3.3b": nllb_shape(2048,
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(monkeypatch, tmp_path):
+    monkeypatch.setattr("hf_zeroshot.training.defaults._CPU_STEP_TOKENS", 300)
     monkeypatch.chdir(tmp_path)
 
 

@@ -1,1 +1,1 @@
-"""Loading models, making new ones, and the families that know where language tags go."""
+"""Loading, saving and editing models, and the families that know how each is told its languages."""

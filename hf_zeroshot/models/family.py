@@ -9,21 +9,15 @@ from typing import Any, Protocol
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from hf_zeroshot.models.language_tags import NO_TAG, Aliases, LanguageTags, alias_key  # noqa: F401
+from hf_zeroshot.models.language_tags import NO_TAG, Aliases, LanguageTags
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.templates.template import Template
-from hf_zeroshot.models.text_tokenizer import Example, Sentence, TextTokenizer  # noqa: F401
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.models.text_tokenizer import TextTokenizer
 
 logger = logging.getLogger("hf_zeroshot.models")
 
 _DEFAULT_POSITIONS = 512
 _T5_TASK = re.compile(r"translation_(\w+?)_to_(\w+)")
-
-
-@dataclass(frozen=True, slots=True)
-class AnchoredSentence(Sentence):
-    anchor: Sentence
 
 
 class LanguageResolver(Protocol):
@@ -207,41 +201,6 @@ class Family:
                 f"'{code}' from your data alone."
             )
         return replace(self, template=replace(self.template, languages=self.languages.with_sources(unread)))
-
-    # TEMPORARY: the old names, until their callers have moved.
-
-    def __getattr__(self, name: str) -> Any:
-        renamed = {"needs_source_language": "needs_source", "_shortest_code": "shortest_code"}
-        if not name.startswith("__") and "template" in vars(self):
-            for part in (self.template, self.languages, self.text_tokenizer, self.kind):
-                if hasattr(part, renamed.get(name, name)):
-                    return getattr(part, renamed.get(name, name))
-        raise AttributeError(name)
-
-    reads_anchors = False
-
-    def record(self, directions: Any, joined: Any = ()) -> None:
-        vars(self).update(vars(self.with_directions(directions, joined)))
-        self.metadata.write(self.config)
-
-    def learn_sources(self, languages: Any) -> None:
-        vars(self).update(vars(self.with_sources(languages)))
-
-    def new_tag(self, code: str, english_name: str) -> str:
-        return self.kind.new_tag.format(code=code, name=english_name)
-
-    def ctranslate2_start(self) -> int | None:
-        return self.template.fixed_start_id
-
-    def ctranslate2_architecture(self) -> str:
-        if getattr(self.tokenizer, "separate_vocabs", False):
-            raise UsageError(
-                "CTranslate2 does not convert a Marian model with separate vocabularies. Use --format pipeline."
-            )
-        if self.config.model_type not in ("marian", "mbart"):
-            return type(self.config).__name__
-        self.config.normalize_before = self.config.normalize_embedding = self.config.model_type == "mbart"
-        return "BartConfig"
 
 
 @cache

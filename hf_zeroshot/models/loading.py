@@ -26,7 +26,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from hf_zeroshot.models.families.tagged import SMALL100_TOKENIZER
 from hf_zeroshot.models.folders.adapters import Adapter
 from hf_zeroshot.models.folders.opening import opening, optional_file, refuse_damaged, refuse_unfit_weights
-from hf_zeroshot.models.saving import PIPELINE_KEYS, save_tokenizer  # noqa: F401
+from hf_zeroshot.models.saving import PIPELINE_KEYS
 from hf_zeroshot.runtime.errors import UsageError, did_you_mean
 from hf_zeroshot.storage.model_files import ADAPTER_METADATA, EXPORTED_CONFIG
 

@@ -13,7 +13,7 @@ FORMAT = 2
 _PLAIN_KEYS = ("prompt", "chat", "from_scratch", "license", "license_name", "license_link")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelMetadata:
     """What is stored with a model. To change it, make a copy with `dataclasses.replace` and `write` that.
 

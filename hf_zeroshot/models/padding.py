@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def pad_rows(rows: Sequence[Sequence[int]], value: int) -> tuple[Tensor, Tensor]:
-    """The rows padded on the right, and a mask that is true at their own tokens."""
+    """Pads the rows on the right, and returns them with a mask that is true at their own tokens."""
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     mask = np.arange(lengths.max()) < lengths[:, None]
     ids = np.full(mask.shape, value, np.int64)
@@ -18,7 +18,7 @@ def pad_rows(rows: Sequence[Sequence[int]], value: int) -> tuple[Tensor, Tensor]
 
 
 def by_length(lengths: Sequence[int], most_tokens: int, most_rows: int) -> Iterator[list[int]]:
-    """Positions in groups of like length, the longest first."""
+    """Groups the indices of rows of like length into batches, the longest first."""
     order = sorted(range(len(lengths)), key=lambda position: -lengths[position])
     start = 0
     while start < len(order):

@@ -211,7 +211,7 @@ def prompt_text(family, text="T"):
 )
 def test_a_known_prompt_is_saved_and_gives_way_to_the_recipes(name, expected, checkpoint):
     model, tokenizer = load(checkpoint("qwen3"))
-    model.config.name_or_path = name
+    model.config.name_or_path, model.config.eos_token_id = name, [1, 4]
     asked = detect_family(model.config, tokenizer, prompt="Say {{it}} in {target_language} ({target_code}): {text}")
     assert "user\nSay {it} in French (fr): T<|end|>" in prompt_text(asked)
     family = detect_family(model.config, tokenizer)

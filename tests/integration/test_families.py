@@ -81,7 +81,7 @@ def test_a_code_that_fits_two_tags_needs_a_choice(checkpoint):
     assert [family.languages.tag(code) for code in ("ar", "qu", "sw")] == ["arb_Arab", "quy_Latn", "swh_Latn"]
     with pytest.raises(UsageError, match="zho_Hans, zho_Hant"):
         family.languages.tag("zh")
-    assert detect_family(model.config, tokenizer, {"zh": "zho_Hant"}).tag("zh") == "zho_Hant"
+    assert detect_family(model.config, tokenizer, {"zh": "zho_Hant"}).languages.tag("zh") == "zho_Hant"
 
 
 @pytest.mark.parametrize(
@@ -131,19 +131,29 @@ def test_a_new_language_trains_under_freezing_and_survives_reloading(
     )
     assert "<unk>" not in result.err
     before, after = family_of(checkpoint(name)), family_of(tmp_path / "run")
-    new = after.sentences([sentence], "cni")[0]
-    assert "ɵ" in sentence and after.detokenize(new.as_source) == after.detokenize(new.as_target) == sentence
-    assert after.tokenize(lines_of(corpus / "test.de")) == before.tokenize(lines_of(corpus / "test.de"))
+    new = after.text_tokenizer.sentences([sentence], "cni")[0]
+    assert (
+        "ɵ" in sentence
+        and after.text_tokenizer.detokenize(new.as_source) == after.text_tokenizer.detokenize(new.as_target) == sentence
+    )
+    assert after.text_tokenizer.tokenize(lines_of(corpus / "test.de")) == before.text_tokenizer.tokenize(
+        lines_of(corpus / "test.de")
+    )
 
     def rows(folder, family, tokens):
         matrix = next(weight for key, weight in weights(folder).items() if "shared" in key)
         return matrix[[family.text_tokenizer.vocabulary()[token] for token in sorted(tokens)]]
 
-    assert rows(tmp_path / "run", after, before.vocabulary()).equal(rows(checkpoint(name), before, before.vocabulary()))
+    assert rows(tmp_path / "run", after, before.text_tokenizer.vocabulary()).equal(
+        rows(checkpoint(name), before, before.text_tokenizer.vocabulary())
+    )
     assert not rows(tmp_path / "run", after, ["ɵ"]).equal(rows(tmp_path / "run" / "checkpoint-2", after, ["ɵ"]))
     if not name.endswith("t5"):
         moved = (
-            (rows(tmp_path / "run", after, [after.tag("cni")]) - rows(checkpoint(name), before, [before.tag("fr")]))
+            (
+                rows(tmp_path / "run", after, [after.languages.tag("cni")])
+                - rows(checkpoint(name), before, [before.languages.tag("fr")])
+            )
             .abs()
             .max()
         )

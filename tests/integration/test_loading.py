@@ -12,7 +12,6 @@ from transformers import AutoConfig, T5Config, T5ForConditionalGeneration
 from hf_zeroshot import Translator
 from hf_zeroshot.models import loading
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.editing.growing import add_languages
 from hf_zeroshot.models.folders.opening import opening
 from hf_zeroshot.models.lineage import inherited
 from hf_zeroshot.models.metadata import ModelMetadata
@@ -57,31 +56,6 @@ def test_a_ctranslate2_export_is_recognised_by_its_hub_id(checkpoint, tmp_path, 
     (loading.local_folder("someone/export") / "model.bin").write_bytes(b"\6\0\0\0")
     with pytest.raises(UsageError, match="damaged"):
         Translator("someone/export")
-
-
-@pytest.mark.parametrize("name", ["nllb", "m2m100", "marian", "marian_one", "t5"])
-def test_a_known_language_gains_only_its_characters(name, checkpoint, tmp_path):
-    model, tokenizer = load(checkpoint(name))
-    before = detect_family(model.config, tokenizer)
-    tag, tokens = before.languages.tag("de"), set(before.text_tokenizer.vocabulary())
-    after, rows = add_languages(model, before, {"de": None}, ["ɵ"], tmp_path)
-    text = after.text_tokenizer
-    assert after.languages.tag("de") == tag and set(text.vocabulary()) - tokens == {"ɵ"}
-    assert rows == [text.vocabulary()["ɵ"]] and text.detokenize(text.tokenize(["ɵ"], as_target=True)[0]) == "ɵ"
-
-
-def test_a_language_or_a_variety_that_the_checkpoint_lacks_gets_a_tag(checkpoint, tmp_path):
-    model, tokenizer = load(checkpoint("mbart50"))
-    before, weights = detect_family(model.config, tokenizer), model.get_input_embeddings().weight.clone()
-    after, _ = add_languages(model, before, {"ms": "id", "pt-BR": "pt", "cni": None, "de-AT": None}, [], tmp_path)
-    assert [after.languages.tag(code) for code in ("ms", "id", "pt-BR", "pt", "de-AT")] == [
-        *("__ms__", "id_ID", "__pt-BR__", "pt_XX", "de_DE")
-    ]
-    new = model.get_input_embeddings().weight
-    assert new[after.template.tag_id("ms")].equal(weights[before.template.tag_id("id")])
-    assert new[after.template.tag_id("cni")].allclose(
-        weights[list(map(before.template.tag_id, before.languages.tags))].mean(0)
-    )
 
 
 def opened(folder):

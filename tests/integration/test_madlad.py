@@ -2,7 +2,7 @@ import pytest
 
 from hf_zeroshot import Translator
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.editing.growing import add_languages
+from hf_zeroshot.models.editing.vocabulary import grow
 from hf_zeroshot.shipping.export import export_model
 from tests.recipes import lines_of
 from tests.tiny_models import load
@@ -40,15 +40,8 @@ def test_its_codes_and_marks(madlad):
 
 def test_a_new_language_gets_a_tag_like_the_others(madlad, tmp_path):
     model, tokenizer = load(madlad)
-    family, rows = add_languages(model, detect_family(model.config, tokenizer), {"cni": "fr"}, ["ɵ"], tmp_path)
-    x = family.text_tokenizer.sentences(["ɵ"], "de")[0]
-    assert family.tokenizer.convert_ids_to_tokens(family.template.encoder_input(x, "cni")) == [
-        "▁",
-        "<2cni>",
-        "▁",
-        "ɵ",
-        "</s>",
-    ]
-    assert len(rows) == 2 and model.shared.weight[family.template.tag_id("cni")].equal(
-        model.shared.weight[family.template.tag_id("fr")]
-    )
+    family = grow(model, detect_family(model.config, tokenizer), {"cni": "fr"}, "ɵ")
+    ids = family.template.encoder_input(family.text_tokenizer.sentences(["ɵ"], "de")[0], "cni")
+    assert family.tokenizer.convert_ids_to_tokens(ids) == ["▁", "<2cni>", "▁", "ɵ", "</s>"]
+    new, related = map(family.template.tag_id, ("cni", "fr"))
+    assert new != related and model.shared.weight[new].equal(model.shared.weight[related])

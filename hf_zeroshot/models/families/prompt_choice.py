@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import PurePath
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PretrainedConfig
 
 from hf_zeroshot.models.families.decoder_only import CAUSAL, TRANSLATEGEMMA
 from hf_zeroshot.models.family import Checkpoint
@@ -48,7 +48,7 @@ def with_prompt(checkpoint: Checkpoint, asked: str | None) -> ModelMetadata:
     if own and asked in (None, own.template):
         chosen = own
     else:
-        is_chat = metadata.chat if metadata.prompt else _is_chat_model(checkpoint)
+        is_chat = own.chat if own and (own.chat or metadata.prompt) else _is_chat_model(checkpoint)
         chosen = checked_prompt(asked, is_chat) if asked is not None else CHAT_PROMPT if is_chat else PLAIN_PROMPT
     return replace(metadata, prompt=chosen.template, chat=chosen.chat)
 
@@ -76,10 +76,14 @@ def _is_chat_model(checkpoint: Checkpoint) -> bool:
     if _is_named(config.name_or_path, r"(?<=b[-_])it|instruct|chat"):
         return True
     _, turn_end = CHAT_PROMPT.around_answer(tokenizer, "English")
-    sources = [config, config.get_text_config()]
+    if turn_end in _end_tokens(config) | _end_tokens(config.get_text_config()):
+        return True
     if generation := config.name_or_path and optional_file(config.name_or_path, "generation_config.json"):
         refuse_damaged(generation)
-        sources.append(GenerationConfig.from_pretrained(generation.parent))
-    listed = [getattr(source, "eos_token_id", None) for source in sources]
-    own = {token for ids in listed for token in (ids if isinstance(ids, list) else [ids])} - {None}
-    return turn_end in (own or {tokenizer.eos_token_id})
+        return turn_end in _end_tokens(GenerationConfig.from_pretrained(generation.parent))
+    return turn_end == tokenizer.eos_token_id
+
+
+def _end_tokens(config: PretrainedConfig | GenerationConfig) -> set[int | None]:
+    listed = getattr(config, "eos_token_id", None)
+    return set(listed) if isinstance(listed, list) else {listed}

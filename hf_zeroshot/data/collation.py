@@ -1,4 +1,4 @@
-"""Examples as a batch of tensors."""
+"""Turns examples into a batch of tensors, and a user's tokenised batch back into examples."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ _CODE_WIDTH = 32
 
 
 def collate(family: Family, examples: Sequence[Example]) -> Batch:
+    """Frames each example with its tags or prompt, and pads them into one batch."""
     input_ids, attention_mask = pad_rows(
         [family.template.encoder_input(e.x, e.y.language) for e in examples], family.pad_id
     )
@@ -35,7 +36,7 @@ def collate(family: Family, examples: Sequence[Example]) -> Batch:
 
 @dataclass
 class KeepingLanguages:
-    """A user's collator, with the rows' language columns carried around it. They travel as a tensor of bytes."""
+    """Calls a user's collator, and adds the rows' language columns to its batch, as a tensor of bytes."""
 
     collator: Callable[[list[Inputs]], Inputs]
     columns: Collection[str] | None  # those that the collator gets, if not all
@@ -57,7 +58,7 @@ class KeepingLanguages:
 
 
 def tokenised_rows(batch: Inputs, pad_id: int) -> list[Inputs]:
-    """The unpadded rows of a batch from a user's collator."""
+    """Recovers the unpadded rows of a batch from a user's collator."""
     ids = batch["input_ids"].tolist()
     masks = batch["attention_mask"].tolist() if "attention_mask" in batch else [[t != pad_id for t in r] for r in ids]
     rows: list[Inputs] = [
@@ -72,17 +73,18 @@ def tokenised_rows(batch: Inputs, pad_id: int) -> list[Inputs]:
 
 
 def model_inputs(inputs: Inputs) -> Inputs:
-    """What the model's own forward pass takes."""
+    """Leaves only the inputs that the model's own forward pass takes."""
     return {key: value for key, value in inputs.items() if key not in (BATCH_KEY, LANGUAGES_KEY)}
 
 
 def row_direction(family: Family, row: Inputs) -> Direction:
-    """From the tags in the ids, else from the language columns. An unknown side is the empty string."""
+    """Reads a row's languages from its tags, or else its language columns. An unknown one is the empty string."""
     source, target = family.template.read_direction(row["input_ids"], row.get("labels", []))
     return source or row.get("src_lang") or "", target or row.get("tgt_lang") or ""
 
 
 def row_example(family: Family, row: Inputs) -> Example:
+    """Reads a tokenised row back into its two sentences, and stops if its languages are unknown."""
     source, target = row_direction(family, row)
     if not target or (not source and family.languages.needs_source):
         raise UsageError(

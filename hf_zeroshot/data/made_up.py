@@ -1,4 +1,4 @@
-"""A small synthetic corpus in made-up languages, for the demo."""
+"""A small corpus in made-up languages, for the demo."""
 
 import random
 from dataclasses import dataclass
@@ -58,7 +58,9 @@ def _meaning(generator: random.Random) -> Meaning:
     )
 
 
-class Language:
+class _MadeUpLanguage:
+    """Coins a lexicon, and says any meaning with it in the grammar's word order."""
+
     def __init__(self, grammar: Grammar, generator: random.Random) -> None:
         self._grammar = grammar
         taken: set[str] = set()
@@ -93,9 +95,9 @@ class Language:
 
 
 def write_corpus(folder: Path, seed: int, pairs: int, test_sentences: int) -> None:
-    """`train.X-Y.{X,Y}` for the hub with each other language, on different sentences, and `test.X` in all."""
+    """Writes `train.X-Y.{X,Y}` for the hub with each other language, on different sentences, and `test.X` in all."""
     generator = random.Random(seed)
-    languages = {code: Language(grammar, generator) for code, grammar in GRAMMARS.items()}
+    languages = {code: _MadeUpLanguage(grammar, generator) for code, grammar in GRAMMARS.items()}
     folder.mkdir(parents=True, exist_ok=True)
 
     def write(stem: str, codes: list[str], count: int) -> None:

@@ -11,11 +11,11 @@ import numpy as np
 class BatchSize:
     """How much a micro-batch may hold."""
 
-    tokens: int | None  # padded tokens of the longer side
+    tokens: int | None  # rows × the length of the longest, as the model's template counts it
     rows: int  # used when there is no limit in tokens
 
     def bounds(self, lengths: np.ndarray) -> np.ndarray:
-        """Where to cut examples into batches. For a limit in tokens, the lengths must ascend."""
+        """Finds where to cut examples into batches. For a limit in tokens, the lengths must ascend."""
         if self.tokens is None:
             return np.append(np.arange(0, len(lengths), self.rows), len(lengths))
         ends = [len(lengths)]
@@ -24,7 +24,7 @@ class BatchSize:
         return np.array(ends[::-1])
 
     def split(self, lengths: Sequence[int], generator: np.random.Generator) -> list[list[int]]:
-        """The positions of a pool of examples, as batches in random order."""
+        """Groups the positions of a pool of examples into batches, in random order."""
         order = generator.permutation(len(lengths))
         if self.tokens is not None:
             order = order[np.argsort(np.take(lengths, order), kind="stable")]
@@ -32,12 +32,12 @@ class BatchSize:
         return [order[bounds[n] : bounds[n + 1]].tolist() for n in generator.permutation(len(bounds) - 1)]
 
     def scaled(self, factor: float) -> "BatchSize":
-        """Both limits multiplied by the factor."""
+        """Multiplies both limits by the factor."""
         return BatchSize(self.tokens and max(1, round(self.tokens * factor)), max(1, round(self.rows * factor)))
 
 
 class BatchPlan:
-    """An endless sequence of micro-batches, in which batch n is found without drawing those before it.
+    """Lays out an endless sequence of micro-batches, in which batch n is found without drawing those before it.
 
     Every epoch takes the same number of examples of each length from each part, so it has the same number of
     batches. A part that is sampled down goes on, each epoch, from where the last one stopped.
@@ -65,11 +65,11 @@ class BatchPlan:
         self._current: tuple[int, np.ndarray, np.ndarray] | None = None
 
     def __len__(self) -> int:
-        """Batches in an epoch."""
+        """Counts the batches in an epoch."""
         return len(self._bounds) - 1
 
     def batch(self, number: int) -> list[tuple[int, int]]:
-        """Each example as its part's number and its position in that part."""
+        """Returns each example of a batch as its part's number and its position in that part."""
         epoch, place = divmod(number, len(self))
         if self._current is None or self._current[0] != epoch:
             self._current = (epoch, *self._lay_out(epoch))

@@ -1,4 +1,4 @@
-"""A recipe's data as training needs it."""
+"""A recipe's data, from its entries to the corpus that the trainer draws from."""
 
 import logging
 from collections import defaultdict
@@ -165,7 +165,7 @@ class TrainingData:
     def unknown_rates(self, family: Family) -> dict[str, float]:
         """Measures the fraction of each language's tokens that are <unk>, on a sample."""
         return {
-            code: unknown_rate(family, family.text_tokenizer.sentences(texts, code))
+            code: unknown_rate(family, family.text_tokenizer.encode_side([[text] for text in texts], 0, code))
             for code, texts in self.text_by_language(1000).items()
         }
 

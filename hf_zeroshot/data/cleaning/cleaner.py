@@ -49,10 +49,12 @@ class Cleaner:
 
     @cached_property
     def repairs(self) -> list[Repair]:
+        """The steps that rewrite text."""
         return [step for step in self.steps if isinstance(step, Repair)]
 
     @cached_property
     def filters(self) -> list[Filter]:
+        """The steps that drop pairs."""
         return [step for step in self.steps if not isinstance(step, Repair)]
 
     def for_mixed_languages(self) -> "Cleaner":

@@ -20,6 +20,11 @@ DAMAGED_FRACTION = 0.2
 DAMAGES = ("mojibake", "entities", "lost characters", "merged verses", "other language", "copy", "other sentence")
 # The filters for empty, uneven, untranslated, repeated and held-out pairs stay on in every arm.
 WITHOUT_CLEANING = [f"data.filters.{key}=false" for key in ("repair", "damaged", "wrong_language")]
+SHORT = [
+    *("training.max_steps=500", "training.warmup_steps=50", "training.lr_scheduler_kwargs.num_decay_steps=150"),
+    *("training.alignment_start_step=0", "training.eval_strategy=no", "decoding.beams=1"),
+    *("evaluation.max_sentences=400", "evaluation.representation_sentences=0"),
+]
 
 Corpora = dict[str, list[list[str]]]  # for each language, its pairs: the English, and then the translation
 
@@ -85,8 +90,10 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="of the recipe, such as training.seed=2")
     parser.add_argument("--root", help="Tatoeba's folder, if it is not to be downloaded")
     parser.add_argument("--output", type=Path, default=Path("runs/cleaning"), help="gets a folder for each arm")
+    parser.add_argument("--short", action="store_true", help="500 steps, and greedy scores of the trained directions")
+    parser.add_argument("--count", action="store_true", help="only count what is repaired and dropped")
     options = parser.parse_intermixed_args()
-    overrides = [*([f"data.root={options.root}"] if options.root else []), *options.overrides]
+    overrides = [*([f"data.root={options.root}"] if options.root else []), *SHORT * options.short, *options.overrides]
     arm = options.output / f"{options.pairs}-{options.cleaning}"
 
     corpora, damage = sound_pairs(overrides), Counter()
@@ -94,18 +101,23 @@ def main() -> None:
         corpora, damage = damaged(corpora, seed=0)
     entries = write_entries(corpora, arm / "data", verify=options.cleaning == "with")
     overrides += [f"data.train={json.dumps(entries)}", f"training.output_dir={arm / 'run'}"]
+    if options.short:
+        tested = [entry for entry in load_recipe(RECIPE, overrides).data.test if "en" in entry.files]
+        scored = json.dumps([entry.model_dump(exclude_defaults=True) for entry in tested])
+        overrides += [f"data.test={scored}", "data.validation=null", "data.zero_shot_directions=[]"]
     recipe = load_recipe(RECIPE, [*overrides, *(WITHOUT_CLEANING if options.cleaning == "without" else [])])
     parts = [part for part in TrainingData(recipe).pairs if part.direction[0] == "en"]
-    train(recipe)
-    summary = json.loads((arm / "run" / "results.json").read_text(encoding="utf-8"))["summary"]
     report = {
         "arm": arm.name,
         "pairs": sum(map(len, corpora.values())),
         "damaged": damage,
         "repaired": sum((Counter({n: len(r) for n, r in part.stored.repaired.items()}) for part in parts), Counter()),
         "dropped": sum((part.dropped for part in parts), Counter()),
-        "scores": {kind: {m: round(summary[kind][m], 2) for m in ("bleu", "chrf", "on_target")} for kind in summary},
     }
+    if not options.count:
+        train(recipe)
+        summary = json.loads((arm / "run" / "results.json").read_text(encoding="utf-8"))["summary"]
+        report["scores"] = {kind: {m: summary[kind][m] for m in ("bleu", "chrf", "on_target")} for kind in summary}
     print(json.dumps(report))
 
 

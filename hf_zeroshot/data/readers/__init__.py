@@ -41,5 +41,5 @@ def open_entry(entry: Entry, root: str, split: str, streaming: bool = False) -> 
 def table_rows(path: str | os.PathLike[str]) -> Iterator[dict[str, str]]:
     """Yields the rows of any table that names its languages, as text by language code, without cleaning them."""
     source = open_entry(Entry(table=os.path.abspath(os.path.expanduser(path)), split="all"), ".", "train")
-    for row in source.rows():
+    for row in source.rows(keep_line_breaks=True):
         yield {language: text for language, text in zip(source.languages, row, strict=True) if text}

@@ -19,11 +19,15 @@ _BREAKING_SPACE = re.compile(r"[^\S\u00a0\u2007\u202f]+")
 Wanted = Mapping[str, str] | None  # an entry's `columns`
 
 
-def sentence_of(cell: object) -> str:
-    """Returns a cell as one line of text, with its accents composed. No-break spaces and joiners inside it stay."""
+def _text_of(cell: object) -> str:
     if isinstance(cell, float):
         cell = None if cell != cell else int(cell) if cell.is_integer() else cell
-    text = "" if cell is None else unicodedata.normalize("NFC", str(cell).strip())
+    return "" if cell is None else unicodedata.normalize("NFC", str(cell).strip())
+
+
+def sentence_of(cell: object) -> str:
+    """Returns a cell as one line of text, with its accents composed. No-break spaces and joiners inside it stay."""
+    text = _text_of(cell)
     return text if text.isprintable() or len(text.splitlines()) < 2 else _BREAKING_SPACE.sub(" ", text)
 
 
@@ -61,7 +65,7 @@ class Source:
             self.warnings.append(message)
             logger.warning(f"warning: {message}")
 
-    def rows(self) -> Iterator[list[str]]:
+    def rows(self, keep_line_breaks: bool = False) -> Iterator[list[str]]:
         """Yields one sentence a language, which is empty where a row lacks it, and warns of doubts at the end."""
         first_places: dict[str, str] = {}
         counts: Counter[str] = Counter()
@@ -74,7 +78,7 @@ class Source:
                 counts[cells.problem] += 1
                 continue
             number += 1
-            row = list(map(sentence_of, cells))
+            row = list(map(_text_of if keep_line_breaks else sentence_of, cells))
             if max(map(len, row)) > MAX_LINE_BYTES:
                 raise UsageError(f"{self.name}, row {number}: a cell is over {MAX_LINE_BYTES:,} characters. Split it.")
             try:

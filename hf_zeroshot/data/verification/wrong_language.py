@@ -46,7 +46,7 @@ def language_problems(sample: Sample, languages: Sequence[str]) -> tuple[list[Pr
     strays = {code: found for code in sides if (found := _strays(code, sides, languages))}
     problems = []
     for code, found in strays.items():
-        if found.fraction < _WORTH_A_WARNING:
+        if found.fraction < _WORTH_A_WARNING or len(found.passages) < _FEWEST_PASSAGES:
             continue
         first, last = found.passages[0].line, found.passages[-1].line
         between = sum(first <= passage.line <= last for passage in found.among)
@@ -83,14 +83,16 @@ def _passages(texts: Sequence[SampledText]) -> list[SampledText]:
 
 
 def _strays(code: str, sides: Sample, languages: Sequence[str]) -> _Strays | None:
+    """Returns the commonest other language of a side, if all the others together are worth filtering."""
     passages = sides[code]
     if not can_identify(code):
         return _swapped_with_known(code, sides)
     found = [other_language(passage.text, code, languages) for passage in passages]
-    for language, count in Counter(filter(None, found)).most_common(1):
-        if count >= max(_FEWEST_PASSAGES, _WORTH_FILTERING * len(passages)):
-            return _Strays(language, [p for p, its in zip(passages, found, strict=True) if its == language], passages)
-    return None
+    counts = Counter(filter(None, found))
+    if counts.total() < max(_FEWEST_PASSAGES, _WORTH_FILTERING * len(passages)):
+        return None
+    language = counts.most_common(1)[0][0]
+    return _Strays(language, [p for p, its in zip(passages, found, strict=True) if its == language], passages)
 
 
 def _swapped_with_known(code: str, sides: Sample) -> _Strays | None:

@@ -61,6 +61,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/vulture
 
 # A run's card is the last file that it writes, so a finished run is skipped and an unfinished one resumes.
 $(RUNS)/zs/README.md $(RUNS)/best/README.md: | $(READY)

@@ -9,5 +9,5 @@ def at_least_float32(values: Tensor) -> Tensor:
 
 
 def without_padding(values: Tensor, mask: Tensor) -> Tensor:
-    """(B,n,d) values in at least float32, with zeros wherever the (B,n) mask is false, even over NaN."""
+    """Returns (B,n,d) values in at least float32, with zeros wherever the (B,n) mask is false, even over NaN."""
     return at_least_float32(values).masked_fill(~mask.bool().unsqueeze(-1), 0)

@@ -11,7 +11,7 @@ SINKHORN_ITERATIONS = 100
 
 
 def state_movers_distance(h_x: Tensor, h_y: Tensor, mask_x: Tensor, mask_y: Tensor, solver: str = "relaxed") -> Tensor:
-    """The cost of moving the states of x onto those of y: (B,n,d) (B,m,d) (B,n) (B,m) -> (B,).
+    """Computes the cost of moving the states of each sentence x onto those of its translation y.
 
     A state's mass is its norm over the sum of its sentence's norms. Moving it costs the Euclidean distance c.
 
@@ -20,7 +20,23 @@ def state_movers_distance(h_x: Tensor, h_y: Tensor, mask_x: Tensor, mask_y: Tens
     - `sinkhorn`: the same for the entropic plan.
 
     The gradient flows into `h_x` through the costs alone: `h_y`, the masses and the plan are constants.
-    Masks are true or 1 at real tokens. The result is in at least float32.
+
+    Args:
+        h_x: (B,n,d), the states of x.
+        h_y: (B,m,d), the states of y.
+        mask_x: (B,n), true or 1 at real tokens.
+        mask_y: (B,m), likewise.
+        solver: One of the three above.
+
+    Returns:
+        (B,), each pair's distance, in at least float32.
+
+    Example:
+        >>> import torch
+        >>> from hf_zeroshot.losses import state_movers_distance
+        >>> h_x, h_y, mask = torch.tensor([[[3.0, 4.0]]]), torch.tensor([[[0.0, 4.0]]]), torch.ones(1, 1)
+        >>> state_movers_distance(h_x, h_y, mask, mask)
+        tensor([3.])
     """
     if solver not in SOLVERS:
         raise ValueError(f"Unknown solver '{solver}'. Choose one of: {', '.join(SOLVERS)}.")

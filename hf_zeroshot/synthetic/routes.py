@@ -56,7 +56,3 @@ def retention_routes(trained: Sequence[Direction], family: Family, retained: Seq
     assert real is not None
     other = next(side for pair in trained if real in pair for side in pair if side != real)
     return [Route(real, other, (real, language)) for language in dict.fromkeys(retained)]
-
-
-def plan_jobs(*_: object) -> None:
-    """TEMPORARY, until its caller has moved to `check_synthetic_data`."""

@@ -1,16 +1,16 @@
 """The time and memory of training: python -m benchmarks.training --help"""
 
 import argparse
-import multiprocessing
 import statistics
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from tabulate import tabulate
 from transformers import M2M100Config, PretrainedConfig
 
-from benchmarks.shared import machine, multi30k, ratio
+from benchmarks.shared import in_turns, machine, multi30k, ratio
 from benchmarks.training_systems import Sample, timed_eole_pass, timed_pass
 from hf_zeroshot.data.sampling import BatchPlan, BatchSize
 from hf_zeroshot.data.training_data import TrainingData
@@ -105,27 +105,19 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of batches; try 20 on a GPU")
     parser.add_argument("--rounds", type=int, help="by default, the shape's")
+    parser.add_argument("--jobs", type=int, default=1, help="processes at once, for a CPU with cores to spare")
     parser.add_argument("--eole", help="the Python of an environment that has Eole")
     options = parser.parse_args()
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.training_systems", "transformers.models.marian.modeling_marian"])
     print(machine())
 
     for name in options.shapes:
         shape = replace(SHAPES[name], rounds=options.rounds or SHAPES[name].rounds)
         sample = draw_sample(options.root, shape, 1 if name == "wide" else options.scale)
-        jobs = {title: (timed_pass, (*how, sample)) for title, how in systems(options.root, name).items()}
+        jobs = {title: partial(timed_pass, *how, sample) for title, how in systems(options.root, name).items()}
         if options.eole and not shape.checkpoint:
-            jobs["Eole CE"] = (timed_eole_pass, (options.eole, sample))
-        seconds, peaks = ({title: [] for title in jobs} for _ in range(2))
-        for number in range(shape.rounds):
-            for title in list(jobs)[:: -1 if number % 2 else 1]:
-                if number and not seconds[title]:
-                    continue
-                with context.Pool(1) as pool:
-                    if measured := pool.apply(*jobs[title]):
-                        seconds[title].append(measured[0])
-                        peaks[title].append(measured[1])
+            jobs["Eole CE"] = partial(timed_eole_pass, options.eole, sample)
+        results = in_turns(jobs, shape.rounds, options.jobs)
+        seconds, peaks = ({title: [one[n] for one in runs if one] for title, runs in results.items()} for n in (0, 1))
 
         tokens = sum(len(row["labels"]) for row in sample.rows())
         baselines = (OURS, STOCK, FLOAT32, PLAIN, "plain OT+AT, our batches", "Eole CE")

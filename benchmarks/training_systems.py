@@ -1,14 +1,13 @@
-"""One timed pass of one system over a sample. Each runs in a process of its own, so that none inherits another's
-allocator settings or peak memory."""
+"""One timed pass of one system over a sample."""
 
+import copy
 import json
 import logging
 import resource
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import psutil
 import torch
 from datasets import Dataset, disable_progress_bars
+from torch.profiler import profile, supported_activities
 from transformers import (
     AutoModelForSeq2SeqLM,
     DataCollatorForSeq2Seq,
@@ -24,6 +24,7 @@ from transformers import (
     TrainerCallback,
 )
 
+from benchmarks.shared import now
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.data.collation import collate
 from hf_zeroshot.models.detection import detect_family
@@ -54,18 +55,11 @@ class Sample:
 
 
 class Stopwatch(TrainerCallback):
-    def _now(self) -> float:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        # One thread's processor time leaves out the other work on the machine.
-        is_one_thread = torch.get_num_threads() == 1 and not torch.cuda.is_available()
-        return time.process_time() if is_one_thread else time.perf_counter()
-
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.start = self._now()
+        self.start = now()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.seconds = self._now() - self.start
+        self.seconds = now() - self.start
 
 
 def _trainer(kind: str, settings: dict[str, Any], sample: Sample, model: Any, scratch: str, optimizer: Any) -> Any:
@@ -111,31 +105,47 @@ def _trainer(kind: str, settings: dict[str, Any], sample: Sample, model: Any, sc
 
 
 def _limit_memory() -> None:
-    """So that too large a step fails to allocate, in this process or a child, and the machine stays usable."""
+    """Makes too large a step fail to allocate, in this process or a child, so that the machine stays usable."""
     if not torch.cuda.is_available():
         resource.setrlimit(resource.RLIMIT_DATA, (int(0.8 * psutil.virtual_memory().available),) * 2)
 
 
+def _print_profile(profiler: Any) -> None:
+    measure = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
+    times = {event.key: getattr(event, measure) for event in profiler.key_averages() if event.key.startswith("aten::")}
+    total = sum(times.values())
+    products = sum(time for name, time in times.items() if name.rstrip("_").endswith("mm"))
+    slowest = ", ".join(f"{name[6:]} {times[name] / total:.1%}" for name in sorted(times, key=times.get)[:-13:-1])
+    print(f"Matrix products take {products / total:.0%} of {total / 1e6:.2f} s in operators: {slowest}", flush=True)
+
+
 def timed_pass(kind: str, settings: dict[str, Any], sample: Sample) -> tuple[float, float] | None:
-    """Seconds and peak gigabytes, or None if it runs out of memory."""
+    """Returns the seconds and the peak gigabytes of a pass, or None if it runs out of memory."""
     disable_progress_bars()
     logging.getLogger("hf_zeroshot").setLevel(logging.ERROR)
     if kind == "ours":
         # As `train` does.
         keep_freed_memory()
     _limit_memory()
-    model, stopwatch = AutoModelForSeq2SeqLM.from_config(sample.config), Stopwatch()
-    settings = dict(settings)
-    frozen = settings.pop("freeze_embeddings", False)
+    config, settings, stopwatch = copy.deepcopy(sample.config), dict(settings), Stopwatch()
+    config.vocab_size = settings.pop("vocab_size", config.vocab_size)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForSeq2SeqLM.from_config(config)
+    frozen, is_profiled = settings.pop("freeze_embeddings", False), settings.pop("profile", False)
     if sample.lora or frozen:
         freeze(model, Model(name_or_path="random", lora=Lora() if sample.lora else None, freeze_embeddings=frozen), [])
     try:
         with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/log", "w") as log, redirect_stdout(log):
-            warm_up = _trainer(kind, settings, replace(sample, batches=[sample.batches[0][:4]]), model, scratch, None)
+            # A GPU loads its kernels on first use, so it warms up on whole batches.
+            first = sample.batches[:2] if torch.cuda.is_available() else [sample.batches[0][:4]]
+            warm_up = _trainer(kind, settings, replace(sample, batches=first), model, scratch, None)
             warm_up.train()
             trainer = _trainer(kind, settings, sample, model, scratch, warm_up.optimizer.optimizer)
             trainer.add_callback(stopwatch)
-            trainer.train()
+            with profile(activities=supported_activities()) if is_profiled else nullcontext() as profiler:
+                trainer.train()
+        if profiler:
+            _print_profile(profiler)
     except RuntimeError as error:
         if "memory" not in str(error):
             raise

@@ -6,18 +6,17 @@ By default, of Multi30k's validation set from German to English. With one thread
 import argparse
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import torch
 from tabulate import tabulate
 
-from benchmarks.shared import machine, multi30k, ratio
+from benchmarks.shared import machine, multi30k, now, ratio
 from hf_zeroshot import Translator
 from hf_zeroshot.data.entries import Entries, TestSet
-from hf_zeroshot.decoding.engines.model import ModelEngine, resolved_config
+from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.decoding.generation_config import resolved_config
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.evaluation.measures.scores import corpus_scores
 from hf_zeroshot.models.backbone import backbone_of
@@ -35,18 +34,16 @@ def chosen_pairs(options: argparse.Namespace) -> TestSet:
     return next(pairs for pairs in test_sets if pairs.direction == ("de", "en"))
 
 
-def generated(engine: ModelEngine, pairs: TestSet) -> list[str]:
-    """By the model's own `generate`, in the order given."""
-    family, backbone, (source, target) = engine.family, backbone_of(engine.model), pairs.direction
-    longest, lines = resolved_config(engine.generation_config, family, {}).max_length, []
-    for start in range(0, len(pairs.sources), 32):
-        sources = [
-            family.template.encoder_input(x, target)
-            for x in family.text_tokenizer.sentences(pairs.sources[start : start + 32], source)
-        ]
-        rows = backbone.stock_generate(sources, family.template.prompt(target), family.pad_id, longest, num_beams=BEAMS)
-        lines += map(family.text_tokenizer.detokenize, rows)
-    return lines
+def generated(engine: ModelEngine, texts: list[str], source: str, target: str, **settings: object) -> list[list[int]]:
+    """Translates with the model's own `generate`, in batches of 32 in the order given."""
+    family, backbone, rows = engine.family, backbone_of(engine.model), []
+    longest = resolved_config(engine.generation_config, family, settings).max_length
+    for start in range(0, len(texts), 32):
+        sentences = family.text_tokenizer.sentences(texts[start : start + 32], source)
+        sources, prompt = [family.template.encoder_input(x, target) for x in sentences], family.template.prompt(target)
+        arguments, first = backbone.generate_arguments(sources, prompt, family.pad_id, longest, {"num_beams": BEAMS})
+        rows += engine.model.generate(**arguments)[:, first:].tolist()
+    return rows
 
 
 def same(first: list[str], second: list[str]) -> str:
@@ -70,18 +67,18 @@ def main() -> None:
         for precision in options.exports:
             export_model(options.model, Path(scratch, precision), "ctranslate2", precision)
             translators[f"translate, {precision} export"] = Translator(Path(scratch, precision))
-    systems: dict[str, Callable[[], list[str]]] = {STOCK: partial(generated, engine, pairs)}
+    detokenize = engine.family.text_tokenizer.detokenize
+    systems: dict[str, Callable[[], list[str]]] = {
+        STOCK: lambda: list(map(detokenize, generated(engine, pairs.sources, *pairs.direction)))
+    }
     for title, translator in translators.items():
         systems[title] = partial(translator.translate, pairs.sources, *pairs.direction, beams=BEAMS)
-    clock = (
-        time.process_time if torch.get_num_threads() == 1 and engine.model.device.type == "cpu" else time.perf_counter
-    )
     seconds, outputs = {title: [] for title in systems}, {}
     for _ in range(options.rounds):
         for title, run in systems.items():
-            start = clock()
+            start = now()
             outputs[title] = run()
-            seconds[title].append(clock() - start)
+            seconds[title].append(now() - start)
 
     rows = [
         [

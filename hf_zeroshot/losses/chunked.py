@@ -5,6 +5,7 @@ returns their summed loss and its gradient for each pass.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,20 +24,24 @@ MIN_POSITIONS = 256
 
 
 def cross_entropy(labels: Tensor, smoothing: float) -> Kernel:
+    """Returns the kernel of cross-entropy with label smoothing."""
+
     def kernel(logits: list[Tensor], positions: slice) -> tuple[Tensor, Sequence[Tensor]]:
         (scores,), wanted = logits, labels[positions, None]
-        p, normaliser = _softmax(scores)
-        loss = normaliser.sum() - (1 - smoothing) * scores.gather(1, wanted).sum()
+        expected = (1 - smoothing) * scores.gather(1, wanted).sum()
         if smoothing:
-            loss -= smoothing * scores.mean(1).sum()
-            p -= smoothing / scores.size(1)
+            expected += smoothing * scores.mean(1).sum()
+        p, normaliser = _softmax(scores, out=scores)
+        loss = normaliser.sum() - expected
+        if smoothing:
+            p -= smoothing / p.size(1)
         return loss, [p.scatter_add_(1, wanted, p.new_full(wanted.shape, smoothing - 1))]
 
     return kernel
 
 
 def taught_cross_entropy(labels: Tensor, teacher_logits: Callable[[slice], Tensor], teacher_share: float) -> Kernel:
-    """Cross-entropy against a blend of the labels and a teacher's distribution."""
+    """Returns the kernel of cross-entropy against a blend of the labels and a teacher's distribution."""
 
     def kernel(logits: list[Tensor], positions: slice) -> tuple[Tensor, Sequence[Tensor]]:
         (scores,), wanted = logits, labels[positions, None]
@@ -49,7 +54,7 @@ def taught_cross_entropy(labels: Tensor, teacher_logits: Callable[[slice], Tenso
 
 
 def symmetric_divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, Sequence[Tensor]]:
-    """½ (KL(p‖q) + KL(q‖p)) = ½ Σ (p − q)(a − b) for logits a and b, as the normalisers cancel."""
+    """Computes ½ (KL(p‖q) + KL(q‖p)) = ½ Σ (p − q)(a − b) for logits a and b, as the normalisers cancel."""
     p, q = (scores.softmax(1) for scores in logits)
     half_gap = logits[0].sub_(logits[1]).mul_(0.5)
     p_gap = torch.mul(p, half_gap, out=logits[1])
@@ -61,30 +66,30 @@ def symmetric_divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, Sequen
 
 
 def divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, Sequence[Tensor]]:
-    """KL(p‖q)"""
+    """Computes KL(p‖q) for the logits of p and of q."""
     (p, p_normaliser), (q, q_normaliser) = map(_softmax, logits)
     p_gap = logits[0].sub_(logits[1]).mul_(p)
     mean = p_gap.sum(1, keepdim=True)
     return (mean[:, 0] - p_normaliser + q_normaliser).sum(), [p_gap.addcmul_(p, -mean), q.sub_(p)]
 
 
-def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """The probabilities and the log of their normaliser, from one round of exponentials."""
-    p = scores.softmax(1)
-    return p, scores.amax(1) - p.amax(1).log()
+def _softmax(scores: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Returns the probabilities and the log of their normaliser, from one round of exponentials."""
+    highest = scores.amax(1)
+    p = torch.softmax(scores, 1, out=out)
+    return p, highest - p.amax(1).log()
 
 
 def vocabulary_loss(head: OutputHead, kernel: Kernel, *states: Tensor) -> Tensor:
-    """The kernel's loss, summed over decoder states (N,d) of real positions, one tensor a pass."""
+    """Sums the kernel's loss over the decoder states (N,d) of real positions, given as one tensor for each pass."""
     if not head.is_plain:
         return _OnLogits.apply(kernel, *head(torch.cat(states)).chunk(len(states)))
-    bias = None if head.bias is None else head.bias[0]
     kernel = _soft_capped(kernel, head.soft_cap) if head.soft_cap else kernel
-    return _OnStates.apply(kernel, head.projection.weight, bias, *map(head.scaled, states))
+    return _OnStates.apply(kernel, head, head.projection.weight, *map(head.scaled, states))
 
 
 def _soft_capped(kernel: Kernel, cap: float) -> Kernel:
-    """The kernel on cap × tanh(logits ÷ cap)."""
+    """Returns the kernel applied to cap × tanh(logits ÷ cap)."""
 
     def capped(logits: list[Tensor], positions: slice) -> tuple[Tensor, Sequence[Tensor]]:
         squashed = [scores.div_(cap).tanh_() for scores in logits]
@@ -108,39 +113,64 @@ class _OnLogits(torch.autograd.Function):
 
 
 class _OnStates(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, kernel: Kernel, weight: Tensor, bias: Tensor | None, *states: Tensor) -> Tensor:
-        device = weight.device.type
-        exact = torch.promote_types(weight.dtype, torch.float32)
-        working = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        if working == torch.float16:
-            # These gradients are taken before the loss is scaled, and would underflow.
-            working = exact
-        projection = weight.to(working)
-        size = max(MIN_POSITIONS, (CPU_CHUNK if device == "cpu" else ACCELERATOR_CHUNK) // len(weight))
-        total = weight.new_zeros((), dtype=exact)
-        for_weight = torch.zeros_like(weight, dtype=exact) if context.needs_input_grad[1] else None
-        for_states = [torch.zeros_like(rows, dtype=exact) for rows in states]
+    """Works out the gradients along with the loss, so that no logits are kept for the backward pass."""
 
-        with torch.autocast(device, enabled=False):
-            for start in range(0, len(states[0]), size):
-                positions = slice(start, start + size)
-                chunks = [rows[positions].to(working) for rows in states]
-                logits = [(chunk @ projection.T).to(exact) for chunk in chunks]
-                loss, gradients = kernel(logits if bias is None else [part.add_(bias) for part in logits], positions)
-                total += loss
-                for chunk, gradient, for_rows in zip(chunks, gradients, for_states, strict=True):
-                    gradient = gradient.to(working)
-                    for_rows[positions] = gradient @ projection
-                    if for_weight is not None and working == exact:
-                        for_weight.addmm_(gradient.T, chunk)
-                    elif for_weight is not None:
-                        for_weight += gradient.T @ chunk
-                del logits, gradients, gradient
-        context.save_for_backward(for_weight, *for_states)
+    @staticmethod
+    def forward(context: Any, kernel: Kernel, head: OutputHead, weight: Tensor, *states: Tensor) -> Tensor:
+        device = weight.device.type
+        working = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        # These gradients are taken before the loss is scaled, and would underflow in float16.
+        working = torch.float32 if working == torch.float16 else working
+        context.compute = partial(_loss_and_gradients, kernel, head, working, context.needs_input_grad[2])
+        context.save_for_backward(weight, *states)
+        total, context.gradients = context.compute(weight, *states)
         return total
 
     @staticmethod
     def backward(context: Any, *scale: Tensor) -> tuple[Tensor | None, ...]:
-        for_weight, *for_states = (None if part is None else part * scale[0] for part in context.saved_tensors)
-        return None, for_weight, None, *for_states
+        # The weight's gradient is too large to copy, so it is given away, and a second backward pass computes it anew.
+        gradients, context.gradients = context.gradients or context.compute(*context.saved_tensors)[1], None
+        return None, None, *(None if gradient is None else gradient.mul_(scale[0]) for gradient in gradients)
+
+
+def _loss_and_gradients(
+    kernel: Kernel, head: OutputHead, working: torch.dtype, trains_weight: bool, weight: Tensor, *states: Tensor
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Returns the loss, and its gradient for the weight and for each pass. Products are taken in the `working` type."""
+    device, exact = weight.device.type, torch.promote_types(weight.dtype, torch.float32)
+    projection, learning = weight.to(working), head.learning_rows
+    size = max(MIN_POSITIONS, (CPU_CHUNK if device == "cpu" else ACCELERATOR_CHUNK) // len(weight))
+    total = weight.new_zeros((), dtype=exact)
+    for_states = [torch.zeros_like(rows, dtype=exact) for rows in states]
+    for_weight: Tensor | None = None
+    # Every chunk uses the same memory, since fresh pages cost a CPU more than the softmax does.
+    buffers = [projection.new_empty(min(size, len(rows)), len(weight)) for rows in states]
+
+    with torch.autocast(device, enabled=False):
+        for start in range(0, len(states[0]), size):
+            positions = slice(start, start + size)
+            chunks = [rows[positions].to(working) for rows in states]
+            logits = [
+                torch.mm(chunk, projection.T, out=buffer[: len(chunk)]).to(exact)
+                for chunk, buffer in zip(chunks, buffers, strict=True)
+            ]
+            loss, gradients = kernel(logits if head.bias is None else [x.add_(head.bias[0]) for x in logits], positions)
+            total += loss
+            for chunk, gradient, for_rows in zip(chunks, gradients, for_states, strict=True):
+                gradient = gradient.to(working)
+                for_rows[positions] = gradient @ projection
+                if not trains_weight:
+                    continue
+                gradient = gradient.T if learning is None else gradient[:, learning].T
+                if for_weight is None:
+                    for_weight = (gradient @ chunk).to(exact)
+                elif working == exact:
+                    for_weight.addmm_(gradient, chunk)
+                else:
+                    for_weight += gradient @ chunk
+            del logits, gradients, gradient
+    if trains_weight and (for_weight is None or learning is not None):
+        for_learning, for_weight = for_weight, torch.zeros_like(weight, dtype=exact)
+        if for_learning is not None:
+            for_weight[learning] = for_learning
+    return total, [for_weight, *for_states]

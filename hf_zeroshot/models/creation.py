@@ -13,7 +13,7 @@ from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.text_tokenizer import single_spaced
 from hf_zeroshot.recipe import Model
 from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.text.masking import STAND_IN_STYLES
+from hf_zeroshot.text.masking import MASK_STYLES
 from hf_zeroshot.text.protection import has_spans
 
 _TRANSFORMER_BASE = {
@@ -53,7 +53,7 @@ def learn_tokenizer(texts: Sequence[str], languages: Sequence[str], vocab_size: 
     for text in texts:
         counts.update(text.replace(" ", "▁") + "▁")
     if any(map(has_spans, texts)):
-        counts.update(STAND_IN_STYLES[0].characters)
+        counts.update(MASK_STYLES[0].characters)
     alphabet = sorted(counts, key=lambda character: (-counts[character], character))
     # A large alphabet must not crowd out the merges.
     vocab_size += max(0, len(alphabet) - max(_MIN_ALPHABET, vocab_size * 3 // 4))

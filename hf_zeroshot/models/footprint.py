@@ -10,20 +10,27 @@ from hf_zeroshot.runtime.devices import free_bytes
 
 GIGABYTE = 10**9
 _FLOAT = 4
+# A search holds one step's logits while it computes the next.
+_LOGIT_BYTES = 2 * _FLOAT
 # What the process holds before any model: on a CPU the libraries, and on a GPU their workspaces.
 _CPU_OVERHEAD, _ACCELERATOR_OVERHEAD = 0.7 * GIGABYTE, 0.3 * GIGABYTE
 # LoRA's weights at rank 16, for each layer and unit of hidden size.
 _LORA_WEIGHTS = 16 * 24
-# Logits that the loss works on at once: within a CPU's cache, or enough to keep a GPU busy.
-_CPU_LOGITS, _ACCELERATOR_LOGITS = 2**20, 2**26
-# Each chunk of the loss reads the whole head, which fewer positions would not pay for.
-_FEWEST_POSITIONS = 256
+# Numbers kept for the backward pass, for each number that enters or leaves a linear layer.
+_KEPT_PER_FEATURE = 1.3
+_KEPT_IN_MIXED_PRECISION = 0.65
+# The alignment terms add passes, mostly without gradients or over a few rows.
+_KEPT_WITH_ALIGNMENT = 1.25
+# The loss holds one chunk of logits at a time: so many positions on a CPU, and so many numbers on a GPU.
+_CPU_LOSS_POSITIONS, _ACCELERATOR_LOGITS = 256, 2**26
+# A typical source, for a decoding batch.
+_TYPICAL_TOKENS = 20
 # A decoding batch may take this much of the free memory. The rest is for translations longer than expected.
 _DECODING_FRACTION = 0.6
 # Beyond these, a larger decoding batch is no faster.
 _CPU_DECODING_BYTES = 2 * GIGABYTE
 _CPU_DECODING_TOKENS = 12_000
-_MOST_DECODING_ROWS = 4096
+_FEWEST_DECODING_ROWS, _MOST_DECODING_ROWS = 64, 4096
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,8 @@ class ModelSize:
         embedding_weights: Those in matrices with a row for each token.
         vocabulary: The number of those rows.
         layers: Of the encoder and the decoder together.
-        activations: The numbers that all layers keep for the backward pass, for one token.
+        features: The numbers that enter and leave all linear layers, for one token.
+        decoding_row_bytes: What one typical sentence takes to decode greedily in float32, apart from its logits.
     """
 
     weights: int
@@ -43,7 +51,8 @@ class ModelSize:
     vocabulary: int
     hidden_size: int
     layers: int
-    activations: int
+    features: int
+    decoding_row_bytes: int
 
     @classmethod
     def of(cls, config: PretrainedConfig) -> "ModelSize":
@@ -52,14 +61,16 @@ class ModelSize:
         backbone = backbone_of(model)
         embeddings = backbone.embeddings()
         lists = [part for stack in backbone.stacks() for part in stack.children() if type(part) is torch.nn.ModuleList]
-        layers = sum(map(len, lists))
+        linears = [part for layers in lists for part in layers.modules() if isinstance(part, torch.nn.Linear)]
+        row = decoding_bytes(config, torch.float32, _TYPICAL_TOKENS, _TYPICAL_TOKENS, beams=1)
         return cls(
             weights=sum(weight.numel() for weight in model.parameters()),
             embedding_weights=sum(weight.numel() for weight in embeddings),
             vocabulary=embeddings[0].size(0),
             hidden_size=embeddings[0].size(1),
-            layers=layers,
-            activations=layers * 36 * embeddings[0].size(1),
+            layers=sum(map(len, lists)),
+            features=sum(part.in_features + part.out_features for part in linears),
+            decoding_row_bytes=row - _LOGIT_BYTES * embeddings[0].size(0),
         )
 
     @property
@@ -84,17 +95,40 @@ class ModelSize:
         trains_embeddings: bool = False,
         aligns: bool = False,
     ) -> int:
-        """Estimates the peak of a whole run: its steps, and the decoding for pairs, validation and scores."""
+        """Estimates the peak memory of a whole run: its steps, and its decoding for pairs, validation and scores.
+
+        Args:
+            tokens: The padded tokens of a micro-batch, as `max_tokens_per_batch` counts them.
+            lora: Whether only LoRA's weights are trained in the layers.
+            teachers: The copies of the trained weights: one for an EMA teacher, and one for `retain`.
+            recomputes: Whether activation checkpointing is on.
+            device: Torch's name for the device's type.
+            mixed_precision: Whether bf16 or fp16 is on.
+            trains_embeddings: Whether any row of the embeddings learns.
+            aligns: Whether a term such as OT or agreement is on.
+        """
+        on_cpu = device == "cpu"
         trained = _LORA_WEIGHTS * self.layers * self.hidden_size if lora else self.weights - self.embedding_weights
         trained += self.embedding_weights * trains_embeddings
-        kept = self.layers * self.hidden_size + 2 * self.activations // self.layers if recomputes else self.activations
-        overhead = _CPU_OVERHEAD if device == "cpu" else _ACCELERATOR_OVERHEAD
-        return int(_FLOAT * (self.weights + trained * (3 + teachers) + tokens * kept) + overhead)
+        # The weights, Adam's two moments and the teachers stay for the whole run.
+        resident = _FLOAT * (self.weights + trained * (2 + teachers))
 
+        kept = _KEPT_PER_FEATURE * self.features * (_KEPT_IN_MIXED_PRECISION if mixed_precision else 1)
+        if recomputes:
+            kept = self.layers * self.hidden_size + 2 * kept / self.layers
+        kept *= tokens * (_KEPT_WITH_ALIGNMENT if aligns else 1)
+        logits = max(_CPU_LOSS_POSITIONS * self.vocabulary, 0 if on_cpu else _ACCELERATOR_LOGITS)
+        logits = min(logits, tokens * self.vocabulary)
+        # The head's gradient and the embedding's exist apart before they are added up.
+        spare_gradient = self.vocabulary * self.hidden_size * trains_embeddings
+        half_copies = 2 * self.weights * mixed_precision
+        step = _FLOAT * (trained + spare_gradient + kept + logits * (2 if mixed_precision else 1)) + half_copies
 
-def loss_positions(vocabulary: int, device: str) -> int:
-    """Returns how many positions' logits the loss holds at once."""
-    return max(_FEWEST_POSITIONS, (_CPU_LOGITS if device == "cpu" else _ACCELERATOR_LOGITS) // vocabulary)
+        # On an accelerator a decoding batch shrinks to what is free, so a small one is enough.
+        rows = _CPU_DECODING_TOKENS // _TYPICAL_TOKENS if on_cpu else _FEWEST_DECODING_ROWS
+        batch = min(rows * (self.decoding_row_bytes + _LOGIT_BYTES * self.vocabulary), _CPU_DECODING_BYTES)
+        decoding = batch + half_copies
+        return int(resident + max(step, decoding) + (_CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD))
 
 
 def _first_of(config: PretrainedConfig, *names: str) -> int:
@@ -110,7 +144,7 @@ def decoding_bytes(config: PretrainedConfig, dtype: torch.dtype, source: int, ou
     feed_forward = _first_of(text, "encoder_ffn_dim", "d_ff", "intermediate_size") or 4 * hidden
     # One more layer's worth is held while the cache grows or is reordered.
     cache = 2 * (layers + 1) * keys * dtype.itemsize * (source + output)
-    logits = 2 * _FLOAT * text.vocab_size
+    logits = _LOGIT_BYTES * text.vocab_size
     reading = source * ((3 * feed_forward + 6 * hidden) * dtype.itemsize + 2 * _FLOAT * heads * source)
     return beams * (cache + logits) + reading
 

@@ -5,9 +5,16 @@ from transformers import PreTrainedModel
 
 
 class OutputHead:
+    """Turns decoder states into the logits that the model itself would give, with its scale, bias and soft cap.
+
+    Attributes:
+        learning_rows: Where only a few tokens' rows are trained, those rows. The others then need no gradient.
+    """
+
     def __init__(self, model: PreTrainedModel) -> None:
         config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
         self.projection = model.get_output_embeddings()
+        self.learning_rows: list[int] | None = getattr(self.projection, "learning_rows", None)
         self.bias: Tensor | None = getattr(model, "final_logits_bias", None)
         self.soft_cap: float | None = getattr(config, "final_logit_softcapping", None)
         self.scale: float = (getattr(config, "logit_scale", None) or 1.0) / getattr(config, "logits_scaling", 1.0)
@@ -16,7 +23,7 @@ class OutputHead:
 
     @property
     def is_plain(self) -> bool:
-        """Whether multiplying by the weight is all that the projection does: no adapter, shard or hook."""
+        """Tells whether multiplying by the weight is all that the projection does: no adapter, shard or hook."""
         return (
             type(self.projection) is nn.Linear
             and type(self.projection.weight) in (nn.Parameter, Tensor)

@@ -6,8 +6,10 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
+from hf_zeroshot.decoding.engines.batching import generate
 from hf_zeroshot.decoding.engines.ctranslate2_export import CTranslate2Engine
-from hf_zeroshot.decoding.engines.model import ModelEngine, resolved_config
+from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.decoding.generation_config import resolved_config
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.backbones import encoder_decoder
 from hf_zeroshot.models.backbones.shallow_copies import for_decoding
@@ -76,9 +78,8 @@ def with_ids(value, eos_id):
 
 def ours(engine, sentences, settings):
     config = resolved_config(engine.generation_config, engine.family, with_ids(settings, engine.family.eos_id))
-    return [
-        [token for token in row if token != engine.family.eos_id] for row in engine.generate(sentences, "fr", config)
-    ]
+    found = generate(engine, sentences, "fr", config, stop_early=False)
+    return [[token for token in best.ids if token != engine.family.eos_id] for (best,) in found]
 
 
 def stock(engine, sentences, settings):

@@ -1,21 +1,31 @@
 """Each fast path against its slow twin in half precision. The same code runs on a CPU, so that it can't rot."""
 
+from contextlib import contextmanager
+from functools import partial
+
 import pytest
 import torch
 from accelerate.state import AcceleratorState
+from transformers import AutoModelForSeq2SeqLM, M2M100Config
 
 from hf_zeroshot import Translator
-from hf_zeroshot.decoding.engines.model import ModelEngine, resolved_config
+from hf_zeroshot.decoding.engines.batching import generate
+from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.decoding.generation_config import resolved_config
 from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.step import Step, StepSeed
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY
+from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.recipe import load_recipe
 from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.training_job import TrainingJob
-from tests.recipes import assert_same_weights, history_of, lines_of
+from hf_zeroshot.runtime.devices import release_memory
+from hf_zeroshot.runtime.errors import RunError
+from tests.recipes import assert_same_weights, history_of, lines_of, weights
 from tests.reference import plain_loss, plain_synthetic_loss
 from tests.synthetic_runs import ALL_KINDS, first_synthetic_batches, from_the_baseline
+from tests.tiny_models import load
 
 gpu = pytest.mark.gpu
 TERMS = [f"training.{name}_weight=0.1" for name in ("ot", "agreement", "sra", "cl", "crossconst")]
@@ -48,8 +58,8 @@ def test_every_term_and_its_gradient_equal_the_plain_version(half, recipe):
         trainer.compute_loss(model, batch.as_inputs()),
         plain_loss(model, family, batch.as_inputs(), trainer.args, z),
     )
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    ours, plain = (torch.cat([g.flatten() for g in torch.autograd.grad(loss * 1024, weights)]) for loss in losses)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    ours, plain = (torch.cat([g.flatten() for g in torch.autograd.grad(loss * 1024, trained)]) for loss in losses)
     assert losses[0].item() == pytest.approx(losses[1].item(), rel=0.01)
     assert 0 < (ours - plain).norm() < 0.1 * plain.norm()
 
@@ -70,20 +80,13 @@ def test_the_search_chooses_what_generate_does(half, beams, small_demo, tmp_path
     model, family = trainer.data_module.model.eval(), trainer.data_module.family
     sources = family.text_tokenizer.sentences(lines_of(small_demo / "data" / "test.qab")[:20], "qab")
     config = resolved_config(model.generation_config, family, {"num_beams": beams})
+    rows, text = [family.template.encoder_input(x, "qaa") for x in sources], family.text_tokenizer.detokenize
+    arguments, _ = backbone_of(model).generate_arguments(rows, family.template.prompt("qaa"), family.pad_id, 64, {})
     with trainer.accelerator.autocast():
-        ours = ModelEngine(model, family).generate(sources, "qaa", config)
-        rows = [family.template.encoder_input(x, "qaa") for x in sources]
-        stock = backbone_of(model).stock_generate(
-            rows, family.template.prompt("qaa"), family.pad_id, 64, num_beams=beams
-        )
+        ours = generate(ModelEngine(model, family), sources, "qaa", config)
+        stock = model.generate(**arguments, num_beams=beams).tolist()
     # Rounding may break a near tie the other way.
-    assert (
-        sum(
-            family.text_tokenizer.detokenize(a) == family.text_tokenizer.detokenize(b)
-            for a, b in zip(ours, stock, strict=True)
-        )
-        >= 18
-    )
+    assert sum(text(best.ids) == text(ids) for (best,), ids in zip(ours, stock, strict=True)) >= 18
 
 
 def test_a_run_with_muon_and_a_teacher_resumes(half, small_demo, command, tmp_path):
@@ -111,8 +114,70 @@ def test_a_gpu_gives_the_losses_of_a_cpu(setting, recipe, command, tmp_path):
 
 
 @gpu
-def test_a_gpu_translates_as_a_cpu_does(trained, small_demo):
+@pytest.mark.parametrize("settings", [{"beams": 1}, {"beams": 4}, {"beams": 4, "no_repeat_ngram_size": 6}], ids=str)
+def test_a_gpu_translates_as_a_cpu_does(settings, trained, small_demo):
     lines = lines_of(small_demo / "data" / "test.qab")
-    assert Translator(trained, "cuda").translate(lines, "qab", "qaa") == Translator(trained, "cpu").translate(
-        lines, "qab", "qaa"
+    on_cpu, exact, usual = (
+        Translator(trained, device, dtype=dtype).translate_checked(lines, "qab", "qaa", **settings)
+        for device, dtype in (("cpu", None), ("cuda", "float32"), (None, None))
     )
+    assert [one.text for one in exact] == [one.text for one in on_cpu]
+    assert [one.confidence for one in exact] == pytest.approx([one.confidence for one in on_cpu], abs=0.01)
+    assert sum(a.text == b.text for a, b in zip(usual, on_cpu, strict=True)) >= 0.9 * len(lines)
+
+
+@gpu
+@pytest.mark.parametrize("name", ["nllb", "t5", "qwen2"])
+def test_a_bf16_checkpoint_is_trimmed_trained_and_saved_as_bf16(name, checkpoint, recipe, command, tmp_path):
+    model, tokenizer = load(checkpoint(name))
+    model.to(torch.bfloat16).save_pretrained(tmp_path / "start")
+    tokenizer.save_pretrained(tmp_path / "start")
+    settings = [f"model.name_or_path={tmp_path}/start", "model.config=null", "model.trim_vocabulary=true"]
+    command("train", recipe, *settings, "training.bf16=true", "training.ot_weight=0.1")
+    assert {weight.dtype for weight in weights(tmp_path / "run").values()} == {torch.bfloat16}
+    assert len(Translator(tmp_path / "run").translate(["a b"], "de", "fr", max_new_tokens=5)) == 1
+
+
+@contextmanager
+def only_free(size):
+    """Lets torch allocate only so many more bytes on the GPU, and yields a count of the allocations that failed."""
+    device = torch.device("cuda")
+    release_memory(device)
+    failures = torch.cuda.memory_stats()["num_ooms"]
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
+    try:
+        yield lambda: torch.cuda.memory_stats()["num_ooms"] - failures
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@gpu
+def test_decoding_fits_a_small_card_and_survives_a_batch_that_does_not(checkpoint, corpus):
+    tokenizer = load(checkpoint("nllb"))[1]
+    config = M2M100Config(vocab_size=64_000, encoder_layers=1, decoder_layers=6, max_position_embeddings=128)
+    with torch.device("cuda"):
+        engine = ModelEngine(AutoModelForSeq2SeqLM.from_config(config), detect_family(config, tokenizer))
+    sources = engine.family.text_tokenizer.sentences(lines_of(corpus / "train.en-de.de"), "de")
+    settings = resolved_config(engine.generation_config, engine.family, {"num_beams": 5, "max_new_tokens": 30})
+    translate = partial(generate, engine, sources, "fr", settings, stop_early=False)
+    expected = [best.log_probability for (best,) in translate()]
+    for batch_size in (None, len(sources)):
+        with only_free(10**9) as failures:
+            found = translate(batch_size=batch_size)
+            assert bool(failures()) == bool(batch_size)
+        assert [best.log_probability for (best,) in found] == pytest.approx(expected, abs=0.02)
+    with only_free(0), pytest.raises(RunError, match="even one sentence"):
+        translate(n_best=500)
+
+
+@gpu
+def test_a_step_that_runs_out_of_memory_is_split_and_gives_the_same_loss(recipe, tmp_path):
+    settings = ["model.config.d_model=512", "model.config.dropout=0", "training.max_tokens_per_batch=30000"]
+    settings += [f"data.train.{n}.lines=null" for n in (0, 1)]
+    settings += ["training.max_steps=2", "training.logging_steps=1", "training.save_strategy=no"]
+    whole = job_of(recipe, *settings).run().log["history"]
+    job = job_of(recipe, *settings, f"training.output_dir={tmp_path}/split")
+    with only_free(4 * 10**8) as failures:
+        split = job.run().log["history"]
+        assert failures()
+    assert [step["loss"] for step in split] == pytest.approx([step["loss"] for step in whole], rel=0.01)

@@ -1,14 +1,14 @@
 """The engine for a CTranslate2 export."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
-from hf_zeroshot.decoding.engines.batching import generate, search_settings
+from hf_zeroshot.decoding.engines.batching import search_settings
 from hf_zeroshot.decoding.engines.hypotheses import Hypothesis, Request, usual_output_tokens
 from hf_zeroshot.decoding.generation_config import forbidden_sequences, id_list, unusual_settings
 from hf_zeroshot.decoding.search import Search
@@ -16,8 +16,6 @@ from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.folders.opening import opening
 from hf_zeroshot.models.footprint import decoding_batch_size
 from hf_zeroshot.models.loading import local_folder
-from hf_zeroshot.models.padding import by_length
-from hf_zeroshot.models.text_tokenizer import Sentence
 from hf_zeroshot.runtime.devices import inference_dtype
 from hf_zeroshot.runtime.errors import UsageError, require_extra
 
@@ -79,12 +77,6 @@ class CTranslate2Engine:
             # CTranslate2 has set the OpenMP thread count that torch shares with it.
             torch.set_num_threads(torch_threads)
         return self._runtimes[workers]
-
-    def batches(self, lengths: Sequence[int], config: GenerationConfig, most_rows: int | None) -> Iterator[list[int]]:
-        return by_length(lengths, 10**9, most_rows or len(lengths))
-
-    def generate(self, sentences: Sequence[Sentence], target: str, config: GenerationConfig) -> list[list[int]]:
-        return [best.ids for (best,) in generate(self, sentences, target, config, stop_early=False)]
 
     def batch_size(self, longest: Request, config: GenerationConfig) -> int:
         batches = self._threads * _BATCHES_PER_WORKER if self._threads > 1 else 1

@@ -7,21 +7,17 @@ from dataclasses import replace
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from hf_zeroshot.decoding.engines.batching import Engine, generate, search_settings
+from hf_zeroshot.decoding.engines.batching import search_settings
 from hf_zeroshot.decoding.engines.hypotheses import Hypothesis, Request, usual_output_tokens
 from hf_zeroshot.decoding.engines.stock_generation import stock_search
-from hf_zeroshot.decoding.generation_config import forbidden_sequences, resolved_config, unusual_settings
+from hf_zeroshot.decoding.generation_config import forbidden_sequences, unusual_settings
 from hf_zeroshot.decoding.search import Search, search
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.backbones.shallow_copies import for_decoding
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.footprint import decoding_batch_size
-from hf_zeroshot.models.padding import by_length
-from hf_zeroshot.models.text_tokenizer import Sentence
 from hf_zeroshot.runtime.devices import without_cudnn_attention
 from hf_zeroshot.runtime.errors import UsageError
-
-__all__ = ["Engine", "ModelEngine", "resolved_config"]
 
 
 class ModelEngine:
@@ -38,14 +34,6 @@ class ModelEngine:
     @property
     def device(self) -> torch.device:
         return self.model.device
-
-    def batches(
-        self, lengths: Sequence[int], config: GenerationConfig, most_rows: int | None = None
-    ) -> Iterator[list[int]]:
-        return by_length(lengths, 12_000 // config.num_beams, most_rows or len(lengths))
-
-    def generate(self, sentences: Sequence[Sentence], target: str, config: GenerationConfig) -> list[list[int]]:
-        return [best.ids for (best,) in generate(self, sentences, target, config, stop_early=False)]
 
     def batch_size(self, longest: Request, config: GenerationConfig) -> int:
         output_tokens = min(config.max_length, usual_output_tokens(len(longest.sentence.as_source)))

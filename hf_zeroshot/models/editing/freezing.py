@@ -3,17 +3,22 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.recipe import Model
+from hf_zeroshot.runtime.devices import to_device
 from hf_zeroshot.runtime.errors import UsageError, require_extra
 
 
 def freeze(model: PreTrainedModel, recipe: Model, new_rows: Sequence[int]) -> Tensor | None:
-    """Returns a mask of the embedding rows that may change, where only some may."""
+    """Adds LoRA and freezes weights as the recipe says, in place.
+
+    Returns:
+        Where only some rows of the embeddings may learn, such as `new_rows`, a mask of them.
+    """
     if recipe.lora:
         require_extra("peft", "model.lora")
         import peft
@@ -38,6 +43,7 @@ def freeze(model: PreTrainedModel, recipe: Model, new_rows: Sequence[int]) -> Te
             weight.requires_grad_(bool(new_rows))
         learning[:] = False
         learning[list(new_rows)] = True
+        backbone.head.projection.learning_rows = list(new_rows) or None
         return learning if new_rows else None
     if recipe.name_or_path is None and model.config.decoder_start_token_id == model.config.pad_token_id:
         # CTranslate2's Marian converter takes the start token's row to be zero, but the tied head would train it.
@@ -47,6 +53,7 @@ def freeze(model: PreTrainedModel, recipe: Model, new_rows: Sequence[int]) -> Te
 
 
 def clear_frozen_gradients(model: PreTrainedModel, learning: Tensor) -> None:
+    """Zeroes the gradient of each embedding row that the mask `learning` leaves out."""
     for weight in backbone_of(model).embeddings():
         gradient, rows = weight.grad, learning
         if gradient is None:
@@ -54,13 +61,20 @@ def clear_frozen_gradients(model: PreTrainedModel, learning: Tensor) -> None:
         if isinstance(gradient, DTensor):
             mesh = gradient.device_mesh
             gradient, rows = gradient.to_local(), learning.chunk(mesh.size(-1))[mesh.get_local_rank(mesh.ndim - 1)]
-        gradient.masked_fill_(~rows.to(gradient.device, non_blocking=True).unsqueeze(1), 0)
+        gradient.masked_fill_(~to_device(rows, gradient.device).unsqueeze(1), 0)
 
 
 def merge_lora(model: PreTrainedModel) -> None:
-    """Leaves a stock model."""
-    for name, module in list(model.named_modules()):
-        if hasattr(module, "get_base_layer"):
-            module.merge()
-            model.set_submodule(name, module.get_base_layer())
+    """Folds LoRA's weights into the layers, which leaves a stock model."""
+
+    def merge_within(parent: nn.Module) -> None:
+        for name, module in list(parent.named_children()):
+            # A layer of experts has one wrapper around another, one for each of its matrices.
+            while hasattr(module, "base_layer"):
+                module.merge()
+                module = module.base_layer
+                setattr(parent, name, module)
+            merge_within(module)
+
+    merge_within(model)
     vars(model).pop("peft_config", None)

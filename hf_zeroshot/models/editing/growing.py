@@ -12,6 +12,7 @@ from hf_zeroshot.models.language_tags import NO_TAG, alias_key
 _WRITING = ("L", "M", "P")
 # A character that fewer of a language's sentences have is taken for a stray.
 _LEAST_FRACTION = 0.001
+_LARGE_VOCABULARY = 100_000
 
 
 def new_tags(family: Family, related: Mapping[str, str | None]) -> dict[str, str]:
@@ -51,8 +52,12 @@ def missing_characters(family: Family, texts: Sequence[str]) -> Counter[str]:
 def missing_letters(family: Family, texts: Sequence[str]) -> set[str]:
     """Finds the letters and punctuation of one language's text that the tokenizer can't write.
 
-    If all of them are strays, none is returned, since training even one new row of the embeddings has a cost.
+    None is returned if all are strays. Nor is a large vocabulary grown for punctuation alone, since one new row makes
+    the optimiser keep its state for the whole matrix: 4 GB for NLLB.
     """
     counts = missing_characters(family, texts)
     letters = {one for one in counts if unicodedata.category(one).startswith(_WRITING)}
-    return letters if any(counts[one] >= _LEAST_FRACTION * len(texts) for one in letters) else set()
+    common = {one for one in letters if counts[one] >= _LEAST_FRACTION * len(texts)}
+    if family.vocabulary_size > _LARGE_VOCABULARY:
+        common = {one for one in common if not unicodedata.category(one).startswith("P")}
+    return letters if common else set()

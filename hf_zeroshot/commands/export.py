@@ -1,12 +1,13 @@
 """The `export` command."""
 
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from hf_zeroshot.commands.common import MORE_MEMORY, ModelName, without_tracebacks, working
+from hf_zeroshot.commands.common import MORE_MEMORY, ModelName, read_recipe, without_tracebacks, working
 
 
 class ExportFormat(StrEnum):
@@ -22,10 +23,17 @@ def export(
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
     export_format: Annotated[ExportFormat, Option("--format")],
     quantization: Annotated[str | None, Option(help="For ctranslate2: int8, float16 and so on.")] = None,
+    trim: Annotated[
+        Path | None, Option(metavar="RECIPE", help="Keep only the tokens that this recipe's languages need.")
+    ] = None,
 ) -> None:
     """Convert a model for CTranslate2, or for pipeline("translation") without this package."""
+    recipe = read_recipe(trim, None) if trim else None
+    from hf_zeroshot.runs.starting_model import trim_to_recipe
     from hf_zeroshot.shipping.export import export_model
 
     with working():
-        export_model(model, folder, export_format.value, quantization)
+        export_model(
+            model, folder, export_format.value, quantization, recipe and partial(trim_to_recipe, recipe=recipe)
+        )
     print(folder)

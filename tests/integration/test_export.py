@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from hf_zeroshot import Translator
+from hf_zeroshot.models.loading import load_config
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping.export import export_model
-from tests.recipes import fine_tuning, lines_of, results_of, weights
+from tests.recipes import fine_tuning, lines_of, results_of, weights, write_recipe
 from tests.tiny_models import FAMILIES, load
 
 WITHOUT_OUR_PACKAGE = """
@@ -22,6 +23,7 @@ for folder, texts, settings in json.load(sys.stdin):
 """
 
 
+@pytest.mark.usefixtures("without_retries")
 @pytest.mark.parametrize("name", [*FAMILIES, "new mbart", "target tag", "added language"])
 def test_ctranslate2_gives_the_same_greedy_output(name, checkpoint, corpus, recipe, command, tmp_path):
     settings = {
@@ -40,6 +42,20 @@ def test_ctranslate2_gives_the_same_greedy_output(name, checkpoint, corpus, reci
     request = lines_of(corpus / "test.fr"), "fr", "cni" if name == "added language" else "de"
     expected = Translator(model).translate(*request, max_length=10)
     assert any(expected) and Translator(tmp_path / "ct2").translate(*request, max_length=10) == expected
+
+
+@pytest.mark.usefixtures("without_retries")
+def test_trimmed_exports_agree_on_the_recipes_languages_and_refuse_the_rest(checkpoint, corpus, command, tmp_path):
+    keys = {"data": {"root": str(corpus), "train": [{"files": {"en": "train.en-de.en", "de": "train.en-de.de"}}]}}
+    recipe, lines, outputs = write_recipe(tmp_path / "de.yaml", keys), lines_of(corpus / "test.en")[:3], []
+    for name in ("ctranslate2", "pipeline"):
+        command("export", checkpoint("nllb"), tmp_path / name, "--format", name, "--trim", recipe)
+        assert load_config(tmp_path / name).vocab_size < load_config(checkpoint("nllb")).vocab_size
+        translator = Translator(tmp_path / name)
+        outputs.append(translator.translate(lines, "en", "de", max_length=6))
+        with pytest.raises(UsageError, match="'fr'"):
+            translator.translate(lines, "en", "fr")
+    assert any(outputs[0]) and outputs[0] == outputs[1]
 
 
 def test_an_export_leaves_torch_its_threads(trained, command, tmp_path, request):

@@ -110,9 +110,18 @@ def assert_nowhere(text, folder):
     assert not [path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
+@pytest.mark.usefixtures("without_retries")
 def test_training_uploads_the_model_and_nothing_private(hub, checkpoint, corpus, recipe, command, tmp_path):
     test = f"data.test=[{{files: {{en: {corpus}/test.en, de: test.de}}, lines: ':2'}}]"
-    command("train", recipe, *fine_tuning(checkpoint("marian")), *PUSHING, test, "training.save_steps=2")
+    command(
+        "train",
+        recipe,
+        *fine_tuning(checkpoint("marian")),
+        *PUSHING,
+        test,
+        "training.save_steps=2",
+        "evaluation.representation_sentences=0",
+    )
     tokenizer = {"source.spm", "target.spm", "vocab.json", "tokenizer_config.json"}
     assert hub.files.keys() == {
         "config.json",

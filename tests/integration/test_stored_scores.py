@@ -22,7 +22,7 @@ ONLY_QAB = "data.train=[{files: {qaa: train.qaa-qab.qaa, qab: train.qaa-qab.qab}
 
 
 @pytest.fixture(autouse=True)
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, without_retries):
     without_checkpoints = shutil.ignore_patterns("checkpoint-*")
     monkeypatch.chdir(
         shutil.copytree(ROOT / "tests/released/format-1", tmp_path / "stored", ignore=without_checkpoints)
@@ -111,7 +111,6 @@ def test_a_retained_language_is_scored_against_the_start_without_references(run,
     assert "→" in next(line for line in ending.splitlines() if line.startswith("retained"))
 
 
-@pytest.mark.usefixtures("without_retries")
 def test_the_start_is_scored_only_when_asked_for(run):
     def start(*settings):
         recipe = load_recipe(run / "recipe.yaml", ["model.name_or_path=run", *settings])

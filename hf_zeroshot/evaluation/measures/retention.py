@@ -1,6 +1,5 @@
 """What shows whether the languages of `data.retain` survived, for a user who has no text in them."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 from hf_zeroshot.data.entries import TestSet
@@ -8,14 +7,7 @@ from hf_zeroshot.data.readers.source import sentence_of
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.outputs import Output
 from hf_zeroshot.evaluation.results import ScoredText
-from hf_zeroshot.languages.codes import base_language
 from hf_zeroshot.languages.directions import Direction
-
-
-def pivot_language(trained: Collection[Direction]) -> str | None:
-    """English, else the language in the most trained directions."""
-    counts = Counter(language for direction in trained for language in direction)
-    return max(counts, key=lambda language: (base_language(language) == "en", counts[language]), default=None)
 
 
 def text_in(language: str, data: TrainingData, split: str, most: int) -> tuple[str, list[str]]:

@@ -10,17 +10,17 @@ CONTRASTIVE_TEMPERATURE = 0.1
 
 
 def mean_pooled(states: Tensor, mask: Tensor) -> Tensor:
-    """(B,n,d) (B,n) -> (B,d)"""
+    """Averages each sentence's real states: (B,n,d) (B,n) -> (B,d)."""
     return without_padding(states, mask).sum(1) / mask.sum(1, keepdim=True).clamp_min(1)
 
 
 def cosine_distance(x: Tensor, y: Tensor) -> Tensor:
-    """1 − cos(x, y): (B,d) (B,d) -> (B,)."""
+    """Computes 1 − cos(x, y): (B,d) (B,d) -> (B,)."""
     return 1 - functional.cosine_similarity(x, y, dim=-1)
 
 
 def contrastive_loss(x: Tensor, candidates: Tensor, first: int = 0) -> Tensor:
-    """InfoNCE on cosine ÷ 0.1: (B,d) (N,d) -> (B,). The translation of row i is candidate `first + i`."""
+    """Computes InfoNCE on cosine ÷ 0.1: (B,d) (N,d) -> (B,). The translation of row i is candidate `first + i`."""
     with torch.autocast(x.device.type, enabled=False):
         similarity = functional.normalize(x, dim=-1) @ functional.normalize(candidates, dim=-1).T
         translations = torch.arange(first, first + len(x), device=x.device)
@@ -40,7 +40,7 @@ class _SumOverProcesses(torch.autograd.Function):
 
 
 def from_all_processes(rows: Tensor) -> tuple[Tensor, int]:
-    """Every process's rows, with gradients flowing back to their owners, and where this process's begin."""
+    """Gathers every process's rows, with their gradients, and returns them with the index of this process's first."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return rows, 0
     rank = torch.distributed.get_rank()

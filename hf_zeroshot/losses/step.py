@@ -94,7 +94,7 @@ class Step:
 
     @property
     def learning_h_y(self) -> Tensor:
-        """H_y with its gradient, if any active term wants that."""
+        """Returns H_y with its gradient, if any active term wants that."""
         with self._gradient_of_y():
             return self._y.states
 

@@ -8,6 +8,9 @@ import regex
 from hf_zeroshot.text.marked_text import MARK, VALUE, MarkedText, Tokenizer
 
 _WORD = regex.compile(r"(?:\p{Lu}\.){2,}|[\p{L}\p{M}]+(?:['’][\p{L}\p{M}]{1,2}\b)?")
+# A title may leave a word small after a hyphen or a quotation mark, so only those after a space count.
+_SMALL_WORD = regex.compile(r"(?<!\S)\p{Ll}\w*|\p{Lo}")
+_CAPITALISED_WORD = regex.compile(r"(?<![\w-])\p{Lu}")
 _LEAST_CAPITALS = 0.8
 _LEAST_TITLE_WORDS = 3
 _SMALL_IN_ENGLISH_TITLES = regex.compile("a|an|the|and|but|or|nor|as|at|by|for|from|in|into|of|on|to|vs|with")
@@ -29,7 +32,8 @@ def in_ordinary_case(segment: MarkedText, language: str, tokenizer: Tokenizer) -
         segment = _with_spellable_words(segment, tokenizer)
         words = _WORD.findall(segment.text)
         choices = [_forms(word, language) if _is_in_capitals(word * 2) else [word] for word in words]
-    elif _is_title(words := _WORD.findall(segment.text), language):
+    elif _is_title(segment.text, language):
+        words = _WORD.findall(segment.text)
         choices = [
             _forms(word, language)[:2] if word in (word.title(), word.capitalize()) else [word] for word in words
         ]
@@ -83,10 +87,10 @@ def _is_in_capitals(text: str) -> bool:
     return capitals > 1 and capitals > _LEAST_CAPITALS * (sum(map(str.isalpha, text)) - text.count("ß"))
 
 
-def _is_title(words: Sequence[str], language: str) -> bool:
-    small = [word for word in words if not word[0].isupper()]
+def _is_title(text: str, language: str) -> bool:
+    small = _SMALL_WORD.findall(text)
     may_be_small = not small or (language == "en" and all(map(_SMALL_IN_ENGLISH_TITLES.fullmatch, small)))
-    return may_be_small and len(words) - len(small) >= _LEAST_TITLE_WORDS
+    return may_be_small and len(_CAPITALISED_WORD.findall(text)) >= _LEAST_TITLE_WORDS
 
 
 def _forms(word: str, language: str) -> list[str]:

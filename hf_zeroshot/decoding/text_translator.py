@@ -11,12 +11,12 @@ from typing import Any
 
 from hf_zeroshot.decoding.engines.batching import Engine
 from hf_zeroshot.decoding.generation_config import resolved_config
-from hf_zeroshot.decoding.pivots import PivotPlan, plan_pivots
+from hf_zeroshot.decoding.pivots import plan_pivots
 from hf_zeroshot.decoding.retries import Attempt, Retrier
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.text.checks import FAULTS
-from hf_zeroshot.text.glossary import Glossary, Terms, has_every_term
-from hf_zeroshot.text.marked_text import VALUE, MarkedText
+from hf_zeroshot.text.glossary import Glossary, Terms
+from hf_zeroshot.text.marked_text import MarkedText
 from hf_zeroshot.text.protection import compiled_patterns, is_unreadable, protect
 from hf_zeroshot.text.segments import LINE_BREAKS
 
@@ -142,13 +142,7 @@ class TextTranslator:
         patterns, terms = compiled_patterns(keep), self._terms(glossary, src_lang, tgt_lang)
 
         marked = [protect(line, family.text_tokenizer, patterns, terms) for line in lines]
-        unforced = [
-            protect(line, family.text_tokenizer, patterns, terms, whole_sentences_only=True)
-            if _leaves_words_to_the_model(text)
-            else text
-            for line, text in zip(lines, marked, strict=True)
-        ]
-        return list(map(_as_translation, marked, _with_terms(plan, unforced, marked)))
+        return list(map(_as_translation, marked, plan.translate(marked)))
 
     @staticmethod
     def _open_glossary(source: Any) -> Glossary:
@@ -165,26 +159,6 @@ class TextTranslator:
                 "Give it a column for each language, with the language's code as the header."
             )
         return glossary.between(src_lang, tgt_lang)
-
-
-def _leaves_words_to_the_model(text: MarkedText) -> bool:
-    """Tells whether a text has a glossary's term within a sentence, and is more than just that term."""
-    terms = sum(span.is_term and span.mark == VALUE for span in text.spans)
-    return terms > 1 or (terms == 1 and any(map(str.isalpha, text.text)))
-
-
-def _with_terms(plan: PivotPlan, unforced: Sequence[MarkedText], forced: Sequence[MarkedText]) -> list[Attempt]:
-    """Keeps the model's own translation if it has the glossary's terms, since the grammar around them is then right."""
-    attempts = plan.translate(unforced)
-    lacking = [
-        number
-        for number, (text, attempt) in enumerate(zip(forced, attempts, strict=True))
-        if text is not unforced[number]
-        if not has_every_term(str(attempt.translation), [span.text for span in text.spans if span.is_term])
-    ]
-    for number, attempt in zip(lacking, plan.translate([forced[n] for n in lacking]) if lacking else (), strict=True):
-        attempts[number] = attempt
-    return attempts
 
 
 def _as_translation(source: MarkedText, attempt: Attempt) -> Translation:

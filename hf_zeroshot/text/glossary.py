@@ -1,7 +1,6 @@
 """Finds the terms of a glossary in a text."""
 
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -94,13 +93,6 @@ def _translation(entries: Mapping[str, str], written: str, starts_sentence: bool
             takes_capital = starts_sentence and written[0].isupper() and translation.islower()
             return translation[0].upper() + translation[1:] if takes_capital else translation
     return None
-
-
-def has_every_term(text: str, translations: Iterable[str]) -> bool:
-    """Tells whether each of the translations is in the text as whole words, as often as it is listed."""
-    wanted = Counter(translations)
-    found = Terms((translation, translation) for translation in wanted).find(text, lambda _: True)
-    return wanted <= Counter(text[term.start : term.end] for term in found)
 
 
 class Glossary:

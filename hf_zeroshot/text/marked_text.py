@@ -34,14 +34,13 @@ class Tokenizer(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Text that comes out as it went in."""
+    """Text that comes out as it is: a part of the source, or a glossary's translation of one."""
 
     text: str
     mark: str
     keeps_order: bool = False  # among the others that do: a program fills `%s` and `%d` from left to right
     pair: int | None = None  # shared by an opening tag and its closing one
     is_unspelt: bool = False  # it is a span only because the tokenizer would lose some of it
-    is_term: bool = False  # its text is a glossary's translation of what the source had
 
 
 @dataclass(frozen=True, slots=True)

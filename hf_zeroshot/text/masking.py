@@ -35,7 +35,6 @@ MASK_STYLES = (
     MaskStyle("[{}]", regex.compile(r"\[ ?([0-9]{1,3}) ?\]")),
     MaskStyle("X{}", regex.compile(r"(?<![A-Za-z0-9])X ?([0-9]{1,3})(?![0-9])")),
 )
-STAND_IN_STYLES = MASK_STYLES
 
 
 def usable_styles(tokenizer: Tokenizer) -> list[MaskStyle]:

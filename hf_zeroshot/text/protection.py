@@ -45,12 +45,7 @@ def compiled_patterns(keep: Iterable[str | re.Pattern[str]] | str | None) -> lis
 
 
 def protect(
-    text: str,
-    tokenizer: Tokenizer,
-    keep: Sequence[regex.Pattern[str]] = (),
-    terms: Terms | None = None,
-    *,
-    whole_sentences_only: bool = False,
+    text: str, tokenizer: Tokenizer, keep: Sequence[regex.Pattern[str]] = (), terms: Terms | None = None
 ) -> MarkedText:
     """Puts a mark in each span's place, and composes the text's accents.
 
@@ -59,7 +54,6 @@ def protect(
         tokenizer: The model's. A word that it can't spell is a span.
         keep: From `compiled_patterns`. Each match is a span.
         terms: A glossary's. Each term becomes a span that holds its translation.
-        whole_sentences_only: Whether to pass over the terms that are only part of a sentence.
     """
     text = _with_letters_unescaped(text)
     if keep or terms:
@@ -67,7 +61,7 @@ def protect(
     matches = markup_spans(text) + [match for pattern in keep for match in _matches(pattern, text)]
     found = [(start, start + len(span.text), span) for start, span in _without_overlaps(matches, text)]
     if terms:
-        found = _with_terms(found, text, terms, whole_sentences_only)
+        found = _with_terms(found, text, terms)
     parts, position = [], 0
     for start, end, span in found:
         parts += [_protect_spelling(text[position:start], tokenizer), MarkedText(span.mark, [span])]
@@ -91,20 +85,17 @@ def _with_letters_unescaped(text: str) -> str:
     return "".join([*parts, text[position:]])
 
 
-def _with_terms(
-    found: list[tuple[int, int, Span]], text: str, terms: Terms, whole_sentences_only: bool
-) -> list[tuple[int, int, Span]]:
+def _with_terms(found: list[tuple[int, int, Span]], text: str, terms: Terms) -> list[tuple[int, int, Span]]:
     """Adds a span for each term that lies within no other span. Its translation replaces the spans within it."""
     within = {offset for start, end, _ in found for offset in range(start + 1, end)}
     others = {start: (start, end, span) for start, end, span in found}
     for term in terms.find(text, lambda offset: offset not in within):
         # A catalogue may have an entry for a lone sign or placeholder, which is no term.
         is_span = term.start in others and others[term.start][1] == term.end
-        is_word = not is_span and any(map(str.isalpha, text[term.start : term.end]))
-        if is_word and (term.is_whole_sentence or not whole_sentences_only):
+        if not is_span and any(map(str.isalpha, text[term.start : term.end])):
             held = [others.pop(offset)[2] for offset in range(term.start, term.end) if offset in others]
             keeps_order = any(span.keeps_order or span.pair is not None for span in held)
-            span = Span(term.translation, DIVIDER if term.is_whole_sentence else VALUE, keeps_order, is_term=True)
+            span = Span(term.translation, DIVIDER if term.is_whole_sentence else VALUE, keeps_order)
             others[term.start] = term.start, term.end, span
     return [others[start] for start in sorted(others)]
 

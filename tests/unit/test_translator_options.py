@@ -137,13 +137,12 @@ def test_a_term_appears_even_if_the_model_drops_its_mask_and_on_a_pivot():
     assert "Datei" in text and "placement" in faults
 
 
-def test_the_models_own_translation_stands_if_it_has_the_terms():
-    engine = Scripted(lambda *_: "Lies die Datei")
-    assert TextTranslator(engine).translate(["Read the file", " file "], "en", "de", glossary=TERMS) == [
-        "Lies die Datei",
-        " Datei ",
-    ]
-    assert engine.seen == ["Read the file"]
+def test_a_whole_entry_never_reaches_the_model():
+    engine = Scripted()
+    memory = {"Save it.\nThen quit.": "Sichern.\nDann beenden.", "Good day!": "Moin!"}
+    texts = ["Save it.\nThen quit.", " Good day! Come in."]
+    assert TextTranslator(engine).translate(texts, "en", "de", glossary=memory) == [memory[texts[0]], " Moin! Come in."]
+    assert engine.seen == ["Come in."]
 
 
 def test_a_table_or_a_catalogue_is_a_glossary_in_every_direction(tmp_path):

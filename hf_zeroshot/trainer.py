@@ -5,7 +5,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
@@ -40,16 +40,15 @@ from hf_zeroshot.models.saving import complete_saved_model
 from hf_zeroshot.runtime.changes import changed, kept, kept_modes
 from hf_zeroshot.runtime.devices import release_memory, without_cudnn_attention
 from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.runtime.progress import progress_bar, surviving_lost_output, without_library_bars
+from hf_zeroshot.runtime.progress import progress_bar, without_library_bars
 from hf_zeroshot.shipping import upload
 from hf_zeroshot.training import auto, prediction, sharding
 from hf_zeroshot.training.callbacks.monitor import Monitor
 from hf_zeroshot.training.callbacks.progress import Progress, in_our_words
-from hf_zeroshot.training.checkpoints import Checkpoints, SavedState, without_secrets
-from hf_zeroshot.training.ema_teacher import snapshot
+from hf_zeroshot.training.checkpoints import without_secrets
 from hf_zeroshot.training.feeding import user_data
 from hf_zeroshot.training.feeding.data_module import DataModule, without_peft
-from hf_zeroshot.training.feeding.loaders import PlannedLoader, StreamLoader
+from hf_zeroshot.training.feeding.loaders import StreamLoader
 from hf_zeroshot.training.feeding.user_data import Rows
 from hf_zeroshot.training.frozen_rows import FrozenRows
 from hf_zeroshot.training.muon import MuonWithAdamW
@@ -57,13 +56,11 @@ from hf_zeroshot.training.resuming.schedule import keeping_schedule
 from hf_zeroshot.training.resuming.weights import load_weights
 from hf_zeroshot.training.session import Session
 from hf_zeroshot.training.step.divergence import refuse_non_finite
-from hf_zeroshot.training.step.dropout import without_dropout
 from hf_zeroshot.training.step.micro_batch import MicroBatch
-from hf_zeroshot.training.synthetic_data import SyntheticData
 from hf_zeroshot.training.terms import alignment_terms, synthetic_term
 from hf_zeroshot.training.throughput import Throughput, Workload
 from hf_zeroshot.training.validation import Validation
-from hf_zeroshot.training_args import BUILT_IN_TERMS, ZeroShotTrainingArguments
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 logger = logging.getLogger(__name__)
 
@@ -151,10 +148,6 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         self._frozen_rows: FrozenRows | None = None
         self._whole_copy: sharding.WholeCopy | None = None
         self._text_of_loader: WeakKeyDictionary[DataLoader, Rows] = WeakKeyDictionary()
-        # These last for one call of `train`.
-        self._cleanup = ExitStack()
-        self._checkpoints: Checkpoints | None = None
-        self._starting_model: PreTrainedModel | None = None
         self._session: Session | None = None
         self._take_arguments()
 
@@ -253,58 +246,30 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         Raises:
             Diverged: If the loss or a weight is not finite, or the loss is far above that of guessing.
         """
-        checkpoints = self._checkpoints = Checkpoints(self.args, resume_from_checkpoint)
-        with self._cleanup as cleanup, surviving_lost_output(), without_cudnn_attention():
-            cleanup.callback(self._end_session)
-            if not self.model_init:
-                cleanup.enter_context(kept_modes(self.model))
-            if self.args.retain:
-                # Before a checkpoint's weights replace those of the start.
-                with nullcontext(self.call_model_init(trial)) if self.model_init else self.whole_model() as start:
-                    start = without_peft(start)
-                    self._starting_model = copy.deepcopy(start).eval() if self.is_fsdp_enabled else snapshot(start)
-            # With a limit, the stock trainer ends by deleting whatever is named like a checkpoint.
-            with self._monitor.stopping_on_signals(), changed(self.args, save_total_limit=None):
-                output = super().train(checkpoints.start and str(checkpoints.start), trial, ignore_keys_for_eval)
-            if averaged := list(filter(Path.is_dir, checkpoints.to_average())):
-                load_weights(self._unwrapped, averaged)
-            self._refuse_diverged()
+        parts = self.accelerator, self._monitor, self.throughput, self.whole_model
+        session = self._session = Session(self.args, resume_from_checkpoint, *parts)
+        start = session.checkpoints.start
+        try:
+            with session.running(self.model_init and partial(self.call_model_init, trial)):
+                output = super().train(start and str(start), trial, ignore_keys_for_eval)
+            session.finish(self._unwrapped, self.optimizer, self.state.global_step)
+        finally:
+            self._progress.end_training()
+            self._session = None
         return output
-
-    def _end_session(self) -> None:
-        self._progress.end_training()
-        self._session = self._starting_model = None
-
-    def _refuse_diverged(self) -> None:
-        if self._session:
-            self._session.refuse_diverged(self.model, self.optimizer, self.state.global_step)
 
     def set_initial_training_values(
         self, args: ZeroShotTrainingArguments, dataloader: DataLoader | StreamLoader
     ) -> tuple[int, ...]:
-        """Also starts the session: only now have `model_init` and a hyperparameter search had their say."""
+        """Also begins the session: only now have `model_init` and a hyperparameter search had their say."""
         values = super().set_initial_training_values(args, dataloader)
-        checkpoints, steps_per_epoch, steps = self._checkpoints or Checkpoints(args), values[1], values[-1]
         self._take_arguments()
-        data, size, synthetic = self.data_module, self._batch_size, None
-        rows = dataloader.rows_per_batch if isinstance(dataloader, PlannedLoader) else size.rows
-        if args.uses_synthetic_data:
-            with self.whole_model() as model:
-                args = auto.with_dependent(args, model, data, steps)
-            synthetic = SyntheticData(data.corpus, args, steps, size, rows, checkpoints, self._starting_model)
+        if self._session:
+            validation_rows = len(self.eval_dataset) if isinstance(self.eval_dataset, Validation) else 0
+            self._session.begin(self.data_module, self._batch_size, dataloader, values[-1], values[1], validation_rows)
         if self.is_fsdp_enabled and not sharding.is_sharded(self.model):
-            self._whole_copy = sharding.WholeCopy(data.model)
+            self._whole_copy = sharding.WholeCopy(self._base_model)
             sharding.shard(self.model, self.accelerator.state.fsdp_plugin)
-        if args.disable_dropout:
-            self._cleanup.enter_context(without_dropout(data.model))
-        validation_rows = len(self.eval_dataset) if isinstance(self.eval_dataset, Validation) else 0
-        rows_per_step = rows * args.gradient_accumulation_steps * args.world_size
-        workload = Workload(args, steps, rows_per_step, steps_per_epoch, validation_rows)
-        self.throughput.begin(workload, checkpoints.saved.get("seconds", 0.0))
-        self._monitor.begin([*BUILT_IN_TERMS, *(args.extra_losses or ())])
-        self._session = Session(
-            args, data, self.accelerator, self._monitor, self.throughput, synthetic, checkpoints.saved
-        )
         return values
 
     def whole_model(self) -> AbstractContextManager[PreTrainedModel]:
@@ -317,7 +282,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         micro_batches = [dict(inputs) for inputs in islice(epoch_iterator, num_batches)]
         if not (micro_batches and self._session):
             return micro_batches, None
-        micro_batches = self._session.prepare_step(self.model, micro_batches, self.state.global_step, self.whole_model)
+        micro_batches = self._session.prepare_step(self.model, micro_batches, self.state.global_step)
         return micro_batches, micro_batches[0][BATCH_KEY].share.tokens
 
     def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | None = None) -> Tensor:
@@ -369,8 +334,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._session:
-            logs |= self._monitor.take_means() | {"seconds": round(self.throughput.seconds, 1)}
-            logs |= self._session.synthetic.logs() if self._session.synthetic else {}
+            logs |= self._session.logs()
         if "train_runtime" in logs:
             logs |= self.throughput.speeds(logs["train_runtime"])
         super().log(logs, start_time)
@@ -426,19 +390,13 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         ignore_keys: list[str] | None = None,
         **gen_kwargs: object,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        base, family, backbone = self._base_model, self.data_module.family_if_any, backbone_of(self._base_model)
-        stock, stock_step = backbone.completed(model_inputs(inputs)), super().prediction_step
+        stock_step = partial(super().prediction_step, model, ignore_keys=ignore_keys)
+        stock = backbone_of(self._base_model).completed(model_inputs(inputs))
         if prediction_loss_only or not self.args.predict_with_generate:
-            return stock_step(model, stock, prediction_loss_only, ignore_keys)
-        loss = stock_step(model, stock, True, ignore_keys)[0] if "labels" in stock else None
-        # The stock step writes its own defaults into the config, which would then be saved.
-        config, asked = copy.deepcopy(base.generation_config), dict(gen_kwargs or getattr(self, "_gen_kwargs", {}))
-        if family is not None:
-            config, asked = prediction.generation_settings(family, inputs, asked, config, self.args.device)
-        sources = backbone.generation_inputs(stock)
-        with changed(base, generation_config=config):
-            generated = backbone.written(stock_step(model, sources, False, ignore_keys, **asked)[1], sources)
-        return loss, generated, backbone.split_inputs(stock)["labels"] if "labels" in stock else None
+            return stock_step(stock, prediction_loss_only)
+        loss = stock_step(stock, True)[0] if "labels" in stock else None
+        asked = dict(gen_kwargs or getattr(self, "_gen_kwargs", {}))
+        return loss, *prediction.generate(self._base_model, self.data_module.family_if_any, inputs, asked, stock_step)
 
     # Saving
 
@@ -509,16 +467,16 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         """Writes a checkpoint whole or not at all. The stock method writes in place, so a kill leaves half of one."""
-        self._refuse_diverged()
-        stock_save = super()._save_checkpoint
+        stock_save, session = super()._save_checkpoint, self._session
+        if session is None:
+            return stock_save(model, trial)
 
         def save_with(args: ZeroShotTrainingArguments) -> None:
             with changed(self, args=args):
                 stock_save(model, trial)
 
-        save_parts = self._session.save if self._session else lambda _: SavedState()
-        checkpoints = self._checkpoints or Checkpoints(self.args)
-        checkpoints.save(save_with, save_parts, self.state, self.accelerator, self._monitor.is_extra_save)
+        session.refuse_diverged(self.model, self.optimizer, self.state.global_step)
+        session.save_checkpoint(save_with, self.state)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """Loads every weight or raises. The stock method skips those that saving renamed, with at most a warning."""
@@ -532,23 +490,10 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Loads the optimiser's state, and keeps this run's schedule, where the stock method takes the checkpoint's."""
-        state, continues = self.state, bool(self._checkpoints and self._checkpoints.continues_another_run)
-        state.compute_steps(self.args, state.max_steps)
-        if continues:
-            if state.global_step >= state.max_steps:
-                raise UsageError(
-                    f"continue_from is at step {state.global_step}, and this run ends at {state.max_steps}. "
-                    "max_steps counts both stages: raise it."
-                )
-            state.best_metric = state.best_model_checkpoint = state.best_global_step = None
-        with keeping_schedule(self.optimizer, self.lr_scheduler, keeps_all_settings=continues):
-            try:
-                super()._load_optimizer_and_scheduler(checkpoint)
-            except ValueError as error:
-                raise UsageError(
-                    f"The optimiser in {checkpoint} trained other parameters ({error}). "
-                    "Use that run's model settings, and its `optim` and `muon`."
-                ) from None
+        self.state.compute_steps(self.args, self.state.max_steps)
+        is_other_run = bool(self._session and self._session.checkpoints.continues_another_run)
+        with keeping_schedule(self.optimizer, self.lr_scheduler, self.state, checkpoint, is_other_run):
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _run_epoch(self, *arguments: object, **keywords: object) -> None:
         """Stops a run that is resumed from its last step. The stock loop would take one more."""

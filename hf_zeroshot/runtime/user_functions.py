@@ -1,4 +1,4 @@
-"""Importing a function that a recipe names."""
+"""Imports a function that a recipe names."""
 
 import os
 import pkgutil
@@ -14,17 +14,13 @@ _WEIGHTS = ("*.safetensors", "*model*.bin")
 
 
 def imported(setting: str, function: str | Callable) -> Callable:
-    """The function behind `pkg.mod:fn`, from the installed packages or the working folder.
+    """Imports the function behind `pkg.mod:fn`, from the installed packages or the working folder.
 
     Nothing is imported from a model's folder: whoever published the model could have put any code there.
 
     Args:
         setting: The recipe's key, for messages.
         function: Its name, or the function itself.
-
-    Example:
-        >>> imported("evaluation.extra_metrics.mean", "statistics:fmean")([1, 2])
-        1.5
     """
     if callable(function):
         return function
@@ -48,7 +44,7 @@ def imported(setting: str, function: str | Callable) -> Callable:
 
 
 def _refuse_code_of_a_model(setting: str, function: str) -> None:
-    """Outermost package first, since finding a module runs the packages around it."""
+    """Checks each package of a name, outermost first, since finding a module runs the packages around it."""
     for module in accumulate(function.partition(":")[0].split("."), "{}.{}".format):
         spec = find_spec(module)
         if spec is None:

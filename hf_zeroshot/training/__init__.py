@@ -1,1 +1,1 @@
-"""The parts of `ZeroShotTrainer`."""
+"""Holds the parts of `ZeroShotTrainer`."""

@@ -3,7 +3,7 @@
 import copy
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypedDict
 
@@ -74,7 +74,7 @@ class Checkpoints:
     def save(
         self,
         stock_save: Callable[[ZeroShotTrainingArguments], None],
-        save_parts: Callable[[Path], SavedState],
+        save_parts: Callable[[Path], Mapping[str, object]],
         state: TrainerState,
         accelerator: Accelerator,
         is_extra: bool,

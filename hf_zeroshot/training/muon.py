@@ -1,4 +1,4 @@
-"""Muon (Jordan et al. 2024) for the layers' matrices, and AdamW for everything else."""
+"""Trains the layers' matrices with Muon (Jordan et al. 2024), and everything else with AdamW."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -16,7 +16,7 @@ _ADAMW_UPDATE_SIZE = 0.2
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """Matrices (k,r,c) with the same singular vectors, and singular values near 1."""
+    """Returns matrices (k,r,c) with the same singular vectors, and singular values near 1."""
     if matrices.size(1) > matrices.size(2):
         return orthogonalised(matrices.mT).mT
     a, b, c = _NEWTON_SCHULZ
@@ -28,7 +28,10 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 class MuonWithAdamW(torch.optim.AdamW):
-    """torch's own Muon takes matrices only, and works in bfloat16, which most CPUs emulate slowly."""
+    """Updates the groups marked `muon` with Muon, and the others as AdamW does.
+
+    torch's own Muon takes matrices only, and works in bfloat16, which most CPUs emulate slowly.
+    """
 
     @classmethod
     def of(cls, model: PreTrainedModel, args: TrainingArguments, decayed: Collection[str]) -> "MuonWithAdamW":
@@ -67,7 +70,7 @@ class MuonWithAdamW(torch.optim.AdamW):
             parameter.mul_(1 - rate * decay).sub_(update, alpha=rate * _ADAMW_UPDATE_SIZE * max(update.shape) ** 0.5)
 
     def _take_direction(self, parameter: Tensor) -> Tensor:
-        """Nesterov momentum. The gradient is removed, so that AdamW passes this parameter by."""
+        """Applies Nesterov momentum, and removes the gradient so that AdamW skips this parameter."""
         gradient, parameter.grad = parameter.grad, None
         assert gradient is not None
         if not (state := self.state[parameter]):

@@ -56,7 +56,7 @@ class Monitor(TrainerCallback):
         return {f"{name}_loss": t / n for name, t, n in zip(self._names, totals, counts, strict=True) if n}
 
     @contextmanager
-    def stopping_on_signals(self) -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
         """Lets a step end and be saved after SIGTERM or Ctrl-C, and then ends the block as the signal would have."""
         self._signal = 0
         handled = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()

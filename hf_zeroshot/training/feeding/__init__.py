@@ -1,1 +1,1 @@
-"""From any accepted dataset to the trainer's micro-batches."""
+"""Turns any accepted dataset into the trainer's micro-batches."""

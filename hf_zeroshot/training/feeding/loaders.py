@@ -1,4 +1,4 @@
-"""Loaders whose batches don't depend on how often training was stopped."""
+"""Deals out batches in an order that does not depend on how often training was stopped."""
 
 import math
 from collections.abc import Callable, Iterator, Sized

@@ -191,10 +191,12 @@ class _Chooser:
         ratio = round(min(0.75, 1.5 * untrained), 2) if self._checkpoint else 1.0
         self._choose("training.distillation_ratio", ratio, "untrained directions learn from the pivot's output")
         self._choose("training.back_translation_ratio", ratio, "and from the same pairs reversed")
-        if not self._checkpoint and self._is_on(*_RATIOS):
-            for key in _SOFT_TARGETS:
+        if self._is_on(*_RATIOS):
+            # Soft targets come from the model itself, and would outweigh what an external teacher writes.
+            for key in () if self._is_on("training.teacher") else _SOFT_TARGETS:
                 self._choose(key, 0.7, "the teacher's probabilities teach more than one word does", is_detail=True)
-            self._choose("training.synthetic_reuse", 2.0, "halves the time spent generating pairs", is_detail=True)
+            if not self._checkpoint:
+                self._choose("training.synthetic_reuse", 2.0, "halves the time spent generating pairs", is_detail=True)
 
     def _choose_fine_tuning(self, model: ModelFacts) -> None:
         self._choose_precision(model.size.hidden_size)

@@ -5,9 +5,10 @@ import logging
 import math
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from transformers import PrinterCallback, TrainerCallback, TrainerControl
 
@@ -17,11 +18,14 @@ from hf_zeroshot.models.loading import load_config
 from hf_zeroshot.recipe.files import with_values
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_arguments
-from hf_zeroshot.runs.resolution import Facts
+from hf_zeroshot.runs.resolution import Facts, given_settings
+from hf_zeroshot.runs.starting_model import starting_model
 from hf_zeroshot.runs.training_job import TrainingJob
-from hf_zeroshot.runtime.devices import free_bytes, peak_bytes
+from hf_zeroshot.runtime.devices import peak_bytes
 from hf_zeroshot.runtime.errors import RunError, UsageError, is_out_of_memory
 from hf_zeroshot.runtime.progress import progress_bar
+from hf_zeroshot.training.auto import machine_facts
+from hf_zeroshot.training.defaults import MachineFacts, needed_bytes
 from hf_zeroshot.training.throughput import Rates, Workload
 from hf_zeroshot.training_args import SYNTHETIC_RATIOS, ZeroShotTrainingArguments
 
@@ -162,22 +166,36 @@ def forecast_text(recipe: Recipe) -> str:
     uncounted = [f"training.{key}" for key in ("teacher", "extra_losses") if recipe.training.get(key)]
     recipe = with_values(recipe, {"data.streaming": False})
     try:
-        _refuse_too_large(recipe)
         data = TrainingData(recipe)
-        with only_errors_logged():
-            recipe = Facts.of_recipe(recipe, data, _arguments(recipe)).resolve(recipe)
+        recipe = measure(recipe, data).resolve(recipe)
         text = time_steps(recipe, data).cost_text(recipe, data)
     except Exception as error:
         if not (isinstance(error, UsageError | RunError) or is_out_of_memory(error)):
             raise
-        return f"No estimate of time or memory, since a trial step could not run here: {error}"
+        return f"No estimate of time or memory, since a step could not run here: {error}"
     return text + (f" The cost of {' and '.join(uncounted)} is not counted." if uncounted else "")
 
 
-def _refuse_too_large(recipe: Recipe) -> None:
-    """Refuses to load a model that can't fit, since the system would kill the process without a word."""
+def measure(recipe: Recipe, data: TrainingData, minutes: float | None = None) -> Facts:
+    """Gathers the facts that settings are chosen from, and refuses a checkpoint that can't be trained here."""
+    args = _arguments(recipe)
     if name := recipe.model.name_or_path:
-        size, free = ModelSize.of(load_config(name, recipe.model.config)), free_bytes(_arguments(recipe).device)
-        may_take_lora = bool(recipe.model.lora or recipe.training.get("method"))
-        if (needed := size.training_bytes(0, lora=may_take_lora)) > free:
-            raise RunError(f"it needs over {needed / GIGABYTE:.0f} GB, and {free / GIGABYTE:.0f} GB are free.")
+        # Before it is loaded too, since the system would kill the process without a word.
+        size = ModelSize.of(load_config(name, recipe.model.config))
+        smallest = size.with_vocabulary(0) if recipe.model.trim_vocabulary else size
+        refuse_too_large(smallest, machine_facts(args.device), {"model.lora": True})
+    with only_errors_logged():
+        facts = Facts.gather(recipe, data, starting_model(recipe, data, None) if name else None, args, minutes)
+    if facts.model:
+        refuse_too_large(facts.model.size, facts.machine, given_settings(facts.resolve(recipe)))
+    return facts
+
+
+def refuse_too_large(size: ModelSize, machine: MachineFacts, settings: Mapping[str, Any]) -> None:
+    """Refuses a model that would not fit the free memory with these settings."""
+    if (needed := needed_bytes(size, machine, settings)) > machine.free_bytes:
+        raise UsageError(
+            f"{'Even with LoRA, this' if settings.get('model.lora') else 'This'} model needs at least "
+            f"{needed / GIGABYTE:.1f} GB to train, and {machine.free_bytes / GIGABYTE:.1f} GB are free. "
+            "Choose a smaller model, or do this on the machine that will train."
+        )

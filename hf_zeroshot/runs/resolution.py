@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from transformers import TrainingArguments
 
@@ -10,7 +11,7 @@ from hf_zeroshot.languages.directions import untrained_directions
 from hf_zeroshot.recipe.files import stated_keys, with_values
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_settings
-from hf_zeroshot.runs.starting_model import StartingModel, starting_model
+from hf_zeroshot.runs.starting_model import StartingModel
 from hf_zeroshot.text.address import has_address_rule
 from hf_zeroshot.training.auto import machine_facts, model_facts
 from hf_zeroshot.training.defaults import Choice, DataFacts, MachineFacts, ModelFacts, choose_settings
@@ -42,40 +43,31 @@ class Facts:
         machine = machine_facts(args.device, args.world_size, minutes, start and start.model)
         return cls(model, _data_facts(recipe, data, start), machine)
 
-    @classmethod
-    def of_recipe(
-        cls, recipe: Recipe, data: TrainingData, args: TrainingArguments, minutes: float | None = None
-    ) -> "Facts":
-        """Loads the recipe's checkpoint, if it has one, just to measure it."""
-        start = starting_model(recipe, data, None) if recipe.model.name_or_path else None
-        return cls.gather(recipe, data, start, args, minutes)
-
     def resolve(self, recipe: Recipe) -> Recipe:
         """Returns the recipe as it would be trained."""
         return resolved(recipe, {key: choice.value for key, choice in self.choices(recipe).items()})
 
     def choices(self, recipe: Recipe) -> dict[str, Choice]:
         """Returns a value and its reason for each open setting, by recipe key."""
-        stated = stated_keys(recipe) | {"training": training_settings(recipe)}
-        given = {
-            f"{section}.{key}": value
-            for section in ("model", "data", "decoding", "evaluation", "training")
-            for key, value in stated.get(section, {}).items()
-            # `lora: null` says that every weight is to be trained. Any other null stands for the default.
-            if key == "lora" or value not in (None, {})
-        }
-        return choose_settings(self.model, self.data, self.machine, given)
+        return choose_settings(self.model, self.data, self.machine, given_settings(recipe))
+
+
+def given_settings(recipe: Recipe) -> dict[str, Any]:
+    """Returns the values that a recipe states, by keys like `training.max_steps`."""
+    stated = stated_keys(recipe) | {"training": training_settings(recipe)}
+    return {
+        f"{section}.{key}": value
+        for section in ("model", "data", "decoding", "evaluation", "training")
+        for key, value in stated.get(section, {}).items()
+        # `lora: null` says that every weight is to be trained. Any other null stands for the default.
+        if key == "lora" or value not in (None, {})
+    }
 
 
 def resolved(recipe: Recipe, chosen: dict[str, object]) -> Recipe:
     """Returns the recipe with the chosen values where it states none, and without `method`, which has done its work."""
-    stated = stated_keys(recipe)
-    values = {}
-    for path, value in chosen.items():
-        section, key = path.split(".")
-        if stated.get(section, {}).get(key) in (None, {}):
-            values[path] = value
-    recipe = with_values(recipe, values)
+    given = given_settings(recipe)
+    recipe = with_values(recipe, {key: value for key, value in chosen.items() if given.get(key) is None})
     return recipe.model_copy(update={"training": {k: v for k, v in recipe.training.items() if k != "method"}})
 
 
@@ -96,6 +88,6 @@ def _data_facts(recipe: Recipe, data: TrainingData, start: StartingModel | None)
         trained_directions=len(listed),
         untrained_directions=0 if is_stream else len(untrained_directions(listed) if wanted is None else wanted),
         has_new_language=bool(recipe.model.new_languages),
-        has_address_rule=any(has_address_rule(target) for _, target in listed),
+        has_address_rule=not is_stream and any(has_address_rule(target) for _, target in listed),
         characters=len(set().union(*texts)),
     )

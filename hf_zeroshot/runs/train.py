@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.decoding.engines.model import ModelEngine
 from hf_zeroshot.evaluation.records import Results
 from hf_zeroshot.evaluation.tables import start_text
 from hf_zeroshot.recipe.schema import Recipe
@@ -63,7 +62,7 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
         has_baseline = job.recipe.evaluation.baseline or bool(job.recipe.data.retain)
         on_main_process(lambda: folder.save_model(trained.save, trained.log, has_baseline))
 
-        engine, results = ModelEngine(trained.model, trained.family), None
+        engine, results = trained.into_engine(), None
         if job.evaluator.has("test"):
             results = job.evaluator.of_model(engine, "test", folder.path, trained.log)
         routes = job.evaluator.choose_routes(engine)

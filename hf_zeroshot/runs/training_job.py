@@ -11,8 +11,10 @@ from hf_zeroshot.data.corpus import Corpus, warn_of_unknown_tokens
 from hf_zeroshot.data.pairs import counted
 from hf_zeroshot.data.streaming import STREAMING_NOTICE, TextStream
 from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.decoding.engines.model import ModelEngine
 from hf_zeroshot.evaluation.records import TrainingLog
 from hf_zeroshot.models.editing.freezing import freeze, merge_lora
+from hf_zeroshot.models.editing.precision import cast_for_saving
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import refuse_untrainable
 from hf_zeroshot.models.metadata import ModelMetadata
@@ -22,7 +24,7 @@ from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.resolution import Facts, resolved
 from hf_zeroshot.runs.scoring.evaluator import Evaluator
 from hf_zeroshot.runs.starting_model import StartingModel, starting_model
-from hf_zeroshot.runtime.devices import release_memory
+from hf_zeroshot.runtime.devices import inference_dtype, release_memory
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.processes import on_main_process
 from hf_zeroshot.shipping import upload
@@ -48,6 +50,11 @@ class TrainedModel:
     def save(self, folder: Path) -> None:
         """Writes the model and its tokenizer."""
         save_model(self.model, self.family.tokenizer, folder)
+
+    def into_engine(self) -> ModelEngine:
+        """Casts the model to the precision that `translate` would use here, so it must have been saved first."""
+        cast_for_saving(self.model, inference_dtype(self.model.device, self.model.dtype))
+        return ModelEngine(self.model, self.family)
 
 
 class TrainingJob:
@@ -111,7 +118,7 @@ class TrainingJob:
             sets, self.family, trained, wanted, data.joined_directions, self.evaluator.judge
         )
         validation.refuse_unknown_metric(args.metric_for_best_model)
-        self.args, self.model = args, start.model
+        self.args, self.model, self._saved_dtype = args, start.model, start.saved_dtype
         self.trainer = ZeroShotTrainer(
             start.model, args, None, dataset, validation or None, processing_class=start.family.tokenizer
         )
@@ -137,6 +144,7 @@ class TrainingJob:
         family.metadata.write(model.config)
         trainer.release_optimizer()
         del trainer, self.trainer, self.model
+        cast_for_saving(model, self._saved_dtype)
         release_memory(self.args.device)
         return TrainedModel(model.to(self.args.device), family, log)
 

@@ -11,13 +11,12 @@ from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.footprint import GIGABYTE, ModelSize
 from hf_zeroshot.recipe import load_recipe, parse_recipe
 from hf_zeroshot.runs import dry_run
-from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.init.draft import Draft
-from hf_zeroshot.runs.init.drafting import refuse_too_large
-from hf_zeroshot.runs.resolution import Facts
+from hf_zeroshot.runs.resolution import Facts, given_settings
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.training.defaults import DataFacts, MachineFacts, ModelFacts
 from hf_zeroshot.training.throughput import Rates, Throughput
+from tests import tiny_models
 from tests.layouts import sentences
 from tests.recipes import lines_of, results_of
 
@@ -44,7 +43,7 @@ def timed_as(monkeypatch):
 
 
 def facts_of(recipe):
-    return Facts.of_recipe(recipe, TrainingData(recipe), training_arguments(recipe))
+    return dry_run.measure(recipe, TrainingData(recipe))
 
 
 @pytest.fixture
@@ -147,6 +146,18 @@ def test_it_writes_the_fix_for_a_missing_language_and_for_missing_characters(che
     assert "are <unk>" not in command("inspect", "recipe.yaml", "--json").err
 
 
+def test_trimming_is_suggested_and_written_only_on_request(files, corpus, command, tmp_path):
+    texts = tiny_models.training_text(corpus)
+    cyrillic = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопчрстувшжыз")
+    texts += [text.translate(cyrillic) for text in texts] * 3
+    tokenizer = tiny_models.causal_tokenizer("qwen2", texts)
+    tokenizer.save_pretrained("start")
+    tiny_models.causal_model("llama", len(tokenizer)).save_pretrained("start")
+    assert "--trim would keep about" in command("init", files, "--model", "start").out
+    assert "Trimming keeps about" in command("init", files, "--model", "start", "--trim", "--output", "small.yaml").out
+    assert [load_recipe(name).model.trim_vocabulary for name in ("recipe.yaml", "small.yaml")] == [False, True]
+
+
 def test_a_mistake_writes_nothing(files, checkpoint, command, tmp_path):
     (tmp_path / "mine.yaml").write_text("mine")
     for arguments, cause in [
@@ -177,9 +188,9 @@ def test_the_choices_fit_each_card_or_the_model_is_refused(model, gigabytes, tak
     recipe = facts.resolve(parse_recipe({"model": {"name_or_path": model}, "training": {"method": "auto"}}, "test"))
     if takes_lora is None:
         with pytest.raises(UsageError, match="Even with LoRA"):
-            refuse_too_large(facts, recipe)
+            dry_run.refuse_too_large(size, machine, given_settings(recipe))
     else:
-        refuse_too_large(facts, recipe)
+        dry_run.refuse_too_large(size, machine, given_settings(recipe))
         training = recipe.training
         assert bool(recipe.model.lora) == takes_lora and training["bf16"]
         assert training["max_tokens_per_batch"] * training.get("gradient_accumulation_steps", 1) == 4000
@@ -215,7 +226,7 @@ def test_inspect_forecasts_the_run_and_changes_nothing(recipe, command, tmp_path
 
 
 def test_inspect_loads_no_model_that_would_not_fit(recipe, checkpoint, command, monkeypatch):
-    monkeypatch.setattr(dry_run, "free_bytes", lambda _: 1000)
+    monkeypatch.setattr(dry_run, "machine_facts", lambda _: MachineFacts("cpu", 1000, False))
     assert "No estimate" in command("inspect", recipe, f"model.name_or_path={checkpoint('nllb')}").out
 
 

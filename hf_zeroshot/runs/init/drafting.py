@@ -9,21 +9,22 @@ from pathlib import Path
 from hf_zeroshot.data.discovery.entries_found import discover
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.models.footprint import GIGABYTE
+from hf_zeroshot.models.footprint import ModelSize
 from hf_zeroshot.models.loading import refuse_untrainable
 from hf_zeroshot.recipe.schema import Recipe
-from hf_zeroshot.runs.arguments import training_arguments
-from hf_zeroshot.runs.dry_run import only_errors_logged, time_steps
+from hf_zeroshot.runs.dry_run import measure, time_steps
 from hf_zeroshot.runs.init import data_choices
 from hf_zeroshot.runs.init.draft import Draft
 from hf_zeroshot.runs.init.language_choices import choose_languages
 from hf_zeroshot.runs.init.schedule_choices import choose_schedule
-from hf_zeroshot.runs.resolution import Facts
-from hf_zeroshot.runs.starting_model import starting_family
+from hf_zeroshot.runs.starting_model import starting_family, trimmed_vocabulary_size
 from hf_zeroshot.runtime.errors import UsageError, require_extra
 from hf_zeroshot.storage.written_files import write_whole
 
 logger = logging.getLogger(__name__)
+
+# The fraction of a checkpoint's weights that trimming must save for `init` to suggest it.
+_WORTH_TRIMMING = 0.1
 
 
 def write_recipe(
@@ -45,8 +46,6 @@ def write_recipe(
     if model is not None:
         model = os.path.abspath(model) if Path(model).exists() else model
         draft.choose("model.name_or_path", model, "the checkpoint to fine-tune")
-    if trim:
-        draft.choose("model.trim_vocabulary", True, "keeps only the tokens of these languages, and loses the others")
     data_choices.choose_entries(draft, found)
     if retain:
         draft.choose("data.retain", list(retain), "kept by training on what the checkpoint writes in them")
@@ -59,38 +58,36 @@ def write_recipe(
     data_choices.leave_out_unscorable(draft, _known_to(family, data.languages))
     data = data_choices.choose_sampling(draft)
 
+    if trim:
+        draft.choose("model.trim_vocabulary", True, "keeps only the tokens of these languages, and loses the others")
     draft.choose("training.method", "auto", "chooses the other settings, and lists them when the run starts")
-    with only_errors_logged():
-        facts = Facts.of_recipe(draft.recipe(), data, training_arguments(draft.recipe()), minutes)
-    refuse_too_large(facts, facts.resolve(draft.recipe()))
+    facts = measure(draft.recipe(), data, minutes)
+    if facts.resolve(draft.recipe()).model.lora:
+        require_extra("peft", "Training this model in the free memory")
     dry_run = time_steps(facts.resolve(draft.recipe()), data)
     choose_schedule(draft, facts, dry_run, data)
     for key, choice in facts.choices(draft.recipe()).items():
         if not choice.is_detail:
             draft.choose(key, choice.value, choice.reason)
 
-    cost = dry_run.cost_text(facts.resolve(draft.recipe()), data)
-    _create(output, draft.text(f"Written by `hf-zeroshot init`. {cost}"))
-    return f"Wrote {output}. {cost}\nNext: hf-zeroshot train {shlex.quote(str(output))}"
+    remarks = [dry_run.cost_text(facts.resolve(draft.recipe()), data)]
+    if family:
+        remarks += _trimming_remarks(family, draft.recipe(), data)
+    _create(output, draft.text(" ".join(["Written by `hf-zeroshot init`.", *remarks])))
+    return "\n".join([f"Wrote {output}.", *remarks, f"Next: hf-zeroshot train {shlex.quote(str(output))}"])
 
 
-def refuse_too_large(facts: Facts, recipe: Recipe) -> None:
-    """Refuses a checkpoint that does not fit, even with all that the rules have chosen to save memory."""
-    if facts.model is None:
-        return
-    training, free = recipe.training, facts.machine.free_bytes
-    teachers = bool(training.get("distillation_ratio")) + bool(recipe.data.retain)
-    recomputes = bool(training.get("activation_checkpointing"))
-    needed = facts.model.size.training_bytes(
-        training["max_tokens_per_batch"], bool(recipe.model.lora), teachers, recomputes
-    )
-    if needed > free:
-        raise UsageError(
-            f"Even with LoRA, this model needs about {needed / GIGABYTE:.1f} GB to train, and {free / GIGABYTE:.1f} GB "
-            "are free. Choose a smaller --model, or run init on the machine that will train."
-        )
-    if recipe.model.lora:
-        require_extra("peft", "Training this model in the free memory")
+def _trimming_remarks(family: Family, recipe: Recipe, data: TrainingData) -> list[str]:
+    """Says what trimming the vocabulary saves, if it was asked for or would be worth asking for."""
+    size, is_asked = ModelSize.of(family.config), recipe.model.trim_vocabulary
+    if not is_asked and size.embedding_weights < _WORTH_TRIMMING * size.weights:
+        return []
+    trimmed = size.with_vocabulary(trimmed_vocabulary_size(family, recipe, data))
+    saved = 1 - trimmed.weights / size.weights
+    effect = f"about {trimmed.vocabulary:,} of {size.vocabulary:,} tokens, which saves {saved:.0%} of the weights"
+    if is_asked:
+        return [f"Trimming keeps {effect}."]
+    return [f"--trim would keep {effect} but loses all other languages."] if saved >= _WORTH_TRIMMING else []
 
 
 def _known_to(family: Family | None, trained: Sequence[str]) -> Callable[[str], bool]:

@@ -124,18 +124,18 @@ def test_the_start_is_scored_only_when_asked_for(run):
 QUICK = ["decoding.beams=1", "evaluation.representation_sentences=0", "evaluation.max_sentences=2"]
 
 
-def test_the_start_is_scored_again_only_when_it_or_the_search_has_changed(run, command):
+def test_the_start_is_scored_again_only_when_it_has_changed(run, command):
     start = shutil.copytree(run, "start")
     settings = [run / "recipe.yaml", *QUICK, f"model.name_or_path={start}", "evaluation.baseline=true"]
     recipe = load_recipe(settings[0], settings[1:])
     first = Evaluator(recipe, TrainingData(recipe)).score_start("test", run)
 
-    def scores_it(*changes):
-        return "Scoring the starting" in command("evaluate", run, *settings, *changes).err
+    def scores_it():
+        return "Scoring the starting" in command("evaluate", run, *settings).err
 
     assert not scores_it() and results_of(run / "eval/test")["baseline"]["summary"] == first.summary
     assert {row.sentences for row in first.directions} == {2} and (run / "eval/test/baseline/translations").is_dir()
-    assert scores_it("decoding.beams=2")
+    assert Evaluator(recipe, TrainingData(recipe)).score_start("test", run) == first
     save_file({key: 0.8 * weight for key, weight in weights(run).items()}, Path(start, "model.safetensors"))
     assert scores_it()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
@@ -12,6 +12,7 @@ RESAMPLES = 1000
 SIGNIFICANCE = 0.05
 # sacreBLEU's, so that intervals and p-values are those of its `--paired-bs`.
 _SEED = 12345
+_BLOCK = 50
 
 
 @dataclass
@@ -38,9 +39,20 @@ class SentenceStatistics:
     @cached_property
     def resampled(self) -> np.ndarray:
         """Scores each bootstrap resample. Sets of one size get the same resamples, so they can be paired."""
-        generator, size = np.random.default_rng(_SEED), len(self.counts)
-        draws = (np.bincount(generator.integers(size, size=size), minlength=size) for _ in range(RESAMPLES))
-        return np.array([self.score_of_totals((drawn @ self.counts).tolist()) for drawn in draws])
+        totals = np.concatenate([block @ self.counts for block in _draws(len(self.counts))])
+        # A small set has few different resamples.
+        score = cache(lambda row: self.score_of_totals(list(row)))
+        return np.array([score(tuple(row)) for row in totals.tolist()])
+
+
+@lru_cache(maxsize=4)
+def _draws(size: int) -> list[np.ndarray]:
+    """Counts how often each resample draws each sentence, in blocks that are small enough to multiply as floats."""
+    generator = np.random.default_rng(_SEED)
+    draws = [
+        np.bincount(generator.integers(size, size=size), minlength=size).astype(np.uint8) for _ in range(RESAMPLES)
+    ]
+    return [np.stack(draws[start : start + _BLOCK]) for start in range(0, RESAMPLES, _BLOCK)]
 
 
 def half_interval(resampled: np.ndarray) -> float:

@@ -32,8 +32,7 @@ def export(
     from hf_zeroshot.runs.starting_model import trim_to_recipe
     from hf_zeroshot.shipping.export import export_model
 
+    edit = partial(trim_to_recipe, recipe=recipe) if recipe else None
     with working():
-        export_model(
-            model, folder, export_format.value, quantization, recipe and partial(trim_to_recipe, recipe=recipe)
-        )
+        export_model(model, folder, export_format.value, quantization, edit)
     print(folder)

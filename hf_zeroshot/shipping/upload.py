@@ -103,7 +103,7 @@ def push(
                 api.create_branch(address.repo_id, branch=revision, exist_ok=True)
             found = api.model_info(address.repo_id, revision=revision)
         stale = [file.rfilename for file in found.siblings or () if file.rfilename not in files]
-        operations = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(name, content) for name, content in sorted(files.items())),
             *(CommitOperationDelete(name) for name in stale if _is_ours(name)),
         ]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import permutations
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -95,7 +96,7 @@ class Validation:
                 "Choose supervised_chrf or loss."
             )
 
-    def scores(self, model: PreTrainedModel, accelerator: Accelerator, **generation: object) -> dict[str, float]:
+    def scores(self, model: PreTrainedModel, accelerator: Accelerator, **generation: Any) -> dict[str, float]:
         """Translates, greedily unless `generation` says otherwise, and gives the means. Every process must call it."""
         translator = TextTranslator(ModelEngine(model, self._family))
         settings = {key: value for key, value in generation.items() if value is not None}

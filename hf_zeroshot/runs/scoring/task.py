@@ -57,7 +57,8 @@ class Task:
     def plan(self, family: Family | None, most: int | None = None) -> list[Output]:
         """Lists the outputs, each cut to `most` sentences. Without a family, they are another tool's."""
         test_sets = [each.first(most) if most else each for each in self.test_sets]
-        return plan_outputs(test_sets, self.trained, self.wanted, self.joined, family and self._english(family))
+        english = self._english(family) if family else None
+        return plan_outputs(test_sets, self.trained, self.wanted, self.joined, english)
 
     def _english(self, family: Family) -> str | None:
         """Finds the recipe's code for English, if the model is pretrained and so can pivot through it untrained."""

@@ -54,7 +54,8 @@ test-gpu: $(READY)
 gpu-check: $(READY)
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This torch sees no CUDA device.')"
 	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.training $(ROOT) --shapes t5-small nllb nllb-lora --scale 10
+	$(BIN)/python -m benchmarks.large_model $(ROOT)
+	$(BIN)/python -m benchmarks.memory $(ROOT)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -85,6 +86,9 @@ $(EOLE)/.installed:
 bench: $(READY) $(EOLE)/.installed $(RUNS)/zs/README.md
 	$(BIN)/python -m benchmarks.training $(ROOT) --eole $(EOLE)/bin/python
 	$(BIN)/python -m benchmarks.translation $(ROOT) $(RUNS)/zs
+	$(BIN)/python -m benchmarks.large_model $(ROOT)
+	$(BIN)/python -m benchmarks.memory $(ROOT)
+	$(BIN)/python -m benchmarks.cpu_shortcuts $(ROOT)
 
 bench-scale: $(READY) $(RUNS)/zs/README.md
 	$(BIN)/python -m benchmarks.scale --model $(RUNS)/zs

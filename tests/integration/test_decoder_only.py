@@ -8,7 +8,9 @@ from transformers import AutoTokenizer, pipeline
 
 import hf_zeroshot.pipeline  # noqa: F401
 from hf_zeroshot import Translator
-from hf_zeroshot.decoding.engines.model import ModelEngine, resolved_config
+from hf_zeroshot.decoding.engines.batching import generate
+from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.decoding.generation_config import resolved_config
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.editing.freezing import freeze
@@ -127,8 +129,9 @@ def test_a_padded_batch_translates_as_generate_does_each_row_alone(name, setting
         answer = tokenizer.decode(output[0, ids.size(1) :], skip_special_tokens=True)
         expected.append(" ".join((answer.partition("\n")[0] if newlines else answer).split()))
     config = resolved_config(model.generation_config, family, {"max_new_tokens": 12, "eos_token_id": ends, **settings})
-    rows = ModelEngine(model, family).generate(family.text_tokenizer.sentences(texts, "de"), "fr", config)
-    assert any(expected) and list(map(family.text_tokenizer.detokenize, rows)) == expected
+    sentences = family.text_tokenizer.sentences(texts, "de")
+    rows = generate(ModelEngine(model, family), sentences, "fr", config, stop_early=False)
+    assert any(expected) and [family.text_tokenizer.detokenize(best.ids) for (best,) in rows] == expected
 
 
 def test_what_ends_a_translation(checkpoint):

@@ -168,14 +168,14 @@ def test_an_unchecked_architecture_trains_on_its_own_loss_and_refuses_the_terms(
 
     trainer = make("qwen3", wrap=unchecked, label_smoothing_factor=0.1)
     inputs = first_batch(trainer)
-    expected = plain_synthetic_loss(trainer.model, None, trainer.data_module.family, shared(trainer, inputs), 0, 0.1)
+    expected = plain_synthetic_loss(trainer.model, None, trainer.data_module.family, prepared(trainer, inputs), 0, 0.1)
     torch.testing.assert_close(trainer.compute_loss(trainer.model, inputs), expected)
     with pytest.raises(UsageError, match=r"ot_weight.*starcoder2"):
         make("qwen3", wrap=unchecked, ot_weight=1)
 
 
-def shared(trainer, inputs):
-    return trainer.data_module.shared_out([inputs], trainer.accelerator)[0][BATCH_KEY]
+def prepared(trainer, inputs):
+    return trainer.data_module.prepare_step([inputs], trainer.accelerator)[0][BATCH_KEY]
 
 
 @pytest.mark.parametrize(("name", "tokenised"), [("llama", False), ("qwen3", False), ("gemma2", True)])

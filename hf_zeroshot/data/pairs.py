@@ -147,7 +147,7 @@ def refuse_empty(pairs: Sequence[Pairs]) -> None:
         only_repeats = any(part.dropped[DUPLICATE] or part.dropped[HeldOut.name] for part in parts)
         if not any(len(part.rows) for part in parts) and not (only_repeats and others_have_pairs):
             raise UsageError(
-                f"The corpus is empty: {stored.name} leaves 0 training pairs (dropped: "
+                f"The corpus is empty: {stored.name} leaves 0 pairs (dropped: "
                 f"{counted(parts[0].dropped) or 'none'}). Check the files and `lines`, or loosen data.filters."
             )
 

@@ -170,6 +170,7 @@ def test_what_is_not_parallel_text_is_skipped_and_stops_nothing(tmp_path, ntrex)
         "swapped.de": english[:30],
         "swapped.en": german[:30],
     }
+    skipped |= {"test.tsv": ["en\tde", "Alone.\t"]}
     skipped |= {"empty.de": [], "empty.en": [], "same.de": english[:9], "same.en": english[:9], "binary.de": ["\0"]}
     write(tmp_path, {name: "".join(f"{line}\n" for line in lines) for name, lines in (kept | skipped).items()})
     links = {"loop": tmp_path, "above": tmp_path.parent, "self.en": tmp_path / "self.en"}
@@ -237,6 +238,7 @@ def test_keyed_files_are_paired_by_key(tmp_path, english, german, written):
         ("a.txt", "deu\teng\t{de}\t{en}\n"),
         ("a.tsv", "eng\tdeu\t{en}\t{de}\ndeu\teng\t{de}\t{en}\n"),
         ("a.csv", "sl,tl,src,trg\nde,en,{de},{en}\n"),
+        ("a.csv", "sl,tl,src,trg\nde,en,{de},{en}\n?,en,{de},{de}\nen,de,{en},{de}\n"),
         ("a.csv", "Our export\ntarget,source,source_lang,target_lang\n{en},{de},de,en\n"),
         ("a.jsonl", '{{"src_lang": "de", "src": "{de}", "tgt_lang": "en", "tgt": "{en}"}}\n'),
         ("a.csv", "Loc,en,de\npp. 12-14,{en},{de}\n"),

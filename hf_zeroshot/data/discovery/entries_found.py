@@ -9,6 +9,7 @@ from itertools import combinations
 from pathlib import Path
 
 from hf_zeroshot.data.cleaning.cleaner import Cleaner
+from hf_zeroshot.data.cleaning.filters import Empty
 from hf_zeroshot.data.discovery.file_names import splits_of, suffix_of, uncompressed, words_of
 from hf_zeroshot.data.discovery.plan import UsedFile, plan_text, skipped_lines
 from hf_zeroshot.data.discovery.proposals import Proposal, reason_from
@@ -171,8 +172,9 @@ class _Discovery:
         stored = StoredEntry(entry, open_entry(entry, self._root, split), Cleaner())
         # Close calls are warned of when the recipe's data is read.
         report(stored.name, [problem for problem in stored.findings.problems if problem.is_certain])
-        if split == "train":
-            refuse_empty(cleaned_pairs([stored], Cleaner()))
+        parts = cleaned_pairs([stored], Cleaner())
+        if split == "train" or all(part.dropped.keys() == {Empty.name} for part in parts):
+            refuse_empty(parts)
         return len(stored.text)
 
 

@@ -32,5 +32,5 @@ class Proposal:
 
 def reason_from(error: UsageError, root: str, file: str = "") -> str:
     """Words an error as the reason for skipping a file, with paths relative to the root."""
-    message = str(error).replace(f"{root.rstrip('/')}/", "").removeprefix("Can't read ")
-    return message.removeprefix(f"{file}: ").removeprefix(f"{file}, ")
+    message = str(error).replace(f"{root.rstrip('/')}/", "")
+    return message.removeprefix(f"Can't read {file}: ").removeprefix(f"{file}: ").removeprefix(f"{file}, ")

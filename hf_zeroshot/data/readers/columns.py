@@ -145,6 +145,12 @@ def holds_text(cells: Sequence[str]) -> bool:
     )
 
 
+def holds_codes(cells: Sequence[str]) -> bool:
+    """Tells whether at least half of the filled cells are codes of languages."""
+    filled = [cell for cell in cells if cell]
+    return bool(filled) and 2 * sum(len(cell) < 20 and bool(coded_language(cell)) for cell in filled) >= len(filled)
+
+
 def _has_more_letters_than_digits(cell: str) -> bool:
     return sum(map(str.isalpha, cell)) > sum(map(str.isdigit, cell))
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hf_zeroshot.data.readers.columns import header_language, holds_text, plain_name
+from hf_zeroshot.data.readers.columns import header_language, holds_codes, holds_text, plain_name
 from hf_zeroshot.data.readers.language_names import coded_language
 from hf_zeroshot.data.readers.source import Doubt, Source, SplitLabel, sentence_of
 from hf_zeroshot.data.readers.units import Side, open_units
@@ -21,6 +21,8 @@ _SOURCE_HEADER = re.compile(r"(sl|src|source|from|input|orig(inal)?)([-_ ]?(text
 _TARGET_HEADER = re.compile(
     r"(tl|tgt|trg|target|to|output|ref(erence)?|translation)([-_ ]?(text|sent\w*|seg\w*|lang\w*|code))*"
 )
+# Many three-letter words are codes too, so a column of more different values is a word list.
+_MOST_LABELS = 300
 
 Cells = Sequence[object]
 
@@ -39,7 +41,8 @@ def split_column(names: Cells, sample: Sequence[Cells]) -> int | None:
     for position, name in enumerate(names):
         if plain_name(name) in _SPLIT_HEADERS:
             labels = [label for row in sample for label in texts_at(row, [position]) if label]
-            if 2 * sum(bool(_split_named(label)) for label in labels) > len(labels):
+            named = sum(bool(_split_named(label)) for label in labels)
+            if named > (0 if "split" in plain_name(name) else len(labels) / 2):
                 return position
     return None
 
@@ -96,7 +99,7 @@ def language_labels(top: Sequence[Cells]) -> LanguageLabels | None:
     """Recognises, by its first rows, a table in which each row names its own languages."""
     first, rest = top[0], top[1:] or top
     columns = list(zip(*(texts_at(row, range(len(first))) for row in rest), strict=True))
-    codes = [n for n, cells in enumerate(columns) if any(cells) and all(map(coded_language, set(cells) - {""}))]
+    codes = [n for n, cells in enumerate(columns) if holds_codes(cells) and len(set(cells)) < _MOST_LABELS]
     texts = [n for n, cells in enumerate(columns) if n not in codes and holds_text(cells)]
     names = [plain_name(name) for name in first]
     if len(codes) < 2 or len(texts) < 2 or sum(bool(header_language(first[n])) for n in texts) > 1:
@@ -114,7 +117,7 @@ def language_labels(top: Sequence[Cells]) -> LanguageLabels | None:
         # A column of a few values names the corpus or the domain.
         varied = [n for n in texts if 2 * len(set(columns[n])) > len(rest)]
         texts = varied if len(varied) > 1 else texts
-    has_header = has_roles or not all(map(coded_language, texts_at(first, codes[:2])))
+    has_header = has_roles or not any(map(coded_language, texts_at(first, codes[:2])))
     return LanguageLabels(
         by_role(codes) if has_header and len(by_role(codes)) == 2 else codes[:2],
         by_role(texts) if has_roles else texts[:2],

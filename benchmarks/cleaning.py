@@ -21,9 +21,9 @@ DAMAGES = ("mojibake", "entities", "lost characters", "merged verses", "other la
 # The filters for empty, uneven, untranslated, repeated and held-out pairs stay on in every arm.
 WITHOUT_CLEANING = [f"data.filters.{key}=false" for key in ("repair", "damaged", "wrong_language")]
 SHORT = [
-    *("training.max_steps=500", "training.warmup_steps=50", "training.lr_scheduler_kwargs.num_decay_steps=150"),
+    *("training.max_steps=400", "training.warmup_steps=50", "training.lr_scheduler_kwargs.num_decay_steps=120"),
     *("training.alignment_start_step=0", "training.eval_strategy=no", "decoding.beams=1"),
-    *("evaluation.max_sentences=400", "evaluation.representation_sentences=0"),
+    *("evaluation.max_sentences=250", "evaluation.representation_sentences=0"),
 ]
 
 Corpora = dict[str, list[list[str]]]  # for each language, its pairs: the English, and then the translation
@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="of the recipe, such as training.seed=2")
     parser.add_argument("--root", help="Tatoeba's folder, if it is not to be downloaded")
     parser.add_argument("--output", type=Path, default=Path("runs/cleaning"), help="gets a folder for each arm")
-    parser.add_argument("--short", action="store_true", help="500 steps, and greedy scores of the trained directions")
+    parser.add_argument("--short", action="store_true", help="400 steps, and greedy scores of the trained directions")
     parser.add_argument("--count", action="store_true", help="only count what is repaired and dropped")
     options = parser.parse_intermixed_args()
     overrides = [*([f"data.root={options.root}"] if options.root else []), *SHORT * options.short, *options.overrides]

@@ -1,12 +1,10 @@
 """Which of sacreBLEU's tokenisers finds the words of a language. None of these needs a network."""
 
-import re
 from collections.abc import Sequence
 
-import langcodes
 import regex
 
-from hf_zeroshot.languages.codes import bare_code, base_language, is_language
+from hf_zeroshot.languages.codes import parse_code
 
 _BY_SCRIPT = {
     **dict.fromkeys(("Hans", "Hant", "Hani"), "zh"),
@@ -22,15 +20,7 @@ _SAMPLED_LINES = 200
 
 def script_of(code: str) -> str | None:
     """Finds the script that a code names, as in `zho_Hant`, or else its language's usual one."""
-    if not is_language(code):
-        return None
-    language, *subtags = re.split("[_-]", bare_code(code))
-    named = [subtag.title() for subtag in subtags if len(subtag) == 4 and subtag.isalpha()]
-    if named:
-        return named[0]
-    # CLDR answers Latin for a language that it doesn't list, such as most kinds of Chinese.
-    usual = [langcodes.Language.get(name).maximize().script for name in (language, base_language(code))]
-    return next((script for script in usual if script != "Latn"), "Latn")
+    return parsed.written_in if (parsed := parse_code(code)) else None
 
 
 def bleu_tokenizer(language: str, references: Sequence[str]) -> str:

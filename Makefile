@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # The version that the figures in docs/ were measured with. The package itself takes any recent one.
 TORCH ?= torch==2.13.0
-# A folder with multi30k/ and ntrex/. Without it the recipes download Multi30k, and the tests that need either skip.
+# The folder that .ci/fetch-data fills. Without it the recipes download their data, and the tests that need it skip.
 HF_ZEROSHOT_DATA ?= ../shared/data
 RUNS ?= runs/multi30k
 export HF_ZEROSHOT_DATA
@@ -32,7 +32,7 @@ demo: $(READY)
 	$(BIN)/hf-zeroshot demo --overwrite
 
 test: $(READY)
-	.ci/install-browser || echo "Without Chromium, the tests of the report will skip."
+	.ci/install-programs || echo "Without Chromium and gettext, the tests that need them will skip."
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-quick: $(READY)

@@ -2,15 +2,17 @@
 
 python -m benchmarks.file_formats MODEL FILE --from en --to de --units 100000
 
-The units are FILE's first distinct lines. The model's time is the same for every format, so it is measured once, as
-lines. Its answers are then replayed, which leaves the time that a format adds.
+The units are FILE's lines, numbered so that no two are equal. The model's time is the same for every format and grows
+in proportion, so it is measured once, on a sample of the lines. Its answers are then replayed for all the units, which
+leaves the time that a format adds.
 """
 
 import argparse
 import json
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from xml.sax.saxutils import escape
 
@@ -50,16 +52,22 @@ WRITERS: dict[str, Callable[[Sequence[str]], str]] = {
 
 
 class Replaying(Translator):
-    """Asks the model only for the texts that it has not translated yet."""
+    """Asks the model until `replay` is called, and then repeats its answers."""
 
     def __init__(self, model: str) -> None:
         super().__init__(model)
-        self.answers: dict[str, Translation] = {}
+        self._answers: list[Translation] = []
+        self._replayed: Iterator[Translation] | None = None
+
+    def replay(self) -> None:
+        self._replayed = cycle(self._answers)
 
     def translate_checked(self, texts: list[str], *arguments: object, **options: object) -> list[Translation]:
-        if new := [text for text in texts if text not in self.answers]:
-            self.answers.update(zip(new, super().translate_checked(new, *arguments, **options), strict=True))
-        return [self.answers[text] for text in texts]
+        if self._replayed:
+            return list(islice(self._replayed, len(texts)))
+        answers = super().translate_checked(texts, *arguments, **options)
+        self._answers += answers
+        return answers
 
 
 def main() -> None:
@@ -69,30 +77,33 @@ def main() -> None:
     parser.add_argument("--from", dest="source", required=True)
     parser.add_argument("--to", dest="target", required=True)
     parser.add_argument("--units", type=int, default=100_000)
-    parser.add_argument("--beams", type=int)
+    parser.add_argument("--sample", type=int, default=1000, help="How many lines the model translates.")
     options = parser.parse_args()
-    texts = list(dict.fromkeys(options.file.read_text(encoding="utf-8").splitlines()))
-    if len(texts) < options.units:
-        parser.error(f"{options.file} has only {len(texts):,} distinct lines.")
-    translator = MessageTranslator(Replaying(options.model), beams=options.beams)
+    lines = list(dict.fromkeys(options.file.read_text(encoding="utf-8").splitlines()))
+    sample = lines[: options.sample]
+    units = [f"{line} {number}" for number, line in enumerate(islice(cycle(lines), options.units))]
+    model = Replaying(options.model)
+    translator = MessageTranslator(model)
 
-    def seconds(suffix: str, count: int) -> float:
+    def seconds(suffix: str, texts: Sequence[str]) -> float:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / f"in.{suffix}"
-            path.write_text(WRITERS[suffix](texts[:count]), encoding="utf-8")
+            path.write_text(WRITERS[suffix](texts), encoding="utf-8")
             request = TranslateRequest([options.target], options.source, f"{folder}/out.{suffix}")
             began, kind = time.process_time(), format_of(path.name)
             (FileJob(Input(path), request, kind) if kind else LinesJob(Input(path), request)).run(translator)
             return time.process_time() - began
 
-    as_lines, replayed = seconds("txt", options.units), seconds("txt", options.units)
-    print(f"{machine()}; {options.units:,} units as lines: {as_lines:.1f} s of processor time")
-    print(
-        "| format | added for a tenth of the units | added for all | time ÷ that of lines |\n| --- | --- | --- | --- |"
-    )
+    seconds("txt", sample[:10])
+    as_lines = seconds("txt", sample) * len(units) / len(sample)
+    model.replay()
+    replayed = seconds("txt", units)
+    print(f"{machine()}; {len(units):,} units as lines: {as_lines:.0f} s of processor time, going by {len(sample):,}")
+    print(f"of which reading and writing the lines: {replayed:.1f} s")
+    print("| format | added for a tenth | added for all | time ÷ that of lines |\n| --- | --- | --- | --- |")
     for suffix in list(WRITERS)[1:]:
-        tenth, whole = seconds(suffix, options.units // 10) - replayed / 10, seconds(suffix, options.units) - replayed
-        print(f"| {suffix} | {tenth:.2f} s | {whole:.2f} s | {1 + whole / as_lines:.3f} |")
+        tenth, whole = seconds(suffix, units[: len(units) // 10]) - replayed / 10, seconds(suffix, units) - replayed
+        print(f"| {suffix} | {tenth:.2f} s | {whole:.2f} s | {1 + whole / as_lines:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

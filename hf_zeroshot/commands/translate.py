@@ -1,6 +1,5 @@
 """The `translate` command."""
 
-import logging
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,8 +15,6 @@ from hf_zeroshot.commands.model_options import (
     GlossaryPath,
     open_translator,
 )
-
-logger = logging.getLogger(__name__)
 
 FormatName = Literal["lines", "po", "xliff", "json", "properties", "android", "srt", "vtt", "markdown"]
 
@@ -76,8 +73,6 @@ def translate(
         job.run(open_translator(model, device, dtype, batch_size, glossary, via, **options))
     finally:
         for target, summary in job.faults.items():
-            if summary and len(job.faults) > 1:
-                logger.warning(f"Into {target}:")
-            summary.log()
+            summary.log(f"into {target}" if len(job.faults) > 1 else "")
     if strict and any(job.faults.values()):
         raise Exit(1)

@@ -97,7 +97,7 @@ class FileJob(Job):
         own = f", {fallbacks:,} of them from their own source text" if fallbacks else ""
         logger.info(f"{name}: translated {len(texts):,} of {len(plan.base.units):,} units{own}.")
         if left:
-            logger.warning(f"warning: {name}: {left:,} units stay empty, as they have no text that the model reads.")
+            logger.warning(f"{name}: {left:,} units stay empty, as they have no text that the model reads.")
 
 
 def _emptied(message: Message) -> Message:

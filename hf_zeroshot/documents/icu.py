@@ -13,6 +13,8 @@ from hf_zeroshot.formats.plurals import cldr_rule
 CHOICE = re.compile(r"\{\s*+[^\s{},]++\s*+,\s*+(?:plural|selectordinal|select)\s*+,(?:\s*+offset:\s*+-?\d++)?")
 # Each level may multiply the branches by six.
 MAX_NESTING = 4
+MAX_MESSAGE_CHARACTERS = 10_000
+_LONGEST_SENTENCE = 500
 _PARSER = Parser({"include_indices": True, "require_other": False, "maximum_depth": MAX_NESTING + 1})
 
 # The parser gives text as a string, and an argument as a dictionary. One with "options" is a choice.
@@ -21,9 +23,9 @@ _Nodes = list[str | _Argument]
 
 
 def parse(message: str) -> _Nodes | None:
-    """Returns the message's parts, or None if it is malformed or nested too deep."""
+    """Returns the message's parts, or None if it is malformed, too long or nested too deep."""
     try:
-        return _PARSER.parse(message)
+        return _PARSER.parse(message) if len(message) <= MAX_MESSAGE_CHARACTERS else None
     except SyntaxError:
         return None
 
@@ -116,6 +118,11 @@ def _sentence_around(nodes: _Nodes, index: int) -> _Sentence | None:
         trail, after[-1] = last[len(last.rstrip()) :], last.rstrip()
     # Within the choice, `#` would be another number. Other lines are not part of its sentence.
     if any("\n" in node if isinstance(node, str) else node.get("hash") for node in before + after):
+        return None
+    if (
+        sum(len(node) if isinstance(node, str) else node["end"] - node["start"] for node in before + after)
+        > _LONGEST_SENTENCE
+    ):
         return None
     return _Sentence(lead, before, choice, after, trail) if isinstance(choice, dict) else None
 

@@ -27,13 +27,16 @@ class Input(io.RawIOBase):
     """
 
     def __init__(self, path: Path | None) -> None:
-        self.path = None if str(path) in ("-", "/dev/stdin") else path
+        self.path = None if path is None or str(path) in ("-", "/dev/stdin") else path.expanduser()
         self.name = str(self.path or "stdin")
         self.line_breaks = 0  # handed on so far
         self._status = _status(self.path or sys.stdin)
         self.is_pipe = self._status is not None and not stat.S_ISREG(self._status.st_mode)
         if self.path and self.path.is_dir():
             raise UsageError(f"{self.path} is a folder. Name a file.")
+        # A file may lie within an archive.
+        if self.path and not self._status and not any(map(Path.is_file, self.path.parents)):
+            raise UsageError(f"The file {self.path} does not exist. Correct its name.")
         self._location = Location(self.name, ".") if self.path and not self.is_pipe else None
         self.file_name = self._location.file_name if self._location else self.name
         if not self.is_pipe and self.is_at(sys.stdout):

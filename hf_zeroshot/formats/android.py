@@ -48,7 +48,8 @@ class AndroidStrings(XmlDocument):
             if isinstance(node, Node) and node.tag in _KINDS:
                 if not node.get("name"):
                     raise malformed(self.name, node.line, f"<{node.tag}> has no name")
-                self._resources[key := f"{node.tag}/{node.get('name')}"] = node
+                key = "/".join(filter(None, (node.tag, node.get("name"), node.get("product"))))
+                self._resources[key] = node
                 is_array = node.tag == "string-array"
                 for number, holder in enumerate(_items(node) if is_array else [node]):
                     self._nodes[self._unit(f"{key}/{number}" if is_array else key, holder, node)] = holder

@@ -85,18 +85,20 @@ class Subtitles(Document):
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         for unit, draft in drafts.items():
             text, place = texts_of(draft.message)[0], self._places[unit]
-            lines = _wrapped(re.sub(r"[^\S\xa0\u202f]+", " ", text.words).strip())
+            # A speaker's dash takes room too.
+            columns = LINE_COLUMNS - 2 * (self.text[place.start - 1] not in "\r\n>}")
+            lines = _wrapped(re.sub(r"[^\S\xa0\u202f]+", " ", text.words).strip(), columns)
             yield Edit(place.start, place.stop, Text(self.newline.join(lines), text.codes).written(self._escaped))
 
 
-def _wrapped(words: str) -> list[str]:
+def _wrapped(words: str, columns: int) -> list[str]:
     """Breaks text into as few lines as fit, of about equal width. Tags take no room."""
     cuts = [0, *(found.start() for found in _BREAK.finditer(words)), len(words)]
     pieces = [words[start:end] for start, end in pairwise(cuts)]
     widths = list(map(_columns, pieces))
-    count = max(1, ceil(sum(widths) / LINE_COLUMNS))
+    count = max(1, ceil(sum(widths) / columns))
     lines: list[str] = []
-    for limit in range(ceil(sum(widths) / count), LINE_COLUMNS + 1):
+    for limit in range(ceil(sum(widths) / count), columns + 1):
         lines, room = [], 0
         for piece, width in zip(pieces, widths, strict=True):
             if lines and (width <= room or not TAG.sub("", piece).strip()):

@@ -106,7 +106,7 @@ def _without_extensions(text: str) -> str:
 @cache
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark").enable(["table", "strikethrough"]).disable("text_join")
-    parser.validateLink = lambda url: True  # type: ignore[method-assign]
+    parser.validateLink = lambda _: True  # type: ignore[method-assign]
     parser.inline.ruler.before("escape", "verbatim", _verbatim)
     rules = {
         "backticks": rules_inline.backtick,
@@ -167,7 +167,8 @@ def _collect(tokens: Sequence[Token], builder: TextBuilder, line_break: str) -> 
             tag = re.match(r"<(/?)([\w-]*)", token.content)
             add = builder.closing if tag and tag[1] else builder.opening
             add(token.content.replace("\n", " "), tag[2] if tag else "")
-        elif token.type == "text_special" and token.content.isalpha():
+        elif token.type == "text_special" and (token.content.isalpha() or token.content == token.markup):
+            # A letter's entity, or a backslash that escapes nothing, as in a Windows path.
             builder.words(token.content)
         elif token.nesting:
             add = builder.opening if token.nesting > 0 else builder.closing

@@ -174,7 +174,12 @@ class Catalogue(KeyedDocument):
         return not self._is_template and not names_another_language(self.language, language)
 
     def _plural_forms(self, language: str) -> str:
-        return self._own_forms if self._own_forms and self._is_in(language) else plural_forms_header(language)
+        if not (self._own_forms and self._is_in(language)):
+            return plural_forms_header(language)
+        # Some extractors write English's rule into a catalogue that has no language yet.
+        is_new = not self.language and all(unit.state is not State.FINISHED for unit in self.units)
+        is_default = is_new and gettext_rule(self._own_forms) == gettext_rule(_ENGLISH_RULE)
+        return plural_forms_header(language) if is_default else self._own_forms
 
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         yield from self._header_edits(language)

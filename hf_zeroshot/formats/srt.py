@@ -7,6 +7,7 @@ from itertools import zip_longest
 from hf_zeroshot.formats.cues import Line, Subtitles
 
 _TIME = r"\d++:\d{1,2}:\d{1,2}(?:[,.:]\d++)?"
+_TIME_AND_ARROW = re.compile(rf"\s*{_TIME}\s*-+>")
 
 
 class SubRip(Subtitles):
@@ -24,7 +25,7 @@ class SubRip(Subtitles):
                 is_number = (
                     line.text.strip().isdecimal() and following and (line is block[0] or "-->" in following.text)
                 )
-                if cue and (is_number or self.times.match(line.text)):
+                if cue and (is_number or _TIME_AND_ARROW.match(line.text)):
                     yield cue
                     cue = []
                 if not is_number:

@@ -21,7 +21,7 @@ class Offer:
 
     def listing(self) -> list[dict[str, object]]:
         """Returns the answer to `GET /languages`."""
-        targets = list(dict.fromkeys(map(language_tag, self._targets)))
+        targets = sorted(set(map(language_tag, self._targets)))
         entries = {language_tag(code): targets if code in self.sources else [] for code in reversed(self._languages)}
         return [{"code": tag, "name": full_english_name(tag), "targets": entries[tag]} for tag in sorted(entries)]
 

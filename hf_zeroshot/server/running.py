@@ -38,7 +38,7 @@ def run_server(translator: MessageTranslator, listener: socket.socket, access: A
     """Serves until SIGTERM or Ctrl-C, and then answers the requests that it has accepted."""
     offer = Offer(translator)
     if not offer.sources:
-        logger.warning("warning: this model does not say which languages it has learnt, so /languages is empty.")
+        logger.warning("This model does not say which languages it has learnt, so /languages is empty.")
     with Worker(translator) as worker:
         # An access log would hold whatever a client puts in an address, a key included.
         config = uvicorn.Config(make_app(worker, offer, access), log_config=None, access_log=False, lifespan="off")

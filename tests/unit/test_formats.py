@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import get_args
 from xml.etree import ElementTree
 
 import javaproperties
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from hf_zeroshot.commands.translate import FormatName
 from hf_zeroshot.formats import FORMATS, document
 from hf_zeroshot.formats.document import Draft, State, texts_of
 from hf_zeroshot.formats.inline_codes import TAG, Text
@@ -298,9 +300,17 @@ msgstr[1] ""
 
 
 @pytest.mark.parametrize(("language", "code", "forms"), [("rus_Cyrl", "ru", 3), ("ja", "ja", 1), ("pt-PT", "pt_PT", 3)])
-@pytest.mark.parametrize("text", [TEMPLATE, TEMPLATE[TEMPLATE.index("#, c") :]], ids=["header", "none"])
-def test_a_template_gets_the_targets_header_and_forms(text, language, code, forms):
-    written = filled(opened("po", text, "a.pot"), lambda words: f"{words} 5%", language, ["numbers: changed."])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.pot", TEMPLATE),
+        ("a.pot", TEMPLATE[TEMPLATE.index("#, c") :]),
+        ("a.po", TEMPLATE.replace("INTEGER", "2").replace("EXPRESSION", "(n != 1)")),
+    ],
+    ids=["header", "none", "english"],
+)
+def test_a_template_gets_the_targets_header_and_forms(name, text, language, code, forms):
+    written = filled(opened("po", text, name), lambda words: f"{words} 5%", language, ["numbers: changed."])
     catalogue = polib.pofile(written.decode())
     assert catalogue.metadata["Language"] == code and not catalogue.metadata_is_fuzzy
     assert catalogue.metadata["Plural-Forms"].startswith(f"nplurals={forms};") and b"charset=UTF-8" in written
@@ -391,6 +401,14 @@ def test_a_translation_can_not_change_markdowns_structure(change):
 def test_a_malformed_file_gets_its_line_and_cause(kind, text, cause):
     with pytest.raises(UsageError, match=f"sample, {cause}"):
         opened(kind, text)
+
+
+def test_a_windows_path_in_markdown_stays_one_word():
+    assert opened("markdown", r"caf&eacute; in C:\Users\me").units[0].source == Text(r"café in C:\Users\me")
+
+
+def test_the_command_offers_every_format():
+    assert set(get_args(FormatName)) == {"lines", *FORMATS}
 
 
 def test_a_file_over_the_limit_is_refused(tmp_path, monkeypatch):

@@ -10,6 +10,9 @@ from transformers import PretrainedConfig, PreTrainedModel
 from hf_zeroshot.models.backbone import backbone_of
 
 _ID_SETTINGS = ("_token_id", "_token_index", "bad_words_ids", "suppress_tokens")
+# Wherever the model would write <unk>, a new character then scores a little higher.
+_LEAD_OVER_UNKNOWN = 0.05
+_CHARACTER_SPREAD = 0.5
 
 
 def fit_config(config: PretrainedConfig, old: Mapping[str, int], new: Mapping[str, int]) -> None:
@@ -27,7 +30,11 @@ def fit_config(config: PretrainedConfig, old: Mapping[str, int], new: Mapping[st
 
 @torch.no_grad()
 def fit_rows(
-    model: PreTrainedModel, old: Mapping[str, int], new: Mapping[str, int], relatives: Mapping[str, Sequence[str]]
+    model: PreTrainedModel,
+    old: Mapping[str, int],
+    new: Mapping[str, int],
+    relatives: Mapping[str, Sequence[str]],
+    unknown_row: int | None,
 ) -> None:
     """Rebuilds each matrix that has a row for every token, in place, after `fit_config` on the model's config.
 
@@ -36,6 +43,8 @@ def fit_rows(
         old: The row of each token before.
         new: The row of each token from now on.
         relatives: For a new token, the old ones whose mean it starts from. Without any, it starts at random.
+        unknown_row: The old row of `<unk>`. The model has learnt to read and write that where a missing character
+            belongs, so new characters start around it, and their relatives only tell them apart.
     """
     config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
     matrices, size = backbone_of(model).embeddings(), config.vocab_size
@@ -44,6 +53,7 @@ def fit_rows(
     kept = {row: old[token] for token, row in new.items() if old.get(token, len(matrices[0])) < len(matrices[0])}
     sources[list(kept)] = torch.tensor(list(kept.values()))
     added = {row: [old[one] for one in relatives.get(token, ())] for token, row in new.items() if token not in old}
+    characters = [row for token, row in new.items() if row in added and len(token) == 1]
     generator = torch.Generator().manual_seed(0)
 
     def rebuilt(matrix: Tensor) -> Tensor:
@@ -53,6 +63,9 @@ def fit_rows(
         for row, origins in added.items():
             noise = torch.randn(mean.shape, generator=generator).to(matrix)
             rows[row] = matrix[origins].mean(0) if origins else mean + spread * noise
+        if characters and unknown_row is not None:
+            centre = matrix[unknown_row] + _LEAD_OVER_UNKNOWN * (matrix[unknown_row] - mean)
+            rows[characters] = centre + _CHARACTER_SPREAD * (rows[characters] - rows[characters].mean(0))
         return rows
 
     # In place, so that matrices stay tied or apart as they were.

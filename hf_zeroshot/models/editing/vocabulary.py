@@ -73,11 +73,11 @@ def _with_tokenizer(
         fit_config(family.config, old, new)
         if model is not None:
             letters = {one: _like_letters(one, old) for one in new.keys() - old.keys() if len(one) == 1}
-            fit_rows(model, old, new, {**letters, **tags})
+            fit_rows(model, old, new, {**letters, **tags}, family.tokenizer.unk_token_id)
     return detect_family(family.config, tokenizer)
 
 
 def _like_letters(character: str, vocabulary: Mapping[str, int]) -> list[str]:
     """Finds the same letter in the other case and without its accent: `ö` and `O` for `Ö`."""
     forms = dict.fromkeys([character.swapcase(), unicodedata.normalize("NFD", character)[0]])
-    return [form for form in forms if form in vocabulary]
+    return [piece for form in forms for piece in (form, f"▁{form}") if piece in vocabulary]

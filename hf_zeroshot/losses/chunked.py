@@ -40,14 +40,14 @@ def cross_entropy(labels: Tensor, smoothing: float) -> Kernel:
     return kernel
 
 
-def taught_cross_entropy(labels: Tensor, teacher_logits: Callable[[slice], Tensor], teacher_share: float) -> Kernel:
+def taught_cross_entropy(labels: Tensor, teacher_logits: Callable[[slice], Tensor], soft_weight: float) -> Kernel:
     """Returns the kernel of cross-entropy against a blend of the labels and a teacher's distribution."""
 
     def kernel(logits: list[Tensor], positions: slice) -> tuple[Tensor, Sequence[Tensor]]:
         (scores,), wanted = logits, labels[positions, None]
         p, normaliser = _softmax(scores)
-        blend = teacher_logits(positions).softmax(1, dtype=p.dtype).mul_(teacher_share)
-        blend.scatter_add_(1, wanted, p.new_full(wanted.shape, 1 - teacher_share))
+        blend = teacher_logits(positions).softmax(1, dtype=p.dtype).mul_(soft_weight)
+        blend.scatter_add_(1, wanted, p.new_full(wanted.shape, 1 - soft_weight))
         return normaliser.sum() - scores.mul_(blend).sum(), [p.sub_(blend)]
 
     return kernel

@@ -13,16 +13,12 @@ __all__ = ["IGNORED_LABEL", "Backbone", "Compiler", "EncoderOutput", "backbone_o
 def backbone_of(
     model: PreTrainedModel, compiler: Compiler = lambda module: module, family: Family | None = None
 ) -> Backbone:
-    """The passes of a model, which stays as it is.
+    """Returns the backbone that runs a model's parts. The model itself is not changed.
 
     Args:
         model: A stock model, without a distributed or PEFT wrapper.
         compiler: Applied to each stack of layers, as `torch.compile` would be.
         family: Tells a decoder-only model which of a prompt's tokens are the sentence.
-
-    Example:
-        >>> backbone = backbone_of(model, family=family)
-        >>> logits = backbone.head(backbone.predict(backbone.read(ids, mask), decoder_ids))
     """
     if model.config.is_encoder_decoder:
         return EncoderDecoderBackbone(model, compiler)

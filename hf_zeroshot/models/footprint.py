@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PretrainedConfig
 
 from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.models.backbones.shallow_copies import MOST_COPIED_WEIGHTS
 from hf_zeroshot.runtime.devices import free_bytes
 
 GIGABYTE = 10**9
@@ -17,12 +18,14 @@ _CPU_OVERHEAD, _ACCELERATOR_OVERHEAD = 0.7 * GIGABYTE, 0.3 * GIGABYTE
 # LoRA's weights at rank 16, for each layer and unit of hidden size.
 _LORA_WEIGHTS = 16 * 24
 # Numbers kept for the backward pass, for each number that enters or leaves a linear layer.
-_KEPT_PER_FEATURE = 1.3
+_KEPT_PER_FEATURE, _KEPT_UNDER_LORA = 1.1, 1.6
 _KEPT_IN_MIXED_PRECISION = 0.65
 # The alignment terms add passes, mostly without gradients or over a few rows.
 _KEPT_WITH_ALIGNMENT = 1.25
 # The loss holds one chunk of logits at a time: so many positions on a CPU, and so many numbers on a GPU.
 _CPU_LOSS_POSITIONS, _ACCELERATOR_LOGITS = 256, 2**26
+# A CPU's search keeps a second copy of the decoder and the head, which are about this much of a model.
+_PACKED_FRACTION = 0.7
 # A typical source, for a decoding batch.
 _TYPICAL_TOKENS = 20
 # A decoding batch may take this much of the free memory. The rest is for translations longer than expected.
@@ -43,7 +46,7 @@ class ModelSize:
         vocabulary: The number of those rows.
         layers: Of the encoder and the decoder together.
         features: The numbers that enter and leave all linear layers, for one token.
-        decoding_row_bytes: What one typical sentence takes to decode greedily in float32, apart from its logits.
+        decoding_row_bytes: The keys and values of one typical beam, in float32.
     """
 
     weights: int
@@ -62,7 +65,7 @@ class ModelSize:
         embeddings = backbone.embeddings()
         lists = [part for stack in backbone.stacks() for part in stack.children() if type(part) is torch.nn.ModuleList]
         linears = [part for layers in lists for part in layers.modules() if isinstance(part, torch.nn.Linear)]
-        row = decoding_bytes(config, torch.float32, _TYPICAL_TOKENS, _TYPICAL_TOKENS, beams=1)
+        row = decoding_bytes(config, torch.float32, source=0, output=_TYPICAL_TOKENS, beams=1)
         return cls(
             weights=sum(weight.numel() for weight in model.parameters()),
             embedding_weights=sum(weight.numel() for weight in embeddings),
@@ -72,10 +75,6 @@ class ModelSize:
             features=sum(part.in_features + part.out_features for part in linears),
             decoding_row_bytes=row - _LOGIT_BYTES * embeddings[0].size(0),
         )
-
-    @property
-    def width(self) -> int:
-        return self.hidden_size
 
     def with_vocabulary(self, tokens: int) -> "ModelSize":
         """Returns the size of the same model with a vocabulary of so many tokens."""
@@ -113,7 +112,8 @@ class ModelSize:
         # The weights, Adam's two moments and the teachers stay for the whole run.
         resident = _FLOAT * (self.weights + trained * (2 + teachers))
 
-        kept = _KEPT_PER_FEATURE * self.features * (_KEPT_IN_MIXED_PRECISION if mixed_precision else 1)
+        kept = self.features * (_KEPT_UNDER_LORA if lora else _KEPT_PER_FEATURE)
+        kept *= _KEPT_IN_MIXED_PRECISION if mixed_precision else 1
         if recomputes:
             kept = self.layers * self.hidden_size + 2 * kept / self.layers
         kept *= tokens * (_KEPT_WITH_ALIGNMENT if aligns else 1)
@@ -127,7 +127,8 @@ class ModelSize:
         # On an accelerator a decoding batch shrinks to what is free, so a small one is enough.
         rows = _CPU_DECODING_TOKENS // _TYPICAL_TOKENS if on_cpu else _FEWEST_DECODING_ROWS
         batch = min(rows * (self.decoding_row_bytes + _LOGIT_BYTES * self.vocabulary), _CPU_DECODING_BYTES)
-        decoding = batch + half_copies
+        packs = on_cpu and self.weights <= MOST_COPIED_WEIGHTS
+        decoding = batch + max(half_copies, _FLOAT * _PACKED_FRACTION * self.weights * packs)
         return int(resident + max(step, decoding) + (_CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD))
 
 

@@ -1,4 +1,4 @@
-"""The C allocator's habits."""
+"""Tunes the C allocator for training and decoding on a CPU."""
 
 import ctypes
 import platform

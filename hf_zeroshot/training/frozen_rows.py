@@ -12,12 +12,14 @@ from hf_zeroshot.models.editing.freezing import clear_frozen_gradients
 
 @dataclass(frozen=True)
 class FrozenRows:
+    """Keeps the other rows of the embeddings still while some learn."""
+
     learning: Tensor  # true for each token whose rows may change
 
     def clear_gradients(self, model: PreTrainedModel) -> None:
         clear_frozen_gradients(model, self.learning)
 
     def without_decay(self, model: PreTrainedModel, names: Sequence[str]) -> list[str]:
-        """Decay would move the frozen rows too."""
+        """Takes the embeddings out of the names that decay, since decay would move their frozen rows too."""
         partly_frozen = set(map(id, backbone_of(model).embeddings()))
         return [name for name in names if id(model.get_parameter(name)) not in partly_frozen]

@@ -22,16 +22,19 @@ def _mixed(*numbers: int) -> int:
 
 
 @contextmanager
-def seeded(stacks: Iterable[nn.Module], draw: StepSeed, device: torch.device, is_compiled: bool) -> Iterator[None]:
-    """LayerDrop draws on the CPU's generator. Seeded by the step alone, it drops the same layers in every process,
-    as FSDP needs. Dropout, which must differ by place, draws elsewhere."""
-    by_step, by_place = _mixed(draw.seed, draw.step), _mixed(draw.seed, draw.step, draw.place)
+def seeded(stacks: Iterable[nn.Module], seed: StepSeed, device: torch.device, is_compiled: bool) -> Iterator[None]:
+    """Seeds LayerDrop and dropout for one micro-batch.
+
+    LayerDrop draws on the CPU's generator, which is seeded by the step alone, so every process drops the same layers,
+    as FSDP needs. Dropout must differ between micro-batches, so it draws elsewhere.
+    """
+    by_step, by_place = _mixed(seed.seed, seed.step), _mixed(seed.seed, seed.step, seed.place)
     with ExitStack() as hooks:
         if device.type != "cpu":
             torch.manual_seed(by_place)
         torch.default_generator.manual_seed(by_place if device.type == "cpu" and is_compiled else by_step)
         if device.type == "cpu" and not is_compiled:
-            dropout = _FastDropout(draw.place)
+            dropout = _FastDropout(seed.place)
             for stack in stacks:
                 hooks.enter_context(stack.register_forward_pre_hook(dropout.open))
                 hooks.enter_context(stack.register_forward_hook(dropout.close, always_call=True))
@@ -43,7 +46,7 @@ def seeded(stacks: Iterable[nn.Module], draw: StepSeed, device: torch.device, is
 
 
 class _FastDropout(TorchFunctionMode):
-    """Torch draws a CPU mask one number at a time, which takes six times as long as 16 raw bits a value.
+    """Draws dropout's masks on a CPU from 16 raw bits a value. Torch draws one number at a time, which is slower.
 
     It acts only in this thread, and only between `open` and `close`, so no other model meets it.
     """

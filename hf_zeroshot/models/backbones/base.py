@@ -17,7 +17,7 @@ Compiler = Callable[[nn.Module], Callable[..., tuple[Tensor, ...]]]
 
 
 class EncoderOutput:
-    """What a network has made of a batch of sources: states (B,n,d), and a mask (B,n) that is true at real tokens."""
+    """Holds the states (B,n,d) of a batch of sources, and a mask (B,n) that is true at real tokens."""
 
     def __init__(self, states: Tensor, mask: Tensor) -> None:
         self._states, self._mask = states, mask
@@ -35,19 +35,21 @@ class EncoderOutput:
 
 
 class DecoderState(Protocol):
-    """A batch of translations that are being written."""
+    """Holds a batch of translations while they are generated."""
 
     def logits(self) -> Tensor:
-        """Those (rows,V) of each row's next token."""
+        """Returns the logits (rows,V) of each row's next token."""
 
     def advance(self, tokens: Tensor, rows: Tensor | None, sources: Tensor | None) -> None:
-        """Append `tokens` to the given rows, and drop the others. None keeps all.
+        """Appends `tokens` to the given rows, and drops the others. None keeps all.
 
         `sources` are the sentences that remain. Each has the same number of rows, and they stand together.
         """
 
 
 class Backbone(ABC):
+    """Runs a model's encoder, decoder and head apart, in the same way for every kind of network."""
+
     shifts_labels: ClassVar[bool] = False  # whether its own loss takes each label from the next position
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -56,39 +58,39 @@ class Backbone(ABC):
 
     @abstractmethod
     def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
-        """Sources (B,n) as `Family.encoder_input` frames them."""
+        """Encodes sources (B,n), framed by the template's `encoder_input`."""
 
     @abstractmethod
-    def predict(self, reading: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The states (B,k,d) that the head turns into the word after each of `ids` (B,k)."""
+    def predict(self, encoded: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Returns the states (B,k,d) that the head turns into the token after each of `ids` (B,k)."""
 
     @abstractmethod
     def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
-        """The given rows of the first reading and then of the second, so that one pass predicts from both."""
+        """Joins the given rows of two encoder outputs, so that one decoder pass predicts from both."""
 
     @abstractmethod
     def split_inputs(self, stock: Tensors) -> Tensors:
-        """A collator's batch as the tensors of a `Batch`: the sources, and the labels with what precedes each."""
+        """Turns a collator's batch into the tensors of a `Batch`: sources, decoder inputs and labels."""
 
     def stock_inputs(self, split: Tensors) -> Tensors:
-        """The reverse, for the model's own forward pass."""
+        """Turns the tensors of a `Batch` into arguments of the model's own forward pass."""
         return split
 
     def completed(self, stock: Tensors) -> Tensors:
-        """A collator's batch with all that the forward pass needs even if its labels are taken away."""
+        """Adds to a collator's batch what the forward pass needs once its labels are taken away."""
         return stock
 
     @abstractmethod
     def generation_inputs(self, stock: Tensors) -> Tensors:
-        """What `generate` may see of a collator's batch."""
+        """Takes the answers out of a collator's batch, for `generate`."""
 
     def written(self, generated: Tensor, inputs: Tensors) -> Tensor:
-        """What `generate` gave for `generation_inputs`, without any of the source."""
+        """Takes any of the source out of what `generate` gave for `generation_inputs`."""
         return generated
 
     @abstractmethod
     def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> DecoderState:
-        """Start to translate, from `Family.encoder_input` of each source and `Family.prompt`."""
+        """Starts to translate, from the template's `encoder_input` of each source and its `prompt`."""
 
     @abstractmethod
     def generate_arguments(
@@ -101,10 +103,10 @@ class Backbone(ABC):
 
     @abstractmethod
     def stacks(self) -> list[nn.Module]:
-        """The parts that text passes through before the head."""
+        """Lists the parts that text passes through before the head."""
 
     def embeddings(self) -> list[Tensor]:
-        """Every matrix with a row for each token, once."""
+        """Lists every matrix with a row for each token, once."""
         modules = [self.model.get_input_embeddings(), self.model.get_output_embeddings()]
         modules += [stack.embed_tokens for stack in self.stacks() if hasattr(stack, "embed_tokens")]
         return list({id(module.weight): module.weight for module in modules}.values())

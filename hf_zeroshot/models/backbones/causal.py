@@ -1,4 +1,4 @@
-"""A network that is only a decoder. To read a source is to hold its prompt, which each prediction continues."""
+"""The backbone of a decoder-only model. Its encoder output is the prompt itself, which each prediction continues."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -23,7 +23,7 @@ from hf_zeroshot.models.head import OutputHead
 from hf_zeroshot.models.padding import pad_rows
 from hf_zeroshot.runtime.errors import UsageError
 
-# A sentence's states are those after this share of the layers, under the model's final norm.
+# A sentence's states are those after this fraction of the layers, under the model's final norm.
 ALIGNED_DEPTH = 0.6
 # A shorter opening that all prompts share is not worth a pass of its own.
 _LEAST_SHARED = 8
@@ -32,27 +32,27 @@ Stack = Callable[..., tuple[Tensor, ...]]
 
 
 class PromptOutput(EncoderOutput):
-    """Prompts (B,n), padded on the right. The states over their sentences cost a pass, which runs on first use."""
+    """Holds prompts (B,n), padded on the right. Their sentences' states cost a pass, which runs on first use."""
 
     def __init__(self, backbone: "CausalBackbone", ids: Tensor, lengths: Tensor, tracks_gradients: bool) -> None:
         self.ids, self.lengths = ids, lengths
         self._backbone, self._tracks_gradients = backbone, tracks_gradients
 
     @cached_property
-    def _places(self) -> tuple[Tensor, Tensor]:
-        return self._backbone.sentence_places(self.ids, self.lengths)
+    def _indices(self) -> tuple[Tensor, Tensor]:
+        return self._backbone.sentence_indices(self.ids, self.lengths)
 
     @cached_property
     def states(self) -> Tensor:
         with torch.set_grad_enabled(self._tracks_gradients):
-            return self._backbone.aligned_states(self.ids, self._places[0])
+            return self._backbone.aligned_states(self.ids, self._indices[0])
 
     @property
     def mask(self) -> Tensor:
-        return self._places[1]
+        return self._indices[1]
 
     def detached(self) -> EncoderOutput:
-        """The states are fixed. A prediction reads the prompt anew, so its gradient still passes through it."""
+        """Fixes the states. A prediction reads the prompt anew, so its gradient still passes through it."""
         return PromptOutput(self._backbone, self.ids, self.lengths, tracks_gradients=False)
 
 
@@ -68,27 +68,27 @@ class CausalBackbone(Backbone):
         real_first = (~mask.bool()).int().argsort(dim=1, stable=True)
         return PromptOutput(self, ids.gather(1, real_first), mask.sum(1), torch.is_grad_enabled())
 
-    def predict(self, reading: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
-        assert isinstance(reading, PromptOutput)
-        whole, places = _continued(reading.ids, reading.lengths, ids)
-        return self._states_at(self._decoder, whole, places)
+    def predict(self, encoded: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        assert isinstance(encoded, PromptOutput)
+        whole, indices = _continued(encoded.ids, encoded.lengths, ids)
+        return self._states_at(self._decoder, whole, indices)
 
     def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
         assert isinstance(first, PromptOutput) and isinstance(second, PromptOutput)
         width = max(first.ids.size(1), second.ids.size(1))
-        ids = [functional.pad(reading.ids[rows], (0, width - reading.ids.size(1))) for reading in (first, second)]
+        ids = [functional.pad(encoded.ids[rows], (0, width - encoded.ids.size(1))) for encoded in (first, second)]
         lengths = torch.cat([first.lengths[rows], second.lengths[rows]])
         return PromptOutput(self, torch.cat(ids), lengths, torch.is_grad_enabled())
 
-    def sentence_places(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Where (B,m) each prompt has its sentence's tokens, and a mask of them. Without a family, all count."""
+    def sentence_indices(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Finds the positions (B,m) of each prompt's sentence, with a mask. Without a family, all tokens count."""
         rows = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
         spans = [self._family.template.source_span(row) if self._family else (0, len(row)) for row in rows]
-        places, mask = pad_rows([range(start, end) for start, end in spans], 0)
-        return places.where(mask, places[:, :1]).to(ids.device), mask.to(ids.device)
+        indices, mask = pad_rows([range(start, end) for start, end in spans], 0)
+        return indices.where(mask, indices[:, :1]).to(ids.device), mask.to(ids.device)
 
-    def aligned_states(self, ids: Tensor, places: Tensor) -> Tensor:
-        return self._states_at(self._lower_layers, ids[:, : int(places.max()) + 1], places)
+    def aligned_states(self, ids: Tensor, indices: Tensor) -> Tensor:
+        return self._states_at(self._lower_layers, ids[:, : int(indices.max()) + 1], indices)
 
     @cached_property
     def _lower_layers(self) -> Stack:
@@ -96,19 +96,19 @@ class CausalBackbone(Backbone):
         name, layers = next((name, part) for name, part in decoder.named_children() if isinstance(part, nn.ModuleList))
         return with_children(decoder, {name: layers[: max(1, round(ALIGNED_DEPTH * len(layers)))]})
 
-    def _states_at(self, stack: Stack, ids: Tensor, places: Tensor) -> Tensor:
+    def _states_at(self, stack: Stack, ids: Tensor, indices: Tensor) -> Tensor:
         # Checkpointed layers keep no cache, and shards need every process to make the same passes.
         recomputes = self.model.is_activation_checkpointing and self.model.training
         is_sharded = any(hasattr(part, "unshard") for part in self.model.get_decoder().modules())
         may_share = ids.device.type == "cpu" and not recomputes and not is_sharded
         is_known = self._family is not None and self.model.config.model_type in self._family.kind.model_types
-        shared = _shared_length(ids[:, : int(places.min())]) if may_share and is_known else 0
+        shared = _shared_length(ids[:, : int(indices.min())]) if may_share and is_known else 0
         cache = {"cache": _opening_cache(stack, ids, shared)} if shared else {}
         states = stack(input_ids=ids[:, shared:], use_cache=bool(shared), **cache)[0]
-        return states.gather(1, (places - shared).unsqueeze(2).expand(-1, -1, states.size(2)))
+        return states.gather(1, (indices - shared).unsqueeze(2).expand(-1, -1, states.size(2)))
 
     def split_inputs(self, stock: Tensors) -> Tensors:
-        """A row's target starts at its first label. Labels may be left out after that too, as in a conversation."""
+        """Cuts each row at its first label. Labels may be left out after that too, as in a conversation."""
         rows, device = _prompts_and_answers(stock), stock["input_ids"].device
         ids, mask = pad_rows([prompt[:-1] for prompt, _, _ in rows], 0)
         split = {
@@ -122,8 +122,8 @@ class CausalBackbone(Backbone):
     def stock_inputs(self, split: Tensors) -> Tensors:
         labels, lengths = split["labels"], split["attention_mask"].sum(1)
         # The last label's token predicts nothing, so any will do.
-        ids, places = _continued(split["input_ids"], lengths, functional.pad(split["decoder_input_ids"], (0, 1)))
-        return {"input_ids": ids, "labels": torch.full_like(ids, IGNORED_LABEL).scatter(1, places[:, 1:], labels)}
+        ids, indices = _continued(split["input_ids"], lengths, functional.pad(split["decoder_input_ids"], (0, 1)))
+        return {"input_ids": ids, "labels": torch.full_like(ids, IGNORED_LABEL).scatter(1, indices[:, 1:], labels)}
 
     def generation_inputs(self, stock: Tensors) -> Tensors:
         prompts = [prompt for prompt, _, _ in _prompts_and_answers(stock)]
@@ -159,13 +159,13 @@ class CausalBackbone(Backbone):
 
 
 def _continued(prompts: Tensor, lengths: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's ids straight after its prompt, and their places. All padding is last, so it needs no mask."""
-    places = lengths.unsqueeze(1) + torch.arange(ids.size(1), device=ids.device)
-    return functional.pad(prompts, (0, ids.size(1))).scatter(1, places, ids), places
+    """Puts each row's ids straight after its prompt, and gives their positions. Padding is last, so needs no mask."""
+    indices = lengths.unsqueeze(1) + torch.arange(ids.size(1), device=ids.device)
+    return functional.pad(prompts, (0, ids.size(1))).scatter(1, indices, ids), indices
 
 
 def _prompts_and_answers(stock: Tensors) -> list[tuple[list[int], list[int], list[int]]]:
-    """Each unpadded row's ids before its first label, its other ids, and their labels."""
+    """Returns each unpadded row's ids before its first label, its other ids, and their labels."""
     ids = stock["input_ids"]
     labels = stock.get("labels", torch.full_like(ids, IGNORED_LABEL))
     if labels.shape != ids.shape or "position_ids" in stock:
@@ -189,7 +189,7 @@ def _shared_length(ids: Tensor) -> int:
 
 
 def _opening_cache(stack: Stack, ids: Tensor, length: int) -> DynamicCache:
-    """The keys and values of an opening that all rows share, such as a system prompt, computed once."""
+    """Computes once the keys and values of an opening that all rows share, such as a system prompt."""
     cache = DynamicCache()
     stack(input_ids=ids[:1, :length], cache=cache, use_cache=True)
     cache.batch_repeat_interleave(len(ids))

@@ -33,22 +33,22 @@ class EncoderDecoderBackbone(Backbone):
     def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
         return EncoderOutput(self._encoder(input_ids=ids, attention_mask=mask)[0], mask)
 
-    def predict(self, reading: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+    def predict(self, encoded: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
         return self._decoder(
             input_ids=ids,
             attention_mask=mask,
-            encoder_hidden_states=reading.states,
-            encoder_attention_mask=reading.mask,
+            encoder_hidden_states=encoded.states,
+            encoder_attention_mask=encoded.mask,
             use_cache=False,
         )[0]
 
     def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
         width = max(first.mask.size(1), second.mask.size(1))
         states, masks = [], []
-        for reading in (first, second):
-            padding = width - reading.mask.size(1)
-            states.append(functional.pad(reading.states.index_select(0, rows), (0, 0, 0, padding)))
-            masks.append(functional.pad(reading.mask[rows], (0, padding)))
+        for encoded in (first, second):
+            padding = width - encoded.mask.size(1)
+            states.append(functional.pad(encoded.states.index_select(0, rows), (0, 0, 0, padding)))
+            masks.append(functional.pad(encoded.mask[rows], (0, padding)))
         return EncoderOutput(torch.cat(states), torch.cat(masks))
 
     def split_inputs(self, stock: Tensors) -> Tensors:
@@ -73,12 +73,12 @@ class EncoderDecoderBackbone(Backbone):
 
     def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> DecoderState:
         ids, mask = (part.to(self.model.device) for part in pad_rows(sources, pad_id))
-        reading = self._read_in_groups(ids, mask) if ids.device.type == "cpu" else self.read(ids, mask)
+        encoded = self._read_in_groups(ids, mask) if ids.device.type == "cpu" else self.read(ids, mask)
         tokens = torch.tensor(prompt, device=self.model.device).expand(len(sources), -1)
-        return _EncoderDecoderState(self.model.get_decoder(), self.head, reading, tokens)
+        return _EncoderDecoderState(self.model.get_decoder(), self.head, encoded, tokens)
 
     def _read_in_groups(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
-        """The decoder needs many rows at once to be quick. The encoder does not, and would pay for their padding."""
+        """Encodes sources in groups of like length. Only the decoder needs many rows at once to be quick."""
         lengths, states = mask.sum(1).tolist(), None
         for rows in by_length(lengths, _CPU_READING_TOKENS, len(lengths)):
             place = rows, slice(lengths[rows[0]])
@@ -102,7 +102,7 @@ class EncoderDecoderBackbone(Backbone):
 
 
 class _AmongBeams(nn.Module):
-    """Cross-attention in which a sentence's beams are so many queries to one copy of its keys and values."""
+    """Runs cross-attention with a sentence's beams as so many queries to one copy of its keys and values."""
 
     def __init__(self, attention: nn.Module) -> None:
         super().__init__()
@@ -119,7 +119,7 @@ class _AmongBeams(nn.Module):
 
 
 class _EncoderDecoderState:
-    def __init__(self, decoder: nn.Module, head: OutputHead, reading: EncoderOutput, tokens: Tensor) -> None:
+    def __init__(self, decoder: nn.Module, head: OutputHead, encoded: EncoderOutput, tokens: Tensor) -> None:
         # Some of the attention kernels for accelerators take the queries to have the keys' padding.
         if tokens.device.type == "cpu":
             decoder = with_replaced(
@@ -127,7 +127,7 @@ class _EncoderDecoderState:
             )
         self._decoder, self._head, self._tokens = decoder, head, tokens
         self._shared = [part for part in decoder.modules() if isinstance(part, _AmongBeams)]
-        self._states, self._mask = reading.states, reading.mask
+        self._states, self._mask = encoded.states, encoded.mask
         self._cache: EncoderDecoderCache = None
 
     def logits(self) -> Tensor:

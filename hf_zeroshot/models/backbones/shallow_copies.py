@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 # Quick copies of a larger model's weights would cost more memory than they are worth.
-_MOST_COPIED_WEIGHTS = 2**30
+MOST_COPIED_WEIGHTS = 2**30
 
 
 def with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
-    """A copy of one module that has these children in place of its own."""
+    """Returns a copy of one module that has these children in place of its own."""
     variant = copy.copy(module)
     variant._modules = {**module._modules, **children}
     # A patched forward is bound to the original.
@@ -20,7 +20,7 @@ def with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Modul
 
 
 def with_replaced(root: nn.Module, replacement: Callable[[str, nn.Module], nn.Module | None]) -> nn.Module:
-    """`root` with each part swapped for what `replacement` gives for its name and itself, unless that is None.
+    """Returns `root` with each part swapped for what `replacement` gives for its name and itself, if anything.
 
     A model that is sharded or offloaded comes back as it is, since its hooks know only its own parts.
     """
@@ -40,7 +40,7 @@ def with_replaced(root: nn.Module, replacement: Callable[[str, nn.Module], nn.Mo
 
 
 class _RepeatedLinear(nn.Module):
-    """From its second use on, the weight is already in autocast's type and, on a CPU, in oneDNN's layout."""
+    """Keeps a linear layer's weight, from its second use on, in autocast's type and on a CPU in oneDNN's layout."""
 
     def __init__(self, linear: nn.Linear, dtype: torch.dtype, packs: bool) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class _RepeatedLinear(nn.Module):
 
 
 def for_decoding(model: nn.Module) -> nn.Module:
-    """A variant for one search, whose many small products with the same weights are quicker."""
+    """Returns a variant for one search, whose many small products with the same weights are quicker."""
 
     def repeated(name: str, part: nn.Module) -> nn.Module | None:
         if (
@@ -77,7 +77,7 @@ def for_decoding(model: nn.Module) -> nn.Module:
         packs = device == "cpu" and _can_pack(dtype)
         return _RepeatedLinear(part, dtype, packs) if packs or dtype != part.weight.dtype else None
 
-    is_small = sum(weight.numel() for weight in model.parameters()) <= _MOST_COPIED_WEIGHTS
+    is_small = sum(weight.numel() for weight in model.parameters()) <= MOST_COPIED_WEIGHTS
     return with_replaced(model, repeated) if is_small else model
 
 

@@ -12,7 +12,7 @@ _NEAR = 25
 
 
 def choose_languages(draft: Draft, family: Family, data: TrainingData) -> list[str]:
-    """Returns the languages that the model has yet to learn to write."""
+    """Chooses a tag for each of the data's languages, and returns those that the model has yet to learn."""
     chosen: dict[str, str] = {}
     added: dict[str, dict[str, str]] = {}
     for code in data.languages:

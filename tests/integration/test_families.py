@@ -102,7 +102,7 @@ def test_a_checkpoint_that_cannot_support_a_term_is_refused_and_still_trains_wit
 
 @pytest.fixture
 def with_new_language(corpus, tmp_path):
-    """Asháninka here is the French stand-in spelt with letters that no checkpoint has."""
+    """Asháninka here is the made-up French, spelt with letters that no checkpoint has."""
     path = tmp_path / "train.cni"
     path.write_text(
         (corpus / "train.en-fr.fr").read_text(encoding="utf-8").replace("o", "ɵ").replace("e", "ɛ"), encoding="utf-8"

@@ -1,0 +1,85 @@
+"""Every kind of model that the docs list, through all that a user does with one."""
+
+import gc
+
+import pytest
+import torch
+from transformers import pipeline
+
+from hf_zeroshot import Translator
+from hf_zeroshot.models.families.decoder_only import CAUSAL
+from hf_zeroshot.models.loading import load_config, load_model
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.runs.train import train
+from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.shipping.export import export_model
+from tests.recipes import lines_of, tiny_recipe, write_recipe
+from tests.tiny_models import FAMILIES, load
+
+ENCODER_DECODERS = (*FAMILIES, "marian_one", "marian_separate", "small100", "madlad")
+NOT_IN_CTRANSLATE2 = {
+    *("marian_separate", "hunyuan_v1_dense", "cohere", "cohere2", "granite", "olmo2", "smollm3", "mixtral"),
+    "qwen3_moe",
+}
+# Their weights are saved under other names, cut up or untied, so these resume under LoRA too.
+SAVED_OTHERWISE = {"madlad", "gemma3", "gpt_neox", "mixtral", "qwen3_moe"}
+# The pipeline export does not depend on the architecture, and is slow to open, so each template tries it once.
+AS_PIPELINE = {"mbart25", "marian_separate", "small100", "madlad", "gemma3", "qwen3_moe"}
+REQUEST = {"src_lang": "en", "tgt_lang": "de", "max_new_tokens": 4}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each run collects garbage, which is slow while it has to visit all that torch and transformers hold."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def weights_of(folder):
+    return load_model(folder, load_config(folder)).state_dict()
+
+
+def trained(start, folder, corpus, resume, **model):
+    """Trains for two steps. With `resume`, a run that goes on from the first step must end with the same weights."""
+    keys = tiny_recipe(corpus, folder)
+    keys["model"] = {"name_or_path": str(start), **model}
+    keys["data"]["train"] = [{"files": {"en": "train.en-de.en", "de": "train.en-de.de"}, "lines": ":8"}]
+    keys["data"]["train"][0]["directions"] = ["en-de"]
+    keys["training"] |= {"max_steps": 2, "save_steps": 1, "learning_rate": 0.01, "lr_scheduler_type": "constant"}
+    path, resumed = write_recipe(folder.with_suffix(".yaml"), keys), folder.with_suffix(".resumed")
+    train(load_recipe(path))
+    before, after = weights_of(start), weights_of(folder)
+    assert before.keys() == after.keys() and any(not before[name].equal(after[name]) for name in before)
+    if resume:
+        stop = [f"training.output_dir={resumed}", f"training.resume_from_checkpoint={folder}/checkpoint-1"]
+        train(load_recipe(path, stop))
+        torch.testing.assert_close(weights_of(resumed), after, rtol=0, atol=0)
+    return folder
+
+
+@pytest.mark.usefixtures("without_retries")
+@pytest.mark.parametrize("name", [*ENCODER_DECODERS, *CAUSAL.model_types])
+def test_a_model_trains_resumes_takes_lora_translates_and_exports(name, checkpoint, corpus, tmp_path):
+    whole = trained(checkpoint(name), tmp_path / "whole", corpus, resume=True)
+    tuned = trained(whole, tmp_path / "lora", corpus, resume=name in SAVED_OTHERWISE, lora={"r": 2})
+
+    model, _ = load(tuned)
+    torch.testing.assert_close(model.state_dict(), weights_of(tuned))
+    assert ModelMetadata.read(model.config).directions == (("en", "de"),)
+    assert (tuned / "preprocessor_config.json").exists() == (name == "gemma3")
+
+    texts = lines_of(corpus / "test.en")[:2]
+    expected = Translator(tuned).translate(texts, **REQUEST)
+    if name in AS_PIPELINE:
+        export_model(str(tuned), tmp_path / "pipeline", "pipeline")
+        exported = pipeline("translation", model=str(tmp_path / "pipeline"), trust_remote_code=True)
+        assert [answer["translation_text"] for answer in exported(texts, **REQUEST)] == expected
+
+    if name in NOT_IN_CTRANSLATE2:
+        with pytest.raises(UsageError, match="--format pipeline"):
+            export_model(str(tuned), tmp_path / "ct2", "ctranslate2")
+    else:
+        export_model(str(tuned), tmp_path / "ct2", "ctranslate2")
+        assert Translator(tmp_path / "ct2").translate(texts, **REQUEST) == expected

@@ -47,7 +47,7 @@ class MessageTranslator:
     ) -> None:
         self.languages = translator.languages
         self._via, self._glossary = via, glossary
-        self._translate = partial(translator.translate_checked, **options)
+        self._translate: Callable[..., list[Translation]] = partial(translator.translate_checked, **options)
 
     def check(self, source: str, target: str) -> None:
         """Raises the `UsageError` that translating in this direction would."""

@@ -8,7 +8,7 @@ import stat
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -65,12 +65,13 @@ class Input(io.RawIOBase):
     def _read_chunks(self) -> Iterator[bytes]:
         is_plain = self.path is None or self.file_name == self.path.name.lower()
         left = self._status.st_size if self._status and is_plain and not self.is_pipe else sys.maxsize
+        opened: AbstractContextManager[Any]
         if self._location:
             opened = self._location.open()
         else:
             opened = self.path.open("rb") if self.path else nullcontext(sys.stdin.buffer)
         with opened as file:
-            while chunk := file.read1(min(left, self._wanted)):  # type: ignore[attr-defined]
+            while chunk := file.read1(min(left, self._wanted)):
                 left -= len(chunk)
                 yield chunk
 

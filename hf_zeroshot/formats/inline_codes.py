@@ -31,7 +31,9 @@ class Text:
         """
         if not self.codes:
             return escape(self.words)
-        parts, unclosed, unused = [], [], dict(self.codes)
+        parts: list[str] = []
+        unclosed: list[str] = []
+        unused = dict(self.codes)
         for part in TAG.split(self.words):
             if part not in self.codes:
                 parts.append(escape(part))

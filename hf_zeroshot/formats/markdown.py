@@ -106,7 +106,7 @@ def _without_extensions(text: str) -> str:
 @cache
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark").enable(["table", "strikethrough"]).disable("text_join")
-    parser.validateLink = lambda _: True  # type: ignore[method-assign]
+    parser.validateLink = lambda _: True  # type: ignore[method-assign, assignment]
     parser.inline.ruler.before("escape", "verbatim", _verbatim)
     rules = {
         "backticks": rules_inline.backtick,

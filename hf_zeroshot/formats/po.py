@@ -238,7 +238,7 @@ class Catalogue(KeyedDocument):
         elif lines:
             if header.flags == ["fuzzy"] and (flags := _LINE.match(self.text, header.flags_start or 0)):
                 yield Edit(flags.start(), flags.end(), "")
-            kept = [lines.pop(name, None) or self.newline.join(strings) for name, strings in _header_fields(header)]
+            kept = [lines.pop(name, "") or self.newline.join(strings) for name, strings in _header_fields(header)]
             yield Edit(header.msgstr_start, header.end, self.newline.join(['msgstr ""', *kept, *lines.values()]))
 
     def _encoded(self, text: str) -> bytes:

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -68,7 +69,7 @@ def texts_in(fields: Mapping[str, object]) -> list[str]:
     given = fields.get("q")
     if given is None:
         raise refusal("The field q is missing. It holds the text.")
-    texts = given if isinstance(given, list) else [given]
+    texts: list[Any] = given if isinstance(given, list) else [given]
     if not all(isinstance(text, str) for text in texts):
         raise refusal("The field q must be a string or a list of strings.")
     if len(texts) > MAX_TEXTS or sum(map(len, texts)) > MAX_CHARACTERS:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
@@ -88,7 +89,7 @@ async def _unless_gone(
     """Waits for the translations, and takes the texts out of the queue if the client goes away."""
     translations = asyncio.wrap_future(worker.submit(texts, sources, target))
     # The body has been read, so the next message says that the connection has closed.
-    gone = asyncio.ensure_future(request.receive())
+    gone: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([translations, gone], return_when=asyncio.FIRST_COMPLETED)
         if not translations.done():

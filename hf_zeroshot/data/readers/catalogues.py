@@ -65,7 +65,7 @@ def stated_language(location: Location) -> str:
 def texts_by_key(location: Location, language: str = "en") -> dict[str, str]:
     """Reads the file's finished messages. A plural gives two, for one thing and for several, by `language`'s rule."""
     document = _document(location)
-    texts = {}
+    texts: dict[str, str] = {}
     for unit in document.units:
         if unit.state is (State.FINISHED if document.is_bilingual else State.EMPTY):
             sentences = _sentences(unit.target if document.is_bilingual else unit.source, language)

@@ -103,7 +103,7 @@ class CTranslate2Engine:
         groups: dict[int, list[int]] = {}
         for index, request in enumerate(requests):
             groups.setdefault(0 if family.config.is_encoder_decoder else len(request.input_ids), []).append(index)
-        pending = {}
+        pending: dict[int, Any] = {}
         for group in groups.values():
             for start in range(0, len(group), size):
                 batch = group[start : start + size]

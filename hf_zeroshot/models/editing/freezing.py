@@ -1,9 +1,10 @@
 """Training only part of a model: LoRA, and frozen embeddings."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
@@ -67,7 +68,7 @@ def clear_frozen_gradients(model: PreTrainedModel, learning: Tensor) -> None:
 def merge_lora(model: PreTrainedModel) -> None:
     """Folds LoRA's weights into the layers, which leaves a stock model."""
 
-    def merge_within(parent: nn.Module) -> None:
+    def merge_within(parent: Any) -> None:
         for name, module in list(parent.named_children()):
             # A layer of experts has one wrapper around another, one for each of its matrices.
             while hasattr(module, "base_layer"):

@@ -79,7 +79,7 @@ def _names_in(language: str) -> list[str]:
 
 
 def _prompt_ids(family: Family, languages: Sequence[str]) -> set[int]:
-    ids = set()
+    ids: set[int] = set()
     for source, target in product(languages, filter(family.languages.can_write, languages)):
         for x in family.text_tokenizer.sentences([with_mark("a", "formal"), with_mark("e", "informal"), "X1"], source):
             ids.update(family.template.encoder_input(x, target), family.template.prompt(target))

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from hf_zeroshot.data.cleaning.filters import HeldOut
 from hf_zeroshot.data.cleaning.matching import among
 from hf_zeroshot.data.corpus import Corpus, unknown_rate, unsampled_characters
 from hf_zeroshot.data.entries import Entries
@@ -50,6 +51,8 @@ class TrainingData:
             self.stream.verify_start()
         else:
             refuse_empty(self.pairs)
+            for name in dict.fromkeys(p.stored.name for p in self.pairs if p.dropped[HeldOut.name] > len(p.rows)):
+                logger.warning(f"warning: most of {name} is also validation or test data, and is not trained on.")
 
     @cached_property
     def stream(self) -> TextStream:

@@ -123,6 +123,14 @@ def test_a_script_that_scores_on_its_training_data_is_warned_and_keeps_it(family
     assert any("also in eval_dataset" in message for message in caplog.messages)
 
 
+def test_an_entry_that_is_a_tokenised_copy_of_the_test_set_is_named_and_not_trained_on(tmp_path, caplog):
+    train = [table(tmp_path / "a.tsv", CLEANED), table(tmp_path / "copy.tsv", [("good night !", "schlaf gut !")])]
+    data = TrainingData(Recipe(data=Data(train=train, test=[table(tmp_path / "b.tsv", TESTED)])))
+    data.read()
+    assert [len(part.rows) for part in data.pairs] == [3, 3, 0, 0]
+    assert "copy.tsv is also validation or test data" in caplog.text
+
+
 def test_inspect_shows_what_each_step_did(tmp_path, command):
     path = write_recipe(tmp_path / "r.yaml", {"data": {"train": [table(tmp_path / "a.tsv", ROWS)]}})
     row = json.loads(command("inspect", path, "--json", "--examples", "1").out)[0]

@@ -42,8 +42,8 @@ def language_problems(sample: Sample, languages: Sequence[str]) -> tuple[list[Pr
     Args:
         languages: All those of the run, which a side is the likeliest to be in by mistake.
     """
-    sides = {code: found for code, texts in sample.items() if len(found := _passages(texts)) >= _FEWEST_PASSAGES}
-    strays = {code: found for code in sides if (found := _strays(code, sides, languages))}
+    sides = {code: kept for code, texts in sample.items() if len(kept := _passages(texts)) >= _FEWEST_PASSAGES}
+    strays = {code: side for code in sides if (side := _strays(code, sides, languages))}
     problems = []
     for code, found in strays.items():
         if found.fraction < _WORTH_A_WARNING or len(found.passages) < _FEWEST_PASSAGES:

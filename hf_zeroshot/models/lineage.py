@@ -49,7 +49,7 @@ def with_origin(metadata: ModelMetadata, name: str | Path) -> ModelMetadata:
     if adapter := Adapter.find(name):
         metadata = with_origin(metadata, adapter.base)
     card = _card(name)
-    terms = {key: _single(card.get(key)) for key in _LICENSE_KEYS} if card.get("license") else {}
+    terms: dict[str, Any] = {key: _single(card.get(key)) for key in _LICENSE_KEYS} if card.get("license") else {}
     base_model = _hub_id(name) or metadata.base_model or _hub_id(_single(card.get("base_model")) or "")
     return replace(metadata, base_model=base_model, **terms)
 

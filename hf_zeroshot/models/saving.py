@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_zeroshot.models.families.decoder_only import CAUSAL
 from hf_zeroshot.models.families.t5 import T5
@@ -21,14 +20,14 @@ from hf_zeroshot.storage.model_files import ADAPTER_CONFIG, ADAPTER_METADATA, EX
 PIPELINE_KEYS = ("custom_pipelines", "zeroshot_aliases")
 
 
-def save_model(model: nn.Module, tokenizer: PreTrainedTokenizerBase, folder: str | Path) -> None:
+def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: str | Path) -> None:
     """Saves a model or a `PeftModel` with its tokenizer and all else that belongs to it."""
     model.save_pretrained(str(folder))
     tokenizer.save_pretrained(str(folder))
     complete_saved_model(model, folder)
 
 
-def complete_saved_model(model: nn.Module, folder: str | Path) -> None:
+def complete_saved_model(model: PreTrainedModel, folder: str | Path) -> None:
     """Adds what `save_pretrained` leaves out to a folder that it has just written.
 
     That is the settings under the names that transformers 4.57 reads, a multimodal model's processor, and an adapter's

@@ -186,7 +186,7 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
         unset = [name for name in (*defaults, *_FILLED_BY_STOCK) if getattr(self, name, None) is None]
         if self.gradient_checkpointing is not None:
             unset = [name for name in unset if name != "activation_checkpointing"]
-        vars(self).update({name: defaults[name] for name in unset if name in defaults})
+        self.__dict__.update({name: defaults[name] for name in unset if name in defaults})
         self.check()
         super().__post_init__()
         if self.bf16 and self.device.type == "cpu" and not has_fast_bf16(self.device):
@@ -194,7 +194,7 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
                 "warning: this processor has no bf16 instructions, so bf16 makes training slower. Set it to false."
             )
         if self.method == "auto":
-            vars(self).update(dict.fromkeys(unset))
+            self.__dict__.update(dict.fromkeys(unset))
 
     def check(self) -> None:
         """Refuses settings that can't train. The trainer calls it again, since a hyperparameter search changes them."""

@@ -6,13 +6,11 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, TextIO, TypeVar, cast
+from typing import Any, TextIO, cast
 
 from tqdm import tqdm
-
-Item = TypeVar("Item")
 
 # Work that ends sooner shows nothing.
 _TERMINAL_DELAY, _LOG_DELAY = 2.0, 30.0
@@ -176,14 +174,6 @@ def progress_bar(
         if shown and os.environ.get("RANK", "0") in ("0", "-1"):
             stack.enter_context(_SCREEN.showing(bar))
         yield bar
-
-
-def tracked(items: Iterable[Item], title: str, unit: str, shown: bool = True) -> Iterator[Item]:
-    """Yields the items under a bar that counts them."""
-    with progress_bar(title, len(items) if isinstance(items, Collection) else None, unit, shown) as bar:
-        for item in items:
-            yield item
-            bar.update()
 
 
 @contextmanager

@@ -111,7 +111,8 @@ def chosen_arguments(
     if values.pop(_DTYPE, None):
         data.model.float()
     # The stock arguments refuse bf16 on a CPU that was not asked for.
-    return replace(args, **values, method=None, use_cpu=args.use_cpu or args.device.type == "cpu")
+    values["use_cpu"] = args.use_cpu or args.device.type == "cpu"
+    return replace(args, **values, method=None)
 
 
 def with_dependent(
@@ -120,5 +121,5 @@ def with_dependent(
     """Returns a copy of the arguments in which the settings that follow from others have their values."""
     choices = _choose(args, model, data.facts(), data.can_align, {"training.max_steps": steps})
     args = copy.copy(args)
-    vars(args).update({name: choice.value for name, choice in choices.items()})
+    args.__dict__.update({name: choice.value for name, choice in choices.items()})
     return args

@@ -175,7 +175,7 @@ class Session:
 
         def total(inputs: Inputs) -> Tensor:
             batch = MicroBatch(model, inputs, self._data, self._accelerator)
-            return batch.loss([batch.cross_entropy()], batch.batch.share)[0].float()
+            return batch.loss([batch.cross_entropy()], inputs[BATCH_KEY].share)[0].float()
 
         # LayerDrop draws numbers even in eval mode.
         with evaluating(model), torch.random.fork_rng(devices=[]):

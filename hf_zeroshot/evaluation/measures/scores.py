@@ -1,6 +1,6 @@
 """The table of metrics that compare a translation with its reference. Nothing else names them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Protocol
@@ -30,7 +30,7 @@ class Texts:
             )
 
 
-class Scorer(Protocol):
+class Scorer(Hashable, Protocol):
     def __call__(self, texts: Texts) -> SentenceStatistics | None:
         """Measures each sentence, or returns None where the metric says nothing about these texts."""
 

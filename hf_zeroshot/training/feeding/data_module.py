@@ -39,7 +39,7 @@ _SAMPLED_ROWS = 1000
 _STREAM_EXAMPLES, _STREAM_TOKENS = 10**9, 64
 
 
-def without_peft(model: nn.Module) -> PreTrainedModel:
+def without_peft(model: PreTrainedModel) -> PreTrainedModel:
     """Returns the model inside a PEFT wrapper, with its adapters in place, or else the model itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
@@ -129,6 +129,7 @@ class DataModule:
 
     def _sampled_rows(self) -> list[Inputs]:
         dataset = self.dataset
+        assert dataset is not None
         spread = range(0, len(dataset), max(1, len(dataset) // _SAMPLED_ROWS)) if has_length(dataset) else ()
         rows = [dataset[number] for number in spread] or [user_data.first_row(dataset)]
         return [user_data.as_lists(row) for row in rows if "input_ids" in row]
@@ -145,7 +146,7 @@ class DataModule:
             directions = list(dict.fromkeys(row_direction(family, row) for row in rows)) if family else []
             directions = directions if all(map(all, directions)) else []
         return DataFacts(
-            examples=len(lengths) if self.is_text else len(self.dataset),
+            examples=len(lengths) if self.is_text else len(self.dataset or ()),
             tokens_per_example=float(lengths.mean()),
             trained_directions=len(directions),
             untrained_directions=len(self._args.zero_shot_directions or untrained_directions(directions)),

@@ -63,7 +63,8 @@ def _unpickle(file: Path) -> Weights:
 
 def _load_whole(model: nn.Module, saved: Weights, checkpoint: Path) -> None:
     own = dict(model.named_parameters(remove_duplicate=False))
-    weights, used = {}, set()
+    weights = {}
+    used: set[str] = set()
     for name, like in (dict(model.named_buffers()) | own).items():
         weight, keys = (saved[name], [name]) if name in saved else _under_original_names(model, name, like, saved)
         if weight is not None:

@@ -47,6 +47,7 @@ class ModelSize:
         layers: Of the encoder and the decoder together.
         features: The numbers that enter and leave all linear layers, for one token.
         decoding_row_bytes: The keys and values of one typical beam, in float32.
+        has_new_rows: Whether tokens were added. Their rows learn, so Adam then holds the whole embedding matrix.
     """
 
     weights: int
@@ -56,6 +57,7 @@ class ModelSize:
     layers: int
     features: int
     decoding_row_bytes: int
+    has_new_rows: bool = False
 
     @classmethod
     def of(cls, config: PretrainedConfig) -> "ModelSize":
@@ -106,7 +108,7 @@ class ModelSize:
             trains_embeddings: Whether any row of the embeddings learns.
             aligns: Whether a term such as OT or agreement is on.
         """
-        on_cpu = device == "cpu"
+        on_cpu, trains_embeddings = device == "cpu", trains_embeddings or self.has_new_rows
         trained = _LORA_WEIGHTS * self.layers * self.hidden_size if lora else self.weights - self.embedding_weights
         trained += self.embedding_weights * trains_embeddings
         # The weights, Adam's two moments and the teachers stay for the whole run.

@@ -58,6 +58,12 @@ def test_the_choices_fit_the_card_and_keep_the_size_of_a_step(gigabytes):
     assert ("model.lora" in settings) == (gigabytes <= 8)
 
 
+def test_added_tokens_count_the_optimisers_state_for_the_whole_embedding_matrix():
+    settings = {"model.lora": True, "training.max_tokens_per_batch": 500}
+    frozen, grown = (needed_bytes(replace(SIZE, has_new_rows=new), card(16), settings) for new in (False, True))
+    assert grown - frozen >= 8 * SIZE.embedding_weights
+
+
 def test_without_lora_the_layers_are_recomputed_and_the_rate_stays_low():
     without, free = values({"model.lora": None}, gigabytes=8), values(gigabytes=8)
     assert without["activation_checkpointing"] and without["learning_rate"] < free["learning_rate"]

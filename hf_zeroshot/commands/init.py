@@ -20,7 +20,9 @@ class InitCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         takes_value = {name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts}
-        option, paths, codes = "", [], []
+        option = ""
+        paths: list[int] = []
+        codes: list[int] = []
         for index, word in enumerate(args):
             if word.startswith("-"):
                 option = word.partition("=")[0]

@@ -80,7 +80,7 @@ def with_values(recipe: Recipe, values: Mapping[str, object]) -> Recipe:
 
 def dump_recipe(recipe: Recipe) -> str:
     """Returns the recipe as YAML in today's format, which needs no other file. A Hub token is left out."""
-    keys = recipe.model_dump(mode="json") | {"format": FORMAT}
+    keys: dict[str, Any] = recipe.model_dump(mode="json") | {"format": FORMAT}
     for split in SPLITS:
         entries = getattr(recipe.data, split)
         keys["data"][split] = [entry.model_dump(mode="json", exclude_defaults=True) for entry in entries]
@@ -141,7 +141,7 @@ def _recipe_keys(text: str | bytes, origin: str) -> dict[str, Any]:
         stored = stored_format(keys)
         if isinstance(stored, int) and stored > FORMAT:
             raise UsageError(f"{origin} is in format {stored}, from a newer hf-zeroshot. Upgrade to use it.")
-        return upgrade(keys, stored) if stored in range(1, FORMAT) else keys
+        return upgrade(keys, stored) if stored and stored in range(1, FORMAT) else keys
     except (AttributeError, TypeError):
         # A section is of the wrong type, which checking the keys will name.
         return keys

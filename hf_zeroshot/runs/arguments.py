@@ -5,9 +5,9 @@ from typing import Any, get_args
 
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from transformers import Trainer, get_scheduler
+from transformers import SchedulerType, Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
-from transformers.training_args import trainer_log_levels
+from transformers.training_args import OptimizerNames, trainer_log_levels
 
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.recipe.settings import KEYS_WITHOUT_EFFECT
@@ -136,12 +136,12 @@ def _try_optimiser_and_schedule(args: ZeroShotTrainingArguments) -> None:
         try:
             Trainer.get_optimizer_cls_and_kwargs(args, torch.nn.Module())
         except (ImportError, ValueError) as error:
-            raise UsageError(f"Can't use training.optim={args.optim.value} with its optim_args: {error}") from None
+            name = OptimizerNames(args.optim).value
+            raise UsageError(f"Can't use training.optim={name} with its optim_args: {error}") from None
     steps = max(args.max_steps, 1)
     optimiser = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
     try:
         get_scheduler(args.lr_scheduler_type, optimiser, args.get_warmup_steps(steps), steps, args.lr_scheduler_kwargs)
     except (TypeError, ValueError) as error:
-        raise UsageError(
-            f"training.lr_scheduler_kwargs does not suit the {args.lr_scheduler_type.value} schedule: {error}"
-        ) from None
+        name = SchedulerType(args.lr_scheduler_type).value
+        raise UsageError(f"training.lr_scheduler_kwargs does not suit the {name} schedule: {error}") from None

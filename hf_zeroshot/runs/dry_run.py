@@ -146,7 +146,7 @@ def time_steps(recipe: Recipe, data: TrainingData) -> DryRun:
     # A kind whose rows were all filtered out cost nothing here, and will once the model has learnt more.
     logged = {name for entry in trainer.state.log_history for name in entry}
     args = tried.args
-    idle = {f"{kind}_ratio": 0.0 for kind in args.synthetic_ratios if f"{kind}_loss" not in logged}
+    idle: dict[str, Any] = {f"{kind}_ratio": 0.0 for kind in args.synthetic_ratios if f"{kind}_loss" not in logged}
     done = replace(tried, args=replace(args, **idle))
     rates = replace(rates, training=rates.training * tried.training(0, 1) / done.training(0, 1))
     del trainer

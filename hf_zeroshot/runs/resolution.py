@@ -1,6 +1,6 @@
 """Gives a value to each setting that a recipe leaves open, by the rules of `training.defaults`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -39,8 +39,11 @@ class Facts:
         minutes: float | None = None,
     ) -> "Facts":
         """Measures the model, the data and the machine. `start` is None for a new model that is not made yet."""
-        model = start and model_facts(start.model, not start.family.cannot_align, bool(recipe.model.name_or_path))
-        machine = machine_facts(args.device, args.world_size, minutes, start and start.model)
+        model = None
+        if start:
+            model = model_facts(start.model, not start.family.cannot_align, bool(recipe.model.name_or_path))
+            model = replace(model, size=replace(model.size, has_new_rows=bool(start.new_rows)))
+        machine = machine_facts(args.device, args.world_size, minutes, start.model if start else None)
         return cls(model, _data_facts(recipe, data, start), machine)
 
     def resolve(self, recipe: Recipe) -> Recipe:

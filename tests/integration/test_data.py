@@ -23,7 +23,7 @@ DIRTY = [
     ("A small dog runs along the beach every day.", "Ein kleiner Hund läuft jeden Tag am Strand entlang."),
     ("A small dog runs along the beach every day.", "Ein kleiner Hund läuft jeden  Tag am Strand entlang."),
     ("Only one side.", ""),
-    ("word " * 300, "Wort " * 300),
+    ("q " * 200, "x " * 200),
     ("Yes.", "Das ist eine sehr viel längere Antwort, als hier zu erwarten gewesen wäre."),
     ("Not translated.", "not translated."),
     ("1999", "1999"),
@@ -50,7 +50,7 @@ def test_every_drop_is_counted_by_reason_and_test_data_is_never_filtered(dirty):
     assert forward["dropped"] == backward["dropped"] == dict.fromkeys(reasons, 1)
     assert (forward["pairs"], forward["kind"], forward["share"]) == (3, "supervised", 0.5)
     assert forward["examples"] == [list(DIRTY[0]), ["1999", "1999"]]
-    assert forward["example_tokens"][1] == [["__en__", "▁1999", "</s>"], ["__de__", "▁1999", "</s>"]]
+    assert forward["example_tokens"][1] == [[tag, "▁", *"1999", "</s>"] for tag in ("__en__", "__de__")]
     assert (test["split"], test["pairs"], test["dropped"]) == ("test", 3, {})
 
 

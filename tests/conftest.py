@@ -118,8 +118,14 @@ def recipe(tmp_path, corpus):
 
 @pytest.fixture
 def without_retries(monkeypatch):
-    """Keeps each first attempt. A barely trained model loops, and mending that is slow and differs from `generate`."""
+    """Keeps each first attempt. A barely trained model loops, and retrying that is slow."""
     monkeypatch.setattr(Retrier, "_may_retry", lambda *_: False)
+
+
+@pytest.fixture
+def like_generate(without_retries, monkeypatch):
+    """Also lets a loop run to the limit, so that a barely trained model's output can be compared with `generate`'s."""
+    monkeypatch.setattr("hf_zeroshot.decoding.engines.batching.EarlyStop", lambda *_: None)
 
 
 @pytest.fixture

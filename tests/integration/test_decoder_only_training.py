@@ -213,7 +213,7 @@ SCORED = [
 ]
 
 
-@pytest.mark.usefixtures("without_retries")
+@pytest.mark.usefixtures("like_generate")
 def test_the_commands_work_and_the_card_shows_the_exact_prompt(checkpoint, recipe, command, tmp_path, monkeypatch):
     start = checkpoint("gemma2")
     monkeypatch.chdir(tmp_path)

@@ -1,8 +1,10 @@
 import shutil
 
 import pytest
+import torch
 
 from hf_zeroshot import Translator
+from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping.export import export_model
 from hf_zeroshot.synthetic import external_teacher
 from tests.recipes import assert_same_weights, lines_of
@@ -11,9 +13,10 @@ from tests.synthetic_runs import first_synthetic_batches
 
 @pytest.fixture
 def teacher(small_demo, tmp_path):
-    """A copy with new dates, for which nothing has been kept yet."""
-    ignored = shutil.ignore_patterns("checkpoint-*")
-    return shutil.copytree(small_demo / "zs", tmp_path / "teacher", ignore=ignored, copy_function=shutil.copyfile)
+    """A copy with a file of its own, so that nothing has been kept for it yet."""
+    copy = shutil.copytree(small_demo / "zs", tmp_path / "teacher", ignore=shutil.ignore_patterns("checkpoint-*"))
+    (copy / "origin.txt").write_text(str(tmp_path))
+    return copy
 
 
 @pytest.fixture
@@ -57,9 +60,37 @@ def test_a_second_run_does_not_open_the_teacher_until_its_files_change(
     command(*train, f"training.output_dir={tmp_path}/second")
     assert len(opened) == 1
     assert_same_weights(tmp_path / "run", tmp_path / "second")
-    (teacher / "model.safetensors").touch()
+    with (teacher / "generation_config.json").open("a") as settings:
+        settings.write("\n")
     command(*train, f"training.output_dir={tmp_path}/third")
     assert len(opened) == 2
+
+
+def test_the_cache_of_a_hub_teacher_follows_its_commit(teacher, tmp_path, monkeypatch):
+    repository = tmp_path / "hub" / "models--us--teacher"
+    (repository / "refs").mkdir(parents=True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    revisions = []
+    for commit in ("a" * 40, "b" * 40):
+        shutil.copytree(teacher, repository / "snapshots" / commit)
+        (repository / "refs" / "main").write_text(commit)
+        revisions.append(external_teacher._revision("us/teacher"))
+    assert revisions == [("us/teacher", "a" * 40), ("us/teacher", "b" * 40)]
+
+
+def test_the_teacher_gets_the_tags_that_the_recipe_chose_and_it_has(checkpoint):
+    def teacher(**tags):
+        return external_teacher.ExternalTeacher(str(checkpoint("nllb")), tags, 1, torch.device("cpu"))
+
+    with pytest.raises(UsageError, match="qaa"):
+        teacher().check_languages([("en", "qaa")])
+    mapped = teacher(qaa="deu_Latn", fr="fr_only_the_student_has")
+    mapped.check_languages([("en", "qaa"), ("en", "fr")])
+    assert (
+        mapped.generate(["ta na"], ("en", "qaa"), None)[0].text
+        == mapped.generate(["ta na"], ("en", "de"), None)[0].text
+    )
 
 
 def test_a_teacher_that_cannot_teach_is_refused_before_the_first_step(teacher, student, recipe, command, tmp_path):

@@ -45,7 +45,7 @@ def test_ids_and_cross_entropy_equal_the_stock_ones_with_two_targets_in_a_batch(
     torch.testing.assert_close(objective.cross_entropy(Step(backbone_of(model), family, batch), 0.0), total)
 
 
-@pytest.mark.usefixtures("without_retries")
+@pytest.mark.usefixtures("like_generate")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_fine_tuned_model_translates_the_same_through_the_documented_call(
     name, checkpoint, corpus, recipe, command, tmp_path

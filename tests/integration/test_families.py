@@ -227,7 +227,7 @@ def test_real_t5_weights(real_data, command, tmp_path):
     }
     result = command("train", write_recipe(tmp_path / "t5.yaml", keys))
     results = results_of(tmp_path / "run")
-    assert "tokens of 'cs' are <unk>" in result.err and "before → after" in result.out
+    assert "so they are added: í ý Č č" in result.err and "before → after" in result.out
     assert [(row["target"], row["kind"]) for row in results["directions"]] == [("de", "supervised"), ("fr", "retained")]
     assert results["summary"]["retained"]["bleu"] > 15 and results["baseline"]["summary"]["retained"]["bleu"] > 15
     assert history_of(tmp_path / "run")[0]["agreement_loss"] > 0

@@ -316,7 +316,7 @@ def test_the_trainer_pushes_an_adapter_privately_to_a_branch_without_its_bases_p
     assert names["model"].peft_config
 
 
-@pytest.mark.usefixtures("without_retries")
+@pytest.mark.usefixtures("like_generate")
 @pytest.mark.parametrize("name", [*FAMILIES, "source", "target"])
 def test_the_cards_examples_run(name, checkpoint, corpus, recipe, command, tmp_path, monkeypatch):
     command(

@@ -41,6 +41,7 @@ def test_a_folder_without_its_tokenizer_is_refused(checkpoint, tmp_path):
         Translator(tmp_path / "model")
 
 
+@pytest.mark.usefixtures("like_generate")
 def test_a_ctranslate2_export_is_recognised_by_its_hub_id(checkpoint, tmp_path, monkeypatch):
     """The Hub is stood in for by its cache, offline."""
     repository = tmp_path / "models--someone--export"

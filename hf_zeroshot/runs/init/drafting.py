@@ -53,8 +53,8 @@ def write_recipe(
     data = TrainingData(draft.recipe())
     data.read()
     family = starting_family(draft.recipe(), data) if model else None
-    if family:
-        choose_languages(draft, family, data)
+    if family and choose_languages(draft, family, data):
+        family = starting_family(draft.recipe(), data)
     data_choices.leave_out_unscorable(draft, _known_to(family, data.languages))
     data = data_choices.choose_sampling(draft)
 

@@ -11,8 +11,8 @@ from hf_zeroshot.runs.init.draft import Draft
 _NEAR = 25
 
 
-def choose_languages(draft: Draft, family: Family, data: TrainingData) -> list[str]:
-    """Chooses a tag for each of the data's languages, and returns those that the model has yet to learn."""
+def choose_languages(draft: Draft, family: Family, data: TrainingData) -> bool:
+    """Chooses a tag for each of the data's languages, and tells whether the recipe had to name any."""
     chosen: dict[str, str] = {}
     added: dict[str, dict[str, str]] = {}
     for code in data.languages:
@@ -28,7 +28,7 @@ def choose_languages(draft: Draft, family: Family, data: TrainingData) -> list[s
         draft.choose("model.languages", chosen, "these codes fit several of the checkpoint's tags")
     if added:
         draft.choose("model.new_languages", added, "adds the languages that the checkpoint lacks")
-    return list(added)
+    return bool(chosen or added)
 
 
 def _nearest(code: str, tags: list[str], limit: int) -> str | None:

@@ -86,12 +86,12 @@ def test_inspect_names_what_a_checkpoint_cannot_learn_and_what_joining_gives(cat
 
 
 @pytest.mark.parametrize("name", ["nllb", "marian", "t5"])
-def test_the_advice_on_unknown_tokens_works_for_a_language_that_the_checkpoint_has(name, checkpoint, command, tmp_path):
+def test_a_language_that_the_checkpoint_has_gets_the_letters_that_it_lacks(name, checkpoint, command, tmp_path):
     (tmp_path / "a.tsv").write_text("en\tde\nbi titi\tбыло так\n", encoding="utf-8")
     data = {"root": str(tmp_path), "train": [{"table": "a.tsv", "directions": ["en-de"]}]}
     keys = {"model": {"name_or_path": str(checkpoint(name))}, "data": data, "training": {"max_steps": 1}}
     recipe = write_recipe(tmp_path / "a.yaml", keys)
-    assert "model.new_languages: {de: {}}" in command("inspect", recipe, "--json").err
-    advised = command("inspect", recipe, "model.new_languages={de: {}}", "--json")
-    assert json.loads(advised.out)[0]["unk_rate"]["target"] == 0
-    assert "<unk>" not in advised.err and "Loading weights" not in advised.err
+    for listed in ("{}", "{de: {}}"):
+        said = command("inspect", recipe, f"model.new_languages={listed}", "--json")
+        assert json.loads(said.out)[0]["unk_rate"]["target"] == 0
+        assert "<unk>" not in said.err and "Loading weights" not in said.err

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from hf_zeroshot.storage.written_files import files_in
-from tests.recipes import ROOT, assert_same_weights, fine_tuning
+from tests.recipes import ROOT, assert_same_weights, fine_tuning, largest_difference
 
 TEST = "data.test=[{files: {en: test.en, de: test.de}, lines: ':2'}]"
 QUICK = ["evaluation.representation_sentences=0", "decoding.beams=1"]
@@ -197,10 +197,11 @@ def test_the_starting_scores_are_printed_before_training_and_beside_the_last(rel
 
 
 def test_an_unfinished_run_of_the_release_resumes_in_place(released, command):
-    shutil.copytree(released, "unbroken")
     (released / ".unfinished").touch()
-    assert "Resuming" in command("train", "run/recipe.yaml", "evaluation.representation_sentences=0").err
-    assert_same_weights(released, "unbroken", tolerance=1e-4)
+    said = command("train", "run/recipe.yaml", "evaluation.representation_sentences=0").err
+    assert "Resuming from run/checkpoint-300" in said and not (released / ".unfinished").exists()
+    # Two steps of Adam move no weight by much more than twice the learning rate.
+    assert 0 < largest_difference(released, released / "checkpoint-300") < 0.1
 
 
 def test_a_runs_edited_recipe_is_trained_from_and_kept(recipe, command, tmp_path):

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -35,6 +36,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each run collects garbage, which is slow while it has to visit all that torch and transformers hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

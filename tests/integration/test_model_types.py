@@ -1,7 +1,5 @@
 """Every kind of model that the docs list, through all that a user does with one."""
 
-import gc
-
 import pytest
 import torch
 from transformers import pipeline
@@ -27,14 +25,6 @@ SAVED_OTHERWISE = {"madlad", "gemma3", "gpt_neox", "mixtral", "qwen3_moe"}
 # The pipeline export does not depend on the architecture, and is slow to open, so each template tries it once.
 AS_PIPELINE = {"mbart25", "marian_separate", "small100", "madlad", "gemma3", "qwen3_moe"}
 REQUEST = {"src_lang": "en", "tgt_lang": "de", "max_new_tokens": 4}
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _quick_collections():
-    """Each run collects garbage, which is slow while it has to visit all that torch and transformers hold."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def weights_of(folder):

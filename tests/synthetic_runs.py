@@ -13,6 +13,7 @@ ALL_KINDS = [
     "training.denoising_ratio=0.5",
     "training.back_translation_teacher_share=0.5",
     "training.teacher_average_steps=3",
+    "training.synthetic_start_step=0",
 ]
 
 
@@ -22,6 +23,7 @@ def from_the_baseline(small_demo, output_dir, *overrides):
         f"model.name_or_path={small_demo}/zs",
         f"training.output_dir={output_dir}",
         "training.alignment_start_step=0",
+        "training.synthetic_start_step=0",
         "training.warmup_steps=0",
         "training.lr_scheduler_type=linear",
         "training.lr_scheduler_kwargs=null",

@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.train import train
 
 RECIPE = Path(__file__).parent.parent / "recipes" / "tatoeba" / "zs.yaml"

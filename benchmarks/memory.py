@@ -19,7 +19,7 @@ from benchmarks.shared import in_processes, machine, multi30k, validation_lines
 from hf_zeroshot.decoding.engines.model import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.models.footprint import GIGABYTE, ModelSize
-from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.training_job import TrainingJob
 from hf_zeroshot.runtime.allocator import keep_freed_memory

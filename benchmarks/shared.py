@@ -12,7 +12,8 @@ import torch
 import transformers
 
 from hf_zeroshot.data.entries import Entries
-from hf_zeroshot.recipe import Recipe, load_recipe
+from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.recipe.schema import Recipe
 
 RECIPES = Path(__file__).parent.parent / "recipes" / "multi30k"
 

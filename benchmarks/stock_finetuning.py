@@ -11,7 +11,7 @@ import transformers as hf
 from benchmarks.tatoeba import write_split
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.languages.codes import english_name
-from hf_zeroshot.recipe import parse_recipe
+from hf_zeroshot.recipe.files import parse_recipe
 
 _WARM_UP_SHARE = 0.05
 

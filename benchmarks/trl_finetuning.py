@@ -21,7 +21,7 @@ from benchmarks.tatoeba import write_split
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.languages.codes import english_name
 from hf_zeroshot.models.templates.prompts import CHAT_PROMPT
-from hf_zeroshot.recipe import parse_recipe
+from hf_zeroshot.recipe.files import parse_recipe
 
 # A source, its translation, and their languages.
 Pair = tuple[str, str, str, str]

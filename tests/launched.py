@@ -11,7 +11,7 @@ from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 
 from hf_zeroshot import cli
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs import starting_model
 from hf_zeroshot.runs.train import train
 from hf_zeroshot.runtime.errors import RunError

@@ -5,7 +5,7 @@ import io
 
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.readers import open_entry
-from hf_zeroshot.recipe import Data, Entry
+from hf_zeroshot.recipe.schema import Data, Entry
 
 
 def read(root, entry, direction=("en", "no")):

@@ -10,7 +10,7 @@ from hf_zeroshot.decoding.engines.hypotheses import Hypothesis
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.models.creation import learn_tokenizer, new_config
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.recipe import Model
+from hf_zeroshot.recipe.schema import Model
 
 LANGUAGES = ["en", "de", "fr"]
 

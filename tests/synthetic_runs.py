@@ -2,7 +2,7 @@
 
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.models.batch import BATCH_KEY
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.training_job import TrainingJob
 

@@ -15,7 +15,7 @@ from hf_zeroshot.runtime.errors import causes, reporting_system_failures
 from hf_zeroshot.runtime.progress import surviving_lost_output, write_line
 
 if TYPE_CHECKING:
-    from hf_zeroshot.recipe import Recipe
+    from hf_zeroshot.recipe.schema import Recipe
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A model's folder or Hub id.")]
 
@@ -91,6 +91,6 @@ def working() -> Iterator[None]:
 
 
 def read_recipe(path: Path, overrides: list[str] | None) -> "Recipe":
-    from hf_zeroshot.recipe import load_recipe
+    from hf_zeroshot.recipe.files import load_recipe
 
     return load_recipe(path, overrides or ())

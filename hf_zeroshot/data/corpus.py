@@ -33,7 +33,7 @@ from hf_zeroshot.data.verification.problems import Problem, report
 from hf_zeroshot.languages.directions import Direction, languages_of
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.text_tokenizer import Example, Sentence
-from hf_zeroshot.recipe import Entry
+from hf_zeroshot.recipe.schema import Entry
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from hf_zeroshot.data.stored_entry import StoredEntry, entry_directions
 from hf_zeroshot.data.verification.preprocessing import Preprocessing, warn_of_preprocessing
 from hf_zeroshot.data.verification.problems import report
 from hf_zeroshot.languages.directions import Direction
-from hf_zeroshot.recipe import Data, Entry
+from hf_zeroshot.recipe.schema import Data, Entry
 from hf_zeroshot.runtime.errors import UsageError
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from hf_zeroshot.data.cleaning.matching import among, combined_hash
 from hf_zeroshot.data.pairs import Pairs
 from hf_zeroshot.data.readers.source import Source
 from hf_zeroshot.data.stored_entry import StoredEntry
-from hf_zeroshot.recipe import Entry
+from hf_zeroshot.recipe.schema import Entry
 from hf_zeroshot.runtime.progress import progress_bar
 
 # A sentence with m and n translations gives all m × n pairs up to this many. Beyond, it gives max(m, n).

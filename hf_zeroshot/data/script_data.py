@@ -16,7 +16,7 @@ from hf_zeroshot.data.verification.preprocessing import warn_of_preprocessing
 from hf_zeroshot.data.verification.problems import OVERRULING, report
 from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.recipe import Entry, Filters
+from hf_zeroshot.recipe.schema import Entry, Filters
 from hf_zeroshot.runtime.errors import UsageError
 
 logger = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from hf_zeroshot.data.cleaning.matching import loose_hash, sentence_hash
 from hf_zeroshot.data.readers.source import Source
 from hf_zeroshot.data.verification.verifier import Findings, verify
 from hf_zeroshot.languages.directions import Direction
-from hf_zeroshot.recipe import Entry
+from hf_zeroshot.recipe.schema import Entry
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.progress import progress_bar
 

@@ -17,7 +17,7 @@ from hf_zeroshot.data.pairs import Pairs, cleaned_pairs, evenly_spaced, refuse_e
 from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.languages.directions import Direction, languages_of, untrained_directions
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runtime.errors import UsageError
 
 logger = logging.getLogger(__name__)

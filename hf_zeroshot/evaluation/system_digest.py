@@ -5,7 +5,8 @@ from pathlib import Path
 
 import xxhash
 
-from hf_zeroshot.recipe import Recipe, load_recipe
+from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.recipe.settings import weight_settings
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.storage.run_files import RECIPE_FILE

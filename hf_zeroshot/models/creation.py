@@ -11,7 +11,7 @@ from transformers import MarianConfig, MBartConfig, NllbTokenizer, PretrainedCon
 from hf_zeroshot.models.loading import refuse_unknown_fields
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.text_tokenizer import single_spaced
-from hf_zeroshot.recipe import Model
+from hf_zeroshot.recipe.schema import Model
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.text.masking import MASK_STYLES
 from hf_zeroshot.text.protection import has_spans

@@ -7,7 +7,8 @@ from hf_zeroshot.data.made_up import GRAMMARS, HUB, write_corpus
 from hf_zeroshot.evaluation.outputs import read_lines, text_path
 from hf_zeroshot.evaluation.results import MEASURES
 from hf_zeroshot.evaluation.tables import KIND_NAMES, MEASURE_NAMES, figure, plain_table
-from hf_zeroshot.recipe import Recipe, parse_recipe
+from hf_zeroshot.recipe.files import parse_recipe
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.dry_run import only_errors_logged
 from hf_zeroshot.runs.run_folder import RunFolder
 from hf_zeroshot.runs.train import train

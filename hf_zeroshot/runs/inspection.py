@@ -16,7 +16,7 @@ from hf_zeroshot.evaluation.tables import KIND_NAMES, figure, plain_table, print
 from hf_zeroshot.languages.directions import Direction, direction_kind
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.text_tokenizer import NO_BREAK_SPACES
-from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_settings
 from hf_zeroshot.runs.starting_model import starting_family
 from hf_zeroshot.text.masking import training_text

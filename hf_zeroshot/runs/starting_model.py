@@ -21,7 +21,7 @@ from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.lineage import inherited
 from hf_zeroshot.models.loading import load_config, load_model, load_tokenizer
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.runtime.processes import is_main_process
 

@@ -10,7 +10,8 @@ from hf_zeroshot.evaluation.records import Results
 from hf_zeroshot.evaluation.results_file import RESULTS_FILE, read_results
 from hf_zeroshot.evaluation.system_digest import stored_recipe
 from hf_zeroshot.models.folders.adapters import Adapter
-from hf_zeroshot.recipe import Recipe, dump_recipe
+from hf_zeroshot.recipe.files import dump_recipe
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.storage.model_files import model_files
 from hf_zeroshot.storage.run_files import RECIPE_FILE

@@ -11,7 +11,8 @@ from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.sampling import BatchSize
 from hf_zeroshot.data.script_data import dataset_corpus
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.recipe import Data, Recipe, load_recipe
+from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.recipe.schema import Data, Recipe
 from hf_zeroshot.runs.starting_model import starting_family
 from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import lines_of, write_recipe

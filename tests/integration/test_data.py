@@ -14,7 +14,8 @@ from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.pairs import sample_text, shares
 from hf_zeroshot.data.sampling import BatchPlan, BatchSize
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.recipe import Data, load_recipe
+from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.recipe.schema import Data
 from hf_zeroshot.runs.starting_model import starting_family
 from hf_zeroshot.runtime.errors import RunError
 from tests.recipes import history_of, lines_of, write_recipe

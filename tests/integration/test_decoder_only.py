@@ -18,7 +18,7 @@ from hf_zeroshot.models.families.decoder_only import CAUSAL
 from hf_zeroshot.models.lineage import inherited
 from hf_zeroshot.models.padding import pad_rows
 from hf_zeroshot.models.text_tokenizer import Example
-from hf_zeroshot.recipe import Model
+from hf_zeroshot.recipe.schema import Model
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping.export import export_model
 from tests.recipes import lines_of

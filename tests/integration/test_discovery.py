@@ -9,7 +9,7 @@ import pytest
 
 from hf_zeroshot.data.discovery.entries_found import discover
 from hf_zeroshot.data.entries import Entries
-from hf_zeroshot.recipe import Data
+from hf_zeroshot.recipe.schema import Data
 from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import lines_of
 

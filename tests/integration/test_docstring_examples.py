@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import hf_zeroshot
-from hf_zeroshot.recipe import parse_recipe
+from hf_zeroshot.recipe.files import parse_recipe
 from hf_zeroshot.runs.train import train
 from tests.recipes import tiny_recipe
 

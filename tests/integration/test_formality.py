@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from hf_zeroshot import Translator
-from hf_zeroshot.recipe import parse_recipe
+from hf_zeroshot.recipe.files import parse_recipe
 from hf_zeroshot.runs.train import train
 from hf_zeroshot.text.address import FORMALITIES, form_of_address
 from tests.recipes import TINY_MODEL, fine_tuning, history_of, write_recipe

@@ -15,7 +15,7 @@ from huggingface_hub import ModelCard, constants
 
 from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.recipe import dump_recipe, load_recipe
+from hf_zeroshot.recipe.files import dump_recipe, load_recipe
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping.card import EXAMPLE_TEXT, model_card
 from hf_zeroshot.shipping.upload import check_access, push

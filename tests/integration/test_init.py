@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from hf_zeroshot import ZeroShotTrainingArguments, training_args
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.footprint import GIGABYTE, ModelSize
-from hf_zeroshot.recipe import load_recipe, parse_recipe
+from hf_zeroshot.recipe.files import load_recipe, parse_recipe
 from hf_zeroshot.runs import dry_run
 from hf_zeroshot.runs.init.draft import Draft
 from hf_zeroshot.runs.resolution import Facts, given_settings

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.recipe import parse_recipe
+from hf_zeroshot.recipe.files import parse_recipe
 from hf_zeroshot.runtime.errors import UsageError
 
 

@@ -11,7 +11,7 @@ import pytest
 from transformers import GenerationConfig
 
 from hf_zeroshot import ZeroShotTrainer
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs import resolution
 from hf_zeroshot.runs.scoring.evaluator import Evaluator
 from hf_zeroshot.storage.run_files import run_files

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.editing.precision import cast_for_saving
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.starting_model import starting_family, starting_model
 from tests.recipes import lines_of, tiny_recipe, write_recipe
 from tests.tiny_models import load

@@ -16,7 +16,7 @@ from transformers import Seq2SeqTrainer, Trainer, TrainerCallback
 
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.models.batch import BATCH_KEY
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.training_job import TrainingJob
 from hf_zeroshot.runtime.errors import UsageError

@@ -12,7 +12,7 @@ from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.evaluation.scored_runs import Run, load_systems
 from hf_zeroshot.evaluation.tables import closing_text, start_text
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.scoring import evaluation_folder
 from hf_zeroshot.runs.scoring.evaluator import Evaluator
 from hf_zeroshot.shipping.card import model_card

@@ -18,7 +18,7 @@ from pyarrow import parquet
 
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.readers import open_entry
-from hf_zeroshot.recipe import Data, Entry
+from hf_zeroshot.recipe.schema import Data, Entry
 from hf_zeroshot.runtime.errors import UsageError
 from tests.reading import delimited, opened, pairs_in, read
 

@@ -22,7 +22,7 @@ from hf_zeroshot.evaluation.results_file import read_results, write_results, wri
 from hf_zeroshot.evaluation.scored_runs import load_systems
 from hf_zeroshot.evaluation.tables import closing_text
 from hf_zeroshot.evaluation.verdict import judge, pivots_to_take
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.scoring.evaluator import Evaluator
 from hf_zeroshot.shipping.card import model_card
 

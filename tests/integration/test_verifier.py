@@ -11,7 +11,8 @@ from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.made_up import write_corpus
 from hf_zeroshot.data.script_data import dataset_corpus
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.recipe import Data, Recipe, load_recipe
+from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.recipe.schema import Data, Recipe
 from hf_zeroshot.runs.starting_model import starting_family
 from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import lines_of, write_recipe
@@ -150,7 +151,7 @@ def test_prepared_text_beside_plain_text_is_named(news, entry, caplog, name):
 
 def test_the_commands_and_a_script_meet_the_same_verifier(news, entry, recipe, command, tmp_path):
     swapped = entry(en=news["de"][:60], de=news["en"][:60])
-    loaded = load_recipe(recipe)
+    loaded = load_recipe(recipe, ["model.config.max_position_embeddings=512"])
     family = starting_family(loaded, TrainingData(loaded))
     assert "swapped" in command("train", recipe, f"data.train=[{json.dumps(swapped)}]", expect=2).err
     assert not list(tmp_path.glob("run/checkpoint*"))

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from tests.recipes import ROOT, history_of
 
 SHORT = [

@@ -17,7 +17,7 @@ from hf_zeroshot.losses.step import Step, StepSeed
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.training_job import TrainingJob
 from hf_zeroshot.runtime.devices import release_memory

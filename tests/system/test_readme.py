@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.arguments import training_settings
 from tests.recipes import ROOT, lines_of, results_of
 

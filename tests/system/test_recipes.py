@@ -2,7 +2,7 @@
 
 import pytest
 
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from tests import layouts
 from tests.recipes import ROOT, history_of, results_of
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from hf_zeroshot.recipe import load_recipe
+from hf_zeroshot.recipe.files import load_recipe
 from tests.long_runs import LONG, wait_for
 from tests.recipes import ROOT, assert_same_weights, history_of, largest_difference, results_of, weights
 

@@ -9,7 +9,7 @@ from hf_zeroshot.data.cleaning import filters
 from hf_zeroshot.data.cleaning.filters import Filter, HeldOut, TextPair
 from hf_zeroshot.data.cleaning.repairs import ByteOrderMarks, Entities, Mojibake, Repair
 from hf_zeroshot.data.readers.source import sentence_of
-from hf_zeroshot.recipe import Filters
+from hf_zeroshot.recipe.schema import Filters
 
 
 @dataclass(frozen=True)

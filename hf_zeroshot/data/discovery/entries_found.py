@@ -26,7 +26,7 @@ from hf_zeroshot.data.readers.units import merged_varieties
 from hf_zeroshot.data.stored_entry import StoredEntry
 from hf_zeroshot.data.verification.problems import report
 from hf_zeroshot.languages.codes import base_language, parse_code
-from hf_zeroshot.recipe import Entry
+from hf_zeroshot.recipe.schema import Entry
 from hf_zeroshot.runtime.errors import UsageError
 
 _SPLITS = ("train", "validation", "test")

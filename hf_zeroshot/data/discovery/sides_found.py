@@ -16,7 +16,7 @@ from hf_zeroshot.data.readers.keyed import has_keys
 from hf_zeroshot.data.readers.language_names import coded_language, is_major
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.languages.codes import base_language
-from hf_zeroshot.recipe import Entry
+from hf_zeroshot.recipe.schema import Entry
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.text.identification import identify_language, other_language
 

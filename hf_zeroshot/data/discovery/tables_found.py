@@ -17,7 +17,7 @@ from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import SplitLabel, sentence_of
 from hf_zeroshot.data.readers.tables import DELIMITED, TABLE_SUFFIXES, WORKBOOKS
 from hf_zeroshot.languages.codes import base_language
-from hf_zeroshot.recipe import Entry
+from hf_zeroshot.recipe.schema import Entry
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.text.identification import identify_language
 

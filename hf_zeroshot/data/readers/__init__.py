@@ -10,7 +10,7 @@ from hf_zeroshot.data.readers.lines import open_lines
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.data.readers.source import Source
 from hf_zeroshot.data.readers.tables import open_table
-from hf_zeroshot.recipe import Entry
+from hf_zeroshot.recipe.schema import Entry
 from hf_zeroshot.runtime.errors import UsageError
 
 

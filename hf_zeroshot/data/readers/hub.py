@@ -11,7 +11,7 @@ from hf_zeroshot.data.readers.keyed import TEXT_COLUMNS, paired_by_key, texts_by
 from hf_zeroshot.data.readers.location import resolve, stop_if_disk_is_full
 from hf_zeroshot.data.readers.records import Record, open_records
 from hf_zeroshot.data.readers.source import Source, Wanted
-from hf_zeroshot.recipe import Entry
+from hf_zeroshot.recipe.schema import Entry
 from hf_zeroshot.runtime.errors import UsageError
 
 

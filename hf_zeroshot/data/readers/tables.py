@@ -10,7 +10,7 @@ from hf_zeroshot.data.readers.sheets.workbooks import open_workbook
 from hf_zeroshot.data.readers.source import Source
 from hf_zeroshot.data.readers.units import open_units
 from hf_zeroshot.data.readers.xml_formats import xml_units
-from hf_zeroshot.recipe import Entry
+from hf_zeroshot.recipe.schema import Entry
 from hf_zeroshot.runtime.errors import UsageError
 
 DELIMITED = (".tsv", ".tab", ".txt", ".csv")

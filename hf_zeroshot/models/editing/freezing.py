@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hf_zeroshot.models.backbone import backbone_of
-from hf_zeroshot.recipe import Model
+from hf_zeroshot.recipe.schema import Model
 from hf_zeroshot.runtime.devices import to_device
 from hf_zeroshot.runtime.errors import UsageError, require_extra
 

@@ -9,8 +9,7 @@ from hf_zeroshot.data.discovery.entries_found import Discovered
 from hf_zeroshot.data.stored_entry import StoredEntry
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.languages.directions import Direction, languages_of, pivot_language, untrained_directions
-from hf_zeroshot.recipe import Entry
-from hf_zeroshot.recipe.schema import Holdout
+from hf_zeroshot.recipe.schema import Entry, Holdout
 from hf_zeroshot.runs.init.draft import Draft
 
 # The most rows that are set aside from an entry, and the largest fraction of it.

@@ -26,7 +26,7 @@ from hf_zeroshot.languages.directions import Direction, pivot_language
 from hf_zeroshot.models.detection import detect_family
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import load_config, load_tokenizer
-from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.scoring.evaluation_folder import Evaluation, write_evaluation
 from hf_zeroshot.runs.scoring.task import Task, open_model, possible_for
 from hf_zeroshot.runtime.devices import release_memory

@@ -8,7 +8,7 @@ from typing import cast
 
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.records import Results, TrainingLog
-from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.run_folder import RunFolder
 from hf_zeroshot.runs.scoring.evaluation_folder import refuse_replacing
 from hf_zeroshot.runs.scoring.evaluator import Evaluator

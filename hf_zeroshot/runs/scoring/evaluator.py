@@ -19,7 +19,7 @@ from hf_zeroshot.evaluation.records import Baseline, Results, Route, SearchSetti
 from hf_zeroshot.evaluation.results import ScoredText, score_outputs
 from hf_zeroshot.evaluation.system_digest import training_settings
 from hf_zeroshot.languages.directions import Direction
-from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.scoring.baseline import StartingCheckpoint
 from hf_zeroshot.runs.scoring.evaluation_folder import Evaluation, write_evaluation
 from hf_zeroshot.runs.scoring.overlap import overlap_warning

@@ -4,7 +4,7 @@ import numpy as np
 
 from hf_zeroshot.data.cleaning.matching import loose_hash
 from hf_zeroshot.data.entries import Entries
-from hf_zeroshot.recipe import Data, Entry
+from hf_zeroshot.recipe.schema import Data, Entry
 from hf_zeroshot.runtime.errors import UsageError
 
 

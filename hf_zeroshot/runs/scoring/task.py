@@ -20,7 +20,7 @@ from hf_zeroshot.languages.directions import Direction, languages_of
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import load_config
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.recipe import Recipe
+from hf_zeroshot.recipe.schema import Recipe
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from hf_zeroshot.languages.directions import Direction
-from hf_zeroshot.models.backbone import IGNORED_LABEL
+from hf_zeroshot.models.backbones.base import IGNORED_LABEL
 from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.padding import pad_rows

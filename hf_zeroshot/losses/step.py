@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from hf_zeroshot.models.backbone import Backbone, EncoderOutput
+from hf_zeroshot.models.backbones.base import Backbone, EncoderOutput
 from hf_zeroshot.models.batch import Batch
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.padding import pad_rows

@@ -2,12 +2,10 @@
 
 from transformers import PreTrainedModel
 
-from hf_zeroshot.models.backbones.base import IGNORED_LABEL, Backbone, Compiler, EncoderOutput
+from hf_zeroshot.models.backbones.base import Backbone, Compiler
 from hf_zeroshot.models.backbones.causal import CausalBackbone
 from hf_zeroshot.models.backbones.encoder_decoder import EncoderDecoderBackbone
 from hf_zeroshot.models.family import Family
-
-__all__ = ["IGNORED_LABEL", "Backbone", "Compiler", "EncoderOutput", "backbone_of"]
 
 
 def backbone_of(

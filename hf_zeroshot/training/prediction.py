@@ -11,7 +11,8 @@ from transformers import EvalPrediction, GenerationConfig, PreTrainedModel
 
 from hf_zeroshot.data.collation import model_inputs, row_direction, tokenised_rows
 from hf_zeroshot.decoding.generation_config import id_list, resolved_config
-from hf_zeroshot.models.backbone import IGNORED_LABEL, backbone_of
+from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.models.backbones.base import IGNORED_LABEL
 from hf_zeroshot.models.batch import Inputs
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.runtime.changes import changed

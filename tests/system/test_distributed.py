@@ -155,7 +155,8 @@ def test_generating_and_evaluating_are_shared_and_count_each_sentence_once(
 def test_a_launched_evaluate_writes_once_what_one_process_writes(trained, command, tmp_path):
     arguments = ["evaluate", trained, trained / "recipe.yaml", "decoding.beams=1", "data.test.0.lines=:7"]
     printed = finish(launch("cpu", "-m", "tests.launched", *arguments, "--output-dir", tmp_path / "two"))
-    assert printed == command(*arguments, "--output-dir", tmp_path / "one").out
+    # Each process wraps the verdict at its own terminal's width.
+    assert printed.split() == command(*arguments, "--output-dir", tmp_path / "one").out.split()
     assert results_of(tmp_path / "two")["directions"] == results_of(tmp_path / "one")["directions"]
 
 

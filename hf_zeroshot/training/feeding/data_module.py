@@ -17,7 +17,8 @@ from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.sampling import BatchPlan, BatchSize
 from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.languages.directions import Direction, languages_of, untrained_directions
-from hf_zeroshot.models.backbone import IGNORED_LABEL, backbone_of
+from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.models.backbones.base import IGNORED_LABEL
 from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs, StepShare
 from hf_zeroshot.models.detection import MODEL_TYPES, detect_family
 from hf_zeroshot.models.family import Family

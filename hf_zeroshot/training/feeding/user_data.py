@@ -18,7 +18,7 @@ from hf_zeroshot.data.collation import row_example
 from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.readers.columns import flattened
 from hf_zeroshot.data.readers.source import sentence_of
-from hf_zeroshot.models.backbone import IGNORED_LABEL
+from hf_zeroshot.models.backbones.base import IGNORED_LABEL
 from hf_zeroshot.models.batch import Inputs
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.runtime.errors import UsageError

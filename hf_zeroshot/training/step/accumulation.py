@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hf_zeroshot.models.backbone import IGNORED_LABEL
+from hf_zeroshot.models.backbones.base import IGNORED_LABEL
 from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs
 from hf_zeroshot.runtime.devices import release_memory
 from hf_zeroshot.runtime.errors import RunError, is_out_of_memory

@@ -14,7 +14,8 @@ from hf_zeroshot.data.collation import model_inputs
 from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.objective import Term
 from hf_zeroshot.losses.step import Step, StepSeed
-from hf_zeroshot.models.backbone import Compiler, backbone_of
+from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.models.backbones.base import Compiler
 from hf_zeroshot.models.batch import Inputs, StepShare
 from hf_zeroshot.runtime.changes import changed
 from hf_zeroshot.training.feeding.data_module import DataModule

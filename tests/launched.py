@@ -1,6 +1,7 @@
 """What the distributed tests launch: a command, or several recipes, since starting takes longer than training."""
 
 import atexit
+import gc
 import json
 import os
 import sys
@@ -73,6 +74,8 @@ def train_all(runs):
 
 
 if __name__ == "__main__":
+    # Each run collects garbage, which is slow while it has to visit all that has been imported.
+    gc.freeze()
     atexit.register(fail_if_gloo_still_runs)
     if sys.argv[1].endswith(".json"):
         train_all(json.loads(Path(sys.argv[1]).read_text()))

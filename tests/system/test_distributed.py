@@ -207,7 +207,7 @@ def test_two_killed_processes_resume_exactly_in_a_later_epoch(recipe, command, t
         for member in [*psutil.Process(process.pid).children(recursive=True), process]:
             member.kill()
     assert not (tmp_path / "run" / "model.safetensors").exists()
-    assert finish(launch("cpu", *arguments)).count("BLEU signature") == 1
+    assert finish(launch("cpu", *arguments)).count("tiny (test)") == 1
     command(
         "train",
         recipe,

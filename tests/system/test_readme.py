@@ -47,7 +47,7 @@ def test_the_docs_recipes_are_valid_and_their_links_and_targets_exist(tmp_path):
             (tmp_path / "example.yaml").write_text(block)
             training_settings(load_recipe(tmp_path / "example.yaml"))
         text = page.read_text(encoding="utf-8")
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]+`", "", text)):
             linked = page.parent / path if path else page
             assert linked.exists(), (page, path)
             if anchor:

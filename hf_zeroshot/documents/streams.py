@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from hf_zeroshot.data.readers.location import Location
 from hf_zeroshot.runtime.errors import RunError, UsageError, reporting_failed_write
@@ -71,7 +71,7 @@ class Input(io.RawIOBase):
         else:
             opened = self.path.open("rb") if self.path else nullcontext(sys.stdin.buffer)
         with opened as file:
-            while chunk := file.read1(min(left, self._wanted)):
+            while chunk := cast(io.BufferedIOBase, file).read1(min(left, self._wanted)):
                 left -= len(chunk)
                 yield chunk
 

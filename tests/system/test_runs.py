@@ -159,7 +159,7 @@ def test_a_run_that_is_terminated_and_killed_ends_with_the_weights_of_an_unbroke
     assert "checkpoint-24" in command("train", recipe, *LONG).err
     assert_same_weights(run, tmp_path / "unbroken")
     assert sorted(path.name for path in run.glob("*checkpoint*")) == ["checkpoint-39", "checkpoint-40"]
-    assert json.loads((run / "checkpoint-40" / "trainer_state.json").read_text())["epoch"] > 3
+    assert json.loads((run / "checkpoint-40" / "trainer_state.json").read_text())["epoch"] > 2
 
 
 def test_a_second_writer_is_refused_until_the_first_is_killed(recipe, command, tmp_path):

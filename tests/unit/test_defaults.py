@@ -11,7 +11,8 @@ SIZE = ModelSize(
     vocabulary=250_000,
     hidden_size=1024,
     layers=24,
-    activations=10**6,
+    features=540_000,
+    decoding_row_bytes=6 * 10**6,
 )
 CHECKPOINT = ModelFacts(SIZE, is_pretrained=True, typical_weight=0.1, has_dropout=True, can_align=True)
 DATA = DataFacts(examples=40_000, tokens_per_example=20, trained_directions=4, untrained_directions=2)

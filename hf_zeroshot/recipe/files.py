@@ -31,7 +31,7 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
     Example:
         >>> from pathlib import Path
-        >>> from hf_zeroshot.recipe import load_recipe
+        >>> from hf_zeroshot.recipe.files import load_recipe
         >>> _ = Path("short.yaml").write_text("training: {max_steps: 5000}")
         >>> load_recipe("short.yaml", ["training.max_steps=100"]).training
         {'max_steps': 100}

@@ -106,7 +106,7 @@ def trained(small_demo):
 
 @pytest.fixture(scope="session")
 def real_data():
-    folder = Path(os.environ.get("HF_ZEROSHOT_DATA") or ROOT.parent / "shared" / "data")
+    folder = Path(os.environ.get("HF_ZEROSHOT_DATA") or ROOT.parent / "shared" / "data").resolve()
     if not (folder / "multi30k").is_dir():
         reason = "Multi30k and NTREX are not here: set HF_ZEROSHOT_DATA"
         (pytest.fail if os.environ.get("HF_ZEROSHOT_REQUIRE_DATA") else pytest.skip)(reason)

@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--plans", nargs="+", choices=PLANS, default=list(PLANS))
     parser.add_argument("--tokens", type=int, default=4000 if torch.cuda.is_available() else 700, help="in a batch")
-    parser.add_argument("--sentences", type=int, default=64, help="how many to translate")
+    parser.add_argument("--sentences", type=int, default=128, help="enough to fill a decoding batch")
     parser.add_argument("--jobs", type=int, default=1, help="processes at once")
     options = parser.parse_args()
     pieces, lines = learnt_pieces(options.root), validation_lines(options.root)[: options.sentences]

@@ -40,7 +40,7 @@ def cross_entropy(labels: Tensor, smoothing: float) -> Kernel:
     return kernel
 
 
-def taught_cross_entropy(labels: Tensor, teacher_logits: Callable[[slice], Tensor], soft_weight: float) -> Kernel:
+def soft_cross_entropy(labels: Tensor, teacher_logits: Callable[[slice], Tensor], soft_weight: float) -> Kernel:
     """Returns the kernel of cross-entropy against a blend of the labels and a teacher's distribution."""
 
     def kernel(logits: list[Tensor], positions: slice) -> tuple[Tensor, Sequence[Tensor]]:

@@ -35,7 +35,7 @@ def cross_entropy(step: Step, smoothing: float) -> Tensor:
 
 def soft_cross_entropy(step: Step, soft_weight: float) -> Tensor:
     """Takes the cross-entropy against a blend of the labels and the teacher's distribution."""
-    kernel = chunked.taught_cross_entropy(step.labels, step.teacher_logits(), soft_weight)
+    kernel = chunked.soft_cross_entropy(step.labels, step.teacher_logits(), soft_weight)
     return chunked.vocabulary_loss(step.head, kernel, step.translation_states)
 
 

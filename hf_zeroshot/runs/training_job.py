@@ -21,6 +21,7 @@ from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.saving import save_model
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_arguments
+from hf_zeroshot.runs.new_characters import fit_new_characters
 from hf_zeroshot.runs.resolution import Facts, resolved
 from hf_zeroshot.runs.scoring.evaluator import Evaluator
 from hf_zeroshot.runs.starting_model import StartingModel, starting_model
@@ -88,6 +89,8 @@ class TrainingJob:
             set_seed(args.seed)
             start = starting_model(recipe, data, checkpoint)
             data.check_languages(start.family)
+            if start.new_rows and not recipe.data.streaming:
+                fit_new_characters(start, data.pairs)
             return start
 
         # The rules measure a model that exists, and choose the shape of one that doesn't.

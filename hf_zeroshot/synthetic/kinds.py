@@ -19,6 +19,8 @@ from hf_zeroshot.synthetic.routes import Route, retention_routes, route_to, zero
 
 # Reading a language fades more slowly than writing it, so only one retained sentence in this many is also a source.
 _READ_BACK = 3
+# Marks are learnt at the start of a run: in this fraction of it, and in at most so many steps.
+_INTENSIVE_FRACTION, _MOST_INTENSIVE_STEPS = 0.25, 200
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ class Kind:
     ratio: float
     start_step: int = 0
     soft_target_weight: float = 0.0
+
+    def batches_in(self, start: int, end: int, max_steps: int) -> float:
+        """Counts this kind's batches between two steps of a run, for each real batch of a step."""
+        return self.ratio * max(0, end - max(start, self.start_step))
 
     def routes(self, corpus: Corpus) -> list[Route]:
         """Plans what to generate, and raises a `UsageError` if this kind is impossible."""
@@ -139,11 +145,19 @@ class Retention(Kind):
 
 @dataclass(frozen=True)
 class FormalityMarks(Kind):
-    """Puts a mark before the source of real pairs, so that the model learns to write the form of address asked for."""
+    """Puts a mark before the source of real pairs, so that the model learns to write the form of address asked for.
+
+    A run starts with a marked batch for each real one, so that the teacher obeys marks before it generates any pair.
+    """
 
     name: ClassVar[str] = "formality"
     pool: ClassVar[str] = "formality"
     generates: ClassVar[bool] = False
+
+    def batches_in(self, start: int, end: int, max_steps: int) -> float:
+        intensive_until = min(int(_INTENSIVE_FRACTION * max_steps), _MOST_INTENSIVE_STEPS)
+        extra = max(0, 1 - self.ratio) * max(0, min(end, intensive_until) - start)
+        return super().batches_in(start, end, max_steps) + extra
 
     def rows(self, material: Round) -> list[EncodedPair]:
         corpus, directions = material.corpus, marked_directions(material.corpus)

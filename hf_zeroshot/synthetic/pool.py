@@ -78,15 +78,21 @@ class SyntheticPool:
     def _round_of(self, step: int) -> int:
         return (step - self._steps.start) // self._schedule.refresh_steps
 
-    def _rows_per_round(self, kind: Kind) -> float:
+    def _ratio(self, kind: Kind, number: int) -> float:
+        """Returns the kind's mean ratio over a round."""
+        start, steps = self._steps.start + number * self._schedule.refresh_steps, max(1, self._steps_in(number))
+        return round(kind.batches_in(start, start + steps, self._schedule.max_steps) / steps, 9)
+
+    def _rows_in(self, kind: Kind, number: int) -> float:
+        """Counts the rows that a whole round trains on."""
         schedule = self._schedule
-        return schedule.rows_per_batch * schedule.micro_batches * schedule.refresh_steps * kind.ratio
+        return schedule.rows_per_batch * schedule.micro_batches * schedule.refresh_steps * self._ratio(kind, number)
 
     def renew(self, step: int, generator: Generator, student_marks: Collection[str]) -> None:
         """Makes the rows of the round that this step is in. Every process must call it."""
         schedule, number = self._schedule, self._round_of(step)
         wanted = {
-            kind.name: math.ceil(self._rows_per_round(kind) / schedule.reuse / len(routes))
+            kind.name: math.ceil(self._rows_in(kind, number) / schedule.reuse / len(routes))
             for kind in self.kinds
             if (routes := self._routes[kind.name])
         }
@@ -104,7 +110,7 @@ class SyntheticPool:
         template, made = self._corpus.family.template, {}
         for kind in self.kinds:
             samples = [one for route in self._routes[kind.name] for one in selected[route].samples[: wanted[kind.name]]]
-            material = Round(self._corpus, number, math.ceil(self._rows_per_round(kind)), schedule.seed, samples)
+            material = Round(self._corpus, number, math.ceil(self._rows_in(kind, number)), schedule.seed, samples)
             fitting = (row for row in kind.rows(material) if self._length(row) <= template.max_positions)
             made[kind.name] = list(fitting)
         self._adopt(number, made)
@@ -138,7 +144,8 @@ class SyntheticPool:
         self._round, self._rows, self._batches = number, rows, {}
         length = self._corpus.family.template.framed_length
         for kind in self.kinds:
-            size = self._schedule.batch_size.scaled(kind.ratio / math.ceil(kind.ratio))
+            ratio = self._ratio(kind, number)
+            size = self._schedule.batch_size.scaled(ratio / math.ceil(ratio))
             random = np.random.default_rng([self._schedule.seed, number, xxhash.xxh32_intdigest(kind.name.encode())])
             # A teacher scores all the rows of a batch or none.
             groups = [[row for row in rows[kind.name] if bool(row.teacher_source) == has] for has in (True, False)]
@@ -159,7 +166,7 @@ class SyntheticPool:
         schedule, chosen = self._schedule, []
         offset = (step - self._steps.start) % schedule.refresh_steps
         for kind in self.kinds:
-            batches, each = self._batches[kind.name], math.ceil(kind.ratio)
+            batches, each = self._batches[kind.name], math.ceil(self._ratio(kind, self._round))
             uses = math.ceil(schedule.reuse if kind.generates else 1) + 1
             # Counted in whole steps, since under FSDP every process must make the same passes.
             steps = self._steps_in(self._round)

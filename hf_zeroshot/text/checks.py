@@ -34,8 +34,12 @@ _SHORTEST_LOOP = 16
 # Added to both lengths, since the ratio of two short strings says little.
 _LETTERS_OF_SLACK = 15
 _MOST_LENGTH_RATIO = 2
-_WORD_SIGNS = re.compile("[\u3400-\u9fff\uf900-\ufaff]")
-_SYLLABLE_SIGNS = re.compile("[\u1200-\u139f\u3040-\u30ff\uac00-\ud7af]")
+# How many letters a sign stands for, where it spells a word or a syllable.
+_LETTERS_IN = {
+    re.compile("[\u3400-\u9fff\uf900-\ufaff]"): 3,
+    re.compile("[\u1200-\u139f\u3040-\u30ff\uac00-\ud7af]"): 2,
+}
+_DENSE_SCRIPT = re.compile("|".join(script.pattern for script in _LETTERS_IN))
 _WORD = regex.compile(rf"[{UNSPACED}]{{1,2}}|(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}])+")
 _CAPITALISED_WORD = regex.compile(r"\p{Lu}[\p{Ll}\p{Lu}\p{M}]*")
 _SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}\W*$")
@@ -64,7 +68,8 @@ def find_faults(
     if not any(map(str.isalnum, translation)):
         has_lost_all = any(map(str.isalnum, source)) or (source.strip() and not translation.strip())
         return frozenset({"empty"} if has_lost_all else ())
-    shorter, longer = sorted(_letters_in(text) + _LETTERS_OF_SLACK for text in (source, translation))
+    lengths = (length_in_letters(" ".join(text.split())) for text in (source, translation))
+    shorter, longer = sorted(length + _LETTERS_OF_SLACK for length in lengths)
     rivals = [source_language, "en", *languages]
     found = {
         "loop": without_loops(source, translation) != translation,
@@ -145,13 +150,16 @@ def rounds_in(text: str) -> int:
     # The last round may end in a full stop where the others have a comma.
     words = re.sub(r"\W+", " ", f"{text} ").casefold()
     runs = [*_REPEATED.finditer(text), *_REPEATED.finditer(words)]
-    return max((_rounds_of(run) for run in runs if _letters_in(run[0]) > _SHORTEST_LOOP / 4), default=1)
+    long_runs = (run for run in runs if length_in_letters(" ".join(run[0].split())) > _SHORTEST_LOOP / 4)
+    return max(map(_rounds_of, long_runs), default=1)
 
 
 def _rounds_of(run: re.Match[str]) -> int:
     return len(run[0]) // len(run[1])
 
 
-def _letters_in(text: str) -> int:
+def length_in_letters(text: str) -> int:
     """Measures a text's length alike in every script: a sign that spells a word or a syllable counts as several."""
-    return len(" ".join(text.split())) + 2 * len(_WORD_SIGNS.findall(text)) + len(_SYLLABLE_SIGNS.findall(text))
+    if text.isascii() or not _DENSE_SCRIPT.search(text):
+        return len(text)
+    return len(text) + sum((letters - 1) * len(script.findall(text)) for script, letters in _LETTERS_IN.items())

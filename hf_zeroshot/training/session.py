@@ -92,6 +92,7 @@ class Session:
             with self._whole_model() as whole:
                 args = auto.with_dependent(args, whole, data, steps)
             self.synthetic = SyntheticData(data.corpus, args, steps, size, rows, self.checkpoints, self._starting_model)
+            self.synthetic.record_marks(model)
         if args.disable_dropout:
             self._cleanup.enter_context(without_dropout(model))
         self._cleanup.enter_context(kept_modes(model))

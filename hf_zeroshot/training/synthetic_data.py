@@ -98,7 +98,7 @@ class SyntheticData:
         if args.teacher_average_steps and any(k.generates and not k.uses_starting_model for k in self._kinds):
             self._ema = EmaTeacher(args.teacher_average_steps, args.first_synthetic_step, checkpoints.start)
         self._marked = [target for _, target in marked_directions(corpus)] if args.formality_ratio else []
-        self._marked_rows_per_step = args.formality_ratio * rows_per_batch * micro_batches
+        self._schedule = schedule
 
     def prepare(
         self,
@@ -108,7 +108,6 @@ class SyntheticData:
         generating: Callable[[], AbstractContextManager[object]],
     ) -> None:
         """Updates the teacher and renews the pools that are due. Every process must call it before each step."""
-        self._record_marks(student)
         if self._ema:
             self._ema.follow(step, student, whole_student)
         for pool in self._pools.values():
@@ -117,14 +116,17 @@ class SyntheticData:
                 with generating(), self._generator(pool.kinds[0], whole_student, marks) as generator:
                     pool.renew(step, generator, marks)
 
-    def _record_marks(self, student: PreTrainedModel) -> None:
+    def record_marks(self, student: PreTrainedModel) -> None:
+        """Notes in the model's config the languages in which it learns to obey marks."""
         metadata = ModelMetadata.read(student.config) or self._corpus.family.metadata
         if new := [language for language in self._marked if language not in metadata.formality]:
             replace(metadata, formality=tuple(dict.fromkeys([*metadata.formality, *new]))).write(student.config)
 
     def _learnt_marks(self, step: int, kind: Kind) -> Sequence[str]:
         """Lists the languages in which the kind's teacher obeys marks by this step. An average lags behind."""
-        rows = (step - (self._args.teacher_average_steps or 0) / 2) * self._marked_rows_per_step
+        schedule, seen = self._schedule, step - (self._args.teacher_average_steps or 0) // 2
+        batches = FormalityMarks(self._args.formality_ratio).batches_in(0, seen, schedule.max_steps)
+        rows = batches * schedule.micro_batches * schedule.rows_per_batch
         return self._marked if rows >= _ROWS_TO_LEARN_MARKS and not kind.uses_starting_model else ()
 
     @contextmanager

@@ -35,11 +35,11 @@ class Workload:
         args = self.args
         terms = _READING_TARGET * args.uses_terms + _CROSSCONST * bool(args.crossconst_weight)
         terms += _AGREEMENT * args.agreement_fraction * bool(args.agreement_weight)
-        added = [(0, 1.0), (args.alignment_start_step, terms)]
-        added += [
-            (kind.start_step, kind.ratio * (1 + _TEACHER * bool(kind.soft_target_weight))) for kind in kinds_of(args)
-        ]
-        return sum(cost * max(0, end - max(start, first)) for first, cost in added)
+        real = max(0, end - start) + terms * max(0, end - max(start, args.alignment_start_step))
+        return real + sum(
+            kind.batches_in(start, end, self.steps) * (1 + _TEACHER * bool(kind.soft_target_weight))
+            for kind in kinds_of(args)
+        )
 
     def generating(self, start: int, end: int) -> float:
         """Counts the rounds of generating pairs that begin at these steps."""

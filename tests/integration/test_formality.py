@@ -6,8 +6,11 @@ from itertools import product
 import pytest
 
 from hf_zeroshot import Translator
+from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.recipe.files import parse_recipe
+from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.train import train
+from hf_zeroshot.runs.training_job import TrainingJob
 from hf_zeroshot.text.address import FORMALITIES, form_of_address
 from tests.recipes import TINY_MODEL, fine_tuning, history_of, write_recipe
 from tests.reference import plain_synthetic_loss
@@ -77,6 +80,21 @@ def test_a_direct_translation_keeps_the_form_that_the_pivot_loses(model):
         assert {form_of_address(output, "fr") for output in translator.translate(sources, "de", "fr", via)} == {form}
     # Without marks, the formal seventh of the pairs would have been dropped.
     assert [entry["synthetic_kept"] for entry in history_of(model) if "synthetic_kept" in entry][-1] > 0.9
+
+
+def test_a_run_starts_with_a_marked_batch_for_each_real_one(tmp_path):
+    keys = recipe_keys(tmp_path, formality_ratio=0.25, max_steps=16, max_tokens_per_batch=None, save_strategy="no")
+    recipe = parse_recipe(keys, "the test's recipe")
+    trainer, rows = TrainingJob(recipe, training_arguments(recipe)).trainer, []
+    compute_loss = trainer.compute_loss
+
+    def noting(model, inputs, **keywords):
+        rows.extend([inputs[BATCH_KEY].rows] * (inputs[BATCH_KEY].origin == "formality"))
+        return compute_loss(model, inputs, **keywords)
+
+    trainer.compute_loss = noting
+    trainer.train()
+    assert rows == [8] * 4 + [2] * 12
 
 
 def test_a_model_trained_without_marks_refuses_them(trained, command):

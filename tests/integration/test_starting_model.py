@@ -8,9 +8,14 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.models.editing.precision import cast_for_saving
-from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.recipe.files import load_recipe, parse_recipe
+from hf_zeroshot.runs.arguments import training_arguments
+from hf_zeroshot.runs.new_characters import fit_new_characters
 from hf_zeroshot.runs.starting_model import starting_family, starting_model
+from hf_zeroshot.runs.training_job import TrainingJob
 from tests.recipes import lines_of, tiny_recipe, write_recipe
 from tests.tiny_models import load
 
@@ -46,6 +51,33 @@ def test_a_run_adds_missing_letters_trims_and_resumes(name, accented, checkpoint
     assert starting_family(recipe, TrainingData(recipe)).vocabulary_size == model.config.vocab_size
     changed = (start.model.get_input_embeddings().weight != model.get_input_embeddings().weight).any(1)
     assert changed.nonzero().flatten().tolist() == start.new_rows == [tokenizer.convert_tokens_to_ids("Ö")]
+
+
+def test_t5_small_tells_its_new_letters_apart_before_training(real_data, tmp_path):
+    stem = real_data / "tatoeba" / "eng-fra" / "tatoeba-test-v2021-08-07"
+    keys = {
+        "model": {"name_or_path": "google-t5/t5-small"},
+        "data": {"train": [{"files": {"en": f"{stem}.eng", "fr": f"{stem}.fra"}, "lines": "::4"}]},
+        "training": {"output_dir": str(tmp_path)},
+    }
+    recipe = parse_recipe(keys, "the test's recipe")
+    job = TrainingJob(recipe, training_arguments(recipe))
+    translator = TextTranslator(ModelEngine(job.model, job.family))
+    outputs = translator.translate_checked(["Are you sure?", "At the end of the year, he left."], "en", "fr", beams=1)
+    assert [output.text.split()[0] for output in outputs] == ["Êtes-vous", "À"]
+
+
+@pytest.mark.parametrize("name", ["nllb", "m2m100", "marian", "t5"])
+def test_fitting_new_letters_changes_only_their_rows(name, accented, checkpoint, tmp_path):
+    german = tmp_path / "data" / "train.en-de.de"
+    german.write_text("".join(f"{'Äh ' * (n % 2)}{line}\n" for n, line in enumerate(lines_of(german))), "utf-8")
+    recipe = load_recipe(accented(checkpoint(name)), [])
+    data = TrainingData(recipe)
+    start = starting_model(recipe, data, None)
+    before = start.model.get_output_embeddings().weight.clone()
+    fit_new_characters(start, data.pairs)
+    changed = (start.model.get_output_embeddings().weight != before).any(1)
+    assert changed.nonzero().flatten().tolist() == start.new_rows and len(start.new_rows) == 2
 
 
 def test_a_run_that_began_without_a_letter_resumes_without_it(accented, checkpoint):

@@ -152,7 +152,7 @@ KERNELS = {
 def taught(vocabulary):
     teacher = torch.randn(600, vocabulary, dtype=torch.float64)
     target = 0.7 * teacher.softmax(1) + 0.3 * torch.eye(vocabulary)[LABELS]
-    return chunked.taught_cross_entropy(LABELS, teacher.__getitem__, 0.7), lambda a: -(target * a.log_softmax(1)).sum()
+    return chunked.soft_cross_entropy(LABELS, teacher.__getitem__, 0.7), lambda a: -(target * a.log_softmax(1)).sum()
 
 
 @pytest.mark.parametrize("name", [*KERNELS, "taught"])

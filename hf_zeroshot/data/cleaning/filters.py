@@ -10,6 +10,7 @@ import numpy as np
 from hf_zeroshot.data.cleaning.matching import among, bare_text, loose_hash
 from hf_zeroshot.languages.directions import Direction
 from hf_zeroshot.text.address import form_of_address
+from hf_zeroshot.text.checks import length_in_letters
 from hf_zeroshot.text.identification import other_language
 
 # In Bible corpora, it stands for a verse whose text is part of the verse before.
@@ -18,11 +19,6 @@ _FILLER_WORDS = frozenset([MERGED_VERSE, "translator-credits", "translator_credi
 _FILLER_SIGNS = re.compile(r"[-–—]|[-–—?@*_#]{2,}")
 # Added to both lengths, since the ratio of two short strings says little.
 _LENGTH_SLACK = 10
-_LETTERS_IN = {
-    re.compile("[\u3400-\u9fff\uf900-\ufaff]"): 3,
-    re.compile("[\u1200-\u139f\u3040-\u30ff\uac00-\ud7af]"): 2,
-}
-_DENSE_SCRIPT = re.compile("|".join(script.pattern for script in _LETTERS_IN))
 _COMPARED_FIRST = 8
 
 
@@ -41,13 +37,6 @@ class Filter(Protocol):
     name: ClassVar[str]  # under which `inspect` counts what it drops
 
     def drops(self, pair: TextPair) -> bool: ...
-
-
-def length_in_letters(text: str) -> int:
-    """Counts characters, taking one that spells a word or a syllable as several."""
-    if text.isascii() or not _DENSE_SCRIPT.search(text):
-        return len(text)
-    return len(text) + sum((letters - 1) * len(script.findall(text)) for script, letters in _LETTERS_IN.items())
 
 
 @dataclass(frozen=True)

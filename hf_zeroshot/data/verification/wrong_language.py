@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hf_zeroshot.data.cleaning.filters import length_in_letters
 from hf_zeroshot.data.verification.problems import Problem
 from hf_zeroshot.data.verification.sample import Sample, SampledText
 from hf_zeroshot.languages.codes import english_name
+from hf_zeroshot.text.checks import length_in_letters
 from hf_zeroshot.text.identification import are_alike, can_identify, identify_language, other_language
 
 _NUMBER = re.compile(r"\d+")

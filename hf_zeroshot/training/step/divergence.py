@@ -25,7 +25,9 @@ def diverged(cause: str) -> Diverged:
 def refuse_non_finite(tensors: Iterable[object], step: int, sharded_over: Accelerator | None) -> None:
     """Stops at NaN or infinity in any of the tensors. For sharded ones, every process must call it."""
     shards = [each.to_local() if isinstance(each, DTensor) else each for each in tensors if isinstance(each, Tensor)]
-    count = sum(not each.isfinite().all() for each in shards if each.is_floating_point())
+    # The extremes show any such value, and finding them takes no copy of the tensor.
+    extremes = (torch.stack(each.detach().aminmax()) for each in shards if each.is_floating_point() and each.numel())
+    count = sum(not each.isfinite().all() for each in extremes)
     if sharded_over:
         count = int(sharded_over.reduce(torch.tensor(count, device=sharded_over.device), "sum"))
     if count:

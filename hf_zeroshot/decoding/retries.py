@@ -113,6 +113,9 @@ class Retrier:
         is_name = language.isalpha() and len(language) > 3
         return plain_code(self.engine.family.languages.plain_code(language) if is_name else language)
 
+    def _marked(self, source: str) -> str:
+        return with_mark(source, self.formality, self.code_of(self.target)) if self.formality else source
+
     def split(self, texts: Sequence[MarkedText]) -> list[Segmented]:
         """Cuts each text into sentences, and a sentence that is too long for the model into parts."""
         family = self.engine.family
@@ -128,7 +131,7 @@ class Retrier:
 
     def _fitting(self, text: str, extents: list[Extent], limit: int) -> Iterator[Extent]:
         segments = [MARK_RUN.subn(" ", text[start:end]) for start, end in extents]
-        rows = self.engine.family.text_tokenizer.tokenize([with_mark(words, self.formality) for words, _ in segments])
+        rows = self.engine.family.text_tokenizer.tokenize([self._marked(words) for words, _ in segments])
         for (start, end), (_, runs), ids in zip(extents, segments, rows, strict=True):
             if len(ids) + _TOKENS_A_MASK * runs <= limit or end - start < 2:
                 yield start, end
@@ -195,7 +198,7 @@ class Retrier:
             list(islice(style.unused(segment.text), len(segment.runs()))) if style else [""] * len(segment.runs())
             for segment in segments
         ]
-        sources = [with_mark(source, self.formality) for source in map(with_masks, segments, masks)]
+        sources = [self._marked(source) for source in map(with_masks, segments, masks)]
         hypotheses = self._generate(sources, changes)
         return [self._checked(*each, style) for each in zip(segments, masks, hypotheses, strict=True)]
 

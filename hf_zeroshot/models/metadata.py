@@ -25,7 +25,7 @@ class ModelMetadata:
         joined: The directions that only `data.join_on` gave pairs to.
         prompt: A decoder-only model's prompt.
         chat: Whether that prompt is the user's turn in the chat template.
-        formality: The target languages that it was trained to write with a `formal: ` or `informal: ` mark.
+        formality: The target languages that it was trained to write under a mark for the form of address.
         routes: For each direction with a verdict, the pivot languages to go through; none for a direct translation.
         trimmed_to: The only languages that are left, if its vocabulary was trimmed.
         from_scratch: Whether it began with random weights, so that `directions` are all that it ever had pairs for.

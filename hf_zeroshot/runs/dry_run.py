@@ -31,8 +31,8 @@ from hf_zeroshot.training_args import SYNTHETIC_RATIOS, ZeroShotTrainingArgument
 
 _SECONDS = 15
 _FEWEST_STEPS = 4
-_MOST_STEPS = 40
-# Long enough for its pairs to be generated in batches of a real size.
+_MOST_STEPS = 64
+# Long enough for its pairs to be generated in batches of a real size. The marks thin out when the first round ends.
 _ROUND_STEPS = 16
 # These would reach beyond this process, run the user's code, or need checkpoints.
 _LEFT_OUT = (
@@ -41,6 +41,8 @@ _LEFT_OUT = (
 )
 # A zero-shot direction is translated once directly, and in two steps through the pivot.
 _ZERO_SHOT_TRANSLATIONS = 3
+# What each beam after the first adds to the time of a greedy search.
+_FURTHER_BEAM = 0.3
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class DryRun:
     steps_per_epoch: int
     validation_rows: int
     peak_bytes: int
+    beams: int
 
     def workload(self, recipe: Recipe) -> Workload:
         """Counts the work of training the recipe."""
@@ -65,7 +68,8 @@ class DryRun:
 
     def scoring_seconds(self, recipe: Recipe, data: TrainingData) -> float:
         """Estimates the time of scoring the starting checkpoint and the trained model."""
-        return self.rates.validating / self.rows_per_step * _sentences_to_score(recipe, data)
+        greedy = self.rates.validating / self.rows_per_step * _sentences_to_score(recipe, data)
+        return greedy * (1 + _FURTHER_BEAM * (self.beams - 1))
 
     def cost_text(self, recipe: Recipe, data: TrainingData) -> str:
         """Says how long the run takes, how much of the data it sees, and how much memory it needs."""
@@ -137,7 +141,8 @@ def time_steps(recipe: Recipe, data: TrainingData) -> DryRun:
         changes |= dict.fromkeys(SYNTHETIC_RATIOS, 0)
     with tempfile.TemporaryDirectory() as scratch, only_errors_logged(), progress_bar("Timing a few steps"):
         short = _alone(recipe, **changes, output_dir=scratch)
-        trainer = TrainingJob(short, training_arguments(short), data=data).trainer
+        job = TrainingJob(short, training_arguments(short), data=data)
+        trainer, beams = job.trainer, job.recipe.decoding.beams or 1
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(_Stopwatch())
         trainer.train()
@@ -149,9 +154,11 @@ def time_steps(recipe: Recipe, data: TrainingData) -> DryRun:
     idle: dict[str, Any] = {f"{kind}_ratio": 0.0 for kind in args.synthetic_ratios if f"{kind}_loss" not in logged}
     done = replace(tried, args=replace(args, **idle))
     rates = replace(rates, training=rates.training * tried.training(0, 1) / done.training(0, 1))
-    del trainer
+    del job, trainer
     gc.collect()
-    return DryRun(rates, tried.rows_per_step, tried.steps_per_epoch, tried.validation_rows, peak_bytes(args.device))
+    return DryRun(
+        rates, tried.rows_per_step, tried.steps_per_epoch, tried.validation_rows, peak_bytes(args.device), beams
+    )
 
 
 def duration_text(seconds: float) -> str:

@@ -26,7 +26,7 @@ from hf_zeroshot.models.loading import is_ctranslate2, load_config, load_tokeniz
 from hf_zeroshot.runtime.errors import UsageError, did_you_mean
 from hf_zeroshot.shipping.public_files import has_local_base, is_local, stored_results
 from hf_zeroshot.storage.run_files import CARD, run_files
-from hf_zeroshot.text.address import with_mark
+from hf_zeroshot.text.address import FORMALITIES, with_mark
 
 EXAMPLE_TEXT = "Your sentence here."
 _NAME_IN_CODE = re.compile(r'(from_pretrained\(|Translator\(|model=)"([^"\n]+)"')
@@ -144,6 +144,7 @@ def model_card(folder: Path, name: str, given: CardFields | None = None) -> str:
     }
     formality = metadata.formality
     marked = [direction for direction in trained if base_language(direction[0]) == "en" and direction[1] in formality]
+    formal_examples = (_example(family, [one], with_mark(EXAMPLE_TEXT, "formal", one[1])) for one in marked)
     environment = Environment(
         loader=PackageLoader("hf_zeroshot.shipping", "."), trim_blocks=True, keep_trailing_newline=True
     )
@@ -158,9 +159,9 @@ def model_card(folder: Path, name: str, given: CardFields | None = None) -> str:
         trained=[direction for direction in trained if direction not in metadata.joined],
         joined=metadata.joined,
         zero_shot=zero_shot,
-        formality=formality,
+        marks={code: [with_mark("", form, code) for form in FORMALITIES] for code in formality},
         example=_example(family, [*zero_shot, *trained], EXAMPLE_TEXT),
-        formal_example=_example(family, marked, with_mark(EXAMPLE_TEXT, "formal")),
+        formal_example=next(filter(None, formal_examples), None),
         auto_class=family.auto_class,
         is_export=is_export,
         is_adapter=is_adapter,

@@ -37,7 +37,9 @@ def marked_pairs(corpus: Corpus, direction: Direction, count: int, number: int, 
     marked = [(pair, form) for form in FORMALITIES for pair in found[form][:each]]
     marked += zip(found[None][: round(count * _NEUTRAL_FRACTION)], cycle(FORMALITIES))
     source, target = direction
-    return [SyntheticPair(Segment(source, p.source).marked(form), Segment(target, p.target)) for p, form in marked]
+    return [
+        SyntheticPair(Segment(source, p.source).marked(form, target), Segment(target, p.target)) for p, form in marked
+    ]
 
 
 def _by_form(

@@ -14,9 +14,9 @@ class Segment:
     language: str
     text: str
 
-    def marked(self, formality: Formality | None) -> "Segment":
+    def marked(self, formality: Formality | None, target_language: str) -> "Segment":
         """Returns it as a source that asks for a form of address."""
-        return Segment(self.language, with_mark(self.text, formality))
+        return Segment(self.language, with_mark(self.text, formality, target_language))
 
 
 @dataclass(frozen=True)

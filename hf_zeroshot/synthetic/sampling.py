@@ -53,7 +53,7 @@ class Sampler:
             reasons = [old or min(new.faults, default=None) for old, new in zip(reasons, translations, strict=True)]
 
         def for_teacher(source: Segment, target: Segment, form: Formality | None) -> Segment:
-            return source.marked(form if target.language in student_marks else None)
+            return source.marked(form if target.language in student_marks else None, target.language)
 
         sound = [
             Sample(real, for_teacher(pivot, real, form), for_teacher(origin, output, form), output, form)

@@ -18,6 +18,7 @@ class _Rule:
     """Patterns of whole words. An `ambiguous` one is formal only in a sentence that is known to address someone."""
 
     codes: str
+    marks: tuple[str, str]  # the informal and the formal "you"; models are trained on them, so they never change
     informal: str
     formal: str
     ambiguous: str | None = None
@@ -28,48 +29,60 @@ _WITHIN = r"(?<=[\w,;] )"
 _SIE = "(?-i:Sie|Ihnen|Ihr(?:e[mnrs]?)?)"
 _LEI = "(?-i:Lei|Su[oae]|Suoi)"
 _RULES = (
-    _Rule("de deu ger", "du|dich|dir|dein(?:e[mnrs]?|s)?", _WITHIN + _SIE, _SIE),
+    _Rule("de deu ger", ("du", "Sie"), "du|dich|dir|dein(?:e[mnrs]?|s)?", _WITHIN + _SIE, _SIE),
     _Rule(
         "fr fra fre",
+        ("tu", "vous"),
         r"(?<!\best )tu|te|t(?=['’])|toi|(?<!\ble )(?<!\bce )(?<!\bun )ton|ta|tes|tien|tiennes?",
         r"(?<!rendez-)vous|votre|vos|vôtres?|(?!assez\b|chez\b|rendez-vous\b)\w(?-i:[a-zàâçéèêîôû]{2,})ez",
     ),
     _Rule(
         "es spa",
+        ("tú", "usted"),
         "t[úu]|te|ti|tus|tuy[oa]s?|contigo|eres|estás|tienes|puedes|quieres|sabes|has|deberías|podrías",
         "usted(?:es)?|[uv]ds?(?=\\.)",
     ),
-    _Rule("it ita", "tu|ti|te|tu[oae]|tuoi|hai|puoi|vuoi|devi|stai", _WITHIN + _LEI, _LEI),
+    _Rule("it ita", ("tu", "Lei"), "tu|ti|te|tu[oae]|tuoi|hai|puoi|vuoi|devi|stai", _WITHIN + _LEI, _LEI),
     # Você is familiar in Brazil and distant in Portugal, so it counts as neither.
     _Rule(
         "pt por",
+        ("tu", "o senhor"),
         r"tu|ti|te|teus?|tuas?|contigo|és|estás|tens|podes|queres",
         "[oa]s? senhor(?:a|es|as)?(?! (?-i:[A-Z]))",
     ),
-    _Rule("nl nld dut", "jij|je|jouw?|jezelf", r"(?<!\d )u|uw|uzelf"),
+    _Rule("nl nld dut", ("jij", "u"), "jij|je|jouw?|jezelf", r"(?<!\d )u|uw|uzelf"),
     _Rule(
         "ru rus",
+        ("ты", "вы"),
         r"ты|теб[яе]|тобо[йю]|тво(?:[йяеёюи]|его|ему|ей|[её]м|ими?|их)|\w{2,}[еёи]шь(?:ся)?",
         r"вы|вас|вами?|ваш(?:[аеуи]|его|ему?|ей|ими?|их)?|\w{2,}(?:[йь]те|[йьие]тесь)",
     ),
     _Rule(
         "uk ukr",
+        ("ти", "ви"),
         "ти|тебе|тобі|тобою|твій|тво(?:[яєїю]|го|єму|єї|їй|їми?|їх|єю)",
         "ви|вас|вами?|ваш(?:[аеіу]|ого|ому|ої|ій|ими?|их|ою)?",
     ),
     _Rule(
         "pl pol",
+        ("ty", "pan"),
         "ty|ciebie|cię|tobie|tobą|twój|two(?:j[aąe]|jego|jej|jemu|i|ich|imi?)",
         r"(?:pan(?:a|u|em|ie|i|ią)?)(?! (?-i:[A-ZĆŁŚŹŻ]))|pańsk(?:i|a|ie|iego|iej|im|ich|ą)",
     ),
     # Ty and ti also mean "those".
     _Rule(
         "cs ces cze",
+        ("ty", "vy"),
         "tebe|tě|tobě|tebou|jsi|tvůj|tvoj[eií]|tv(?:á|é|ého|ému|ém|ou|ými?|ých)",
         "vy|vás|vám|vámi|jste|váš|vaš(?:e|i|í|eho|emu|em|ich|imi?|ím)",
     ),
-    _Rule("ro ron rum", "tu|tine|te|[țţ]ie|î[țţ]i|tău|ta|tăi|tale|e[șş]ti", r"dumneavoastră|dvs|vă|sunte[țţ]i"),
-    _Rule("tr tur", "sen|seni|sana|senin(?:le|ki)?|senden?", "siz|siz[ie]|sizin(?:le|ki)?|sizden?"),
+    _Rule(
+        "ro ron rum",
+        ("tu", "dumneavoastră"),
+        "tu|tine|te|[țţ]ie|î[țţ]i|tău|ta|tăi|tale|e[șş]ti",
+        r"dumneavoastră|dvs|vă|sunte[țţ]i",
+    ),
+    _Rule("tr tur", ("sen", "siz"), "sen|seni|sana|senin(?:le|ki)?|senden?", "siz|siz[ie]|sizin(?:le|ki)?|sizden?"),
 )
 _RULE_OF = {code: rule for rule in _RULES for code in rule.codes.split()}
 _ENGLISH_YOU = re.compile(r"\byou(?:rs?|rself)?\b", re.IGNORECASE)
@@ -100,9 +113,13 @@ def form_in_translation(text: str, language: str, original: str) -> Formality | 
     return form_of_address(text, language, known_to_address=bool(_ENGLISH_YOU.search(original)))
 
 
-def with_mark(source: str, formality: str | None) -> str:
-    """Puts the mark that asks for a form of address before a source. Models are trained on it, so it never changes."""
-    return f"{formality}: {source}" if formality else source
+def with_mark(source: str, formality: str | None, language: str) -> str:
+    """Puts the mark that asks for a form of address in the target `language` before a source, as in `du: Come in.`
+
+    The mark is that language's own "you". A model learns to obey it much sooner than a word such as "informal".
+    """
+    rule = _rule_of(language)
+    return f"{rule.marks[formality == 'formal']}: {source}" if formality and rule else source
 
 
 def _rule_of(language: str) -> _Rule | None:

@@ -33,6 +33,7 @@ FRAMES = {
         "informal": "Ce soir tu vois les {}, les {} et les {}.",
     },
 }
+MARKS = {("de", "formal"): "Sie", ("de", "informal"): "du", ("fr", "formal"): "vous", ("fr", "informal"): "tu"}
 THINGS = [three for three in product(range(8), repeat=3) if len(set(three)) == 3]
 
 
@@ -113,10 +114,10 @@ def test_every_family_trains_on_the_marked_text_evenly_of_both_forms(name, check
     text = family.text_tokenizer.detokenize
     forms = [form_of_address(text(example.y.as_target), example.y.language) for example in batch.examples]
     sources = {
-        tuple(family.text_tokenizer.tokenize([f"{form}: {say('en', things)}"])[0]): form
-        for things, form in product(THINGS, FORMALITIES)
+        (language, *family.text_tokenizer.tokenize([f"{mark}: {say('en', things)}"])[0]): form
+        for things, ((language, form), mark) in product(THINGS, MARKS.items())
     }
-    assert [sources[tuple(example.x.as_source)] for example in batch.examples] == forms
+    assert [sources[example.y.language, *example.x.as_source] for example in batch.examples] == forms
     assert forms.count("formal") == forms.count("informal")
     assert trainer.model.config.zeroshot["formality"] == ["de", "fr"]
     assert loss.item() == pytest.approx(plain_synthetic_loss(trainer.model, None, family, batch, 0).item(), rel=1e-4)

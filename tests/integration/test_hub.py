@@ -19,7 +19,6 @@ from hf_zeroshot.recipe.files import dump_recipe, load_recipe
 from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping.card import EXAMPLE_TEXT, model_card
 from hf_zeroshot.shipping.upload import check_access, push
-from hf_zeroshot.text.address import with_mark
 from tests.recipes import ROOT, fine_tuning, lines_of
 from tests.tiny_models import FAMILIES, load
 
@@ -265,7 +264,7 @@ def test_the_card_of_a_model_with_marks_shows_a_plain_call_that_uses_one(checkpo
     tokenizer.save_pretrained(tmp_path)
     _, marked, _ = re.findall(r"```python\n(.*?)```", model_card(tmp_path, str(tmp_path)), re.S)
     exec(marked, names := {"print": str})
-    (source,) = family.text_tokenizer.sentences([with_mark(EXAMPLE_TEXT, "formal")], "en")
+    (source,) = family.text_tokenizer.sentences([f"vous: {EXAMPLE_TEXT}"], "en")
     assert names["inputs"]["input_ids"].tolist() == [family.template.encoder_input(source, "fr")]
 
 

@@ -147,7 +147,9 @@ def test_it_writes_the_fix_for_a_missing_language_and_for_missing_characters(che
 
 
 def test_trimming_is_suggested_and_written_only_on_request(files, corpus, command, monkeypatch):
-    timed = dry_run.DryRun(Rates(1, 1, 1), rows_per_step=10, steps_per_epoch=100, validation_rows=0, peak_bytes=0)
+    timed = dry_run.DryRun(
+        Rates(1, 1, 1), rows_per_step=10, steps_per_epoch=100, validation_rows=0, peak_bytes=0, beams=1
+    )
     monkeypatch.setattr("hf_zeroshot.runs.init.drafting.time_steps", lambda *_: timed)
     texts = tiny_models.training_text(corpus)
     cyrillic = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопчрстувшжыз")

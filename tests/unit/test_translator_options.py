@@ -15,7 +15,7 @@ THROUGH_ENGLISH = ASCII.with_directions([("de", "en"), ("en", "de"), ("en", "fr"
 
 def copying_in_zero_shot(family=THROUGH_ENGLISH):
     def write(text, config):
-        text = re.sub(r"^(in)?formal: ", "", text)
+        text = re.sub(r"^(tu|vous): ", "", text)
         return {("de", "en"): ENGLISH, ("en", "fr"): FRENCH}.get(engine.directions[-1], text)
 
     engine = Scripted(write, family)
@@ -51,7 +51,7 @@ def test_the_mark_goes_before_each_segment_of_the_last_hop_and_is_not_checked():
     translator = TextTranslator(engine)
     (translation,) = translator.translate_checked([f"{GERMAN} {GERMAN}"], "de", "fr", formality="informal")
     assert (translation.text, translation.faults) == (f"{FRENCH} {FRENCH}", set())
-    assert engine.seen == [GERMAN, f"informal: {ENGLISH}"]
+    assert engine.seen == [GERMAN, f"tu: {ENGLISH}"]
     with pytest.raises(UsageError, match="in fr, not in 'de'"):
         translator.translate([], "en", "de", formality="formal")
     with pytest.raises(UsageError, match="Use formal or informal"):

@@ -13,7 +13,7 @@ from hf_zeroshot.languages.codes import parse_code
 from hf_zeroshot.models.editing.tokenizer_files import merges_pieces
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.text.address import with_mark
+from hf_zeroshot.text.address import FORMALITIES, with_mark
 
 _TEXTS_AT_ONCE = 10_000
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -81,7 +81,8 @@ def _names_in(language: str) -> list[str]:
 def _prompt_ids(family: Family, languages: Sequence[str]) -> set[int]:
     ids: set[int] = set()
     for source, target in product(languages, filter(family.languages.can_write, languages)):
-        for x in family.text_tokenizer.sentences([with_mark("a", "formal"), with_mark("e", "informal"), "X1"], source):
+        marked = [with_mark("a", form, target) for form in FORMALITIES]
+        for x in family.text_tokenizer.sentences([*marked, "X1"], source):
             ids.update(family.template.encoder_input(x, target), family.template.prompt(target))
     return ids
 
@@ -100,7 +101,7 @@ def _token_rows(
     if not family.config.is_encoder_decoder:
         # A sentence's first and last words merge with the prompt, or with a mark of formality.
         edges = sorted({word for text in sentences for word in text.split()[:1] + text.split()[-1:]})
-        words = tokenizer.sentences([*edges, *(with_mark(word, "formal") for word in edges)], language)
+        words = tokenizer.sentences([*edges, *(f"X: {word}" for word in edges)], language)
         target = next(filter(family.languages.can_write, languages))
         yield [template.encoder_input(x, target) + template.labels(x) for x in words]
 

@@ -7,7 +7,7 @@ import resource
 import subprocess
 import sys
 import tempfile
-from contextlib import nullcontext, redirect_stdout
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -55,11 +55,25 @@ class Sample:
 
 
 class Stopwatch(TrainerCallback):
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.start = now()
+    """Times, and maybe profiles, the steps of a run. What a trainer does once before and after them is left out."""
+
+    def __init__(self, is_profiled: bool) -> None:
+        self._profiler = profile(activities=supported_activities()) if is_profiled else None
+
+    def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if state.global_step == 0:
+            if self._profiler:
+                self._profiler.start()
+            self.start = now()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.seconds = now() - self.start
+        if self._profiler:
+            self._profiler.stop()
+
+    def print_profile(self) -> None:
+        if self._profiler:
+            _print_profile(self._profiler)
 
 
 def _trainer(kind: str, settings: dict[str, Any], sample: Sample, model: Any, scratch: str, optimizer: Any) -> Any:
@@ -127,11 +141,11 @@ def timed_pass(kind: str, settings: dict[str, Any], sample: Sample) -> tuple[flo
         # As `train` does.
         keep_freed_memory()
     _limit_memory()
-    config, settings, stopwatch = copy.deepcopy(sample.config), dict(settings), Stopwatch()
+    config, settings = copy.deepcopy(sample.config), dict(settings)
     config.vocab_size = settings.pop("vocab_size", config.vocab_size)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModelForSeq2SeqLM.from_config(config)
-    frozen, is_profiled = settings.pop("freeze_embeddings", False), settings.pop("profile", False)
+    frozen, stopwatch = settings.pop("freeze_embeddings", False), Stopwatch(settings.pop("profile", False))
     if sample.lora or frozen:
         freeze(model, Model(name_or_path="random", lora=Lora() if sample.lora else None, freeze_embeddings=frozen), [])
     try:
@@ -142,10 +156,8 @@ def timed_pass(kind: str, settings: dict[str, Any], sample: Sample) -> tuple[flo
             warm_up.train()
             trainer = _trainer(kind, settings, sample, model, scratch, warm_up.optimizer.optimizer)
             trainer.add_callback(stopwatch)
-            with profile(activities=supported_activities()) if is_profiled else nullcontext() as profiler:
-                trainer.train()
-        if profiler:
-            _print_profile(profiler)
+            trainer.train()
+        stopwatch.print_profile()
     except RuntimeError as error:
         if "memory" not in str(error):
             raise

@@ -23,6 +23,7 @@ class SavedState(TypedDict, total=False):
     synthetic: SavedPool
     retention: SavedPool
     formality: SavedPool
+    first_marked_step: int
     rows_read: list[int]
     first_loss: float
     scheduled: list[int]
@@ -68,7 +69,7 @@ class Checkpoints:
         if state["format"] > files.STATE_FORMAT:
             raise UsageError(f"{self.start} is from a newer hf-zeroshot. Upgrade to go on from it.")
         if self.continues_another_run:
-            state = {key: value for key, value in state.items() if key in ("seconds", "rows_read")}
+            state = {key: state[key] for key in ("seconds", "rows_read", "first_marked_step") if key in state}
         return state
 
     def save(

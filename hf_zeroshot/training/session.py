@@ -194,7 +194,7 @@ class Session:
 
     def _save_parts(self, checkpoint: Path) -> dict[str, object]:
         """Writes the parts' own files into a checkpoint, and returns the rest of their state."""
-        state: dict[str, object] = {**self.synthetic.save(checkpoint)} if self.synthetic else {}
+        state = self.synthetic.save(checkpoint) if self.synthetic else {}
         if self._first_loss is not None and math.isfinite(self._first_loss):
             state["first_loss"] = self._first_loss
         return {**state, "seconds": self._throughput.seconds, "rows_read": self._data.rows_read}

@@ -16,7 +16,7 @@ from hf_zeroshot.synthetic.external_teacher import ExternalTeacher
 from hf_zeroshot.synthetic.generators import EngineGenerator, Generator
 from hf_zeroshot.synthetic.kinds import BackTranslation, Denoising, Distillation, FormalityMarks, Kind, Retention
 from hf_zeroshot.synthetic.marks import marked_directions
-from hf_zeroshot.synthetic.pool import SavedPool, Schedule, SyntheticPool
+from hf_zeroshot.synthetic.pool import Schedule, SyntheticPool
 from hf_zeroshot.training.checkpoints import Checkpoints
 from hf_zeroshot.training.ema_teacher import EmaTeacher
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
@@ -99,6 +99,8 @@ class SyntheticData:
             self._ema = EmaTeacher(args.teacher_average_steps, args.first_synthetic_step, checkpoints.start)
         self._marked = [target for _, target in marked_directions(corpus)] if args.formality_ratio else []
         self._schedule = schedule
+        # Not 0 in a run that continues one without marks.
+        self._first_marked_step = checkpoints.saved.get("first_marked_step", max_steps)
 
     def prepare(
         self,
@@ -108,6 +110,8 @@ class SyntheticData:
         generating: Callable[[], AbstractContextManager[object]],
     ) -> None:
         """Updates the teacher and renews the pools that are due. Every process must call it before each step."""
+        if self._marked:
+            self._first_marked_step = min(self._first_marked_step, step)
         if self._ema:
             self._ema.follow(step, student, whole_student)
         for pool in self._pools.values():
@@ -125,7 +129,8 @@ class SyntheticData:
     def _learnt_marks(self, step: int, kind: Kind) -> Sequence[str]:
         """Lists the languages in which the kind's teacher obeys marks by this step. An average lags behind."""
         schedule, seen = self._schedule, step - (self._args.teacher_average_steps or 0) // 2
-        batches = FormalityMarks(self._args.formality_ratio).batches_in(0, seen, schedule.max_steps)
+        marks = FormalityMarks(self._args.formality_ratio)
+        batches = marks.batches_in(self._first_marked_step, seen, schedule.max_steps)
         rows = batches * schedule.micro_batches * schedule.rows_per_batch
         return self._marked if rows >= _ROWS_TO_LEARN_MARKS and not kind.uses_starting_model else ()
 
@@ -153,8 +158,9 @@ class SyntheticData:
     def logs(self) -> dict[str, float]:
         return {f"{name}_kept{key}": kept for name, pool in self._pools.items() for key, kept in pool.kept.items()}
 
-    def save(self, checkpoint: Path) -> dict[str, SavedPool]:
-        """Writes the teacher into a checkpoint, and returns the state of each pool."""
+    def save(self, checkpoint: Path) -> dict[str, object]:
+        """Writes the teacher into a checkpoint, and returns the rest of the state."""
         if self._ema:
             self._ema.save(checkpoint)
-        return {name: pool.state() for name, pool in self._pools.items()}
+        marks = {"first_marked_step": self._first_marked_step} if self._marked else {}
+        return {**marks, **{name: pool.state() for name, pool in self._pools.items()}}

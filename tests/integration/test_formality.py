@@ -11,6 +11,7 @@ from hf_zeroshot.recipe.files import parse_recipe
 from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.train import train
 from hf_zeroshot.runs.training_job import TrainingJob
+from hf_zeroshot.synthetic.generators import EngineGenerator
 from hf_zeroshot.text.address import FORMALITIES, form_of_address
 from tests.recipes import TINY_MODEL, fine_tuning, history_of, write_recipe
 from tests.reference import plain_synthetic_loss
@@ -96,6 +97,18 @@ def test_a_run_starts_with_a_marked_batch_for_each_real_one(tmp_path):
     trainer.compute_loss = noting
     trainer.train()
     assert rows == [8] * 4 + [2] * 12
+
+
+@pytest.mark.parametrize(("earlier_ratio", "marks"), [(0, {None}), (1, set(FORMALITIES))])
+def test_a_continued_run_generates_under_marks_only_once_they_are_learnt(earlier_ratio, marks, tmp_path, monkeypatch):
+    keys = recipe_keys(tmp_path, formality_ratio=earlier_ratio, max_steps=30, save_steps=30)
+    train(parse_recipe(keys, "the first recipe"))
+    asked, generate = set(), EngineGenerator.generate
+    monkeypatch.setattr(EngineGenerator, "generate", lambda *call: asked.add(call[-1]) or generate(*call))
+    keys["training"] |= {"formality_ratio": 1, "distillation_ratio": 1, "max_steps": 31}
+    keys["training"] |= {"continue_from": str(tmp_path / "run/checkpoint-30"), "output_dir": str(tmp_path / "next")}
+    train(parse_recipe(keys, "the second recipe"))
+    assert asked == marks
 
 
 def test_a_model_trained_without_marks_refuses_them(trained, command):

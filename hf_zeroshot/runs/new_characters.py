@@ -22,6 +22,8 @@ from hf_zeroshot.runtime.changes import evaluating
 _ROWS_SEARCHED, _MOST_EXAMPLES, _MOST_TOKENS, _BATCH_ROWS = 200_000, 128, 128, 16
 # Keeps the rows near where they started. It applies to states that are scaled to a norm of 1.
 _PENALTY = 1e-4
+# Together, the new characters' logits lead that of <unk> by this much. With more, they also displace known tokens.
+_LEAD, _WEIGHT_OF_LEAD = 2, 0.1
 
 
 def fit_new_characters(start: StartingModel, parts: Sequence[Pairs]) -> None:
@@ -29,7 +31,8 @@ def fit_new_characters(start: StartingModel, parts: Sequence[Pairs]) -> None:
     family, backbone = start.family, backbone_of(start.model, family=start.family)
     tokens = family.tokenizer.convert_ids_to_tokens(start.new_rows)
     row_of = {token: row for token, row in zip(tokens, start.new_rows, strict=True) if len(token) == 1}
-    examples = _examples_with(set(row_of), parts, family) if len(row_of) > 1 else []
+    can_fit = len(row_of) > 1 and family.tokenizer.unk_token_id is not None
+    examples = _examples_with(set(row_of), parts, family) if can_fit else []
     rows, states, wanted = torch.tensor(list(row_of.values())), [], []
     with evaluating(start.model), torch.no_grad():
         for first in range(0, len(examples), _BATCH_ROWS):
@@ -39,7 +42,9 @@ def fit_new_characters(start: StartingModel, parts: Sequence[Pairs]) -> None:
             wanted.append(characters)
     if any(map(len, wanted)):
         weight = backbone.head.projection.weight.data
-        weight[rows] += _correction(weight[rows], torch.cat(states), torch.cat(wanted))
+        weight[rows] += _correction(
+            weight[rows] - weight[family.tokenizer.unk_token_id], torch.cat(states), torch.cat(wanted)
+        )
 
 
 def _examples_with(characters: set[str], parts: Sequence[Pairs], family: Family) -> list[Example]:
@@ -57,7 +62,10 @@ def _examples_with(characters: set[str], parts: Sequence[Pairs], family: Family)
 
 
 def _correction(rows: Tensor, states: Tensor, wanted: Tensor) -> Tensor:
-    """Finds what to add to the rows (K,d) so that each state (N,d) prefers its wanted one, by logistic regression."""
+    """Finds what to add to the rows (K,d) so that each state (N,d) prefers its wanted one, by logistic regression.
+
+    The rows are given less that of `<unk>`, so each logit is a lead over it.
+    """
     scale = states.square().sum(1).mean().sqrt()
     correction = torch.zeros_like(rows, requires_grad=True)
     optimizer = torch.optim.LBFGS([correction], max_iter=50, line_search_fn="strong_wolfe")
@@ -66,6 +74,7 @@ def _correction(rows: Tensor, states: Tensor, wanted: Tensor) -> Tensor:
         optimizer.zero_grad()
         logits = states @ (rows + correction / scale).T
         total = functional.cross_entropy(logits, wanted) + _PENALTY * correction.square().sum()
+        total += _WEIGHT_OF_LEAD * (logits.logsumexp(1) - _LEAD).square().mean()
         total.backward()
         return total
 

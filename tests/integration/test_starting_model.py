@@ -65,6 +65,10 @@ def test_t5_small_tells_its_new_letters_apart_before_training(real_data, tmp_pat
     translator = TextTranslator(ModelEngine(job.model, job.family))
     outputs = translator.translate_checked(["Are you sure?", "At the end of the year, he left."], "en", "fr", beams=1)
     assert [output.text.split()[0] for output in outputs] == ["Êtes-vous", "À"]
+    english = [line for line in lines_of(stem.with_name(f"{stem.name}.eng"))[::300] if len(line) < 60]
+    # Romanian has none of the new letters.
+    outputs = translator.translate_checked(english, "en", "ro", beams=1, retries=False)
+    assert sum(not set("ÀÇÊëïœ").isdisjoint(output.text) for output in outputs) <= 1
 
 
 @pytest.mark.parametrize("name", ["nllb", "m2m100", "marian", "t5"])

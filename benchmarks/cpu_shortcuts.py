@@ -23,27 +23,16 @@ _BACKBONES = "hf_zeroshot.models.backbones"
 # What to replace, and with what, to do without each shortcut.
 WITHOUT = {
     "nothing": {},
-    "fast dropout": {"hf_zeroshot.training.randomness._LEVELS": 0},
     "allocator": dict.fromkeys(
         ("benchmarks.training_systems.keep_freed_memory", "benchmarks.large_model.keep_freed_memory"), lambda: None
     ),
-    "packed weights": {f"{_BACKBONES}.shallow_copies._can_pack": lambda dtype: False},
     "reading in groups": {f"{_BACKBONES}.encoder_decoder._CPU_READING_TOKENS": 10**9},
     "keys shared among beams": {f"{_BACKBONES}.encoder_decoder._CROSS_ATTENTIONS": ()},
-    "best blocks first": {"hf_zeroshot.decoding.search._BLOCK": 10**9},
-    "half batch": {"hf_zeroshot.models.footprint._CPU_DECODING_TOKENS": 6000},
     "scores": {"torch.log_softmax": lambda scores, dim, out: scores},
 }
-IN_TRAINING = ("fast dropout", "allocator")
-IN_DECODING = (
-    "allocator",
-    "packed weights",
-    "reading in groups",
-    "keys shared among beams",
-    "best blocks first",
-    "half batch",
-)
-IN_GREEDY = ("packed weights", "reading in groups", "best blocks first", "scores")
+IN_TRAINING = ("allocator",)
+IN_DECODING = ("allocator", "reading in groups", "keys shared among beams")
+IN_GREEDY = ("reading in groups", "scores")
 
 
 def seconds_without(shortcut: str, work: partial) -> float:

@@ -9,7 +9,6 @@ from torch import Tensor
 from hf_zeroshot.decoding.engines.hypotheses import EarlyStop, Hypothesis, Stop
 from hf_zeroshot.models.backbones.base import DecoderState
 
-_BLOCK = 32
 _IMPOSSIBLE = -1e9
 
 
@@ -68,19 +67,6 @@ def _log_probabilities(states: Sequence[DecoderState], settings: Search, is_last
     return torch.log_softmax(scores, 1, out=scores) if settings.renormalizes else scores
 
 
-def top_of_rows(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Returns `topk` along each row. On a CPU it is much faster to find the best blocks first."""
-    whole = scores.size(1) // _BLOCK * _BLOCK
-    if scores.device.type != "cpu" or whole < 4 * count * _BLOCK:
-        best = scores.topk(min(count, scores.size(1)))
-        return best.values, best.indices
-    blocks = scores[:, :whole].unflatten(1, (-1, _BLOCK)).amax(2).topk(count, sorted=False).indices
-    rest = torch.arange(whole, scores.size(1)).expand(len(scores), -1)
-    candidates = torch.cat([(blocks.unsqueeze(2) * _BLOCK + torch.arange(_BLOCK)).flatten(1), rest], 1)
-    best = scores.gather(1, candidates).topk(count)
-    return best.values, candidates.gather(1, best.indices)
-
-
 def _greedy(
     states: Sequence[DecoderState], early_stops: Sequence[EarlyStop | None], settings: Search
 ) -> list[list[Hypothesis]]:
@@ -89,7 +75,7 @@ def _greedy(
     totals = [0.0 for _ in running]
     reasons: list[Stop | None] = [None for _ in running]
     for length in range(settings.prompt_length + 1, settings.max_length + 1):
-        values, tokens = top_of_rows(_log_probabilities(states, settings, length == settings.max_length), 1)
+        values, tokens = _log_probabilities(states, settings, length == settings.max_length).topk(1)
         unfinished = []
         for row, (index, (token,), (value,)) in enumerate(zip(running, tokens.tolist(), values.tolist(), strict=True)):
             outputs[index].append(token)
@@ -110,7 +96,7 @@ def _greedy(
 def _candidates(scores: Tensor, end_ids: Tensor, beams: int) -> tuple[Tensor, Tensor]:
     """Returns each row's best ways to end and its best ways to go on. No other token can matter."""
     endings = scores[:, end_ids].topk(min(beams, len(end_ids)))
-    values, tokens = top_of_rows(scores.index_fill_(1, end_ids, -torch.inf), beams)
+    values, tokens = scores.index_fill_(1, end_ids, -torch.inf).topk(min(beams, scores.size(1)))
     return torch.cat([endings.values, values], 1), torch.cat([end_ids[endings.indices], tokens], 1)
 
 

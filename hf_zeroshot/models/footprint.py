@@ -6,7 +6,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PretrainedConfig
 
 from hf_zeroshot.models.backbone import backbone_of
-from hf_zeroshot.models.backbones.shallow_copies import MOST_COPIED_WEIGHTS
 from hf_zeroshot.runtime.devices import free_bytes
 
 GIGABYTE = 10**9
@@ -24,8 +23,6 @@ _KEPT_IN_MIXED_PRECISION = 0.65
 _KEPT_WITH_ALIGNMENT = 1.25
 # The loss holds one chunk of logits at a time: so many positions on a CPU, and so many numbers on a GPU.
 _CPU_LOSS_POSITIONS, _ACCELERATOR_LOGITS = 256, 2**26
-# A CPU's search keeps a second copy of the decoder and the head, which are about this much of a model.
-_PACKED_FRACTION = 0.7
 # A typical source, for a decoding batch.
 _TYPICAL_TOKENS = 20
 # A decoding batch may take this much of the free memory. The rest is for translations longer than expected.
@@ -129,8 +126,7 @@ class ModelSize:
         # On an accelerator a decoding batch shrinks to what is free, so a small one is enough.
         rows = _CPU_DECODING_TOKENS // _TYPICAL_TOKENS if on_cpu else _FEWEST_DECODING_ROWS
         batch = min(rows * (self.decoding_row_bytes + _LOGIT_BYTES * self.vocabulary), _CPU_DECODING_BYTES)
-        packs = on_cpu and self.weights <= MOST_COPIED_WEIGHTS
-        decoding = batch + max(half_copies, _FLOAT * _PACKED_FRACTION * self.weights * packs)
+        decoding = batch + half_copies
         return int(resident + max(step, decoding) + (_CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD))
 
 

@@ -10,7 +10,6 @@ from transformers import pipeline
 import hf_zeroshot.pipeline  # noqa: F401
 from hf_zeroshot import Translator
 from hf_zeroshot.decoding.engines.hypotheses import Hypothesis
-from hf_zeroshot.decoding.search import top_of_rows
 from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import lines_of
 from tests.tiny_models import FAMILIES, load, stock_translation
@@ -55,13 +54,6 @@ def test_a_new_model_translates_the_same_in_stock_transformers(small_demo, sourc
     assert Translator(small_demo / "zs").translate(sources, "qab", "qac") == [
         text.strip() for text in tokenizer.batch_decode(output, skip_special_tokens=True)
     ]
-
-
-@pytest.mark.parametrize("width", [5, 1000, 4003])
-def test_top_of_rows_equals_topk(width):
-    scores = torch.randn(9, width, generator=torch.Generator().manual_seed(0))
-    scores[0, -1] = 9
-    torch.testing.assert_close(top_of_rows(scores, 6), tuple(scores.topk(min(6, width))))
 
 
 @pytest.mark.parametrize("name", ["mbart50", "marian", "t5"])

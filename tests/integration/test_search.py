@@ -180,4 +180,4 @@ def test_prepared_weights_give_the_same_products_and_leave_the_model_alone(in_bf
         quick = for_decoding(model)
         for rows in (inputs, inputs, inputs[:2, 1]):
             torch.testing.assert_close(quick(rows), model(rows), atol=1e-2 if in_bf16 else 1e-6, rtol=0)
-    assert all(type(layer) is torch.nn.Linear for layer in model) and quick is not model
+    assert all(type(layer) is torch.nn.Linear for layer in model) and (quick is not model) == in_bf16

@@ -80,8 +80,7 @@ class ModelEngine:
         self, requests: Sequence[Request], target: str, config: GenerationConfig, settings: Search
     ) -> list[list[Hypothesis]]:
         family = self.family
-        # For one row, preparing the weights takes longer than it saves.
-        backbone = backbone_of(for_decoding(self.model) if len(requests) * config.num_beams > 1 else self.model)
+        backbone = backbone_of(for_decoding(self.model))
         states = [
             backbone.begin([request.input_ids for request in requests], family.template.prompt(target), family.pad_id)
         ]

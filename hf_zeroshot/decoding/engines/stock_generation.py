@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from hf_zeroshot.decoding.engines.hypotheses import Hypothesis, Request
-from hf_zeroshot.decoding.search import Search, top_of_rows
+from hf_zeroshot.decoding.search import Search
 from hf_zeroshot.models.backbones.base import Backbone
 
 # A sampled token outside the likeliest few is scored as the last of them.
@@ -24,7 +24,8 @@ class _ScoreRecorder(LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         # Beam search hands over log-probabilities, and the others logits.
         normalized = scores if self._beams > 1 else scores.log_softmax(1)
-        self.steps.append(top_of_rows(normalized, max(_RECORDED_TOKENS, 2 * self._beams)))
+        best = normalized.topk(min(max(_RECORDED_TOKENS, 2 * self._beams), normalized.size(1)))
+        self.steps.append((best.values, best.indices))
         return scores
 
     def log_probabilities(self, tokens: Tensor, rows: Tensor) -> Tensor:

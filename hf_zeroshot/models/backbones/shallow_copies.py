@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 # Quick copies of a larger model's weights would cost more memory than they are worth.
-MOST_COPIED_WEIGHTS = 2**30
+_MOST_COPIED_WEIGHTS = 2**30
 
 
 def with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
@@ -39,32 +39,24 @@ def with_replaced(root: nn.Module, replacement: Callable[[str, nn.Module], nn.Mo
     return root if is_managed else rebuilt(root)
 
 
-class _RepeatedLinear(nn.Module):
-    """Keeps a linear layer's weight, from its second use on, in autocast's type and on a CPU in oneDNN's layout."""
+class _CastLinear(nn.Module):
+    """Keeps a linear layer's weight in autocast's type from its first use on."""
 
-    def __init__(self, linear: nn.Linear, dtype: torch.dtype, packs: bool) -> None:
+    def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
         super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
-        self._dtype, self._packs = dtype, packs
-        self._uses = 0
+        self.weight, self.bias, self._dtype = linear.weight, linear.bias, dtype
+        self._cast: Tensor | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        self._uses += 1
-        if self._uses == 1:
-            return nn.functional.linear(inputs, self.weight, self.bias)
-        if self._uses == 2:
-            weight = self.weight.detach().to(self._dtype)
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, len(inputs)) if self._packs else weight
-            self._bias = None if self.bias is None else self.bias.detach().to(self._dtype)
-        if self._packs:
-            return torch.ops.mkldnn._linear_pointwise(inputs.to(self._dtype), self._weight, self._bias, "none", [], "")
-        return nn.functional.linear(inputs, self._weight, self._bias)
+        if self._cast is None:
+            self._cast = self.weight.detach().to(self._dtype)
+        return nn.functional.linear(inputs, self._cast, self.bias)
 
 
 def for_decoding(model: nn.Module) -> nn.Module:
-    """Returns a variant for one search, whose many small products with the same weights are quicker."""
+    """Returns a variant for one search under autocast, which casts each weight once and not for every token."""
 
-    def repeated(name: str, part: nn.Module) -> nn.Module | None:
+    def cast(name: str, part: nn.Module) -> nn.Module | None:
         if (
             type(part) is not nn.Linear
             or type(part.weight) is not nn.Parameter
@@ -74,14 +66,7 @@ def for_decoding(model: nn.Module) -> nn.Module:
             return None
         device = part.weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else part.weight.dtype
-        packs = device == "cpu" and _can_pack(dtype)
-        return _RepeatedLinear(part, dtype, packs) if packs or dtype != part.weight.dtype else None
+        return _CastLinear(part, dtype) if dtype != part.weight.dtype else None
 
-    is_small = sum(weight.numel() for weight in model.parameters()) <= MOST_COPIED_WEIGHTS
-    return with_replaced(model, repeated) if is_small else model
-
-
-def _can_pack(dtype: torch.dtype) -> bool:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    is_small = sum(weight.numel() for weight in model.parameters()) <= _MOST_COPIED_WEIGHTS
+    return with_replaced(model, cast) if is_small else model

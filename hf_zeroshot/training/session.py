@@ -27,7 +27,7 @@ from hf_zeroshot.training.checkpoints import Checkpoints
 from hf_zeroshot.training.ema_teacher import snapshot
 from hf_zeroshot.training.feeding.data_module import DataModule, without_peft
 from hf_zeroshot.training.feeding.loaders import PlannedLoader
-from hf_zeroshot.training.randomness import seed_micro_batch
+from hf_zeroshot.training.randomness import seeded
 from hf_zeroshot.training.resuming.weights import load_weights
 from hf_zeroshot.training.step.accumulation import GradientAccumulator
 from hf_zeroshot.training.step.divergence import refuse_high_loss, refuse_non_finite
@@ -132,11 +132,13 @@ class Session:
 
         def passes(bare: nn.Module) -> Tensor:
             batches = chain((replace(batch, share=share).to(args.device).as_inputs() for batch in synthetic), [inputs])
-            # With nothing of ours in play, even the dropout masks are the stock trainer's.
-            if args.active_settings or not self._data.uses_stock_loader:
-                seed_micro_batch(StepSeed(args.seed, step, share.place), stacks)
-            pieces = chain.from_iterable(map(self._accumulator.pieces, batches))
-            return torch.stack([backward(bare, piece) for piece in pieces]).sum()
+            with ExitStack() as randomness:
+                # With nothing of ours in play, even the dropout masks are the stock trainer's.
+                if args.active_settings or not self._data.uses_stock_loader:
+                    seed = StepSeed(args.seed, step, share.place)
+                    randomness.enter_context(seeded(stacks, seed, args.device, args.torch_compile))
+                pieces = chain.from_iterable(map(self._accumulator.pieces, batches))
+                return torch.stack([backward(bare, piece) for piece in pieces]).sum()
 
         return self._accumulator.add(model, passes, ends_step=self._accelerator.sync_gradients)
 

@@ -3,7 +3,6 @@ import os
 import re
 import signal
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -18,7 +17,7 @@ from hf_zeroshot.losses.step import Step, StepSeed
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.runtime.errors import RunError, UsageError
-from hf_zeroshot.training.randomness import seed_micro_batch
+from hf_zeroshot.training.randomness import seeded
 from tests.reference import plain_loss
 from tests.tiny_models import FAMILIES, load, stock_translation
 from tests.training import SGD, TERMS, gradients, pairs, trained_weights
@@ -212,7 +211,7 @@ def test_other_ways_of_running_a_step_give_the_same_loss(make, settings, monkeyp
     assert losses[1] == pytest.approx(losses[0], rel=0.02 if "bf16" in settings else 1e-5)
 
 
-def test_gradient_checkpointing_replays_dropout(make):
+def test_gradient_checkpointing_replays_our_dropout(make):
     plain, replayed = (
         trained_weights(make(config={"dropout": 0.3}, **SGD, **TERMS, gradient_checkpointing=on))
         for on in (False, True)
@@ -220,19 +219,31 @@ def test_gradient_checkpointing_replays_dropout(make):
     torch.testing.assert_close(plain, replayed, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("layerdrop", [0, 0.1])
-def test_random_draws_differ_by_micro_batch_unless_layers_are_dropped(layerdrop):
-    stack, draws = SimpleNamespace(layerdrop=layerdrop), []
-    for step, place in ((5, 0), (5, 0), (6, 0), (5, 1)):
-        seed_micro_batch(StepSeed(1, step, place), [stack])
-        draws.append(torch.rand(4).tolist())
-    assert draws[0] == draws[1] != draws[2] and (draws[0] == draws[3]) == bool(layerdrop)
+def test_our_dropout_has_the_rate_and_scale_of_torchs_and_differs_by_place():
+    layer, masks = torch.nn.Dropout(0.3), []
+    for place in (0, 0, 1):
+        with seeded([layer], StepSeed(1, 5, place), torch.device("cpu"), is_compiled=False):
+            masks.append(layer(torch.ones(301, 333)))
+    assert masks[0].eq(0).float().mean().item() == pytest.approx(0.3, abs=0.005)
+    assert masks[0].max().item() == pytest.approx(1 / 0.7, rel=1e-4)
+    assert masks[0].equal(masks[1]) and not masks[0].equal(masks[2])
 
 
-def test_nothing_that_a_step_changes_outlives_the_call(make):
-    trainer = make(config={"dropout": 0.3}, ot_weight=0.1, save_total_limit=3)
+def test_nothing_that_a_step_changes_reaches_another_model_or_outlives_the_call(make):
+    def torchs_mask():
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return torch.nn.Dropout(0.5)(torch.ones(100))
+
+    def runs_another_model(step):
+        masks.append(torchs_mask())
+        return step.h_x.sum((1, 2)) * 0
+
+    masks, terms = [], {"other": {"function": runs_another_model, "weight": 1}}
+    trainer = make(config={"dropout": 0.3}, extra_losses=terms, save_total_limit=3)
     settings, handler = dict(vars(trainer.args)), signal.getsignal(signal.SIGINT)
     trainer.train()
+    assert len(masks) == 2 and all(mask.equal(torchs_mask()) for mask in masks)
     assert not any("forward" in vars(m) or m._forward_hooks or m._forward_pre_hooks for m in trainer.model.modules())
     assert vars(trainer.args) == settings and signal.getsignal(signal.SIGINT) is handler
 

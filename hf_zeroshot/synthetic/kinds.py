@@ -19,7 +19,7 @@ from hf_zeroshot.synthetic.routes import Route, retention_routes, route_to, zero
 
 # Reading a language fades more slowly than writing it, so only one retained sentence in this many is also a source.
 _READ_BACK = 3
-# Marks are learnt at the start of a run: in this fraction of it, and in at most so many steps.
+# Marks are learnt as soon as they join: in this fraction of the steps that are left, and in at most so many.
 _INTENSIVE_FRACTION, _MOST_INTENSIVE_STEPS = 0.25, 200
 
 
@@ -147,16 +147,20 @@ class Retention(Kind):
 class FormalityMarks(Kind):
     """Puts a mark before the source of real pairs, so that the model learns to write the form of address asked for.
 
-    A run starts with a marked batch for each real one, so that the teacher obeys marks before it generates any pair.
+    It starts with a marked batch for each real one, so that the teacher obeys marks before it generates any pair.
+
+    Attributes:
+        first_marked_step: Where that start is. It is not 0 in a run that continues one without marks.
     """
 
     name: ClassVar[str] = "formality"
     pool: ClassVar[str] = "formality"
     generates: ClassVar[bool] = False
+    first_marked_step: int = 0
 
     def batches_in(self, start: int, end: int, max_steps: int) -> float:
-        intensive_until = min(int(_INTENSIVE_FRACTION * max_steps), _MOST_INTENSIVE_STEPS)
-        extra = max(0, 1 - self.ratio) * max(0, min(end, intensive_until) - start)
+        intensive_steps = min(int(_INTENSIVE_FRACTION * (max_steps - self.first_marked_step)), _MOST_INTENSIVE_STEPS)
+        extra = max(0, 1 - self.ratio) * max(0, min(end, self.first_marked_step + intensive_steps) - start)
         return super().batches_in(start, end, max_steps) + extra
 
     def rows(self, material: Round) -> list[EncodedPair]:

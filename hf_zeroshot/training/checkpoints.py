@@ -9,6 +9,7 @@ from typing import TypedDict
 
 from accelerate import Accelerator
 from transformers import TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_zeroshot.runtime.errors import UsageError, reporting_failed_write
 from hf_zeroshot.storage import checkpoint_files as files
@@ -55,6 +56,11 @@ class Checkpoints:
         self.saved = self._saved_state()
         # The steps that this run has saved on its schedule. A folder may also hold a signal's, or another run's.
         self._scheduled = [] if self.continues_another_run else self.saved.get("scheduled", self._steps_so_far())
+
+    @property
+    def start_step(self) -> int:
+        """Counts the steps that were done before this call. The folder's name may not say, as users rename them."""
+        return TrainerState.load_from_json(str(self.start / TRAINER_STATE_NAME)).global_step if self.start else 0
 
     def _steps_so_far(self) -> list[int]:
         """Stands in for the schedule, with a checkpoint that does not list it."""
@@ -104,7 +110,7 @@ class Checkpoints:
                 state.best_model_checkpoint = str(self._run / name)
             accelerator.wait_for_everyone()
             if self._args.should_save:
-                state.save_to_json(str(staged / "trainer_state.json"))
+                state.save_to_json(str(staged / TRAINER_STATE_NAME))
                 saved = {"format": files.STATE_FORMAT, "scheduled": self._scheduled, **save_parts(staged)}
                 (staged / files.STATE_FILE).write_text(json.dumps(saved), encoding="utf-8")
                 self._run.mkdir(parents=True, exist_ok=True)

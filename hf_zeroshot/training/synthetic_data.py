@@ -27,7 +27,7 @@ WholeModel = Callable[[], AbstractContextManager[PreTrainedModel]]
 _ROWS_TO_LEARN_MARKS = 200
 
 
-def kinds_of(args: ZeroShotTrainingArguments) -> list[Kind]:
+def kinds_of(args: ZeroShotTrainingArguments, first_marked_step: int = 0) -> list[Kind]:
     """Lists the kinds of synthetic pair that the arguments turn on."""
     start, directions = args.first_synthetic_step, args.zero_shot_directions
     from_target = args.back_translation_from == "target"
@@ -38,7 +38,7 @@ def kinds_of(args: ZeroShotTrainingArguments) -> list[Kind]:
         Distillation(args.distillation_ratio, start, args.distillation_teacher_share, directions),
         Denoising(args.denoising_ratio, start),
         Retention(args.retention_ratio if args.retain else 0, soft_target_weight=1.0, languages=args.retain or ()),
-        FormalityMarks(args.formality_ratio),
+        FormalityMarks(args.formality_ratio, first_marked_step=first_marked_step),
     ]
     return [kind for kind in kinds if kind.ratio]
 
@@ -77,7 +77,8 @@ class SyntheticData:
         checkpoints: Checkpoints,
         starting_model: PreTrainedModel | None,
     ) -> None:
-        self._corpus, self._args, self._kinds = corpus, args, kinds_of(args)
+        self._first_marked_step = checkpoints.saved.get("first_marked_step", checkpoints.start_step)
+        self._corpus, self._args, self._kinds = corpus, args, kinds_of(args, self._first_marked_step)
         self._starting_model = starting_model and starting_model.to(args.device)
         self._external = check_synthetic_data(corpus, args)
         if self._external:
@@ -99,8 +100,6 @@ class SyntheticData:
             self._ema = EmaTeacher(args.teacher_average_steps, args.first_synthetic_step, checkpoints.start)
         self._marked = [target for _, target in marked_directions(corpus)] if args.formality_ratio else []
         self._schedule = schedule
-        # Not 0 in a run that continues one without marks.
-        self._first_marked_step = checkpoints.saved.get("first_marked_step", max_steps)
 
     def prepare(
         self,
@@ -110,8 +109,6 @@ class SyntheticData:
         generating: Callable[[], AbstractContextManager[object]],
     ) -> None:
         """Updates the teacher and renews the pools that are due. Every process must call it before each step."""
-        if self._marked:
-            self._first_marked_step = min(self._first_marked_step, step)
         if self._ema:
             self._ema.follow(step, student, whole_student)
         for pool in self._pools.values():
@@ -129,8 +126,8 @@ class SyntheticData:
     def _learnt_marks(self, step: int, kind: Kind) -> Sequence[str]:
         """Lists the languages in which the kind's teacher obeys marks by this step. An average lags behind."""
         schedule, seen = self._schedule, step - (self._args.teacher_average_steps or 0) // 2
-        marks = FormalityMarks(self._args.formality_ratio)
-        batches = marks.batches_in(self._first_marked_step, seen, schedule.max_steps)
+        marks = [each for each in self._kinds if isinstance(each, FormalityMarks)]
+        batches = sum(each.batches_in(self._first_marked_step, seen, schedule.max_steps) for each in marks)
         rows = batches * schedule.micro_batches * schedule.rows_per_batch
         return self._marked if rows >= _ROWS_TO_LEARN_MARKS and not kind.uses_starting_model else ()
 

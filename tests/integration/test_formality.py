@@ -84,8 +84,15 @@ def test_a_direct_translation_keeps_the_form_that_the_pivot_loses(model):
     assert [entry["synthetic_kept"] for entry in history_of(model) if "synthetic_kept" in entry][-1] > 0.9
 
 
-def test_a_run_starts_with_a_marked_batch_for_each_real_one(tmp_path):
-    keys = recipe_keys(tmp_path, formality_ratio=0.25, max_steps=16, max_tokens_per_batch=None, save_strategy="no")
+@pytest.mark.parametrize(("earlier_steps", "earlier_ratio", "intensive_steps"), [(0, 0, 4), (8, 0, 4), (8, 0.25, 0)])
+def test_marks_start_with_a_batch_for_each_real_one(earlier_steps, earlier_ratio, intensive_steps, tmp_path):
+    keys = recipe_keys(tmp_path, max_tokens_per_batch=None, synthetic_refresh_steps=2)
+    if earlier_steps:
+        keys["training"] |= {"formality_ratio": earlier_ratio, "max_steps": earlier_steps, "save_steps": earlier_steps}
+        train(parse_recipe(keys, "the first recipe"))
+        renamed = (tmp_path / f"run/checkpoint-{earlier_steps}").rename(tmp_path / "first-stage")
+        keys["training"] |= {"continue_from": str(renamed), "output_dir": str(tmp_path / "next")}
+    keys["training"] |= {"formality_ratio": 0.25, "max_steps": earlier_steps + 16, "save_strategy": "no"}
     recipe = parse_recipe(keys, "the test's recipe")
     trainer, rows = TrainingJob(recipe, training_arguments(recipe)).trainer, []
     compute_loss = trainer.compute_loss
@@ -96,7 +103,7 @@ def test_a_run_starts_with_a_marked_batch_for_each_real_one(tmp_path):
 
     trainer.compute_loss = noting
     trainer.train()
-    assert rows == [8] * 4 + [2] * 12
+    assert rows == [8] * intensive_steps + [2] * (16 - intensive_steps)
 
 
 @pytest.mark.parametrize(("earlier_ratio", "marks"), [(0, {None}), (1, set(FORMALITIES))])

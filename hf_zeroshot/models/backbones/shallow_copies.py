@@ -40,17 +40,18 @@ def with_replaced(root: nn.Module, replacement: Callable[[str, nn.Module], nn.Mo
 
 
 class _CastLinear(nn.Module):
-    """Keeps a linear layer's weight in autocast's type from its first use on."""
+    """Keeps a linear layer's weight in autocast's type from its second use on. The encoder's are used only once."""
 
     def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
         super().__init__()
         self.weight, self.bias, self._dtype = linear.weight, linear.bias, dtype
         self._cast: Tensor | None = None
+        self._was_used = False
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self._cast is None:
-            self._cast = self.weight.detach().to(self._dtype)
-        return nn.functional.linear(inputs, self._cast, self.bias)
+        cast = self.weight.detach().to(self._dtype) if self._cast is None else self._cast
+        self._cast, self._was_used = cast if self._was_used else None, True
+        return nn.functional.linear(inputs, cast, self.bias)
 
 
 def for_decoding(model: nn.Module) -> nn.Module:
@@ -64,9 +65,11 @@ def for_decoding(model: nn.Module) -> nn.Module:
             or part._forward_pre_hooks
         ):
             return None
-        device = part.weight.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else part.weight.dtype
         return _CastLinear(part, dtype) if dtype != part.weight.dtype else None
 
+    device = next(model.parameters()).device.type
+    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+        return model
+    dtype = torch.get_autocast_dtype(device)
     is_small = sum(weight.numel() for weight in model.parameters()) <= _MOST_COPIED_WEIGHTS
     return with_replaced(model, cast) if is_small else model

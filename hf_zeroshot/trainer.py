@@ -3,7 +3,7 @@
 import copy
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -146,6 +146,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         compiler = partial(torch.compile, dynamic=True, backend=args.torch_compile_backend)
         self._compiler = cache(compiler) if args.torch_compile else None
         self._frozen_rows: FrozenRows | None = None
+        self._not_retained: Sequence[int] = ()
         self._whole_copy: sharding.WholeCopy | None = None
         self._text_of_loader: WeakKeyDictionary[DataLoader, Rows] = WeakKeyDictionary()
         self._session: Session | None = None
@@ -185,6 +186,10 @@ class ZeroShotTrainer(Seq2SeqTrainer):
     def train_only_rows(self, learning: Tensor) -> None:
         """Freezes the embeddings of every token that is false in the mask."""
         self._frozen_rows = FrozenRows(learning)
+
+    def retain_without(self, tokens: Sequence[int]) -> None:
+        """Forbids these tokens to the copy of the starting model that writes and teaches the retained languages."""
+        self._not_retained = tokens
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         if self.args.muon and self.optimizer is None:
@@ -250,7 +255,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         session = self._session = Session(self.args, resume_from_checkpoint, *parts)
         start = session.checkpoints.start
         try:
-            with session.running(self.model_init and partial(self.call_model_init, trial)):
+            with session.running(self.model_init and partial(self.call_model_init, trial), self._not_retained):
                 output = super().train(start and str(start), trial, ignore_keys_for_eval)
             session.finish(self._unwrapped, self.optimizer, self.state.global_step)
         finally:

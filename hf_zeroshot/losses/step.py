@@ -114,13 +114,24 @@ class Step:
         return self._predict_labels(self._backbone, self._y)
 
     def teacher_logits(self) -> Callable[[slice], Tensor]:
-        """Runs the teacher on its own sources, and returns a function that gives its logits for a slice of `labels`."""
+        """Runs the teacher on its own sources, and returns a function that gives its logits for a slice of `labels`.
+
+        A token that the teacher may not write gets no probability.
+        """
         teacher, device = self._teacher, self.labels.device.type
         with evaluating(teacher.model), torch.no_grad():
             states = self._predict_labels(teacher, self._read(teacher, self.batch.teacher_sources))
+        suppressed = list(teacher.model.generation_config.suppress_tokens or ())
+
+        def logits(positions: slice) -> Tensor:
+            scores = teacher.head(states[positions])
+            if suppressed:
+                scores[:, suppressed] = -torch.inf
+            return scores
+
         # The kernel that asks for them runs with autocast off.
         as_now = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        return as_now(lambda positions: teacher.head(states[positions]))
+        return as_now(logits)
 
     def states_over_both(self, rows: Tensor, z: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Decodes z over the source and over the target of the given rows, and returns the states of both passes."""

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from hf_zeroshot.data.collation import collate
 from hf_zeroshot.data.pairs import Pairs, evenly_spaced
+from hf_zeroshot.decoding.generation_config import id_list
 from hf_zeroshot.losses.step import Step
 from hf_zeroshot.models.backbone import backbone_of
 from hf_zeroshot.models.family import Family
@@ -29,8 +30,7 @@ _LEAD, _WEIGHT_OF_LEAD = 2, 0.1
 def fit_new_characters(start: StartingModel, parts: Sequence[Pairs]) -> None:
     """Fits the output rows of the new characters, in place, to the decoder's states where real targets have them."""
     family, backbone = start.family, backbone_of(start.model, family=start.family)
-    tokens = family.tokenizer.convert_ids_to_tokens(start.new_rows)
-    row_of = {token: row for token, row in zip(tokens, start.new_rows, strict=True) if len(token) == 1}
+    row_of = _character_rows(start)
     can_fit = len(row_of) > 1 and family.tokenizer.unk_token_id is not None
     examples = _examples_with(set(row_of), parts, family) if can_fit else []
     rows, states, wanted = torch.tensor(list(row_of.values())), [], []
@@ -45,6 +45,21 @@ def fit_new_characters(start: StartingModel, parts: Sequence[Pairs]) -> None:
         weight[rows] += _correction(
             weight[rows] - weight[family.tokenizer.unk_token_id], torch.cat(states), torch.cat(wanted)
         )
+
+
+def guessed_tokens(start: StartingModel) -> list[int]:
+    """Lists the tokens that the model writes for any letter that it lacks: the new characters, and `<unk>` beside them.
+
+    In a language without training text, the guess is nearly always wrong: flan-t5-small wrote "Ài" for "Și".
+    """
+    rows, unknown = list(_character_rows(start).values()), start.family.tokenizer.unk_token_id
+    is_only_unknown = unknown not in (None, *id_list(start.model.generation_config.eos_token_id))
+    return [*rows, unknown] if rows and is_only_unknown else rows
+
+
+def _character_rows(start: StartingModel) -> dict[str, int]:
+    tokens = start.family.tokenizer.convert_ids_to_tokens(start.new_rows)
+    return {token: row for token, row in zip(tokens, start.new_rows, strict=True) if len(token) == 1}
 
 
 def _examples_with(characters: set[str], parts: Sequence[Pairs], family: Family) -> list[Example]:

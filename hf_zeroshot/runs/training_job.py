@@ -21,7 +21,7 @@ from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.saving import save_model
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_arguments
-from hf_zeroshot.runs.new_characters import fit_new_characters
+from hf_zeroshot.runs.new_characters import fit_new_characters, guessed_tokens
 from hf_zeroshot.runs.resolution import Facts, resolved
 from hf_zeroshot.runs.scoring.evaluator import Evaluator
 from hf_zeroshot.runs.starting_model import StartingModel, starting_model
@@ -127,6 +127,7 @@ class TrainingJob:
         )
         if learning_rows is not None:
             self.trainer.train_only_rows(learning_rows)
+        self.trainer.retain_without(guessed_tokens(start))
 
     def run(self) -> TrainedModel:
         """Trains, and frees all that training held but the model. Every process must call it."""

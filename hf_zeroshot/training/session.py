@@ -70,12 +70,19 @@ class Session:
         self._cleanup = ExitStack()
 
     @contextmanager
-    def running(self, new_model: Callable[[], nn.Module] | None) -> Iterator[None]:
-        """Surrounds the stock loop. `new_model` makes the model, where the trainer has a `model_init`."""
+    def running(self, new_model: Callable[[], nn.Module] | None, not_retained: Sequence[int]) -> Iterator[None]:
+        """Surrounds the stock loop.
+
+        Args:
+            new_model: Makes the model, where the trainer has a `model_init`.
+            not_retained: The tokens that the teacher of the retained languages may not write.
+        """
         if self._args.retain:
             # Before a checkpoint's weights replace those of the start.
             with nullcontext(without_peft(new_model())) if new_model else self._whole_model() as start:
                 self._starting_model = copy.deepcopy(start).eval() if self._is_sharded else snapshot(start)
+            generation = self._starting_model.generation_config
+            generation.suppress_tokens = [*(generation.suppress_tokens or ()), *not_retained] or None
         # With a limit, the stock trainer ends by deleting whatever is named like a checkpoint.
         unlimited = changed(self._args, save_total_limit=None)
         with self._cleanup, surviving_lost_output(), without_cudnn_attention(), unlimited, self._monitor.watching():

@@ -10,13 +10,16 @@ from transformers import AutoTokenizer
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.engines.model import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
+from hf_zeroshot.losses.step import Step
 from hf_zeroshot.models.editing.precision import cast_for_saving
 from hf_zeroshot.recipe.files import load_recipe, parse_recipe
 from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.new_characters import fit_new_characters
 from hf_zeroshot.runs.starting_model import starting_family, starting_model
 from hf_zeroshot.runs.training_job import TrainingJob
+from hf_zeroshot.synthetic.generators import EngineGenerator
 from tests.recipes import lines_of, tiny_recipe, write_recipe
+from tests.synthetic_runs import backwards, first_synthetic_batches
 from tests.tiny_models import load
 
 
@@ -82,6 +85,32 @@ def test_fitting_new_letters_changes_only_their_rows(name, accented, checkpoint,
     fit_new_characters(start, data.pairs)
     changed = (start.model.get_output_embeddings().weight != before).any(1)
     assert changed.nonzero().flatten().tolist() == start.new_rows and len(start.new_rows) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [*((name, {}) for name in ("nllb", "m2m100", "marian", "t5")), ("nllb", {"lora": {"r": 2}})],
+)
+def test_a_retained_language_is_never_taught_new_letters(name, settings, accented, checkpoint, monkeypatch):
+    never_written, never_taught, teacher_logits = [], [], Step.teacher_logits
+
+    def generate(generator, *call):
+        never_written.append(set(generator.engine.generation_config.suppress_tokens))
+        return backwards(generator, *call)
+
+    def teach(step):
+        logits = teacher_logits(step)
+        never_taught.append(set((logits(slice(None)).softmax(1) == 0).all(0).nonzero().flatten().tolist()))
+        return logits
+
+    monkeypatch.setattr(EngineGenerator, "generate", generate)
+    monkeypatch.setattr(Step, "teacher_logits", teach)
+    recipe = accented(checkpoint(name), **settings)
+    trainer, seen = first_synthetic_batches(recipe, "data.retain=[it]", "training.retention_ratio=3")
+    tokenizer = trainer.data_module.family.tokenizer
+    guessed = {tokenizer.convert_tokens_to_ids("Ö"), tokenizer.unk_token_id}
+    assert never_written[0] == never_taught[0] == guessed
+    assert all(loss.isfinite() for _, loss in seen) and not trainer.model.generation_config.suppress_tokens
 
 
 def test_a_run_that_began_without_a_letter_resumes_without_it(accented, checkpoint):

@@ -9,7 +9,7 @@ import pytest
 from hf_zeroshot import Translator
 from tests.recipes import ROOT, history_of, largest_difference, lines_of, results_of
 
-FINISHED = ["format-1", "0.2-decoder-only"]
+FINISHED = ["format-1", "0.2-decoder-only", "0.3-finished"]
 
 
 @pytest.fixture
@@ -67,3 +67,16 @@ def test_a_stopped_run_finishes_with_its_pool_and_the_defaults_that_it_began_wit
     assert 0 < largest_difference(run, start) < 0.3 and not (run / ".unfinished").exists()
     assert json.loads((run / "checkpoint-310/zeroshot_state.json").read_bytes())["synthetic"]["round"] == 0
     assert Translator(run).translate(lines_of("data/test.qab")[:1], "qab", "qac")[0]
+
+
+@pytest.mark.parametrize("run", ["0.3-stopped"], indirect=True)
+@pytest.mark.parametrize("recipe", ["mine.yaml", "run/recipe.yaml"])
+def test_a_stopped_run_keeps_what_auto_chose_and_the_rows_that_it_held_out(run, recipe, command):
+    start = shutil.copytree(run / "checkpoint-304", "start")
+    said = command("train", recipe, "training.logging_steps=1", "decoding.beams=1").err
+    assert "checkpoint-304" in said and "210 examples" in said
+    steps = [entry for entry in history_of(run) if entry["step"] > 304 and "loss" in entry]
+    assert steps[-1]["step"] == 310
+    assert {"distillation_loss", "back_translation_loss", "denoising_loss"} <= {name for e in steps for name in e}
+    assert 0 < largest_difference(run, start) < 0.3 and not (run / ".unfinished").exists()
+    assert {row["sentences"] for row in results_of(run)["directions"]} == {3}

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.tatoeba import write_split
-from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.losses import state_movers_distance
-from hf_zeroshot.models.padding import by_length, pad_rows
+from hf_zeroshot.models.batch import by_length, pad_rows
 
 _BATCH_TOKENS = 200
 _LONGEST_LINE = 60

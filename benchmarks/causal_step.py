@@ -21,7 +21,7 @@ from tabulate import tabulate
 from benchmarks.shared import machine, ratio
 from benchmarks.trl_finetuning import Pair, conversations, training_pairs, with_lora
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
-from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.families import detect_family
 
 RIVAL, RECOMPUTING_RIVAL, OURS = "TRL", "TRL, with its default activation checkpointing", "ours"
 

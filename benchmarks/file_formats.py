@@ -21,11 +21,9 @@ import polib
 from benchmarks.shared import machine
 from hf_zeroshot import Translator
 from hf_zeroshot.decoding.text_translator import Translation
-from hf_zeroshot.documents.filling import FileJob
-from hf_zeroshot.documents.job import TranslateRequest
-from hf_zeroshot.documents.lines import LinesJob
+from hf_zeroshot.documents.files import FileJob, LinesJob
+from hf_zeroshot.documents.job import Input, TranslateRequest
 from hf_zeroshot.documents.messages import MessageTranslator
-from hf_zeroshot.documents.streams import Input
 from hf_zeroshot.formats import format_of
 
 

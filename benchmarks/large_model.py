@@ -23,9 +23,9 @@ from benchmarks.training import draw_sample
 from benchmarks.training_systems import timed_pass
 from benchmarks.translation import BEAMS, generated
 from hf_zeroshot import Translator
+from hf_zeroshot.common.devices import keep_freed_memory
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.decoding.translator import open_engine
-from hf_zeroshot.runtime.allocator import keep_freed_memory
 from hf_zeroshot.shipping.export import export_model
 
 WHOLE = SHAPES["nllb"].vocab_size

@@ -16,14 +16,13 @@ from tabulate import tabulate
 
 from benchmarks.random_checkpoints import SHAPES, learnt_pieces, write_checkpoint
 from benchmarks.shared import in_processes, machine, multi30k, validation_lines
-from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.common.devices import keep_freed_memory, peak_bytes
+from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
-from hf_zeroshot.models.footprint import GIGABYTE, ModelSize
+from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import training_arguments
-from hf_zeroshot.runs.training_job import TrainingJob
-from hf_zeroshot.runtime.allocator import keep_freed_memory
-from hf_zeroshot.runtime.devices import peak_bytes
+from hf_zeroshot.runs.train import TrainingJob
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from statistics import mean
 import polib
 import sacrebleu
 
-from hf_zeroshot.decoding.engines.batching import Engine, generate
-from hf_zeroshot.decoding.generation_config import resolved_config
+from hf_zeroshot.decoding.batching import Engine, generate
+from hf_zeroshot.decoding.hypotheses import resolved_config
 from hf_zeroshot.decoding.text_translator import TextTranslator, Translation
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.text.checks import OFF_TARGET, find_faults

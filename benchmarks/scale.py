@@ -17,7 +17,7 @@ from tabulate import tabulate
 
 from benchmarks.shared import multi30k
 from hf_zeroshot.runs.arguments import training_arguments
-from hf_zeroshot.runs.training_job import TrainingJob
+from hf_zeroshot.runs.train import TrainingJob
 
 _WORDS = 20_000
 _CHUNK = 100_000

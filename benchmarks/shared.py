@@ -52,7 +52,7 @@ def now() -> float:
 def in_processes(calls: Sequence[Callable[[], Any]], at_once: int = 1) -> list[Any]:
     """Runs each call in a new process, so that none inherits another's allocator settings or peak memory."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.training_systems", "hf_zeroshot.runs.training_job"])
+    context.set_forkserver_preload(["benchmarks.training_systems", "hf_zeroshot.runs.train"])
     with context.Pool(at_once, maxtasksperchild=1) as pool:
         return [result.get() for result in [pool.apply_async(call) for call in calls]]
 

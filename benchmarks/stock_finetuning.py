@@ -9,8 +9,8 @@ import torch
 import transformers as hf
 
 from benchmarks.tatoeba import write_split
+from hf_zeroshot.common.languages import english_name
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.languages.codes import english_name
 from hf_zeroshot.recipe.files import parse_recipe
 
 _WARM_UP_SHARE = 0.05

@@ -12,12 +12,12 @@ from transformers import M2M100Config, PretrainedConfig
 
 from benchmarks.shared import in_turns, machine, multi30k, ratio
 from benchmarks.training_systems import Sample, timed_eole_pass, timed_pass
-from hf_zeroshot.data.sampling import BatchPlan, BatchSize
+from hf_zeroshot.common.devices import has_fast_bf16
+from hf_zeroshot.data.batches import BatchPlan, BatchSize
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.creation import new_config
 from hf_zeroshot.recipe.schema import Model
 from hf_zeroshot.runs.starting_model import starting_family
-from hf_zeroshot.runtime.devices import has_fast_bf16
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,12 @@ from transformers import (
 
 from benchmarks.shared import now
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
-from hf_zeroshot.data.collation import collate
-from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.editing.freezing import freeze
-from hf_zeroshot.models.text_tokenizer import Example
+from hf_zeroshot.common.devices import keep_freed_memory
+from hf_zeroshot.data.batches import collate
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.freezing import freeze
+from hf_zeroshot.models.tokenizer import Example
 from hf_zeroshot.recipe.schema import Lora, Model
-from hf_zeroshot.runtime.allocator import keep_freed_memory
 from tests.reference import plain_loss
 
 

@@ -15,11 +15,11 @@ from tabulate import tabulate
 from benchmarks.shared import machine, multi30k, now, ratio
 from hf_zeroshot import Translator
 from hf_zeroshot.data.entries import Entries, TestSet
-from hf_zeroshot.decoding.engines.model import ModelEngine
-from hf_zeroshot.decoding.generation_config import resolved_config
+from hf_zeroshot.decoding.hypotheses import resolved_config
+from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.translator import open_engine
-from hf_zeroshot.evaluation.measures.scores import corpus_scores
-from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.evaluation.measures import corpus_scores
+from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.shipping.export import export_model
 
 BEAMS = 5

@@ -11,7 +11,7 @@ from sacrebleu import corpus_chrf
 from tabulate import tabulate
 
 from benchmarks.tatoeba import write_split
-from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.recipe.files import parse_recipe

@@ -18,9 +18,9 @@ from datasets import Dataset
 
 from benchmarks.stock_finetuning import Clock
 from benchmarks.tatoeba import write_split
+from hf_zeroshot.common.languages import english_name
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.languages.codes import english_name
-from hf_zeroshot.models.templates.prompts import CHAT_PROMPT
+from hf_zeroshot.models.prompts import CHAT_PROMPT
 from hf_zeroshot.recipe.files import parse_recipe
 
 # A source, its translation, and their languages.

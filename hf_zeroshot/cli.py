@@ -1,18 +1,485 @@
-"""The command line. Each command imports what it needs when it runs, so that `--help` does not wait for torch."""
+"""Defines the commands and their options.
+
+Each imports what it needs when it runs, so `--help` does not wait for torch.
+"""
 
 import io
+import json
 import logging
+import math
 import os
+import re
+import signal
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from enum import StrEnum
+from functools import partial
 from importlib.metadata import version
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+from typer import Argument, Exit, Option
+from typer.core import TyperCommand
 
-from hf_zeroshot.commands import compare, demo, evaluate, export, init, inspect, push, serve, train, translate
-from hf_zeroshot.commands.terminal import MessageHandler
-from hf_zeroshot.runtime.errors import RunError, UsageError
-from hf_zeroshot.runtime.progress import write_line
+from hf_zeroshot.common.errors import RunError, UsageError, causes, reporting_system_failures, require_extra
+from hf_zeroshot.common.progress import surviving_lost_output, without_library_bars, write_line
+
+if TYPE_CHECKING:
+    from hf_zeroshot.documents.messages import MessageTranslator
+    from hf_zeroshot.recipe.schema import Recipe
+
+
+class _FirstWarnings(logging.Filter):
+    """Lets each warning through once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        message = record.getMessage()
+        is_new = message not in self._seen
+        self._seen.add(message)
+        return is_new
+
+
+class MessageHandler(logging.Handler):
+    """Writes the package's log to stderr as plain lines, above any progress bar."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.addFilter(_FirstWarnings())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record)
+        write_line(f"warning: {text.removeprefix('warning: ')}" if record.levelno == logging.WARNING else text)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hides transformers' bars for reading and writing weights, and its repeated warnings. Downloads keep their bar."""
+    with without_library_bars(), ExitStack() as restoring:
+        for handler in logging.getLogger("transformers").handlers:
+            once = _FirstWarnings()
+            handler.addFilter(once)
+            restoring.callback(handler.removeFilter, once)
+        yield
+
+
+@contextmanager
+def quiet_datasets() -> Iterator[None]:
+    """Hides the bars of `datasets`. It is slow to import, so only the commands that read data do this."""
+    import datasets
+
+    with ExitStack() as restoring:
+        if datasets.is_progress_bar_enabled():
+            datasets.disable_progress_bars()
+            restoring.callback(datasets.enable_progress_bars)
+        yield
+
+
+ModelName = Annotated[str, Argument(metavar="MODEL", help="A model's folder or Hub id.")]
+
+RecipePath = Annotated[Path, Argument(metavar="RECIPE", help="A YAML file.")]
+
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as training.max_steps=100.")]
+
+SMALLER_BATCHES = (
+    "Lower training.max_tokens_per_batch (or per_device_train_batch_size), and raise "
+    "training.gradient_accumulation_steps to match. If that is not enough, set training.activation_checkpointing or "
+    "model.lora. If it happened while translating, lower decoding.beams."
+)
+
+MORE_MEMORY = "Close other programs, or use a machine with more."
+
+
+@contextmanager
+def without_tracebacks(memory_advice: str) -> Iterator[None]:
+    """Wraps a command, so that whatever the machine or the keyboard does to it ends in one line and an exit status."""
+    with _ending_on_interrupt(), reporting_system_failures(memory_advice), quiet_transformers():
+        try:
+            yield
+        finally:
+            _flush_results()
+
+
+@contextmanager
+def _ending_on_interrupt() -> Iterator[None]:
+    """Exits 130 after Ctrl-C. It notes the signal itself, since an import may swallow it and fail later otherwise."""
+    interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
+
+    previous = signal.getsignal(signal.SIGINT)
+    # A shell starts a background job with the signal ignored.
+    if previous is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if not (interrupted or any(isinstance(cause, KeyboardInterrupt) for cause in causes(error))):
+            raise
+        write_line("Interrupted.")
+        raise SystemExit(130) from None
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _flush_results() -> None:
+    """Flushes stdout, where a closed pipe or a full disk would otherwise show only as Python shuts down."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def tune_process() -> None:
+    """Makes the settings that speed the process up but can't be undone, which only a command may do."""
+    from hf_zeroshot.common.devices import keep_freed_memory
+
+    keep_freed_memory()
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Sends what libraries print to stderr, since stdout is for results, and lets the work outlive its terminal."""
+    with surviving_lost_output(), redirect_stdout(sys.stderr), quiet_datasets():
+        yield
+
+
+def read_recipe(path: Path, overrides: list[str] | None) -> "Recipe":
+    from hf_zeroshot.recipe.files import load_recipe
+
+    return load_recipe(path, overrides or ())
+
+
+GlossaryPath = Annotated[
+    Path | None, Option("--glossary", metavar="FILE", help="A table of terms, or a PO or TMX file of translations.")
+]
+Beams = Annotated[int | None, Option(min=1, help="By default, the model's own.")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:0. By default, a GPU if there is one.")]
+Dtype = Annotated[str | None, Option(help="Such as float32 or bfloat16. By default, what suits the device.")]
+BatchSize = Annotated[int | None, Option(min=1, help="The most sentences in a batch. By default, what fits.")]
+
+MEMORY_ADVICE = "Lower --batch-size or --beams, or use --dtype bfloat16, --device cpu or an int8 export."
+
+
+def open_translator(
+    model: str,
+    device: str | None,
+    dtype: str | None,
+    batch_size: int | None,
+    glossary: Path | None,
+    via: Sequence[str] | None,
+    **options: Any,
+) -> "MessageTranslator":
+    """Loads the glossary and then the model, so that a mistake in the glossary shows before a download."""
+    from hf_zeroshot.decoding.translator import Translator, load_glossary
+    from hf_zeroshot.documents.messages import MessageTranslator
+
+    terms = load_glossary(glossary) if glossary else None
+    tune_process()
+    translator = Translator(model, device, dtype=dtype, batch_size=batch_size)
+    return MessageTranslator(translator, via, terms, **options)
+
+
+_CODES = re.compile(r"([a-z]{2,3}([-_][A-Za-z0-9]{2,4})*(,|$))+")
+
+
+class InitCommand(TyperCommand):
+    """Reads `--retain ro it` as `--retain ro --retain it`, since the parser has no options of open length."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        takes_value = {name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts}
+        option = ""
+        paths: list[int] = []
+        codes: list[int] = []
+        for index, word in enumerate(args):
+            if word.startswith("-"):
+                option = word.partition("=")[0]
+            elif index == 0 or args[index - 1] not in takes_value:
+                # A corpus may well have a folder called `it`, so a word that looks like a code is taken for one.
+                is_code = option == "--retain" and (_CODES.fullmatch(word) or not os.path.exists(word))
+                (codes if is_code else paths).append(index)
+                option = option if is_code else ""
+        if codes and not paths and os.path.exists(args[codes[-1]]):
+            codes.pop()
+        spelt_out = [["--retain", word] if index in codes else [word] for index, word in enumerate(args)]
+        return super().parse_args(ctx, [word for words in spelt_out for word in words])
+
+
+@without_tracebacks("Choose a smaller --model, or close other programs.")
+def init(
+    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Your data: files, or folders of them.")],
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="A folder or Hub id to fine-tune. By default, a new model.")
+    ] = None,
+    minutes: Annotated[float | None, Option(metavar="N", help="How long training should take.")] = None,
+    retain: Annotated[
+        list[str] | None, Option(metavar="CODE ...", help="Languages of the model that it must not forget.")
+    ] = None,
+    trim: Annotated[
+        bool, Option("--trim", help="Keep only the tokens of your languages: a smaller, faster model.")
+    ] = False,
+    output: Annotated[Path, Option(metavar="FILE", help="The recipe to write.")] = Path("recipe.yaml"),
+) -> None:
+    """Write a recipe that suits your files, the model and this machine."""
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise UsageError(f"--minutes is {minutes:g}. It must be above 0.")
+    from hf_zeroshot.runs.init import write_recipe
+
+    # The timed steps have to run as `train` will.
+    tune_process()
+    with working():
+        text = write_recipe(paths, output, model, minutes, " ".join(retain or ()).replace(",", " ").split(), trim)
+    print(text)
+
+
+@without_tracebacks(MORE_MEMORY)
+def demo(
+    output_dir: Annotated[Path, Option(metavar="DIR", help="Gets the corpus, zs/ and ot_at/.")] = Path("runs/demo"),
+    seed: Annotated[int, Option(min=0, help="For the corpus and the training.")] = 42,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier demo.")] = False,
+) -> None:
+    """Train with and without the method on made-up languages. Needs no network and no data."""
+    from hf_zeroshot.runs.demo import run_demo
+
+    tune_process()
+    with working():
+        text = run_demo(output_dir, seed, overwrite)
+    print(text)
+
+
+@without_tracebacks(SMALLER_BATCHES)
+def train(
+    recipe: RecipePath,
+    overrides: Overrides = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Start again, and replace the run in output_dir.")] = False,
+) -> None:
+    """Train a recipe, or resume it, and score it if it has test data."""
+    loaded = read_recipe(recipe, overrides)
+    from hf_zeroshot.common.devices import leave_processes
+    from hf_zeroshot.evaluation.verdict import closing_text
+    from hf_zeroshot.runs import train as workflow
+
+    tune_process()
+    results_stream = sys.stdout
+
+    def show(text: str) -> None:
+        # A reader that has gone must not stop the training that follows.
+        with suppress(OSError):
+            print(text, end="\n\n", file=results_stream, flush=True)
+
+    with working():
+        results = workflow.train(loaded, overwrite, show)
+        leave_processes()
+    if results:
+        print(closing_text(results))
+
+
+@without_tracebacks("Lower data.workers, or read part of each entry with `lines`.")
+def inspect(
+    recipe: RecipePath,
+    overrides: Overrides = None,
+    examples: Annotated[int, Option(metavar="N", min=0, help="Examples of each direction.")] = 2,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of tables.")] = False,
+) -> None:
+    """Show what training would read, and how much time and memory it would take."""
+    loaded = read_recipe(recipe, overrides)
+    from hf_zeroshot.runs.inspect import inspect_recipe, inspection_text, without_verifying
+
+    with working():
+        rows = inspect_recipe(loaded, examples)
+    print(json.dumps(rows, ensure_ascii=False, indent=1) if as_json else inspection_text(rows), flush=True)
+    if not as_json:
+        from hf_zeroshot.runs.dry_run import forecast_text
+
+        tune_process()
+        with working():
+            forecast = forecast_text(without_verifying(loaded))
+        print(f"\n{forecast}")
+
+
+FormatName = Literal["lines", "po", "xliff", "json", "properties", "android", "srt", "vtt", "markdown"]
+
+
+@without_tracebacks(MEMORY_ADVICE)
+def translate(
+    model: ModelName,
+    targets: Annotated[list[str], Option("--to", metavar="CODE", help="The language wanted. Repeatable.")],
+    file: Annotated[Path | None, Argument(metavar="[FILE]", help="By default, stdin.")] = None,
+    source: Annotated[
+        str | None, Option("--from", metavar="CODE|auto", help="The text's language, unless the file names it.")
+    ] = None,
+    via: Annotated[
+        list[str] | None,
+        Option(metavar="CODE|auto", help="A pivot; repeat it for a chain. auto takes the route that scored best."),
+    ] = None,
+    output: Annotated[
+        str | None, Option(metavar="PATH", help="A file, in which {lang} stands for --to. By default, stdout.")
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an --output that exists. One with keys is always filled in.")
+    ] = False,
+    format_name: Annotated[FormatName | None, Option("--format", help="By default, what the suffix says.")] = None,
+    source_from: Annotated[
+        Path | None, Option(metavar="FILE", help="Translate from this file's finished translations of the same keys.")
+    ] = None,
+    glossary: GlossaryPath = None,
+    formality: Annotated[Literal["formal", "informal"] | None, Option(help="How to address the reader.")] = None,
+    keep: Annotated[
+        list[str] | None, Option(metavar="REGEX", help="Leave its matches as they are. Repeatable.")
+    ] = None,
+    as_json: Annotated[
+        bool, Option("--json", help="Write a JSON object for each translation: text, faults and confidence.")
+    ] = False,
+    strict: Annotated[bool, Option("--strict", help="Exit with 1 if any translation has a fault.")] = False,
+    beams: Beams = None,
+    language_contrast: Annotated[float | None, Option(help="Penalise words that wrong tags favour. Try 0.1.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    batch_size: BatchSize = None,
+) -> None:
+    """Translate lines of text, a localisation file, subtitles or Markdown."""
+    from hf_zeroshot.documents.files import FileJob, LinesJob
+    from hf_zeroshot.documents.job import Input, TranslateRequest
+    from hf_zeroshot.formats import FORMATS, format_of
+    from hf_zeroshot.text.masking import compiled_patterns
+
+    compiled_patterns(keep)
+    request, text = TranslateRequest(targets, source, output, overwrite, source_from, as_json), Input(file)
+    kind = FORMATS.get(format_name) if format_name else format_of(text.file_name)
+    job = FileJob(text, request, kind) if kind else LinesJob(text, request)
+    options = {"keep": keep, "formality": formality, "beams": beams, "language_contrast": language_contrast}
+    try:
+        job.run(open_translator(model, device, dtype, batch_size, glossary, via, **options))
+    finally:
+        for target, summary in job.faults.items():
+            summary.log(f"into {target}" if len(job.faults) > 1 else "")
+    if strict and any(job.faults.values()):
+        raise Exit(1)
+
+
+@without_tracebacks(MEMORY_ADVICE)
+def serve(
+    model: ModelName,
+    host: Annotated[str, Option(help="Any but this machine's own needs a key in HF_ZEROSHOT_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 5000,
+    glossary: GlossaryPath = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="Let the pages of this site call the server. Repeatable.")
+    ] = None,
+    beams: Beams = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    batch_size: BatchSize = None,
+) -> None:
+    """Serve a model with LibreTranslate's API, for Weblate and other tools."""
+    require_extra("serve", "The server", ("fastapi", "uvicorn", "python_multipart"))
+    from hf_zeroshot.documents.server import KEY_VARIABLE, Access, bound_socket, run_server
+
+    access = Access(os.environ.get(KEY_VARIABLE, "").strip(), [origin.rstrip("/") for origin in allow_origin or ()])
+    with bound_socket(host, port, access) as listener:
+        run_server(open_translator(model, device, dtype, batch_size, glossary, ["auto"], beams=beams), listener, access)
+
+
+@without_tracebacks("Lower decoding.beams or evaluation.representation_sentences.")
+def evaluate(
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A model's folder or Hub id, or a folder with translations/.")
+    ],
+    recipe: RecipePath,
+    overrides: Overrides = None,
+    split: Annotated[str, Option(help="test or validation.")] = "test",
+    output_dir: Annotated[Path | None, Option(metavar="DIR", help="By default, MODEL/eval/SPLIT.")] = None,
+) -> None:
+    """Score a model, or another tool's translations, on a recipe's data."""
+    loaded = read_recipe(recipe, overrides)
+    from hf_zeroshot.common.devices import join_processes, leave_processes
+    from hf_zeroshot.evaluation.verdict import results_text
+    from hf_zeroshot.runs import evaluate as workflow
+
+    tune_process()
+    with working():
+        join_processes(loaded.training.get("ddp_timeout"))
+        results = workflow.evaluate(model, loaded, split, output_dir)
+        leave_processes()
+    if results:
+        print(results_text(results))
+
+
+@without_tracebacks("Compare fewer runs at once.")
+def compare(
+    runs: Annotated[
+        list[Path], Argument(metavar="RUN...", help="Folders with a results.json. The first is the baseline.")
+    ],
+    output_dir: Annotated[Path, Option(metavar="DIR", help="Gets the HTML, Markdown and LaTeX.")] = Path("comparison"),
+) -> None:
+    """Put runs in one table, with confidence intervals and significance against the first."""
+    from hf_zeroshot.runs.compare import compare_runs
+
+    with working():
+        text = compare_runs(runs, output_dir)
+    print(text)
+
+
+class ExportFormat(StrEnum):
+    """What `export --format` takes."""
+
+    ctranslate2 = "ctranslate2"
+    pipeline = "pipeline"
+
+
+@without_tracebacks(MORE_MEMORY)
+def export(
+    model: ModelName,
+    folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
+    export_format: Annotated[ExportFormat, Option("--format")],
+    quantization: Annotated[str | None, Option(help="For ctranslate2: int8, float16 and so on.")] = None,
+    trim: Annotated[
+        Path | None, Option(metavar="RECIPE", help="Keep only the tokens that this recipe's languages need.")
+    ] = None,
+) -> None:
+    """Convert a model for CTranslate2, or for pipeline("translation") without this package."""
+    recipe = read_recipe(trim, None) if trim else None
+    from hf_zeroshot.runs.starting_model import trim_to_recipe
+    from hf_zeroshot.shipping.export import export_model
+
+    edit = partial(trim_to_recipe, recipe=recipe) if recipe else None
+    with working():
+        export_model(model, folder, export_format.value, quantization, edit)
+    print(folder)
+
+
+@without_tracebacks(MORE_MEMORY)
+def push(
+    model: ModelName,
+    repo_id: Annotated[str, Argument(help="Such as my-name/my-model.")],
+    private: Annotated[
+        bool | None,
+        Option(
+            "--private/--public",
+            help="--private refuses a repository that is public. By default, the run's hub_private_repo.",
+        ),
+    ] = None,
+    revision: Annotated[str | None, Option(metavar="BRANCH", help="The branch to commit to.")] = None,
+    license: Annotated[str | None, Option(metavar="ID", help="For the card. By default, the base model's.")] = None,
+) -> None:
+    """Upload the model, its tokenizer, recipe and results, and a card."""
+    from hf_zeroshot.shipping import hub
+
+    with working():
+        commit = hub.push(model, repo_id, private, revision=revision, license=license)
+    print(commit.repo_url)
+
 
 app = typer.Typer(
     help="Zero-shot translation for Hugging Face models.",
@@ -21,17 +488,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(cls=init.InitCommand)(init.init)
+app.command(cls=InitCommand)(init)
 for command in (
-    demo.demo,
-    train.train,
-    inspect.inspect,
-    translate.translate,
-    serve.serve,
-    evaluate.evaluate,
-    compare.compare,
-    export.export,
-    push.push,
+    demo,
+    train,
+    inspect,
+    translate,
+    serve,
+    evaluate,
+    compare,
+    export,
+    push,
 ):
     app.command()(command)
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, pipelines
 
 from hf_zeroshot.decoding.pipeline_task import TranslationTask
 from hf_zeroshot.decoding.translator import load_glossary
-from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.family import Family
 
 __all__: list[str] = []

@@ -29,37 +29,28 @@ from transformers import (
 )
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from hf_zeroshot.data.collation import LANGUAGE_COLUMNS, KeepingLanguages, model_inputs
+from hf_zeroshot.common.changes import changed, kept, kept_modes
+from hf_zeroshot.common.devices import release_memory, without_cudnn_attention
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.progress import progress_bar, without_library_bars
+from hf_zeroshot.data.batches import LANGUAGE_COLUMNS, BatchSize, KeepingLanguages, model_inputs
 from hf_zeroshot.data.corpus import Corpus
-from hf_zeroshot.data.sampling import BatchSize
 from hf_zeroshot.data.streaming import TextStream
-from hf_zeroshot.losses.step import StepSeed
-from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.losses.objective import StepSeed
+from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, REAL, Inputs, StepShare
+from hf_zeroshot.models.freezing import FrozenRows
 from hf_zeroshot.models.saving import complete_saved_model
-from hf_zeroshot.runtime.changes import changed, kept, kept_modes
-from hf_zeroshot.runtime.devices import release_memory, without_cudnn_attention
-from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.runtime.progress import progress_bar, without_library_bars
-from hf_zeroshot.shipping import upload
-from hf_zeroshot.training import auto, prediction, sharding
-from hf_zeroshot.training.callbacks.monitor import Monitor
-from hf_zeroshot.training.callbacks.progress import Progress, in_our_words
-from hf_zeroshot.training.checkpoints import without_secrets
-from hf_zeroshot.training.feeding import user_data
-from hf_zeroshot.training.feeding.data_module import DataModule, without_peft
-from hf_zeroshot.training.feeding.loaders import StreamLoader
-from hf_zeroshot.training.feeding.user_data import Rows
-from hf_zeroshot.training.frozen_rows import FrozenRows
+from hf_zeroshot.shipping import hub
+from hf_zeroshot.training import auto, sharding
+from hf_zeroshot.training import batches as user_data
+from hf_zeroshot.training.batches import DataModule, Rows, StreamLoader, without_peft
+from hf_zeroshot.training.callbacks import Monitor, Progress, Throughput, Workload, in_our_words
+from hf_zeroshot.training.checkpoints import keeping_schedule, load_weights, refuse_non_finite, without_secrets
+from hf_zeroshot.training.micro_batch import MicroBatch, alignment_terms, synthetic_term
 from hf_zeroshot.training.muon import MuonWithAdamW
-from hf_zeroshot.training.resuming.schedule import keeping_schedule
-from hf_zeroshot.training.resuming.weights import load_weights
 from hf_zeroshot.training.session import Session
-from hf_zeroshot.training.step.divergence import refuse_non_finite
-from hf_zeroshot.training.step.micro_batch import MicroBatch
-from hf_zeroshot.training.terms import alignment_terms, synthetic_term
-from hf_zeroshot.training.throughput import Throughput, Workload
-from hf_zeroshot.training.validation import Validation
+from hf_zeroshot.training.validation import ComputeMetrics, Validation, generate, make_decodable, on_decodable
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 logger = logging.getLogger(__name__)
@@ -109,7 +100,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         processing_class: PreTrainedTokenizerBase | None = None,
         model_init: Callable[..., PreTrainedModel] | None = None,
         compute_loss_func: Callable[..., Tensor] | None = None,
-        compute_metrics: prediction.ComputeMetrics | None = None,
+        compute_metrics: ComputeMetrics | None = None,
         callbacks: list[TrainerCallback] | None = None,
         optimizers: tuple[Optimizer | None, LambdaLR | None] = (None, None),
         preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
@@ -374,14 +365,14 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         """Also makes generated ids decodable, and scores the translations of a text dataset by kind of direction."""
         generates, metrics, data = self.args.predict_with_generate, self.compute_metrics, self.data_module
         pad_id = data.family.pad_id if data.family_if_any else data.model.config.pad_token_id
-        metrics = prediction.on_decodable(metrics, pad_id) if generates and metrics else metrics
+        metrics = on_decodable(metrics, pad_id) if generates and metrics else metrics
         with changed(self, compute_metrics=metrics), kept_modes(self.model), without_cudnn_attention():
             try:
                 output = super().evaluation_loop(dataloader, description, *arguments, **keywords)
             finally:
                 self._progress.end_predicting()
         if generates:
-            prediction.make_decodable(output.predictions, pad_id)
+            make_decodable(output.predictions, pad_id)
         if generates and description == "Evaluation" and dataloader in self._text_of_loader:
             validation, prefix = data.validation(self._text_of_loader[dataloader]), keywords["metric_key_prefix"]
             output.metrics.update(self._scores(validation, prefix, **self._gen_kwargs) | output.metrics)
@@ -401,7 +392,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
             return stock_step(stock, prediction_loss_only)
         loss = stock_step(stock, True)[0] if "labels" in stock else None
         asked = dict(gen_kwargs or getattr(self, "_gen_kwargs", {}))
-        return loss, *prediction.generate(self._base_model, self.data_module.family_if_any, inputs, asked, stock_step)
+        return loss, *generate(self._base_model, self.data_module.family_if_any, inputs, asked, stock_step)
 
     # Saving
 
@@ -418,7 +409,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Checks the repository before training. It is created only when there is a model to upload."""
         private = bool(self.args.hub_private_repo if private is None else private)
-        upload.check_access(self._repository, token or self.args.hub_token, private)
+        hub.check_access(self._repository, token or self.args.hub_token, private)
         self.hub_model_id = self._repository
 
     @property
@@ -454,7 +445,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
             return None
         private = bool(args.hub_private_repo if private is None else private)
         where = args.output_dir, self._repository, private, token or args.hub_token, revision or args.hub_revision
-        push = partial(upload.push, *where, commit_message, **kwargs)
+        push = partial(hub.push, *where, commit_message, **kwargs)
         return push() if blocking else HfApi().run_as_future(push)
 
     # The private methods of `Trainer` that have no public way round.

@@ -9,9 +9,9 @@ from typing import Any
 from transformers import SchedulerType, Seq2SeqTrainingArguments
 from transformers.training_args import OptimizerNames
 
-from hf_zeroshot.losses.transport import SOLVERS
-from hf_zeroshot.runtime.devices import has_fast_bf16
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.common.devices import has_fast_bf16
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.losses.paper import SOLVERS
 
 logger = logging.getLogger(__name__)
 

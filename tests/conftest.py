@@ -21,10 +21,9 @@ from accelerate.state import AcceleratorState, GradientState  # noqa: E402
 from filelock import FileLock  # noqa: E402
 
 from hf_zeroshot import cli  # noqa: E402
-from hf_zeroshot.data.made_up import write_corpus  # noqa: E402
-from hf_zeroshot.decoding.retries import Retrier  # noqa: E402
+from hf_zeroshot.decoding.text_translator import Retrier  # noqa: E402
 from hf_zeroshot.runs import dry_run as trial  # noqa: E402
-from hf_zeroshot.runs.demo import demo_recipes  # noqa: E402
+from hf_zeroshot.runs.demo import demo_recipes, write_corpus  # noqa: E402
 from hf_zeroshot.runs.train import train  # noqa: E402
 from tests import tiny_models  # noqa: E402
 from tests.recipes import ROOT, tiny_recipe, write_recipe  # noqa: E402
@@ -133,7 +132,7 @@ def without_retries(monkeypatch):
 @pytest.fixture
 def like_generate(without_retries, monkeypatch):
     """Also lets a loop run to the limit, so that a barely trained model's output can be compared with `generate`'s."""
-    monkeypatch.setattr("hf_zeroshot.decoding.engines.batching.EarlyStop", lambda *_: None)
+    monkeypatch.setattr("hf_zeroshot.decoding.batching.EarlyStop", lambda *_: None)
 
 
 @pytest.fixture

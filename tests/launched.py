@@ -12,11 +12,11 @@ from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 
 from hf_zeroshot import cli
+from hf_zeroshot.common.devices import leave_processes
+from hf_zeroshot.common.errors import RunError
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs import starting_model
 from hf_zeroshot.runs.train import train
-from hf_zeroshot.runtime.errors import RunError
-from hf_zeroshot.runtime.processes import leave_processes
 
 
 def allow_fsdp_on_cpus():

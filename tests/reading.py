@@ -4,7 +4,7 @@ import csv
 import io
 
 from hf_zeroshot.data.entries import Entries
-from hf_zeroshot.data.readers import open_entry
+from hf_zeroshot.readers import open_entry
 from hf_zeroshot.recipe.schema import Data, Entry
 
 

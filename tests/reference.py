@@ -7,9 +7,8 @@ import torch
 from torch.nn import functional
 
 from hf_zeroshot.losses import agreement_divergence, mixed_sequence, state_movers_distance
-from hf_zeroshot.models.batch import BATCH_KEY
-from hf_zeroshot.models.padding import pad_rows
-from hf_zeroshot.models.text_tokenizer import Example
+from hf_zeroshot.models.batch import BATCH_KEY, pad_rows
+from hf_zeroshot.models.tokenizer import Example
 
 
 def plain_loss(model, family, batch, args, z=None):

@@ -6,10 +6,10 @@ import string
 import torch
 from transformers import ByT5Tokenizer, GenerationConfig, T5Config
 
-from hf_zeroshot.decoding.engines.hypotheses import Hypothesis
+from hf_zeroshot.decoding.hypotheses import Hypothesis
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.models.creation import learn_tokenizer, new_config
-from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.recipe.schema import Model
 
 LANGUAGES = ["en", "de", "fr"]

@@ -4,7 +4,7 @@ from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.arguments import training_arguments
-from hf_zeroshot.runs.training_job import TrainingJob
+from hf_zeroshot.runs.train import TrainingJob
 
 ALL_KINDS = [
     "training.back_translation_ratio=0.5",

@@ -11,8 +11,8 @@ import transformers as hf
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M100_CODES
 
-from hf_zeroshot.data.made_up import write_corpus
-from hf_zeroshot.models.families.decoder_only import CAUSAL
+from hf_zeroshot.models.families import CAUSAL
+from hf_zeroshot.runs.demo import write_corpus
 
 FAMILIES = ("marian", "mbart25", "mbart50", "m2m100", "nllb", "t5", "mt5")
 # Llama's is a base model, with no chat template and no padding token.

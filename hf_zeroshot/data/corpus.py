@@ -12,11 +12,10 @@ import pyarrow.compute
 import xxhash
 from datasets import Features, List, Value
 
-from hf_zeroshot.data.arrow_tables import Columns, cached_map
-from hf_zeroshot.data.cache import fingerprint
-from hf_zeroshot.data.cleaning.cleaner import Cleaner
-from hf_zeroshot.data.cleaning.filters import TextPair
-from hf_zeroshot.data.cleaning.splitting import sentence_pairs
+from hf_zeroshot.common.cache import Columns, cached_map, fingerprint
+from hf_zeroshot.common.directions import Direction, languages_of
+from hf_zeroshot.data.cleaning import Cleaner, TextPair, sentence_pairs
+from hf_zeroshot.data.entries import StoredEntry
 from hf_zeroshot.data.pairs import (
     TOO_LONG,
     Pairs,
@@ -27,12 +26,10 @@ from hf_zeroshot.data.pairs import (
     refuse_empty,
     shares,
 )
-from hf_zeroshot.data.readers.source import Source
-from hf_zeroshot.data.stored_entry import StoredEntry
-from hf_zeroshot.data.verification.problems import Problem, report
-from hf_zeroshot.languages.directions import Direction, languages_of
+from hf_zeroshot.data.verification import Problem, report
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.models.text_tokenizer import Example, Sentence
+from hf_zeroshot.models.tokenizer import Example, Sentence
+from hf_zeroshot.readers.source import Source
 from hf_zeroshot.recipe.schema import Entry
 
 logger = logging.getLogger(__name__)

@@ -1,28 +1,306 @@
-"""A recipe's entries once read: which rows are for training, and the validation and test sets."""
+"""Stores a recipe's entries in the data cache, and says which rows are for training, validation and testing."""
 
+import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import permutations
+from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.compute
 import xxhash
+from datasets import Dataset, Features, Value
 
-from hf_zeroshot.data.cleaning.cleaner import Cleaner
-from hf_zeroshot.data.cleaning.filters import MERGED_VERSE, HeldOut
-from hf_zeroshot.data.cleaning.matching import sentence_hash
-from hf_zeroshot.data.holdout import SplitRows, held_out_rows
-from hf_zeroshot.data.readers import open_entry
-from hf_zeroshot.data.readers.source import Source
-from hf_zeroshot.data.stored_entry import StoredEntry, entry_directions
-from hf_zeroshot.data.verification.preprocessing import Preprocessing, warn_of_preprocessing
-from hf_zeroshot.data.verification.problems import report
-from hf_zeroshot.languages.directions import Direction
+from hf_zeroshot.common.cache import (
+    CHUNK_ROWS,
+    Columns,
+    cached_folder,
+    cached_map,
+    fingerprint,
+    gathered,
+    in_chunks,
+    text_in,
+    write_text,
+)
+from hf_zeroshot.common.directions import Direction
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.progress import progress_bar
+from hf_zeroshot.data.cleaning import MERGED_VERSE, Cleaner, HeldOut, among, combined_hash, loose_hash, sentence_hash
+from hf_zeroshot.data.verification import Findings, Preprocessing, report, verify, warn_of_preprocessing
+from hf_zeroshot.readers import open_entry
+from hf_zeroshot.readers.source import Source
 from hf_zeroshot.recipe.schema import Data, Entry
-from hf_zeroshot.runtime.errors import UsageError
 
 logger = logging.getLogger(__name__)
+
+
+# One entry's text, read, cut to its `lines` and repaired, in the data cache.
+
+# Below this many rows, hashing and filtering end before other processes would have started.
+QUICK_PASS_ROWS = 500_000
+# Stands for the source's name in stored warnings, since the same text may be read again under another.
+_NAME = "\0"
+
+
+def entry_directions(entry: Entry, source: Source) -> list[Direction]:
+    """Returns the directions that the entry lists, or else every ordered pair of its languages."""
+    return list(dict.fromkeys(entry.directions or permutations(source.languages, 2)))
+
+
+@dataclass(frozen=True)
+class _Text:
+    table: Dataset  # one column a language
+    key: str
+
+
+class StoredEntry:
+    """An entry's rows within its `lines`, numbered from 0. No later pass sees the other rows.
+
+    Attributes:
+        text: The repaired rows, one column a language.
+        key: The hash of that text's origin, from which the keys of all later passes are made.
+        repaired: The rows that each repair changed, by its name.
+        positions: Where each row stands among all those of the source, from 0.
+    """
+
+    def __init__(self, entry: Entry, source: Source, cleaner: Cleaner, workers: int | None = None) -> None:
+        self.entry = entry
+        self.name = source.name
+        self.languages = source.languages
+        self.directions = entry_directions(entry, source)
+        self.workers = workers
+        self._run_languages = cleaner.languages
+        self._whole = _read(source)
+        self.positions = range(len(self._whole.table))[entry.line_slice]
+        if not self.positions:
+            count = len(self._whole.table)
+            raise UsageError(f"The corpus is empty: `lines` leaves 0 of the {count:,} rows of {self.name}. Widen it.")
+        self._original = _cut(self._whole, self.positions)
+        repaired, self.repaired = _repair(self._original, cleaner)
+        self.text, self.key = repaired.table, repaired.key
+
+    def rows(self) -> np.ndarray:
+        """Returns the number of every row."""
+        return np.arange(len(self.text), dtype=np.uint32)
+
+    def sentences(self, language: str, rows: np.ndarray) -> list[str]:
+        """Returns the repaired text of these rows, in the order given."""
+        return gathered(self.text.data.table[language], rows).to_pylist()
+
+    def original(self, language: str, rows: np.ndarray) -> list[str]:
+        """Returns the text of these rows as it was before any repair."""
+        return gathered(self._original.table.data.table[language], rows).to_pylist()
+
+    def has_merged_verse(self, language: str) -> np.ndarray:
+        """Tells for each row whether `<range>` follows it, so that it also holds the text of the next."""
+        is_merged = pyarrow.compute.equal(self._whole.table.data.table[language], MERGED_VERSE).to_numpy()
+        return np.append(is_merged[1:], False)[self.entry.line_slice]
+
+    @cached_property
+    def findings(self) -> Findings:
+        """What the verifier finds in the text. It is nothing for an entry with `verify: false`."""
+        if not self.entry.verify:
+            return Findings()
+
+        def fill(folder: Path) -> None:
+            findings = verify(self.text.data.table, self.directions, self.positions, self._run_languages)
+            (folder / "findings.json").write_text(findings.model_dump_json(), encoding="utf-8")
+
+        folder = cached_folder(fingerprint(self.key, "findings", self.directions, self._run_languages), fill)
+        return Findings.model_validate_json((folder / "findings.json").read_bytes())
+
+    @cached_property
+    def hashes(self) -> pyarrow.Table:
+        """Each sentence's `sentence_hash`, one column a language."""
+        return self._hashed(sentence_hash)
+
+    @cached_property
+    def loose_hashes(self) -> pyarrow.Table:
+        """Each sentence's `loose_hash`, one column a language."""
+        return self._hashed(loose_hash)
+
+    def _hashed(self, hash_of: Callable[[str], int]) -> pyarrow.Table:
+        features = Features({language: Value("uint64") for language in self.languages})
+        function, key = partial(_hash_columns, hash_of=hash_of), fingerprint(self.key, hash_of.__name__)
+        return cached_map(self.text, function, features, key, self.workers, "Hashing", parallel_from=QUICK_PASS_ROWS)
+
+
+def _hash_columns(batch: Columns, hash_of: Callable[[str], int]) -> dict[str, np.ndarray]:
+    return {language: np.fromiter(map(hash_of, batch[language]), np.uint64) for language in batch}
+
+
+def _read(source: Source) -> _Text:
+    """Stores all the source's rows. Its reader's warnings are stored too, and given again on every run."""
+
+    def fill(folder: Path) -> None:
+        with progress_bar(f"Reading {source.name[-50:]}", unit="rows"):
+            write_text(folder, source.languages, in_chunks(source.rows()))
+        warnings = [warning.replace(source.name, _NAME) for warning in source.warnings]
+        (folder / "warnings.json").write_text(json.dumps(warnings))
+
+    key = fingerprint(source.version, source.languages)
+    folder = cached_folder(key, fill)
+    for warning in json.loads((folder / "warnings.json").read_text()):
+        source.warn(warning.replace(_NAME, source.name))
+    table = text_in(folder)
+    if not len(table):
+        raise UsageError(f"The corpus is empty: {source.name} gave 0 rows. Check that these are the right files.")
+    return _Text(table, key)
+
+
+def _cut(whole: _Text, positions: range) -> _Text:
+    if len(positions) == len(whole.table):
+        return whole
+
+    def fill(folder: Path) -> None:
+        blocks = (np.array(positions[start : start + CHUNK_ROWS]) for start in range(0, len(positions), CHUNK_ROWS))
+        columns = whole.table.data.table.columns
+        with progress_bar("Taking `lines`"):
+            write_text(folder, whole.table.column_names, ([gathered(c, rows) for c in columns] for rows in blocks))
+
+    key = fingerprint(whole.key, positions)
+    return _Text(text_in(cached_folder(key, fill)), key)
+
+
+def _repair(original: _Text, cleaner: Cleaner) -> tuple[_Text, dict[str, np.ndarray]]:
+    """Returns the repaired text, which is the original itself if no row changes, and each repair's rows."""
+    if not cleaner.repairs:
+        return original, {}
+    trigger = "|".join(repair.trigger for repair in cleaner.repairs)
+
+    def chunks(changed: dict[str, list[int]]) -> Iterator[list[object]]:
+        for number, chunk in enumerate(original.table.data.table.to_batches()):
+            matches = [pyarrow.compute.match_substring_regex(column, trigger) for column in chunk.columns]
+            suspects = np.flatnonzero(np.any([found.to_numpy(zero_copy_only=False) for found in matches], axis=0))
+            columns = [column.to_pylist() for column in chunk.columns] if len(suspects) else chunk.columns
+            for position in suspects.tolist():
+                texts, names = cleaner.repair([column[position] for column in columns])
+                for column, text in zip(columns, texts, strict=True):
+                    column[position] = text
+                for name in names:
+                    changed.setdefault(name, []).append(number * CHUNK_ROWS + position)
+            yield columns
+
+    def fill(folder: Path) -> None:
+        changed: dict[str, list[int]] = {}
+        with progress_bar("Repairing"):
+            if any(changed for _ in chunks(changed)):
+                changed.clear()
+                write_text(folder, original.table.column_names, chunks(changed))
+        np.savez(folder / "changed.npz", allow_pickle=False, **{n: np.array(r, np.uint32) for n, r in changed.items()})
+
+    key = fingerprint(original.key, [repair.name for repair in cleaner.repairs])
+    folder = cached_folder(key, fill)
+    with np.load(folder / "changed.npz") as stored:
+        changed = dict(stored)
+    return (_Text(text_in(folder), key) if changed else original), changed
+
+
+# Which training rows a `holdout` sets aside. Hashes choose, so no seed and no order of rows changes them.
+
+SplitRows = dict[str, np.ndarray]  # rows, under "validation" and "test"
+_MOST_SPARED = 0.2
+
+
+def held_out_rows(entries: Sequence[StoredEntry]) -> dict[StoredEntry, SplitRows]:
+    """Chooses the validation and test rows of entries that each have a `holdout`."""
+    held_out = {}
+    sharing: dict[str, list[StoredEntry]] = {}
+    for stored in entries:
+        assert stored.entry.holdout is not None
+        if stored.entry.holdout.by:
+            sharing.setdefault(stored.entry.holdout.by, []).append(stored)
+        else:
+            held_out[stored] = _by_whole_rows(stored)
+    for language, group in sharing.items():
+        held_out |= _by_shared_sentences(group, language)
+    return held_out
+
+
+def _sizes(stored: StoredEntry, distinct: int) -> tuple[int, int]:
+    assert stored.entry.holdout is not None
+    test, validation = stored.entry.holdout.test, stored.entry.holdout.validation
+    if distinct <= test + validation:
+        raise UsageError(
+            f"{stored.name} has {distinct} distinct pairs, too few to hold out {test + validation} and still train. "
+            "Lower `holdout`."
+        )
+    return test, validation
+
+
+def _by_whole_rows(stored: StoredEntry) -> SplitRows:
+    rows = stored.rows()
+    keys, filled = np.zeros(len(rows), np.uint64), np.zeros(len(rows), np.int16)
+    for language in sorted(stored.languages):
+        hashes = stored.hashes[language].to_numpy()
+        keys = combined_hash(keys, hashes)
+        filled += hashes != 0
+    candidates = rows[filled >= 2][np.unique(keys[filled >= 2], return_index=True)[1]]
+    test, validation = _sizes(stored, len(candidates))
+    return {"test": np.sort(candidates[:test]), "validation": np.sort(candidates[test : test + validation])}
+
+
+def _by_shared_sentences(group: Sequence[StoredEntry], language: str) -> dict[StoredEntry, SplitRows]:
+    """Chooses sentences of one language for all the entries, first those that most of them have.
+
+    Only such sentences give test pairs between the entries' other languages.
+    """
+    translated = {stored: _translated_sentences(stored, language) for stored in group}
+    chosen = _chosen_sentences(translated, spares_smaller=False)
+    asked = {stored: sum(_sizes(stored, len(sentences))) for stored, sentences in translated.items()}
+    if any(_is_drained(translated[s], asked[s], chosen) for s in group if asked[s] < max(asked.values())):
+        smallest_first = {stored: translated[stored] for stored in sorted(group, key=asked.__getitem__)}
+        chosen = _chosen_sentences(smallest_first, spares_smaller=True)
+    return {
+        stored: {
+            split: stored.rows()[among(stored.hashes[language].to_numpy(), hashes)] for split, hashes in chosen.items()
+        }
+        for stored in group
+    }
+
+
+def _chosen_sentences(translated: Mapping[StoredEntry, np.ndarray], spares_smaller: bool) -> dict[str, np.ndarray]:
+    """Lets each entry in turn add sentences until it has as many as it asked for.
+
+    Args:
+        spares_smaller: Whether an entry takes last the sentences of those that asked for fewer.
+    """
+    chosen = {split: np.zeros(0, np.uint64) for split in ("test", "validation")}
+    sizes = {stored: _sizes(stored, len(sentences)) for stored, sentences in translated.items()}
+    for stored, sentences in translated.items():
+        taken = [among(sentences, hashes) for hashes in chosen.values()]
+        test, validation = (max(0, size - int(mask.sum())) for size, mask in zip(sizes[stored], taken, strict=True))
+        free = sentences[~(taken[0] | taken[1])]
+        rank = np.zeros(len(free), np.int32)
+        for other, its_sentences in translated.items():
+            is_spared = spares_smaller and sum(sizes[other]) < sum(sizes[stored])
+            rank += among(free, its_sentences) * len(translated) if is_spared else ~among(free, its_sentences)
+        new = np.sort(free[np.argsort(rank, kind="stable")[: test + validation]])
+        chosen["test"] = np.union1d(chosen["test"], new[:test])
+        chosen["validation"] = np.union1d(chosen["validation"], new[test:])
+    return chosen
+
+
+def _is_drained(sentences: np.ndarray, asked: int, chosen: Mapping[str, np.ndarray]) -> bool:
+    """Tells whether larger entries' choices would take far more of this one than it can spare."""
+    lost = sum(int(among(sentences, hashes).sum()) for hashes in chosen.values())
+    return lost > max(2 * asked, _MOST_SPARED * len(sentences))
+
+
+def _translated_sentences(stored: StoredEntry, language: str) -> np.ndarray:
+    if language not in stored.languages:
+        raise UsageError(
+            f"holdout.by is '{language}', but {stored.name} has only {', '.join(stored.languages)}. Correct it."
+        )
+    hashes = stored.hashes[language].to_numpy()
+    others = [stored.hashes[other].to_numpy() != 0 for other in stored.languages if other != language]
+    return np.unique(hashes[(hashes != 0) & np.any(others, axis=0)])
+
+
+# A recipe's entries once read: which rows are for training, and the validation and test sets.
 
 # The keys of an entry that do not change what its files are read as.
 _USES = {"lines", "weight", "holdout", "name", "verify"}

@@ -6,20 +6,17 @@ from itertools import chain, count, islice, pairwise
 
 import numpy as np
 
-from hf_zeroshot.data.arrow_tables import CHUNK_ROWS, text_table
-from hf_zeroshot.data.cleaning.filters import MERGED_VERSE, TextPair
-from hf_zeroshot.data.cleaning.splitting import sentence_pairs
+from hf_zeroshot.common.cache import CHUNK_ROWS, text_table
+from hf_zeroshot.common.directions import Direction
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.data.batches import BatchSize
+from hf_zeroshot.data.cleaning import MERGED_VERSE, TextPair, sentence_pairs
 from hf_zeroshot.data.corpus import token_limit
-from hf_zeroshot.data.entries import Entries
+from hf_zeroshot.data.entries import Entries, entry_directions
 from hf_zeroshot.data.pairs import TOO_LONG
-from hf_zeroshot.data.sampling import BatchSize
-from hf_zeroshot.data.stored_entry import entry_directions
-from hf_zeroshot.data.verification.problems import report
-from hf_zeroshot.data.verification.verifier import verify
-from hf_zeroshot.languages.directions import Direction
+from hf_zeroshot.data.verification import report, verify
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.models.text_tokenizer import Example
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.models.tokenizer import Example
 
 STREAMING_NOTICE = (
     "Streaming: there is no first pass, so only the start of each corpus is verified, duplicates stay, temperature is "

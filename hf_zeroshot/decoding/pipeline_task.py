@@ -6,12 +6,12 @@ from typing import Any
 
 from transformers import Pipeline
 
-from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import FaultSummary, TextTranslator, Translation
-from hf_zeroshot.models.families.kinds import make_family
+from hf_zeroshot.models.families import make_family
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.runtime.errors import UsageError
 
 # The pipeline of transformers 4 took these. Nothing is cut here, and spacing is the tokenizer's.
 _WITHOUT_EFFECT = ("truncation", "clean_up_tokenization_spaces", "return_text", "num_workers")

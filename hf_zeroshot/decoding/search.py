@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_zeroshot.decoding.engines.hypotheses import EarlyStop, Hypothesis, Stop
-from hf_zeroshot.models.backbones.base import DecoderState
+from hf_zeroshot.decoding.hypotheses import EarlyStop, Hypothesis, Stop
+from hf_zeroshot.models.backbones import DecoderState
 
 _IMPOSSIBLE = -1e9
 

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import torch
 
-from hf_zeroshot.decoding.engines.batching import Engine
-from hf_zeroshot.decoding.engines.ctranslate2_export import CTranslate2Engine
-from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.common.devices import choose_device, inference_dtype
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.languages import parse_code
+from hf_zeroshot.decoding.batching import Engine
+from hf_zeroshot.decoding.ctranslate2_engine import CTranslate2Engine
+from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
-from hf_zeroshot.languages.codes import parse_code
-from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.loading import is_ctranslate2, load_config, load_model, load_tokenizer, local_folder
-from hf_zeroshot.runtime.devices import choose_device, inference_dtype
-from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.text.glossary import Glossary
+from hf_zeroshot.text.spans import Glossary
 
 
 def open_engine(
@@ -62,7 +62,7 @@ def load_glossary(source: str | PathLike[str] | Mapping[str, str]) -> Glossary:
     if not isinstance(source, str | PathLike):
         return Glossary(source)
     # The readers are slow to import, and most translations have no glossary.
-    from hf_zeroshot.data.readers import table_rows
+    from hf_zeroshot.readers import table_rows
 
     rows = list(table_rows(source))
     headers = list(dict.fromkeys(header for row in rows for header in row))

@@ -1,5 +1,6 @@
-"""Systems side by side: means over seeds, intervals, and what got worse than the first."""
+"""Puts systems side by side: means over seeds, intervals and what got worse, as text, Markdown and LaTeX."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,15 +8,14 @@ from statistics import stdev
 
 import numpy as np
 
-from hf_zeroshot.evaluation.measures.scores import HEADLINE, Metric
-from hf_zeroshot.evaluation.measures.significance import SIGNIFICANCE, SentenceStatistics, half_interval
-from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS
+from hf_zeroshot.common.progress import progress_bar
+from hf_zeroshot.evaluation.measures import HEADLINE, SIGNIFICANCE, Metric, SentenceStatistics, half_interval
 from hf_zeroshot.evaluation.records import Difference, Results, RowKey, Verdict
-from hf_zeroshot.evaluation.results import FORM_OF_ADDRESS, KINDS, ON_TARGET, mean_of, metrics_in
-from hf_zeroshot.evaluation.scored_runs import Run, System, refuse_different_test_sets
-from hf_zeroshot.evaluation.tables import KIND_NAMES, Table, direction_name, figure
-from hf_zeroshot.evaluation.verdict import zero_shot_margins
-from hf_zeroshot.runtime.progress import progress_bar
+from hf_zeroshot.evaluation.results import FORM_OF_ADDRESS, KINDS, ON_TARGET, PIVOTED_KINDS, mean_of, metrics_in
+from hf_zeroshot.evaluation.results_file import Run, System, refuse_different_test_sets
+from hf_zeroshot.evaluation.verdict import KIND_NAMES, Table, direction_name, figure, printable, zero_shot_margins
+
+# Systems side by side: means over seeds, intervals, and what got worse than the first.
 
 WORSE, BETTER = "▼", "▲"
 
@@ -221,3 +221,44 @@ class Comparison:
         if any(estimate.resampled is None for estimate in estimates):
             text += " A score without an interval lacks its translations or references, and was not tested."
         return text
+
+
+# Tables as Markdown and LaTeX, with users' text kept as text.
+
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "–": "--", "±": r"$\pm$", "×": r"$\times$"},
+    **{"→": r"$\rightarrow$", WORSE: r"$\downarrow$", BETTER: r"$\uparrow$"},
+}
+
+
+def markdown_text(text: str) -> str:
+    escaped = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;")
+
+
+def markdown_table(table: Table) -> str:
+    rule = ["---"] * table.text_columns + ["---:"] * (len(table.headers) - table.text_columns)
+    rows = [list(map(markdown_text, table.headers)), rule, *(list(map(markdown_text, row)) for row in table.rows)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _latex_text(text: str) -> str:
+    return printable(text).translate(str.maketrans(_LATEX))
+
+
+def latex_table(table: Table, caption: str) -> str:
+    """Writes a table for LaTeX's booktabs package."""
+    header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in (table.headers, *table.rows))
+    columns = "l" * table.text_columns + "r" * (len(table.headers) - table.text_columns)
+    return "\n".join(
+        [
+            r"\begin{table*}\centering\small",
+            rf"\begin{{tabular}}{{{columns}}}",
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            r"\end{tabular}",
+            rf"\caption{{{_latex_text(caption)}}}",
+            r"\end{table*}",
+        ]
+    )

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 import evaluate
 from datasets import Features, Value
 
-from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
-from hf_zeroshot.evaluation.measures.scores import mutual_bleu
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.evaluation.measures import LanguageJudge, mutual_bleu
 
 __all__ = ["OnTargetRate", "PairwiseBleu"]
 

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, TypedDict
 
 from pydantic import BaseModel, ConfigDict
 
-from hf_zeroshot.languages.directions import Direction
+from hf_zeroshot.common.directions import Direction
 
 FORMAT = 2
 

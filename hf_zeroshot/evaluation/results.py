@@ -1,27 +1,174 @@
-"""Scoring translations: a row for each direction, and means over rows."""
+"""Plans what to translate, and scores it: a row for each direction, means, consistency and retained languages."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations, pairwise
+from pathlib import Path
 from statistics import fmean
 
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from scipy.cluster.hierarchy import DisjointSet
+
+from hf_zeroshot.common.directions import Direction, direction_kind, pivot_route
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.languages import base_language
+from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.data.entries import TestSet
-from hf_zeroshot.evaluation.measures.address_kept import count_address, share_kept
-from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
-from hf_zeroshot.evaluation.measures.scores import (
+from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.decoding.text_translator import Translation
+from hf_zeroshot.evaluation.measures import (
     BY_CHARACTER,
     METRICS,
+    LanguageJudge,
     Metric,
+    SentenceStatistics,
     Texts,
+    compare_shares,
     corpus_score,
     corpus_scores,
+    count_address,
     measure,
     mutual_bleu,
+    share_kept,
 )
-from hf_zeroshot.evaluation.measures.significance import SentenceStatistics, compare_shares
-from hf_zeroshot.evaluation.outputs import PIVOTED_KINDS, Output
-from hf_zeroshot.evaluation.records import Row, Scores, Summary
-from hf_zeroshot.runtime.progress import progress_bar
+from hf_zeroshot.evaluation.records import PairwiseRow, Row, Scores, Summary
+from hf_zeroshot.readers.source import Location, sentence_of
 from hf_zeroshot.text.checks import FAULTS, TEXT_FAULTS, find_faults
+
+logger = logging.getLogger(__name__)
+
+
+# Planning what to translate, translating it, and reading what another tool translated.
+
+Translate = Callable[[list[str], str, str], Sequence[Translation]]
+
+# The kinds of direction that are also translated through a pivot.
+PIVOTED_KINDS = ("zero_shot", "joined")
+# The sentences in one call, and so between two moves of the progress bar.
+_CHUNK = 512
+
+
+@dataclass(frozen=True)
+class Output:
+    """One test set's translations by one route. It has no `lines` while it is only planned."""
+
+    test_set: TestSet
+    kind: str
+    via: list[str] = field(default_factory=list)  # the languages in between
+    lines: list[str] = field(default_factory=list)
+    faults: list[frozenset[str]] | None = None  # each line's, on any hop; None for another tool's translations
+    lines_at_start: list[str] = field(default_factory=list)  # the starting checkpoint's, in a retained direction
+
+
+def text_path(folder: Path, role: str, test_set: str, direction: Sequence[str], kind: str = "") -> Path:
+    """Names the file of one direction's `translations`, `references` or `sources`."""
+    suffix = ".pivot" if kind == "pivot" and role == "translations" else ""
+    return folder / role / test_set / f"{'-'.join(direction)}{suffix}.txt"
+
+
+def plan_outputs(
+    test_sets: Sequence[TestSet],
+    trained: Collection[Direction],
+    wanted: Iterable[Direction],
+    joined: Collection[Direction] = (),
+    english: str | None = None,
+) -> list[Output]:
+    """Lists every direction with references, each wanted one that has only source text, and their pivots.
+
+    A pivot follows trained directions that were not joined. `english` is the pivot where they give no route: its code
+    for a pretrained model, and None for a model that knows nothing else.
+    """
+    sets = list(test_sets)
+    sources: dict[str, TestSet] = {}
+    for test_set in test_sets:
+        sources.setdefault(test_set.direction[0], test_set)
+    for test_set in test_sets:
+        sources.setdefault(test_set.direction[1], TestSet(test_set.name, test_set.direction, test_set.references))
+    covered = {test_set.direction for test_set in test_sets}
+    for direction in dict.fromkeys([*wanted, *joined]):
+        if direction not in covered and direction[0] in sources:
+            sets.append(TestSet(sources[direction[0]].name, direction, sources[direction[0]].sources))
+    hops = [direction for direction in trained if direction not in joined]
+    direct, pivots = [], []
+    for test_set in sets:
+        direction = test_set.direction
+        through_english = [english] if english and "en" not in map(base_language, direction) else None
+        # Of a stock checkpoint we know no directions, and take it to have learnt mostly from pairs with English.
+        kind = "zero_shot" if through_english and not trained else direction_kind(direction, trained, joined)
+        direct.append(Output(test_set, kind))
+        if kind in PIVOTED_KINDS and (via := pivot_route(direction, hops) or through_english):
+            pivots.append(Output(test_set, "pivot", via))
+    return direct + pivots
+
+
+def translate_outputs(planned: Sequence[Output], translate: Translate) -> list[Output]:
+    """Translates the outputs hop by hop, sharing the work among the processes, which must all call this.
+
+    A sentence goes through each hop once, so a pivot reuses what the supervised direction wrote.
+    """
+    done: dict[Direction, dict[str, Translation]] = {}
+    outputs = []
+    total = sum(len(output.test_set.sources) * (1 + len(output.via)) for output in planned)
+    with progress_bar("Translating", total) as bar:
+        for output in planned:
+            source, target = output.test_set.direction
+            lines = output.test_set.sources
+            faults = [frozenset[str]()] * len(lines)
+            for hop in pairwise([source, *output.via, target]):
+                known = done.setdefault(hop, {})
+                # By length, so that chunks cost no more padding than one call would.
+                new = sorted((line for line in dict.fromkeys(lines) if line not in known), key=len)
+                bar.update(len(lines) - len(new))
+                known.update(_translated_together(new, hop, translate, bar.update))
+                faults = [earlier | known[line].faults for earlier, line in zip(faults, lines, strict=True)]
+                lines = [known[line].text for line in lines]
+            outputs.append(replace(output, lines=lines, faults=faults))
+    return outputs
+
+
+def _translated_together(
+    lines: list[str], hop: Direction, translate: Translate, count: Callable[[int], object]
+) -> Iterator[tuple[str, Translation]]:
+    state = PartialState() if PartialState._shared_state else None
+    rank, processes = (state.process_index, state.num_processes) if state else (0, 1)
+    for start in range(0, len(lines), _CHUNK * processes):
+        chunk = lines[start : start + _CHUNK * processes]
+        share = chunk[rank::processes]
+        translated = list(zip(share, translate(share, *hop), strict=True))
+        yield from gather_object(translated) if state else translated
+        count(len(chunk))
+
+
+def read_lines(path: Path) -> list[str]:
+    return list(map(sentence_of, Location(str(path), ".").lines()))
+
+
+def read_outputs(planned: Sequence[Output], folder: Path, most: int | None = None) -> list[Output]:
+    """Reads the outputs that another tool saved. A file holds the whole test set, or its `most` first lines."""
+    found, absent = [], []
+    for output in planned:
+        whole = output.test_set
+        path = text_path(folder, "translations", whole.name, whole.direction, output.kind)
+        if not path.is_file():
+            absent += [path] if output.kind != "pivot" and whole.references else []
+            continue
+        lines, scored = read_lines(path), whole.first(most) if most else whole
+        if not any(len(lines) >= len(each.sources) and not any(lines[len(each.sources) :]) for each in (whole, scored)):
+            raise UsageError(
+                f"{path} has {len(lines)} lines, and its test set has {len(whole.sources)}. It needs one for each."
+            )
+        found.append(replace(output, test_set=scored, lines=lines[: len(scored.sources)]))
+    if not found:
+        raise UsageError(f"{folder} has no translations of this recipe's test sets. Name the files like {absent[0]}.")
+    if absent:
+        logger.warning(f"warning: {len(absent)} direction(s) have no file and are not scored, such as {absent[0]}.")
+    return found
+
+
+# Scoring translations: a row for each direction, and means over rows.
 
 KINDS = ("supervised", "zero_shot", "joined", "pivot", "retained")
 _KINDS_ALWAYS_LISTED = ("supervised", "zero_shot", "pivot")
@@ -146,3 +293,62 @@ def by_target(rows: Sequence[Row]) -> dict[str, Summary]:
     """Summarises the directions into each language."""
     targets = sorted({row.target for row in rows})
     return {target: summarise([row for row in rows if row.target == target]) for target in targets}
+
+
+# Sentences present in three or more languages, found from the sentences that test sets share.
+
+
+def multiway_sentences(test_sets: Sequence[TestSet]) -> list[dict[str, str]]:
+    """Links the sentences that translate each other, and returns each group as {language: sentence}."""
+    linked = DisjointSet()
+    for test_set in test_sets:
+        for pair in zip(test_set.sources, test_set.references, strict=False):
+            source, reference = zip(test_set.direction, pair, strict=True)
+            linked.add(source)
+            linked.add(reference)
+            linked.merge(source, reference)
+    meanings: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for language, sentence in linked:
+        meanings[linked[language, sentence]].setdefault(language, sentence)
+    return [meaning for meaning in meanings.values() if len(meaning) >= 3]
+
+
+def pairwise_bleu(texts: Sequence[ScoredText], meanings: Sequence[dict[str, str]]) -> list[PairwiseRow]:
+    """Measures how alike the direct translations from two sources into one target are."""
+    by_target: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    for text in texts:
+        if text.row.kind != "pivot":
+            by_target[text.row.target][text.row.source].update(zip(text.sources, text.translations, strict=True))
+    rows: list[PairwiseRow] = []
+    for target, translations in sorted(by_target.items()):
+        for sources in combinations(sorted(translations), 2):
+            shared = [meaning for meaning in meanings if all(meaning.get(s) in translations[s] for s in sources)]
+            if shared:
+                first, second = ([translations[s][meaning[s]] for meaning in shared] for s in sources)
+                bleu = mutual_bleu(first, second, target)
+                rows.append(PairwiseRow(sources=list(sources), target=target, bleu=bleu, sentences=len(shared)))
+    return rows
+
+
+# What shows whether the languages of `data.retain` survived, for a user who has no text in them.
+
+
+def text_in(language: str, data: TrainingData, split: str, most: int) -> tuple[str, list[str]]:
+    """Finds up to `most` sentences, with their set's name: in the split, other held-out data or training data."""
+    for place in dict.fromkeys((split, "test", "validation")):
+        for test_set in data.entries.test_sets(place):
+            for code, sentences in zip(test_set.direction, (test_set.sources, test_set.references), strict=True):
+                if code == language:
+                    return test_set.name, list(dict.fromkeys(sentences))[:most]
+    return "train", data.text_by_language(most).get(language, [])[:most]
+
+
+def ways_back(texts: Sequence[ScoredText], covered: Collection[Direction]) -> list[Output]:
+    """Plans the reverse of each direction that is not yet covered, with the translations as its sources."""
+    back: dict[Direction, Output] = {}
+    for text in texts:
+        direction = text.row.target, text.row.source
+        # Tidied as their saved file will be when it is read, so that the test set's hash stays the same.
+        if direction not in covered and (sources := list(filter(None, map(sentence_of, text.translations)))):
+            back.setdefault(direction, Output(TestSet(text.row.test_set, direction, sources), "retained"))
+    return list(back.values())

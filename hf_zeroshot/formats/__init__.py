@@ -1,13 +1,10 @@
 """Files as units of text and back, one module a format."""
 
-from hf_zeroshot.formats.android import AndroidStrings
 from hf_zeroshot.formats.document import Document
-from hf_zeroshot.formats.json_messages import JsonMessages
 from hf_zeroshot.formats.markdown import Markdown
 from hf_zeroshot.formats.po import Catalogue
-from hf_zeroshot.formats.properties import Properties
-from hf_zeroshot.formats.srt import SubRip
-from hf_zeroshot.formats.vtt import WebVtt
+from hf_zeroshot.formats.resources import AndroidStrings, JsonMessages, Properties
+from hf_zeroshot.formats.subtitles import SubRip, WebVtt
 from hf_zeroshot.formats.xliff import Xliff
 
 _KINDS: tuple[type[Document], ...] = (

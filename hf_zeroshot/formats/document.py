@@ -1,21 +1,208 @@
-"""What every format has in common: units to translate, and a way to write translations in without moving the rest."""
+"""Defines what every format has in common: units with their inline codes and plurals, and how to write them back."""
 
 import codecs
+import gettext
 import re
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import IO, ClassVar, Self
 
 import langcodes
+import regex
+from babel import Locale, localedata
+from babel.messages.plurals import get_plural
 
-from hf_zeroshot.formats.inline_codes import Text
-from hf_zeroshot.formats.plurals import Plural, PluralRule, cldr_rule
-from hf_zeroshot.languages.codes import LanguageCode, parse_code
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.languages import LanguageCode, parse_code
+from hf_zeroshot.text.spans import UNSPACED
+
+# Text in which a format's own markup is replaced by numbered tags, which a model carries through.
+
+TAG = re.compile(r"(</?g\d{1,9}>|<x\d{1,9}/>)")
+PRINTF = re.compile(r"%%|%(?:\d++\$|\(\w++\))?[-+#0,']*+(?:\d++|\*)?(?:\.(?:\d++|\*))?[hlzjtL]{0,2}[A-Za-z@]|%<\w++>")
+# Chinese and Japanese are wrapped between any two signs, so their lines join without a space.
+_UNSPACED_END = regex.compile(rf"[{UNSPACED}、。，！？]")
+_PERCENT = re.compile(f"{PRINTF.pattern}|%")
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """Words with `<g1>…</g1>` for markup that encloses some of them, and `<x1/>` for markup that stands alone."""
+
+    words: str
+    codes: Mapping[str, str] = field(default_factory=dict)  # the file's own markup for each tag
+
+    def written(self, escape: Callable[[str], str] = str) -> str:
+        """Returns the words, escaped, with each tag's markup in its place.
+
+        Pairs are closed in order and a tag that was lost is put at the end, so the file stays valid whatever the
+        words are.
+        """
+        if not self.codes:
+            return escape(self.words)
+        parts: list[str] = []
+        unclosed: list[str] = []
+        unused = dict(self.codes)
+        for part in TAG.split(self.words):
+            if part not in self.codes:
+                parts.append(escape(part))
+                continue
+            if part.startswith("</"):
+                while part in unclosed and unclosed[-1] != part:
+                    parts.append(self.codes[unclosed.pop()])
+                if unclosed[-1:] != [part]:
+                    continue
+                unclosed.pop()
+            elif part.startswith("<g"):
+                unclosed.append(f"</{part[1:]}")
+                unused.pop(unclosed[-1], None)
+            parts.append(self.codes[part])
+            unused.pop(part, None)
+        return "".join([*parts, *map(self.codes.__getitem__, reversed(unclosed)), *unused.values()])
+
+
+@dataclass(slots=True)
+class _Code:
+    markup: str
+    opening: "_Code | None" = None  # set on both codes of a pair
+    number: int = 0
+
+
+class TextBuilder:
+    """Collects words and markup in order. An opening or closing code without a partner stands alone."""
+
+    def __init__(self) -> None:
+        self._parts: list[str | _Code] = []
+        self._unclosed: list[tuple[str, _Code]] = []
+
+    def words(self, words: str) -> None:
+        self._parts.append(words)
+
+    def code(self, markup: str) -> None:
+        self._parts.append(_Code(markup))
+
+    def opening(self, markup: str, name: str) -> None:
+        self._parts.append(code := _Code(markup))
+        self._unclosed.append((name, code))
+
+    def closing(self, markup: str, name: str) -> None:
+        """Closes the last code that was opened under that name. Those opened since then stand alone."""
+        self._parts.append(code := _Code(markup))
+        # The bound keeps the time linear where tags such as <br> never close.
+        for depth, (opened, opening) in enumerate(reversed(self._unclosed[-100:]), 1):
+            if opened == name:
+                code.opening = opening.opening = opening
+                del self._unclosed[-depth:]
+                return
+
+    def text(self) -> Text:
+        """Returns what was collected. The tags are numbered past any that the words hold themselves."""
+        plain = "".join(part for part in self._parts if isinstance(part, str))
+        taken = max((int(tag.strip("</gx>")) for tag in TAG.findall(plain)), default=0)
+        words, codes, last = [], {}, {"g": taken, "x": taken}
+        for part in self._parts:
+            if isinstance(part, str):
+                words.append(part)
+                continue
+            if part.opening is None or part.opening is part:
+                letter = "g" if part.opening else "x"
+                part.number = last[letter] = last[letter] + 1
+                words.append(f"<g{part.number}>" if part.opening else f"<x{part.number}/>")
+            else:
+                words.append(f"</g{part.opening.number}>")
+            codes[words[-1]] = part.markup
+        return Text("".join(words), codes)
+
+
+def with_percent_signs_doubled(translation: str, source: str) -> str:
+    """Keeps a format string valid, by doubling each `%` that does not start one of the source's placeholders."""
+    placeholders = set(PRINTF.findall(source))
+    return _PERCENT.sub(
+        lambda found: found[0] if found[0] in placeholders or found[0] == "%%" else f"%{found[0]}", translation
+    )
+
+
+def unwrapped(text: str) -> str:
+    """Joins hard-wrapped lines."""
+    lines = [line.strip(" \t") for line in re.split(r"\r\n?|\n", text)]
+    gaps = ["" if _UNSPACED_END.match(a[-1:]) and _UNSPACED_END.match(b) else " " for a, b in pairwise(lines)]
+    return "".join(line + gap for line, gap in zip(lines, [*gaps, ""], strict=True))
+
+
+# Messages with a form for each kind of number, and the rules that say which number takes which form.
+
+# Each form's name, with examples of the whole numbers that take it. A form for fractions has none.
+PluralRule = Mapping[str, Sequence[int]]
+
+CATEGORIES = ("zero", "one", "two", "few", "many", "other")
+# Not 2, which has a form of its own in Arabic and Slovene.
+SEVERAL = 3
+_EXAMPLES = (*range(201), 1_000_000)
+_MOST_FORMS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Plural:
+    """A message's forms, by their CLDR categories or, where the file has a rule of its own, by that rule's names."""
+
+    forms: Mapping[str, Text]
+    rule: PluralRule | None = None
+
+    def form_for(self, number: int | None, language: str) -> Text:
+        """Returns the form that a number takes in the message's language. None stands for a fraction."""
+        rule = self.rule or cldr_rule(language)
+        name = next((name for name, numbers in rule.items() if number in numbers), "other")
+        if self.rule and name == "other":
+            name = list(rule)[-1]
+        return self.forms.get(name) or self.forms.get("other") or Text("")
+
+
+@cache
+def cldr_rule(language: str, ordinal: bool = False) -> PluralRule:
+    """Returns the language's plural or ordinal categories. A language that CLDR lacks gets those of English."""
+    locale = _locale(language)
+    category = locale.ordinal_form if ordinal else locale.plural_form
+    names = [name for name in CATEGORIES if name in category.tags or name == "other"]
+    return {name: [number for number in _EXAMPLES if category(number) == name] for name in names}
+
+
+def plural_forms_header(language: str) -> str:
+    """Returns the value of a catalogue's Plural-Forms for the language."""
+    return get_plural(_locale(language)).plural_forms
+
+
+@cache
+def gettext_rule(header: str) -> PluralRule:
+    """Returns the rule in a catalogue's Plural-Forms, with each msgstr's index as its name.
+
+    Raises:
+        ValueError: The header can't be read.
+    """
+    count, formula = re.search(r"nplurals\s*=\s*(\d+)", header), re.search(r"\bplural\s*=([^;]+)", header)
+    if not (count and formula and 0 < int(count[1]) <= _MOST_FORMS):
+        raise ValueError(f"it needs nplurals, from 1 to {_MOST_FORMS}, and plural")
+    try:
+        indices = list(map(gettext.c2py(formula[1].strip()), _EXAMPLES))
+    except ZeroDivisionError as error:
+        raise ValueError(error) from None
+    numbered = list(zip(_EXAMPLES, indices, strict=True))
+    return {str(form): [number for number, index in numbered if index == form] for form in range(int(count[1]))}
+
+
+def _locale(language: str) -> Locale:
+    code = parse_code(language)
+    for name in (f"{code.base}_{code.region}", code.base) if code else ():
+        if localedata.exists(name):
+            return Locale.parse(name)
+    return Locale("en")
+
+
+# What every format has in common: units to translate, and a way to write translations in without moving the rest.
 
 MAX_FILE_BYTES = 200_000_000
 MAX_DEPTH = 100

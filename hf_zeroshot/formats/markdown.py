@@ -10,8 +10,7 @@ from markdown_it import MarkdownIt, rules_inline
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
-from hf_zeroshot.formats.document import Document, Draft, Edit, Unit, texts_of
-from hf_zeroshot.formats.inline_codes import TAG, Text, TextBuilder, unwrapped
+from hf_zeroshot.formats.document import TAG, Document, Draft, Edit, Text, TextBuilder, Unit, texts_of, unwrapped
 
 # Extensions that site generators add. The parser is shown other lines in their place.
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n(?!\s*\n)(?:.*\n)*?(?:\1|\.\.\.)[ \t]*$", re.MULTILINE)

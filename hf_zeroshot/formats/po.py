@@ -14,14 +14,18 @@ from hf_zeroshot.formats.document import (
     Edit,
     KeyedDocument,
     Message,
+    Plural,
+    PluralRule,
     State,
+    Text,
     Unit,
+    gettext_rule,
     language_tag,
     malformed,
     names_another_language,
+    plural_forms_header,
+    with_percent_signs_doubled,
 )
-from hf_zeroshot.formats.inline_codes import Text, with_percent_signs_doubled
-from hf_zeroshot.formats.plurals import Plural, PluralRule, gettext_rule, plural_forms_header
 
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
 _STRING = r'"((?:[^"\\]|\\.)*+)"\s*+'

@@ -11,13 +11,14 @@ from hf_zeroshot.formats.document import (
     Draft,
     Edit,
     State,
+    Text,
+    TextBuilder,
     Unit,
     language_tag,
     malformed,
     names_another_language,
     texts_of,
 )
-from hf_zeroshot.formats.inline_codes import Text, TextBuilder
 from hf_zeroshot.formats.xml_tree import Ended, Node, XmlDocument, elements, escaped
 
 OPENING_CODES, CLOSING_CODES = ("bpt", "bx", "sc"), ("ept", "ex", "ec")

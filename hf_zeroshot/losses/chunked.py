@@ -1,8 +1,4 @@
-"""Losses over the vocabulary, worked out a few positions at a time so that the whole logits never exist.
-
-A kernel takes the logits of some positions, one tensor for each decoder pass, and may overwrite them. It
-returns their summed loss and its gradient for each pass.
-"""
+"""Computes losses over the vocabulary a few positions at a time, so that the logits never exist whole."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,8 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_zeroshot.losses.precision import at_least_float32
-from hf_zeroshot.models.head import OutputHead
+from hf_zeroshot.models.backbones import OutputHead
+
+# Inputs made safe for a loss.
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def without_padding(values: Tensor, mask: Tensor) -> Tensor:
+    """Returns (B,n,d) values in at least float32, with zeros wherever the (B,n) mask is false, even over NaN."""
+    return at_least_float32(values).masked_fill(~mask.bool().unsqueeze(-1), 0)
+
+
+# Losses over the vocabulary, worked out a few positions at a time so that the whole logits never exist.
+#
+# A kernel takes the logits of some positions, one tensor for each decoder pass, and may overwrite them. It
+# returns their summed loss and its gradient for each pass.
 
 Kernel = Callable[[list[Tensor], slice], tuple[Tensor, Sequence[Tensor]]]
 

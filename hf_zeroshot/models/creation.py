@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import MarianConfig, MBartConfig, NllbTokenizer, PretrainedConfig, PreTrainedTokenizerBase
 
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.loading import refuse_unknown_fields
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.models.text_tokenizer import single_spaced
+from hf_zeroshot.models.tokenizer import single_spaced
 from hf_zeroshot.recipe.schema import Model
-from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.text.masking import MASK_STYLES
-from hf_zeroshot.text.protection import has_spans
+from hf_zeroshot.text.masking import MASK_STYLES, has_spans
 
 _TRANSFORMER_BASE = {
     "d_model": 512,

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from hf_zeroshot.models.language_tags import NO_TAG, Aliases, LanguageTags
+from hf_zeroshot.models.languages import NO_TAG, Aliases, LanguageTags
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.models.templates.template import Template
-from hf_zeroshot.models.text_tokenizer import TextTokenizer
+from hf_zeroshot.models.templates import Template
+from hf_zeroshot.models.tokenizer import TextTokenizer
 
 logger = logging.getLogger("hf_zeroshot.models")
 

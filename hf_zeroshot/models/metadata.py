@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.common.errors import UsageError
 
 # Format 1 has the same keys, for fewer families. A key that a format lacks takes its default.
 FORMAT = 2

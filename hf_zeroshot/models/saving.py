@@ -1,4 +1,4 @@
-"""Saving a model whole, in a form from which transformers 4.57 computes the same as version 5."""
+"""Saves a model whole, in the precision that its checkpoint was stored in."""
 
 import json
 import shutil
@@ -8,13 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_zeroshot.models.families.decoder_only import CAUSAL
-from hf_zeroshot.models.families.t5 import T5
-from hf_zeroshot.models.folders.opening import optional_file
+from hf_zeroshot.common.stored import ADAPTER_CONFIG, ADAPTER_METADATA, EXPORTED_CONFIG, PROCESSOR_FILES
+from hf_zeroshot.models.families import CAUSAL, T5
+from hf_zeroshot.models.folders import optional_file
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.storage.model_files import ADAPTER_CONFIG, ADAPTER_METADATA, EXPORTED_CONFIG, PROCESSOR_FILES
+
+# Saving a model whole, in a form from which transformers 4.57 computes the same as version 5.
 
 # What a pipeline export adds to the config. They are untrue of any model that is made from the export.
 PIPELINE_KEYS = ("custom_pipelines", "zeroshot_aliases")
@@ -115,3 +117,21 @@ def _add_older_rope_names(saved: dict[str, Any]) -> None:
         # Version 4's Phi-3 refuses any other key.
         kept = ("type", "short_factor", "long_factor") if model_type == "phi3" else scaling
         saved["rope_scaling"] = {key: scaling[key] for key in kept if key in scaling}
+
+
+# Returns a trained model to the precision that its checkpoint was stored in.
+
+
+def cast_for_saving(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Casts the weights in place. Buffers such as rotary frequencies stay exact, as they are after loading."""
+    if dtype == model.dtype:
+        return
+    for weight in model.parameters():
+        weight.data, weight.grad = weight.data.to(dtype), None
+    saved = model.state_dict()
+    for name, buffer in model.named_buffers():
+        # M2M100 adds its fixed positions to the embeddings, so they must be of one type.
+        if buffer.is_floating_point() and (name in saved or buffer.ndim == 2):
+            buffer.data = buffer.data.to(dtype)
+    for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
+        config.dtype = dtype

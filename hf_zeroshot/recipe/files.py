@@ -1,19 +1,164 @@
-"""Reads and writes a recipe's YAML file, with `extends` and dotted overrides."""
+"""Reads, upgrades and writes a recipe's YAML file, and imports the functions that it names."""
 
 import io
-from collections.abc import Mapping, Sequence
-from itertools import chain
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from importlib.util import find_spec
+from itertools import accumulate, chain
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
+from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML, SafeConstructor, ScalarNode, YAMLError
 from ruamel.yaml.nodes import CollectionNode, MappingNode, Node
 
-from hf_zeroshot.recipe.schema import FORMAT, SPLITS, Recipe
-from hf_zeroshot.recipe.spelling import SpellingConstructor, literal_override, settled
-from hf_zeroshot.recipe.upgrade import stored_format, upgrade
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.recipe.schema import FORMAT, KEYS_WITHOUT_EFFECT, SPLITS, Recipe
+
+# Brings the recipe of an older run up to today's format. Nothing else knows old keys or old defaults.
+
+Keys = dict[str, Any]
+
+# Format 1 had no `format` key, but its runs spelt out these keys even where they were empty. People seldom do.
+_ALWAYS_STORED = {
+    "model": ("name_or_path", "architecture", "encoder_tag", "languages", "new_languages", "lora"),
+    "data": ("monolingual", "zero_shot_directions", "temperature", "streaming", "workers"),
+    "decoding": ("language_contrast",),
+    "evaluation": ("validation_sentences", "representation_sentences"),
+}
+
+
+def stored_format(keys: Keys) -> int | None:
+    """Returns the format of a recipe's keys, or None for a hand-written recipe that names none.
+
+    A recipe without `format` counts as stored by version 0.1 or 0.2 if it has nearly all the keys that those always
+    wrote. So it may have been edited since.
+    """
+    if keys.get("format") is not None:
+        return keys["format"]
+    found = [key in (keys.get(section) or {}) for section, names in _ALWAYS_STORED.items() for key in names]
+    return 1 if found.count(False) <= 3 else None
+
+
+def upgrade(keys: Keys, from_format: int) -> Keys:
+    """Returns keys in today's format that mean what `keys` meant in `from_format`."""
+    if from_format == 1:
+        keys = _from_format_1(keys)
+    return keys | {"format": FORMAT}
+
+
+def _from_format_1(keys: Keys) -> Keys:
+    def filled(section: Keys | None, **old_defaults: object) -> Keys:
+        section = section or {}
+        return section | {key: value for key, value in old_defaults.items() if section.get(key) is None}
+
+    data = filled(keys.get("data"))
+    data["filters"] = filled(data.get("filters"), repair=False, damaged=False, wrong_language=False)
+    for split in filter(data.get, SPLITS):
+        data[split] = [
+            filled(entry, verify=False, **({"split": "all"} if entry.get("table") else {})) for entry in data[split]
+        ]
+    training = {key: value for key, value in filled(keys.get("training")).items() if key not in KEYS_WITHOUT_EFFECT}
+    if not training.get("alignment_start_step"):
+        training = filled(training, synthetic_start_step=0)
+    return keys | {
+        "data": data,
+        "decoding": filled(keys.get("decoding"), beams=5, length_penalty=0.6, language_contrast=0.0),
+        "training": filled(training, synthetic_refresh_steps=100, teacher_average_steps=0),
+    }
+
+
+# Keeps text as it was typed, where YAML would make 2024_01 a number and 2024-13-45 a date.
+
+# The section's types belong to transformers, which is too slow to import for reading a recipe.
+TRAINING_TEXT_KEYS = (
+    *("output_dir", "continue_from", "resume_from_checkpoint", "teacher", "run_name", "project", "optim_args"),
+    *("hub_model_id", "hub_revision", "hub_token", "trackio_space_id", "trackio_bucket_id"),
+    *("metric_for_best_model", "length_column_name"),
+)
+_TAG = "tag:yaml.org,2002:"
+
+
+@dataclass(frozen=True)
+class Spelt:
+    """A number or a truth value, with the text that YAML made it from."""
+
+    value: object
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class SpellingConstructor(SafeConstructor):
+    """Gives each number and truth value as `Spelt`, and dates, which no key takes, as text."""
+
+    def construct_spelt(self, node: ScalarNode) -> object:
+        """Reads a number or a truth value. Text that only looks like one, such as `0x_`, stays text."""
+        try:
+            return Spelt(SafeConstructor.yaml_constructors[node.tag](self, node), node.value)
+        except (ValueError, KeyError, IndexError):
+            return node.value
+
+
+for _name in ("int", "float", "bool"):
+    SpellingConstructor.add_constructor(_TAG + _name, SpellingConstructor.construct_spelt)
+for _name in ("timestamp", "value"):
+    SpellingConstructor.add_constructor(_TAG + _name, SafeConstructor.construct_yaml_str)
+
+
+class _Training:
+    """Stands for the type of the `training` section."""
+
+
+def _options(annotation: object) -> list[object]:
+    if get_origin(annotation) is Annotated:
+        return _options(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [option for member in get_args(annotation) for option in _options(member)]
+    return [] if annotation is NoneType else [annotation]
+
+
+def _type_inside(annotation: object, key: str) -> object:
+    if annotation is Recipe and key == "training":
+        return _Training
+    if annotation is _Training:
+        return str if key in TRAINING_TEXT_KEYS else object
+    for option in _options(annotation):
+        if get_origin(option) in (dict, list, tuple):
+            return get_args(option)[get_origin(option) is dict]
+        if isinstance(option, type) and issubclass(option, BaseModel) and key in option.model_fields:
+            return option.model_fields[key].annotation
+    return object
+
+
+def settled(value: object, annotation: object = Recipe) -> object:
+    """Returns a recipe's keys with each `Spelt` replaced by its text or its value, as the key's type asks."""
+    if isinstance(value, dict):
+        return {key: settled(item, _type_inside(annotation, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [settled(item, _type_inside(annotation, "")) for item in value]
+    if not isinstance(value, Spelt):
+        return value
+    options = _options(annotation)
+    # Where both are allowed, as for a column, 7 is a number and 007 a name.
+    is_plain_value = type(value.value) in options and str(value.value) == value.text
+    return value.text if str in options and not is_plain_value else value.value
+
+
+def literal_override(text: str, path: Sequence[str]) -> str | None:
+    """Returns the text itself if the key takes text, which may hold `: `, ` #` or braces, and None if it is YAML."""
+    annotation: object = Recipe
+    options = _options(reduce(_type_inside, path, annotation))
+    is_yaml = re.fullmatch(r"""|~|null|Null|NULL|\d+|'.*'|".*\"""", text.strip(), re.DOTALL)
+    return text.strip() if str in options and all(kind in (str, int) for kind in options) and not is_yaml else None
+
 
 MAX_RECIPE_BYTES = 1_000_000
 MAX_RECIPE_VALUES = 200_000
@@ -192,3 +337,69 @@ def _apply_override(keys: dict[str, object], override: str) -> None:
         node = node[key]
     literal = literal_override(text, [*parents, last])
     node[place(node, last)] = _parse_yaml(text, f"The value of {path}") if literal is None else literal
+
+
+# Imports a function that a recipe names.
+
+_WEIGHTS = ("*.safetensors", "*model*.bin")
+
+
+def imported(setting: str, function: str | Callable) -> Callable:
+    """Imports the function behind `pkg.mod:fn`, from the installed packages or the working folder.
+
+    Nothing is imported from a model's folder: whoever published the model could have put any code there.
+
+    Args:
+        setting: The recipe's key, for messages.
+        function: Its name, or the function itself.
+    """
+    if callable(function):
+        return function
+    search_path = sys.path[:]
+    try:
+        # `python -m hf_zeroshot` looks in the working folder, so the `hf-zeroshot` command must too.
+        sys.path[:] = [entry for entry in (*search_path, os.getcwd()) if not _model_folder_around(entry)]
+        _refuse_code_of_a_model(setting, function)
+        found = pkgutil.resolve_name(function)
+    except UsageError:
+        raise
+    except Exception as error:  # Importing runs the user's module, which may raise anything.
+        left_out = _model_folder_around(os.getcwd())
+        fix = _move_out_of(left_out) if left_out else "Write it as pkg.mod:fn, installed or in the working folder."
+        raise UsageError(f"{setting}: can't import '{function}' ({type(error).__name__}: {error}). {fix}") from None
+    finally:
+        sys.path[:] = search_path
+    if not callable(found):
+        raise UsageError(f"{setting}: '{function}' is not a function. Write it as pkg.mod:fn.")
+    return found
+
+
+def _refuse_code_of_a_model(setting: str, function: str) -> None:
+    """Checks each package of a name, outermost first, since finding a module runs the packages around it."""
+    for module in accumulate(function.partition(":")[0].split("."), "{}.{}".format):
+        spec = find_spec(module)
+        if spec is None:
+            return
+        file = spec.origin if spec.has_location else None
+        for place in [file, *(spec.submodule_search_locations or ())]:
+            if place and (folder := _model_folder_around(place)):
+                raise UsageError(f"{setting}: can't import '{function}'. {_move_out_of(folder)}")
+        if spec.submodule_search_locations is None:
+            return
+
+
+def _model_folder_around(place: str) -> Path | None:
+    path = Path(place).resolve()
+    if path.is_relative_to(Path(sys.prefix).resolve()):
+        return None
+    for folder in (path, *path.parents):
+        in_hub_cache = folder.name.startswith("models--")
+        downloaded = os.path.isdir(folder / ".cache/huggingface/download") and os.path.isfile(folder / "config.json")
+        has_weights = os.path.isfile(folder / "config.json") and any(any(folder.glob(name)) for name in _WEIGHTS)
+        if in_hub_cache or downloaded or has_weights:
+            return folder
+    return None
+
+
+def _move_out_of(folder: Path) -> str:
+    return f"No code is imported from a model's folder, and {folder} is one. If you trust the file, copy it elsewhere."

@@ -12,21 +12,20 @@ from typing import Any
 
 from transformers import PrinterCallback, TrainerCallback, TrainerControl
 
+from hf_zeroshot.common.devices import peak_bytes
+from hf_zeroshot.common.errors import RunError, UsageError, is_out_of_memory
+from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.models.footprint import GIGABYTE, ModelSize
 from hf_zeroshot.models.loading import load_config
+from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.recipe.files import with_values
 from hf_zeroshot.recipe.schema import Recipe
-from hf_zeroshot.runs.arguments import training_arguments
-from hf_zeroshot.runs.resolution import Facts, given_settings
+from hf_zeroshot.runs.arguments import Facts, given_settings, training_arguments
 from hf_zeroshot.runs.starting_model import starting_model
-from hf_zeroshot.runs.training_job import TrainingJob
-from hf_zeroshot.runtime.devices import peak_bytes
-from hf_zeroshot.runtime.errors import RunError, UsageError, is_out_of_memory
-from hf_zeroshot.runtime.progress import progress_bar
+from hf_zeroshot.runs.train import TrainingJob
 from hf_zeroshot.training.auto import machine_facts
+from hf_zeroshot.training.callbacks import Rates, Workload
 from hf_zeroshot.training.defaults import MachineFacts, needed_bytes
-from hf_zeroshot.training.throughput import Rates, Workload
 from hf_zeroshot.training_args import SYNTHETIC_RATIOS, ZeroShotTrainingArguments
 
 _SECONDS = 15

@@ -1,30 +1,222 @@
-"""Takes a recipe to a finished run: trains or resumes it, saves the model, scores it and writes its card."""
+"""Takes a recipe to a finished run: trains or resumes it, saves the model and scores it."""
 
 import logging
+import math
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
+from transformers import GenerationConfig, PreTrainedModel, set_seed
+
+from hf_zeroshot.common.devices import inference_dtype, on_main_process, release_memory
+from hf_zeroshot.common.errors import Diverged, UsageError
+from hf_zeroshot.common.files import writing_alone
+from hf_zeroshot.common.stored import newest_whole_checkpoint, refuse_partial
+from hf_zeroshot.data.corpus import Corpus, warn_of_unknown_tokens
+from hf_zeroshot.data.pairs import counted
+from hf_zeroshot.data.streaming import STREAMING_NOTICE, TextStream
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.evaluation.records import Results
-from hf_zeroshot.evaluation.tables import start_text
+from hf_zeroshot.decoding.model_engine import ModelEngine
+from hf_zeroshot.evaluation.records import Results, TrainingLog
+from hf_zeroshot.evaluation.verdict import start_text
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.freezing import freeze, merge_lora
+from hf_zeroshot.models.loading import refuse_untrainable
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.models.saving import cast_for_saving, save_model
 from hf_zeroshot.recipe.schema import Recipe
-from hf_zeroshot.runs.arguments import training_arguments
-from hf_zeroshot.runs.run_folder import SETTING, RunFolder
-from hf_zeroshot.runs.run_inputs import input_contents
-from hf_zeroshot.runs.scoring import evaluation_folder
-from hf_zeroshot.runs.scoring.evaluator import Evaluator
-from hf_zeroshot.runs.training_job import TrainingJob, repository_name
-from hf_zeroshot.runtime.errors import Diverged, UsageError
-from hf_zeroshot.runtime.processes import on_main_process
-from hf_zeroshot.shipping import card, upload
-from hf_zeroshot.storage.checkpoint_files import newest_whole_checkpoint
-from hf_zeroshot.storage.lock import writing_alone
+from hf_zeroshot.runs.arguments import Facts, resolved, training_arguments
+from hf_zeroshot.runs.evaluator import Evaluator, refuse_replacing
+from hf_zeroshot.runs.folder import SETTING, RunFolder, input_contents
+from hf_zeroshot.runs.starting_model import StartingModel, fit_new_characters, guessed_tokens, starting_model
+from hf_zeroshot.shipping.hub import check_access, model_card, push
+from hf_zeroshot.trainer import ZeroShotTrainer
 from hf_zeroshot.training.auto import choices_text
+from hf_zeroshot.training.defaults import Choice
+from hf_zeroshot.training.validation import Validation
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 logger = logging.getLogger(__name__)
+
+
+# Makes a recipe ready to train, and trains it.
+
+_SHORTEST_OUTPUT_LIMIT = 64
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """Holds the model as anyone would load it, with its family and its training log."""
+
+    model: PreTrainedModel
+    family: Family
+    log: TrainingLog
+
+    def save(self, folder: Path) -> None:
+        """Writes the model and its tokenizer."""
+        save_model(self.model, self.family.tokenizer, folder)
+
+    def into_engine(self) -> ModelEngine:
+        """Casts the model to the precision that `translate` would use here, so it must have been saved first."""
+        cast_for_saving(self.model, inference_dtype(self.model.device, self.model.dtype))
+        return ModelEngine(self.model, self.family)
+
+
+class TrainingJob:
+    """Resolves a recipe, and builds its model, data and trainer.
+
+    Making one finds every mistake that can be found before training, and changes no file of the run. Every process
+    must make one.
+
+    Args:
+        recipe: It may leave settings open. `job.recipe` has their values, and `job.choices` the reasons.
+        args: What `training_arguments` gives for that recipe.
+        resumed: The checkpoint to go on from.
+        data: The recipe's data, if it has been read already.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        args: ZeroShotTrainingArguments,
+        resumed: Path | None = None,
+        data: TrainingData | None = None,
+    ) -> None:
+        self._resumed = resumed
+        checkpoint = resumed or (Path(args.continue_from) if args.continue_from else None)
+        _check_settings(recipe, args, checkpoint)
+        self.data = data = data or TrainingData(recipe)
+        with args.main_process_first(local=False, desc="reading the data"):
+            data.read()
+
+        def make_model() -> StartingModel:
+            set_seed(args.seed)
+            start = starting_model(recipe, data, checkpoint)
+            data.check_languages(start.family)
+            if start.new_rows and not recipe.data.streaming:
+                fit_new_characters(start, data.pairs)
+            return start
+
+        # The rules measure a model that exists, and choose the shape of one that doesn't.
+        start = make_model() if recipe.model.name_or_path or checkpoint else None
+        self.choices = on_main_process(lambda: _choices(recipe, args, data, start))
+        recipe = resolved(recipe, {key: choice.value for key, choice in self.choices.items()})
+        args = training_arguments(recipe)
+        start = start or make_model()
+        self.family = start.family.with_directions(data.directions, data.joined_directions)
+        self.family.metadata.write(start.model.config)
+
+        dataset: Corpus | TextStream
+        with args.main_process_first(local=False, desc="tokenising"):
+            dataset = data.stream if recipe.data.streaming else data.corpus(self.family)
+        if args.process_index == 0:
+            _describe(dataset)
+            warn_of_unknown_tokens(data.unknown_rates(start.family))
+        generation = start.model.generation_config
+        decoding = recipe.decoding.resolved(generation if recipe.model.name_or_path else None)
+        self.recipe = recipe = recipe.model_copy(update={"decoding": decoding})
+        _set_decoding(generation, recipe, dataset, start.family.max_positions)
+        self.evaluator = Evaluator(recipe, data)
+
+        learning_rows = freeze(start.model, recipe.model, start.new_rows)
+        sets = [part.first(recipe.evaluation.validation_sentences) for part in data.entries.test_sets("validation")]
+        trained, wanted = dataset.directions, data.wanted_directions(dataset.directions)
+        validation = Validation.of_test_sets(
+            sets, self.family, trained, wanted, data.joined_directions, self.evaluator.judge
+        )
+        validation.refuse_unknown_metric(args.metric_for_best_model)
+        self.args, self.model, self._saved_dtype = args, start.model, start.saved_dtype
+        self.trainer = ZeroShotTrainer(
+            start.model, args, None, dataset, validation or None, processing_class=start.family.tokenizer
+        )
+        if learning_rows is not None:
+            self.trainer.train_only_rows(learning_rows)
+        self.trainer.retain_without(guessed_tokens(start))
+
+    def run(self) -> TrainedModel:
+        """Trains, and frees all that training held but the model. Every process must call it."""
+        trainer = self.trainer
+        trainer.train(str(self._resumed) if self._resumed else None)
+        log: TrainingLog = {
+            "seed": self.args.seed,
+            "steps": trainer.state.global_step,
+            "seconds": round(trainer.throughput.seconds, 1),
+            "history": [entry for entry in trainer.state.log_history if "train_runtime" not in entry],
+        }
+        # Training adds to the metadata, such as the languages that it has taught a form of address in.
+        family = self.family.with_metadata(**vars(ModelMetadata.read(self.model.config)))
+        with trainer.whole_model() as model:
+            merge_lora(model)
+        # Mixed precision wraps it.
+        vars(model).pop("forward", None)
+        family.metadata.write(model.config)
+        trainer.release_optimizer()
+        del trainer, self.trainer, self.model
+        cast_for_saving(model, self._saved_dtype)
+        release_memory(self.args.device)
+        return TrainedModel(model.to(self.args.device), family, log)
+
+
+def repository_name(args: ZeroShotTrainingArguments) -> str:
+    """Returns the name that the run has on the Hub, and in its card."""
+    return (args.push_to_hub and args.hub_model_id) or Path(args.output_dir).resolve().name
+
+
+def _choices(
+    recipe: Recipe, args: ZeroShotTrainingArguments, data: TrainingData, start: StartingModel | None
+) -> dict[str, Choice]:
+    """Chooses the open settings. Without `method` only those of synthetic pairs are, if there are any pairs."""
+    if not (args.method or args.uses_synthetic_data):
+        return {}
+    return Facts.gather(recipe, data, start, args).choices(recipe)
+
+
+def _check_settings(recipe: Recipe, args: ZeroShotTrainingArguments, checkpoint: Path | None) -> None:
+    if checkpoint:
+        refuse_partial(checkpoint)
+    if recipe.model.name_or_path:
+        refuse_untrainable(recipe.model.name_or_path)
+    if args.push_to_hub:
+        check_access(repository_name(args), args.hub_token, bool(args.hub_private_repo))
+    if recipe.data.retain and recipe.model.name_or_path is None:
+        raise UsageError("data.retain keeps a checkpoint's languages, and there is none. Set model.name_or_path.")
+    if recipe.data.monolingual and not args.denoising_ratio:
+        logger.warning("data.monolingual trains the model only through denoising, and training.denoising_ratio is 0.")
+
+
+def _describe(dataset: Corpus | TextStream) -> None:
+    if isinstance(dataset, TextStream):
+        logger.warning(STREAMING_NOTICE)
+        return
+    sentences = [f"Training on {len(dataset):,} examples in {len(dataset.directions)} directions."]
+    if dropped := counted(dataset.dropped):
+        sentences.append(f"Dropped: {dropped}.")
+    if split := sum(dataset.split_rows.values()):
+        sentences.append(f"Split {split:,} long rows into sentences.")
+    logger.info(" ".join(sentences))
+
+
+def _set_decoding(
+    generation: GenerationConfig, recipe: Recipe, dataset: Corpus | TextStream, max_positions: int
+) -> None:
+    decoding = recipe.decoding
+    generation.num_beams = decoding.beams
+    # transformers refuses to save settings that greedy search would ignore.
+    generation.length_penalty = decoding.length_penalty if decoding.beams != 1 else None
+    generation.early_stopping = generation.early_stopping if decoding.beams != 1 else None
+    vars(generation).pop("language_contrast", None)
+    if decoding.language_contrast:
+        generation.language_contrast = decoding.language_contrast
+    generation._from_model_config = False
+    if recipe.model.name_or_path is None and isinstance(dataset, Corpus):
+        # A new model has never seen anything longer, and `translate` splits its input by this limit.
+        longest = max(int(lengths.max()) for lengths in dataset.lengths)
+        generation.max_length = min(max_positions, max(_SHORTEST_OUTPUT_LIMIT, math.ceil(1.5 * longest)))
+    elif generation.max_length is None and generation.max_new_tokens is None:
+        generation.max_length = max_positions
+
 
 # A learning rate above this breaks any model, so a tenth of it would be no advice.
 _HIGHEST_ADVISED_RATE = 1e-3
@@ -88,7 +280,7 @@ def _begin(
     def check_and_begin() -> None:
         entries, resolved = job.data.entries, job.recipe
         if job.evaluator.has("test"):
-            evaluation_folder.refuse_replacing(folder.path, entries, "test", SETTING, resolved.evaluation.baseline)
+            refuse_replacing(folder.path, entries, "test", SETTING, resolved.evaluation.baseline)
         chosen = {key: choice.value for key, choice in job.choices.items()}
         chosen |= {
             f"decoding.{key}": value for key, value in resolved.decoding if getattr(recipe.decoding, key) is None
@@ -114,7 +306,7 @@ def _after_divergence(run: Path, args: ZeroShotTrainingArguments) -> str:
 
 def _finish(folder: RunFolder, args: ZeroShotTrainingArguments) -> None:
     name = repository_name(args)
-    folder.finish(card.model_card(folder.path, name))
+    folder.finish(model_card(folder.path, name))
     logger.info(f"The model is in {folder.path}.")
     if args.push_to_hub:
-        upload.push(folder.path, name, bool(args.hub_private_repo), args.hub_token, args.hub_revision)
+        push(folder.path, name, bool(args.hub_private_repo), args.hub_token, args.hub_revision)

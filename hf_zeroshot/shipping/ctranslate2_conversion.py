@@ -9,10 +9,10 @@ from ctranslate2.converters import transformers as loaders
 from ctranslate2.specs import ModelSpec
 from transformers import PretrainedConfig, PreTrainedModel
 
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.stored import EXPORTED_CONFIG
+from hf_zeroshot.models.backbones import OutputHead
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.models.head import OutputHead
-from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.storage.model_files import EXPORTED_CONFIG
 
 
 class _Converter(Converter):

@@ -1,27 +1,167 @@
-"""Holds the synthetic rows of the current round, and deals them out as batches."""
+"""Generates each round's synthetic pairs, keeps those that are fit to train on, and deals them out as batches."""
 
 import logging
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NotRequired, TypedDict
 
 import numpy as np
 import xxhash
 
-from hf_zeroshot.data.collation import collate
+from hf_zeroshot.common.directions import Direction, languages_of
+from hf_zeroshot.data.batches import BatchSize, collate
+from hf_zeroshot.data.cleaning import Cleaner, TextPair
 from hf_zeroshot.data.corpus import Corpus
-from hf_zeroshot.data.sampling import BatchSize
+from hf_zeroshot.decoding.text_translator import Translation
+from hf_zeroshot.evaluation.measures import NgramIdentifier
 from hf_zeroshot.models.batch import Batch
-from hf_zeroshot.models.text_tokenizer import Example, Sentence
-from hf_zeroshot.synthetic.generators import Generator
-from hf_zeroshot.synthetic.kinds import Kind, Round
-from hf_zeroshot.synthetic.pairs import EncodedPair
-from hf_zeroshot.synthetic.routes import Route
-from hf_zeroshot.synthetic.sampling import Sampler, Selected
+from hf_zeroshot.models.tokenizer import Example, Sentence
+from hf_zeroshot.synthetic.kinds import EncodedPair, Kind, Round, Route, Sample, Segment
+from hf_zeroshot.synthetic.teachers import Generator
+from hf_zeroshot.text.address import FORMALITIES, Formality, form_in_translation, form_of_address
+from hf_zeroshot.text.checks import find_faults
+from hf_zeroshot.text.identification import can_identify
 
 logger = logging.getLogger(__name__)
+
+
+# Decides which generated sentences are fit to train on. It reads only text, so it is the same for every tokenizer.
+
+
+class Selection:
+    """Drops what `translate` would flag, what cleaning would drop of real pairs, and a changed form of address.
+
+    Args:
+        cleaner: The run's own, so that a generated test sentence is dropped as a real one is.
+        real_text: Some real sentences of each training language.
+    """
+
+    def __init__(self, cleaner: Cleaner, real_text: Mapping[str, Sequence[str]]) -> None:
+        self._cleaner, self._real_text = cleaner, real_text
+
+    def reasons(self, samples: Sequence[Sample]) -> list[str | None]:
+        """Returns why each sample is dropped, or None for one that is kept."""
+        reasons = list(map(self._reason, samples))
+        unjudged = [
+            index
+            for index, sample in enumerate(samples)
+            if reasons[index] is None and sample.generated.language in self._unidentifiable
+        ]
+        guesses = self._fitted_identifier([samples[index].generated.text for index in unjudged]) if unjudged else ()
+        for index, guess in zip(unjudged, guesses, strict=True):
+            if guess not in (samples[index].generated.language, None):
+                reasons[index] = "language"
+        return reasons
+
+    def _reason(self, sample: Sample) -> str | None:
+        real, generated = sample.real, sample.generated
+        direction = real.language, generated.language
+        if faults := find_faults(real.text, generated.text, *direction, self._real_text):
+            return min(faults)
+        form = sample.formality and form_of_address(generated.text, generated.language, known_to_address=True)
+        if form and form != sample.formality:
+            return "form_of_address"
+        return self._cleaner.dropped_as(TextPair(real.text, generated.text, direction))
+
+    @cached_property
+    def _unidentifiable(self) -> set[str]:
+        """The training languages that the general identifier lacks, as it does most with little text."""
+        return {language for language in self._real_text if not can_identify(language)}
+
+    @cached_property
+    def _fitted_identifier(self) -> NgramIdentifier:
+        return NgramIdentifier(self._real_text)
+
+
+# Draws real pairs, has them translated into a third language, and keeps the translations that pass selection.
+
+_IDENTIFIER_SENTENCES = 2000
+
+
+@dataclass(frozen=True)
+class Selected:
+    """The samples of one route that were kept, and how many were dropped for each reason."""
+
+    samples: list[Sample]
+    dropped: Counter[str]
+
+
+class Sampler:
+    """Makes the samples of one corpus."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus = corpus
+
+    def samples(
+        self, route: Route, rows: range, seed: int, generator: Generator, student_marks: Collection[str]
+    ) -> Selected:
+        """Translates real pairs along a route, in the form of address that their real side shows.
+
+        Args:
+            route: Which pairs to draw, and through which languages.
+            rows: Which of them, as steps of the corpus's endless walk.
+            seed: Of that walk.
+            generator: Every process must call it, so every process must call this.
+            student_marks: The languages in which the teacher that gives soft targets obeys a mark.
+        """
+        pairs = self._real_pairs(route, rows, seed)
+        forms = [form_in_translation(real.text, real.language, pivot.text) for real, pivot in pairs]
+        origins = outputs = [real if route.languages[0] == route.real else pivot for real, pivot in pairs]
+        reasons: list[str | None] = [None] * len(pairs)
+        for hop in route.hops:
+            translations = _generate(generator, [segment.text for segment in outputs], forms, hop)
+            origins, outputs = outputs, [Segment(hop[1], translation.text) for translation in translations]
+            reasons = [old or min(new.faults, default=None) for old, new in zip(reasons, translations, strict=True)]
+
+        def for_teacher(source: Segment, target: Segment, form: Formality | None) -> Segment:
+            return source.marked(form if target.language in student_marks else None, target.language)
+
+        sound = [
+            Sample(real, for_teacher(pivot, real, form), for_teacher(origin, output, form), output, form)
+            for (real, pivot), origin, output, form, reason in zip(pairs, origins, outputs, forms, reasons, strict=True)
+            if reason is None
+        ]
+        judged = self._selection.reasons(sound)
+        kept = [sample for sample, reason in zip(sound, judged, strict=True) if reason is None]
+        return Selected(kept, Counter(filter(None, reasons + judged)))
+
+    def _real_pairs(self, route: Route, rows: range, seed: int) -> list[tuple[Segment, Segment]]:
+        corpus, direction = self._corpus, (route.real, route.pivot)
+        parts = [part for part in corpus.pairs if part.direction == direction]
+        parts = parts or [part for part in corpus.pairs if part.direction == direction[::-1]]
+        pairs = []
+        for pair in corpus.draw_text(parts, rows.start, len(rows), seed):
+            text = dict(zip(pair.direction, (pair.source, pair.target), strict=True))
+            pairs.append((Segment(route.real, text[route.real]), Segment(route.pivot, text[route.pivot])))
+        return pairs
+
+    @cached_property
+    def _selection(self) -> Selection:
+        corpus, text = self._corpus, {}
+        for language in languages_of(corpus.directions):
+            parts = [part for part in corpus.pairs if language in part.direction]
+            pairs = corpus.draw_text(parts, 0, min(_IDENTIFIER_SENTENCES, len(corpus)), seed=0)
+            text[language] = [pair.source if pair.direction[0] == language else pair.target for pair in pairs]
+        return Selection(corpus.cleaner, text)
+
+
+def _generate(
+    generator: Generator, texts: Sequence[str], forms: Sequence[Formality | None], direction: Direction
+) -> list[Translation]:
+    """Translates each text under its own mark, if the generator obeys marks in the target language."""
+    marks = forms if direction[1] in generator.formality else [None] * len(texts)
+    found: dict[int, Translation] = {}
+    for mark in (None, *FORMALITIES):
+        if indices := [index for index, each in enumerate(marks) if each == mark]:
+            translations = generator.generate([texts[index] for index in indices], direction, mark)
+            found.update(zip(indices, translations, strict=True))
+    return [found[index] for index in range(len(texts))]
+
+
+# Holds the synthetic rows of the current round, and deals them out as batches.
 
 _LOW_KEPT_FRACTION = 0.25
 

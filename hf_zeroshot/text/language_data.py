@@ -13,7 +13,7 @@ from babel import Locale, localedata
 from babel.numbers import format_compact_decimal, get_currency_name
 from babel.units import format_unit
 
-from hf_zeroshot.languages.codes import parse_code
+from hf_zeroshot.common.languages import parse_code
 
 # py3langid knows these in two scripts, and every other language only in its usual one.
 _IN_TWO_SCRIPTS = {"sr": ("Cyrl", "Latn"), "uz": ("Cyrl", "Latn"), "zh": ("Hans", "Hant")}

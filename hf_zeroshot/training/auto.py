@@ -1,9 +1,10 @@
-"""Gathers the facts that `defaults.py` chooses from, and applies its choices to a trainer's arguments."""
+"""Gathers the facts that `defaults.py` chooses from, and applies its choices to the arguments."""
 
 import copy
 import os
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from typing import Any
 
@@ -12,17 +13,42 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.trainer_utils import has_length
 
-from hf_zeroshot.models.backbone import backbone_of
-from hf_zeroshot.models.detection import MODEL_TYPES
-from hf_zeroshot.models.footprint import ModelSize
-from hf_zeroshot.runtime.devices import free_bytes, has_fast_bf16
-from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.runtime.processes import on_main_process
-from hf_zeroshot.runtime.progress import write_line
+from hf_zeroshot.common.changes import changed
+from hf_zeroshot.common.devices import free_bytes, has_fast_bf16, on_main_process
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.progress import write_line
+from hf_zeroshot.models.backbones import backbone_of
+from hf_zeroshot.models.families import MODEL_TYPES
+from hf_zeroshot.models.memory import ModelSize
+from hf_zeroshot.training.batches import DataModule
 from hf_zeroshot.training.defaults import Choice, DataFacts, MachineFacts, ModelFacts, choose_settings
-from hf_zeroshot.training.feeding.data_module import DataModule
-from hf_zeroshot.training.step.dropout import dropout_rates
 from hf_zeroshot.training_args import ZeroShotTrainingArguments, stock_default
+
+# Finds a model's dropout, so that a run can switch it off without changing the model's config.
+
+# Transformers keeps many rates as plain numbers on its layers.
+_RATES = ("dropout", "attention_dropout", "activation_dropout", "attn_dropout", "layerdrop")
+
+
+def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Returns each module with the name of a rate above 0. An adapter's own dropout is not among them."""
+    return [
+        (module, name)
+        for path, module in model.named_modules()
+        if "lora_dropout" not in path
+        for name in (("p",) if isinstance(module, nn.Dropout) else _RATES)
+        if isinstance(rate := vars(module).get(name), float) and rate > 0
+    ]
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """Sets the model's dropout and LayerDrop to 0 until the block ends."""
+    with ExitStack() as restoring:
+        for module, name in dropout_rates(model):
+            restoring.enter_context(changed(module, **{name: 0.0}))
+        yield
+
 
 _SECTION, _ROWS, _DTYPE = "training.", "per_device_train_batch_size", "model.dtype"
 # Enough rows of a matrix to tell the size of its weights.

@@ -1,20 +1,217 @@
-"""Writes checkpoints that are whole or absent, whenever the process dies, and finds the one to resume."""
+"""Writes checkpoints that are whole or absent, and loads their weights and schedule."""
 
 import copy
 import json
+import math
+import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypedDict
 
+import torch
 from accelerate import Accelerator
-from transformers import TrainerState
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from transformers import PreTrainedModel, TrainerState
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.trainer import TRAINER_STATE_NAME
 
-from hf_zeroshot.runtime.errors import UsageError, reporting_failed_write
-from hf_zeroshot.storage import checkpoint_files as files
+from hf_zeroshot.common import stored as files
+from hf_zeroshot.common.errors import Diverged, UsageError, reporting_failed_write
+from hf_zeroshot.common.stored import ADAPTER_WEIGHTS, PICKLED_WEIGHT_FILES, WEIGHT_FILES
+from hf_zeroshot.models.folders import refuse_unfit_weights
 from hf_zeroshot.synthetic.pool import SavedPool
+from hf_zeroshot.training import sharding
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
+
+# Tests weights before they are saved or returned, so that a broken model never replaces a good one.
+
+# A loss must exceed both of these multiples to count as diverged. Some models start far above guessing.
+_TIMES_GUESSING, _TIMES_FIRST = 3, 2
+
+
+def diverged(cause: str) -> Diverged:
+    """Returns the error for a run that has to stop, with the fix."""
+    return Diverged(
+        f"Training diverged: {cause}. Nothing of that state was saved. "
+        "Lower learning_rate, or the weight of a term that you added, or use bf16 in place of fp16."
+    )
+
+
+def refuse_non_finite(tensors: Iterable[object], step: int, sharded_over: Accelerator | None) -> None:
+    """Stops at NaN or infinity in any of the tensors. For sharded ones, every process must call it."""
+    shards = [each.to_local() if isinstance(each, DTensor) else each for each in tensors if isinstance(each, Tensor)]
+    # The extremes show any such value, and finding them takes no copy of the tensor.
+    extremes = (torch.stack(each.detach().aminmax()) for each in shards if each.is_floating_point() and each.numel())
+    count = sum(not each.isfinite().all() for each in extremes)
+    if sharded_over:
+        count = int(sharded_over.reduce(torch.tensor(count, device=sharded_over.device), "sum"))
+    if count:
+        raise diverged(f"after step {step}, some weights or their optimiser's state are not finite")
+
+
+def refuse_high_loss(loss: float, first_loss: float, vocabulary: int, step: int) -> None:
+    """Stops at a cross-entropy that is far above both that of guessing and that of the run's first step."""
+    guessing = math.log(vocabulary)
+    if not loss <= max(_TIMES_GUESSING * guessing, _TIMES_FIRST * first_loss):
+        raise diverged(
+            f"after step {step} the loss is {loss:.3g}, where it began at {first_loss:.3g} and guessing gives "
+            f"{guessing:.3g}"
+        )
+
+
+# Loads checkpoints' weights into a model that exists already, and refuses any that is missing or left over.
+
+Weights = dict[str, Tensor]
+
+_PEFT_PREFIX = "base_model.model."
+_ADVICE = "Use the model and the LoRA settings of the run that wrote them, or another checkpoint."
+
+
+def load_weights(model: nn.Module, checkpoints: Sequence[Path]) -> None:
+    """Gives a model the weights of a checkpoint, or the mean of several. Under FSDP every process must call it."""
+    mean: Weights = {}
+    for count, checkpoint in enumerate(checkpoints, 1):
+        saved = _read(checkpoint)
+        if mean:
+            missing, unexpected = mean.keys() - saved.keys(), saved.keys() - mean.keys()
+            refuse_unfit_weights(checkpoint, _ADVICE, missing=missing, unexpected=unexpected)
+        for name, weight in saved.items():
+            is_averaged = name in mean and weight.is_floating_point()
+            mean[name] = mean[name].float().lerp(weight.float(), 1 / count) if is_averaged else weight
+    last = checkpoints[-1]
+    try:
+        if (last / ADAPTER_WEIGHTS).is_file():
+            _load_adapter(model, mean, last)
+        else:
+            _load_whole(model, mean, last)
+    except RuntimeError as error:
+        refuse_unfit_weights(last, _ADVICE, misshapen=re.findall(r"size mismatch for (\S+):", str(error)))
+        raise
+
+
+def _read(checkpoint: Path) -> Weights:
+    for patterns, read in (
+        ([ADAPTER_WEIGHTS], load_file),
+        (WEIGHT_FILES, load_file),
+        (PICKLED_WEIGHT_FILES, _unpickle),
+    ):
+        if files := [file for pattern in patterns for file in checkpoint.glob(pattern) if file.suffix != ".json"]:
+            return {name: weight for file in files for name, weight in read(file).items()}
+    raise UsageError(
+        f"{checkpoint} holds no whole model. Under FSDP, save one with fsdp_state_dict_type: FULL_STATE_DICT, "
+        "and resume with the launch that wrote the checkpoint."
+    )
+
+
+def _unpickle(file: Path) -> Weights:
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _load_whole(model: nn.Module, saved: Weights, checkpoint: Path) -> None:
+    own = dict(model.named_parameters(remove_duplicate=False))
+    weights = {}
+    used: set[str] = set()
+    for name, like in (dict(model.named_buffers()) | own).items():
+        weight, keys = (saved[name], [name]) if name in saved else _under_original_names(model, name, like, saved)
+        if weight is not None:
+            weights[name] = weight
+            used.update(keys)
+    # Tied weights are saved once, and fixed sinusoids never.
+    never_saved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    covered = {id(weight) for name, weight in own.items() if name in weights or name in never_saved}
+    missing = [name for name in own if id(own[name]) not in covered]
+    refuse_unfit_weights(checkpoint, _ADVICE, missing=missing, unexpected=saved.keys() - used)
+    if sharding.is_sharded(model):
+        sharding.set_whole_weights(model, weights)
+    else:
+        model.load_state_dict(weights, strict=False)
+
+
+def _under_original_names(
+    model: nn.Module, name: str, like: Tensor, saved: Mapping[str, Tensor]
+) -> tuple[Tensor | None, Collection[str]]:
+    """Finds a weight that `save_pretrained` renamed or cut up, as it does for Gemma 3 and for experts.
+
+    Returns:
+        The weight, or None if it is not there, and the keys that it was saved under.
+    """
+    if not isinstance(model, PreTrainedModel):
+        return None, ()
+    blank = torch.empty(like.shape, device="meta")
+    parts = revert_weight_conversion(model, {name: blank})
+    if not parts.keys() <= saved.keys():
+        return None, ()
+    if next(iter(parts.values())) is blank:
+        return saved[next(iter(parts))], parts.keys()
+    # Cutting up the weight's own positions shows where each saved number belongs.
+    weight = torch.empty(like.numel(), dtype=like.dtype)
+    for key, places in revert_weight_conversion(model, {name: torch.arange(like.numel()).view(like.shape)}).items():
+        if places.shape != saved[key].shape:
+            return None, ()
+        weight[places.flatten()] = saved[key].flatten().to(like.dtype)
+    return weight.view(like.shape), parts.keys()
+
+
+def _load_adapter(model: nn.Module, saved: Weights, checkpoint: Path) -> None:
+    if not hasattr(model, "peft_config"):
+        raise UsageError(f"{checkpoint} holds a PEFT adapter, and this model has none. Give it the same adapter first.")
+    from peft import PeftModel, set_peft_model_state_dict
+
+    if not isinstance(model, PeftModel):
+        saved = {name.removeprefix(_PEFT_PREFIX): weight for name, weight in saved.items()}
+    result = set_peft_model_state_dict(model, saved)
+    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    # PEFT loads a learnt prompt by itself, and still reports it.
+    missing = [name for name in result.missing_keys if name in trained and not name.startswith("prompt_encoder.")]
+    unexpected = set(result.unexpected_keys) - {"prompt_embeddings"}
+    refuse_unfit_weights(checkpoint, _ADVICE, missing=missing, unexpected=unexpected)
+
+
+# Keeps this run's schedule while a checkpoint's optimiser is loaded.
+
+
+@contextmanager
+def keeping_schedule(
+    optimizer: Optimizer, scheduler: LRScheduler, state: TrainerState, checkpoint: str | None, is_other_run: bool
+) -> Iterator[None]:
+    """Undoes what loading does to the learning rate, which would otherwise be the checkpoint's whatever is asked for.
+
+    Args:
+        optimizer: Is loaded inside the block.
+        scheduler: Likewise. Only a `LambdaLR`, as nearly all the stock schedules are, can be put right.
+        state: The checkpoint's, with this run's `max_steps`.
+        checkpoint: For messages.
+        is_other_run: Also keep the optimiser's other settings, such as its weight decay, and forget the best score.
+    """
+    if is_other_run:
+        if state.global_step >= state.max_steps:
+            raise UsageError(
+                f"continue_from is at step {state.global_step}, and this run ends at {state.max_steps}. "
+                "max_steps counts both stages: raise it."
+            )
+        state.best_metric = state.best_model_checkpoint = state.best_global_step = None
+    settings = [
+        {key: value for key, value in group.items() if key == "initial_lr" or (is_other_run and key != "params")}
+        for group in optimizer.param_groups
+    ]
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(
+            f"The optimiser in {checkpoint} trained other parameters ({error}). "
+            "Use that run's model settings, and its `optim` and `muon`."
+        ) from None
+    if isinstance(scheduler, LambdaLR):
+        scheduler.base_lrs = [wanted["initial_lr"] for wanted in settings]
+        for group, wanted, shape in zip(optimizer.param_groups, settings, scheduler.lr_lambdas, strict=True):
+            group.update(wanted, lr=wanted["initial_lr"] * shape(scheduler.last_epoch))
+        scheduler._last_lr = [group["lr"] for group in optimizer.param_groups]
 
 
 class SavedState(TypedDict, total=False):

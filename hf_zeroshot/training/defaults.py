@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from hf_zeroshot.models.footprint import GIGABYTE, ModelSize
+from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.training_args import ALIGNMENT_WEIGHTS
 
 # Padded tokens in a step. A CPU takes few steps in all, so it gains more from small ones.

@@ -1,41 +1,253 @@
 """Holds what lasts for one call of `train`, and runs its steps."""
 
 import copy
+import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
-from itertools import chain
+from dataclasses import fields, replace
+from functools import partial
+from itertools import chain, compress, count, pairwise
 from pathlib import Path
+from typing import cast
 
+import numpy as np
 import torch
 from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel, TrainerState
 
-from hf_zeroshot.data.sampling import BatchSize
-from hf_zeroshot.losses.step import StepSeed
-from hf_zeroshot.models.backbone import backbone_of
-from hf_zeroshot.models.batch import BATCH_KEY, Inputs
-from hf_zeroshot.runtime.changes import changed, evaluating, kept_modes
-from hf_zeroshot.runtime.devices import without_cudnn_attention
-from hf_zeroshot.runtime.progress import progress_bar, surviving_lost_output
+from hf_zeroshot.common.changes import changed, evaluating, kept_modes
+from hf_zeroshot.common.devices import release_memory, without_cudnn_attention
+from hf_zeroshot.common.errors import RunError, is_out_of_memory
+from hf_zeroshot.common.progress import progress_bar, surviving_lost_output
+from hf_zeroshot.data.batches import BatchSize
+from hf_zeroshot.losses.objective import StepSeed
+from hf_zeroshot.models.backbones import IGNORED_LABEL, backbone_of
+from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs
 from hf_zeroshot.training import auto, sharding
-from hf_zeroshot.training.callbacks.monitor import Monitor
-from hf_zeroshot.training.checkpoints import Checkpoints
-from hf_zeroshot.training.ema_teacher import snapshot
-from hf_zeroshot.training.feeding.data_module import DataModule, without_peft
-from hf_zeroshot.training.feeding.loaders import PlannedLoader
-from hf_zeroshot.training.randomness import seeded
-from hf_zeroshot.training.resuming.weights import load_weights
-from hf_zeroshot.training.step.accumulation import GradientAccumulator
-from hf_zeroshot.training.step.divergence import refuse_high_loss, refuse_non_finite
-from hf_zeroshot.training.step.dropout import without_dropout
-from hf_zeroshot.training.step.micro_batch import MicroBatch
-from hf_zeroshot.training.synthetic_data import SyntheticData, WholeModel
-from hf_zeroshot.training.throughput import Throughput, Workload
+from hf_zeroshot.training.auto import without_dropout
+from hf_zeroshot.training.batches import DataModule, PlannedLoader, without_peft
+from hf_zeroshot.training.callbacks import Monitor, Throughput, Workload
+from hf_zeroshot.training.checkpoints import Checkpoints, load_weights, refuse_high_loss, refuse_non_finite
+from hf_zeroshot.training.micro_batch import MicroBatch
+from hf_zeroshot.training.synthetic_data import SyntheticData, WholeModel, snapshot
 from hf_zeroshot.training_args import BUILT_IN_TERMS, ZeroShotTrainingArguments
+
+logger = logging.getLogger(__name__)
+
+
+# Randomness that depends only on the seed, the step and a micro-batch's place in the global batch.
+
+_LEVELS = 2**16
+_CHECKPOINT = "_gradient_checkpointing_func"
+
+
+def _mixed(*numbers: int) -> int:
+    return int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0])
+
+
+@contextmanager
+def seeded(stacks: Iterable[nn.Module], seed: StepSeed, device: torch.device, is_compiled: bool) -> Iterator[None]:
+    """Seeds LayerDrop and dropout for one micro-batch.
+
+    LayerDrop draws on the CPU's generator, which is seeded by the step alone, so every process drops the same layers,
+    as FSDP needs. Dropout must differ between micro-batches, so it draws elsewhere.
+    """
+    by_step, by_place = _mixed(seed.seed, seed.step), _mixed(seed.seed, seed.step, seed.place)
+    with ExitStack() as hooks:
+        if device.type != "cpu":
+            torch.manual_seed(by_place)
+        torch.default_generator.manual_seed(by_place if device.type == "cpu" and is_compiled else by_step)
+        if device.type == "cpu" and not is_compiled:
+            dropout = _FastDropout(seed.place)
+            for stack in stacks:
+                hooks.enter_context(stack.register_forward_pre_hook(dropout.open))
+                hooks.enter_context(stack.register_forward_hook(dropout.close, always_call=True))
+                # A checkpointed layer runs again in the backward pass, past all hooks, and must draw the same masks.
+                for layer in stack.modules():
+                    if checkpoint := vars(layer).get(_CHECKPOINT):
+                        hooks.enter_context(changed(layer, **{_CHECKPOINT: partial(dropout.replayable, checkpoint)}))
+        yield
+
+
+class _FastDropout(TorchFunctionMode):
+    """Draws dropout's masks on a CPU from 16 raw bits a value. Torch would draw them on LayerDrop's generator.
+
+    It acts only in this thread, and only between `open` and `close`, so no other model meets it.
+    """
+
+    def __init__(self, place: int) -> None:
+        super().__init__()
+        self._place = place
+        self._depth = 0
+
+    def open(self, *_: object) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self.__enter__()
+
+    def close(self, *_: object) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self.__exit__(None, None, None)
+
+    def replayable(self, checkpoint: Callable[..., object], layer: Callable[..., object], *inputs: object) -> object:
+        def within(*arguments: object) -> object:
+            self.open()
+            try:
+                return layer(*arguments)
+            finally:
+                self.close()
+
+        return checkpoint(within, *inputs)
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        return (self._dropout if func is functional.dropout else func)(*args, **kwargs or {})
+
+    def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        dropped = round(p * _LEVELS)
+        if not training or inplace or not 0 < dropped < _LEVELS or input.device.type != "cpu":
+            return functional.dropout(input, p, training, inplace)
+        # Seeded from torch's generator, so that gradient checkpointing replays the same mask.
+        bits = np.random.SFC64([int(torch.randint(2**62, ())), self._place]).random_raw((input.numel() + 3) // 4)
+        kept = bits.view(np.uint16)[: input.numel()] >= dropped
+        mask = torch.from_numpy(kept * np.float32(_LEVELS / (_LEVELS - dropped)))
+        return (input * mask.view(input.shape)).to(input.dtype)
+
+
+# Adds up a step's gradient, in smaller pieces when memory runs out, and averages it over the processes.
+
+Passes = Callable[[nn.Module], Tensor]
+
+
+class GradientAccumulator:
+    """Runs the micro-batches of each step in turn.
+
+    A backward pass that fails leaves part of its gradient behind. So when memory runs out, the step's gradient is
+    cleared and all its micro-batches so far run again, cut into pieces of half the size. Each piece's loss is divided
+    by the whole step's tokens, so the gradient is the same.
+
+    Under DDP the passes bypass the wrapper, and the gradients are averaged once, after the step's last micro-batch.
+    Processes then don't talk during a pass, so one can repeat its work while the others wait.
+
+    Args:
+        device: Where it trains.
+        can_repeat: False where processes talk during a pass anyway, as under FSDP.
+        on_repeat: Forgets whatever else the step's passes have recorded.
+    """
+
+    def __init__(self, device: torch.device, can_repeat: bool, on_repeat: Callable[[], None]) -> None:
+        self._device, self._can_repeat, self._on_repeat = device, can_repeat, on_repeat
+        self._step: list[Passes] = []
+        self._most_tokens = math.inf
+        self._piece_rows = self._piece_tokens = 0
+        self._unfitting_tokens = 0  # of a single row that ran out of memory
+
+    def pieces(self, inputs: Inputs) -> Iterator[Inputs]:
+        """Yields a micro-batch whole, or in pieces smaller than any that has run out of memory."""
+        batch = inputs[BATCH_KEY]
+        row_tokens = batch.input_ids.size(1) + batch.labels.size(1)
+        parts = math.ceil(batch.rows / max(1, int(min(batch.rows, self._most_tokens / row_tokens))))
+        for start, end in pairwise(batch.rows * number // parts for number in range(parts + 1)):
+            self._piece_rows, self._piece_tokens = end - start, (end - start) * row_tokens
+            yield inputs if parts == 1 else _rows_of(inputs, slice(start, end))
+
+    def fitting(self, work: Callable[[], Tensor | int]) -> Tensor | int | None:
+        """Repeats work on ever smaller `pieces` until it fits. Returns None if a single row does not."""
+        while not self._unfitting_tokens:
+            try:
+                return work()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._shrink()
+            # Only now has the error let go of the failed pass's tensors.
+            release_memory(self._device)
+        return None
+
+    def add(self, wrapped: nn.Module, passes: Passes, ends_step: bool) -> Tensor:
+        """Runs one micro-batch, and returns its loss. Every process must call it.
+
+        Args:
+            wrapped: The model as the stock loop has wrapped it.
+            passes: Runs the forward and backward passes of each of `pieces`, on the model that it is given.
+            ends_step: Whether this is the step's last micro-batch.
+        """
+        ddp = getattr(wrapped, "_orig_mod", wrapped)
+        ddp = ddp if isinstance(ddp, DistributedDataParallel) else None
+        model, attempts = ddp.module if ddp else wrapped, count()
+        self._step.append(passes)
+
+        def attempt() -> Tensor:
+            if next(attempts):
+                model.zero_grad()
+                self._on_repeat()
+                for earlier in self._step[:-1]:
+                    earlier(model)
+            return passes(model)
+
+        loss = self.fitting(attempt)
+        if ends_step:
+            self._step = []
+            self._refuse_unfitting(self._average_gradients(ddp) if ddp else self._unfitting_tokens)
+        return torch.as_tensor(0.0 if loss is None else loss, device=self._device)
+
+    def _shrink(self) -> None:
+        if not self._can_repeat:
+            raise RunError(
+                "Out of memory. Under FSDP, or with cl_weight in several processes, one process can't split a batch "
+                "by itself. Halve max_tokens_per_batch, and double gradient_accumulation_steps."
+            )
+        if self._piece_rows <= 1:
+            self._unfitting_tokens = max(1, self._piece_tokens)
+            return
+        if self._most_tokens == math.inf:
+            logger.warning("Out of memory, so micro-batches are now split. It is slower, with the same gradient.")
+        self._most_tokens = self._piece_tokens // self._piece_rows * math.ceil(self._piece_rows / 2)
+
+    def _refuse_unfitting(self, tokens: int) -> None:
+        if tokens:
+            raise RunError(
+                f"Out of memory for a single sentence pair, padded to {tokens} tokens. "
+                "Set activation_checkpointing, train with LoRA (model.lora), drop long pairs "
+                "(data.filters.max_tokens), or use a smaller model."
+            )
+
+    def _average_gradients(self, ddp: DistributedDataParallel) -> int:
+        """Returns the length of a row that did not fit in some process, or else 0."""
+        weights = [weight for weight in ddp.module.parameters() if weight.requires_grad]
+        # LayerDrop may leave a weight without a gradient in some processes, or in all.
+        flags = torch.tensor([self._unfitting_tokens, *(w.grad is not None for w in weights)], device=self._device)
+        distributed.all_reduce(flags, distributed.ReduceOp.MAX, ddp.process_group)
+        unfitting, *is_used = flags.tolist()
+        requests = []
+        for weight in () if unfitting else compress(weights, is_used):
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            weight.grad.div_(distributed.get_world_size(ddp.process_group))
+            requests.append(distributed.all_reduce(weight.grad, group=ddp.process_group, async_op=True))
+        for request in requests:
+            request.wait()
+        return unfitting
+
+
+def _rows_of(inputs: Inputs, rows: slice) -> Inputs:
+    batch: Batch = inputs[BATCH_KEY]
+
+    def cut(value: object) -> object:
+        has_rows = value.ndim > 0 if isinstance(value, Tensor) else isinstance(value, list | tuple)
+        return cast(Sequence, value)[rows] if has_rows and len(cast(Sequence, value)) == batch.rows else value
+
+    parts: Inputs = {field.name: cut(getattr(batch, field.name)) for field in fields(batch)}
+    parts["label_positions"] = (parts["labels"].flatten() != IGNORED_LABEL).nonzero()[:, 0]
+    return {name: cut(value) for name, value in inputs.items()} | {BATCH_KEY: replace(batch, **parts)}
 
 
 class Session:

@@ -1,30 +1,43 @@
-"""Validating a model during training, by translating."""
+"""Validates a model by translating, and makes `evaluate` and `predict` decode each row into its own language."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import permutations
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from accelerate import Accelerator
-from transformers import PreTrainedModel
+from torch import Tensor
+from transformers import EvalPrediction, GenerationConfig, PreTrainedModel
 
-from hf_zeroshot.data.collation import collate
+from hf_zeroshot.common.changes import changed, evaluating
+from hf_zeroshot.common.directions import Direction, languages_of, untrained_directions
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.data.batches import collate, model_inputs, row_direction, tokenised_rows
 from hf_zeroshot.data.entries import TestSet
-from hf_zeroshot.data.readers.source import sentence_of
-from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.decoding.hypotheses import id_list, resolved_config
+from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
-from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
-from hf_zeroshot.evaluation.measures.scores import HEADLINE, corpus_scores
-from hf_zeroshot.evaluation.outputs import Output, plan_outputs, translate_outputs
-from hf_zeroshot.evaluation.results import MEASURES, mean_of, score_outputs, summarise
-from hf_zeroshot.languages.directions import Direction, languages_of, untrained_directions
+from hf_zeroshot.evaluation.measures import HEADLINE, LanguageJudge, corpus_scores
+from hf_zeroshot.evaluation.results import (
+    MEASURES,
+    Output,
+    mean_of,
+    plan_outputs,
+    score_outputs,
+    summarise,
+    translate_outputs,
+)
 from hf_zeroshot.losses import objective
-from hf_zeroshot.losses.step import Step
-from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.losses.objective import Step
+from hf_zeroshot.models.backbones import IGNORED_LABEL, backbone_of
+from hf_zeroshot.models.batch import Inputs
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.runtime.changes import evaluating
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.readers.source import sentence_of
+
+# Validating a model during training, by translating.
 
 _LOSS_BATCH_ROWS = 32
 
@@ -130,3 +143,58 @@ class Validation:
 def _has_no_headline_score(output: Output) -> bool:
     pairs = output.test_set
     return corpus_scores(pairs.references, pairs.references, pairs.direction[1])[HEADLINE.name] is None
+
+
+# Makes `evaluate` and `predict` decode each row into its own language.
+
+ComputeMetrics = Callable[..., dict[str, float]]
+
+
+def generate(
+    model: PreTrainedModel, family: Family | None, inputs: Inputs, asked: Inputs, stock_step: Callable[..., tuple]
+) -> tuple[Tensor, Tensor | None]:
+    """Translates a collator's batch through the stock prediction step, and returns the new ids and the labels."""
+    backbone = backbone_of(model)
+    stock = backbone.completed(model_inputs(inputs))
+    # The stock step writes its own defaults into the config, which would then be saved.
+    config = copy.deepcopy(model.generation_config)
+    if family is not None:
+        asked = _adapt(config, family, inputs, asked, model.generation_config, model.device)
+    sources = backbone.generation_inputs(stock)
+    with changed(model, generation_config=config):
+        generated = backbone.written(stock_step(sources, False, **asked)[1], sources)
+    return generated, backbone.split_inputs(stock)["labels"] if "labels" in stock else None
+
+
+def _adapt(
+    config: GenerationConfig,
+    family: Family,
+    inputs: Inputs,
+    asked: Inputs,
+    saved: GenerationConfig,
+    device: torch.device,
+) -> Inputs:
+    """Fits a copy of the saved config to the family, and returns the arguments of `generate`."""
+    family.template.adapt_generation(config)
+    config.eos_token_id, config.max_length = family.template.end_ids(id_list(config.eos_token_id)), None
+    targets = [row_direction(family, row)[1] for row in tokenised_rows(inputs, family.pad_id)]
+    arguments = asked | (family.template.prompt_arguments(targets, device) if all(targets) else {})
+    # As a number of new tokens, since `generate` counts a decoder-only model's source in `max_length`.
+    longest = cast(int, arguments.pop("max_length", None) or resolved_config(saved, family, {}).max_length)
+    if not asked.get("max_new_tokens"):
+        arguments["max_new_tokens"] = longest - (len(family.template.prompt(targets[0])) if all(targets) else 1)
+    return arguments
+
+
+def make_decodable(predictions: object, pad_id: int) -> None:
+    """Replaces the -100 that generated batches are padded with, which no tokenizer can decode."""
+    if isinstance(predictions, np.ndarray | torch.Tensor):
+        predictions[predictions == IGNORED_LABEL] = pad_id
+
+
+def on_decodable(compute_metrics: ComputeMetrics, pad_id: int) -> ComputeMetrics:
+    def metrics(prediction: EvalPrediction, **options: object) -> dict[str, float]:
+        make_decodable(prediction.predictions, pad_id)
+        return compute_metrics(prediction, **options)
+
+    return metrics

@@ -6,18 +6,16 @@ import datasets
 import numpy as np
 import pytest
 
-from hf_zeroshot.data.arrow_tables import cached_map
-from hf_zeroshot.data.cleaning.cleaner import Cleaner
-from hf_zeroshot.data.cleaning.filters import TextPair
-from hf_zeroshot.data.collation import collate
+from hf_zeroshot.common.cache import cached_map
+from hf_zeroshot.common.errors import RunError
+from hf_zeroshot.data.batches import BatchPlan, BatchSize, collate
+from hf_zeroshot.data.cleaning import Cleaner, TextPair
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.pairs import sample_text, shares
-from hf_zeroshot.data.sampling import BatchPlan, BatchSize
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.recipe.schema import Data
 from hf_zeroshot.runs.starting_model import starting_family
-from hf_zeroshot.runtime.errors import RunError
 from tests.recipes import history_of, lines_of, write_recipe
 
 DIRTY = [
@@ -152,7 +150,7 @@ def test_a_changed_tokenizer_is_noticed_and_an_unchanged_one_is_not_run_again(re
         return sum(int(lengths.sum()) for lengths in data.corpus(starting_family(loaded, data)).lengths)
 
     small, large = total_tokens(100), total_tokens(300)
-    monkeypatch.setattr("hf_zeroshot.models.text_tokenizer.TextTokenizer.tokenize", None)
+    monkeypatch.setattr("hf_zeroshot.models.tokenizer.TextTokenizer.tokenize", None)
     assert total_tokens(100) == small > large
 
 
@@ -164,7 +162,7 @@ def test_rows_that_lines_leaves_out_are_not_worked_on_and_short_work_shows_no_ba
         load_recipe(write_recipe(tmp_path / "r.yaml", {"data": {"root": str(tmp_path), "train": [entry]}}))
     )
     hashed = []
-    monkeypatch.setattr("hf_zeroshot.data.stored_entry.sentence_hash", lambda text: hashed.append(text) or len(hashed))
+    monkeypatch.setattr("hf_zeroshot.data.entries.sentence_hash", lambda text: hashed.append(text) or len(hashed))
     part = data.pairs[0]
     assert part.stored.sentences("de", part.rows[::-1]) == ["de 8001", "de 4001", "de 1"]
     assert len(hashed) == 2 * len(part.stored.text) == 6
@@ -188,7 +186,7 @@ def test_a_full_disk_names_the_cache_and_leaves_nothing_in_it(tmp_path, monkeypa
 
 
 def test_streaming_trains_without_storing_the_text_and_says_what_it_gives_up(recipe, command, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_zeroshot.data.stored_entry._read", None)
+    monkeypatch.setattr("hf_zeroshot.data.entries._read", None)
     monkeypatch.setattr("hf_zeroshot.data.streaming._POOL_ROWS", 50)
     result = command("train", recipe, "data.streaming=true", "training.ot_weight=0.1", "training.logging_steps=4")
     assert "duplicates stay" in result.err and history_of(tmp_path / "run")[0]["ot_loss"] > 0

@@ -11,10 +11,10 @@ import datasets
 import openpyxl
 import pytest
 
-from hf_zeroshot.data.cache import cached_folder, sweep
+from hf_zeroshot.common.cache import cached_folder, sweep
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.recipe.schema import Data
-from hf_zeroshot.runtime.errors import UsageError
 from tests.layouts import write_hub_dataset
 from tests.reading import read
 

@@ -8,18 +8,17 @@ from transformers import AutoTokenizer, pipeline
 
 import hf_zeroshot.pipeline  # noqa: F401
 from hf_zeroshot import Translator
-from hf_zeroshot.decoding.engines.batching import generate
-from hf_zeroshot.decoding.engines.model import ModelEngine
-from hf_zeroshot.decoding.generation_config import resolved_config
-from hf_zeroshot.models.backbone import backbone_of
-from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.editing.freezing import freeze
-from hf_zeroshot.models.families.decoder_only import CAUSAL
-from hf_zeroshot.models.lineage import inherited
-from hf_zeroshot.models.padding import pad_rows
-from hf_zeroshot.models.text_tokenizer import Example
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.decoding.batching import generate
+from hf_zeroshot.decoding.hypotheses import resolved_config
+from hf_zeroshot.decoding.model_engine import ModelEngine
+from hf_zeroshot.models.backbones import backbone_of
+from hf_zeroshot.models.batch import pad_rows
+from hf_zeroshot.models.families import CAUSAL, detect_family
+from hf_zeroshot.models.freezing import freeze
+from hf_zeroshot.models.loading import inherited
+from hf_zeroshot.models.tokenizer import Example
 from hf_zeroshot.recipe.schema import Model
-from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping.export import export_model
 from tests.recipes import lines_of
 from tests.stock_prompts import stock_ids

@@ -13,12 +13,12 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, DataCollatorForLanguageModeling, DataCollatorForSeq2Seq, Trainer
 
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.losses import agreement_divergence, objective, state_movers_distance
-from hf_zeroshot.losses.step import Step, StepSeed
-from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.losses.objective import Step, StepSeed
+from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY
-from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.shipping.card import EXAMPLE_TEXT
+from hf_zeroshot.shipping.hub import EXAMPLE_TEXT
 from tests.recipes import ALL_TERMS, assert_same_weights, fine_tuning, history_of, lines_of, results_of, weights
 from tests.reference import plain_synthetic_loss
 from tests.stock_prompts import stock_ids

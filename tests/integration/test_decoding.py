@@ -9,8 +9,8 @@ from transformers import pipeline
 
 import hf_zeroshot.pipeline  # noqa: F401
 from hf_zeroshot import Translator
-from hf_zeroshot.decoding.engines.hypotheses import Hypothesis
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.decoding.hypotheses import Hypothesis
 from tests.recipes import lines_of
 from tests.tiny_models import FAMILIES, load, stock_translation
 

@@ -7,10 +7,10 @@ import zipfile
 import openpyxl
 import pytest
 
-from hf_zeroshot.data.discovery.entries_found import discover
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.data.discovery import discover
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.recipe.schema import Data
-from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import lines_of
 
 ENGLISH, GERMAN = "The children are playing in the garden today.", "Die Kinder spielen heute im schönen Garten."

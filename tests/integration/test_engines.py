@@ -5,13 +5,13 @@ from functools import cache
 import pytest
 import torch
 
-from hf_zeroshot.decoding.engines.batching import generate
-from hf_zeroshot.decoding.engines.ctranslate2_export import CTranslate2Engine
-from hf_zeroshot.decoding.engines.model import ModelEngine
-from hf_zeroshot.decoding.generation_config import resolved_config
-from hf_zeroshot.models import footprint
-from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.runtime.errors import RunError
+from hf_zeroshot.common.errors import RunError
+from hf_zeroshot.decoding.batching import generate
+from hf_zeroshot.decoding.ctranslate2_engine import CTranslate2Engine
+from hf_zeroshot.decoding.hypotheses import resolved_config
+from hf_zeroshot.decoding.model_engine import ModelEngine
+from hf_zeroshot.models import memory as footprint
+from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.shipping.ctranslate2_conversion import write_ctranslate2
 from tests.recipes import lines_of
 from tests.tiny_models import load

@@ -7,11 +7,16 @@ import pytest
 
 from hf_zeroshot.data.entries import TestSet
 from hf_zeroshot.decoding.text_translator import Translation
-from hf_zeroshot.evaluation.measures.multiway import multiway_sentences, pairwise_bleu
-from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
+from hf_zeroshot.evaluation.measures import LanguageJudge
 from hf_zeroshot.evaluation.metrics import OnTargetRate, PairwiseBleu
-from hf_zeroshot.evaluation.outputs import Output, plan_outputs, translate_outputs
-from hf_zeroshot.evaluation.results import score_outputs
+from hf_zeroshot.evaluation.results import (
+    Output,
+    multiway_sentences,
+    pairwise_bleu,
+    plan_outputs,
+    score_outputs,
+    translate_outputs,
+)
 from tests.recipes import lines_of, results_of, write_recipe
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from hf_zeroshot import Translator
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.loading import load_config
-from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping.export import export_model
 from tests.recipes import fine_tuning, lines_of, results_of, weights, write_recipe
 from tests.tiny_models import FAMILIES, load

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from hf_zeroshot import Translator
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.shipping.export import export_model
-from hf_zeroshot.synthetic import external_teacher
+from hf_zeroshot.synthetic import teachers as external_teacher
 from tests.recipes import assert_same_weights, lines_of
 from tests.synthetic_runs import first_synthetic_batches
 

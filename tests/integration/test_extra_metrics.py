@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from hf_zeroshot.evaluation.measures.extra_metrics import extra_metrics
-from hf_zeroshot.evaluation.measures.scores import Texts, measure
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.evaluation.measures import Texts, extra_metrics, measure
 from tests.recipes import results_of, write_recipe
 
 EXACT = """

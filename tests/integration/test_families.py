@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from hf_zeroshot import Translator
-from hf_zeroshot.data.collation import collate
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.data.batches import collate
 from hf_zeroshot.losses import objective
-from hf_zeroshot.losses.step import Step
-from hf_zeroshot.models.backbone import backbone_of
-from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.losses.objective import Step
+from hf_zeroshot.models.backbones import backbone_of
+from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.models.text_tokenizer import Example
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.models.tokenizer import Example
 from tests.recipes import ALL_TERMS, fine_tuning, history_of, lines_of, results_of, weights, write_recipe
 from tests.tiny_models import FAMILIES, OWN_CODES, load, stock_row, stock_translation
 
@@ -189,7 +189,7 @@ def test_lora_is_merged_into_the_weights_that_it_adapted(checkpoint, recipe, com
 
 
 def test_a_missing_extra_gives_the_install_command(checkpoint, recipe, command, monkeypatch):
-    monkeypatch.setattr("hf_zeroshot.runtime.errors.find_spec", lambda _: None)
+    monkeypatch.setattr("hf_zeroshot.common.errors.find_spec", lambda _: None)
     assert "pip install" in command("train", recipe, *fine_tuning(checkpoint("nllb")), "model.lora={}", expect=2).err
 
 

@@ -9,9 +9,8 @@ from hf_zeroshot import Translator
 from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.recipe.files import parse_recipe
 from hf_zeroshot.runs.arguments import training_arguments
-from hf_zeroshot.runs.train import train
-from hf_zeroshot.runs.training_job import TrainingJob
-from hf_zeroshot.synthetic.generators import EngineGenerator
+from hf_zeroshot.runs.train import TrainingJob, train
+from hf_zeroshot.synthetic.teachers import EngineGenerator
 from hf_zeroshot.text.address import FORMALITIES, form_of_address
 from tests.recipes import TINY_MODEL, fine_tuning, history_of, write_recipe
 from tests.reference import plain_synthetic_loss

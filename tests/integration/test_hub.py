@@ -14,11 +14,10 @@ from datasets import Dataset
 from huggingface_hub import ModelCard, constants
 
 from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
-from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.recipe.files import dump_recipe, load_recipe
-from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.shipping.card import EXAMPLE_TEXT, model_card
-from hf_zeroshot.shipping.upload import check_access, push
+from hf_zeroshot.shipping.hub import EXAMPLE_TEXT, check_access, model_card, push
 from tests.recipes import ROOT, fine_tuning, lines_of
 from tests.tiny_models import FAMILIES, load
 

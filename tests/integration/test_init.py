@@ -7,15 +7,15 @@ import pytest
 from transformers import AutoConfig
 
 from hf_zeroshot import ZeroShotTrainingArguments, training_args
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.models.footprint import GIGABYTE, ModelSize
+from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.recipe.files import load_recipe, parse_recipe
 from hf_zeroshot.runs import dry_run
-from hf_zeroshot.runs.init.draft import Draft
-from hf_zeroshot.runs.resolution import Facts, given_settings
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.runs.arguments import Facts, given_settings
+from hf_zeroshot.runs.init import Draft
+from hf_zeroshot.training.callbacks import Rates, Throughput
 from hf_zeroshot.training.defaults import DataFacts, MachineFacts, ModelFacts
-from hf_zeroshot.training.throughput import Rates, Throughput
 from tests import tiny_models
 from tests.layouts import sentences
 from tests.recipes import lines_of, results_of
@@ -150,7 +150,7 @@ def test_trimming_is_suggested_and_written_only_on_request(files, corpus, comman
     timed = dry_run.DryRun(
         Rates(1, 1, 1), rows_per_step=10, steps_per_epoch=100, validation_rows=0, peak_bytes=0, beams=1
     )
-    monkeypatch.setattr("hf_zeroshot.runs.init.drafting.time_steps", lambda *_: timed)
+    monkeypatch.setattr("hf_zeroshot.runs.init.time_steps", lambda *_: timed)
     texts = tiny_models.training_text(corpus)
     cyrillic = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопчрстувшжыз")
     texts += [text.translate(cyrillic) for text in texts] * 3

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.recipe.files import parse_recipe
-from hf_zeroshot.runtime.errors import UsageError
 
 
 def training_data(folder, tables, holdout=None, **keys):
@@ -44,7 +44,7 @@ def test_joining_gives_what_a_double_loop_gives(tmp_path_factory, german, more_g
 
 
 def test_a_thousand_translations_give_a_thousand_pairs(tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_zeroshot.data.joining._BLOCK_PAIRS", 300)
+    monkeypatch.setattr("hf_zeroshot.data.pairs._BLOCK_PAIRS", 300)
     tables = {code: [("Yes.", f"{code} {n}") for n in range(count)] for code, count in (("de", 1000), ("fr", 900))}
     pairs = pairs_of(training_data(tmp_path, tables, join_on="en"), ("de", "fr"))
     assert [len(pairs), *(len(set(side)) for side in zip(*pairs, strict=True))] == [1000, 1000, 900]

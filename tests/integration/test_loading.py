@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, T5Config, T5ForConditionalGeneration
 
 from hf_zeroshot import Translator
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models import loading
-from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.folders.opening import opening
-from hf_zeroshot.models.lineage import inherited
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.folders import opening
+from hf_zeroshot.models.loading import inherited
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.saving import save_model, update_metadata
-from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping.export import export_model
 from tests.tiny_models import causal_model, load
 

@@ -1,8 +1,8 @@
 import pytest
 
 from hf_zeroshot import Translator
-from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.editing.vocabulary import grow
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.vocabulary import grow
 from hf_zeroshot.shipping.export import export_model
 from tests.recipes import lines_of
 from tests.tiny_models import load

@@ -5,12 +5,12 @@ import torch
 from transformers import pipeline
 
 from hf_zeroshot import Translator
-from hf_zeroshot.models.families.decoder_only import CAUSAL
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.models.families import CAUSAL
 from hf_zeroshot.models.loading import load_config, load_model
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.train import train
-from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.shipping.export import export_model
 from tests.recipes import lines_of, tiny_recipe, write_recipe
 from tests.tiny_models import FAMILIES, load

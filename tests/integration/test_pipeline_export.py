@@ -8,8 +8,7 @@ import sys
 import pytest
 
 from hf_zeroshot import Translator
-from hf_zeroshot.shipping.export import export_model
-from hf_zeroshot.shipping.pipeline_export import pipeline_sources
+from hf_zeroshot.shipping.export import export_model, pipeline_sources
 
 
 def test_the_copied_modules_need_only_what_transformers_brings():

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from hf_zeroshot import Translator
+from hf_zeroshot.data.batches import BatchSize
 from hf_zeroshot.data.corpus import unsampled_characters
-from hf_zeroshot.data.sampling import BatchSize
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.starting_model import starting_family

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_zeroshot.storage.written_files import files_in
+from hf_zeroshot.common.files import files_in
 from tests.recipes import ROOT, assert_same_weights, fine_tuning, largest_difference
 
 TEST = "data.test=[{files: {en: test.en, de: test.de}, lines: ':2'}]"
@@ -187,7 +187,7 @@ def test_a_resume_is_held_to_the_same_content_wherever_that_is_now(recipe, corpu
 def test_the_starting_scores_are_printed_before_training_and_beside_the_last(released, command, monkeypatch):
     settings = ["train", *STORED, "model={name_or_path: run}", "evaluation.baseline=true", "training.output_dir=tuned"]
     with monkeypatch.context() as patched:
-        patched.setattr("hf_zeroshot.runs.training_job.TrainingJob.run", lambda _: sys.exit(3))
+        patched.setattr("hf_zeroshot.runs.train.TrainingJob.run", lambda _: sys.exit(3))
         start = command(*settings, expect=3).out
     whole = command(*settings).out
     assert "before training" in start and whole.startswith(start) and "before → after" in whole

@@ -11,11 +11,11 @@ import pytest
 from transformers import GenerationConfig
 
 from hf_zeroshot import ZeroShotTrainer
+from hf_zeroshot.common.files import files_in
+from hf_zeroshot.common.stored import run_files
 from hf_zeroshot.recipe.files import load_recipe
-from hf_zeroshot.runs import resolution
-from hf_zeroshot.runs.scoring.evaluator import Evaluator
-from hf_zeroshot.storage.run_files import run_files
-from hf_zeroshot.storage.written_files import files_in
+from hf_zeroshot.runs import arguments as resolution
+from hf_zeroshot.runs.evaluator import Evaluator
 from hf_zeroshot.training.defaults import MachineFacts
 from tests.recipes import assert_same_weights, fine_tuning, history_of, results_of, weights
 

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from hf_zeroshot import ZeroShotTrainingArguments
-from hf_zeroshot.runtime.errors import Diverged, RunError, UsageError
-from hf_zeroshot.training.resuming.weights import load_weights
+from hf_zeroshot.common.errors import Diverged, RunError, UsageError
+from hf_zeroshot.training.checkpoints import load_weights
 from tests.tiny_models import causal_model
 from tests.training import SGD, trained_weights
 

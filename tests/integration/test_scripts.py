@@ -8,7 +8,7 @@ from datasets import Dataset
 from transformers import AutoModelForSeq2SeqLM, HfArgumentParser, Seq2SeqTrainingArguments
 
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.common.errors import UsageError
 from tests.recipes import lines_of
 from tests.training import pairs
 

@@ -6,16 +6,15 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from hf_zeroshot.decoding.engines.batching import generate
-from hf_zeroshot.decoding.engines.ctranslate2_export import CTranslate2Engine
-from hf_zeroshot.decoding.engines.model import ModelEngine
-from hf_zeroshot.decoding.generation_config import resolved_config
-from hf_zeroshot.models.backbone import backbone_of
-from hf_zeroshot.models.backbones import encoder_decoder
-from hf_zeroshot.models.backbones.shallow_copies import for_decoding
-from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.padding import pad_rows
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.decoding.batching import generate
+from hf_zeroshot.decoding.ctranslate2_engine import CTranslate2Engine
+from hf_zeroshot.decoding.hypotheses import resolved_config
+from hf_zeroshot.decoding.model_engine import ModelEngine
+from hf_zeroshot.models import backbones as encoder_decoder
+from hf_zeroshot.models.backbones import backbone_of, for_decoding
+from hf_zeroshot.models.batch import pad_rows
+from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.shipping.ctranslate2_conversion import write_ctranslate2
 from tests.recipes import lines_of
 from tests.tiny_models import FAMILIES, load

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hf_zeroshot import Translator
-from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.loading import load_config, load_tokenizer
 from hf_zeroshot.models.saving import save_tokenizer
 from tests.recipes import lines_of

@@ -8,16 +8,15 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.decoding.engines.model import ModelEngine
+from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
-from hf_zeroshot.losses.step import Step
-from hf_zeroshot.models.editing.precision import cast_for_saving
+from hf_zeroshot.losses.objective import Step
+from hf_zeroshot.models.saving import cast_for_saving
 from hf_zeroshot.recipe.files import load_recipe, parse_recipe
 from hf_zeroshot.runs.arguments import training_arguments
-from hf_zeroshot.runs.new_characters import fit_new_characters
-from hf_zeroshot.runs.starting_model import starting_family, starting_model
-from hf_zeroshot.runs.training_job import TrainingJob
-from hf_zeroshot.synthetic.generators import EngineGenerator
+from hf_zeroshot.runs.starting_model import fit_new_characters, starting_family, starting_model
+from hf_zeroshot.runs.train import TrainingJob
+from hf_zeroshot.synthetic.teachers import EngineGenerator
 from tests.recipes import lines_of, tiny_recipe, write_recipe
 from tests.synthetic_runs import backwards, first_synthetic_batches
 from tests.tiny_models import load

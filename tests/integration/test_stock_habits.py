@@ -15,11 +15,11 @@ from safetensors.torch import load_file
 from transformers import Seq2SeqTrainer, Trainer, TrainerCallback
 
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.arguments import training_arguments
-from hf_zeroshot.runs.training_job import TrainingJob
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.runs.train import TrainingJob
 from tests.recipes import ROOT
 from tests.tiny_models import load
 from tests.training import QUIET, SGD, pairs, trained_weights

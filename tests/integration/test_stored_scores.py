@@ -10,12 +10,12 @@ from safetensors.torch import save_file
 
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.translator import open_engine
-from hf_zeroshot.evaluation.scored_runs import Run, load_systems
-from hf_zeroshot.evaluation.tables import closing_text, start_text
+from hf_zeroshot.evaluation.results_file import Run, load_systems
+from hf_zeroshot.evaluation.verdict import closing_text, start_text
 from hf_zeroshot.recipe.files import load_recipe
-from hf_zeroshot.runs.scoring import evaluation_folder
-from hf_zeroshot.runs.scoring.evaluator import Evaluator
-from hf_zeroshot.shipping.card import model_card
+from hf_zeroshot.runs import evaluator as evaluation_folder
+from hf_zeroshot.runs.evaluator import Evaluator
+from hf_zeroshot.shipping.hub import model_card
 from tests.recipes import ROOT, lines_of, results_of, weights
 
 ONLY_QAB = "data.train=[{files: {qaa: train.qaa-qab.qaa, qab: train.qaa-qab.qab}}]"

@@ -7,16 +7,13 @@ import torch
 from sacrebleu import corpus_chrf
 
 from hf_zeroshot import Translator
-from hf_zeroshot.data.cleaning.cleaner import Cleaner
-from hf_zeroshot.data.sampling import BatchSize
-from hf_zeroshot.synthetic.generators import EngineGenerator
-from hf_zeroshot.synthetic.kinds import Distillation
-from hf_zeroshot.synthetic.noise import damaged
-from hf_zeroshot.synthetic.pairs import Sample, Segment
-from hf_zeroshot.synthetic.pool import Schedule, SyntheticPool
-from hf_zeroshot.synthetic.selection import Selection
+from hf_zeroshot.data.batches import BatchSize
+from hf_zeroshot.data.cleaning import Cleaner
+from hf_zeroshot.synthetic.kinds import Distillation, Sample, Segment, damaged
+from hf_zeroshot.synthetic.pool import Schedule, Selection, SyntheticPool
+from hf_zeroshot.synthetic.teachers import EngineGenerator
 from hf_zeroshot.text.address import form_of_address
-from hf_zeroshot.training.ema_teacher import EmaTeacher
+from hf_zeroshot.training.synthetic_data import EmaTeacher
 from tests.recipes import assert_same_weights, largest_difference, lines_of, results_of
 from tests.reference import plain_synthetic_loss
 from tests.synthetic_runs import ALL_KINDS, backwards, first_synthetic_batches, from_the_baseline

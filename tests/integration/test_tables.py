@@ -16,10 +16,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.entries import Entries
-from hf_zeroshot.data.readers import open_entry
+from hf_zeroshot.readers import open_entry
 from hf_zeroshot.recipe.schema import Data, Entry
-from hf_zeroshot.runtime.errors import UsageError
 from tests.reading import delimited, opened, pairs_in, read
 
 WORDS = "Hello,Hallo\nhe,er\nit,es\nhouse,Haus\n"

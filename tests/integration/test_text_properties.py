@@ -9,8 +9,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from hf_zeroshot.decoding.text_translator import TextTranslator
-from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.text import protection, segments
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.text import masking as protection
+from hf_zeroshot.text import segments
 from tests.scripted import ASCII, Scripted, checked, new_family
 from tests.tiny_models import causal_model, causal_tokenizer
 

@@ -11,13 +11,13 @@ import torch
 from accelerate.state import AcceleratorState
 
 from hf_zeroshot import Translator, ZeroShotTrainingArguments
-from hf_zeroshot.data.collation import collate
+from hf_zeroshot.common.errors import RunError, UsageError
+from hf_zeroshot.data.batches import collate
 from hf_zeroshot.losses import objective
-from hf_zeroshot.losses.step import Step, StepSeed
-from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.losses.objective import Step, StepSeed
+from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY
-from hf_zeroshot.runtime.errors import RunError, UsageError
-from hf_zeroshot.training.randomness import seeded
+from hf_zeroshot.training.session import seeded
 from tests.reference import plain_loss
 from tests.tiny_models import FAMILIES, load, stock_translation
 from tests.training import SGD, TERMS, gradients, pairs, trained_weights

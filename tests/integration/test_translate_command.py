@@ -13,9 +13,8 @@ import polib
 import pytest
 
 from hf_zeroshot import Translator
-from hf_zeroshot.documents.source_language import each_language, language_in_name, main_language
-from hf_zeroshot.formats.document import Draft, State
-from hf_zeroshot.formats.inline_codes import Text
+from hf_zeroshot.documents.files import each_language, language_in_name, main_language
+from hf_zeroshot.formats.document import Draft, State, Text
 from hf_zeroshot.formats.po import Catalogue
 
 

@@ -12,19 +12,15 @@ from hf_zeroshot.data.entries import TestSet
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.evaluation.comparison import Comparison, margin_over_pivot
-from hf_zeroshot.evaluation.findings import findings
-from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
-from hf_zeroshot.evaluation.outputs import Output
+from hf_zeroshot.evaluation.measures import LanguageJudge
 from hf_zeroshot.evaluation.records import Baseline, Results
-from hf_zeroshot.evaluation.report.samples import worst_falls
-from hf_zeroshot.evaluation.results import by_target, score_outputs, summarise
-from hf_zeroshot.evaluation.results_file import read_results, write_results, write_texts
-from hf_zeroshot.evaluation.scored_runs import load_systems
-from hf_zeroshot.evaluation.tables import closing_text
-from hf_zeroshot.evaluation.verdict import judge, pivots_to_take
+from hf_zeroshot.evaluation.report import worst_falls
+from hf_zeroshot.evaluation.results import Output, by_target, score_outputs, summarise
+from hf_zeroshot.evaluation.results_file import load_systems, read_results, write_results, write_texts
+from hf_zeroshot.evaluation.verdict import closing_text, findings, judge, pivots_to_take
 from hf_zeroshot.recipe.files import load_recipe
-from hf_zeroshot.runs.scoring.evaluator import Evaluator
-from hf_zeroshot.shipping.card import model_card
+from hf_zeroshot.runs.evaluator import Evaluator
+from hf_zeroshot.shipping.hub import model_card
 
 REFERENCES = [" ".join(f"w{(n * k) % 23}" for k in range(1, 6 + n % 5)) for n in range(60)]
 

@@ -7,14 +7,13 @@ import re
 import pytest
 from datasets import Dataset
 
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.entries import Entries
-from hf_zeroshot.data.made_up import write_corpus
-from hf_zeroshot.data.script_data import dataset_corpus
-from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.data.training_data import TrainingData, dataset_corpus
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.recipe.schema import Data, Recipe
+from hf_zeroshot.runs.demo import write_corpus
 from hf_zeroshot.runs.starting_model import starting_family
-from hf_zeroshot.runtime.errors import UsageError
 from tests.recipes import lines_of, write_recipe
 
 

@@ -6,11 +6,11 @@ import transformers as hf
 from ctranslate2.converters import TransformersConverter
 
 from hf_zeroshot import Translator
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.creation import learn_tokenizer
-from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.editing.vocabulary import grow, trim
+from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.saving import save_model
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.models.vocabulary import grow, trim
 from tests.recipes import lines_of
 from tests.tiny_models import CAUSAL_FAMILIES, FAMILIES, load
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from hf_zeroshot.data.sampling import BatchPlan
+from hf_zeroshot.data.batches import BatchPlan
 from tests.long_runs import LONG, wait_for
 from tests.recipes import (
     ROOT,

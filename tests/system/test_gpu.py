@@ -9,19 +9,19 @@ from accelerate.state import AcceleratorState
 from transformers import AutoModelForSeq2SeqLM, M2M100Config
 
 from hf_zeroshot import Translator
-from hf_zeroshot.decoding.engines.batching import generate
-from hf_zeroshot.decoding.engines.model import ModelEngine
-from hf_zeroshot.decoding.generation_config import resolved_config
+from hf_zeroshot.common.devices import release_memory
+from hf_zeroshot.common.errors import RunError
+from hf_zeroshot.decoding.batching import generate
+from hf_zeroshot.decoding.hypotheses import resolved_config
+from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.losses import objective
-from hf_zeroshot.losses.step import Step, StepSeed
-from hf_zeroshot.models.backbone import backbone_of
+from hf_zeroshot.losses.objective import Step, StepSeed
+from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY
-from hf_zeroshot.models.detection import detect_family
+from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.arguments import training_arguments
-from hf_zeroshot.runs.training_job import TrainingJob
-from hf_zeroshot.runtime.devices import release_memory
-from hf_zeroshot.runtime.errors import RunError
+from hf_zeroshot.runs.train import TrainingJob
 from tests.recipes import assert_same_weights, history_of, lines_of, weights
 from tests.reference import plain_loss, plain_synthetic_loss
 from tests.synthetic_runs import ALL_KINDS, first_synthetic_batches, from_the_baseline

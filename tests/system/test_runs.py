@@ -38,7 +38,7 @@ def test_the_demo_command_prints_both_systems_side_by_side(command, tmp_path, mo
     monkeypatch.setattr("hf_zeroshot.runs.demo._STAGE_STEPS", (2, 2))
     monkeypatch.setattr("hf_zeroshot.runs.demo._TEST_SENTENCES", 3)
     monkeypatch.setattr("hf_zeroshot.runs.demo._PAIRS", 50)
-    monkeypatch.setattr("hf_zeroshot.runs.training_job._SHORTEST_OUTPUT_LIMIT", 0)
+    monkeypatch.setattr("hf_zeroshot.runs.train._SHORTEST_OUTPUT_LIMIT", 0)
     printed = command("demo", "--output-dir", tmp_path)
     out = printed.out
     assert "loss" not in printed.err and printed.err.count("\n") < 12

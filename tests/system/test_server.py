@@ -17,8 +17,7 @@ import requests
 from libretranslatepy import LibreTranslateAPI
 
 from hf_zeroshot import Translator
-from hf_zeroshot.server.fields import MAX_BODY_BYTES, MAX_CHARACTERS, MAX_TEXTS
-from hf_zeroshot.server.worker import MAX_WAITING_CHARACTERS
+from hf_zeroshot.documents.server import MAX_BODY_BYTES, MAX_CHARACTERS, MAX_TEXTS, MAX_WAITING_CHARACTERS
 
 KEY = "a-key-for-this-test"
 ORIGIN = "https://editor.example"

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from hf_zeroshot.models.footprint import GIGABYTE, ModelSize
+from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.training.defaults import DataFacts, MachineFacts, ModelFacts, choose_settings, needed_bytes
 
 SIZE = ModelSize(

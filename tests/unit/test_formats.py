@@ -14,12 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from hf_zeroshot.commands.translate import FormatName
+from hf_zeroshot.cli import FormatName
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.formats import FORMATS, document
-from hf_zeroshot.formats.document import Draft, State, texts_of
-from hf_zeroshot.formats.inline_codes import TAG, Text
-from hf_zeroshot.formats.plurals import Plural
-from hf_zeroshot.runtime.errors import UsageError
+from hf_zeroshot.formats.document import TAG, Draft, Plural, State, Text, texts_of
 
 PO = r"""# A title.
 msgid ""

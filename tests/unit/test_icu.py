@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from hf_zeroshot.documents import icu
-from hf_zeroshot.documents.plural_examples import Count
+from hf_zeroshot.documents import messages as icu
+from hf_zeroshot.documents.messages import Count
 
 
 def translated(message, target, change=str.upper):

@@ -10,12 +10,11 @@ from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CO
 from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES as MBART50
 from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as NLLB
 
-from hf_zeroshot.languages.codes import parse_code, tidy_code
-from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.models.families.aliases import LangcodesResolver
-from hf_zeroshot.models.language_tags import LanguageTags
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.languages import parse_code, tidy_code
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.languages import LangcodesResolver, LanguageTags
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.runtime.errors import UsageError
 
 # FLORES+ is NLLB's list with these differences.
 RENAMED = {

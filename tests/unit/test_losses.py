@@ -9,8 +9,8 @@ from transformers import AutoModelForSeq2SeqLM
 
 from hf_zeroshot.losses import agreement_divergence, chunked, mixed_sequence, state_movers_distance
 from hf_zeroshot.losses.objective import relative_transport
-from hf_zeroshot.losses.transport import SOLVERS
-from hf_zeroshot.models.head import OutputHead
+from hf_zeroshot.losses.paper import SOLVERS
+from hf_zeroshot.models.backbones import OutputHead
 
 
 def random_pairs(seed, batch=5, n=7, m=6, width=8):

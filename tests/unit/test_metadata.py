@@ -5,8 +5,8 @@ from dataclasses import FrozenInstanceError
 
 import pytest
 
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.runtime.errors import UsageError
 
 FIRST = {
     "format": 1,

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from hf_zeroshot.runtime import progress
+from hf_zeroshot.common import progress
 
 
 class Terminal(io.StringIO):

@@ -15,9 +15,9 @@ import pytest
 import zstandard
 from pyarrow import parquet
 
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.recipe.schema import Data
-from hf_zeroshot.runtime.errors import UsageError
 from tests.layouts import write_hub_dataset
 from tests.reading import delimited, read
 

@@ -2,12 +2,11 @@ from dataclasses import fields
 
 import pytest
 
-from hf_zeroshot.languages.directions import direction_kind, pivot_route
-from hf_zeroshot.recipe.files import dump_recipe, load_recipe
-from hf_zeroshot.recipe.settings import weight_settings
-from hf_zeroshot.recipe.spelling import TRAINING_TEXT_KEYS
+from hf_zeroshot.common.directions import direction_kind, pivot_route
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.recipe.files import TRAINING_TEXT_KEYS, dump_recipe, load_recipe
+from hf_zeroshot.recipe.schema import weight_settings
 from hf_zeroshot.runs.arguments import training_arguments, training_settings
-from hf_zeroshot.runtime.errors import UsageError
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 from tests.recipes import ROOT
 

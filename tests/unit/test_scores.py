@@ -7,13 +7,18 @@ from sacrebleu.significance import PairedTest
 
 from hf_zeroshot.data.entries import TestSet
 from hf_zeroshot.decoding.text_translator import Translation
-from hf_zeroshot.evaluation.measures.on_target import LanguageJudge
-from hf_zeroshot.evaluation.measures.scores import METRICS, Texts, corpus_scores, measure, mutual_bleu
-from hf_zeroshot.evaluation.measures.significance import half_interval
-from hf_zeroshot.evaluation.measures.word_splitting import bleu_tokenizer
-from hf_zeroshot.evaluation.outputs import plan_outputs, translate_outputs
-from hf_zeroshot.evaluation.results import score_outputs
-from hf_zeroshot.evaluation.tables import fault_table
+from hf_zeroshot.evaluation.measures import (
+    METRICS,
+    LanguageJudge,
+    Texts,
+    bleu_tokenizer,
+    corpus_scores,
+    half_interval,
+    measure,
+    mutual_bleu,
+)
+from hf_zeroshot.evaluation.results import plan_outputs, score_outputs, translate_outputs
+from hf_zeroshot.evaluation.verdict import fault_table
 
 TOKENIZERS = {
     "ja-mecab": "ja jpn jpn_Jpan ja_XX ja-JP",

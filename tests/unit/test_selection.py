@@ -1,10 +1,8 @@
 import pytest
 
-from hf_zeroshot.data.cleaning.cleaner import Cleaner
-from hf_zeroshot.data.cleaning.filters import HeldOut
-from hf_zeroshot.synthetic.pairs import Sample, Segment
-from hf_zeroshot.synthetic.routes import Route, route_to
-from hf_zeroshot.synthetic.selection import Selection
+from hf_zeroshot.data.cleaning import Cleaner, HeldOut
+from hf_zeroshot.synthetic.kinds import Route, Sample, Segment, route_to
+from hf_zeroshot.synthetic.pool import Selection
 from hf_zeroshot.text.address import form_of_address
 
 HELD_OUT = "Il pleut très fort ce soir."

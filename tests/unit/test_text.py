@@ -7,10 +7,11 @@ import unicodedata
 
 import pytest
 
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.decoding.text_translator import MAX_TEXT_CHARACTERS, TextTranslator
-from hf_zeroshot.models.detection import detect_family
-from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.text import protection, segments
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.text import masking as protection
+from hf_zeroshot.text import segments
 from hf_zeroshot.text.masking import training_text
 from hf_zeroshot.text.spans import markup_spans
 from tests.scripted import ASCII, BYTES, Scripted, checked, new_family

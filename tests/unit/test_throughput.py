@@ -2,7 +2,7 @@ import pytest
 from transformers import TrainerState
 
 from hf_zeroshot import ZeroShotTrainingArguments
-from hf_zeroshot.training import throughput
+from hf_zeroshot.training import callbacks as throughput
 
 
 def workload(**settings):

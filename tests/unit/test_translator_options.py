@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.decoding.translator import load_glossary
-from hf_zeroshot.runtime.errors import UsageError
 from tests.scripted import ASCII, BYTES, Scripted, checked
 
 GERMAN, ENGLISH, FRENCH = "Das Haus ist sehr alt.", "The house is very old.", "La maison est bien vieille."

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from hf_zeroshot.runtime.errors import UsageError
-from hf_zeroshot.runtime.user_functions import imported
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.recipe.files import imported
 
 LEAVES_A_MARK = "open('ran', 'w').close()\ndef score(): return 7\n"
 

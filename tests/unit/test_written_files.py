@@ -16,17 +16,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_zeroshot.runtime.errors import RunError, UsageError
-from hf_zeroshot.storage import released
-from hf_zeroshot.storage.checkpoint_files import (
-    STAGING,
-    checkpoints_in,
-    newest_whole_checkpoint,
-    publish,
-    refuse_partial,
-)
-from hf_zeroshot.storage.lock import writing_alone
-from hf_zeroshot.storage.written_files import WrittenFiles, files_in
+from hf_zeroshot.common import stored as released
+from hf_zeroshot.common.errors import RunError, UsageError
+from hf_zeroshot.common.files import WrittenFiles, files_in, writing_alone
+from hf_zeroshot.common.stored import STAGING, checkpoints_in, newest_whole_checkpoint, publish, refuse_partial
 from tests.recipes import ROOT
 
 RELEASED_RUN = ROOT / "tests" / "released" / "format-1" / "run"
@@ -98,7 +91,7 @@ def test_a_second_writer_is_refused_and_an_unused_folder_leaves_no_trace(tmp_pat
 
 def test_every_file_of_a_run_without_a_record_is_recognised_but_its_card():
     saved = [f"checkpoint-300/{name}" for name in released.checkpoint_files(CHECKPOINT)]
-    ours = {*released.run_files(RELEASED_RUN), *released.evaluation_files(RELEASED_RUN), *saved}
+    ours = {*released.unrecorded_run_files(RELEASED_RUN), *released.evaluation_files(RELEASED_RUN), *saved}
     assert set(files_in(RELEASED_RUN)) - ours == {"README.md"}
 
 
@@ -207,6 +200,6 @@ def test_init_takes_several_languages_to_retain(command, tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     Path("it").mkdir()
     echo = types.SimpleNamespace(write_recipe=lambda *arguments: repr(arguments))
-    monkeypatch.setitem(sys.modules, "hf_zeroshot.runs.init.drafting", echo)
+    monkeypatch.setitem(sys.modules, "hf_zeroshot.runs.init", echo)
     printed = command("init", "--model", "t5", *line.split()).out.strip()
     assert printed == repr(([Path("it")], Path("recipe.yaml"), "t5", None, ["ro", "it"], False))

@@ -1,0 +1,1 @@
+"""What every other part uses: errors, devices, files and language codes."""

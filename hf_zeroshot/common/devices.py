@@ -1,0 +1,210 @@
+"""Chooses a device and a precision, and joins the other processes of an `accelerate launch`."""
+
+import ctypes
+import gc
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import TypeVar, cast
+
+import torch
+from accelerate import PartialState
+from torch import Tensor
+
+from hf_zeroshot.common.errors import RunError, UsageError
+
+# Choosing a device and a precision, and what differs from one kind of device to another.
+
+_PROBE_SIZE = 384
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16"), torch.float16),
+}
+_CONTAINER = Path("/sys/fs/cgroup")
+_ASSUMED_FREE_BYTES = 4 * 10**9
+
+
+def choose_device(name: str | torch.device | None = None) -> torch.device:
+    """Returns the named device if it exists. Without a name: a CUDA GPU, else Apple's GPU, else the CPU."""
+    best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=best if name in (None, "auto") else name).device
+    except (RuntimeError, AssertionError, ImportError):
+        raise UsageError(f"There is no device '{name}' here. Name one like cpu, cuda:0 or mps.") from None
+
+
+def inference_dtype(
+    device: torch.device, stored: torch.dtype | None, asked: str | torch.dtype | None = None
+) -> torch.dtype:
+    """Returns the precision to translate in: the one asked for, or else one that is fast and safe on the device.
+
+    `stored` is the checkpoint's own. float16 is never chosen for weights stored otherwise, as T5 and Gemma overflow it.
+    """
+    if asked not in (None, "auto"):
+        if (dtype := _DTYPES.get(str(asked).lower().removeprefix("torch."))) is None:
+            raise UsageError(f"'{asked}' is not a precision to translate in. Use float32, bfloat16, float16 or auto.")
+        return dtype
+    if device.type == "cpu":
+        return torch.bfloat16 if stored == torch.bfloat16 and has_fast_bf16(device) else torch.float32
+    if stored in (torch.bfloat16, torch.float16):
+        return stored
+    return torch.bfloat16 if has_fast_bf16(device) else torch.float32
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return _processor_has_bf16()
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+@cache
+def _processor_has_bf16() -> bool:
+    """Times a product in both types, since torch emulates bf16 anywhere and the instructions have many names."""
+
+    def seconds(dtype: torch.dtype) -> float:
+        matrix, times = torch.ones(_PROBE_SIZE, _PROBE_SIZE, dtype=dtype), []
+        for _ in range(7):
+            began = time.perf_counter()
+            matrix.mm(matrix)
+            times.append(time.perf_counter() - began)
+        return min(times)
+
+    return seconds(torch.bfloat16) < 0.8 * seconds(torch.float32)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a tensor to a device. Only CUDA's copy is asynchronous: on Apple's GPU that can corrupt the values."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Turns cuDNN's attention off for a while. It builds a plan for each new shape, and our shapes always change."""
+    was_on = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_on)
+
+
+def free_bytes(device: torch.device) -> int:
+    """Returns how much more this process can allocate on the device, counting what torch holds in its cache."""
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        free, total = torch.cuda.mem_get_info(index)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(index))
+        return max(0, min(free + torch.cuda.memory_reserved(index), allowed) - torch.cuda.memory_allocated(index))
+    if device.type == "mps":
+        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    try:
+        import psutil
+    except ImportError:  # An exported pipeline needs only torch and transformers.
+        return _ASSUMED_FREE_BYTES
+    free = psutil.virtual_memory().available
+    # A container's limit, which psutil does not see. The file says "max" where there is none.
+    with suppress(OSError, ValueError, KeyError):
+        used = dict(line.split() for line in (_CONTAINER / "memory.stat").read_text().splitlines())["anon"]
+        free = min(free, int((_CONTAINER / "memory.max").read_text()) - int(used))
+    return free
+
+
+def release_memory(device: torch.device) -> None:
+    """Gives the memory of tensors that are no longer used back to the device."""
+    gc.collect()
+    if device.type in ("cuda", "mps"):
+        getattr(torch, device.type).empty_cache()
+
+
+def peak_bytes(device: torch.device) -> int:
+    """Returns the most memory that this process has held on the device so far."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if sys.platform == "win32":
+        return import_module("psutil").Process().memory_info().peak_wset
+    resource = import_module("resource")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+# Joins and leaves the other processes of an `accelerate launch`.
+
+Result = TypeVar("Result")
+
+_STOCK_TIMEOUT_SECONDS = 1800
+
+
+def on_cpu() -> bool:
+    """Tells whether there is no accelerator, or the launcher was told to leave it."""
+    return not torch.accelerator.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+
+
+def prefer_loopback() -> None:
+    """Makes gloo use the loopback interface on one machine, where the host's name may not resolve."""
+    if sys.platform == "linux" and os.environ.get("MASTER_ADDR") == "127.0.0.1":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+def join_processes(timeout_seconds: int | None = None) -> None:
+    """Joins the other processes, for a command without training arguments, which join by themselves.
+
+    Args:
+        timeout_seconds: How long one process waits for the others, as `training.ddp_timeout` says.
+    """
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if on_cpu():
+            prefer_loopback()
+        PartialState(cpu=on_cpu(), timeout=timedelta(seconds=timeout_seconds or _STOCK_TIMEOUT_SECONDS))
+
+
+def is_main_process() -> bool:
+    """Tells whether this is the first process of a launch, or one that runs alone."""
+    return not PartialState._shared_state or PartialState().is_main_process
+
+
+def on_main_process(work: Callable[[], Result]) -> Result:
+    """Does the work once, and gives every process its result or its refusal. Every process must call it."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return work()
+    outcome: list[object] = [None]
+    if torch.distributed.get_rank() == 0:
+        try:
+            outcome = [work()]
+        except (UsageError, RunError) as error:
+            outcome = [error]
+    torch.distributed.broadcast_object_list(outcome)
+    if isinstance(outcome[0], UsageError | RunError):
+        raise outcome[0]
+    return cast(Result, outcome[0])
+
+
+def leave_processes() -> None:
+    """Ends the process group before Python shuts down.
+
+    Otherwise a gloo thread that frees a tensor during shutdown aborts the process, and the launcher kills the rest.
+    """
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        # The threads end with the group's last reference, and a finished trainer still holds one.
+        gc.collect()
+        torch.distributed.destroy_process_group()
+
+
+# Tunes the C allocator for training and decoding on a CPU.
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning each large tensor to the system, only to fault it in again in the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)

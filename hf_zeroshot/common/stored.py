@@ -1,0 +1,285 @@
+"""Names and recognises the files of a model, a run and a checkpoint."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Collection
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.files import WrittenFiles, files_in, flush_to_disk
+
+logger = logging.getLogger(__name__)
+
+
+# The names of the files that make up a model, as patterns for `Path.glob` and `fnmatch`.
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# With a config.json beside it, transformers would take an adapter for a whole model.
+ADAPTER_METADATA = "zeroshot_metadata.json"
+# CTranslate2 claims the name config.json in an export.
+EXPORTED_CONFIG = "transformers_config.json"
+
+WEIGHT_FILES = ("model.safetensors", "model-[0-9]*-of-[0-9]*.safetensors", "model.safetensors.index.json")
+PICKLED_WEIGHT_FILES = ("pytorch_model.bin", "pytorch_model-[0-9]*-of-[0-9]*.bin", "pytorch_model.bin.index.json")
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    *("vocab.json", "target_vocab.json", "merges.txt"),
+    *("source.spm", "target.spm", "sentencepiece.bpe.model", "spiece.model", "tokenizer.model"),
+)
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+# All that saving a model or an adapter may write.
+MODEL_FILES = (
+    *("config.json", "generation_config.json", *WEIGHT_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES),
+    *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_METADATA),
+)
+EXPORT_FILES = (
+    *(EXPORTED_CONFIG, "model.bin", "zeroshot_*.py"),
+    *(f"{side}vocabulary.json" for side in ("", "shared_", "source_", "target_")),
+)
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Lists the files of the model, adapter or export in a folder, and nothing else that lies there."""
+    patterns = (*MODEL_FILES, *EXPORT_FILES, *PICKLED_WEIGHT_FILES)
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+# Recognises what version 0.1 wrote, which kept no record.
+
+_SAVED_MODEL = ("config.json", "generation_config.json", *WEIGHT_FILES, *TOKENIZER_FILES)
+CHECKPOINT_FILES = (
+    *_SAVED_MODEL,
+    *("adapter_config.json", "adapter_model.safetensors", "trainer_state.json", "zeroshot_state.json", "teacher.pt"),
+    *("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state.pth", "rng_state_[0-9]*.pth"),
+    *("training_args.bin", "pytorch_model_fsdp.bin", "*_[0-9]/*.distcp", "*_[0-9]/.metadata"),
+)
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+
+
+def unrecorded_run_files(folder: Path) -> list[str]:
+    """Lists a run's model, recipe and log. Its card may have been edited, so that counts as the user's."""
+    has_log = _text(folder / "training_log.json").startswith('{"seed": ')
+    if not (has_log or ((folder / ".unfinished").exists() and (folder / "recipe.yaml").exists())):
+        return []
+    return files_in(folder, *_SAVED_MODEL, "recipe.yaml", "training_log.json")
+
+
+def checkpoint_files(folder: Path) -> list[str]:
+    """Lists a checkpoint's files, or nothing for one of another trainer."""
+    return files_in(folder, *CHECKPOINT_FILES) if (folder / "zeroshot_state.json").exists() else []
+
+
+def evaluation_files(folder: Path) -> list[str]:
+    """Lists the results, and the text of each direction in them."""
+    try:
+        results = json.loads(_text(folder / "results.json"))
+        if results["format"] != 1:
+            return []
+        # Without beams, the translations came from another tool.
+        roles = ["sources", "references", *["translations"] * bool(results["decoding"]["beams"])]
+        texts = [
+            f"{role}/{row['test_set']}/{row['source']}-{row['target']}"
+            + (".pivot.txt" if (role, row["kind"]) == ("translations", "pivot") else ".txt")
+            for row in results["directions"]
+            for role in roles
+        ]
+    except (ValueError, KeyError, TypeError):
+        return []
+    return ["results.json", *texts]
+
+
+def demo_corpus_files(folder: Path) -> list[str]:
+    """Lists the made-up corpus, where the demo's first run is beside it."""
+    is_demo = "train.qaa-qab.qaa" in _text(folder.parent / "zs" / "recipe.yaml")
+    return files_in(folder, "test.qa[a-d]", "train.qaa-qa[b-d].qa[a-d]") if is_demo else []
+
+
+# Names the files of a run, for the code that reads them. `runs.run_folder` writes them.
+
+RECIPE_FILE = "recipe.yaml"
+TRAINING_LOG = "training_log.json"
+CARD = "README.md"
+
+
+def run_files(folder: Path) -> WrittenFiles:
+    """Returns the record of the model, recipe, log and card that `train` wrote in the folder."""
+    return WrittenFiles(folder, "run", unrecorded_run_files)
+
+
+# Tells whether a checkpoint's folder is whole, moves it into place, and deletes old ones.
+
+STAGING = ".saving"
+STATE_FILE = "zeroshot_state.json"
+STATE_FORMAT = 1
+_NEEDED = {
+    "trainer_state.json": ["trainer_state.json"],
+    "optimizer.pt": ["optimizer*"],
+    "scheduler.pt": ["scheduler.pt"],
+    "model.safetensors": ["*.safetensors", "pytorch_model*"],
+}
+
+
+def _inventory(checkpoint: Path) -> WrittenFiles:
+    return WrittenFiles(checkpoint, "checkpoint", checkpoint_files)
+
+
+def checkpoints_in(folder: str | Path) -> list[Path]:
+    """Lists a run's checkpoints, oldest first. A folder where only the user's files are left is not one."""
+    found = [
+        path
+        for path in Path(folder).glob("checkpoint-*")
+        if re.fullmatch(r"checkpoint-\d+", path.name) and path.is_dir() and _holds_checkpoint(path)
+    ]
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    recorded = _inventory(folder).recorded
+    return bool(files_in(folder, *CHECKPOINT_FILES) if recorded is None else recorded)
+
+
+def is_ours(checkpoint: Path) -> bool:
+    """Tells whether hf-zeroshot wrote a checkpoint. A link to one does not count."""
+    marks = (_inventory(checkpoint).record_path, checkpoint / STATE_FILE)
+    return not checkpoint.is_symlink() and any(mark.exists() for mark in marks)
+
+
+def missing_part(checkpoint: Path) -> str | None:
+    """Names a part that every checkpoint needs and that this one lacks."""
+    return next((name for name, forms in _NEEDED.items() if not any(any(checkpoint.glob(f)) for f in forms)), None)
+
+
+def _opens(path: Path) -> bool:
+    """Tells whether a file looks whole, for one that has no recorded digest."""
+    try:
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":
+            safe_open(path, "numpy")
+        elif path.suffix in (".pt", ".pth", ".bin"):
+            # What torch.save writes is a zip file, whose index comes last.
+            return zipfile.is_zipfile(path)
+        return path.stat().st_size > 0
+    except (ValueError, OSError, SafetensorError):
+        return False
+
+
+def _fault(checkpoint: Path, settings_may_differ: bool = False) -> str | None:
+    inventory = _inventory(checkpoint)
+    recorded = inventory.recorded
+    if recorded is None and inventory.record_path.exists():
+        return f"a damaged {inventory.record_path.name}"
+    for name in recorded or files_in(checkpoint, *CHECKPOINT_FILES):
+        path = checkpoint / name
+        if not path.exists():
+            return f"no {name}"
+        by_digest = recorded and not (settings_may_differ and path.suffix == ".json")
+        if not (inventory.matches(name) if by_digest else _opens(path)):
+            return f"a damaged or changed {name}"
+    part = missing_part(checkpoint)
+    return part and f"no {part}"
+
+
+def _lost_since(earlier: Path, checkpoint: Path) -> str | None:
+    """Names a file that the checkpoint before has and this one lacks, where there is no inventory to go by."""
+    record = _inventory(checkpoint).record_path
+    expected = [] if record.exists() else files_in(earlier, *CHECKPOINT_FILES, record.name)
+    return next((f"no {name}" for name in expected if not (checkpoint / name).exists()), None)
+
+
+def refuse_partial(checkpoint: Path) -> None:
+    """Refuses a checkpoint that the user named if it is not whole. They may have edited its JSON files."""
+    if not checkpoint.is_dir():
+        raise UsageError(f"The checkpoint {checkpoint} does not exist. Name a checkpoint-STEP folder of a run.")
+    if fault := _fault(checkpoint, settings_may_differ=True):
+        raise UsageError(
+            f"{checkpoint} has {fault}, so training can't go on from it. Name a whole checkpoint-STEP folder."
+        )
+
+
+def newest_whole_checkpoint(run: str | Path) -> Path | None:
+    """Returns the newest checkpoint that is whole, and warns of each newer one that it skips."""
+    checkpoints = checkpoints_in(run)
+    while checkpoints:
+        newest = checkpoints.pop()
+        fault = _fault(newest) or (_lost_since(checkpoints[-1], newest) if checkpoints else None)
+        if not fault:
+            return newest
+        logger.warning(f"Skipping {newest}, which has {fault}.")
+    return None
+
+
+def discard(checkpoint: Path) -> None:
+    """Deletes our files of a checkpoint. Those that the user added or changed stay where they are."""
+    if not is_ours(checkpoint):
+        return
+    inventory = _inventory(checkpoint)
+    others = set(files_in(checkpoint)) - {*inventory.owned(), inventory.record_path.name}
+    if others:
+        inventory.delete()
+        logger.info(f"{checkpoint} stays for {min(others)}, which is not as hf-zeroshot wrote it.")
+        return
+    # It leaves by a rename, so that it is never half deleted under its own name.
+    staging = checkpoint.parent / STAGING
+    staging.mkdir(exist_ok=True)
+    shutil.rmtree(staging / "discarded", ignore_errors=True)
+    shutil.rmtree(checkpoint.rename(staging / "discarded"))
+
+
+def publish(staged: Path, run: Path, limit: int | None, kept: Collection[str] | None) -> None:
+    """Moves a checkpoint that is written in full into the run, and drops the oldest beyond the limit.
+
+    Args:
+        staged: `checkpoint-STEP` in the run's `STAGING` folder. It gets its inventory here.
+        run: The run's folder.
+        limit: How many checkpoints to keep, or None for all.
+        kept: The names of checkpoints that stay whatever their age.
+    """
+    for name in files_in(staged):
+        flush_to_disk(staged / name)
+    _inventory(staged).record_all()
+    target = run / staged.name
+    discard(target)
+    if target.is_symlink() or target.is_file():
+        _set_aside(target, run)
+    if target.exists():
+        _move_among_other_files(staged, target)
+    else:
+        staged.rename(target)
+    saved = list(filter(is_ours, checkpoints_in(run)))
+    protected = (target.name, *(kept or ()))
+    surplus = max(0, len(saved) - limit) if limit else 0
+    for old in [path for path in saved if path.name not in protected][:surplus]:
+        discard(old)
+    shutil.rmtree(staged.parent)
+
+
+def _move_among_other_files(staged: Path, target: Path) -> None:
+    # The inventory goes first, so that a kill halfway leaves a checkpoint that is seen to lack files.
+    record = _inventory(staged).record_path
+    record.replace(target / record.name)
+    for path in sorted(staged.iterdir()):
+        if os.path.lexists(target / path.name):
+            _set_aside(target / path.name, target.parent)
+        path.rename(target / path.name)
+
+
+def _set_aside(path: Path, run: Path) -> None:
+    """Moves a user's file out of a checkpoint's way. Stopping would lose training, and replacing it the file."""
+    kept = path.rename(Path(tempfile.mkdtemp(prefix="set-aside-", dir=run)) / path.name)
+    logger.warning(f"{path} was in a new checkpoint's way, and not as hf-zeroshot wrote it. It is now {kept}.")

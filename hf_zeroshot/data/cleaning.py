@@ -1,0 +1,361 @@
+"""Holds the one list of repairs and filters that every pair goes through: a recipe's, a script's or a synthetic one."""
+
+import html.entities
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import ClassVar, Protocol, runtime_checkable
+
+import ftfy
+import numpy as np
+import xxhash
+
+from hf_zeroshot.common.directions import Direction
+from hf_zeroshot.common.languages import base_language
+from hf_zeroshot.readers.source import sentence_of
+from hf_zeroshot.recipe.schema import Filters
+from hf_zeroshot.text.address import form_of_address
+from hf_zeroshot.text.checks import length_in_letters
+from hf_zeroshot.text.identification import other_language
+from hf_zeroshot.text.segments import sentence_extents
+
+# Hashes that tell whether two sentences are the same, exactly or loosely.
+
+# As in `ファイル(&F)`. Other accelerator marks are punctuation, and go with the rest.
+_ADDED_ACCELERATOR = re.compile(r"[(（][&_~][A-Za-z0-9][)）]")
+
+
+class _WordCharacters(dict[int, str | None]):
+    """A table for `str.translate` that folds letters, marks and digits to lower case, and deletes the rest."""
+
+    def __missing__(self, code: int) -> str | None:
+        character = chr(code)
+        # Turkish pairs I with ı, and İ with i, which lower-cases elsewhere to i and a combining dot.
+        folded = character.casefold().replace("ı", "i").replace("\u0307", "")
+        self[code] = folded if unicodedata.category(character)[0] in "LMN" else None
+        return self[code]
+
+
+_WORD_CHARACTERS = _WordCharacters()
+
+
+def bare_text(text: str) -> str:
+    """Returns the text without case, punctuation, spacing and accelerator marks: `&Rename...` gives `rename`."""
+    if "(" in text or "（" in text:
+        text = _ADDED_ACCELERATOR.sub("", text)
+    return text.translate(_WORD_CHARACTERS)
+
+
+def sentence_hash(text: str) -> int:
+    """Hashes a sentence whatever its spacing. The empty sentence gives 0. Holdouts depend on it never changing."""
+    return xxhash.xxh3_64_intdigest(" ".join(text.split()).encode(errors="replace")) if text else 0
+
+
+def loose_hash(text: str) -> int:
+    """Hashes a sentence's `bare_text`, or the sentence itself if it has only punctuation."""
+    bare = bare_text(text)
+    return xxhash.xxh3_64_intdigest(bare.encode()) if bare else sentence_hash(text)
+
+
+def combined_hash(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Hashes ordered pairs, given the hashes of their sides."""
+    return first * np.uint64(0x9E3779B97F4A7C15) + second
+
+
+def among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Tells which hashes are in a sorted array, as `np.isin` does but in less memory."""
+    if not len(ordered):
+        return np.zeros(len(hashes), bool)
+    return ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes
+
+
+# Repairs of text that was damaged on its way into a corpus.
+
+_ENTITY = re.compile(r"&(#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,30});")
+_TAG = re.compile(r"</?[A-Za-z][\w:.-]{0,40}(?:\s[^<>]{0,500})?/?>")
+_MOST_ESCAPINGS = 4
+# ftfy registers the sloppy codecs, which decode every byte.
+_MISTAKEN_FOR = ("latin-1", "sloppy-windows-1252", "sloppy-windows-1251", "sloppy-windows-1250", "macroman", "cp437")
+
+
+@runtime_checkable
+class Repair(Protocol):
+    """Rewrites the translations of one sentence together, so that they stay alike."""
+
+    name: ClassVar[str]
+    # A pattern, valid in both `re` and Arrow, that any text to be repaired has. It spares most rows the call.
+    trigger: ClassVar[str]
+
+    def repaired(self, texts: Sequence[str]) -> list[str]: ...
+
+
+def _two_bytes_misread(encoding: str) -> str:
+    """Returns a pattern for the first two bytes of a UTF-8 character, as this encoding shows them."""
+    first, second = (bytes(values).decode(encoding) for values in (range(0xC2, 0xF5), range(0x80, 0xC0)))
+    return f"[{first}][{second}]"
+
+
+class Mojibake:
+    """Decodes UTF-8 that was read in another encoding, as in `TÃ¼r`."""
+
+    name: ClassVar[str] = "mojibake"
+    # The second byte of `à` is a no-break space, which often became a plain one or was stripped.
+    trigger: ClassVar[str] = "|".join([*map(_two_bytes_misread, _MISTAKEN_FOR), "[ÂÃ] "])
+
+    def repaired(self, texts: Sequence[str]) -> list[str]:
+        return [ftfy.fix_encoding(text) for text in texts]
+
+
+class Entities:
+    """Undoes entities that only escape the text, as in `L&apos;eau`. In a row with tags they are markup, and stay."""
+
+    name: ClassVar[str] = "entities"
+    trigger: ClassVar[str] = "&#?[0-9A-Za-z]{1,31};"
+
+    def repaired(self, texts: Sequence[str]) -> list[str]:
+        for _ in range(_MOST_ESCAPINGS):
+            if any(map(_TAG.search, texts)):
+                break
+            texts = [_ENTITY.sub(_character, text) for text in texts]
+        return list(texts)
+
+
+def _character(entity: re.Match[str]) -> str:
+    # `html.unescape` alone would also find `&copy` in `&copyright;`.
+    is_known = entity[1].startswith("#") or f"{entity[1]};" in html.entities.html5
+    return html.unescape(entity[0]) if is_known else entity[0]
+
+
+class ByteOrderMarks:
+    """Removes the byte order marks that joining or pasting files leaves inside text."""
+
+    name: ClassVar[str] = "byte_order_mark"
+    trigger: ClassVar[str] = "\ufeff"
+
+    def repaired(self, texts: Sequence[str]) -> list[str]:
+        return [text.replace("\ufeff", "") for text in texts]
+
+
+# The reasons for which a pair is dropped, one class each.
+
+# In Bible corpora, it stands for a verse whose text is part of the verse before.
+MERGED_VERSE = "<range>"
+_FILLER_WORDS = frozenset([MERGED_VERSE, "translator-credits", "translator_credits", "#N/A"])
+_FILLER_SIGNS = re.compile(r"[-–—]|[-–—?@*_#]{2,}")
+# Added to both lengths, since the ratio of two short strings says little.
+_LENGTH_SLACK = 10
+_COMPARED_FIRST = 8
+
+
+@dataclass(frozen=True, slots=True)
+class TextPair:
+    """A sentence and its translation, with their two languages."""
+
+    source: str
+    target: str
+    direction: Direction
+
+
+class Filter(Protocol):
+    """Decides whether a pair is dropped. The answer is the same for the pair's reverse."""
+
+    name: ClassVar[str]  # under which `inspect` counts what it drops
+
+    def drops(self, pair: TextPair) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Empty:
+    """Drops a pair without text, and one that lacks a side unless `keeps_one_side`."""
+
+    name: ClassVar[str] = "empty"
+    keeps_one_side: bool = False
+
+    def drops(self, pair: TextPair) -> bool:
+        return not (pair.source or pair.target) if self.keeps_one_side else not (pair.source and pair.target)
+
+
+@dataclass(frozen=True)
+class Filler:
+    """Drops a pair in which something stands in for a missing translation, such as `<range>` or `???`."""
+
+    name: ClassVar[str] = "filler"
+
+    def drops(self, pair: TextPair) -> bool:
+        source, target = pair.source, pair.target
+        if source in _FILLER_WORDS or target in _FILLER_WORDS:
+            return True
+        is_signs = _FILLER_SIGNS.fullmatch(source) or _FILLER_SIGNS.fullmatch(target)
+        return bool(is_signs) and any(map(str.isalpha, source + target))
+
+
+@dataclass(frozen=True)
+class LostCharacters:
+    """Drops a pair with U+FFFD, which a program writes in place of bytes that it could not decode."""
+
+    name: ClassVar[str] = "lost_characters"
+
+    def drops(self, pair: TextPair) -> bool:
+        return "\ufffd" in pair.source or "\ufffd" in pair.target
+
+
+@dataclass(frozen=True)
+class LengthRatio:
+    """Drops a pair whose one side is over `most` times as long as the other."""
+
+    name: ClassVar[str] = "length_ratio"
+    most: float
+
+    def drops(self, pair: TextPair) -> bool:
+        first, second = length_in_letters(pair.source) + _LENGTH_SLACK, length_in_letters(pair.target) + _LENGTH_SLACK
+        return first > self.most * second or second > self.most * first
+
+
+@dataclass(frozen=True)
+class Untranslated:
+    """Drops a pair whose sides have the same words. A number is its own translation, and stays."""
+
+    name: ClassVar[str] = "untranslated"
+
+    def drops(self, pair: TextPair) -> bool:
+        first, second = pair.source[:_COMPARED_FIRST], pair.target[:_COMPARED_FIRST]
+        # Most pairs differ in their first letter, which is much quicker to see.
+        if first[:1].isalnum() and second[:1].isalnum() and bare_text(first)[:1] != bare_text(second)[:1]:
+            return False
+        words = bare_text(pair.source)
+        return words == bare_text(pair.target) and any(map(str.isalpha, words))
+
+
+@dataclass(frozen=True)
+class WrongLanguage:
+    """Drops a pair with a side that is clearly in another language."""
+
+    name: ClassVar[str] = "wrong_language"
+    languages: tuple[str, ...] = ()  # of the run; any other needs stronger evidence
+
+    def drops(self, pair: TextPair) -> bool:
+        sides = zip((pair.source, pair.target), pair.direction, strict=True)
+        return any(other_language(text, language, (*pair.direction, *self.languages)) for text, language in sides)
+
+
+@dataclass(frozen=True)
+class OtherFormOfAddress:
+    """Drops a pair that says `du` on one side and `vous` on the other, as joining through English often makes."""
+
+    name: ClassVar[str] = "form_of_address"
+
+    def drops(self, pair: TextPair) -> bool:
+        source = form_of_address(pair.source, pair.direction[0])
+        return source is not None and form_of_address(pair.target, pair.direction[1]) not in (source, None)
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """Drops a pair that shares a sentence with validation or test data, whatever its case, punctuation or spacing."""
+
+    name: ClassVar[str] = "held_out"
+    hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # each `loose_hash`, sorted
+
+    @classmethod
+    def of(cls, sentences: Iterable[str]) -> "HeldOut":
+        """Builds the filter for these validation and test sentences."""
+        return cls(np.unique(np.fromiter(map(loose_hash, filter(None, sentences)), np.uint64)))
+
+    def drops(self, pair: TextPair) -> bool:
+        hashes = np.array([loose_hash(pair.source), loose_hash(pair.target)], np.uint64)
+        return bool(among(hashes, self.hashes).any())
+
+
+# Splitting a pair of paragraphs into pairs of sentences.
+
+
+def sentence_pairs(pair: TextPair) -> list[TextPair]:
+    """Pairs the sentences of the two sides in order, if they have equally many and more than one. Else gives none."""
+    sources, targets = map(_sentences, (pair.source, pair.target), pair.direction)
+    if len(sources) != len(targets) or len(sources) < 2:
+        return []
+    return [TextPair(source, target, pair.direction) for source, target in zip(sources, targets, strict=True)]
+
+
+def _sentences(text: str, language: str) -> list[str]:
+    ends = [end for _, end in sentence_extents(text, base_language(language))]
+    return [text[start:end].strip() for start, end in pairwise([0, *ends[:-1], len(text)])]
+
+
+# The one list of repairs and filters that every pair goes through: a recipe's, a script's and a synthetic one.
+
+
+@dataclass(frozen=True)
+class Cleaner:
+    """Repairs a pair's text, and then finds the first filter that drops it.
+
+    Attributes:
+        settings: A recipe's `data.filters`.
+        held_out: The filter for the validation and test sentences. Without any, it drops nothing.
+        languages: All those of the run, for the language filter.
+        for_joined: Whether the pairs were made by `join_on`, and not by a translator.
+    """
+
+    settings: Filters = field(default_factory=Filters)
+    held_out: HeldOut = field(default_factory=HeldOut)
+    languages: tuple[str, ...] = ()
+    for_joined: bool = False
+
+    @cached_property
+    def steps(self) -> list[Repair | Filter]:
+        """The steps that are on, in order. A pair that several filters would drop counts under the first."""
+        settings = self.settings
+        steps: list[tuple[Repair | Filter, object]] = [
+            (Entities(), settings.repair),
+            (Mojibake(), settings.repair),
+            (ByteOrderMarks(), settings.repair),
+            (Empty(keeps_one_side=not settings.empty), True),
+            (Filler(), settings.damaged),
+            (LostCharacters(), settings.damaged),
+            (LengthRatio(settings.max_length_ratio or 1), settings.max_length_ratio),
+            (Untranslated(), settings.untranslated),
+            (WrongLanguage(self.languages), settings.wrong_language),
+            (OtherFormOfAddress(), self.for_joined),
+            (self.held_out, settings.held_out and len(self.held_out.hashes)),
+        ]
+        return [step for step, is_on in steps if is_on]
+
+    @cached_property
+    def repairs(self) -> list[Repair]:
+        """The steps that rewrite text."""
+        return [step for step in self.steps if isinstance(step, Repair)]
+
+    @cached_property
+    def filters(self) -> list[Filter]:
+        """The steps that drop pairs."""
+        return [step for step in self.steps if not isinstance(step, Repair)]
+
+    def for_mixed_languages(self) -> "Cleaner":
+        """Returns a cleaner with the language filter on, unless the settings turn it off."""
+        is_on = self.settings.wrong_language is not False
+        return replace(self, settings=self.settings.model_copy(update={"wrong_language": is_on}))
+
+    def clean(self, pair: TextPair) -> tuple[TextPair, str | None]:
+        """Returns the repaired pair, and the name of the filter that drops it, or None if it is kept."""
+        (source, target), _ = self.repair([pair.source, pair.target])
+        pair = TextPair(source, target, pair.direction)
+        return pair, self.dropped_as(pair)
+
+    def repair(self, texts: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Repairs the translations of one sentence, and returns them with the names of the repairs that acted."""
+        texts, names = list(texts), []
+        for repair in self.repairs:
+            if re.search(repair.trigger, "\n".join(texts)) and (repaired := repair.repaired(texts)) != texts:
+                texts = list(map(sentence_of, repaired))
+                names.append(repair.name)
+        return texts, names
+
+    def dropped_as(self, pair: TextPair) -> str | None:
+        """Returns the name of the first filter that drops a pair, which is already repaired, or None."""
+        for step in self.filters:
+            if step.drops(pair):
+                return step.name
+        return None

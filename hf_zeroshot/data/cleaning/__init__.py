@@ -1,1 +1,0 @@
-"""Repairing and filtering pairs of text. `cleaner.py` has the one list of steps."""

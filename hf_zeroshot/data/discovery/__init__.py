@@ -1,1 +1,0 @@
-"""Proposing a recipe's entries from a user's files."""

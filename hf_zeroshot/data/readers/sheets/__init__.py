@@ -1,1 +1,0 @@
-"""Tables of rows and cells, as spreadsheets hold and save them."""

@@ -1,1 +1,0 @@
-"""Checking, on the text itself, that a corpus is what its entry claims."""

@@ -1,1 +1,0 @@
-"""One file for each thing that turns source ids into target ids."""

@@ -1,0 +1,329 @@
+"""Writes one HTML page, for one run or several, that works offline."""
+
+import base64
+import io
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from heapq import nsmallest
+from itertools import product
+from typing import Any
+
+from jinja2 import Environment, PackageLoader
+from matplotlib import rc_context
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from hf_zeroshot.common.directions import Direction
+from hf_zeroshot.common.progress import progress_bar
+from hf_zeroshot.evaluation.comparison import Comparison, mean_over_seeds
+from hf_zeroshot.evaluation.measures import BY_CHARACTER, HEADLINE, MISSES, addressed_lines
+from hf_zeroshot.evaluation.records import Row, RowKey, Verdict
+from hf_zeroshot.evaluation.results import ON_TARGET, PIVOTED_KINDS, ScoredText, mean_of
+from hf_zeroshot.evaluation.results_file import Run, System
+from hf_zeroshot.evaluation.verdict import (
+    KIND_NAMES,
+    Table,
+    direction_name,
+    fault_table,
+    figure,
+    findings,
+    means_table,
+    signatures,
+)
+from hf_zeroshot.text.address import form_of_address
+
+# The report's pictures, as SVG inside data addresses.
+
+# Text stays text, for the browser's fonts to draw, and a $ in a name is no formula.
+_STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 9}
+_LOOKS = list(product("o^sD", (f"C{number}" for number in range(10))))
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One system's values by step. Its number gives it the same colour in every plot."""
+
+    system: str
+    number: int
+    points: Mapping[Any, Any]
+
+
+def _data_address(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", bbox_inches="tight", dpi=150, metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def _legend(axes: Axes, handles: Sequence[Artist], labels: Sequence[str], columns: int) -> None:
+    axes.legend(
+        handles,
+        labels,
+        loc="upper center",
+        bbox_to_anchor=(0.5, -0.14 if axes.axison else 0),
+        ncols=columns,
+        frameon=False,
+        columnspacing=0.8,
+        handletextpad=0.3,
+    )
+
+
+def representation_map(points: Mapping[str, Sequence[Sequence[float]]]) -> str:
+    with rc_context(_STYLE):
+        figure = Figure((3.4, 3.4))
+        axes = figure.subplots()
+        axes.set_axis_off()
+        handles = []
+        for number, of_language in enumerate(points.values()):
+            xs, ys = zip(*of_language, strict=True)
+            marker, colour = _LOOKS[number % len(_LOOKS)]
+            handles.append(
+                axes.scatter(xs, ys, 12, color=colour, marker=marker, alpha=0.6, linewidths=0, rasterized=True)
+            )
+        _legend(axes, handles, list(points), 6)
+        return _data_address(figure)
+
+
+def curves(lines: Sequence[Curve]) -> str:
+    with rc_context(_STYLE):
+        figure = Figure((3.6, 2.3))
+        axes = figure.subplots()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_xlabel("step", loc="right", labelpad=0)
+        handles = []
+        for line in lines:
+            (_, colour), marker = _LOOKS[line.number % len(_LOOKS)], "." if len(line.points) < 10 else None
+            handles += axes.plot([*line.points], [*line.points.values()], color=colour, linewidth=1.2, marker=marker)
+        _legend(axes, handles, [line.system for line in lines], 4)
+        return _data_address(figure)
+
+
+# The sentences that the report quotes.
+
+_SAMPLED_DIRECTIONS = 12
+_FIRST_SAMPLES = 2
+_WORST_SAMPLES = 2
+_ADDRESS_SAMPLES = 6
+_FALLS = 12
+_FALLS_IN_ONE_DIRECTION = 4
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One source sentence with its reference and translations, each under its name."""
+
+    row: Row
+    label: str
+    line: int
+    source: str
+    texts: dict[str, str]
+
+    @classmethod
+    def of(cls, text: ScoredText, index: int, label: str, columns: Mapping[str, ScoredText | None]) -> "Sample":
+        lines = {"reference": text.references} | {name: each.translations for name, each in columns.items() if each}
+        shown = {name: column[index] for name, column in lines.items() if len(column) == len(text.sources)}
+        return cls(text.row, label, index + 1, text.sources[index], shown)
+
+
+def worst_falls(before: Mapping[RowKey, ScoredText], after: Mapping[RowKey, ScoredText]) -> list[Sample]:
+    """Finds the direct translations whose chrF fell furthest, and shows each before and after."""
+    falls = []
+    for key, new in after.items():
+        old = before.get(key)
+        if key.pivoted or not (old and new.sources) or old.row.test_hash != new.row.test_hash:
+            continue
+        if not ((was := old.statistics(BY_CHARACTER)) and (now := new.statistics(BY_CHARACTER))):
+            continue
+        scores = enumerate(zip(was.sentence_scores, now.sentence_scores, strict=True))
+        changes = [(second - first, index, first, second) for index, (first, second) in scores if second < first]
+        for change, index, first, second in nsmallest(_FALLS_IN_ONE_DIRECTION, changes):
+            label = f"{direction_name(new.row)}, {first:.0f} → {second:.0f}"
+            falls.append((change, Sample.of(new, index, label, {"before": old, "after": new})))
+    return [sample for _, sample in nsmallest(_FALLS, falls, key=lambda fall: fall[0])]
+
+
+def address_samples(run: Run) -> list[Sample]:
+    """Takes from each direction the first pair where the two routes differ in form of address, or else its first."""
+    direct = [text for text in run.texts.values() if text.row.kind != "pivot" and text.row.address_counts]
+    samples = []
+    for text in sorted(direct, key=lambda text: text.row.kind not in PIVOTED_KINDS)[:_ADDRESS_SAMPLES]:
+        routes = {"direct": text, "by pivot": run.texts.get(text.row.pivot_key)}
+        written = [route.translations for route in routes.values() if route and route.translations]
+        forms = dict(addressed_lines(text.sources, text.references, text.row.direction))
+        if written and forms:
+            found = {n: {form_of_address(lines[n], text.row.target, True) for lines in written} - {None} for n in forms}
+            index = max(forms, key=lambda n: len(found[n]))
+            samples.append(Sample.of(text, index, f"{direction_name(text.row)}, {forms[index]}", routes))
+    return samples
+
+
+def weakest_directions(systems: Sequence[System]) -> dict[str, list[Sample]]:
+    """Takes the first sentences and the worst from the last system's weakest directions, untrained ones first."""
+    last = systems[-1].runs[0]
+
+    def order(text: ScoredText) -> tuple[bool, bool, float]:
+        return text.row.kind == "supervised", text.row.kind == "retained", text.row.score(BY_CHARACTER.name) or 0
+
+    direct = [text for text in last.texts.values() if text.row.kind != "pivot" and text.sources and text.translations]
+    samples = {}
+    for text in sorted(direct, key=order)[:_SAMPLED_DIRECTIONS]:
+        row = text.row
+        columns = {system.name: system.runs[0].texts.get(row.key) for system in systems}
+        columns[f"{systems[-1].name}, by pivot"] = last.texts.get(row.pivot_key)
+        chosen = dict.fromkeys(range(min(_FIRST_SAMPLES, row.sentences)), "first")
+        if statistics := text.statistics(BY_CHARACTER):
+            worst = nsmallest(_WORST_SAMPLES, range(row.sentences), key=statistics.sentence_scores.__getitem__)
+            chosen |= dict.fromkeys(worst, "worst")
+        title = f"{direction_name(row)} · {KIND_NAMES[row.kind]} · {row.test_set}"
+        samples[title] = [Sample.of(text, index, label, columns) for index, label in chosen.items()]
+    return samples
+
+
+# One HTML page, for one run or several, that works offline.
+
+# What the template is given for one part of the page.
+Part = dict[str, object]
+
+
+def report_page(comparison: Comparison) -> str:
+    """Draws the page. Sentences that got worse are measured against the first system, or one run's own start."""
+    systems, last = comparison.systems, comparison.systems[-1].runs[0]
+    is_alone = len(systems) == 1
+    environment = Environment(loader=PackageLoader("hf_zeroshot.evaluation", "."), autoescape=True, trim_blocks=True)
+    with progress_bar("Drawing the report"):
+        return environment.get_template("report.html.jinja").render(
+            names=[system.name for system in systems],
+            results=systems[0].runs[0].results,
+            verdicts=[(name, findings(each), _evidence(each)) for name, each in comparison.verdicts().items()],
+            best_route=comparison.best_route(),
+            summary=comparison.summary(),
+            directions=[(metric.label, comparison.directions(metric)) for metric in comparison.metrics],
+            legend=comparison.legend(),
+            baselines=[
+                means_table(run.results, f"{name}, before → after")
+                for name, run in zip(comparison.verdicts(), (r for s in systems for r in s.runs), strict=True)
+                if run.results.baseline
+            ],
+            before="the starting checkpoint" if is_alone else systems[0].name,
+            falls=worst_falls(last.texts_at_start if is_alone else systems[0].runs[0].texts, last.texts),
+            heat_maps=[(system.name, _heat_maps(system)) for system in systems],
+            misses=[row for system in systems for row in _misses(system)],
+            maps=[found for system in systems if (found := _map(system))],
+            curves=_curves(systems),
+            speed=_speed(systems),
+            faults=[(system.name, table) for system in systems if (table := fault_table(_rows(system))).rows],
+            address=_address(systems),
+            address_samples=address_samples(last),
+            samples=weakest_directions(systems),
+            signatures=signatures(comparison.rows.values()),
+            ranked_by=BY_CHARACTER.label,
+            figure=figure,
+        )
+
+
+def _rows(system: System) -> list[Row]:
+    return [row for run in system.runs for row in run.results.directions]
+
+
+def _evidence(verdict: Verdict) -> Table:
+    """Tabulates the verdict for every direction, with the intervals that its sentences leave out."""
+    routes = {(route.source, route.target): route for route in verdict.routes}
+    rows = []
+    for each in verdict.directions:
+        route = routes.get((each.source, each.target))
+        words = [route and route.answer, route and route.chosen_on, each.change, each.unusable and "unusable"]
+        figures = [route and route.direct_minus_pivot, each.after_minus_before]
+        cells = [str(cell or "–").replace("_", " ") for cell in (*words, *figures)]
+        rows.append([f"{each.source}→{each.target}", each.test_set, *cells, figure(each.on_target)])
+    headers = ["direction", "test set", "route", "chosen on", "against the start", "direct output"]
+    headers += [f"{what}, {BY_CHARACTER.label}" for what in ("direct minus pivot", "after minus before")]
+    return Table([*headers, ON_TARGET.label], rows, 6)
+
+
+def _heat_maps(system: System) -> list[Part]:
+    rows = _rows(system)
+
+    def layer(name: str, pivoted: bool = False) -> dict[Direction, float]:
+        scores = defaultdict(list)
+        for row in rows:
+            if row.key.pivoted == pivoted:
+                scores[row.direction].append(row.score(name))
+        return {direction: mean for direction, each in scores.items() if (mean := mean_of(each)) is not None}
+
+    direct, pivot = layer(BY_CHARACTER.name), layer(BY_CHARACTER.name, pivoted=True)
+    gaps = {direction: direct[direction] - pivot[direction] for direction in pivot.keys() & direct.keys()}
+    shared = {
+        "languages": sorted({language for row in rows for language in row.direction}),
+        "trained": {row.direction for row in rows if row.kind in ("supervised", "joined")},
+    }
+    # Fixed scales, so that a colour means the same for every system.
+    layers = (
+        (HEADLINE.label, layer(HEADLINE.name), 50),
+        ("On target %", layer(ON_TARGET.name), 100),
+        (f"Direct minus pivot, {BY_CHARACTER.label}", gaps, 10),
+    )
+    return [{"title": title, "cells": cells, "scale": scale, **shared} for title, cells, scale in layers if cells]
+
+
+def _misses(system: System) -> list[Part]:
+    by_target = defaultdict(list)
+    for row in _rows(system):
+        if row.kind == "zero_shot" and row.off_target:
+            by_target[row.target].append(row)
+    return [
+        {
+            "system": system.name,
+            "target": target,
+            "shares": {"target": mean_of(row.on_target for row in rows)}
+            | {place: mean_of((row.off_target or {}).get(place) for row in rows) for place in MISSES},
+            "ceiling": mean_of(row.reference_on_target for row in rows),
+            "identifiers": ", ".join(sorted({str(row.identifier) for row in rows})),
+        }
+        for target, rows in sorted(by_target.items())
+    ]
+
+
+def _map(system: System) -> Part | None:
+    analyses = [found for run in system.runs if (found := run.results.representations)]
+    if not analyses:
+        return None
+    return {
+        "system": system.name,
+        "image": representation_map(analyses[0].map),
+        "nearest_neighbour": mean_of(each.nearest_neighbour for each in analyses),
+        "relative_distance": mean_of(each.relative_distance for each in analyses),
+    }
+
+
+def _curves(systems: Sequence[System]) -> dict[str, str]:
+    plotted = ("_loss", *(f"{kind}_{HEADLINE.name}" for kind in ("supervised", *PIVOTED_KINDS)), "zero_shot_on_target")
+    lines = defaultdict(list)
+    for number, system in enumerate(systems):
+        history = system.runs[0].results.history
+        for key in dict.fromkeys(key for entry in history for key in entry if key.endswith(plotted)):
+            points = {entry["step"]: entry[key] for entry in history if key in entry}
+            lines[key].append(Curve(system.name, number, points))
+    return {key: curves(lines[key]) for key in sorted(lines, key=lambda key: key.startswith("eval_"))}
+
+
+def _speed(systems: Sequence[System]) -> Table:
+    rows = []
+    for system in systems:
+        steps = mean_over_seeds(system, lambda results: results.training.steps)
+        seconds = mean_over_seeds(system, lambda results: results.training.seconds)
+        if steps and seconds:
+            rows.append([system.name, f"{steps:,.0f}", figure(seconds / 60), figure(steps / seconds, 2)])
+    return Table(["system", "steps", "minutes", "steps a second"], rows)
+
+
+def _address(systems: Sequence[System]) -> Table:
+    rows = []
+    for system in systems:
+        for kind, name in KIND_NAMES.items():
+            if counts := [row.address_counts for row in _rows(system) if row.kind == kind and row.address_counts]:
+                pairs = sum(count.pairs for count in counts)
+                parts = zip(*((count.polite_pairs, count.kept, count.switched) for count in counts), strict=True)
+                shares = [figure(100 * sum(part) / pairs) for part in parts]
+                rows.append([system.name, name, str(pairs // len(system.runs)), *shares])
+    return Table(["system", "directions", "pairs", "formal %", "kept %", "switched %"], rows, 2)

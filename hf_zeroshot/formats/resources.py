@@ -1,0 +1,319 @@
+"""Reads and writes a program's strings by key: JSON, Java's properties and Android's resources."""
+
+import html
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Self
+from xml.sax.saxutils import escape, unescape
+
+import javaproperties
+
+from hf_zeroshot.formats.document import (
+    MAX_DEPTH,
+    PRINTF,
+    Draft,
+    Edit,
+    KeyedDocument,
+    Message,
+    Plural,
+    State,
+    Text,
+    TextBuilder,
+    Unit,
+    language_tag,
+    malformed,
+    texts_of,
+    with_percent_signs_doubled,
+)
+from hf_zeroshot.formats.xml_tree import Node, XmlDocument, escaped
+
+# JSON files of messages, flat or nested. Every string that is a value is a unit.
+
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"|[{}\[\]]|[^\s,:{}\[\]"]++')
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_JSON_KINDS = {"{": "an object", "[": "a list"}
+
+
+@dataclass(slots=True)
+class _Value:
+    key: str  # the names and indices that lead to it, joined by dots
+    parent: "_Value | None"
+    member_start: int  # of its name, where it has one
+    start: int
+    end: int
+    size: int = 0
+    last_member: "_Value | None" = None
+
+
+class JsonMessages(KeyedDocument):
+    """A .json file. `null` counts as an empty message."""
+
+    format = "json"
+    suffixes = (".json",)
+
+    def _read(self) -> Iterator[Unit]:
+        try:
+            json.loads(self.text, parse_int=str)
+        except json.JSONDecodeError as error:
+            raise malformed(self.name, error.lineno, f"not valid JSON: {error.msg} (column {error.colno})") from None
+        except RecursionError:
+            raise malformed(self.name, 1, f"values are nested more than {MAX_DEPTH} deep") from None
+        self._values = list(self._scanned())
+        self._places: dict[Unit, _Value] = {}
+        for value in self._values:
+            if self.text[value.start] in '"n':
+                text = Text(json.loads(self.text[value.start : value.end]) or "")
+                self._places[Unit(value.key, self.line_at(value.start), text)] = value
+        yield from self._places
+
+    def _scanned(self) -> Iterator[_Value]:
+        """Finds where each value lies, which the json module does not tell."""
+        parents: list[_Value] = []
+        name = None
+        for token in _JSON_TOKEN.finditer(self.text):
+            parent = parents[-1] if parents else None
+            if token[0] in ("}", "]"):
+                parents.pop().end = token.end()
+            elif parent and self.text[parent.start] == "{" and name is None:
+                name = token
+            else:
+                value = _Value("", parent, (name or token).start(), *token.span())
+                if parent:
+                    step = re.sub(r"[.\\]", r"\\\g<0>", json.loads(name[0])) if name else str(parent.size)
+                    value.key = f"{parent.key}.{step}" if parent.parent else step or "."
+                    parent.size, parent.last_member = parent.size + 1, value
+                if token[0] in _JSON_KINDS:
+                    parents.append(value)
+                if len(parents) > MAX_DEPTH:
+                    raise malformed(
+                        self.name, self.line_at(value.start), f"values are nested more than {MAX_DEPTH} deep"
+                    )
+                name = None
+                yield value
+
+    def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
+        is_escaped = self.text.isascii() and "\\u" in self.text
+        for unit, draft in drafts.items():
+            written = json.dumps(texts_of(draft.message)[0].words, ensure_ascii=is_escaped)
+            place = self._places[unit]
+            yield Edit(place.start, place.end, _SURROGATE.sub(lambda half: json.dumps(half[0])[1:-1], written))
+
+    def _additions(self, template: Self) -> Iterator[Edit]:
+        own = {value.key: value for value in self._values}
+        missing: dict[str, list[_Value]] = {}
+        for value in template._values:
+            if value.key in own:
+                kind, wanted = self._kind(own[value.key]), template._kind(value)
+                if kind != wanted:
+                    line = self.line_at(own[value.key].start)
+                    raise malformed(self.name, line, f"this is {kind}, but {wanted} in {template.name}")
+            elif value.parent and value.parent.key in own:
+                missing.setdefault(value.parent.key, []).append(value)
+        for key, values in missing.items():
+            last, theirs = own[key].last_member, values[0].parent or values[0]
+            gap = self._space_before(last.member_start) if last else template._space_before(values[0].member_start)
+            members = f",{gap or ' '}".join(template.text[value.member_start : value.end] for value in values)
+            if last:
+                yield Edit(last.end, last.end, self._with_own_newlines(f",{gap or ' '}{members}"))
+            else:
+                inside = gap + members + template._space_before(theirs.end - 1)
+                yield Edit(own[key].start + 1, own[key].end - 1, self._with_own_newlines(inside))
+
+    def _kind(self, value: _Value) -> str:
+        return _JSON_KINDS.get(self.text[value.start], "a single value")
+
+    def _space_before(self, offset: int) -> str:
+        before = self.text[max(0, offset - 500) : offset]
+        return before[len(before.rstrip()) :]
+
+
+# Java's .properties files.
+
+_BEFORE_VALUE = re.compile(r"[ \t\f]*+(?:[^ \t\f\r\n=:\\]|\\(?:\r\n?|\n)[ \t\f]*+|\\.)*+([ \t\f]*+[=:]?[ \t\f]*+)")
+_NEEDS_JAVA_ESCAPE = re.compile(r"[\\\n\r\t\f]|^[ =:]")
+_JAVA_ESCAPES = {"\n": "n", "\r": "r", "\t": "t", "\f": "f"}
+_ARGUMENT = re.compile(r"\{\d+\s*[,}]")
+_BRANCHING = re.compile(r",\s*(?:plural|select|selectordinal)\s*,")
+
+
+@dataclass(frozen=True, slots=True)
+class _Line:
+    start: int
+    end: int
+    value_start: int
+    has_separator: bool
+    has_single_apostrophe: bool
+
+
+class Properties(KeyedDocument):
+    """A .properties file in UTF-8. One that is all ASCII stays so, with `\\uXXXX` for other letters."""
+
+    format = "properties"
+    suffixes = (".properties",)
+
+    def _read(self) -> Iterator[Unit]:
+        self._lines: dict[Unit, _Line] = {}
+        start = 0
+        try:
+            for element in javaproperties.parse(self.text):
+                if isinstance(element, javaproperties.KeyValue) and (before := _BEFORE_VALUE.match(element.source)):
+                    end = start + len(element.source.rstrip("\r\n"))
+                    value, has_single = element.value, "'" in element.value.replace("''", "")
+                    text = Text(value.replace("''", "'") if _is_pattern(value) and not has_single else value)
+                    line = _Line(start, end, min(end, start + before.end()), bool(before[1]), has_single)
+                    self._lines[Unit(element.key, self.line_at(start), text)] = line
+                start += len(element.source)
+        except javaproperties.InvalidUEscapeError as error:
+            raise malformed(self.name, self.line_at(start), f"{error.escape} is not a \\uXXXX escape") from None
+        yield from self._lines
+
+    def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
+        encoding = "ascii" if self.text.isascii() else "utf-8"
+        for unit, draft in drafts.items():
+            value, line = texts_of(draft.message)[0].words, self._lines[unit]
+            if _is_pattern(value) and not line.has_single_apostrophe:
+                value = value.replace("'", "''")
+            value = _NEEDS_JAVA_ESCAPE.sub(lambda sign: "\\" + _JAVA_ESCAPES.get(sign[0], sign[0]), value)
+            value = value.encode(encoding, "javapropertiesreplace").decode()
+            yield Edit(line.value_start, line.end, value if line.has_separator else f"={value}")
+
+    def _additions(self, template: Self) -> Iterator[Edit]:
+        keys = {unit.key for unit in self.units}
+        lines = [template.text[line.start : line.end] for unit, line in template._lines.items() if unit.key not in keys]
+        if lines:
+            added = "".join(f"{line}\n" for line in lines)
+            added = added.encode("ascii", "javapropertiesreplace").decode() if self.text.isascii() else added
+            # A backslash at the very end would join the first new line to the last old one.
+            yield self._appended("\n" + added if self.text.rstrip("\r\n").endswith("\\") else added)
+
+
+def _is_pattern(value: str) -> bool:
+    """Says whether the value is for Java's MessageFormat, which drops an apostrophe unless it is doubled."""
+    return bool(_ARGUMENT.search(value)) and not _BRANCHING.search(value)
+
+
+# Android's string resources: strings, string arrays and plurals.
+
+_KINDS = ("string", "string-array", "plurals")
+_CDATA = re.compile(r"(<!\[CDATA\[)(.*?)(\]\]>)", re.DOTALL)
+_TOKEN = re.compile(
+    r"(?P<code><xliff:g\b[^<>]*+(?<!/)>.*?</xliff:g>|<!--.*?-->|&(?!(?:lt|gt|amp|quot|apos);)[A-Za-z_][\w.-]*+;)"
+    r"|(?P<cdata><!\[CDATA\[|\]\]>)"
+    # HTML's line breaks and blocks stay in the words, where they end a sentence.
+    r"|(?P<tag>(?:<|&lt;(?!/?(?:br|p|div|li|[uo]l|h\d)\b))(?P<slash>/?)(?P<name>[A-Za-z][\w:.-]*+)"
+    r"(?:(?!&[lg]t;)[^<>])*+(?:>|&gt;))"
+    r"|\\u(?P<number>[0-9A-Fa-f]{4})|\\(?P<escaped>&\w+;|[^<])|(?P<quote>\"|&quot;)|(?P<space>[ \t\r\n]++)"
+    r"|&#?\w++;|[^<&\\\"\]\s]++|.",
+    re.DOTALL,
+)
+_REFERENCE = re.compile(r"\s*[@?][\w:+./]+\s*")
+_NEEDS_ESCAPE = re.compile(r"""[\\'"\n\t]""")
+_ESCAPES = {"\n": "n", "\t": "t"}
+_UNESCAPES = {"n": "\n", "t": "\t"}
+
+
+class AndroidStrings(XmlDocument):
+    """A strings.xml. A unit's key is the resource's kind and name, as in `string/title` or `string-array/days/0`."""
+
+    format = "android"
+    suffixes = (".xml",)
+
+    def _read(self) -> Iterator[Unit]:
+        *_, last = self._elements("XML", ["resources"])
+        self._root = last.node
+        if self._root.tag != "resources":
+            raise malformed(
+                self.name, self._root.line, f"Android's strings start with <resources>, not <{self._root.tag}>"
+            )
+        self._resources: dict[str, Node] = {}
+        self._nodes: dict[Unit, Node] = {}
+        for node in self._root:
+            if isinstance(node, Node) and node.tag in _KINDS:
+                if not node.get("name"):
+                    raise malformed(self.name, node.line, f"<{node.tag}> has no name")
+                key = "/".join(filter(None, (node.tag, node.get("name"), node.get("product"))))
+                self._resources[key] = node
+                is_array = node.tag == "string-array"
+                for number, holder in enumerate(_items(node) if is_array else [node]):
+                    self._nodes[self._unit(f"{key}/{number}" if is_array else key, holder, node)] = holder
+        yield from self._nodes
+
+    def _unit(self, key: str, holder: Node, resource: Node) -> Unit:
+        message: Message
+        if holder.tag == "plurals":
+            message = Plural({item.get("quantity", ""): _text_of(self._content(item)) for item in _items(holder)})
+        else:
+            message = _text_of(self._content(holder))
+        is_reference = any(_REFERENCE.fullmatch(self._content(node)) for node in _items(holder) or [holder])
+        state = State.LOCKED if is_reference or not self._is_translatable(resource) else State.EMPTY
+        return Unit(key, holder.line, message, state=state, source_language=self._root.get("tools:locale", ""))
+
+    def _is_translatable(self, resource: Node) -> bool:
+        return "false" not in (resource.get("translatable"), self._root.get("translatable"))
+
+    def _content(self, node: Node) -> str:
+        return self._raw(self._content_start(node), node.close)
+
+    def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
+        if self._root.get("tools:locale"):
+            yield self._with_attributes(self._root, {"tools:locale": language_tag(language)})
+        for unit, draft in drafts.items():
+            node = self._nodes[unit]
+            if isinstance(draft.message, Text):
+                yield self._with_content(node, _written(draft.message, node))
+                continue
+            gap = self._space_before(items[0].start) if (items := _items(node)) else ""
+            forms = draft.message.forms.items()
+            content = "".join(f'{gap}<item quantity="{name}">{_written(text, node)}</item>' for name, text in forms)
+            yield self._with_content(node, content + self._space_before(node.close))
+
+    def _additions(self, template: Self) -> Iterator[Edit]:
+        copies = [
+            template._space_before(node.start) + template._outer(node)
+            for key, node in template._resources.items()
+            if key not in self._resources and template._is_translatable(node)
+        ]
+        if copies:
+            theirs = template._root.attrib.items()
+            namespaces = {name: uri for name, uri in theirs if name.startswith("xmlns:") and not self._root.get(name)}
+            yield from self._with_children(self._root, "".join(copies), namespaces)
+
+
+def _items(node: Node) -> list[Node]:
+    return [child for child in node if isinstance(child, Node) and child.tag == "item"]
+
+
+def _text_of(content: str) -> Text:
+    """Reads a value as Android does: escapes are undone, and white space is folded outside double quotes."""
+    builder, is_quoted = TextBuilder(), False
+    content = _CDATA.sub(lambda section: section[1] + escape(section[2]) + section[3], content.strip(" \t\r\n"))
+    for token in _TOKEN.finditer(content):
+        if token["code"]:
+            builder.code(token[0])
+        elif token["cdata"] or token["tag"]:
+            add = builder.closing if token["slash"] or token[0] == "]]>" else builder.opening
+            add(token[0], token["name"] or "")
+        elif token["quote"]:
+            is_quoted = not is_quoted
+        elif token["number"]:
+            builder.words(chr(int(token["number"], 16)))
+        elif token["space"]:
+            builder.words(token[0] if is_quoted else " ")
+        else:
+            builder.words(_UNESCAPES.get(token["escaped"]) or html.unescape(token["escaped"] or token[0]))
+    text = builder.text()
+    # An emoji is escaped as two halves.
+    return Text(text.words.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), text.codes)
+
+
+def _written(text: Text, node: Node) -> str:
+    def escaped_words(words: str) -> str:
+        words = _NEEDS_ESCAPE.sub(lambda sign: "\\" + _ESCAPES.get(sign[0], sign[0]), words)
+        return escaped(re.sub("(?<= ) ", r"\\u0020", words))
+
+    if node.get("formatted") != "false" and PRINTF.search(" ".join([text.words, *text.codes.values()])):
+        text = Text(with_percent_signs_doubled(text.words, text.words), text.codes)
+    content = re.sub("^ | $", r"\\u0020", re.sub(r"^[@?]", r"\\\g<0>", text.written(escaped_words)))
+    return _CDATA.sub(lambda section: section[1] + unescape(section[2]).replace("]]>", "]] >") + section[3], content)

@@ -1,0 +1,207 @@
+"""Reads and writes subtitles, as SubRip and WebVTT."""
+
+import html
+import re
+import unicodedata
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, zip_longest
+from math import ceil
+from typing import ClassVar
+
+import regex
+
+from hf_zeroshot.formats.document import (
+    TAG,
+    Document,
+    Draft,
+    Edit,
+    Text,
+    TextBuilder,
+    Unit,
+    language_tag,
+    malformed,
+    texts_of,
+    unwrapped,
+)
+from hf_zeroshot.text.spans import UNSPACED
+
+# What SubRip and WebVTT share: blocks of a time line and its text, which is joined, translated and wrapped again.
+
+# The usual limit of broadcasters and streaming services. A Chinese or Japanese sign takes two columns.
+LINE_COLUMNS = 42
+_LINE = re.compile(r"([^\r\n]*+)(?:\r\n?|\n|$)")
+_MARKUP = r"<(?P<slash>/?)(?P<name>[A-Za-z0-9]++)[^<>]*+>|\{\\[^{}]*+\}"
+_NEW_SPEAKER = re.compile(r"(?:<[^<>]*+>|\{\\[^{}]*+\})*?\s*+(?:[-–—♪](?!\d)|<v[ .]|>>|&gt;&gt;)")
+# What must stay at the start: a position, a speaker, or a dash.
+_OPENER = re.compile(r"(?:\s|\{\\[^{}]*+\}|<v[ .][^<>]*+>|[-–—](?!\d)|>>|&gt;&gt;)*+")
+_CLOSER = regex.compile(r"(?r)(?:\s|</v>)*+")
+# Not before French's spaced punctuation, nor before a dash, which would read as another speaker.
+_BREAK = regex.compile(rf" (?![?!:;»\-–—])(?<!« )|(?<=[{UNSPACED}、。，！？])(?=[{UNSPACED}])(?![ー\p{{M}}])")
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    number: int
+    start: int
+    text: str
+
+
+class Subtitles(Document):
+    """A unit is one cue's text, or one speaker's part of it."""
+
+    times: ClassVar[re.Pattern[str]]
+    example_times: ClassVar[str]
+    language = ""
+
+    @abstractmethod
+    def _cues(self, blocks: Sequence[list[Line]]) -> Iterator[list[Line]]:
+        """Picks the cues from the blocks that blank lines divide. Each starts at its time line."""
+
+    def _unescaped(self, words: str) -> str:
+        return words
+
+    def _escaped(self, words: str) -> str:
+        return words.replace("-->", "→")
+
+    def _read(self) -> Iterator[Unit]:
+        blocks: list[list[Line]] = [[]]
+        for number, found in enumerate(_LINE.finditer(self.text), 1):
+            if found[1].strip():
+                blocks[-1].append(Line(number, found.start(), found[1]))
+            elif blocks[-1]:
+                blocks.append([])
+        self._places: dict[Unit, range] = {}
+        for times, *lines in self._cues([block for block in blocks if block]):
+            if not self.times.match(times.text):
+                raise malformed(self.name, times.number, f"a cue's times, such as {self.example_times}, are missing")
+            starts = [n for n, line in enumerate(lines) if n == 0 or _NEW_SPEAKER.match(line.text)]
+            for first, after in pairwise([*starts, len(lines)]):
+                self._add(lines[first:after])
+        yield from self._places
+
+    def _add(self, lines: Sequence[Line]) -> None:
+        start, end = lines[0].start, lines[-1].start + len(lines[-1].text)
+        start += len(opener[0]) if (opener := _OPENER.match(self.text, start, end)) else 0
+        end = _CLOSER.match(self.text, start, end).start()
+        # Italics are often closed at the end of each line, and opened again on the next.
+        marked = unwrapped(re.sub(r"</([ibu])>(\s*\n\s*)<\1>", r"\2", self.text[start:end]))
+        builder, position = TextBuilder(), 0
+        for tag in re.finditer(_MARKUP, marked):
+            builder.words(self._unescaped(marked[position : tag.start()]))
+            (builder.closing if tag["slash"] else builder.opening)(tag[0], (tag["name"] or "").lower())
+            position = tag.end()
+        builder.words(self._unescaped(marked[position:]))
+        unit = Unit(str(lines[0].number), lines[0].number, builder.text(), source_language=self.language)
+        self._places[unit] = range(start, end)
+
+    def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
+        for unit, draft in drafts.items():
+            text, place = texts_of(draft.message)[0], self._places[unit]
+            # A speaker's dash takes room too.
+            columns = LINE_COLUMNS - 2 * (self.text[place.start - 1] not in "\r\n>}")
+            lines = _wrapped(re.sub(r"[^\S\xa0\u202f]+", " ", text.words).strip(), columns)
+            yield Edit(place.start, place.stop, Text(self.newline.join(lines), text.codes).written(self._escaped))
+
+
+def _wrapped(words: str, columns: int) -> list[str]:
+    """Breaks text into as few lines as fit, of about equal width. Tags take no room."""
+    cuts = [0, *(found.start() for found in _BREAK.finditer(words)), len(words)]
+    pieces = [words[start:end] for start, end in pairwise(cuts)]
+    widths = list(map(_columns, pieces))
+    count = max(1, ceil(sum(widths) / columns))
+    lines: list[str] = []
+    for limit in range(ceil(sum(widths) / count), columns + 1):
+        lines, room = [], 0
+        for piece, width in zip(pieces, widths, strict=True):
+            if lines and (width <= room or not TAG.sub("", piece).strip()):
+                lines[-1], room = lines[-1] + piece, room - width
+            else:
+                lines.append(piece.lstrip(" "))
+                room = limit - width + piece.startswith(" ")
+        if len(lines) <= count:
+            break
+    return lines
+
+
+def _columns(words: str) -> int:
+    signs = [sign for sign in TAG.sub("", words) if not unicodedata.combining(sign)]
+    return sum(2 if unicodedata.east_asian_width(sign) in ("W", "F") else 1 for sign in signs)
+
+
+# SubRip's subtitles.
+
+_SUBRIP_TIME = r"\d++:\d{1,2}:\d{1,2}(?:[,.:]\d++)?"
+_TIME_AND_ARROW = re.compile(rf"\s*{_SUBRIP_TIME}\s*-+>")
+
+
+class SubRip(Subtitles):
+    """An .srt file. Players accept a blank line within a cue, and none between two, so this does too."""
+
+    format = "srt"
+    suffixes = (".srt",)
+    times = re.compile(rf"\s*{_SUBRIP_TIME}\s*-->\s*{_SUBRIP_TIME}")
+    example_times = "00:00:01,000 --> 00:00:02,500"
+
+    def _cues(self, blocks: Sequence[list[Line]]) -> Iterator[list[Line]]:
+        cue: list[Line] = []
+        for block in blocks:
+            for line, following in zip_longest(block, block[1:]):
+                is_number = (
+                    line.text.strip().isdecimal() and following and (line is block[0] or "-->" in following.text)
+                )
+                if cue and (is_number or _TIME_AND_ARROW.match(line.text)):
+                    yield cue
+                    cue = []
+                if not is_number:
+                    cue.append(line)
+        if cue:
+            yield cue
+
+
+# WebVTT's subtitles.
+
+_WEBVTT_TIME = r"(?:\d++:)?\d\d:\d\d\.\d{3}"
+_NOT_A_CUE = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)\b")
+_LANGUAGE = "Language: "
+
+
+class WebVtt(Subtitles):
+    """A .vtt file. Its header, notes, styles, and each cue's name and settings stay as they are."""
+
+    format = "vtt"
+    suffixes = (".vtt",)
+    times = re.compile(rf"\s*{_WEBVTT_TIME}\s*-->\s*{_WEBVTT_TIME}")
+    example_times = "00:01.000 --> 00:02.500"
+
+    def _cues(self, blocks: Sequence[list[Line]]) -> Iterator[list[Line]]:
+        if not self.text.startswith("WEBVTT"):
+            raise malformed(self.name, 1, "a WebVTT file starts with WEBVTT")
+        self._language_line = next((line for line in blocks[0] if line.text.startswith(_LANGUAGE)), None)
+        self.language = self._language_line.text.removeprefix(_LANGUAGE).strip() if self._language_line else ""
+        # YouTube puts a line with just a space in its cues, which does not end them.
+        joined = [blocks[0]]
+        for block in blocks[1:]:
+            last = joined[-1][-1]
+            gap = self.text[last.start + len(last.text) : block[0].start]
+            if "-->" in last.text and " " in gap and not any("-->" in line.text for line in block):
+                joined[-1] = [*joined[-1], *block]
+            else:
+                joined.append(block)
+        for block in joined:
+            starts = [number for number, line in enumerate(block) if "-->" in line.text]
+            if not starts and not _NOT_A_CUE.match(block[0].text):
+                yield block
+            yield from (block[start:end] for start, end in pairwise([*starts, len(block)]))
+
+    def _unescaped(self, words: str) -> str:
+        return html.unescape(words)
+
+    def _escaped(self, words: str) -> str:
+        return html.escape(words, quote=False)
+
+    def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
+        if line := self._language_line:
+            yield Edit(line.start, line.start + len(line.text), _LANGUAGE + language_tag(language))
+        yield from super()._edits(drafts, language)

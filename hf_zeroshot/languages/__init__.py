@@ -1,1 +1,0 @@
-"""Language codes, and directions between languages."""

@@ -1,0 +1,589 @@
+"""Gives the losses, the teacher and the search one way to run a network, whatever its kind."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import ClassVar, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
+
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.models.batch import by_length, pad_rows
+from hf_zeroshot.models.family import Family
+
+# The projection from decoder states to logits, apart from the rest of the model.
+
+
+class OutputHead:
+    """Turns decoder states into the logits that the model itself would give, with its scale, bias and soft cap.
+
+    Attributes:
+        learning_rows: Where only a few tokens' rows are trained, those rows. The others then need no gradient.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
+        self.projection = model.get_output_embeddings()
+        self.learning_rows: list[int] | None = getattr(self.projection, "learning_rows", None)
+        self.bias: Tensor | None = getattr(model, "final_logits_bias", None)
+        self.soft_cap: float | None = getattr(config, "final_logit_softcapping", None)
+        self.scale: float = (getattr(config, "logit_scale", None) or 1.0) / getattr(config, "logits_scaling", 1.0)
+        if getattr(config, "scale_decoder_outputs", False):
+            self.scale *= config.d_model**-0.5
+
+    @property
+    def is_plain(self) -> bool:
+        """Tells whether multiplying by the weight is all that the projection does: no adapter, shard or hook."""
+        return (
+            type(self.projection) is nn.Linear
+            and type(self.projection.weight) in (nn.Parameter, Tensor)
+            and self.projection.bias is None
+            and not (self.projection._forward_hooks or self.projection._forward_pre_hooks)
+            and "forward" not in vars(self.projection)
+        )
+
+    def scaled(self, states: Tensor) -> Tensor:
+        return states if self.scale == 1 else states * self.scale
+
+    def __call__(self, states: Tensor) -> Tensor:
+        logits = self.projection(self.scaled(states))
+        logits = logits if self.bias is None else logits.add_(self.bias[0])
+        return (logits / self.soft_cap).tanh() * self.soft_cap if self.soft_cap else logits
+
+
+# Variants of a model that share its weights, so that the user's own is never patched.
+
+# Quick copies of a larger model's weights would cost more memory than they are worth.
+_MOST_COPIED_WEIGHTS = 2**30
+
+
+def with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
+    """Returns a copy of one module that has these children in place of its own."""
+    variant = copy.copy(module)
+    variant._modules = {**module._modules, **children}
+    # A patched forward is bound to the original.
+    vars(variant).pop("forward", None)
+    return variant
+
+
+def with_replaced(root: nn.Module, replacement: Callable[[str, nn.Module], nn.Module | None]) -> nn.Module:
+    """Returns `root` with each part swapped for what `replacement` gives for its name and itself, if anything.
+
+    A model that is sharded or offloaded comes back as it is, since its hooks know only its own parts.
+    """
+
+    def rebuilt(module: nn.Module) -> nn.Module:
+        children = {}
+        for name, child in module.named_children():
+            new = replacement(name, child)
+            if (new := rebuilt(child) if new is None else new) is not child:
+                children[name] = new
+        return with_children(module, children) if children else module
+
+    is_managed = any(
+        hasattr(part, "unshard") or (part is not root and "forward" in vars(part)) for part in root.modules()
+    )
+    return root if is_managed else rebuilt(root)
+
+
+class _CastLinear(nn.Module):
+    """Keeps a linear layer's weight in autocast's type from its second use on. The encoder's are used only once."""
+
+    def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.bias, self._dtype = linear.weight, linear.bias, dtype
+        self._cast: Tensor | None = None
+        self._was_used = False
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        cast = self.weight.detach().to(self._dtype) if self._cast is None else self._cast
+        self._cast, self._was_used = cast if self._was_used else None, True
+        return nn.functional.linear(inputs, cast, self.bias)
+
+
+def for_decoding(model: nn.Module) -> nn.Module:
+    """Returns a variant for one search under autocast, which casts each weight once and not for every token."""
+
+    def cast(name: str, part: nn.Module) -> nn.Module | None:
+        if (
+            type(part) is not nn.Linear
+            or type(part.weight) is not nn.Parameter
+            or part._forward_hooks
+            or part._forward_pre_hooks
+        ):
+            return None
+        return _CastLinear(part, dtype) if dtype != part.weight.dtype else None
+
+    device = next(model.parameters()).device.type
+    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+        return model
+    dtype = torch.get_autocast_dtype(device)
+    is_small = sum(weight.numel() for weight in model.parameters()) <= _MOST_COPIED_WEIGHTS
+    return with_replaced(model, cast) if is_small else model
+
+
+# What the losses, the teacher and the search need of a network, whatever its kind.
+
+IGNORED_LABEL = -100
+
+Tensors = dict[str, Tensor]
+Arguments = dict[str, object]
+Compiler = Callable[[nn.Module], Callable[..., tuple[Tensor, ...]]]
+
+
+class EncoderOutput:
+    """Holds the states (B,n,d) of a batch of sources, and a mask (B,n) that is true at real tokens."""
+
+    def __init__(self, states: Tensor, mask: Tensor) -> None:
+        self._states, self._mask = states, mask
+
+    @property
+    def states(self) -> Tensor:
+        return self._states
+
+    @property
+    def mask(self) -> Tensor:
+        return self._mask
+
+    def detached(self) -> "EncoderOutput":
+        return EncoderOutput(self.states.detach(), self.mask)
+
+
+class DecoderState(Protocol):
+    """Holds a batch of translations while they are generated."""
+
+    def logits(self) -> Tensor:
+        """Returns the logits (rows,V) of each row's next token."""
+
+    def advance(self, tokens: Tensor, rows: Tensor | None, sources: Tensor | None) -> None:
+        """Appends `tokens` to the given rows, and drops the others. None keeps all.
+
+        `sources` are the sentences that remain. Each has the same number of rows, and they stand together.
+        """
+
+
+class Backbone(ABC):
+    """Runs a model's encoder, decoder and head apart, in the same way for every kind of network."""
+
+    shifts_labels: ClassVar[bool] = False  # whether its own loss takes each label from the next position
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self.head = OutputHead(model)
+
+    @abstractmethod
+    def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
+        """Encodes sources (B,n), framed by the template's `encoder_input`."""
+
+    @abstractmethod
+    def predict(self, encoded: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Returns the states (B,k,d) that the head turns into the token after each of `ids` (B,k)."""
+
+    @abstractmethod
+    def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
+        """Joins the given rows of two encoder outputs, so that one decoder pass predicts from both."""
+
+    @abstractmethod
+    def split_inputs(self, stock: Tensors) -> Tensors:
+        """Turns a collator's batch into the tensors of a `Batch`: sources, decoder inputs and labels."""
+
+    def stock_inputs(self, split: Tensors) -> Tensors:
+        """Turns the tensors of a `Batch` into arguments of the model's own forward pass."""
+        return split
+
+    def completed(self, stock: Tensors) -> Tensors:
+        """Adds to a collator's batch what the forward pass needs once its labels are taken away."""
+        return stock
+
+    @abstractmethod
+    def generation_inputs(self, stock: Tensors) -> Tensors:
+        """Takes the answers out of a collator's batch, for `generate`."""
+
+    def written(self, generated: Tensor, inputs: Tensors) -> Tensor:
+        """Takes any of the source out of what `generate` gave for `generation_inputs`."""
+        return generated
+
+    @abstractmethod
+    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> DecoderState:
+        """Starts to translate, from the template's `encoder_input` of each source and its `prompt`."""
+
+    @abstractmethod
+    def generate_arguments(
+        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, settings: Arguments
+    ) -> tuple[Arguments, int]:
+        """Returns the arguments that make the model's `generate` do the same, and where its output's new tokens start.
+
+        `max_length` counts the prompt and not the source. `settings` are more arguments of `generate`.
+        """
+
+    @abstractmethod
+    def stacks(self) -> list[nn.Module]:
+        """Lists the parts that text passes through before the head."""
+
+    def embeddings(self) -> list[Tensor]:
+        """Lists every matrix with a row for each token, once."""
+        modules = [self.model.get_input_embeddings(), self.model.get_output_embeddings()]
+        modules += [stack.embed_tokens for stack in self.stacks() if hasattr(stack, "embed_tokens")]
+        return list({id(module.weight): module.weight for module in modules}.values())
+
+
+# A network with an encoder and a decoder.
+
+_CROSS_ATTENTIONS = ("encoder_attn", "EncDecAttention")
+_CPU_READING_TOKENS = 1024
+
+
+class EncoderDecoderBackbone(Backbone):
+    def __init__(self, model: PreTrainedModel, compiler: Compiler) -> None:
+        super().__init__(model)
+        self._encoder = compiler(model.get_encoder())
+        self._decoder = compiler(model.get_decoder())
+
+    def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
+        return EncoderOutput(self._encoder(input_ids=ids, attention_mask=mask)[0], mask)
+
+    def predict(self, encoded: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self._decoder(
+            input_ids=ids,
+            attention_mask=mask,
+            encoder_hidden_states=encoded.states,
+            encoder_attention_mask=encoded.mask,
+            use_cache=False,
+        )[0]
+
+    def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
+        width = max(first.mask.size(1), second.mask.size(1))
+        states, masks = [], []
+        for encoded in (first, second):
+            padding = width - encoded.mask.size(1)
+            states.append(functional.pad(encoded.states.index_select(0, rows), (0, 0, 0, padding)))
+            masks.append(functional.pad(encoded.mask[rows], (0, padding)))
+        return EncoderOutput(torch.cat(states), torch.cat(masks))
+
+    def split_inputs(self, stock: Tensors) -> Tensors:
+        return {"attention_mask": torch.ones_like(stock["input_ids"])} | self.completed(stock)
+
+    def completed(self, stock: Tensors) -> Tensors:
+        if "decoder_input_ids" in stock or "labels" not in stock:
+            return stock
+        return {**stock, "decoder_input_ids": self._decoder_inputs(stock["labels"])}
+
+    def generation_inputs(self, stock: Tensors) -> Tensors:
+        answers = ("labels", "decoder_input_ids", "decoder_attention_mask") if "labels" in stock else ()
+        return {name: value for name, value in stock.items() if name not in answers}
+
+    def _decoder_inputs(self, labels: Tensor) -> Tensor:
+        model = self.model
+        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            return model.prepare_decoder_input_ids_from_labels(labels)
+        shifted = labels.roll(1, 1)
+        shifted[:, 0] = model.config.decoder_start_token_id
+        return shifted.masked_fill(shifted == IGNORED_LABEL, model.config.pad_token_id)
+
+    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> DecoderState:
+        ids, mask = (part.to(self.model.device) for part in pad_rows(sources, pad_id))
+        encoded = self._read_in_groups(ids, mask) if ids.device.type == "cpu" else self.read(ids, mask)
+        tokens = torch.tensor(prompt, device=self.model.device).expand(len(sources), -1)
+        return _EncoderDecoderState(self.model.get_decoder(), self.head, encoded, tokens)
+
+    def _read_in_groups(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
+        """Encodes sources in groups of like length. Only the decoder needs many rows at once to be quick."""
+        lengths, states = mask.sum(1).tolist(), None
+        for rows in by_length(lengths, _CPU_READING_TOKENS, len(lengths)):
+            place = rows, slice(lengths[rows[0]])
+            part = self.read(ids[place], mask[place]).states
+            states = part.new_zeros(*ids.shape, part.size(2)) if states is None else states
+            states[place] = part
+        assert states is not None
+        return EncoderOutput(states, mask)
+
+    def generate_arguments(
+        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, settings: Arguments
+    ) -> tuple[Arguments, int]:
+        ids, mask = (part.to(self.model.device) for part in pad_rows(sources, pad_id))
+        arguments = settings | {"decoder_start_token_id": prompt[0], "max_length": max_length, "max_new_tokens": None}
+        if len(prompt) > 1:
+            arguments["forced_bos_token_id"] = prompt[1]
+        return arguments | {"input_ids": ids, "attention_mask": mask}, len(prompt)
+
+    def stacks(self) -> list[nn.Module]:
+        return [self.model.get_encoder(), self.model.get_decoder()]
+
+
+class _AmongBeams(nn.Module):
+    """Runs cross-attention with a sentence's beams as so many queries to one copy of its keys and values."""
+
+    def __init__(self, attention: nn.Module) -> None:
+        super().__init__()
+        self.attention = attention
+        self.beams = 1
+
+    def forward(self, hidden_states: Tensor, **arguments: object) -> tuple[object, ...]:
+        for name in ("mask", "attention_mask"):
+            if isinstance(mask := arguments.get(name), Tensor):
+                arguments[name] = mask[:: self.beams]
+        queries = hidden_states.reshape(len(hidden_states) // self.beams, -1, hidden_states.size(2))
+        output, *rest = self.attention(queries, **arguments)
+        return output.reshape(hidden_states.shape), *rest
+
+
+class _EncoderDecoderState:
+    def __init__(self, decoder: nn.Module, head: OutputHead, encoded: EncoderOutput, tokens: Tensor) -> None:
+        # Some of the attention kernels for accelerators take the queries to have the keys' padding.
+        if tokens.device.type == "cpu":
+            decoder = with_replaced(
+                decoder, lambda name, part: _AmongBeams(part) if name in _CROSS_ATTENTIONS else None
+            )
+        self._decoder, self._head, self._tokens = decoder, head, tokens
+        self._shared = [part for part in decoder.modules() if isinstance(part, _AmongBeams)]
+        self._states, self._mask = encoded.states, encoded.mask
+        self._cache: EncoderDecoderCache = None
+
+    def logits(self) -> Tensor:
+        output = self._decoder(
+            input_ids=self._tokens,
+            encoder_hidden_states=self._states,
+            encoder_attention_mask=self._mask,
+            cache=self._cache,
+            use_cache=True,
+        )
+        self._cache = output.cache
+        return self._head(output[0][:, -1]).float()
+
+    def advance(self, tokens: Tensor, rows: Tensor | None, sources: Tensor | None) -> None:
+        self._tokens = tokens.reshape(-1, 1)
+        if rows is None:
+            return
+        self._cache.self_attention_cache.reorder_cache(rows)
+        if sources is None and len(rows) == len(self._mask):
+            return
+        # From now on the cache stands in for the states, of which only the shape is read.
+        self._states, self._mask = self._states[:1].expand(len(rows), -1, -1), self._mask[rows]
+        cross_cache = self._cache.cross_attention_cache
+        if not self._shared:
+            cross_cache.reorder_cache(rows)
+        elif sources is not None:
+            cross_cache.reorder_cache(sources)
+        for attention in self._shared:
+            attention.beams = len(rows) // len(cross_cache.layers[0].keys)
+
+
+# The backbone of a decoder-only model. Its encoder output is the prompt itself, which each prediction continues.
+
+# A sentence's states are those after this fraction of the layers, under the model's final norm.
+ALIGNED_DEPTH = 0.6
+# A shorter opening that all prompts share is not worth a pass of its own.
+_LEAST_SHARED = 8
+
+Stack = Callable[..., tuple[Tensor, ...]]
+
+
+class PromptOutput(EncoderOutput):
+    """Holds prompts (B,n), padded on the right. Their sentences' states cost a pass, which runs on first use."""
+
+    def __init__(self, backbone: "CausalBackbone", ids: Tensor, lengths: Tensor, tracks_gradients: bool) -> None:
+        self.ids, self.lengths = ids, lengths
+        self._backbone, self._tracks_gradients = backbone, tracks_gradients
+
+    @cached_property
+    def _indices(self) -> tuple[Tensor, Tensor]:
+        return self._backbone.sentence_indices(self.ids, self.lengths)
+
+    @cached_property
+    def states(self) -> Tensor:
+        with torch.set_grad_enabled(self._tracks_gradients):
+            return self._backbone.aligned_states(self.ids, self._indices[0])
+
+    @property
+    def mask(self) -> Tensor:
+        return self._indices[1]
+
+    def detached(self) -> EncoderOutput:
+        """Fixes the states. A prediction reads the prompt anew, so its gradient still passes through it."""
+        return PromptOutput(self._backbone, self.ids, self.lengths, tracks_gradients=False)
+
+
+class CausalBackbone(Backbone):
+    shifts_labels = True
+
+    def __init__(self, model: PreTrainedModel, compiler: Compiler, family: Family | None) -> None:
+        super().__init__(model)
+        self._family = family
+        self._decoder = compiler(model.get_decoder())
+
+    def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
+        real_first = (~mask.bool()).int().argsort(dim=1, stable=True)
+        return PromptOutput(self, ids.gather(1, real_first), mask.sum(1), torch.is_grad_enabled())
+
+    def predict(self, encoded: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        assert isinstance(encoded, PromptOutput)
+        whole, indices = _continued(encoded.ids, encoded.lengths, ids)
+        return self._states_at(self._decoder, whole, indices)
+
+    def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
+        assert isinstance(first, PromptOutput) and isinstance(second, PromptOutput)
+        width = max(first.ids.size(1), second.ids.size(1))
+        ids = [functional.pad(encoded.ids[rows], (0, width - encoded.ids.size(1))) for encoded in (first, second)]
+        lengths = torch.cat([first.lengths[rows], second.lengths[rows]])
+        return PromptOutput(self, torch.cat(ids), lengths, torch.is_grad_enabled())
+
+    def sentence_indices(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Finds the positions (B,m) of each prompt's sentence, with a mask. Without a family, all tokens count."""
+        rows = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
+        spans = [self._family.template.source_span(row) if self._family else (0, len(row)) for row in rows]
+        indices, mask = pad_rows([range(start, end) for start, end in spans], 0)
+        return indices.where(mask, indices[:, :1]).to(ids.device), mask.to(ids.device)
+
+    def aligned_states(self, ids: Tensor, indices: Tensor) -> Tensor:
+        return self._states_at(self._lower_layers, ids[:, : int(indices.max()) + 1], indices)
+
+    @cached_property
+    def _lower_layers(self) -> Stack:
+        decoder = self.model.get_decoder()
+        name, layers = next((name, part) for name, part in decoder.named_children() if isinstance(part, nn.ModuleList))
+        return with_children(decoder, {name: layers[: max(1, round(ALIGNED_DEPTH * len(layers)))]})
+
+    def _states_at(self, stack: Stack, ids: Tensor, indices: Tensor) -> Tensor:
+        # Checkpointed layers keep no cache, and shards need every process to make the same passes.
+        recomputes = self.model.is_activation_checkpointing and self.model.training
+        is_sharded = any(hasattr(part, "unshard") for part in self.model.get_decoder().modules())
+        may_share = ids.device.type == "cpu" and not recomputes and not is_sharded
+        is_known = self._family is not None and self.model.config.model_type in self._family.kind.model_types
+        shared = _shared_length(ids[:, : int(indices.min())]) if may_share and is_known else 0
+        cache = {"cache": _opening_cache(stack, ids, shared)} if shared else {}
+        states = stack(input_ids=ids[:, shared:], use_cache=bool(shared), **cache)[0]
+        return states.gather(1, (indices - shared).unsqueeze(2).expand(-1, -1, states.size(2)))
+
+    def split_inputs(self, stock: Tensors) -> Tensors:
+        """Cuts each row at its first label. Labels may be left out after that too, as in a conversation."""
+        rows, device = _prompts_and_answers(stock), stock["input_ids"].device
+        ids, mask = pad_rows([prompt[:-1] for prompt, _, _ in rows], 0)
+        split = {
+            "input_ids": ids,
+            "attention_mask": mask.long(),
+            "decoder_input_ids": pad_rows([prompt[-1:] + answer[:-1] for prompt, answer, _ in rows], 0)[0],
+            "labels": pad_rows([labels or [IGNORED_LABEL] for _, _, labels in rows], IGNORED_LABEL)[0],
+        }
+        return {name: part.to(device) for name, part in split.items()}
+
+    def stock_inputs(self, split: Tensors) -> Tensors:
+        labels, lengths = split["labels"], split["attention_mask"].sum(1)
+        # The last label's token predicts nothing, so any will do.
+        ids, indices = _continued(split["input_ids"], lengths, functional.pad(split["decoder_input_ids"], (0, 1)))
+        return {"input_ids": ids, "labels": torch.full_like(ids, IGNORED_LABEL).scatter(1, indices[:, 1:], labels)}
+
+    def generation_inputs(self, stock: Tensors) -> Tensors:
+        prompts = [prompt for prompt, _, _ in _prompts_and_answers(stock)]
+        ids, mask = _padded_on_the_left(prompts, 0, stock["input_ids"].device)
+        return {"input_ids": ids, "attention_mask": mask.long()}
+
+    def written(self, generated: Tensor, inputs: Tensors) -> Tensor:
+        return generated[:, inputs["input_ids"].size(1) :]
+
+    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> DecoderState:
+        rows = [[*source, *prompt] for source in sources]
+        decoder, device = self.model.get_decoder(), self.model.device
+        shortest = min(map(len, rows))
+        openings = torch.tensor([row[: shortest - 1] for row in rows], dtype=torch.long)
+        # Padding goes after the shared opening, where a sliding window would count it.
+        shared = 0 if getattr(decoder.config, "sliding_window", None) else _shared_length(openings)
+        cache = _opening_cache(decoder, openings.to(device), shared) if shared else DynamicCache(config=decoder.config)
+        ids, mask = _padded_on_the_left([row[shared:] for row in rows], pad_id, device)
+        return _PromptState(decoder, self.head, cache, ids, functional.pad(mask, (shared, 0), value=True))
+
+    def generate_arguments(
+        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, settings: Arguments
+    ) -> tuple[Arguments, int]:
+        ids, mask = _padded_on_the_left([[*source, *prompt] for source in sources], pad_id, self.model.device)
+        # Here both lengths would count the padded prompt.
+        arguments = settings | {"max_new_tokens": max_length - len(prompt), "max_length": None}
+        if isinstance(shortest := arguments.pop("min_length", None), int):
+            arguments.setdefault("min_new_tokens", max(0, shortest - len(prompt)))
+        return arguments | {"input_ids": ids, "attention_mask": mask.long()}, ids.size(1)
+
+    def stacks(self) -> list[nn.Module]:
+        return [self.model.get_decoder()]
+
+
+def _continued(prompts: Tensor, lengths: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Puts each row's ids straight after its prompt, and gives their positions. Padding is last, so needs no mask."""
+    indices = lengths.unsqueeze(1) + torch.arange(ids.size(1), device=ids.device)
+    return functional.pad(prompts, (0, ids.size(1))).scatter(1, indices, ids), indices
+
+
+def _prompts_and_answers(stock: Tensors) -> list[tuple[list[int], list[int], list[int]]]:
+    """Returns each unpadded row's ids before its first label, its other ids, and their labels."""
+    ids = stock["input_ids"]
+    labels = stock.get("labels", torch.full_like(ids, IGNORED_LABEL))
+    if labels.shape != ids.shape or "position_ids" in stock:
+        raise UsageError(
+            "A decoder-only model needs one example a row, unpacked, with labels as long as its input_ids and -100 "
+            "over the prompt. Tokenise so, or give the trainer text in a `translation` column."
+        )
+    masks = stock.get("attention_mask", torch.ones_like(ids)).bool()
+    rows = []
+    for row_ids, row_labels, mask in zip(ids.cpu(), labels.cpu(), masks.cpu(), strict=True):
+        tokens, wanted = row_ids[mask].tolist(), row_labels[mask].tolist()
+        # Nothing predicts a row's first token.
+        start = next((n for n in range(1, len(wanted)) if wanted[n] != IGNORED_LABEL), len(wanted))
+        rows.append((tokens[:start], tokens[start:], wanted[start:]))
+    return rows
+
+
+def _shared_length(ids: Tensor) -> int:
+    length = int((ids == ids[:1]).all(0).cumprod(0).sum())
+    return length if length >= _LEAST_SHARED and len(ids) > 1 else 0
+
+
+def _opening_cache(stack: Stack, ids: Tensor, length: int) -> DynamicCache:
+    """Computes once the keys and values of an opening that all rows share, such as a system prompt."""
+    cache = DynamicCache()
+    stack(input_ids=ids[:1, :length], cache=cache, use_cache=True)
+    cache.batch_repeat_interleave(len(ids))
+    return cache
+
+
+def _padded_on_the_left(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    ids, mask = pad_rows([row[::-1] for row in rows], pad_id)
+    return ids.flip(1).to(device), mask.flip(1).to(device)
+
+
+class _PromptState:
+    def __init__(self, decoder: nn.Module, head: OutputHead, cache: DynamicCache, tokens: Tensor, mask: Tensor) -> None:
+        self._decoder, self._head, self._cache = decoder, head, cache
+        self._tokens, self._mask = tokens, mask
+
+    def logits(self) -> Tensor:
+        positions = (self._mask.cumsum(1) - 1).clamp_min(0)[:, -self._tokens.size(1) :]
+        states = self._decoder(
+            input_ids=self._tokens, attention_mask=self._mask, position_ids=positions, cache=self._cache, use_cache=True
+        )[0]
+        return self._head(states[:, -1]).float()
+
+    def advance(self, tokens: Tensor, rows: Tensor | None, sources: Tensor | None) -> None:
+        self._tokens = tokens.reshape(-1, 1)
+        if rows is not None:
+            self._cache.reorder_cache(rows)
+        self._mask = functional.pad(self._mask if rows is None else self._mask[rows], (0, 1), value=True)
+
+
+# The backbone for a model.
+
+
+def backbone_of(
+    model: PreTrainedModel, compiler: Compiler = lambda module: module, family: Family | None = None
+) -> Backbone:
+    """Returns the backbone that runs a model's parts. The model itself is not changed.
+
+    Args:
+        model: A stock model, without a distributed or PEFT wrapper.
+        compiler: Applied to each stack of layers, as `torch.compile` would be.
+        family: Tells a decoder-only model which of a prompt's tokens are the sentence.
+    """
+    if model.config.is_encoder_decoder:
+        return EncoderDecoderBackbone(model, compiler)
+    return CausalBackbone(model, compiler, family)

@@ -1,1 +1,0 @@
-"""Changing a checkpoint before it is trained or shipped."""

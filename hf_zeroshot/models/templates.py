@@ -1,0 +1,262 @@
+"""Puts an encoder-decoder model's language tags or prefix around its sentences."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from hf_zeroshot.models.languages import LanguageTags, alias_key
+from hf_zeroshot.models.tokenizer import Example, Sentence, TextTokenizer
+
+# What every template does.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Template(ABC):
+    """Frames a sentence's ids as one kind of model wants them, and reads such rows back.
+
+    The defaults here are those of an encoder-decoder model.
+
+    Attributes:
+        eos_id: The token that ends a translation.
+        max_positions: The longest row that the model can hold.
+    """
+
+    languages: LanguageTags
+    text_tokenizer: TextTokenizer
+    eos_id: int
+    max_positions: int
+
+    prompt_length: ClassVar[int] = 0  # about how many tokens of instruction surround each source
+
+    def check(self, source: str, target: str) -> None:
+        """Raises a `UsageError` unless the model can be asked for this direction."""
+        self.languages.check(source, target)
+
+    @abstractmethod
+    def encoder_input(self, x: Sentence, target: str) -> list[int]:
+        """Returns what the network reads in order to translate `x` into `target`."""
+
+    @abstractmethod
+    def prompt(self, target: str) -> list[int]:
+        """Returns what the decoder is given before it chooses its first word."""
+
+    @abstractmethod
+    def labels(self, y: Sentence) -> list[int]:
+        """Returns the tokens that the decoder learns to predict."""
+
+    def decoder_input(self, y: Sentence) -> list[int]:
+        """Returns the labels, shifted right."""
+        return self.prompt(y.language)[:1] + self.labels(y)[:-1]
+
+    def stock_row(self, x: Sentence, y: Sentence) -> dict[str, list[int]]:
+        """Returns `input_ids` and `labels`, as the model's own forward pass wants them."""
+        return {"input_ids": self.encoder_input(x, y.language), "labels": self.labels(y)}
+
+    # Lengths.
+
+    def framed_length(self, example: Example) -> int:
+        """Counts the model's positions that an example needs."""
+        return max(map(len, self.stock_row(example.x, example.y).values()))
+
+    def overhead(self, source: str, target: str) -> tuple[int, int]:
+        """Counts the tokens that framing adds to the encoder's input and to the labels."""
+        return len(self.encoder_input(Sentence(source, [], []), target)), len(self.labels(Sentence(target, [], [])))
+
+    def row_lengths(self, sources: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Computes `framed_length` for many examples, from the lengths of their `encoder_input` and `labels`."""
+        return np.maximum(sources, labels)
+
+    def output_room(self, source_length: int) -> int:
+        """Counts the positions that are left for the decoder after an `encoder_input` of this length."""
+        return self.max_positions
+
+    # Reading rows that the user tokenised.
+
+    def source_span(self, ids: list[int]) -> tuple[int, int]:
+        """Finds where, in an `encoder_input`, the states that stand for the sentence start and end."""
+        return 0, len(ids)
+
+    @abstractmethod
+    def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
+        """Returns the languages that a row names, with None where it doesn't say."""
+
+    def read_example(self, input_ids: list[int], labels: list[int], source: str, target: str) -> Example:
+        """Returns a row's two sentences, without their framing."""
+        sentence = self.text_tokenizer.sentence
+        return Example(sentence(input_ids, source, is_target=False), sentence(labels, target, is_target=True))
+
+    # Decoding.
+
+    @property
+    def tags_decoder(self) -> bool:
+        """Tells whether `prompt` ends with the target's tag."""
+        return False
+
+    @property
+    def fixed_start_id(self) -> int | None:
+        """The token that the decoder starts with, if it is the same for every target."""
+        return None
+
+    def prompt_arguments(self, targets: Sequence[str], device: torch.device) -> dict[str, object]:
+        """Returns the arguments that make `generate` decode each row into its own language."""
+        return {}
+
+    def adapt_generation(self, generation: GenerationConfig) -> None:  # noqa: B027
+        """Makes a checkpoint's own generation settings fit for translating, in place."""
+
+    def end_ids(self, configured: Sequence[int]) -> list[int]:
+        """Lists the tokens that end a translation, given those of the generation config."""
+        return list(configured) or [self.eos_id]
+
+    def ended(self, ids: list[int]) -> list[int]:
+        """Gives a translation that one of `end_ids` stopped `eos_id` as its last token."""
+        return ids if ids[-1] == self.eos_id else [*ids, self.eos_id]
+
+    @abstractmethod
+    def stock_call(self, source: str, target: str) -> dict[str, str]:
+        """Returns the pieces of a plain transformers call that translates in this direction, for the model card.
+
+        The keys are `prefix` (before the text), `src_lang` (to set on the tokenizer) and `generate` (more arguments).
+        """
+
+
+# Encoder-decoder models that are told their languages by tokens.
+
+_Frame = tuple[list[int], list[int]]  # the ids before and after a sentence
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TagTemplate(Template):
+    """Puts tags where two patterns say, such as `{src} X </s>` and `{tgt} Y </s>`.
+
+    Attributes:
+        source: The encoder's input, with X for the sentence. A tag stands first or last.
+        target: The labels, with Y for the sentence. If a tag stands last, the shift rotates it to the front.
+        start_id: The decoder's first token, unless a tag is.
+        tag_is_typed: Whether users of the stock tokenizer type the tag before their text, or else set `src_lang`.
+    """
+
+    source: str
+    target: str
+    start_id: int
+    tag_is_typed: bool = False
+    _frames: dict[tuple[str, str, str], _Frame] = field(default_factory=dict, init=False, repr=False)
+
+    def tag_id(self, language: str) -> int:
+        return self.text_tokenizer.tokenizer.convert_tokens_to_ids(self.languages.tag(language, as_target=True))
+
+    def _ids(self, word: str, source: str, target: str) -> list[int]:
+        """Returns the ids that one word of a pattern stands for."""
+        return [self.eos_id if word == "</s>" else self.tag_id(source if word == "{src}" else target)]
+
+    def _frame(self, pattern: str, source: str, target: str) -> _Frame:
+        if (pattern, source, target) not in self._frames:
+            before, after = (
+                [token for word in half.split() for token in self._ids(word, source, target)]
+                for half in pattern.replace("Y", "X").split("X")
+            )
+            self._frames[pattern, source, target] = before, after
+        return self._frames[pattern, source, target]
+
+    def encoder_input(self, x: Sentence, target: str) -> list[int]:
+        before, after = self._frame(self.source, x.language, target)
+        return [*before, *x.as_source, *after]
+
+    def labels(self, y: Sentence) -> list[int]:
+        before, after = self._frame(self.target, y.language, y.language)
+        return [*before, *y.as_target, *after]
+
+    def prompt(self, target: str) -> list[int]:
+        before, after = self._frame(self.target, target, target)
+        return [after[-1] if self.fixed_start_id is None else self.start_id, *before]
+
+    @property
+    def tags_decoder(self) -> bool:
+        return "{tgt}" in self.target
+
+    @property
+    def fixed_start_id(self) -> int | None:
+        return None if self.target.endswith("{tgt}") else self.start_id
+
+    def prompt_arguments(self, targets: Sequence[str], device: torch.device) -> dict[str, object]:
+        if self.fixed_start_id is None:
+            # Given as decoder_input_ids, the tag would get the checkpoint's own start token put before it.
+            return {"decoder_start_token_id": [self.tag_id(target) for target in targets]}
+        return {"decoder_input_ids": torch.tensor([self.prompt(target) for target in targets], device=device)}
+
+    @cached_property
+    def _tag_of_id(self) -> dict[int, str]:
+        return {self.text_tokenizer.tokenizer.convert_tokens_to_ids(tag): tag for tag in self.languages.tags}
+
+    def _language_at(self, word: str, pattern: str, ids: list[int]) -> str | None:
+        if word not in pattern or not ids:
+            return None
+        tag = self._tag_of_id.get(ids[0] if pattern.startswith(word) else ids[-1])
+        return tag and self.languages.code(tag)
+
+    def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
+        side = (self.target, labels) if self.tags_decoder else (self.source, input_ids)
+        return self._language_at("{src}", self.source, input_ids), self._language_at("{tgt}", *side)
+
+    def stock_call(self, source: str, target: str) -> dict[str, str]:
+        tag = self.languages.tag(source if "{src}" in self.source else target)
+        if self.tag_is_typed:
+            return {"prefix": f"{tag} " if "{" in self.source else ""}
+        # The tokenizer places whatever it takes for the source's tag, and M2M100's wants the bare code.
+        call = {"src_lang": tag.strip("_") if self.text_tokenizer.numbered_tags else tag}
+        if self.tags_decoder:
+            setting = "decoder_start_token_id" if self.fixed_start_id is None else "forced_bos_token_id"
+            call["generate"] = f', {setting}=tokenizer.convert_tokens_to_ids("{self.languages.tag(target)}")'
+        return call
+
+
+# Encoder-decoder models that are told their languages by text before the source.
+
+_LONGEST_PREFIX = 64
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PrefixTemplate(TagTemplate):
+    """Tokenises a prefix, such as `translate {src} to {tgt}:`, and puts it before the source."""
+
+    prefix: str
+    source: str = "{prefix} X </s>"
+    target: str = "Y </s>"
+
+    def _prefix_text(self, source: str, target: str) -> str:
+        tag = self.languages.tag
+        return self.prefix.format(src=tag(source) if "{src}" in self.prefix else "", tgt=tag(target, as_target=True))
+
+    def _ids(self, word: str, source: str, target: str) -> list[int]:
+        if word != "{prefix}":
+            return super()._ids(word, source, target)
+        # Encoding a text leaves the fast tokenizer set to spell tags out, so the setting is given.
+        text = self._prefix_text(source, target)
+        return self.text_tokenizer.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
+
+    def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
+        if self.languages.are_tokens:
+            # The tokenizer may put a lone space before the tag.
+            return None, next(filter(None, (self._language_at("{tgt}", "{tgt}", [t]) for t in input_ids[:2])), None)
+        text = self.text_tokenizer.tokenizer.decode(input_ids[:_LONGEST_PREFIX])
+        names = re.match(self.prefix.format(src="(.+?)", tgt="(.+?)"), text, re.IGNORECASE)
+        fits = [self.languages.aliases.get(alias_key(name), []) for name in names.groups()] if names else [[]]
+        if any(len(tags) != 1 for tags in fits):
+            return None, None
+        source, target = (self.languages.shortest_code(tag) for (tag,) in fits)
+        return source, target
+
+    def read_example(self, input_ids: list[int], labels: list[int], source: str, target: str) -> Example:
+        prefix, _ = self._frame(self.source, source, target)
+        words = input_ids[len(prefix) :] if input_ids[: len(prefix)] == prefix else input_ids
+        return super().read_example(words, labels, source, target)
+
+    def stock_call(self, source: str, target: str) -> dict[str, str]:
+        return {"prefix": f"{self._prefix_text(source, target)} "}

@@ -1,1 +1,0 @@
-"""Where language tags, a task prefix or a prompt go in a row of ids."""

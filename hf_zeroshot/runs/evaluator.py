@@ -1,0 +1,599 @@
+"""Translates, scores and judges a recipe's test data, and writes the evaluation's files."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from accelerate import PartialState
+from huggingface_hub import try_to_load_from_cache
+from transformers import GenerationConfig, PreTrainedModel
+
+from hf_zeroshot.common import stored as released
+from hf_zeroshot.common.devices import is_main_process, on_main_process, release_memory
+from hf_zeroshot.common.directions import Direction, languages_of, pivot_language
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.files import WrittenFiles, digest, files_in
+from hf_zeroshot.common.languages import base_language
+from hf_zeroshot.common.progress import progress_bar
+from hf_zeroshot.common.stored import model_files
+from hf_zeroshot.data.cleaning import loose_hash
+from hf_zeroshot.data.entries import Entries, TestSet
+from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.decoding.batching import Engine
+from hf_zeroshot.decoding.model_engine import ModelEngine
+from hf_zeroshot.decoding.text_translator import TextTranslator
+from hf_zeroshot.decoding.translator import open_engine
+from hf_zeroshot.evaluation import verdict
+from hf_zeroshot.evaluation.comparison import Comparison
+from hf_zeroshot.evaluation.measures import LanguageJudge, Metric, extra_metrics
+from hf_zeroshot.evaluation.records import Baseline, Results, Route, SearchSettings, TrainingLog, TrainingTime, Verdict
+from hf_zeroshot.evaluation.report import report_page
+from hf_zeroshot.evaluation.representations import analyse_representations
+from hf_zeroshot.evaluation.results import (
+    Output,
+    ScoredText,
+    by_target,
+    multiway_sentences,
+    pairwise_bleu,
+    plan_outputs,
+    read_outputs,
+    score_outputs,
+    summarise,
+    text_in,
+    text_path,
+    translate_outputs,
+    ways_back,
+)
+from hf_zeroshot.evaluation.results_file import (
+    BASELINE_FOLDER,
+    RESULTS_FILE,
+    load_systems,
+    read_results,
+    read_texts,
+    training_settings,
+    write_results,
+    write_texts,
+)
+from hf_zeroshot.evaluation.verdict import judge
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.loading import load_config, load_tokenizer
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.recipe.schema import Data, Entry, Recipe
+
+logger = logging.getLogger(__name__)
+
+
+# What one evaluation translates, and with which search.
+
+
+@dataclass(frozen=True)
+class Task:
+    """The test sets of one split, the directions that count as trained, and the search."""
+
+    recipe: Recipe
+    split: str
+    test_sets: list[TestSet]
+    trained: list[Direction]
+    joined: list[Direction]
+    wanted: list[Direction]
+    search: SearchSettings
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, data: TrainingData, split: str, search: SearchSettings, family: Family | None = None
+    ) -> "Task":
+        """Takes the trained directions from the model's metadata, or else from the recipe's training data."""
+        test_sets = data.entries.test_sets(split)
+        if family and family.metadata.directions:
+            spelling = {
+                family.languages.code(code): code for code in languages_of(each.direction for each in test_sets)
+            }
+            trained, joined = (
+                [(spelling.get(source, source), spelling.get(target, target)) for source, target in directions]
+                for directions in (family.metadata.directions, family.metadata.joined)
+            )
+        else:
+            joined = data.joined_directions
+            trained = list(dict.fromkeys([*data.entries.declared_directions(), *joined]))
+        return cls(recipe, split, test_sets, trained, joined, data.wanted_directions(trained), search)
+
+    def plan(self, family: Family | None, most: int | None = None) -> list[Output]:
+        """Lists the outputs, each cut to `most` sentences. Without a family, they are another tool's."""
+        test_sets = [each.first(most) if most else each for each in self.test_sets]
+        english = self._english(family) if family else None
+        return plan_outputs(test_sets, self.trained, self.wanted, self.joined, english)
+
+    def _english(self, family: Family) -> str | None:
+        """Finds the recipe's code for English, if the model is pretrained and so can pivot through it untrained."""
+        if family.metadata.directions and not (family.metadata.base_model or self.recipe.model.name_or_path):
+            return None
+        languages = languages_of([*(each.direction for each in self.test_sets), *self.trained])
+        english = next((code for code in languages if base_language(code) == "en"), "en")
+        return english if family.languages.can_write(english) else None
+
+    def translate(self, engine: Engine, planned: Sequence[Output]) -> list[Output]:
+        """Translates the outputs that the model has the languages for. Every process must call it.
+
+        No hop falls back to a pivot, so that the direct route's scores are the model's own.
+        """
+        translate = partial(TextTranslator(engine).translate_checked, via=(), **self.search.model_dump())
+        return translate_outputs(possible_for(engine.family, planned), translate)
+
+
+def possible_for(family: Family, planned: Sequence[Output]) -> list[Output]:
+    """Keeps the outputs whose source the model can read, and whose other languages it can write."""
+
+    def is_possible(output: Output) -> bool:
+        source, target = output.test_set.direction
+        return family.languages.can_read(source) and all(map(family.languages.can_write, [*output.via, target]))
+
+    return list(filter(is_possible, planned))
+
+
+def search_settings(recipe: Recipe, saved: GenerationConfig | None) -> SearchSettings:
+    """Takes each setting from the recipe, else from what was saved with the model, else from the defaults."""
+    return SearchSettings(**recipe.decoding.resolved(saved).model_dump())
+
+
+def open_model(recipe: Recipe, name: str, as_start: bool = False) -> Engine:
+    """Opens a model on this process's device.
+
+    A model that we trained keeps its own prompt. Any other, and a run's starting checkpoint, get the recipe's.
+    """
+    settings = recipe.model
+    device: torch.device | None = PartialState().device if PartialState._shared_state else None
+    prompt = settings.prompt
+    if prompt and not as_start:
+        config = load_config(name)
+        trained = ModelMetadata.read(config)
+        prompt = None if config.is_encoder_decoder or (trained and trained.directions) else prompt
+    return open_engine(name, device, settings.languages, prompt)
+
+
+# Finding test sentences in a recipe's training data, where they would flatter the scores.
+
+
+def overlap_warning(entries: Entries, split: str) -> str | None:
+    """Counts the split's sentences that the training data has too, whatever their case, punctuation and spacing.
+
+    Only training files on this machine are searched, since scoring should neither need nor download the rest.
+    """
+    data = entries.data
+    sentences: dict[str, set[str]] = {}
+    for test_set in entries.test_sets(split):
+        for language, side in zip(test_set.direction, (test_set.sources, test_set.references), strict=True):
+            sentences.setdefault(language, set()).update(side)
+    hashes = {language: np.fromiter(map(loose_hash, texts), np.uint64) for language, texts in sentences.items()}
+    found = {language: np.zeros(len(each), bool) for language, each in hashes.items()}
+    local = [entry.model_copy(update={"verify": False}) for entry in data.train if _is_at_hand(entry, data)]
+    training = Entries(data.model_copy(update={"train": local}))
+    try:
+        corpora = training.stored("train")
+    except UsageError:
+        return None
+    for stored in corpora:
+        is_trained = np.ones(len(stored.rows()), bool)
+        for set_aside in training.holdouts.get(stored, {}).values():
+            is_trained[set_aside] = False
+        for language in hashes.keys() & stored.languages:
+            found[language] |= np.isin(hashes[language], stored.loose_hashes[language].to_numpy()[is_trained])
+    count, total = sum(int(each.sum()) for each in found.values()), sum(map(len, found.values()))
+    if not count:
+        return None
+    consequence = (
+        "`train` leaves those pairs out, but a model that was trained on these files in another way scores too well."
+        if data.filters.held_out
+        else "With data.filters.held_out off, they are trained on, so the scores are too good."
+    )
+    return f"{count:,} of the {total:,} {split} sentences are also in the recipe's training data. {consequence}"
+
+
+def _is_at_hand(entry: Entry, data: Data) -> bool:
+    places = [data.root, entry.table or "", *(entry.files or {}).values()]
+    return bool(entry.holdout) or not (data.streaming or entry.dataset or any("://" in place for place in places))
+
+
+# Writing an evaluation's files.
+
+_REPORT = "report.html"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Results with the text behind each of their rows."""
+
+    results: Results
+    texts: Sequence[ScoredText]
+
+    @classmethod
+    def of(cls, texts: Sequence[ScoredText], task: Task, verdict: Verdict, **fields: Any) -> "Evaluation":
+        """Sums the rows up. `fields` are those of `Results` that describe the system."""
+        rows = [text.row for text in texts]
+        results = Results(
+            split=task.split,
+            decoding=task.search,
+            verdict=verdict,
+            summary=summarise(rows),
+            directions=rows,
+            by_target=by_target(rows),
+            pairwise_bleu=pairwise_bleu(texts, _meanings(texts)),
+            **fields,
+        )
+        return cls(results, texts)
+
+
+def _meanings(texts: Sequence[ScoredText]) -> list[dict[str, str]]:
+    return multiway_sentences([text.test_set for text in texts if text.row.kind != "pivot"])
+
+
+def _roles(with_translations: bool) -> list[str]:
+    return ["sources", "references", *["translations"] * with_translations]
+
+
+def evaluation_files(folder: Path) -> WrittenFiles:
+    """Opens the record of what evaluations have written in the folder."""
+    return WrittenFiles(folder, "evaluation", released.evaluation_files)
+
+
+def refuse_replacing(
+    folder: Path, entries: Entries, split: str, setting: str, baseline: bool, with_translations: bool = True
+) -> None:
+    """Refuses a folder where scoring the split would replace something of the user's.
+
+    Args:
+        folder: Where the evaluation will go.
+        entries: The recipe's data.
+        split: `test` or `validation`.
+        setting: What the user named the folder with.
+        baseline: Whether the starting checkpoint is scored too, into `baseline/`.
+        with_translations: False where the translations in the folder are what is scored.
+    """
+    test_sets = entries.test_sets(split)
+    directions = [test_set.direction for test_set in test_sets] + entries.declared_directions()
+    languages = {*languages_of(directions), *entries.data.retain}
+    # Retained languages may be scored on any of the data, and always beside the start.
+    names = ["*"] if entries.data.retain else [test_set.name for test_set in test_sets]
+    roles = _roles(with_translations)
+    for place in [folder, *[folder / BASELINE_FOLDER] * bool(baseline or entries.data.retain)]:
+        if place.is_file():
+            evaluation_files(folder).refuse_replacing([place.name], setting)
+        scored = [text_path(Path(), role, part.name, part.direction).as_posix() for role in roles for part in test_sets]
+        # Pivots, and directions without references, are known only once the model is open.
+        possible = [
+            name
+            for name in files_in(place, *{f"{role}/{part}/*-*.txt" for role in roles for part in names})
+            if languages.issuperset(Path(name).stem.removesuffix(".pivot").split("-"))
+        ]
+        evaluation_files(place).refuse_replacing([RESULTS_FILE, _REPORT, *scored, *possible], setting)
+
+
+def write_evaluation(
+    evaluation: Evaluation, folder: Path, engine: Engine | None = None, sample: int = 0, with_translations: bool = True
+) -> Evaluation:
+    """Writes the scores and the text, and only then draws the map of representations and the report.
+
+    So Ctrl-C or an error in the drawing loses neither. The files replace all of an earlier evaluation of ours.
+
+    Args:
+        evaluation: What to write.
+        folder: It may hold the user's files too.
+        engine: The model whose representations are analysed.
+        sample: How many sentences that analysis takes.
+        with_translations: False where the translations in the folder are what was scored.
+
+    Returns:
+        The evaluation, with its representations.
+    """
+    files = evaluation_files(folder)
+    with files.staging(lambda name: with_translations or "translations/" not in name) as staged:
+        write_texts(evaluation.texts, staged, _roles(with_translations))
+        write_results(evaluation.results, staged)
+    try:
+        if isinstance(engine, ModelEngine) and (meanings := _meanings(evaluation.texts)[:sample]):
+            with progress_bar("Comparing the languages"):
+                found = analyse_representations(engine, meanings, evaluation.texts[0].row.target)
+            evaluation = replace(evaluation, results=evaluation.results.model_copy(update={"representations": found}))
+            with files.staging() as staged:
+                write_results(evaluation.results, staged)
+        page = report_page(Comparison(load_systems([folder])))
+        with files.staging() as staged:
+            (staged / _REPORT).write_text(page, encoding="utf-8")
+    except Exception as error:  # No picture is worth a run's card, routes and upload.
+        logger.warning(
+            f"warning: the report could not be drawn ({type(error).__name__}: {error}). The scores and translations "
+            f"are in {folder}, and `hf-zeroshot compare` draws a report from that folder."
+        )
+    return evaluation
+
+
+# Scoring the checkpoint that a run starts from, once.
+
+Score = Callable[[Sequence[Output]], list[ScoredText]]
+# A test set's hash, its direction and the languages in between.
+_Request = tuple[str, Direction, tuple[str, ...]]
+
+
+class StartingCheckpoint:
+    """Scores `model.name_or_path` into a `baseline/` folder, and translates only what no such folder holds yet."""
+
+    def __init__(self, name: str, recipe: Recipe, data: TrainingData, score: Score) -> None:
+        self._name = name
+        self._recipe = recipe
+        self._data = data
+        self._score = score
+        self._latest: Evaluation | None = None
+        self._engine: Engine | None = None
+
+    def evaluate(
+        self, task: Task, folder: Path, others: Sequence[Path], beside: PreTrainedModel | None
+    ) -> Evaluation | None:
+        """Scores all directions under `evaluation.baseline`, or else the retained ones. Every process must call it.
+
+        Args:
+            task: The same as for the trained model.
+            folder: Gets the `baseline/` folder.
+            others: More folders whose `baseline/` may hold these translations.
+            beside: A model on the device, which waits on the CPU if the checkpoint has to be opened.
+        """
+        key = on_main_process(lambda: self._digest(task))
+        stored = on_main_process(lambda: [_stored(place / BASELINE_FOLDER, key) for place in (folder, *others)])
+        earlier = [each for each in (*stored, self._latest) if each and each.results.settings == key]
+        known = {
+            (text.row.test_hash, text.row.direction, (*text.row.via,)): text
+            for each in earlier
+            for text in each.texts
+            if text.translations
+        }
+        with ExitStack() as held:
+
+            def scored(planned: Sequence[Output]) -> list[ScoredText]:
+                planned = possible_for(self._family, planned)
+                if missing := [output for output in planned if _request(output) not in known]:
+                    outputs = task.translate(self._engine or held.enter_context(self._opened(beside)), missing)
+                    known.update(
+                        zip(map(_request, outputs), on_main_process(lambda: self._score(outputs)), strict=True)
+                    )
+                return [_as_planned(known[_request(output)], output) for output in planned]
+
+            texts = self._scored_texts(task, scored)
+            if not texts:
+                return None
+            same = next((each for each in earlier if each.texts and _has_rows_of(each, texts)), None)
+            latest = same or Evaluation.of(texts, task, judge(task.split, texts), system="baseline", settings=key)
+            if latest is not stored[0]:
+                sample = self._recipe.evaluation.representation_sentences * self._recipe.evaluation.baseline
+                latest = on_main_process(
+                    lambda: write_evaluation(latest, folder / BASELINE_FOLDER, self._engine, sample)
+                )
+        self._latest = latest
+        return latest
+
+    def _scored_texts(self, task: Task, scored: Score) -> list[ScoredText]:
+        """Adds each retained language to the plan, from the pivot language and back again."""
+        settings = self._recipe.evaluation
+        planned = task.plan(self._family, settings.max_sentences)
+        covered = {output.test_set.direction for output in planned}
+        pivot = pivot_language(task.trained) or "en"
+        retained = [language for language in dict.fromkeys(self._recipe.data.retain) if language != pivot]
+        if not settings.baseline:
+            planned = [o for o in planned if o.kind == "retained" or set(o.test_set.direction) - {pivot} <= {*retained}]
+        into_retained = [(pivot, language) for language in retained]
+        if retained:
+            most = min(settings.validation_sentences, settings.max_sentences or settings.validation_sentences)
+            name, lines = text_in(pivot, self._data, task.split, most)
+            missing = [direction for direction in into_retained if lines and direction not in covered]
+            planned += [Output(TestSet(name, direction, lines), "retained") for direction in missing]
+        texts = scored(planned)
+        return texts + scored(ways_back([t for t in texts if t.row.direction in into_retained], covered))
+
+    @cached_property
+    def _family(self) -> Family:
+        config = load_config(self._name)
+        return detect_family(config, load_tokenizer(self._name, config), self._recipe.model.languages)
+
+    @cached_property
+    def _identity(self) -> object:
+        """Identifies a folder by its files' content, and a Hub id by the commit that the cache holds."""
+        if Path(self._name).is_dir():
+            return {path.name: digest(path) for path in model_files(Path(self._name))}
+        load_config(self._name)
+        return self._name, Path(str(try_to_load_from_cache(self._name, "config.json"))).parent.name
+
+    def _digest(self, task: Task) -> str:
+        """Sums up all that a stored row depends on, apart from its text."""
+        model, search = self._recipe.model, task.search.model_dump()
+        if task.search.beams == 1:
+            del search["length_penalty"]
+        facts = [self._identity, model.languages, model.prompt, search, self._recipe.evaluation.extra_metrics]
+        facts.append(version("hf-zeroshot"))
+        return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+    @contextmanager
+    def _opened(self, beside: PreTrainedModel | None) -> Iterator[Engine]:
+        """Holds the checkpoint on the device in the other model's place."""
+        logger.info(f"Scoring the starting checkpoint, {self._name}.")
+        # A quantised model can't be moved.
+        moved = None if getattr(beside, "is_quantized", False) else beside
+        device = moved.device if moved else torch.device("cpu")
+        try:
+            if moved:
+                moved.to("cpu")
+            self._engine = open_model(self._recipe, self._name, as_start=True)
+            yield self._engine
+        finally:
+            self._engine = None
+            if moved and device.type != "cpu":
+                release_memory(device)
+                moved.to(device)
+
+
+def _request(output: Output) -> _Request:
+    return output.test_set.hash, output.test_set.direction, tuple(output.via)
+
+
+def _as_planned(text: ScoredText, output: Output) -> ScoredText:
+    """Labels a stored row for this evaluation, in which its direction may be of another kind."""
+    row = text.row.model_copy(update={"kind": output.kind, "test_set": output.test_set.name})
+    return replace(text, row=row, sources=output.test_set.sources, references=output.test_set.references)
+
+
+def _has_rows_of(evaluation: Evaluation, texts: Sequence[ScoredText]) -> bool:
+    is_whole = all(text.translations for text in evaluation.texts)
+    return is_whole and evaluation.results.directions == [text.row for text in texts]
+
+
+def _stored(folder: Path, key: str) -> Evaluation | None:
+    with suppress(UsageError):
+        results = read_results(folder)
+        if results.settings == key:
+            return Evaluation(results, read_texts(results.directions, folder))
+    return None
+
+
+# Translating, scoring and judging a recipe's test data.
+
+_IDENTIFIER_SENTENCES = 5000
+
+
+class Evaluator:
+    """Scores one model with its starting checkpoint, or another tool's translations, on a recipe's data.
+
+    Every process must call each method that translates. The main one writes the files and gets the results.
+    """
+
+    def __init__(self, recipe: Recipe, data: TrainingData) -> None:
+        self._recipe = recipe
+        self._data = data
+        self._extra_metrics: list[Metric] = []
+        self._routes: list[Route] | None = None
+        self.judge = LanguageJudge(partial(data.text_by_language, _IDENTIFIER_SENTENCES))
+        name, is_wanted = recipe.model.name_or_path, recipe.evaluation.baseline or recipe.data.retain
+        self._start = StartingCheckpoint(name, recipe, data, self._score) if name and is_wanted else None
+
+    def check(self) -> None:
+        """Imports the functions of `extra_metrics`, so that a mistake in them shows before any long work."""
+        self._extra_metrics = extra_metrics(self._recipe.evaluation.extra_metrics)
+
+    def has(self, split: str) -> bool:
+        """Says whether there is anything to score. Retained languages need no test data."""
+        retains = self._start and self._recipe.data.retain and self._recipe.data.train
+        return bool(self._data.entries.test_sets(split) or retains)
+
+    def score_start(self, split: str, folder: Path, beside: PreTrainedModel | None = None) -> Results | None:
+        """Scores the starting checkpoint into `folder/baseline`, if `evaluation.baseline` or `data.retain` asks.
+
+        `beside` is the model about to be trained. It gives the search, and leaves the device meanwhile.
+        """
+        if not (self._start and self.has(split)):
+            return None
+        self.check()
+        search = search_settings(self._recipe, beside.generation_config if beside else None)
+        start = self._start.evaluate(Task.of(self._recipe, self._data, split, search), folder, [], beside)
+        return start.results if start and is_main_process() else None
+
+    def of_saved_translations(self, folder: Path, split: str, output_dir: Path) -> Results:
+        """Scores the files in `folder/translations`."""
+        self.check()
+        task = Task.of(self._recipe, self._data, split, SearchSettings())
+        if not task.test_sets:
+            raise UsageError(f"The recipe has no {split} data. List it in data.{split}, or choose another --split.")
+        texts = self._score(read_outputs(task.plan(None), folder, self._recipe.evaluation.max_sentences))
+        evaluation = Evaluation.of(
+            texts, task, verdict.judge(split, texts, notes=self._notes(split)), system=self._recipe.name
+        )
+        in_place = output_dir.resolve() == folder.resolve()
+        return write_evaluation(evaluation, output_dir, with_translations=not in_place).results
+
+    def of_model(self, engine: Engine, split: str, output_dir: Path, log: TrainingLog) -> Results | None:
+        """Scores a model beside its starting checkpoint, judges it, and writes the results and the report."""
+        self.check()
+        recipe, family, task = self._recipe, engine.family, self._task(engine, split)
+        planned = task.plan(family, recipe.evaluation.max_sentences)
+        for output in planned:
+            if output.test_set.references:
+                family.template.check(*output.test_set.direction)
+        model_folder, start = Path(family.config.name_or_path), None
+        if self._start:
+            runs = [model_folder, Path(str(recipe.training.get("output_dir", ".")))]
+            start = self._start.evaluate(
+                task, output_dir, runs, engine.model if isinstance(engine, ModelEngine) else None
+            )
+        at_start = start.texts if start else []
+        validation = self._on_validation(engine) if split == "test" else []
+        outputs = task.translate(engine, _beside_the_start(planned, at_start))
+
+        def score_and_write() -> Results:
+            texts, history = self._score(outputs), log.get("history", [])
+            evaluation = Evaluation.of(
+                texts,
+                task,
+                verdict.judge(
+                    split, texts, at_start, score_outputs(validation, self.judge), history, self._notes(split)
+                ),
+                system=recipe.name,
+                seed=log.get("seed"),
+                # `train` scores into the run's folder, and `evaluate` opens the model from it.
+                settings=training_settings(output_dir) or (training_settings(model_folder) if log else None),
+                training=TrainingTime(steps=log.get("steps"), seconds=log.get("seconds")),
+                history=history,
+                baseline=start and Baseline(summary=start.results.summary, directions=start.results.directions),
+            )
+            return write_evaluation(evaluation, output_dir, engine, recipe.evaluation.representation_sentences).results
+
+        results = on_main_process(score_and_write)
+        self._routes = results.verdict.routes
+        return results if is_main_process() else None
+
+    def choose_routes(self, engine: Engine) -> dict[Direction, tuple[str, ...]]:
+        """Gives the model's `routes`: those of the verdict after `of_model`, or else by validation data alone."""
+        routes = self._routes
+        if routes is None:
+            outputs = self._on_validation(engine)
+            routes = on_main_process(lambda: verdict.choose_routes("validation", score_outputs(outputs, self.judge)))
+        code = engine.family.languages.code
+        return {
+            (code(source), code(target)): tuple(map(code, via))
+            for (source, target), via in verdict.pivots_to_take(routes).items()
+        }
+
+    def _task(self, engine: Engine, split: str) -> Task:
+        search = search_settings(self._recipe, engine.generation_config)
+        return Task.of(self._recipe, self._data, split, search, engine.family)
+
+    def _on_validation(self, engine: Engine) -> list[Output]:
+        """Translates validation data by both routes, in the directions that have both."""
+        task, settings = self._task(engine, "validation"), self._recipe.evaluation
+        most = min(settings.validation_sentences, settings.max_sentences or settings.validation_sentences)
+        planned = task.plan(engine.family, most)
+        pivoted = {output.test_set.direction for output in planned if output.kind == "pivot"}
+        return task.translate(engine, [output for output in planned if output.test_set.direction in pivoted])
+
+    def _notes(self, split: str) -> list[str]:
+        overlap = None if self._recipe.data.filters.held_out else overlap_warning(self._data.entries, split)
+        return [overlap] if overlap else []
+
+    def _score(self, outputs: Sequence[Output]) -> list[ScoredText]:
+        return score_outputs(outputs, self.judge, self._extra_metrics)
+
+
+def _beside_the_start(planned: Sequence[Output], at_start: Sequence[ScoredText]) -> list[Output]:
+    """Adds the start's retained directions to the plan, and gives each of them what the start wrote."""
+    retained = {(text.row.test_set, text.row.direction): text for text in at_start if text.row.kind == "retained"}
+    covered = {output.test_set.direction for output in planned}
+    added = [Output(text.test_set, "retained") for text in retained.values() if text.row.direction not in covered]
+    return [
+        replace(output, lines_at_start=list(start.translations))
+        if (start := retained.get((output.test_set.name, output.test_set.direction)))
+        else output
+        for output in (*planned, *added)
+    ]

@@ -1,0 +1,373 @@
+"""Owns a run's folder: decides whether to start, resume or refuse, and records what the weights depend on."""
+
+import json
+import logging
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from huggingface_hub import try_to_load_from_cache
+from pydantic import BaseModel, ValidationError
+
+from hf_zeroshot.common.directions import Direction
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.files import PREFIX, digest, files_in, write_whole
+from hf_zeroshot.common.stored import (
+    CARD,
+    MODEL_FILES,
+    PICKLED_WEIGHT_FILES,
+    RECIPE_FILE,
+    STAGING,
+    TRAINING_LOG,
+    WEIGHT_FILES,
+    checkpoints_in,
+    discard,
+    is_ours,
+    newest_whole_checkpoint,
+    run_files,
+    unrecorded_run_files,
+)
+from hf_zeroshot.data.entries import Entries, StoredEntry
+from hf_zeroshot.evaluation.records import TrainingLog
+from hf_zeroshot.evaluation.results_file import BASELINE_FOLDER
+from hf_zeroshot.models.saving import update_metadata
+from hf_zeroshot.readers.source import resolve
+from hf_zeroshot.recipe.files import dump_recipe, load_recipe, parse_recipe, recipe_from_text, stated_keys, upgrade
+from hf_zeroshot.recipe.schema import FORMAT, SPLITS, Entry, Recipe, weight_settings
+from hf_zeroshot.runs.arguments import resolved, with_every_default, with_stock_defaults
+from hf_zeroshot.runs.evaluator import evaluation_files
+
+logger = logging.getLogger(__name__)
+
+
+# Records what a run's weights depend on, so that a resumed run can be held to the same.
+
+_ROWS_AT_ONCE = 10_000
+_STREAMED_ROWS = 10_000
+
+
+class Content(BaseModel):
+    """One input: where it was read from, for messages, and a hash of what it held."""
+
+    origin: str
+    digest: str
+
+
+class RunInputs(BaseModel):
+    """What a run began with. It is stored in the run's folder."""
+
+    format: int = 1
+    recipe: str  # resolved, as YAML
+    chosen: dict[str, Any] = {}  # the values in it that the user's recipe left open
+    recipe_format: int = 1  # the one whose defaults the user's recipe had when the run began
+    processes: int
+    contents: dict[str, Content]  # of each piece of data and each file of a model, by its role
+
+    def changes_since(self, before: "RunInputs") -> list[str]:
+        """Lists in words what differs, apart from the recipe's settings."""
+        changes = []
+        if before.processes != self.processes:
+            changes.append(f"the number of processes (was {before.processes}, is {self.processes})")
+        for role, content in before.contents.items():
+            now = self.contents.get(role)
+            # A run no longer needs the checkpoint that it continued from, which its own run may have dropped.
+            if now.digest != content.digest if now else not role.startswith("training.continue_from"):
+                changes.append(f"{role} ({(now or content).origin})")
+        return changes
+
+
+def input_contents(recipe: Recipe, entries: Entries) -> dict[str, Content]:
+    """Hashes the data and the models that a recipe reads. The models must have been downloaded."""
+    contents = dict(_data_contents(entries))
+    for role, name in starting_points(recipe).items():
+        contents |= _model_contents(role, name)
+    return contents
+
+
+def starting_points(recipe: Recipe) -> dict[str, str]:
+    """Returns the models that the recipe reads, by the setting that names each."""
+    named = {f"training.{key}": recipe.training.get(key) for key in ("continue_from", "teacher")}
+    return {
+        role: str(name) for role, name in {"model.name_or_path": recipe.model.name_or_path, **named}.items() if name
+    }
+
+
+def entry_paths(entry: Entry, root: str) -> list[Path]:
+    """Returns the entry's local files."""
+    names = [*(entry.files or {}).values(), *([entry.table] if entry.table else [])]
+    return [path for name in names if (path := Path(resolve(name, root))).is_file()]
+
+
+def _data_contents(entries: Entries) -> Iterator[tuple[str, Content]]:
+    for split in SPLITS:
+        for index, source in enumerate(entries.sources(split)):
+            entry = getattr(entries.data, split)[index]
+            paths = entry_paths(entry, entries.data.root)
+            if split == "train" and entries.data.streaming:
+                # A stream is never read whole.
+                start = [*islice(source.rows(), _STREAMED_ROWS)], [path.stat().st_size for path in paths]
+                text = xxhash.xxh3_128_hexdigest(repr(start).encode())
+            else:
+                text = _text_digest(entries.stored(split)[index])
+            yield f"data.{split}.{index}", Content(origin=", ".join(map(str, paths)) or source.name, digest=text)
+
+
+def _text_digest(stored: StoredEntry) -> str:
+    """Hashes the sentences that the entry gives, so that other line ends, or rows outside `lines`, are no change."""
+    hasher, rows = xxhash.xxh3_128(), stored.rows()
+    for language in stored.languages:
+        hasher.update(f"{language} {len(rows)}\n".encode())
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            hasher.update("\n".join([*stored.original(language, rows[start : start + _ROWS_AT_ONCE]), ""]).encode())
+    return hasher.hexdigest()
+
+
+def _model_contents(role: str, name: str) -> dict[str, Content]:
+    folder = Path(name)
+    patterns: tuple[str, ...] = (*MODEL_FILES, *PICKLED_WEIGHT_FILES)
+    if not folder.is_dir():
+        config = None if role == "training.continue_from" else try_to_load_from_cache(name, "config.json")
+        if not isinstance(config, str):
+            return {}
+        # Which other files the cache holds depends on what else has used it.
+        folder, patterns = Path(config).parent, ("config.json", *WEIGHT_FILES)
+    return {
+        f"{role}'s {file}": Content(origin=name, digest=digest(folder / file)) for file in files_in(folder, *patterns)
+    }
+
+
+SETTING = "training.output_dir"
+_INPUTS = f"{PREFIX}inputs.json"
+# Present from the start of a run until its last file is written.
+_UNFINISHED = ".unfinished"
+_WAY_OUT = f"Choose another {SETTING}, or pass --overwrite to replace that run."
+# These may differ when a run is resumed, since the content behind them is compared.
+_PLACES = re.compile(
+    r"data\.root|data\.\w+\.\d+\.(files\.|table)|model\.name_or_path|training\.(continue_from|teacher)$"
+)
+
+
+class RunFolder:
+    """Reads and writes the run in `training.output_dir`. Whoever calls a method that writes holds the folder's lock.
+
+    A finished model stays, with its recipe, scores and card, until `save_model` has another to put in its place.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._files = run_files(self.path)
+
+    @property
+    def is_run(self) -> bool:
+        """Tells whether `train` has begun here."""
+        marks = (self.path / _UNFINISHED, self._files.record_path)
+        return any(mark.exists() for mark in marks) or bool(unrecorded_run_files(self.path))
+
+    @property
+    def _has_model(self) -> bool:
+        return bool(files_in(self.path, *WEIGHT_FILES))
+
+    def _inputs(self) -> RunInputs | None:
+        try:
+            return RunInputs.model_validate_json((self.path / _INPUTS).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    # Deciding
+
+    def checkpoint_to_resume(self, recipe: Recipe, overwrite: bool) -> Path | None:
+        """Returns None for a new start. Refuses a folder that this recipe can neither resume nor start in."""
+        checkpoints = checkpoints_in(self.path)
+        if not self.is_run:
+            taken = [*self._model_names(), *files_in(self.path, RECIPE_FILE, CARD, "results.json", "report.html")]
+            if taken := [*taken, *(path.name for path in checkpoints)]:
+                raise UsageError(
+                    f"{self.path} is not a run's folder, and a run would replace its {taken[0]}. "
+                    f"Choose another {SETTING}."
+                )
+            return None
+        is_unfinished = (self.path / _UNFINISHED).exists()
+        resuming = bool(checkpoints) and not overwrite and (is_unfinished or not self._has_model)
+        if overwrite:
+            self._refuse_deleting(recipe, checkpoints)
+        elif resuming:
+            self._refuse_other_settings(self.as_begun(recipe))
+        elif self._has_model or not is_unfinished:
+            raise UsageError(f"{self.path} holds a finished run. {_WAY_OUT}")
+        names = [*self._model_names(), *[CARD] * overwrite, *[RECIPE_FILE] * (not self._has_users_copy_of(recipe))]
+        self._files.refuse_replacing(names, SETTING)
+        if not resuming:
+            return None
+        if whole := newest_whole_checkpoint(self.path):
+            return whole
+        raise UsageError(f"Can't resume: no checkpoint in {self.path} is whole. {_WAY_OUT}")
+
+    def as_begun(self, recipe: Recipe) -> Recipe:
+        """Gives the settings that a recipe leaves open the values that they had when this run began.
+
+        So a resumed run chooses nothing anew, on another machine or under a later version with other defaults.
+        """
+        if not self.is_run:
+            return recipe
+        inputs = self._inputs()
+        if recipe.format is None:
+            recipe = parse_recipe(upgrade(stated_keys(recipe), inputs.recipe_format if inputs else 1), recipe.name)
+        return resolved(recipe, inputs.chosen if inputs else {})
+
+    def _model_names(self) -> list[str]:
+        """Lists what is here already, of the files that saving any model might write or loading it might read."""
+        return sorted(path.name for pattern in (*MODEL_FILES, TRAINING_LOG) for path in self.path.glob(pattern))
+
+    def _has_users_copy_of(self, recipe: Recipe) -> bool:
+        """Tells whether the user has edited the run's own recipe and trains from it. Then it stays."""
+        with suppress(UsageError):
+            is_users = self._files.obstacle(RECIPE_FILE)
+            return bool(is_users) and not _changed(load_recipe(self.path / RECIPE_FILE), recipe)
+        return False
+
+    def _refuse_other_settings(self, recipe: Recipe) -> None:
+        inputs = self._inputs()
+        before = recipe_from_text(inputs.recipe, _INPUTS) if inputs else load_recipe(self.path / RECIPE_FILE)
+        by_content = inputs is not None and not recipe.data.streaming
+        for key, (old, new) in _changed(before, recipe).items():
+            if not (by_content and _PLACES.match(key) and old and new):
+                old, new = ("not set" if value is None else value for value in (old, new))
+                raise UsageError(
+                    f"{self.path} holds an unfinished run of a different recipe: {key} was {old}, and is now {new}. "
+                    f"Put that back to resume. {_WAY_OUT}"
+                )
+
+    def _refuse_deleting(self, recipe: Recipe, checkpoints: list[Path]) -> None:
+        """Refuses an `--overwrite` that would delete what the new run reads, or that can't clear the checkpoints."""
+        entries = [entry for split in SPLITS for entry in getattr(recipe.data, split)]
+        models = [*starting_points(recipe).values(), recipe.training.get("resume_from_checkpoint")]
+        needed = [Path(name) for name in models if isinstance(name, str)]
+        needed += [path for entry in entries for path in entry_paths(entry, recipe.data.root)]
+        scored = [self.path, self.path / BASELINE_FOLDER, *self._later_evaluations(self.path, *checkpoints)]
+        doomed = {(folder / name).resolve() for folder in scored for name in evaluation_files(folder).owned()}
+        doomed |= {path.resolve() for path in (self.path, *checkpoints)}
+        for path in needed:
+            if path.resolve() in doomed:
+                raise UsageError(f"--overwrite would delete {path}, which this run reads. Choose another {SETTING}.")
+        if foreign := [path for path in checkpoints if not is_ours(path)]:
+            raise UsageError(
+                f"{foreign[0]} is a link or another trainer's, so --overwrite leaves it, and the new run would "
+                f"take it for its own. Move it away, or choose another {SETTING}."
+            )
+
+    def _refuse_other_inputs(self, inputs: RunInputs, before: RunInputs | None, checkpoint: Path) -> None:
+        if before is None:
+            logger.warning(f"{checkpoint} has no record of its data, so a change to that would go unnoticed.")
+        elif changes := inputs.changes_since(before):
+            is_here = checkpoint.parent.resolve() == self.path.resolve()
+            raise UsageError(
+                f"Can't resume from {checkpoint}. Changed since that run began: {'; '.join(changes[:5])}. Put that "
+                f"back, or train on with the change in another {SETTING}, with training.continue_from={checkpoint}."
+                + (" --overwrite starts that run again." if is_here else "")
+            )
+
+    # Writing
+
+    def begin(
+        self,
+        recipe: Recipe,
+        chosen: dict[str, object],
+        contents: dict[str, Content],
+        processes: int,
+        resumed: Path | None,
+    ) -> None:
+        """Records what the run starts from, and deletes the checkpoints that it can't use.
+
+        First it refuses to resume with other data, another starting model or another number of processes.
+
+        Args:
+            recipe: The resolved recipe.
+            chosen: The values in it that the user's recipe left open.
+            contents: What `input_contents` gives.
+            processes: How many train.
+            resumed: The checkpoint to go on from, which may be another run's.
+        """
+        text = dump_recipe(with_stock_defaults(recipe))
+        inputs = RunInputs(recipe=text, chosen=chosen, recipe_format=FORMAT, processes=processes, contents=contents)
+        if resumed:
+            before = RunFolder(resumed.parent)._inputs()
+            self._refuse_other_inputs(inputs, before, resumed)
+            began = {"chosen": before.chosen | chosen, "recipe_format": before.recipe_format} if before else {}
+            inputs = inputs.model_copy(update=began or {"recipe_format": 1})
+        checkpoints = checkpoints_in(self.path)
+        (self.path / _UNFINISHED).touch()
+        # Any after the resumed one are damaged, and would be averaged or counted among those to keep.
+        for checkpoint in checkpoints[checkpoints.index(resumed) + 1 :] if resumed in checkpoints else checkpoints:
+            self._delete_evaluations(self._later_evaluations(checkpoint))
+            discard(checkpoint)
+        if not self._has_model:
+            with self._files.staging() as staged:
+                self._stage_recipe(staged, text)
+        write_whole(self.path / _INPUTS, inputs.model_dump_json(indent=1))
+
+    def _stage_recipe(self, staged: Path, text: str) -> None:
+        if not self._files.obstacle(RECIPE_FILE):
+            (staged / RECIPE_FILE).write_text(text, encoding="utf-8")
+
+    def save_model(self, write: Callable[[Path], None], log: TrainingLog, keeps_baseline: bool) -> None:
+        """Puts the trained model in place of any earlier one, whose scores and card go with it.
+
+        Args:
+            write: Saves the model and its tokenizer in the folder that it is given.
+            log: For `training_log.json`.
+            keeps_baseline: Whether the scores in `baseline/` are those of this run's starting checkpoint.
+        """
+        inputs = self._inputs()
+        with self._files.staging(outdated=lambda _: True) as staged:
+            write(staged)
+            (staged / TRAINING_LOG).write_text(json.dumps(log), encoding="utf-8")
+            if inputs:
+                self._stage_recipe(staged, inputs.recipe)
+        if (scores := evaluation_files(self.path)).owned():
+            scores.delete()
+        baseline = [] if keeps_baseline else [self.path / BASELINE_FOLDER]
+        self._delete_evaluations([*baseline, *self._later_evaluations(self.path)])
+
+    def store_routes(self, routes: dict[Direction, tuple[str, ...]]) -> None:
+        """Stores in the saved model, for each direction, the pivot languages that `--via auto` goes through."""
+        with self._files.staging() as staged:
+            shutil.copy(self.path / "config.json", staged)
+            update_metadata(staged, routes=routes)
+
+    def _later_evaluations(self, *models: Path) -> list[Path]:
+        """Lists the folders that `evaluate` writes by default for these models, innermost first."""
+        scored = [model / "eval" / split for model in models for split in ("test", "validation")]
+        return [*(folder / BASELINE_FOLDER for folder in scored), *scored]
+
+    def _delete_evaluations(self, folders: list[Path]) -> None:
+        for folder in folders:
+            files = evaluation_files(folder)
+            is_linked = folder.resolve() != self.path.resolve() / folder.relative_to(self.path)
+            if not is_linked and files.owned():
+                files.delete()
+                if list(folder.iterdir()) == [files.record_path]:
+                    files.record_path.unlink()
+                    # It stops at the run's folder, which is not empty.
+                    with suppress(OSError):
+                        for emptied in (folder, *folder.parents):
+                            emptied.rmdir()
+
+    def finish(self, card: str) -> None:
+        """Writes the model card and marks the run as finished. From here on, the same command is refused."""
+        if self._files.obstacle(CARD):
+            logger.warning(f"{self.path / CARD} is yours, so it stays and no model card is written.")
+        else:
+            with self._files.staging() as staged:
+                (staged / CARD).write_text(card, encoding="utf-8")
+        shutil.rmtree(self.path / STAGING, ignore_errors=True)
+        (self.path / _UNFINISHED).unlink()
+
+
+def _changed(before: Recipe, now: Recipe) -> dict[str, tuple[object, object]]:
+    old, new = (weight_settings(with_every_default(recipe)) for recipe in (before, now))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}

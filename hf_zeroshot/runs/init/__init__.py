@@ -1,1 +1,0 @@
-"""Writing a recipe that suits the files, the model and the machine."""

@@ -1,0 +1,281 @@
+"""What `inspect` shows: the data as training would see it, and what cleaning did to it."""
+
+import logging
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NotRequired, TypedDict
+
+import numpy as np
+
+from hf_zeroshot.common.directions import Direction, direction_kind
+from hf_zeroshot.data.corpus import unknown_rate, warn_of_unknown_tokens
+from hf_zeroshot.data.pairs import Pairs, counted, evenly_spaced
+from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.evaluation.verdict import KIND_NAMES, figure, plain_table, printable
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.tokenizer import NO_BREAK_SPACES
+from hf_zeroshot.recipe.schema import Recipe
+from hf_zeroshot.runs.arguments import training_settings
+from hf_zeroshot.runs.starting_model import starting_family
+from hf_zeroshot.text.masking import training_text
+
+logger = logging.getLogger(__name__)
+
+_MEASURED_PAIRS = 2000
+_SHOWN_CHARACTERS = 100
+_NAMED_CHARACTERS = 8
+
+
+class _Cleaning(TypedDict):
+    dropped: dict[str, int]
+    dropped_examples: dict[str, list[list[str]]]  # by reason, each a source and a target
+    repaired: dict[str, int]
+    repaired_examples: dict[str, list[list[str]]]  # by repair, each a text before and after
+
+
+class InspectedDirection(_Cleaning):
+    """One direction of one split, as `--json` prints it. The measures by side have `source` and `target`."""
+
+    split: str
+    source: str
+    target: str
+    kind: str
+    pairs: int
+    split_rows: int  # rows that were too long, and are trained on as sentences
+    examples: list[list[str]]
+    example_tokens: list[list[list[str]]]
+    mean_tokens: dict[str, float]
+    max_tokens: dict[str, float]
+    unk_rate: dict[str, float]
+    lost_characters: dict[str, int]  # of the target, which the model can't learn to write -> sentences that have it
+    share: float | None
+    test_set: NotRequired[str]
+    # On the first row: a language -> the pairs that `join_on` with it adds to each direction, such as `de-fr`.
+    joinable_pairs: NotRequired[dict[str, dict[str, int]]]
+
+
+def inspect_recipe(recipe: Recipe, examples: int) -> list[InspectedDirection]:
+    """Measures what training would see in each split and direction, with `examples` pairs of each.
+
+    It warns of a corpus that training would stop at, and goes on, so that the user can look at it.
+    """
+    training_settings(recipe)
+    if streams := recipe.data.streaming:
+        logger.warning("The recipe streams, but counting needs a full pass. These are the figures without streaming.")
+        recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"streaming": False})})
+    data = TrainingData(recipe, strict=False)
+    data.read()
+    family = starting_family(recipe, data)
+    data.check_languages(family)
+    corpus = data.corpus(family)
+    warn_of_unknown_tokens(corpus.unknown_rates())
+
+    shares: dict[Direction, float] = defaultdict(float)
+    for part, share in zip(corpus.pairs, corpus.shares.tolist(), strict=True):
+        shares[part.direction] += share
+    kind_of = partial(direction_kind, trained=corpus.directions, joined=data.joined_directions)
+    rows: list[InspectedDirection] = []
+    for direction in dict.fromkeys(part.direction for part in corpus.all_pairs):
+        parts = [part for part in corpus.all_pairs if part.direction == direction]
+        count = sum(len(part.rows) for part in parts)
+        if not count and all(part.dropped.keys() == {"empty"} for part in parts):
+            continue
+        sample: list[tuple[str, ...]] = []
+        for part in parts:
+            wanted = min(len(part.rows), max(examples, _MEASURED_PAIRS * len(part.rows) // max(count, 1)))
+            chosen = np.union1d(part.rows[:examples], evenly_spaced(part.rows, wanted))
+            sample += zip(*(part.stored.sentences(language, chosen) for language in direction), strict=True)
+        row = _row("train", direction, kind_of(direction), count, sample, family, examples)
+        row.update(_cleaning_of(parts, examples))
+        row["split_rows"], row["share"] = corpus.split_rows.get(direction, 0), shares[direction]
+        rows.append(row)
+    rows[0]["joinable_pairs"] = {} if streams else _joinable_pairs(data)
+    for split in ("validation", "test"):
+        for test_set in data.entries.test_sets(split):
+            pairs, direction = list(zip(test_set.sources, test_set.references, strict=True)), test_set.direction
+            measured = pairs[: max(examples, _MEASURED_PAIRS)]
+            rows.append(_row(split, direction, kind_of(direction), len(pairs), measured, family, examples))
+            rows[-1]["test_set"] = test_set.name
+    return rows
+
+
+def without_verifying(recipe: Recipe) -> Recipe:
+    """Returns the recipe with `verify: false` on every entry, for work that follows `inspect_recipe`'s warnings."""
+    splits = {
+        split: [entry.model_copy(update={"verify": False}) for entry in getattr(recipe.data, split)]
+        for split in ("train", "validation", "test", "monolingual")
+    }
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update=splits)})
+
+
+def _cleaning_of(parts: Sequence[Pairs], examples: int) -> _Cleaning:
+    """Counts what each filter dropped from one direction and what each repair changed, with a few rows of each."""
+    report: _Cleaning = {"dropped": {}, "dropped_examples": {}, "repaired": {}, "repaired_examples": {}}
+    for part in parts:
+        for reason, count in part.dropped.items():
+            rows = part.dropped_rows[reason]
+            report["dropped"][reason] = report["dropped"].get(reason, 0) + count
+            shown = report["dropped_examples"].setdefault(reason, [])
+            chosen = evenly_spaced(rows, min(count, examples - len(shown)))
+            shown += [[pair.source, pair.target] for pair in part.text_pairs(chosen)]
+        for name, rows in part.stored.repaired.items():
+            report["repaired"][name] = report["repaired"].get(name, 0) + len(rows)
+            shown = report["repaired_examples"].setdefault(name, [])
+            for language in part.direction:
+                texts = zip(
+                    part.stored.original(language, rows[:examples]),
+                    part.stored.sentences(language, rows[:examples]),
+                    strict=True,
+                )
+                shown += [[before, after] for before, after in texts if before != after][: examples - len(shown)]
+    return report
+
+
+def _joinable_pairs(data: TrainingData) -> dict[str, dict[str, int]]:
+    """Counts the pairs that a join adds: on the recipe's `join_on`, or else on the language with the most partners."""
+    partners: dict[str, set[str]] = defaultdict(set)
+    for source, target in data.directions:
+        partners[source].add(target)
+        partners[target].add(source)
+    language = data.settings.join_on or max(partners, key=lambda code: (len(partners[code]), code == "en"))
+    counts = data.joinable_pairs(language) if len(partners[language]) > 1 else {}
+    return {language: {"-".join(direction): count for direction, count in counts.items()}} if counts else {}
+
+
+def _row(
+    split: str,
+    direction: Direction,
+    kind: str,
+    count: int,
+    sample: Sequence[tuple[str, ...]],
+    family: Family,
+    examples: int,
+) -> InspectedDirection:
+    sides = {
+        name: family.text_tokenizer.sentences(
+            [training_text(pair, n, family.text_tokenizer) for pair in sample], direction[n]
+        )
+        for n, name in enumerate(("source", "target"))
+    }
+    lengths = {name: [len(sentence.as_source) for sentence in side] or [0] for name, side in sides.items()}
+    lost = Counter(
+        character
+        for pair in sample
+        for character in sorted(
+            family.text_tokenizer.lost_characters(training_text(pair, 1, family.text_tokenizer), as_target=True)
+        )
+        if character in NO_BREAK_SPACES or not character.isspace()
+    )
+    framed = [
+        (family.template.encoder_input(x, y.language), family.template.labels(y))
+        for x, y in zip(sides["source"][:examples], sides["target"], strict=False)
+    ]
+    return {
+        "split": split,
+        "source": direction[0],
+        "target": direction[1],
+        "kind": kind,
+        "pairs": count,
+        "dropped": {},
+        "dropped_examples": {},
+        "repaired": {},
+        "repaired_examples": {},
+        "split_rows": 0,
+        "examples": [list(pair) for pair in sample[:examples]],
+        "example_tokens": [list(map(family.tokenizer.convert_ids_to_tokens, pair)) for pair in framed],
+        "mean_tokens": {name: float(np.mean(side)) for name, side in lengths.items()},
+        "max_tokens": {name: max(side) for name, side in lengths.items()},
+        "unk_rate": {name: unknown_rate(family, side) for name, side in sides.items()},
+        "lost_characters": dict(lost.most_common()),
+        "share": None,
+    }
+
+
+def _notes_on_characters(rows: Sequence[InspectedDirection]) -> Iterator[str]:
+    by_target: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        if row["split"] == "train":
+            by_target[row["target"]].update(row["lost_characters"])
+    for language, lost in by_target.items():
+        # One that can't be seen is the likeliest to go unnoticed, so it comes first.
+        characters = sorted(lost, key=lambda character: (character.isprintable(), -lost[character]))
+        names = [
+            f"{c if c.isprintable() else f'U+{ord(c):04X} ' + unicodedata.name(c, 'control').lower()} ({lost[c]:,})"
+            for c in characters[:_NAMED_CHARACTERS]
+        ]
+        if names:
+            more = f" and {len(characters) - len(names)} more" if len(characters) > len(names) else ""
+            yield (
+                f"The tokenizer can't hold these characters of the '{language}' targets, so the model won't learn to "
+                f"write them (in brackets, how many of the measured sentences have each): {', '.join(names)}{more}."
+            )
+
+
+def _notes_on_joining(rows: Sequence[InspectedDirection]) -> Iterator[str]:
+    for row in rows:
+        for language, counts in row.get("joinable_pairs", {}).items():
+            listed = ", ".join(f"{count:,} {direction}" for direction, count in counts.items())
+            yield f"data.join_on: {language} gives {sum(counts.values()):,} pairs: {listed}."
+
+
+def _notes_on_cleaning(rows: Sequence[InspectedDirection]) -> Iterator[str]:
+    """Shows what cleaning did to each pair of languages. Both of its directions lose the same rows."""
+
+    def short(texts: Sequence[str], between: str) -> str:
+        cut = (text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS) or "(nothing)" for text in texts)
+        return printable(f"    {between.join(cut)}")
+
+    by_languages = {frozenset((row["source"], row["target"])): row for row in reversed(rows) if row["split"] == "train"}
+    for row in reversed(by_languages.values()):
+        lines = [f"  {row['split_rows']:,} too long, and split into sentences"] if row["split_rows"] else []
+        for name, count in row["repaired"].items():
+            lines += [f"  {count:,} repaired: {name}", *(short(x, "  =>  ") for x in row["repaired_examples"][name])]
+        for name, count in row["dropped"].items():
+            lines += [f"  {count:,} dropped: {name}", *(short(x, "  |  ") for x in row["dropped_examples"][name])]
+        if lines:
+            yield "\n".join([f"cleaning {row['source']}→{row['target']}", *lines])
+
+
+def inspection_text(rows: Sequence[InspectedDirection]) -> str:
+    """Lays out the rows of `inspect_recipe` as a table, with notes and examples below it."""
+
+    def both(values: dict[str, float], digits: int, scale: int = 1) -> str:
+        return " / ".join(figure(scale * value, digits) for value in values.values())
+
+    def title(row: InspectedDirection) -> str:
+        return row["split"] + (f" ({row['test_set']})" if row.get("test_set", row["split"]) != row["split"] else "")
+
+    table = [
+        [
+            title(row),
+            f"{row['source']}→{row['target']}",
+            KIND_NAMES[row["kind"]],
+            counted(row["dropped"]) or "–",
+            f"{row['pairs']:,}",
+            figure(row["share"] and 100 * row["share"]),
+            both(row["mean_tokens"], 1),
+            both(row["max_tokens"], 0),
+            both(row["unk_rate"], 1, scale=100),
+        ]
+        for row in rows
+    ]
+    headers = ["split", "direction", "kind", "dropped", "pairs", "% of batches", "mean tokens", "longest", "<unk> %"]
+    blocks = [
+        plain_table(table, headers, 4),
+        f"Lengths and <unk> are for source / target, on up to {_MEASURED_PAIRS:,} pairs.",
+        *_notes_on_characters(rows),
+        *_notes_on_joining(rows),
+        *_notes_on_cleaning(rows),
+    ]
+    for row in rows:
+        lines = [
+            printable(f"  {label} {text}")
+            for texts, tokens in zip(row["examples"], row["example_tokens"], strict=True)
+            for side in (0, 1)
+            for label, text in (("xy"[side] + ":", texts[side]), ("  ", " ".join(tokens[side])))
+        ]
+        if lines:
+            blocks.append("\n".join([f"{title(row)} {row['source']}→{row['target']}", *lines]))
+    return "\n\n".join(blocks)

@@ -1,1 +1,0 @@
-"""Scoring a model on a recipe, and comparing the results."""

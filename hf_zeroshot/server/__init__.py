@@ -1,1 +1,0 @@
-"""Serves one model over HTTP, with LibreTranslate's API."""

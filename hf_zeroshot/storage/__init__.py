@@ -1,1 +1,0 @@
-"""Folders that we share with the user: which files are ours, and who is writing."""

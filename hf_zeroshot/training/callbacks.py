@@ -1,0 +1,358 @@
+"""Watches a run: its speed, each term's value and a request to stop, and reports it in plain words."""
+
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from transformers import (
+    PrinterCallback,
+    ProgressCallback,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+from transformers.trainer_utils import has_length
+
+from hf_zeroshot.common.progress import ProgressBar, progress_bar, write_line
+from hf_zeroshot.models.batch import StepShare
+from hf_zeroshot.training.checkpoints import diverged
+from hf_zeroshot.training.synthetic_data import kinds_of
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
+
+logger = logging.getLogger(__name__)
+
+
+# Counts how much work a run is, and times how fast it is going.
+
+# What each adds to a step, in steps of cross-entropy. These only bridge the time until that part has been timed.
+_READING_TARGET = 0.1
+_AGREEMENT = 1.5
+_CROSSCONST = 1.0
+_TEACHER = 0.4
+_DECODING = 0.7
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Counts a run's work between two steps: in steps of cross-entropy, and in decodings of a step's rows."""
+
+    args: ZeroShotTrainingArguments
+    steps: int
+    rows_per_step: float
+    steps_per_epoch: int
+    validation_rows: int = 0
+
+    def training(self, start: int, end: int) -> float:
+        args = self.args
+        terms = _READING_TARGET * args.uses_terms + _CROSSCONST * bool(args.crossconst_weight)
+        terms += _AGREEMENT * args.agreement_fraction * bool(args.agreement_weight)
+        real = max(0, end - start) + terms * max(0, end - max(start, args.alignment_start_step))
+        return real + sum(
+            kind.batches_in(start, end, self.steps) * (1 + _TEACHER * bool(kind.soft_target_weight))
+            for kind in kinds_of(args)
+        )
+
+    def generating(self, start: int, end: int) -> float:
+        """Counts the rounds of generating pairs that begin at these steps."""
+        args, work = self.args, 0.0
+        # The kinds of one pool share their translations, so the largest ratio decides.
+        kinds = sorted((kind for kind in kinds_of(args) if kind.generates), key=lambda kind: kind.ratio)
+        for kind in {kind.pool: kind for kind in kinds}.values():
+            first, span = kind.start_step, args.synthetic_refresh_steps or self.steps
+            begins, ends = (
+                min(self.steps, first + math.ceil(max(0, step - first) / span) * span) for step in (start, end)
+            )
+            work += kind.ratio / args.synthetic_reuse * (ends - begins)
+        return work
+
+    def validating(self, start: int, end: int) -> float:
+        args = self.args
+        if args.eval_strategy == "no" or not self.validation_rows:
+            return 0.0
+        every = self.steps_per_epoch if args.eval_strategy == "epoch" else args.eval_steps
+        every = math.ceil(every * self.steps) if every < 1 else every
+        count = end // every - start // every + (start < end == self.steps and end % every > 0)
+        return count * self.validation_rows / self.rows_per_step
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Holds the seconds for one unit of each kind of work."""
+
+    training: float
+    generating: float
+    validating: float
+
+    def seconds(self, workload: Workload, start: int = 0) -> float:
+        span = start, workload.steps
+        return (
+            self.training * workload.training(*span)
+            + self.generating * workload.generating(*span)
+            + self.validating * workload.validating(*span)
+        )
+
+
+class Throughput(TrainerCallback):
+    """Times one call of `train`."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.begin(workload, 0.0)
+
+    def begin(self, workload: Workload, earlier_seconds: float) -> None:
+        self.workload = workload
+        self._earlier_seconds = earlier_seconds
+        self._began = time.monotonic()
+        self._seconds = dict.fromkeys(("training", "generating", "validating"), 0.0)
+        self._work = dict(self._seconds)
+        self._step_began, self._paused = self._began, 0.0
+        self._steps_timed = 0
+        self._rows: Tensor | float = 0
+        self._tokens: Tensor | float = 0
+
+    @property
+    def seconds(self) -> float:
+        """Returns the training time so far, including that of the checkpoint that the run started from."""
+        return self._earlier_seconds + time.monotonic() - self._began
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        """Counts the block's time as `generating` or `validating`, and not as a step's."""
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            taken = time.monotonic() - began
+            self._paused += taken
+            self._seconds[activity] += taken
+            if activity == "validating":
+                self._work[activity] += self.workload.validation_rows / self.workload.rows_per_step
+
+    def count(self, step: StepShare) -> None:
+        self._rows, self._tokens = self._rows + step.rows, self._tokens + step.tokens
+
+    def speeds(self, seconds: float) -> dict[str, float]:
+        """Returns real rows and target tokens a second. The stock figure takes all batches to be of one size."""
+        counts = {"samples": self._rows, "tokens": self._tokens}
+        return {f"train_{name}_per_second": round(float(n) / max(seconds, 1e-9), 3) for name, n in counts.items()}
+
+    def on_step_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
+        now, step = time.monotonic(), state.global_step
+        # The first step also loads, allocates and compiles, so it stands in only until there is a second.
+        if self._steps_timed == 1:
+            self._seconds["training"] = self._work["training"] = 0.0
+        self._seconds["training"] += now - self._step_began - self._paused
+        self._work["training"] += self.workload.training(step - 1, step)
+        self._work["generating"] += self.workload.generating(step - 1, step)
+        self._step_began, self._paused, self._steps_timed = now, 0.0, self._steps_timed + 1
+
+    def rates(self) -> Rates | None:
+        timed = {name: self._seconds[name] / work for name, work in self._work.items() if work and self._seconds[name]}
+        if "training" not in timed:
+            return None
+        generating = timed.get("generating", _DECODING * timed["training"])
+        return Rates(timed["training"], generating, timed.get("validating", generating + _TEACHER * timed["training"]))
+
+
+# Watches a run: each term's value, a loss that is not finite, and a request to stop.
+
+# Looking makes the host wait for an accelerator, so there it happens less often than every step.
+_ACCELERATOR_CHECK_STEPS = 10
+_NEVER = 2**62
+
+
+class Monitor(TrainerCallback):
+    """Keeps its sums on the device, and agrees with the other processes on when to stop."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._signal = 0
+        self.begin(())
+
+    def begin(self, names: Sequence[str]) -> None:
+        """Starts afresh, with the names of all the terms that a run may have."""
+        device = self._accelerator.device
+        self._names = list(dict.fromkeys(names))
+        self._this_step: list[tuple[str, Tensor, int]] = []
+        self._totals = torch.zeros(len(self._names), device=device)
+        self._counts = [0] * len(self._names)
+        self._first_bad_step = torch.full((len(self._names),), _NEVER, device=device)
+        self._stopped_by = self._last_step = 0
+        self.is_extra_save = False  # whether the checkpoint that is due is one that only a signal asked for
+
+    def record(self, name: str, total: Tensor, count: int) -> None:
+        """Notes a term's sum over `count` tokens or rows."""
+        self._this_step.append((name, total, count))
+
+    def forget_step(self) -> None:
+        """Drops what the present step has recorded, since it will run again."""
+        self._this_step.clear()
+
+    def take_means(self) -> dict[str, float]:
+        """Returns each term's unweighted mean over all processes since the last call."""
+        local = torch.stack([self._totals, self._totals.new_tensor(self._counts)])
+        totals, counts = self._accelerator.reduce(local, "sum").tolist()
+        self._totals.zero_()
+        self._counts = [0] * len(self._names)
+        return {f"{name}_loss": t / n for name, t, n in zip(self._names, totals, counts, strict=True) if n}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Lets a step end and be saved after SIGTERM or Ctrl-C, and then ends the block as the signal would have."""
+        self._signal = 0
+        handled = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._note_signal) for number in handled}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+        if self._stopped_by:
+            cause = "Ctrl-C" if self._stopped_by == signal.SIGINT else "SIGTERM"
+            logger.warning(f"Stopped by {cause}, with step {self._last_step} saved. Resume to go on from there.")
+            raise KeyboardInterrupt if self._stopped_by == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+
+    def _note_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            if self._signal:
+                raise KeyboardInterrupt
+            logger.warning("Saving after this step. Press Ctrl-C again to stop at once, without saving.")
+        self._signal = number
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        for name, total, count in self._this_step:
+            index = self._names.index(name)
+            self._totals[index] += total
+            self._counts[index] += count
+            self._first_bad_step[index].clamp_(max=torch.where(total.isfinite(), _NEVER, state.global_step))
+        self.forget_step()
+        due = control.should_save or control.should_log or control.should_evaluate or control.should_training_stop
+        if due or args.device.type == "cpu" or state.global_step % _ACCELERATOR_CHECK_STEPS == 0:
+            self._check(args, state, control)
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if self._stopped_by:
+            control.should_save = control.should_evaluate = False
+        elif control.should_save:
+            self._check(args, state, control)
+
+    def _check(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
+        local = torch.cat([self._first_bad_step, self._first_bad_step.new_tensor([-self._signal])])
+        *steps, negated_signal = self._accelerator.gather(local.unsqueeze(0)).amin(0).tolist()
+        if min(steps) != _NEVER:
+            names = [f"{name}_loss" for name, step in zip(self._names, steps, strict=True) if step == min(steps)]
+            raise diverged(f"the loss is not finite ({', '.join(names)} at step {min(steps)})")
+        if negated_signal:
+            self._stopped_by, self._last_step = -negated_signal, state.global_step
+            ends_saved_epoch = args.save_strategy == "epoch" and float(state.epoch).is_integer()
+            self.is_extra_save = not (control.should_save or ends_saved_epoch)
+            control.should_save = control.should_training_stop = True
+            control.should_evaluate = False
+
+
+# Reports training on stderr in plain words, in place of the stock bar and its dictionaries.
+
+# The loss gets a line this often in a run, and more often in a long one. `log_history` has every value.
+_LINES_IN_A_RUN = 5
+_SECONDS_BETWEEN_LINES = 300
+_TIMINGS = ("epoch", "_runtime", "_per_second", "_time", "num_input_tokens_seen")
+
+
+class LogLines(PrinterCallback):
+    """Prints a line for some of the logged losses, and for every evaluation."""
+
+    def __init__(self) -> None:
+        self._last_step, self._last_time = 0, time.monotonic()
+
+    def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
+        self._last_step, self._last_time = state.global_step, time.monotonic()
+
+    def on_log(
+        self, args: object, state: TrainerState, control: object, logs: Mapping[str, float] | None = None, **_: object
+    ) -> None:
+        if not (state.is_world_process_zero and logs) or "train_runtime" in logs:
+            return
+        step = state.global_step
+        if "loss" in logs:
+            is_early = (step - self._last_step) * _LINES_IN_A_RUN < state.max_steps and step < state.max_steps
+            if is_early and time.monotonic() - self._last_time < _SECONDS_BETWEEN_LINES:
+                return
+            self._last_step, self._last_time = step, time.monotonic()
+            terms = {name.removesuffix("_loss"): value for name, value in logs.items() if name.endswith("_loss")}
+            text = f"loss {logs['loss']:.3f}" + (f" ({_listed(terms)})" if len(terms) > 1 else "")
+        else:
+            text = _listed({name: value for name, value in logs.items() if not name.endswith(_TIMINGS)})
+            text = f"validation {text.replace('eval_', '')}" if text.startswith("eval_") else text
+        write_line(f"Step {step:,} of {state.max_steps:,}: {text}" if state.max_steps else text)
+
+
+def _listed(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{name} {v:.3g}" if isinstance(v, float) else f"{name} {v}" for name, v in values.items())
+
+
+class Progress(ProgressCallback):
+    """Adds a bar to those lines. Its estimate counts the work ahead, since later stages cost several times as much."""
+
+    def __init__(self, throughput: Throughput) -> None:
+        super().__init__()
+        self._throughput, self._lines = throughput, LogLines()
+        self._training, self._predicting = ExitStack(), ExitStack()
+        self._bar: ProgressBar | None = None
+        self._prediction_bar: ProgressBar | None = None
+
+    def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
+        self._lines.on_train_begin(args, state, control)
+        bar = progress_bar("Training", state.max_steps, "steps", state.is_world_process_zero, state.global_step)
+        self._bar = self._training.enter_context(bar)
+
+    def on_step_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
+        if self._bar:
+            self._bar.update()
+            if rates := self._throughput.rates():
+                self._bar.describe(seconds_left=rates.seconds(self._throughput.workload, state.global_step))
+
+    def on_log(
+        self, args: object, state: TrainerState, control: object, logs: Mapping[str, float] | None = None, **_: object
+    ) -> None:
+        if self._bar and logs and "loss" in logs:
+            self._bar.describe(note=f"loss {logs['loss']:.3f}")
+        self._lines.on_log(args, state, control, logs)
+
+    def on_prediction_step(self, *_: object, eval_dataloader: Any = None, **__: object) -> None:
+        if self._prediction_bar is None:
+            total = len(eval_dataloader) if has_length(eval_dataloader) else None
+            self._prediction_bar = self._predicting.enter_context(progress_bar("Evaluating", total, "batches"))
+        self._prediction_bar.update()
+
+    def on_evaluate(self, *_: object, **__: object) -> None:
+        self.end_predicting()
+
+    def on_predict(self, *_: object, **__: object) -> None:
+        self.end_predicting()
+
+    def on_train_end(self, *_: object, **__: object) -> None:
+        self.end_training()
+
+    def end_predicting(self) -> None:
+        """Closes the bar of an evaluation. No callback is told of one that fails, so the trainer calls this too."""
+        self._predicting.close()
+        self._prediction_bar = None
+
+    def end_training(self) -> None:
+        """Closes the bar of the run."""
+        self._training.close()
+        self._bar = None
+
+
+def in_our_words(callback: TrainerCallback, progress: Progress) -> TrainerCallback:
+    """Returns our counterpart of a stock callback that prints, and any other callback as it is."""
+    return {ProgressCallback: progress, PrinterCallback: LogLines()}.get(type(callback), callback)

@@ -1,1 +1,0 @@
-"""Watches a run through the stock callbacks: its losses, signals and progress."""

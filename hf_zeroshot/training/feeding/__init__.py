@@ -1,1 +1,0 @@
-"""Turns any accepted dataset into the trainer's micro-batches."""

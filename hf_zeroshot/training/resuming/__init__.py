@@ -1,1 +1,0 @@
-"""Puts a checkpoint back into a model and its optimiser."""

@@ -1,1 +1,0 @@
-"""Turns one optimiser step's micro-batches into a gradient."""

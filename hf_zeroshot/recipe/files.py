@@ -50,7 +50,17 @@ def upgrade(keys: Keys, from_format: int) -> Keys:
     """Returns keys in today's format that mean what `keys` meant in `from_format`."""
     if from_format == 1:
         keys = _from_format_1(keys)
+    if from_format <= 2:
+        keys = _from_format_2(keys)
     return keys | {"format": FORMAT}
+
+
+def _from_format_2(keys: Keys) -> Keys:
+    model = dict(keys.get("model") or {})
+    if model.get("name_or_path"):
+        # It was stored with every checkpoint, and did nothing there.
+        model.pop("vocab_size", None)
+    return keys | {"model": model}
 
 
 def _from_format_1(keys: Keys) -> Keys:

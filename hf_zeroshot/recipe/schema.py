@@ -14,6 +14,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    StrictBool,
     model_validator,
 )
 
@@ -21,8 +22,9 @@ from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.errors import did_you_mean
 from hf_zeroshot.common.languages import CODE_SHAPE, tidy_code
 
-FORMAT = 2
+FORMAT = 3
 SPLITS = ("train", "validation", "test", "monolingual")
+NEW_VOCAB_SIZE = 32000
 
 
 def _checked_code(code: str) -> str:
@@ -98,17 +100,22 @@ class Lora(Section):
 
 
 class Model(Section):
-    """`model`: the checkpoint to start from, or the shape of a new model."""
+    """`model`: the checkpoint to start from, or the shape of a new model.
+
+    With a pretrained encoder, `vocab_size` and `config` describe its new decoder.
+    """
 
     name_or_path: str | None = None
     architecture: Annotated[Literal["marian", "mbart"], AnyCase] = "marian"
-    vocab_size: PositiveInt = 32000
+    vocab_size: PositiveInt | None = None  # never None for a new model
     config: dict[str, Annotated[Any, AfterValidator(_unquoted_number)]] = {}
     encoder_tag: Annotated[Literal["source", "target"], AnyCase] = "source"
     languages: dict[Code, str] = {}
     new_languages: dict[Code, NewLanguage] = {}
     prompt: str | None = None
     lora: Lora | None = None
+    encoder_layers: PositiveInt | None = None
+    freeze_encoder: StrictBool | NonNegativeInt | None = None  # a number is that many of the lowest layers
     freeze_embeddings: bool = False
     trim_vocabulary: bool = False
 
@@ -118,6 +125,17 @@ class Model(Section):
             raise ValueError("new_languages and lora adapt a checkpoint. Set name_or_path, or remove them.")
         if self.name_or_path is not None and self.encoder_tag == "target":
             raise ValueError("encoder_tag is for new models: a checkpoint keeps its own tags. Remove it.")
+        if self.name_or_path is None and (self.encoder_layers or self.freeze_encoder):
+            raise ValueError(
+                "encoder_layers and freeze_encoder are for a pretrained encoder. Set name_or_path, or remove them. "
+                "A new model's depth is config.encoder_layers."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _size_a_new_vocabulary(self) -> Self:
+        if self.name_or_path is None and self.vocab_size is None:
+            self.vocab_size = NEW_VOCAB_SIZE
         return self
 
 

@@ -63,7 +63,7 @@ def test_a_recipe_as_people_type_it_survives_a_round_trip_without_its_token(load
         ("data: {}\ndata: {}", "duplicate key"),
         ("extends: mine.yaml", "extends itself"),
         ("extends: absent.yaml", r"absent\.yaml is not a file"),
-        ("format: 3", "newer hf-zeroshot"),
+        ("format: 4", "newer hf-zeroshot"),
         ("data: [a]\nformat: 1", "data"),
         ("a: &a [*a]", "fewer YAML aliases"),
         (
@@ -173,7 +173,7 @@ def test_a_recipe_that_a_release_stored_keeps_its_defaults_even_if_edited_or_ext
         load(f"extends: {OLD_RUN}/run/recipe.yaml"),
         load(dump_recipe(load(stored))),
     ):
-        assert recipe.format == 2 and recipe.training["synthetic_refresh_steps"] == 100
+        assert recipe.format == 3 and recipe.training["synthetic_refresh_steps"] == 100
         assert not (recipe.data.filters.repair or recipe.data.train[0].verify or "do_train" in recipe.training)
         assert recipe.training["teacher_average_steps"] == 4
 
@@ -188,3 +188,11 @@ def test_only_the_settings_that_decide_the_weights_are_listed(load):
     harmless = ["name=b", "training.output_dir=c", "training.save_steps=3", "decoding.beams=2", "data.workers=2"]
     assert weight_settings(load("training: {seed: 1}", *harmless)) == plain and plain["training.seed"] == 1
     assert "training.save_steps" in weight_settings(load("training: {average_checkpoints: 2}", *harmless))
+
+
+def test_an_encoder_keeps_what_was_stated_apart_from_what_was_not(load):
+    assert load("{}").model.vocab_size == 32000
+    for stated, read in (("true", True), ("false", False), ("1", 1), ("null", None)):
+        model = load(dump_recipe(load("model: {name_or_path: a}", f"model.freeze_encoder={stated}"))).model
+        assert model.freeze_encoder is read and model.vocab_size is None
+    assert load("format: 2\nmodel: {name_or_path: a, vocab_size: 32000}").model.vocab_size is None

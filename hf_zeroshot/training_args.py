@@ -23,7 +23,7 @@ ALIGNMENT_WEIGHTS = (
     "cl_weight",
     "crossconst_weight",
 )
-SYNTHETIC_KINDS = ("back_translation", "distillation", "denoising", "retention", "formality")
+SYNTHETIC_KINDS = ("back_translation", "distillation", "autoencoding", "denoising", "retention", "formality")
 SYNTHETIC_RATIOS = tuple(f"{kind}_ratio" for kind in SYNTHETIC_KINDS)
 BUILT_IN_TERMS = ("ce", *(name.removesuffix("_weight") for name in ALIGNMENT_WEIGHTS), *SYNTHETIC_KINDS)
 
@@ -132,7 +132,10 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     distillation_teacher_share: float = _open(
         0.0, "How much of such a target is the trained direction's distribution; the rest is its output."
     )
-    denoising_ratio: float = _setting(0.0, "Batches that rebuild a sentence from a damaged copy, for each real batch.")
+    autoencoding_ratio: float = _open(
+        0.0, "Batches in which a sentence that is not in the pivot language is its own target, for each real batch."
+    )
+    denoising_ratio: float = _open(0.0, "Batches that rebuild a sentence from a damaged copy, for each real batch.")
     synthetic_start_step: int | None = _setting(
         None, "When those batches join. Unset: at alignment_start_step, or else once the model can generate them."
     )
@@ -237,7 +240,8 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     def _check_extra_losses(self) -> None:
         for name, term in (self.extra_losses or {}).items():
             # A user's term may have had one of these names before there was a built-in one.
-            if name in BUILT_IN_TERMS and (name not in ("retention", "formality") or name in self.synthetic_ratios):
+            is_newer = name in ("autoencoding", "retention", "formality")
+            if name in BUILT_IN_TERMS and (not is_newer or name in self.synthetic_ratios):
                 raise UsageError(f"extra_losses: '{name}' is the name of a built-in term. Choose another.")
             well_formed = isinstance(term, dict) and term.keys() == {"function", "weight"}
             if not well_formed or not isinstance(term["weight"], int | float) or not math.isfinite(term["weight"]):

@@ -1,6 +1,7 @@
 """Defines the kinds of synthetic pair, one class each, and the routes that they are generated on."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,6 +14,7 @@ from hf_zeroshot.common.directions import Direction, languages_of, pivot_languag
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.cleaning import TextPair
 from hf_zeroshot.data.corpus import Corpus
+from hf_zeroshot.data.pairs import Pairs
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.languages import NO_TAG
 from hf_zeroshot.models.tokenizer import Example, Sentence
@@ -357,24 +359,61 @@ class FormalityMarks(Kind):
 
 
 @dataclass(frozen=True)
-class Denoising(Kind):
-    """Rebuilds a sentence from a damaged copy of it (Wang et al., 2021). The damage is done to its ids."""
+class Autoencoding(Kind):
+    """Makes each sentence its own target, so that the decoder learns to write from states that are not the pivot's."""
 
-    name: ClassVar[str] = "denoising"
+    name: ClassVar[str] = "autoencoding"
+    pool: ClassVar[str] = "autoencoding"
     generates: ClassVar[bool] = False
 
+    def parts(self, corpus: Corpus) -> list[Pairs]:
+        """Lists the parts of the corpus whose targets are used."""
+        pivot = pivot_language(corpus.directions)
+        return [*(part for part in corpus.pairs if part.direction[1] != pivot), *corpus.monolingual]
+
+    def routes(self, corpus: Corpus) -> list[Route]:
+        if not self._by_language(corpus):
+            raise UsageError(
+                f"{self.name}_ratio is set, but the model is trained to write no language that it could be used for. "
+                f"Train into another language too, or set {self.name}_ratio to 0."
+            )
+        return []
+
     def rows(self, material: Round) -> list[EncodedPair]:
-        corpus, family, tokenizer = material.corpus, material.corpus.family, material.corpus.family.tokenizer
-        parts = [p for p in (*corpus.pairs, *corpus.monolingual) if family.languages.tag(p.direction[1]) != NO_TAG]
-        languages = list(dict.fromkeys(part.direction[1] for part in parts))
-        count = math.ceil(material.rows / len(languages))
+        corpus, by_language = material.corpus, self._by_language(material.corpus)
+        count = math.ceil(material.rows / len(by_language))
+        return [
+            EncodedPair(Example(example.y, example.y))
+            for parts in by_language.values()
+            for example in corpus.draw(parts, material.number * count, count, material.seed)
+        ]
+
+    def _by_language(self, corpus: Corpus) -> dict[str, list[Pairs]]:
+        found = defaultdict(list)
+        for part in self.parts(corpus):
+            if corpus.family.languages.tag(part.direction[1]) != NO_TAG:
+                found[part.direction[1]].append(part)
+        return found
+
+
+@dataclass(frozen=True)
+class Denoising(Autoencoding):
+    """Rebuilds a sentence of any language from a damaged copy of its ids (Wang et al., 2021)."""
+
+    name: ClassVar[str] = "denoising"
+    pool: ClassVar[str] = "synthetic"
+
+    def parts(self, corpus: Corpus) -> list[Pairs]:
+        return [*corpus.pairs, *corpus.monolingual]
+
+    def rows(self, material: Round) -> list[EncodedPair]:
+        family, tokenizer = material.corpus.family, material.corpus.family.tokenizer
         random = np.random.default_rng([material.seed, material.number])
         masks = (tokenizer.mask_token_id if tokenizer.mask_token else None, tokenizer.unk_token_id, family.pad_id)
         mask_id = next(mask for mask in masks if mask is not None)
         rows = []
-        for language in languages:
-            in_language = [part for part in parts if part.direction[1] == language]
-            for example in corpus.draw(in_language, material.number * count, count, material.seed):
-                ids = damaged(example.y.as_source, mask_id, random)
-                rows.append(EncodedPair(Example(Sentence(language, ids, ids), example.y)))
+        for row in super().rows(material):
+            sentence = row.example.y
+            ids = damaged(sentence.as_source, mask_id, random)
+            rows.append(EncodedPair(Example(Sentence(sentence.language, ids, ids), sentence)))
         return rows

@@ -202,6 +202,7 @@ class SyntheticPool:
 
     def __init__(self, corpus: Corpus, kinds: Sequence[Kind], schedule: Schedule) -> None:
         self.kinds = list(kinds)
+        self.generates = any(kind.generates for kind in kinds)
         self._corpus, self._schedule, self._sampler = corpus, schedule, Sampler(corpus)
         self._steps = range(kinds[0].start_step, schedule.max_steps)
         self._routes = {kind.name: kind.routes(corpus) for kind in kinds}
@@ -228,7 +229,7 @@ class SyntheticPool:
         schedule = self._schedule
         return schedule.rows_per_batch * schedule.micro_batches * schedule.refresh_steps * self._ratio(kind, number)
 
-    def renew(self, step: int, generator: Generator, student_marks: Collection[str]) -> None:
+    def renew(self, step: int, generator: Generator | None, student_marks: Collection[str]) -> None:
         """Makes the rows of the round that this step is in. Every process must call it."""
         schedule, number = self._schedule, self._round_of(step)
         wanted = {
@@ -244,6 +245,7 @@ class SyntheticPool:
         for index, (route, count) in enumerate(counts.items()):
             length = math.ceil(count * self._steps_in(number) / schedule.refresh_steps)
             rows = range(number * count, number * count + length)
+            assert generator is not None
             selected[route] = self._sampler.samples(route, rows, schedule.seed + index, generator, student_marks)
         self._report(selected)
 

@@ -17,6 +17,7 @@ from hf_zeroshot.models.batch import Batch
 from hf_zeroshot.models.folders import refuse_unfit_weights
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.synthetic.kinds import (
+    Autoencoding,
     BackTranslation,
     Denoising,
     Distillation,
@@ -112,6 +113,7 @@ def kinds_of(args: ZeroShotTrainingArguments, first_marked_step: int = 0) -> lis
             args.back_translation_ratio, start, args.back_translation_teacher_share, directions, from_target
         ),
         Distillation(args.distillation_ratio, start, args.distillation_teacher_share, directions),
+        Autoencoding(args.autoencoding_ratio, start),
         Denoising(args.denoising_ratio, start),
         Retention(args.retention_ratio if args.retain else 0, soft_target_weight=1.0, languages=args.retain or ()),
         FormalityMarks(args.formality_ratio, first_marked_step=first_marked_step),
@@ -188,7 +190,11 @@ class SyntheticData:
         if self._ema:
             self._ema.follow(step, student, whole_student)
         for pool in self._pools.values():
-            if pool.is_due(step):
+            if not pool.is_due(step):
+                continue
+            if not pool.generates:
+                pool.renew(step, None, ())
+            else:
                 marks = self._learnt_marks(step, pool.kinds[0])
                 with generating(), self._generator(pool.kinds[0], whole_student, marks) as generator:
                     pool.renew(step, generator, marks)
@@ -232,8 +238,8 @@ class SyntheticData:
         return {f"{name}_kept{key}": kept for name, pool in self._pools.items() for key, kept in pool.kept.items()}
 
     def save(self, checkpoint: Path) -> dict[str, object]:
-        """Writes the teacher into a checkpoint, and returns the rest of the state."""
+        """Writes the teacher into a checkpoint, and returns the rest of the state. Real rows are drawn again."""
         if self._ema:
             self._ema.save(checkpoint)
         marks = {"first_marked_step": self._first_marked_step} if self._marked else {}
-        return {**marks, **{name: pool.state() for name, pool in self._pools.items()}}
+        return {**marks, **{name: pool.state() for name, pool in self._pools.items() if pool.generates}}

@@ -152,13 +152,23 @@ def test_the_teacher_gives_the_plain_loss_with(setting, small_demo, tmp_path):
         assert loss.item() == pytest.approx(expected.item(), rel=0.05 if "bf16" in setting else 1e-4)
 
 
-def test_monolingual_text_is_denoised(first_step, small_demo, tmp_path):
+def test_autoencoding_takes_each_language_but_the_pivot_as_its_own_target(first_step):
+    trainer, batches = first_step("training.autoencoding_ratio=2", "training.max_tokens_per_batch=null")
+    examples = [example for batch in batches for example in batch.examples]
+    assert [batch.origin for batch in batches] == ["autoencoding"] * 2
+    assert all(example.x == example.y for example in examples)
+    assert {example.y.language for example in examples} == {"qab", "qac"}
+    assert trainer.state.log_history[0]["autoencoding_loss"] > 0
+
+
+@pytest.mark.parametrize("kind", ["autoencoding", "denoising"])
+def test_monolingual_text_is_used_for(kind, first_step, small_demo, tmp_path):
     # No training sentence has two words only.
     line = " ".join(lines_of(small_demo / "data" / "train.qaa-qab.qab")[0].split()[:2])
     (tmp_path / "mono.qab").write_text(f"{line}\n" * 4000, encoding="utf-8")
     for entries, expected in (("null", False), (f"[{{files: {{qab: {tmp_path}/mono.qab}}}}]", True)):
         trainer, (batch,) = first_step(
-            "training.denoising_ratio=1",
+            f"training.{kind}_ratio=1",
             "training.synthetic_refresh_steps=1",
             "training.max_tokens_per_batch=null",
             "training.per_device_train_batch_size=60",
@@ -221,6 +231,7 @@ def test_distillation_teaches_an_untrained_direction(small_demo, command, tmp_pa
 def test_a_resume_in_the_middle_of_a_round_is_exact(small_demo, command, tmp_path, monkeypatch):
     settings = [
         *ALL_KINDS,
+        "training.autoencoding_ratio=0.5",
         "training.max_tokens_per_batch=200",
         "training.eval_strategy=no",
         "training.max_steps=6",
@@ -236,7 +247,7 @@ def test_a_resume_in_the_middle_of_a_round_is_exact(small_demo, command, tmp_pat
     monkeypatch.setattr(SyntheticPool, "renew", lambda pool, step, *by: renewed.append(step) or renew(pool, step, *by))
     assert "checkpoint-2" in command("train", *from_the_baseline(small_demo, tmp_path / "run", *settings)).err
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
-    assert renewed == [4]
+    assert renewed == [2, 4, 4]  # only the real rows of autoencoding are drawn again at step 2
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *CAUSAL_FAMILIES, "target_tag"])

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from hf_zeroshot.common.errors import RunError, UsageError
 
-# Choosing a device and a precision, and what differs from one kind of device to another.
-
+# The activations of T5, Gemma and Qwen pass float16's largest value. A kind that is not listed is not trusted.
+_BEAR_FLOAT16 = ("marian", "m2m_100", "mbart", "bart", "encoder-decoder", "bert", "xlm-roberta", "llama", "mistral")
 _PROBE_SIZE = 384
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32"), torch.float32),
@@ -41,12 +41,25 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
         raise UsageError(f"There is no device '{name}' here. Name one like cpu, cuda:0 or mps.") from None
 
 
+def half_precision(device: torch.device, model_type: str) -> torch.dtype | None:
+    """Returns the 16-bit type that is fast on the device and safe for this kind of model, if there is one.
+
+    Args:
+        device: Where the model trains or decodes. A card without bf16, such as a T4, is still fast at float16.
+        model_type: As its config names it.
+    """
+    if has_fast_bf16(device):
+        return torch.bfloat16
+    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    return torch.float16 if has_tensor_cores and model_type in _BEAR_FLOAT16 else None
+
+
 def inference_dtype(
-    device: torch.device, stored: torch.dtype | None, asked: str | torch.dtype | None = None
+    device: torch.device, stored: torch.dtype | None, asked: str | torch.dtype | None = None, model_type: str = ""
 ) -> torch.dtype:
     """Returns the precision to translate in: the one asked for, or else one that is fast and safe on the device.
 
-    `stored` is the checkpoint's own. float16 is never chosen for weights stored otherwise, as T5 and Gemma overflow it.
+    `stored` is the checkpoint's own. Without a `model_type`, float16 is chosen only for weights that are stored so.
     """
     if asked not in (None, "auto"):
         if (dtype := _DTYPES.get(str(asked).lower().removeprefix("torch."))) is None:
@@ -54,9 +67,9 @@ def inference_dtype(
         return dtype
     if device.type == "cpu":
         return torch.bfloat16 if stored == torch.bfloat16 and has_fast_bf16(device) else torch.float32
-    if stored in (torch.bfloat16, torch.float16):
+    if stored == torch.float16:
         return stored
-    return torch.bfloat16 if has_fast_bf16(device) else torch.float32
+    return half_precision(device, model_type) or (stored if stored == torch.bfloat16 else torch.float32)
 
 
 def has_fast_bf16(device: torch.device) -> bool:

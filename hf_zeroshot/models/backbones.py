@@ -152,6 +152,10 @@ class EncoderOutput:
     def detached(self) -> "EncoderOutput":
         return EncoderOutput(self.states.detach(), self.mask)
 
+    def hiding(self, positions: Tensor | None) -> "EncoderOutput":
+        """Hides the states where `positions` (B,n) is true from the decoder. Their neighbours have still read them."""
+        return self if positions is None else EncoderOutput(self.states, self.mask & ~positions)
+
 
 class DecoderState(Protocol):
     """Holds a batch of translations while they are generated."""

@@ -408,6 +408,23 @@ def _end_tokens(config: PretrainedConfig | GenerationConfig) -> set[int | None]:
     return set(listed) if isinstance(listed, list) else {listed}
 
 
+# A pretrained encoder with a decoder of ours.
+
+DEFAULT_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+DEFAULT_ENCODER_MEGABYTES = 470
+_ENCODER_TYPES = ("bert", "xlm-roberta", "roberta", "camembert")
+
+
+def is_bare_encoder(config: PretrainedConfig) -> bool:
+    """Tells whether a checkpoint is an encoder of the BERT or XLM-R kind, which training gives a new decoder."""
+    return config.model_type in _ENCODER_TYPES and not getattr(config, "is_decoder", False)
+
+
+def has_pretrained_encoder(config: PretrainedConfig) -> bool:
+    """Tells whether a model is such an encoder with the decoder that it was given here."""
+    return config.model_type == "encoder-decoder" and hasattr(config, "zeroshot")
+
+
 # The table of families.
 
 # A checkpoint belongs to the first that recognises it.

@@ -26,6 +26,7 @@ from transformers import (
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from hf_zeroshot.common.errors import UsageError, did_you_mean
+from hf_zeroshot.common.languages import parse_code
 from hf_zeroshot.common.stored import ADAPTER_METADATA, EXPORTED_CONFIG
 from hf_zeroshot.models.families import SMALL100_TOKENIZER, detect_family, make_family
 from hf_zeroshot.models.family import Family
@@ -202,7 +203,9 @@ def inherited(family: Family, name: str | Path, checkpoint: Path | None = None) 
         name: The parent's folder or Hub id.
         checkpoint: One that this training will load. It keeps the prompt and the language names that it learnt.
     """
-    cleared = replace(family.metadata, directions=(), joined=(), formality=(), routes={}, from_scratch=False)
+    cleared = replace(
+        family.metadata, directions=(), joined=(), formality=(), routes={}, unusable=(), from_scratch=False
+    )
     metadata = with_origin(cleared, name)
     if checkpoint and (saved := ModelMetadata.read(load_config(checkpoint))) and saved.prompt:
         languages = {**saved.languages, **metadata.languages}
@@ -223,6 +226,18 @@ def with_origin(metadata: ModelMetadata, name: str | Path) -> ModelMetadata:
     terms: dict[str, Any] = {key: _single(card.get(key)) for key in _LICENSE_KEYS} if card.get("license") else {}
     base_model = _hub_id(name) or metadata.base_model or _hub_id(_single(card.get("base_model")) or "")
     return replace(metadata, base_model=base_model, **terms)
+
+
+def encoder_languages(name: str | Path) -> list[str]:
+    """Lists the codes of the languages on an encoder's card, without regions. No weights are downloaded."""
+    card = _card(name)
+    listed = []
+    for key in ("language", "language_bcp47"):
+        value = card.get(key) or []
+        listed += value if isinstance(value, list) else [value]
+    # YAML reads Norwegian's code as false.
+    codes = ("no" if code is False else str(code).lower().partition("-")[0] for code in listed)
+    return sorted({code for code in codes if len(code) <= 3 and parse_code(code)})
 
 
 def _hub_id(name: str | Path) -> str | None:

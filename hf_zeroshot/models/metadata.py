@@ -27,6 +27,8 @@ class ModelMetadata:
         chat: Whether that prompt is the user's turn in the chat template.
         formality: The target languages that it was trained to write under a mark for the form of address.
         routes: For each direction with a verdict, the pivot languages to go through; none for a direct translation.
+        unusable: The directions that its verdict found unfit to use by any route.
+        reads: The languages that its pretrained encoder knows and that it was never trained on. They are only sources.
         trimmed_to: The only languages that are left, if its vocabulary was trimmed.
         from_scratch: Whether it began with random weights, so that `directions` are all that it ever had pairs for.
         license: The licence that it inherits, as a Hub card names it. `other` comes with a name and a link.
@@ -41,6 +43,8 @@ class ModelMetadata:
     chat: bool = False
     formality: tuple[str, ...] = ()
     routes: Mapping[tuple[str, str], tuple[str, ...]] = field(default_factory=dict)
+    unusable: tuple[tuple[str, str], ...] = ()
+    reads: tuple[str, ...] = ()
     trimmed_to: tuple[str, ...] = ()
     from_scratch: bool = False
     license: str | None = None
@@ -70,6 +74,8 @@ class ModelMetadata:
             base_model=saved["base_model"],
             joined=tuple((source, target) for source, target in saved.get("joined", ())),
             formality=tuple(saved.get("formality", ())),
+            unusable=tuple((source, target) for source, target in saved.get("unusable", ())),
+            reads=tuple(saved.get("reads", ())),
             trimmed_to=tuple(saved.get("trimmed_to", ())),
             routes={(route["source"], route["target"]): tuple(route["via"]) for route in saved.get("routes", ())},
             **{key: saved[key] for key in _PLAIN_KEYS if key in saved},
@@ -79,6 +85,8 @@ class ModelMetadata:
         optional = {
             "joined": list(map(list, self.joined)),
             "formality": list(self.formality),
+            "unusable": list(map(list, self.unusable)),
+            "reads": list(self.reads),
             "trimmed_to": list(self.trimmed_to),
             "routes": [{"source": s, "target": t, "via": list(via)} for (s, t), via in self.routes.items()],
             **{key: getattr(self, key) for key in _PLAIN_KEYS},

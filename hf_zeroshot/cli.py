@@ -60,22 +60,15 @@ class MessageHandler(logging.Handler):
 
 
 @contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Hides transformers' bars for reading and writing weights, and its repeated warnings. Downloads keep their bar."""
+def quiet_libraries() -> Iterator[None]:
+    """Hides the bars of datasets and transformers, and repeated warnings. Downloads keep their bar."""
+    import datasets
+
     with without_library_bars(), ExitStack() as restoring:
         for handler in logging.getLogger("transformers").handlers:
             once = _FirstWarnings()
             handler.addFilter(once)
             restoring.callback(handler.removeFilter, once)
-        yield
-
-
-@contextmanager
-def quiet_datasets() -> Iterator[None]:
-    """Hides the bars of `datasets`. It is slow to import, so only the commands that read data do this."""
-    import datasets
-
-    with ExitStack() as restoring:
         if datasets.is_progress_bar_enabled():
             datasets.disable_progress_bars()
             restoring.callback(datasets.enable_progress_bars)
@@ -100,7 +93,7 @@ MORE_MEMORY = "Close other programs, or use a machine with more."
 @contextmanager
 def without_tracebacks(memory_advice: str) -> Iterator[None]:
     """Wraps a command, so that whatever the machine or the keyboard does to it ends in one line and an exit status."""
-    with _ending_on_interrupt(), reporting_system_failures(memory_advice), quiet_transformers():
+    with _ending_on_interrupt(), reporting_system_failures(memory_advice):
         try:
             yield
         finally:
@@ -151,7 +144,7 @@ def tune_process() -> None:
 @contextmanager
 def working() -> Iterator[None]:
     """Sends what libraries print to stderr, since stdout is for results, and lets the work outlive its terminal."""
-    with surviving_lost_output(), redirect_stdout(sys.stderr), quiet_datasets():
+    with surviving_lost_output(), redirect_stdout(sys.stderr), quiet_libraries():
         yield
 
 
@@ -186,7 +179,6 @@ def open_translator(
     from hf_zeroshot.documents.messages import MessageTranslator
 
     terms = load_glossary(glossary) if glossary else None
-    tune_process()
     translator = Translator(model, device, dtype=dtype, batch_size=batch_size)
     return MessageTranslator(translator, via, terms, **options)
 
@@ -426,7 +418,7 @@ def compare(
     """Put runs in one table, with confidence intervals and significance against the first."""
     from hf_zeroshot.runs.compare import compare_runs
 
-    with working():
+    with redirect_stdout(sys.stderr):
         text = compare_runs(runs, output_dir)
     print(text)
 

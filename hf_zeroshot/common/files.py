@@ -1,26 +1,32 @@
 """Writes files whole, and keeps the record of what we wrote in a folder. Nothing else there is ever touched."""
 
+import hashlib
+import itertools
 import json
+import logging
 import os
 import shutil
-import tempfile
+import signal
+import threading
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import xxhash
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from hf_zeroshot.common.errors import RunError, UsageError, is_full_disk, reporting_failed_write
+from hf_zeroshot.common.errors import UsageError, is_full_disk, reporting_failed_write
 
-# Keeps the record of what we wrote in a folder. Nothing else there is ever replaced or deleted.
+logger = logging.getLogger(__name__)
 
 # Starts the name of each file that we keep for ourselves in a folder.
 PREFIX = ".hf-zeroshot."
 _FORMAT = 1
-_BLOCK_BYTES = 2**20
+_Stored = TypeVar("_Stored", bound=BaseModel)
 
 
 class _Record(BaseModel):
@@ -29,13 +35,26 @@ class _Record(BaseModel):
     files: dict[str, list[str]] = {}
 
 
-def digest(path: Path) -> str:
+def digest(path: str | Path) -> str:
     """Hashes a file's content."""
-    hasher = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
-            hasher.update(block)
-    return hasher.hexdigest()
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def read_record(path: Path, kind: type[_Stored]) -> _Stored | None:
+    """Reads one of our `.hf-zeroshot.*.json` files, or returns None if it is missing or damaged.
+
+    One in a newer format is refused, whatever else it holds.
+    """
+    try:
+        stored = json.loads(path.read_bytes())
+        is_newer = stored["format"] > _FORMAT
+        record = None if is_newer else kind.model_validate(stored)
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+    if is_newer:
+        raise UsageError(f"{path} was written by a newer hf-zeroshot. Upgrade to use {path.parent}.")
+    return record
 
 
 def files_in(folder: Path, *patterns: str) -> list[str]:
@@ -44,22 +63,57 @@ def files_in(folder: Path, *patterns: str) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in found if path.is_symlink() or not path.is_dir())
 
 
-def flush_to_disk(path: Path) -> None:
+def _flush_to_disk(path: Path) -> None:
     """Writes a file through to the disk, so that a rename which survives a power cut names a file that did too."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Replaces a small text file by a rename, so that it is the old or the new one whenever the process dies."""
-    scratch = path.with_name(f"{PREFIX}scratch")
-    with reporting_failed_write(str(path)):
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Turns SIGTERM into an exit that runs `finally` blocks, unless someone else handles the signal."""
+
+    def leave(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    with ExitStack() as restoring:
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            restoring.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, leave))
+        yield
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives an empty scratch file, which takes the place of `path` if the block ends well, and is deleted if not.
+
+    So `path` is the old file or the new one, whenever the process dies. The new one gets the old one's permissions,
+    and until then only its owner can read it.
+    """
+    scratch = path.with_name(f"{PREFIX}scratch.{uuid.uuid4().hex}")
+    with _unwinding_on_sigterm():
         try:
-            scratch.write_text(text, encoding="utf-8")
-            flush_to_disk(scratch)
-            scratch.replace(path)
+            scratch.touch(0o600 if path.exists() else 0o666, exist_ok=False)
+            yield scratch
+            with reporting_failed_write(str(path)):
+                _flush_to_disk(scratch)
+                if path.exists():
+                    shutil.copymode(path, scratch)
+                os.replace(scratch, path)
         finally:
             scratch.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Writes a text file, whole or not at all."""
+    with reporting_failed_write(str(path)), replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def make_way(path: Path) -> None:
+    """Renames a file of the user's whose name we need. Stopping would lose our work, and replacing it theirs."""
+    names = (path.with_name(f"{path.name}.kept-{number}") for number in itertools.count(1))
+    kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+    logger.warning(f"{path} was in the way, and not as hf-zeroshot wrote it. It is now {kept.name}.")
 
 
 class WrittenFiles:
@@ -83,22 +137,13 @@ class WrittenFiles:
         if not self.record_path.exists():
             names = self._unrecorded(self.folder)
             return {name: [digest(self.folder / name)] for name in names if self._is_plain_file(name)}
-        record = self._record()
+        record = read_record(self.record_path, _Record)
         return record.files if record else {}
-
-    def _record(self) -> _Record | None:
-        try:
-            record = _Record.model_validate_json(self.record_path.read_bytes())
-        except (FileNotFoundError, ValidationError):
-            return None
-        if record.format > _FORMAT:
-            raise UsageError(f"{self.folder} was written by a newer hf-zeroshot. Upgrade to use it.")
-        return record
 
     @property
     def recorded(self) -> list[str] | None:
         """Lists the names in the record, or None if there is no record that can be read."""
-        record = self._record()
+        record = read_record(self.record_path, _Record)
         return list(record.files) if record else None
 
     def _is_plain_file(self, name: str) -> bool:
@@ -147,38 +192,39 @@ class WrittenFiles:
         staged = self.folder / f"{PREFIX}staging"
         shutil.rmtree(staged, ignore_errors=True)
         try:
-            with reporting_failed_write(f"to {self.folder}"):
+            with _unwinding_on_sigterm(), reporting_failed_write(f"to {self.folder}"):
                 staged.mkdir(parents=True)
                 yield staged
-                self._move_in(staged, outdated)
+                self.move_in(staged, outdated)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
 
-    def _move_in(self, staged: Path, outdated: Callable[[str], bool]) -> None:
+    def move_in(self, staged: Path, outdated: Callable[[str], bool]) -> None:
+        """Moves the files of another folder into this one, and deletes those of ours that are outdated."""
         new = {}
         for name in files_in(staged):
-            flush_to_disk(staged / name)
+            _flush_to_disk(staged / name)
             content, obstacle = digest(staged / name), self.obstacle(name)
-            if obstacle is None:
-                new[name] = [content]
-            elif not (self._is_plain_file(name) and digest(obstacle) == content):
-                spare = staged.rename(Path(tempfile.mkdtemp(prefix="unplaced-", dir=self.folder)) / "files")
-                raise RunError(
-                    f"{obstacle} is not hf-zeroshot's, so it stays as it is. The new files are in {spare}. "
-                    "Use them from there, or move that one away and run the same command again."
-                )
+            if obstacle and self._is_plain_file(name) and digest(obstacle) == content:
+                continue  # The user's copy serves, and stays theirs.
+            if obstacle:
+                make_way(obstacle)
+            new[name] = [content]
         earlier = self._digests
         self._save(earlier | {name: earlier.get(name, []) + digests for name, digests in new.items()})
         for name in new:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (staged / name).replace(self.folder / name)
+            os.replace(staged / name, self.folder / name)
         stale = {name for name in earlier if name not in new and outdated(name)}
         self._unlink(filter(self.owns, stale))
         self._save({name: digests for name, digests in earlier.items() if name not in stale} | new)
 
     def record_all(self) -> None:
         """Records every file, in a folder that is new and wholly ours."""
-        self._save({name: [digest(self.folder / name)] for name in files_in(self.folder) if PREFIX not in name})
+        names = [name for name in files_in(self.folder) if PREFIX not in name]
+        for name in names:
+            _flush_to_disk(self.folder / name)
+        self._save({name: [digest(self.folder / name)] for name in names})
 
     def delete(self) -> None:
         """Deletes our files, and the subfolders that this empties. An empty record says that the rest is the user's."""
@@ -200,20 +246,26 @@ class WrittenFiles:
         self._digests = digests
 
 
-# Lets one command at a time write to a folder.
+@contextmanager
+def locked(path: Path, timeout: float = -1) -> Iterator[None]:
+    """Holds a lock file, or raises filelock's `Timeout`. The system releases it however the process ends."""
+    with FileLock(path, timeout=timeout):
+        try:
+            yield
+        finally:
+            # While it is still held. A waiting process notices that the file is gone, and makes another.
+            with suppress(OSError):
+                path.unlink()
 
 
 @contextmanager
 def writing_alone(folder: Path, setting: str) -> Iterator[None]:
     """Makes the folder and keeps other commands out. If nothing gets written, no trace is left.
 
-    The lock is the operating system's, so it ends with the process, however that ends.
-
     Args:
         folder: Where the command will write.
         setting: What the user named it with, such as `--output-dir`.
     """
-    lock_file = folder / f"{PREFIX}lock"
     with ExitStack() as held:
         try:
             if blocking := next((path for path in (folder, *folder.parents) if path.is_file()), None):
@@ -223,7 +275,7 @@ def writing_alone(folder: Path, setting: str) -> Iterator[None]:
                 if not path.exists():
                     path.mkdir(exist_ok=True)
                     held.callback(_remove_if_empty, path)
-            held.enter_context(FileLock(lock_file, timeout=0))
+            held.enter_context(locked(folder / f"{PREFIX}lock", timeout=0))
         except Timeout:
             raise UsageError(
                 f"{folder} is in use: another hf-zeroshot command is running and writing to it. "
@@ -233,12 +285,7 @@ def writing_alone(folder: Path, setting: str) -> Iterator[None]:
             if is_full_disk(error):
                 raise
             raise UsageError(f"Can't write to {folder}: {error.strerror}. Choose another {setting}.") from None
-        try:
-            yield
-        finally:
-            # While still held: after the release it may be the next writer's.
-            with suppress(OSError):
-                lock_file.unlink()
+        yield
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
@@ -13,12 +12,10 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.common.files import WrittenFiles, files_in, flush_to_disk
+from hf_zeroshot.common.files import WrittenFiles, digest, files_in, make_way
 
 logger = logging.getLogger(__name__)
 
-
-# The names of the files that make up a model, as patterns for `Path.glob` and `fnmatch`.
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -27,6 +24,7 @@ ADAPTER_METADATA = "zeroshot_metadata.json"
 # CTranslate2 claims the name config.json in an export.
 EXPORTED_CONFIG = "transformers_config.json"
 
+# Patterns for `Path.glob` and `fnmatch`.
 WEIGHT_FILES = ("model.safetensors", "model-[0-9]*-of-[0-9]*.safetensors", "model.safetensors.index.json")
 PICKLED_WEIGHT_FILES = ("pytorch_model.bin", "pytorch_model-[0-9]*-of-[0-9]*.bin", "pytorch_model.bin.index.json")
 TOKENIZER_FILES = (
@@ -52,8 +50,25 @@ def model_files(folder: Path) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})
 
 
-# Recognises what version 0.1 wrote, which kept no record.
+def model_identity(name: str | Path) -> dict[str, str]:
+    """Hashes each file of a model, in a folder or in the Hub's cache. One that is in neither has no files."""
+    if Path(name).is_dir():
+        return {path.name: digest(path) for path in model_files(Path(name)) if path.is_file()}
+    from huggingface_hub import try_to_load_from_cache
 
+    try:
+        config = try_to_load_from_cache(str(name), "config.json")
+    except ValueError:  # not a repository's id
+        return {}
+    if not isinstance(config, str):
+        return {}
+    # Which other files the cache holds depends on what else has used it.
+    folder = Path(config).parent
+    weights = files_in(folder, *WEIGHT_FILES) or files_in(folder, *PICKLED_WEIGHT_FILES)
+    return {file: digest(folder / file) for file in ("config.json", *weights)}
+
+
+# Version 0.1 kept no record of its files, so they are recognised by name.
 _SAVED_MODEL = ("config.json", "generation_config.json", *WEIGHT_FILES, *TOKENIZER_FILES)
 CHECKPOINT_FILES = (
     *_SAVED_MODEL,
@@ -105,8 +120,6 @@ def demo_corpus_files(folder: Path) -> list[str]:
     return files_in(folder, "test.qa[a-d]", "train.qaa-qa[b-d].qa[a-d]") if is_demo else []
 
 
-# Names the files of a run, for the code that reads them. `runs.run_folder` writes them.
-
 RECIPE_FILE = "recipe.yaml"
 TRAINING_LOG = "training_log.json"
 CARD = "README.md"
@@ -116,8 +129,6 @@ def run_files(folder: Path) -> WrittenFiles:
     """Returns the record of the model, recipe, log and card that `train` wrote in the folder."""
     return WrittenFiles(folder, "run", unrecorded_run_files)
 
-
-# Tells whether a checkpoint's folder is whole, moves it into place, and deletes old ones.
 
 STAGING = ".saving"
 STATE_FILE = "zeroshot_state.json"
@@ -145,6 +156,7 @@ def checkpoints_in(folder: str | Path) -> list[Path]:
 
 
 def step_of(checkpoint: Path) -> int:
+    """Reads the step from a checkpoint's name."""
     return int(checkpoint.name.partition("-")[2])
 
 
@@ -245,21 +257,22 @@ def publish(staged: Path, run: Path, limit: int | None, kept: Collection[str] | 
     """Moves a checkpoint that is written in full into the run, and drops the oldest beyond the limit.
 
     Args:
-        staged: `checkpoint-STEP` in the run's `STAGING` folder. It gets its inventory here.
+        staged: `checkpoint-STEP` in the run's `STAGING` folder.
         run: The run's folder.
         limit: How many checkpoints to keep, or None for all.
         kept: The names of checkpoints that stay whatever their age.
     """
-    for name in files_in(staged):
-        flush_to_disk(staged / name)
-    _inventory(staged).record_all()
     target = run / staged.name
     discard(target)
     if target.is_symlink() or target.is_file():
-        _set_aside(target, run)
+        make_way(target)
     if target.exists():
-        _move_among_other_files(staged, target)
+        for name in files_in(staged):
+            if os.path.lexists(target / name):
+                make_way(target / name)
+        _inventory(target).move_in(staged, outdated=lambda _: True)
     else:
+        _inventory(staged).record_all()
         staged.rename(target)
     saved = list(filter(is_ours, checkpoints_in(run)))
     protected = (target.name, *(kept or ()))
@@ -267,19 +280,3 @@ def publish(staged: Path, run: Path, limit: int | None, kept: Collection[str] | 
     for old in [path for path in saved if path.name not in protected][:surplus]:
         discard(old)
     shutil.rmtree(staged.parent)
-
-
-def _move_among_other_files(staged: Path, target: Path) -> None:
-    # The inventory goes first, so that a kill halfway leaves a checkpoint that is seen to lack files.
-    record = _inventory(staged).record_path
-    record.replace(target / record.name)
-    for path in sorted(staged.iterdir()):
-        if os.path.lexists(target / path.name):
-            _set_aside(target / path.name, target.parent)
-        path.rename(target / path.name)
-
-
-def _set_aside(path: Path, run: Path) -> None:
-    """Moves a user's file out of a checkpoint's way. Stopping would lose training, and replacing it the file."""
-    kept = path.rename(Path(tempfile.mkdtemp(prefix="set-aside-", dir=run)) / path.name)
-    logger.warning(f"{path} was in a new checkpoint's way, and not as hf-zeroshot wrote it. It is now {kept}.")

@@ -11,16 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from huggingface_hub import try_to_load_from_cache
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.common.files import PREFIX, digest, files_in, write_whole
+from hf_zeroshot.common.files import PREFIX, files_in, read_record, write_whole
 from hf_zeroshot.common.stored import (
     CARD,
     MODEL_FILES,
-    PICKLED_WEIGHT_FILES,
     RECIPE_FILE,
     STAGING,
     TRAINING_LOG,
@@ -28,6 +26,7 @@ from hf_zeroshot.common.stored import (
     checkpoints_in,
     discard,
     is_ours,
+    model_identity,
     newest_whole_checkpoint,
     run_files,
     unrecorded_run_files,
@@ -85,7 +84,8 @@ def input_contents(recipe: Recipe, entries: Entries) -> dict[str, Content]:
     """Hashes the data and the models that a recipe reads. The models must have been downloaded."""
     contents = dict(_data_contents(entries))
     for role, name in starting_points(recipe).items():
-        contents |= _model_contents(role, name)
+        for file, digest in model_identity(name).items():
+            contents[f"{role}'s {file}"] = Content(origin=name, digest=digest)
     return contents
 
 
@@ -127,20 +127,6 @@ def _text_digest(stored: StoredEntry) -> str:
     return hasher.hexdigest()
 
 
-def _model_contents(role: str, name: str) -> dict[str, Content]:
-    folder = Path(name)
-    patterns: tuple[str, ...] = (*MODEL_FILES, *PICKLED_WEIGHT_FILES)
-    if not folder.is_dir():
-        config = None if role == "training.continue_from" else try_to_load_from_cache(name, "config.json")
-        if not isinstance(config, str):
-            return {}
-        # Which other files the cache holds depends on what else has used it.
-        folder, patterns = Path(config).parent, ("config.json", *WEIGHT_FILES)
-    return {
-        f"{role}'s {file}": Content(origin=name, digest=digest(folder / file)) for file in files_in(folder, *patterns)
-    }
-
-
 SETTING = "training.output_dir"
 _INPUTS = f"{PREFIX}inputs.json"
 # Present from the start of a run until its last file is written.
@@ -173,10 +159,7 @@ class RunFolder:
         return bool(files_in(self.path, *WEIGHT_FILES))
 
     def _inputs(self) -> RunInputs | None:
-        try:
-            return RunInputs.model_validate_json((self.path / _INPUTS).read_bytes())
-        except (FileNotFoundError, ValidationError):
-            return None
+        return read_record(self.path / _INPUTS, RunInputs)
 
     # Deciding
 

@@ -163,7 +163,36 @@ class Throughput(TrainerCallback):
         return Rates(timed["training"], generating, timed.get("validating", generating + _TEACHER * timed["training"]))
 
 
-# Watches a run: each term's value, a loss that is not finite, and a request to stop.
+class Stopwatch:
+    """Times one call of `train`, and counts what it has trained on."""
+
+    def __init__(self) -> None:
+        self.begin({})
+
+    def begin(self, saved: Mapping[str, Any]) -> None:
+        """Starts afresh, from the times in the state of the checkpoint that training starts from."""
+        self._origins = {
+            "seconds": time.monotonic() - saved.get("seconds", 0.0),
+            # A checkpoint of 0.3 has only the first.
+            "processor_seconds": time.process_time() - saved.get("processor_seconds", saved.get("seconds", 0.0)),
+        }
+        self._rows: Tensor | float = 0
+        self._tokens: Tensor | float = 0
+
+    def times(self) -> dict[str, float]:
+        """Returns the `seconds` so far, and the `processor_seconds`, which a busy machine does not change."""
+        now = {"seconds": time.monotonic(), "processor_seconds": time.process_time()}
+        return {name: round(now[name] - origin, 1) for name, origin in self._origins.items()}
+
+    def count(self, rows: Tensor | float, tokens: Tensor | float) -> None:
+        """Notes a step's real rows and target tokens."""
+        self._rows, self._tokens = self._rows + rows, self._tokens + tokens
+
+    def speeds(self, seconds: float) -> dict[str, float]:
+        """Returns real rows and target tokens a second. The stock figure takes all batches to be of one size."""
+        counts = {"samples": self._rows, "tokens": self._tokens}
+        return {f"train_{name}_per_second": round(float(n) / max(seconds, 1e-9), 3) for name, n in counts.items()}
+
 
 # Looking makes the host wait for an accelerator, so there it happens less often than every step.
 _ACCELERATOR_CHECK_STEPS = 10
@@ -259,8 +288,6 @@ class Monitor(TrainerCallback):
             control.should_evaluate = False
 
 
-# Reports training on stderr in plain words, in place of the stock bar and its dictionaries.
-
 # The loss gets a line this often in a run, and more often in a long one. `log_history` has every value.
 _LINES_IN_A_RUN = 5
 _SECONDS_BETWEEN_LINES = 300
@@ -272,9 +299,12 @@ class LogLines(PrinterCallback):
 
     def __init__(self) -> None:
         self._last_step, self._last_time = 0, time.monotonic()
+        self._terms: set[str] = set()
 
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         self._last_step, self._last_time = state.global_step, time.monotonic()
+        losses = [entry for entry in state.log_history if "loss" in entry]
+        self._terms = {name.removesuffix("_loss") for entry in losses for name in entry if name.endswith("_loss")}
 
     def on_log(
         self, args: object, state: TrainerState, control: object, logs: Mapping[str, float] | None = None, **_: object
@@ -283,11 +313,18 @@ class LogLines(PrinterCallback):
             return
         step = state.global_step
         if "loss" in logs:
+            terms = {name.removesuffix("_loss"): value for name, value in logs.items() if name.endswith("_loss")}
+            added = [name for name in terms if name not in self._terms] if self._terms else []
+            self._terms |= terms.keys()
+            if added:
+                write_line(
+                    f"A new stage adds {', '.join(added)} to the loss. So it jumps, and steps take longer. "
+                    "To see whether the model still learns, follow ce."
+                )
             is_early = (step - self._last_step) * _LINES_IN_A_RUN < state.max_steps and step < state.max_steps
-            if is_early and time.monotonic() - self._last_time < _SECONDS_BETWEEN_LINES:
+            if is_early and not added and time.monotonic() - self._last_time < _SECONDS_BETWEEN_LINES:
                 return
             self._last_step, self._last_time = step, time.monotonic()
-            terms = {name.removesuffix("_loss"): value for name, value in logs.items() if name.endswith("_loss")}
             text = f"loss {logs['loss']:.3f}" + (f" ({_listed(terms)})" if len(terms) > 1 else "")
         else:
             text = _listed({name: value for name, value in logs.items() if not name.endswith(_TIMINGS)})
@@ -300,11 +337,11 @@ def _listed(values: Mapping[str, object]) -> str:
 
 
 class Progress(ProgressCallback):
-    """Adds a bar to those lines. Its estimate counts the work ahead, since later stages cost several times as much."""
+    """Adds a bar to those lines."""
 
-    def __init__(self, throughput: Throughput) -> None:
+    def __init__(self, _: object = None) -> None:
         super().__init__()
-        self._throughput, self._lines = throughput, LogLines()
+        self._lines = LogLines()
         self._training, self._predicting = ExitStack(), ExitStack()
         self._bar: ProgressBar | None = None
         self._prediction_bar: ProgressBar | None = None
@@ -315,16 +352,14 @@ class Progress(ProgressCallback):
         self._bar = self._training.enter_context(bar)
 
     def on_step_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
-        if self._bar:
+        if self._bar is not None:
             self._bar.update()
-            if rates := self._throughput.rates():
-                self._bar.describe(seconds_left=rates.seconds(self._throughput.workload, state.global_step))
 
     def on_log(
         self, args: object, state: TrainerState, control: object, logs: Mapping[str, float] | None = None, **_: object
     ) -> None:
-        if self._bar and logs and "loss" in logs:
-            self._bar.describe(note=f"loss {logs['loss']:.3f}")
+        if self._bar is not None and logs and "loss" in logs:
+            self._bar.set_postfix_str(f"loss {logs['loss']:.3f}", refresh=False)
         self._lines.on_log(args, state, control, logs)
 
     def on_prediction_step(self, *_: object, eval_dataloader: Any = None, **__: object) -> None:

@@ -1,11 +1,12 @@
 import io
 import sys
 import threading
-import time
 
 import pytest
+from transformers import TrainerState
 
 from hf_zeroshot.common import progress
+from hf_zeroshot.training.callbacks import LogLines
 
 
 class Terminal(io.StringIO):
@@ -15,8 +16,7 @@ class Terminal(io.StringIO):
 
 @pytest.fixture
 def stderr(monkeypatch):
-    for name in ("_TERMINAL_DELAY", "_LOG_DELAY", "_HEARTBEAT_SECONDS"):
-        monkeypatch.setattr(progress, name, 0.005)
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LOG_LINES", 1e-9)
 
     def replace(stream):
         monkeypatch.setattr(sys, "stderr", stream)
@@ -25,34 +25,36 @@ def stderr(monkeypatch):
     return replace
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 10
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
-def test_a_log_gets_whole_plain_lines_while_one_long_call_runs(stderr):
+def test_a_log_gets_whole_plain_lines(stderr):
     log = stderr(io.StringIO())
-    with progress.progress_bar("Reading", 10, "rows") as bar:
+    with progress.progress_bar("Training", 5, "steps"), progress.progress_bar("Reading", 10, "rows") as bar:
         bar.update(3)
-        wait_until(lambda: "Reading: 3 of 10 rows" in log.getvalue())
+    assert log.getvalue().startswith("Reading: 3 of 10 rows")
     assert log.getvalue().endswith("\n") and not set("\r\x1b") & set(log.getvalue())
 
 
-def test_nested_bars_share_one_thread_and_a_message_gets_a_clean_line(stderr):
-    terminal = stderr(Terminal())
-    with progress.progress_bar("Training", 10), progress.progress_bar("Validating"):
-        wait_until(lambda: "Validating" in terminal.getvalue())
-        assert sum("heartbeat" in thread.name for thread in threading.enumerate()) == 1
+def test_bars_need_no_thread_and_a_message_gets_a_clean_line(stderr):
+    terminal, threads = stderr(Terminal()), threading.active_count()
+    with progress.progress_bar("Training", 10):
+        assert "Training" in terminal.getvalue() and threading.active_count() == threads
         progress.write_line("a warning")
     assert " \ra warning\n" in terminal.getvalue()
 
 
 def test_a_closed_stderr_stops_neither_the_work_nor_later_bars(stderr):
     stderr(Terminal()).close()
-    with progress.progress_bar("Training", 2):
-        time.sleep(0.03)
+    with progress.progress_bar("Training", 2) as bar:
+        bar.update()
         progress.write_line("lost")
-        log = stderr(io.StringIO())
-        wait_until(lambda: "Training" in log.getvalue())
+    log = stderr(io.StringIO())
+    with progress.progress_bar("Scoring", 2) as bar:
+        bar.update()
+    assert "Scoring" in log.getvalue()
+
+
+def test_the_log_says_when_a_stage_adds_terms(stderr):
+    log, lines, state = stderr(io.StringIO()), LogLines(), TrainerState(max_steps=1000)
+    for state.global_step, terms in ((1, {}), (2, {"ot_loss": 3.0}), (3, {"ot_loss": 2.0})):
+        lines.on_log(None, state, None, {"loss": 4.0, "ce_loss": 4.0, **terms})
+    notice, line = log.getvalue().splitlines()
+    assert "adds ot to the loss" in notice and line.startswith("Step 2 ")

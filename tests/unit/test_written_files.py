@@ -17,9 +17,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_zeroshot.common import stored as released
-from hf_zeroshot.common.errors import RunError, UsageError
-from hf_zeroshot.common.files import WrittenFiles, files_in, writing_alone
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.files import WrittenFiles, files_in, replacing, write_whole, writing_alone
 from hf_zeroshot.common.stored import STAGING, checkpoints_in, newest_whole_checkpoint, publish, refuse_partial
+from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.runs.folder import RunFolder
 from tests.recipes import ROOT
 
 RELEASED_RUN = ROOT / "tests" / "released" / "format-1" / "run"
@@ -51,12 +53,13 @@ def test_whatever_the_order_of_writes_the_users_files_stay_and_ours_are_current(
                 files.delete()
                 ours = {}
             else:
-                with suppress(RunError), files.staging(lambda _, action=action: action == "replace") as staged:
+                with files.staging(lambda _, action=action: action == "replace") as staged:
                     for name in names:
                         put(staged / name, text)
-                if not names & theirs.keys():
-                    ours = (ours if action == "add" else {}) | dict.fromkeys(names, text)
-            found = [name for name in files_in(folder) if not name.startswith((".", "unplaced"))]
+                for name in names & theirs.keys():
+                    theirs[max(files_in(folder, f"{name}.kept-*"))] = theirs.pop(name)
+                ours = (ours if action == "add" else {}) | dict.fromkeys(names, text)
+            found = [name for name in files_in(folder) if not name.startswith(".")]
             assert {name: (folder / name).read_text() for name in found} == theirs | ours
 
 
@@ -71,10 +74,30 @@ def test_nothing_is_written_or_deleted_through_a_linked_folder(tmp_path):
 
 
 def test_a_file_that_turns_up_during_the_work_costs_neither_side_anything(tmp_path):
-    with pytest.raises(RunError, match="unplaced-"), WrittenFiles(tmp_path, "test").staging() as staged:
+    with WrittenFiles(tmp_path, "test").staging() as staged:
         put(staged / "a", "ours")
         put(tmp_path / "a", "theirs")
-    assert sorted(path.read_text() for path in tmp_path.rglob("a")) == ["ours", "theirs"]
+    assert [(tmp_path / name).read_text() for name in ("a", "a.kept-1")] == ["ours", "theirs"]
+
+
+def test_a_private_file_is_replaced_in_private_and_sigterm_leaves_it_alone(tmp_path):
+    put(path := tmp_path / "a", "old")
+    path.chmod(0o640)
+    with pytest.raises(SystemExit, match="143"), replacing(path) as scratch:
+        scratch.write_text("half")
+        assert scratch.stat().st_mode & 0o077 == 0
+        signal.raise_signal(signal.SIGTERM)
+    assert files_in(tmp_path) == ["a"] and path.read_text() == "old"
+    write_whole(path, "new")
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", 0o640)
+
+
+@pytest.mark.parametrize("kind", ["run", "inputs"])
+def test_a_newer_record_is_refused_whatever_it_holds(tmp_path, kind):
+    run = shutil.copytree(ROOT / "tests/released/0.3-stopped/run", tmp_path / "run")
+    put(run / f".hf-zeroshot.{kind}.json", '{"format": 2, "files": 7}')
+    with pytest.raises(UsageError, match="newer hf-zeroshot"):
+        RunFolder(run).checkpoint_to_resume(load_recipe(run / "recipe.yaml"), overwrite=False)
 
 
 def test_a_second_writer_is_refused_and_an_unused_folder_leaves_no_trace(tmp_path):

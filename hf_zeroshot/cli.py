@@ -149,9 +149,12 @@ def working() -> Iterator[None]:
 
 
 def read_recipe(path: Path, overrides: list[str] | None) -> "Recipe":
-    from hf_zeroshot.recipe.files import load_recipe
+    """Loads a recipe, and refuses the mistakes in it that can be seen without importing torch."""
+    from hf_zeroshot.recipe.files import checked_training, declared_training_types, load_recipe
 
-    return load_recipe(path, overrides or ())
+    recipe = load_recipe(path, overrides or ())
+    checked_training(recipe, declared_training_types())
+    return recipe
 
 
 GlossaryPath = Annotated[

@@ -1,5 +1,6 @@
 """Reads, upgrades and writes a recipe's YAML file, and imports the functions that it names."""
 
+import ast
 import io
 import os
 import pkgutil
@@ -7,21 +8,19 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from importlib.util import find_spec
 from itertools import accumulate, chain
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from ruamel.yaml import YAML, SafeConstructor, ScalarNode, YAMLError
 from ruamel.yaml.nodes import CollectionNode, MappingNode, Node
 
-from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.errors import UsageError, did_you_mean
 from hf_zeroshot.recipe.schema import FORMAT, KEYS_WITHOUT_EFFECT, SPLITS, Recipe
-
-# Brings the recipe of an older run up to today's format. Nothing else knows old keys or old defaults.
 
 Keys = dict[str, Any]
 
@@ -60,7 +59,7 @@ def _from_format_2(keys: Keys) -> Keys:
     if model.get("name_or_path"):
         # It was stored with every checkpoint, and did nothing there.
         model.pop("vocab_size", None)
-    return keys | {"model": model}
+    return keys | {"model": model, "data": {"stable_splits": False} | (keys.get("data") or {})}
 
 
 def _from_format_1(keys: Keys) -> Keys:
@@ -83,8 +82,6 @@ def _from_format_1(keys: Keys) -> Keys:
         "training": filled(training, synthetic_refresh_steps=100, teacher_average_steps=0),
     }
 
-
-# Keeps text as it was typed, where YAML would make 2024_01 a number and 2024-13-45 a date.
 
 # The section's types belong to transformers, which is too slow to import for reading a recipe.
 TRAINING_TEXT_KEYS = (
@@ -149,7 +146,7 @@ def _type_inside(annotation: object, key: str) -> object:
 
 
 def settled(value: object, annotation: object = Recipe) -> object:
-    """Returns a recipe's keys with each `Spelt` replaced by its text or its value, as the key's type asks."""
+    """Replaces each `Spelt` by its text or its value, as the key's type asks, so that a name like 2024_01 stays."""
     if isinstance(value, dict):
         return {key: settled(item, _type_inside(annotation, key)) for key, item in value.items()}
     if isinstance(value, list):
@@ -349,7 +346,60 @@ def _apply_override(keys: dict[str, object], override: str) -> None:
     node[place(node, last)] = _parse_yaml(text, f"The value of {path}") if literal is None else literal
 
 
-# Imports a function that a recipe names.
+_PLAIN_TYPES = {"int": int, "float": float, "bool": bool}
+
+
+@cache
+def declared_training_types() -> dict[str, object]:
+    """Reads the `training` keys from the source of their dataclasses, since importing those takes seconds.
+
+    A key's type is `object`, unless it is a number or a truth value.
+    """
+    transformers = Path(str(getattr(find_spec("transformers"), "origin", ""))).parent
+    sources = [transformers / "training_args.py", transformers / "training_args_seq2seq.py"]
+    types: dict[str, object] = {}
+    for source in (*sources, Path(__file__).parent.parent / "training_args.py"):
+        for node in ast.parse(source.read_bytes()).body:
+            if isinstance(node, ast.ClassDef) and node.name.endswith("TrainingArguments"):
+                for line in node.body:
+                    if isinstance(line, ast.AnnAssign) and isinstance(line.target, ast.Name):
+                        annotation = ast.unparse(line.annotation).removesuffix(" | None")
+                        types[line.target.id] = _PLAIN_TYPES.get(annotation, object)
+    return types
+
+
+def checked_training(recipe: Recipe, types: Mapping[str, object]) -> dict[str, Any]:
+    """Returns the `training` section, with its keys and values checked against these types, and without nulls."""
+    settings: dict[str, Any] = {}
+    for key, value in recipe.training.items():
+        if key not in types:
+            raise UsageError(f"training: unknown key '{key}'.{did_you_mean(key, types, cutoff=0)}")
+        # Resuming from the run's own last checkpoint is what `train` does anyway.
+        if value is None or (key == "resume_from_checkpoint" and str(value).lower() in ("true", "false")):
+            continue
+        if key in KEYS_WITHOUT_EFFECT:
+            raise UsageError(f"training.{key} has no effect in a recipe. {KEYS_WITHOUT_EFFECT[key]} Remove it.")
+        settings[key] = _typed(key, value, types[key])
+    return settings
+
+
+def _typed(key: str, value: object, annotation: Any) -> object:
+    kinds = set(get_args(annotation) or [annotation]) - {type(None)}
+    if isinstance(value, bool) and kinds <= {int, float}:
+        raise UsageError(f"training.{key} is {str(value).lower()}. It must be a number.")
+    # Several floats mean steps when whole and a share of the run when not, so a whole number stays one.
+    if type(value) is int and kinds == {float}:
+        return value
+    if kinds == {str} and not isinstance(value, list | dict):
+        return str(value)
+    # Transformers takes more forms than it declares for these, and checks them itself.
+    if key in ("fsdp", "debug", "parallelism_config", "generation_config"):
+        return value
+    try:
+        return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
+    except ValidationError as error:
+        raise UsageError(f"training.{key} is {value!r}. {error.errors()[0]['msg']}.") from None
+
 
 _WEIGHTS = ("*.safetensors", "*model*.bin")
 

@@ -66,6 +66,7 @@ def _unquoted_number(value: object) -> object:
 AnyCase = BeforeValidator(lambda choice: choice.strip().lower() if isinstance(choice, str) else choice)
 Code = Annotated[str, AfterValidator(_checked_code)]
 Pair = Annotated[tuple[Code, Code], BeforeValidator(_split_direction), AfterValidator(_checked_direction)]
+RowsOrFraction = NonNegativeInt | Annotated[float, Field(gt=0, lt=0.5)]
 
 
 class Section(BaseModel):
@@ -140,10 +141,13 @@ class Model(Section):
 
 
 class Holdout(Section):
-    """How many of an entry's rows to set aside. Entries with the same `by` set aside the same sentences of it."""
+    """How many of an entry's rows to set aside. Entries with the same `by` set aside the same sentences of it.
 
-    validation: NonNegativeInt = 0
-    test: NonNegativeInt = 0
+    Each is a number of rows, or a fraction, which takes the same rows whatever is added.
+    """
+
+    validation: RowsOrFraction = 0
+    test: RowsOrFraction = 0
     by: Code | None = None
 
 
@@ -226,6 +230,7 @@ class Data(Section):
     temperature: PositiveFloat = 1.0
     streaming: bool = False
     workers: PositiveInt | None = None
+    stable_splits: bool = True  # false keeps the held-out and scored rows of a recipe from before format 3
 
     @model_validator(mode="before")
     @classmethod
@@ -286,8 +291,21 @@ class Recipe(Section):
     evaluation: Evaluation = Evaluation()
     training: dict[str, Any] = {}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _score_what_is_trained(cls, keys: object) -> object:
+        """Repeats under `data` the two lists that `training` also takes, since scoring reads them there."""
+        if not (isinstance(keys, dict) and isinstance(keys.get("training"), dict)):
+            return keys
+        data, training = keys.get("data") or {}, keys["training"]
+        if not isinstance(data, dict):
+            return keys
+        if isinstance(training.get("retain"), list):
+            data = data | {"retain": training["retain"]}
+        if isinstance(training.get("zero_shot_directions"), list) and data.get("zero_shot_directions") is None:
+            data = data | {"zero_shot_directions": training["zero_shot_directions"]}
+        return keys | {"data": data}
 
-# Says which of a recipe's settings decide the weights, and which stock ones do nothing in a recipe.
 
 _LEAVE_WEIGHTS_ALONE = re.compile(
     r"(name|format|data\.workers|data\.\w+\.\d+\.verify)$|evaluation\.(?!validation_sentences)"

@@ -2,20 +2,19 @@
 
 from dataclasses import MISSING, dataclass, fields, replace
 from statistics import fmean
-from typing import Any, get_args
+from typing import Any
 
 import torch
-from pydantic import ConfigDict, TypeAdapter, ValidationError
 from transformers import SchedulerType, Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames, trainer_log_levels
 
 from hf_zeroshot.common.devices import on_cpu, prefer_loopback
 from hf_zeroshot.common.directions import untrained_directions
-from hf_zeroshot.common.errors import UsageError, did_you_mean
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.recipe.files import stated_keys, with_values
-from hf_zeroshot.recipe.schema import KEYS_WITHOUT_EFFECT, Recipe
+from hf_zeroshot.recipe.files import checked_training, stated_keys, with_values
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.starting_model import StartingModel
 from hf_zeroshot.text.address import has_address_rule
 from hf_zeroshot.training.auto import machine_facts, model_facts
@@ -32,17 +31,7 @@ _SPELT_OUT = (
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:
     """Returns the section with its keys and types checked. Null stands for the default, and is left out."""
-    settings: dict[str, Any] = {}
-    for key, value in recipe.training.items():
-        if key not in _TYPES:
-            raise UsageError(f"training: unknown key '{key}'.{did_you_mean(key, _TYPES, cutoff=0)}")
-        # Resuming from the run's own last checkpoint is what `train` does anyway.
-        if value is None or (key == "resume_from_checkpoint" and str(value).lower() in ("true", "false")):
-            continue
-        if key in KEYS_WITHOUT_EFFECT:
-            raise UsageError(f"training.{key} has no effect in a recipe. {KEYS_WITHOUT_EFFECT[key]} Remove it.")
-        settings[key] = _typed(key, value, _TYPES[key])
-    return settings
+    return checked_training(recipe, _TYPES)
 
 
 def with_every_default(recipe: Recipe) -> Recipe:
@@ -59,24 +48,6 @@ def with_stock_defaults(recipe: Recipe) -> Recipe:
     keys += [] if stated.get("max_steps", -1) > 0 else ["num_train_epochs"]
     defaults = {key: stock_default(key) for key in keys if key not in stated}
     return recipe.model_copy(update={"training": recipe.training | defaults})
-
-
-def _typed(key: str, value: object, annotation: Any) -> object:
-    kinds = set(get_args(annotation) or [annotation]) - {type(None)}
-    if isinstance(value, bool) and kinds <= {int, float}:
-        raise UsageError(f"training.{key} is {str(value).lower()}. It must be a number.")
-    # Several floats mean steps when whole and a share of the run when not, so a whole number stays one.
-    if type(value) is int and kinds == {float}:
-        return value
-    if kinds == {str} and not isinstance(value, list | dict):
-        return str(value)
-    # Transformers takes more forms than it declares for these, and checks them itself.
-    if key in ("fsdp", "debug", "parallelism_config", "generation_config"):
-        return value
-    try:
-        return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
-    except ValidationError as error:
-        raise UsageError(f"training.{key} is {value!r}. {error.errors()[0]['msg']}.") from None
 
 
 def _with_recipe_defaults(recipe: Recipe) -> dict[str, Any]:

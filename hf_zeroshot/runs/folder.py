@@ -13,7 +13,6 @@ from typing import Any
 import xxhash
 from pydantic import BaseModel
 
-from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.files import PREFIX, files_in, read_record, write_whole
 from hf_zeroshot.common.stored import (
@@ -32,6 +31,7 @@ from hf_zeroshot.common.stored import (
     unrecorded_run_files,
 )
 from hf_zeroshot.data.entries import Entries, StoredEntry
+from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.records import TrainingLog
 from hf_zeroshot.evaluation.results_file import BASELINE_FOLDER
 from hf_zeroshot.models.saving import update_metadata
@@ -43,8 +43,6 @@ from hf_zeroshot.runs.evaluator import evaluation_files
 
 logger = logging.getLogger(__name__)
 
-
-# Records what a run's weights depend on, so that a resumed run can be held to the same.
 
 _ROWS_AT_ONCE = 10_000
 _STREAMED_ROWS = 10_000
@@ -63,17 +61,18 @@ class RunInputs(BaseModel):
     format: int = 1
     recipe: str  # resolved, as YAML
     chosen: dict[str, Any] = {}  # the values in it that the user's recipe left open
+    method: str | None = None  # the user's `training.method`: empty for none, and None in a record of 0.3
     recipe_format: int = 1  # the one whose defaults the user's recipe had when the run began
     processes: int
     contents: dict[str, Content]  # of each piece of data and each file of a model, by its role
 
-    def changes_since(self, before: "RunInputs") -> list[str]:
-        """Lists in words what differs, apart from the recipe's settings."""
+    def changes(self, processes: int, contents: dict[str, Content]) -> list[str]:
+        """Lists in words what differs now, apart from the recipe's settings."""
         changes = []
-        if before.processes != self.processes:
-            changes.append(f"the number of processes (was {before.processes}, is {self.processes})")
-        for role, content in before.contents.items():
-            now = self.contents.get(role)
+        if processes != self.processes:
+            changes.append(f"the number of processes (was {self.processes}, is {processes})")
+        for role, content in self.contents.items():
+            now = contents.get(role)
             # A run no longer needs the checkpoint that it continued from, which its own run may have dropped.
             if now.digest != content.digest if now else not role.startswith("training.continue_from"):
                 changes.append(f"{role} ({(now or content).origin})")
@@ -163,6 +162,17 @@ class RunFolder:
 
     # Deciding
 
+    def was_stopped_in(self, recipe: Recipe, processes: int) -> bool:
+        """Tells whether this is an unfinished run of the same recipe and inputs, with a checkpoint to go on from."""
+        inputs = self._inputs()
+        if not (inputs and (self.path / _UNFINISHED).exists() and newest_whole_checkpoint(self.path)):
+            return False
+        if self._other_settings(recipe):
+            return False
+        recipe = self.as_begun(recipe)
+        # A model that is yet to be downloaded again has not changed.
+        return not inputs.changes(processes, inputs.contents | input_contents(recipe, TrainingData(recipe).entries))
+
     def checkpoint_to_resume(self, recipe: Recipe, overwrite: bool) -> Path | None:
         """Returns None for a new start. Refuses a folder that this recipe can neither resume nor start in."""
         checkpoints = checkpoints_in(self.path)
@@ -178,11 +188,18 @@ class RunFolder:
         resuming = bool(checkpoints) and not overwrite and (is_unfinished or not self._has_model)
         if overwrite:
             self._refuse_deleting(recipe, checkpoints)
-        elif resuming:
-            self._refuse_other_settings(self.as_begun(recipe))
-        elif self._has_model or not is_unfinished:
+        elif resuming and (changes := self._other_settings(recipe)):
+            raise UsageError(
+                f"{self.path} holds an unfinished run of a different recipe: {changes[0]}. "
+                f"Put that back to resume. {_WAY_OUT}"
+            )
+        elif not resuming and (self._has_model or not is_unfinished):
             raise UsageError(f"{self.path} holds a finished run. {_WAY_OUT}")
-        names = [*self._model_names(), *[CARD] * overwrite, *[RECIPE_FILE] * (not self._has_users_copy_of(recipe))]
+        names = self._model_names()
+        if overwrite:
+            names.append(CARD)
+        if not self._has_users_copy_of(recipe):
+            names.append(RECIPE_FILE)
         self._files.refuse_replacing(names, SETTING)
         if not resuming:
             return None
@@ -200,7 +217,12 @@ class RunFolder:
         inputs = self._inputs()
         if recipe.format is None:
             recipe = parse_recipe(upgrade(stated_keys(recipe), inputs.recipe_format if inputs else 1), recipe.name)
-        return resolved(recipe, inputs.chosen if inputs else {})
+        chosen = inputs.chosen if inputs else {}
+        if inputs and inputs.method not in (None, recipe.training.get("method") or ""):
+            # The method was added or removed, so what it would choose has to be compared too.
+            decoding = {key: value for key, value in chosen.items() if key.startswith("decoding.")}
+            return resolved(recipe, decoding) if inputs.method else recipe
+        return resolved(recipe, chosen)
 
     def _model_names(self) -> list[str]:
         """Lists what is here already, of the files that saving any model might write or loading it might read."""
@@ -213,17 +235,16 @@ class RunFolder:
             return bool(is_users) and not _changed(load_recipe(self.path / RECIPE_FILE), recipe)
         return False
 
-    def _refuse_other_settings(self, recipe: Recipe) -> None:
-        inputs = self._inputs()
+    def _other_settings(self, recipe: Recipe) -> list[str]:
+        """Lists in words the settings that differ from those that this run began with."""
+        inputs, changes = self._inputs(), []
         before = recipe_from_text(inputs.recipe, _INPUTS) if inputs else load_recipe(self.path / RECIPE_FILE)
         by_content = inputs is not None and not recipe.data.streaming
-        for key, (old, new) in _changed(before, recipe).items():
+        for key, (old, new) in _changed(before, self.as_begun(recipe)).items():
             if not (by_content and _PLACES.match(key) and old and new):
                 old, new = ("not set" if value is None else value for value in (old, new))
-                raise UsageError(
-                    f"{self.path} holds an unfinished run of a different recipe: {key} was {old}, and is now {new}. "
-                    f"Put that back to resume. {_WAY_OUT}"
-                )
+                changes.append(f"{key} was {old}, and is now {new}")
+        return changes
 
     def _refuse_deleting(self, recipe: Recipe, checkpoints: list[Path]) -> None:
         """Refuses an `--overwrite` that would delete what the new run reads, or that can't clear the checkpoints."""
@@ -246,7 +267,7 @@ class RunFolder:
     def _refuse_other_inputs(self, inputs: RunInputs, before: RunInputs | None, checkpoint: Path) -> None:
         if before is None:
             logger.warning(f"{checkpoint} has no record of its data, so a change to that would go unnoticed.")
-        elif changes := inputs.changes_since(before):
+        elif changes := before.changes(inputs.processes, inputs.contents):
             is_here = checkpoint.parent.resolve() == self.path.resolve()
             raise UsageError(
                 f"Can't resume from {checkpoint}. Changed since that run began: {'; '.join(changes[:5])}. Put that "
@@ -259,6 +280,7 @@ class RunFolder:
     def begin(
         self,
         recipe: Recipe,
+        method: str | None,
         chosen: dict[str, object],
         contents: dict[str, Content],
         processes: int,
@@ -270,18 +292,30 @@ class RunFolder:
 
         Args:
             recipe: The resolved recipe.
+            method: That of the user's recipe.
             chosen: The values in it that the user's recipe left open.
             contents: What `input_contents` gives.
             processes: How many train.
             resumed: The checkpoint to go on from, which may be another run's.
         """
         text = dump_recipe(with_stock_defaults(recipe))
-        inputs = RunInputs(recipe=text, chosen=chosen, recipe_format=FORMAT, processes=processes, contents=contents)
+        inputs = RunInputs(
+            recipe=text,
+            method=method or "",
+            chosen=chosen,
+            recipe_format=FORMAT,
+            processes=processes,
+            contents=contents,
+        )
         if resumed:
-            before = RunFolder(resumed.parent)._inputs()
+            begun = RunFolder(resumed.parent)
+            before = begun._inputs()
             self._refuse_other_inputs(inputs, before, resumed)
-            began = {"chosen": before.chosen | chosen, "recipe_format": before.recipe_format} if before else {}
-            inputs = inputs.model_copy(update=began or {"recipe_format": 1})
+            if before:
+                inputs.chosen, inputs.method = before.chosen | chosen, before.method
+                inputs.recipe_format = before.recipe_format
+            elif begun.is_run:
+                inputs.recipe_format = 1  # Only the releases of that format kept no record.
         checkpoints = checkpoints_in(self.path)
         (self.path / _UNFINISHED).touch()
         # Any after the resumed one are damaged, and would be averaged or counted among those to keep.
@@ -308,7 +342,7 @@ class RunFolder:
         inputs = self._inputs()
         with self._files.staging(outdated=lambda _: True) as staged:
             write(staged)
-            (staged / TRAINING_LOG).write_text(json.dumps(log), encoding="utf-8")
+            (staged / TRAINING_LOG).write_text(json.dumps(log, allow_nan=False), encoding="utf-8")
             if inputs:
                 self._stage_recipe(staged, inputs.recipe)
         if (scores := evaluation_files(self.path)).owned():
@@ -316,11 +350,11 @@ class RunFolder:
         baseline = [] if keeps_baseline else [self.path / BASELINE_FOLDER]
         self._delete_evaluations([*baseline, *self._later_evaluations(self.path)])
 
-    def store_routes(self, routes: dict[Direction, tuple[str, ...]]) -> None:
-        """Stores in the saved model, for each direction, the pivot languages that `--via auto` goes through."""
+    def store_verdict(self, **metadata: Any) -> None:
+        """Stores in the saved model what scoring found, such as the routes that `--via auto` takes."""
         with self._files.staging() as staged:
             shutil.copy(self.path / "config.json", staged)
-            update_metadata(staged, routes=routes)
+            update_metadata(staged, **metadata)
 
     def _later_evaluations(self, *models: Path) -> list[Path]:
         """Lists the folders that `evaluate` writes by default for these models, innermost first."""

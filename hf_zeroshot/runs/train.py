@@ -40,9 +40,6 @@ from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 logger = logging.getLogger(__name__)
 
-
-# Makes a recipe ready to train, and trains it.
-
 _SHORTEST_OUTPUT_LIMIT = 64
 
 
@@ -143,7 +140,7 @@ class TrainingJob:
             "seed": self.args.seed,
             "steps": trainer.state.global_step,
             "seconds": round(trainer.throughput.seconds, 1),
-            "history": [entry for entry in trainer.state.log_history if "train_runtime" not in entry],
+            "history": [_finite(entry) for entry in trainer.state.log_history if "train_runtime" not in entry],
         }
         # Training adds to the metadata, such as the languages that it has taught a form of address in.
         family = self.family.with_metadata(**vars(ModelMetadata.read(self.model.config)))
@@ -157,6 +154,11 @@ class TrainingJob:
         cast_for_saving(model, self._saved_dtype)
         release_memory(self.args.device)
         return TrainedModel(model.to(self.args.device), family, log)
+
+
+def _finite(entry: dict[str, float]) -> dict[str, float]:
+    """Leaves out what JSON can't hold, such as the gradient's norm after an overflow in fp16."""
+    return {name: value for name, value in entry.items() if not isinstance(value, float) or math.isfinite(value)}
 
 
 def repository_name(args: ZeroShotTrainingArguments) -> str:
@@ -259,7 +261,7 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
             results = job.evaluator.of_model(engine, "test", folder.path, trained.log)
         routes = job.evaluator.choose_routes(engine)
         if args.process_index == 0:
-            folder.store_routes(routes)
+            folder.store_verdict(routes=routes)
             _finish(folder, job.args)
     return results
 
@@ -268,6 +270,10 @@ def _begin(
     recipe: Recipe, args: ZeroShotTrainingArguments, folder: RunFolder, overwrite: bool
 ) -> tuple[TrainingJob, Path | None]:
     """Returns the job and the checkpoint that it resumes. Every refusal comes before the first change to the folder."""
+    # Whoever stops `train --overwrite` is told to give the same command again, which must not undo the work.
+    if overwrite and on_main_process(lambda: folder.was_stopped_in(recipe, args.world_size)):
+        logger.info("The same recipe was stopped here, so it goes on. To start again, delete its checkpoints.")
+        overwrite = False
     resumed = on_main_process(lambda: folder.checkpoint_to_resume(recipe, overwrite))
     if resumed is None and args.resume_from_checkpoint:
         resumed = Path(args.resume_from_checkpoint)
@@ -285,7 +291,7 @@ def _begin(
         chosen |= {
             f"decoding.{key}": value for key, value in resolved.decoding if getattr(recipe.decoding, key) is None
         }
-        folder.begin(resolved, chosen, input_contents(resolved, entries), args.world_size, resumed)
+        folder.begin(resolved, args.method, chosen, input_contents(resolved, entries), args.world_size, resumed)
 
     on_main_process(check_and_begin)
     if args.method and job.choices:

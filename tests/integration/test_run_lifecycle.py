@@ -7,7 +7,6 @@ import shlex
 import shutil
 import weakref
 
-import pytest
 from transformers import GenerationConfig
 
 from hf_zeroshot import ZeroShotTrainer
@@ -18,8 +17,6 @@ from hf_zeroshot.runs import arguments as resolution
 from hf_zeroshot.runs.evaluator import Evaluator
 from hf_zeroshot.training.defaults import MachineFacts
 from tests.recipes import assert_same_weights, fine_tuning, history_of, results_of, weights
-
-pytestmark = pytest.mark.usefixtures("without_retries")
 
 SCORED = ["data.test=[{files: {de: test.de, fr: test.fr}, lines: ':2'}]", "evaluation.representation_sentences=0"]
 
@@ -76,7 +73,7 @@ def test_a_run_stores_what_auto_chose_and_a_resume_chooses_nothing_anew(
     said = command(*settings).err
     stored = load_recipe(run / "recipe.yaml")
     assert f"learning_rate: {stored.training['learning_rate']}" in said and "method" not in stored.training
-    assert stored.format == 2 and stored.model.freeze_embeddings and stored.training["seed"] == 42
+    assert stored.format == 3 and stored.model.freeze_embeddings and stored.training["seed"] == 42
     assert stored.training["distillation_ratio"] and stored.training["back_translation_ratio"] == 0
     saved = GenerationConfig.from_pretrained(run)
     assert (

@@ -18,7 +18,6 @@ def run(request, tmp_path, monkeypatch):
     return Path("run")
 
 
-@pytest.mark.usefixtures("without_retries")
 @pytest.mark.parametrize("run", FINISHED, indirect=True)
 def test_the_model_translates_as_it_did_where_it_needed_no_retry(run):
     translator, same = Translator(run), []
@@ -30,7 +29,6 @@ def test_the_model_translates_as_it_did_where_it_needed_no_retry(run):
     assert len(same) == 24 and sum(same) >= 18
 
 
-@pytest.mark.usefixtures("without_retries")
 @pytest.mark.parametrize("run", FINISHED, indirect=True)
 def test_the_recipe_scores_the_same_test_sets_and_the_results_compare(run, command):
     command("evaluate", run, run / "recipe.yaml", "evaluation.representation_sentences=0")
@@ -42,7 +40,6 @@ def test_the_recipe_scores_the_same_test_sets_and_the_results_compare(run, comma
     assert "p=" in command("compare", run, run / "eval/test").out
 
 
-@pytest.mark.usefixtures("without_retries")
 @pytest.mark.parametrize("run", FINISHED, indirect=True)
 def test_the_checkpoint_resumes_at_its_step(run, command):
     resume = ["training.resume_from_checkpoint=run/checkpoint-300", "training.logging_steps=1"]
@@ -52,7 +49,6 @@ def test_the_checkpoint_resumes_at_its_step(run, command):
     assert 0 < largest_difference("again", run / "checkpoint-300") < 0.1
 
 
-@pytest.mark.usefixtures("without_retries")
 @pytest.mark.parametrize("run", ["0.2-stopped"], indirect=True)
 @pytest.mark.parametrize("recipe", ["mine.yaml", "run/recipe.yaml"])
 def test_a_stopped_run_finishes_with_its_pool_and_the_defaults_that_it_began_with(run, recipe, command):

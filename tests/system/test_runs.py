@@ -33,7 +33,6 @@ def test_the_demo_at_a_smaller_size_shows_the_method_working(small_demo):
     assert ot_at["representations"]["relative_distance"] < zs["representations"]["relative_distance"]
 
 
-@pytest.mark.usefixtures("without_retries")
 def test_the_demo_command_prints_both_systems_side_by_side(command, tmp_path, monkeypatch):
     monkeypatch.setattr("hf_zeroshot.runs.demo._STAGE_STEPS", (2, 2))
     monkeypatch.setattr("hf_zeroshot.runs.demo._TEST_SENTENCES", 3)
@@ -186,6 +185,29 @@ def test_a_full_disk_leaves_the_previous_checkpoint_good(recipe, command, tmp_pa
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.parametrize("change", [None, "training.seed=1", "training.method=auto", "data.train.0.files.de=DIFFERENT"])
+def test_overwrite_goes_on_from_a_stopped_run_only_if_nothing_has_changed(recipe, corpus, command, tmp_path, change):
+    settings = ["train", recipe, "training.save_steps=2", "--overwrite"]
+    command(*settings)
+    assert "Resuming" not in command(*settings).err
+    shutil.rmtree(tmp_path / "run/checkpoint-4")
+    (tmp_path / "run/.unfinished").touch()
+    (tmp_path / "other.de").write_text((corpus / "train.en-de.de").read_text().replace("a", "o"))
+    changes = [change.replace("DIFFERENT", str(tmp_path / "other.de"))] if change else []
+    assert ("Resuming from" in command(*settings, *changes).err) == (change is None)
+
+
+def test_a_run_from_a_checkpoint_that_was_copied_out_of_its_run_resumes(recipe, command, tmp_path):
+    command("train", recipe, "training.save_steps=1")
+    copy = shutil.copytree(tmp_path / "run/checkpoint-1", tmp_path / "copied/checkpoint-1")
+    settings = ["train", recipe, f"training.resume_from_checkpoint={copy}", f"training.output_dir={tmp_path}/next"]
+    command(*settings, "training.save_steps=1")
+    shutil.rmtree(tmp_path / "next/checkpoint-4")
+    (tmp_path / "next/.unfinished").touch()
+    assert "next/checkpoint-3" in command(*settings).err
+    assert_same_weights(tmp_path / "next", tmp_path / "run")
+
+
 def test_a_checkpoint_without_its_optimiser_is_not_resumed_from(recipe, command, tmp_path):
     command("train", recipe, "training.save_steps=2")
     shutil.copytree(tmp_path / "run", tmp_path / "unbroken")
@@ -203,7 +225,6 @@ def test_checkpoint_averaging(recipe, command, tmp_path):
     )
 
 
-@pytest.mark.usefixtures("without_retries")
 def test_validation_logs_both_kinds_of_direction_and_can_choose_the_checkpoint(recipe, command, tmp_path):
     # The highest loss is an early one's, so this can't pass by keeping the last.
     best = [
@@ -221,10 +242,17 @@ def test_validation_logs_both_kinds_of_direction_and_can_choose_the_checkpoint(r
     assert_same_weights(tmp_path / "run", tmp_path / "run" / f"checkpoint-{step}")
 
 
-def test_help_does_not_import_torch():
-    program = "import sys\nfrom hf_zeroshot.cli import app\n"
-    program += "app(['train', '--help'], standalone_mode=False)\nassert 'torch' not in sys.modules"
-    assert (
-        "--overwrite"
-        in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    )
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --help", "--overwrite"),
+        ("train RECIPE training.ot_wieght=1", "Did you mean 'ot_weight'"),
+        ("inspect RECIPE training.max_steps=many", "training.max_steps is 'many'"),
+        ("evaluate model RECIPE model.lorra={}", "Did you mean 'lora'"),
+    ],
+)
+def test_help_and_a_mistake_need_no_torch(line, message, recipe):
+    program = "import sys\nsys.modules['torch'] = None\nfrom hf_zeroshot.cli import main\nmain()"
+    arguments = [recipe if word == "RECIPE" else word for word in line.split()]
+    ended = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True, cwd=ROOT)
+    assert message in ended.stdout + ended.stderr and "Traceback" not in ended.stderr

@@ -4,7 +4,7 @@ import pytest
 
 from hf_zeroshot.common.directions import direction_kind, pivot_route
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.recipe.files import TRAINING_TEXT_KEYS, dump_recipe, load_recipe
+from hf_zeroshot.recipe.files import TRAINING_TEXT_KEYS, declared_training_types, dump_recipe, load_recipe
 from hf_zeroshot.recipe.schema import weight_settings
 from hf_zeroshot.runs.arguments import training_arguments, training_settings
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
@@ -175,7 +175,7 @@ def test_a_recipe_that_a_release_stored_keeps_its_defaults_even_if_edited_or_ext
     ):
         assert recipe.format == 3 and recipe.training["synthetic_refresh_steps"] == 100
         assert not (recipe.data.filters.repair or recipe.data.train[0].verify or "do_train" in recipe.training)
-        assert recipe.training["teacher_average_steps"] == 4
+        assert recipe.training["teacher_average_steps"] == 4 and not recipe.data.stable_splits
 
 
 def test_a_hand_written_recipe_gets_todays_defaults():
@@ -196,3 +196,14 @@ def test_an_encoder_keeps_what_was_stated_apart_from_what_was_not(load):
         model = load(dump_recipe(load("model: {name_or_path: a}", f"model.freeze_encoder={stated}"))).model
         assert model.freeze_encoder is read and model.vocab_size is None
     assert load("format: 2\nmodel: {name_or_path: a, vocab_size: 32000}").model.vocab_size is None
+
+
+def test_the_keys_that_are_read_from_source_are_those_of_the_arguments():
+    declared, real = declared_training_types(), {each.name: each.type for each in fields(ZeroShotTrainingArguments)}
+    assert declared.keys() == real.keys()
+    assert all(kind is object or real[key] in (kind, kind | None) for key, kind in declared.items())
+
+
+def test_what_training_lists_is_also_scored(load):
+    data = load("training: {retain: [it], zero_shot_directions: [[de, fr]]}").data
+    assert (data.retain, data.zero_shot_directions) == (["it"], [("de", "fr")])

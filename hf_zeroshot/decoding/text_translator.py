@@ -41,12 +41,20 @@ from hf_zeroshot.text.segments import (
     sentence_extents,
     with_case_of,
 )
-from hf_zeroshot.text.spans import MARK_RUN, Glossary, MarkedText, Terms
+from hf_zeroshot.text.spans import (
+    DIVIDER,
+    MARK_RUN,
+    Glossary,
+    MarkedText,
+    Span,
+    is_setting,
+    unwrapped,
+    with_accelerator,
+    without_accelerator,
+)
 
 logger = logging.getLogger(__name__)
 
-
-# Translates segments in one direction, and tries again where a check fails.
 
 _RETRY_BEAMS = 3
 _UNREPEATED_TOKENS = 4
@@ -80,13 +88,13 @@ class Attempt:
 
     @property
     def badness(self) -> tuple[bool, bool, int, bool, int]:
-        """Orders attempts. Having no translation is worst, then lost words, a changed number, and a span's place."""
+        """Orders attempts. No translation is worst, then lost words, a changed number or code, and a span's place."""
         broken = len(self.faults & {"loop", "length", "unfinished"})
         return (
             "empty" in self.faults,
             bool(self.faults & OFF_TARGET),
             broken,
-            "numbers" in self.faults,
+            bool(self.faults & {"numbers", "code"}),
             self.guessed_runs,
         )
 
@@ -187,7 +195,7 @@ class Retrier:
         for other_style in styles[1:]:
             numbers = [n for n in faulty("placement", "empty", "length", "loop", "numbers") if segments[n].spans]
             keep_better(numbers, again(numbers, other_style))
-        numbers = faulty("empty", "length", "loop", "numbers", *placement)
+        numbers = faulty("empty", "length", "loop", "numbers", "code", *placement)
         keep_better(numbers, again(numbers, style, num_beams=_RETRY_BEAMS if self.config.num_beams == 1 else 1))
         numbers = faulty("loop")
         keep_better(numbers, again(numbers, style, no_repeat_ngram_size=_UNREPEATED_TOKENS, language_contrast=0.0))
@@ -281,7 +289,8 @@ class Retrier:
             # Decoding drops a space at either end, and a word there keeps it.
             (word,) = tokenizer.tokenize(["a"], as_target=True)
             before = tokenizer.detokenize(ids[max(0, place - 3) : place])
-            before += " " * (not tokenizer.detokenize(ids[max(0, place - 1) : place]))
+            if not tokenizer.detokenize(ids[max(0, place - 1) : place]):
+                before += " "
             after = tokenizer.detokenize([*word, *ids[place + 1 : place + 4]]).removeprefix("a")
             guesses.add(missing_character(before, after, self.code_of(self.target), tokenizer))
         return frozenset(guesses - {""})
@@ -290,8 +299,6 @@ class Retrier:
 def _clauses(segment: MarkedText) -> Segmented:
     return Segmented.of(segment, halves(segment.text, (0, len(segment.text)), only_at_clause=True))
 
-
-# Chooses the languages that a translation goes through, and takes text along them.
 
 _FORMALITIES = ("formal", "informal")
 
@@ -353,7 +360,12 @@ def plan_pivots(direct: Retrier, via: str | Sequence[str] | None) -> PivotPlan:
         pivots = _known_pivots(family, *direction)
         # A model learns to obey the mark only in the directions that it has real pairs for.
         needs_pivot = direct.formality and direction not in family.metadata.directions
-        chain = list(pivots if needs_pivot else family.metadata.routes.get(direction, ()) if chain else ())
+        if needs_pivot:
+            chain = list(pivots)
+        elif via is None:
+            chain = []
+        else:
+            chain = list(_stored_route(family, *direction))
         fallback = () if chain else pivots
     assert chain is not None
     for hop in pairwise([source, *chain, target]):
@@ -374,10 +386,21 @@ def _known_pivots(family: Family, source: str, target: str) -> Sequence[str]:
     if languages.plain_code(source) == languages.plain_code(target):
         return ()
     others = [direction for direction in metadata.directions if direction != (source, target)]
-    if chain := metadata.routes.get((source, target)) or pivot_route((source, target), others):
+    chain = _stored_route(family, source, target) or pivot_route((source, target), others)
+    if chain and _can_pass_through(family, chain):
         return chain
     has_english_end = "en" in map(languages.plain_code, (source, target))
-    return ("en",) if not has_english_end and languages.can_write("en") and languages.can_read("en") else ()
+    return ("en",) if not has_english_end and _can_pass_through(family, ["en"]) else ()
+
+
+def _stored_route(family: Family, source: str, target: str) -> Sequence[str]:
+    """Gives the pivots that scoring chose, unless trimming has since taken one of them away."""
+    chain = family.metadata.routes.get((source, target), ())
+    return chain if _can_pass_through(family, chain) else ()
+
+
+def _can_pass_through(family: Family, pivots: Sequence[str]) -> bool:
+    return all(family.languages.can_write(pivot) and family.languages.can_read(pivot) for pivot in pivots)
 
 
 def _check_formality(family: Family, target: str, formality: str | None) -> None:
@@ -395,8 +418,6 @@ def _check_formality(family: Family, target: str, formality: str | None) -> None
             f"This model obeys a form of address in {', '.join(marked)}, not in '{target}'. Leave the formality out."
         )
 
-
-# Translates text with any engine: mask, split, translate, check and restore.
 
 MAX_TEXT_CHARACTERS = 1_000_000
 _MOST_LABELS = 10
@@ -422,17 +443,31 @@ class Translation:
 
 
 class TextTranslator:
-    """Translates text with an engine from `open_engine`, or with a `ModelEngine` around a model in memory."""
+    """Translates text with an engine from `open_engine`, or with a `ModelEngine` around a model in memory.
 
-    def __init__(self, engine: Engine, batch_size: int | None = None) -> None:
+    Args:
+        engine: The model.
+        batch_size: The number of sentences in a batch, or None for the engine's choice.
+        warns: Whether to warn of a direction that the model's verdict found unusable.
+    """
+
+    def __init__(self, engine: Engine, batch_size: int | None = None, *, warns: bool = False) -> None:
+        self._unusable = set(engine.family.metadata.unusable if warns else ())
         self._engine = engine
         self._batch_size = batch_size
 
     @property
     def languages(self) -> list[str]:
-        """The codes that the model was trained on here, or else those that its checkpoint is known to have learnt."""
+        """The codes that the model was trained on or retained here, or else those that its checkpoint has learnt."""
         family = self._engine.family
-        return list(family.metadata.languages) or family.known_languages
+        codes = [*family.metadata.languages, *getattr(family.metadata, "retained", ())] or family.known_languages
+        return list(dict.fromkeys(map(family.languages.code, codes)))
+
+    @property
+    def sources(self) -> list[str]:
+        """The codes that it translates from, with those that only its pretrained encoder has learnt."""
+        family = self._engine.family
+        return list(filter(family.languages.can_read, dict.fromkeys([*self.languages, *family.metadata.reads])))
 
     def translate(
         self, texts: Iterable[str], src_lang: str, tgt_lang: str, via: str | Sequence[str] | None = None, **options: Any
@@ -515,17 +550,39 @@ class TextTranslator:
         direct = Retrier(self._engine, src_lang, tgt_lang, config, batch_size, has_limit, retries, formality)
         plan = plan_pivots(direct, via)
         family.warn_of_untrained([src_lang, *(hop.target for hop in plan.hops)])
-        patterns, terms = compiled_patterns(keep), self._terms(glossary, src_lang, tgt_lang)
+        self._warn_of_unusable(src_lang, tgt_lang, lines)
+        patterns, opened = compiled_patterns(keep), self._glossary(glossary, src_lang, tgt_lang)
+        terms = opened.between(src_lang, tgt_lang) if opened else None
 
-        marked = [protect(line, family.text_tokenizer, patterns, terms) for line in lines]
-        return list(map(_as_translation, marked, plan.translate(marked)))
+        marked, accelerators = [], []
+        for line in lines:
+            text, accelerator = without_accelerator(unwrapped(line))
+            if opened and (approved := opened.recall(line, src_lang, tgt_lang)):
+                marked.append(MarkedText(DIVIDER, [Span(line.replace(line.strip(), approved[0], 1), DIVIDER)]))
+            elif is_setting(text):
+                marked.append(MarkedText(DIVIDER, [Span(text, DIVIDER)]))
+            else:
+                marked.append(protect(text, family.text_tokenizer, patterns, terms))
+            accelerators.append(accelerator)
+        return list(map(_as_translation, marked, plan.translate(marked), accelerators))
+
+    def _warn_of_unusable(self, src_lang: str, tgt_lang: str, lines: Sequence[str]) -> None:
+        """Says once for each direction that is asked for that the model's verdict found it unusable."""
+        family = self._engine.family
+        direction = family.languages.code(src_lang), family.languages.code(tgt_lang)
+        if lines and direction in self._unusable:
+            self._unusable.remove(direction)
+            logger.warning(
+                f"warning: this model's verdict found {direction[0]}→{direction[1]} unusable: when it was scored, it "
+                "was no better than copying the source."
+            )
 
     @staticmethod
     def _open_glossary(source: Any) -> Glossary:
         """Takes only a mapping, since a pipeline export has no readers of files."""
         return Glossary(source)
 
-    def _terms(self, source: GlossarySource | None, src_lang: str, tgt_lang: str) -> Terms | None:
+    def _glossary(self, source: GlossarySource | None, src_lang: str, tgt_lang: str) -> Glossary | None:
         if source is None:
             return None
         glossary = source if isinstance(source, Glossary) else self._open_glossary(source)
@@ -534,16 +591,15 @@ class TextTranslator:
                 f"The glossary has no entry from '{src_lang}' into '{tgt_lang}'. "
                 "Give it a column for each language, with the language's code as the header."
             )
-        return glossary.between(src_lang, tgt_lang)
+        return glossary
 
 
-def _as_translation(source: MarkedText, attempt: Attempt) -> Translation:
+def _as_translation(source: MarkedText, attempt: Attempt, accelerator: str) -> Translation:
+    text = with_accelerator(str(attempt.translation), accelerator)
     if is_unreadable(source):
-        return Translation(str(attempt.translation), attempt.faults | {"unreadable"}, 0.0)
+        return Translation(text, attempt.faults | {"unreadable"}, 0.0)
     confidence = min(1.0, math.exp(attempt.log_probability))
-    return Translation(
-        str(attempt.translation), attempt.faults, confidence, "".join(sorted(attempt.missing_characters))
-    )
+    return Translation(text, attempt.faults, confidence, "".join(sorted(attempt.missing_characters)))
 
 
 class FaultSummary:
@@ -573,7 +629,7 @@ class FaultSummary:
         """Logs one warning for each kind of fault, with the first lines that have it, after the subject if any."""
         for fault, reason in FAULTS.items():
             if count := self._counts[fault]:
-                lines = f"line{'s' * (count > 1)} {', '.join(map(str, self._labels[fault]))}"
+                lines = f"{'lines' if count > 1 else 'line'} {', '.join(map(str, self._labels[fault]))}"
                 lines += f" and {count - _MOST_LABELS:,} more" if count > _MOST_LABELS else ""
                 if fault == "unwritable" and self._missing_characters:
                     reason += f" (probably {', '.join(sorted(self._missing_characters))})"

@@ -1,6 +1,7 @@
 """Opens a model's folder, Hub id or export, ready to translate."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
@@ -15,7 +16,10 @@ from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.loading import is_ctranslate2, load_config, load_model, load_tokenizer, local_folder
-from hf_zeroshot.text.spans import Glossary
+from hf_zeroshot.text.spans import Glossary, GlossaryEntry
+
+_MEMORY_SUFFIXES = (".po", ".mo", ".tmx", ".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff", ".xml")
+_HEADERS_WITHOUT_LANGUAGES = (("source", "target"), ("term", "translation"), ("source", "translation"), ("src", "tgt"))
 
 
 def open_engine(
@@ -36,7 +40,7 @@ def open_engine(
     """
     device = choose_device(device)
     config = load_config(model)
-    precision = inference_dtype(device, config.dtype, dtype)
+    precision = inference_dtype(device, config.dtype, dtype, config.model_type)
     family = detect_family(config, load_tokenizer(model, config), chosen_tags, prompt)
     if is_ctranslate2(model):
         return CTranslate2Engine(local_folder(model), family, device, None if dtype in (None, "auto") else precision)
@@ -48,6 +52,7 @@ def load_glossary(source: str | PathLike[str] | Mapping[str, str]) -> Glossary:
 
     Args:
         source: A mapping from terms to translations, or the path of any table or catalogue that a recipe can name.
+            A table gives terms. A catalogue or a TMX file is a memory, whose entries stand only for whole sentences.
 
     Returns:
         The glossary, for every direction between the table's languages.
@@ -64,14 +69,56 @@ def load_glossary(source: str | PathLike[str] | Mapping[str, str]) -> Glossary:
     # The readers are slow to import, and most translations have no glossary.
     from hf_zeroshot.readers import table_rows
 
-    rows = list(table_rows(source))
+    path = Path(source).expanduser().absolute()
+    try:
+        rows = list(table_rows(path))
+    except UsageError as error:
+        if "columns" not in str(error):
+            raise
+        return Glossary(_terms_without_languages(path))
     headers = list(dict.fromkeys(header for row in rows for header in row))
+    suffixes = {suffix.lower() for suffix in path.suffixes}
 
-    def pairs(source_language: str, target_language: str) -> list[tuple[str, str]]:
-        term, translation = _column(headers, source_language), _column(headers, target_language)
-        return [(row[term], row[translation]) for row in rows if term in row and translation in row]
+    def entries(source_language: str, target_language: str) -> list[GlossaryEntry]:
+        text, translation = _column(headers, source_language), _column(headers, target_language)
+        if ".po" in suffixes and [text, translation] == headers:
+            return list(_catalogue_entries(path))
+        return [GlossaryEntry(row[text], (row[translation],)) for row in rows if text in row and translation in row]
 
-    return Glossary(pairs)
+    return Glossary(entries, is_memory=not suffixes.isdisjoint(_MEMORY_SUFFIXES))
+
+
+def _terms_without_languages(path: Path) -> dict[str, str]:
+    """Reads a table whose header is `source,target` or the like, which then holds for any direction."""
+    from hf_zeroshot.readers import open_entry
+    from hf_zeroshot.recipe.schema import Entry
+
+    for term, translation in _HEADERS_WITHOUT_LANGUAGES:
+        with suppress(UsageError):
+            entry = Entry(table=str(path), columns={"qaa": term, "qab": translation}, split="all")
+            rows = list(open_entry(entry, ".", "train").rows(keep_line_breaks=True))
+            return {row[0]: row[1] for row in reversed(rows)}
+    raise UsageError(
+        f"Can't tell the languages of the glossary {path.name}. Give a table a header of language codes, such as "
+        "en,de, or else source,target. A catalogue needs a Language header."
+    )
+
+
+def _catalogue_entries(path: Path) -> Iterator[GlossaryEntry]:
+    """Reads a PO file's finished entries with their contexts and plural forms, which rows do not have."""
+    from hf_zeroshot.formats.document import SEVERAL, State, Text, texts_of
+    from hf_zeroshot.formats.po import Catalogue
+    from hf_zeroshot.readers.source import Location
+
+    with Location(str(path), ".").open() as file:
+        catalogue = Catalogue.read(file, path.name)
+    for unit in catalogue.units:
+        if unit.state is State.FINISHED:
+            context = unit.key.rpartition("\x04")[0]
+            singular, *plurals = (text.written() for text in texts_of(unit.source))
+            yield GlossaryEntry(singular, tuple(text.written() for text in texts_of(unit.target)), context)
+            if plurals and not isinstance(unit.target, Text):
+                yield GlossaryEntry(plurals[0], (unit.target.form_for(SEVERAL, catalogue.language).written(),), context)
 
 
 def _column(headers: list[str], language: str) -> str:
@@ -111,6 +158,6 @@ class Translator(TextTranslator):
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise UsageError("The batch size must be at least 1.")
-        super().__init__(open_engine(model, device, dtype=dtype), batch_size)
+        super().__init__(open_engine(model, device, dtype=dtype), batch_size, warns=True)
 
     _open_glossary = staticmethod(load_glossary)

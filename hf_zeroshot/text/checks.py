@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
@@ -12,9 +13,7 @@ import regex
 
 from hf_zeroshot.text.identification import are_alike, can_identify, evidence_of, other_language
 from hf_zeroshot.text.language_data import letters_of, magnitude_names, plain_code, unit_names
-from hf_zeroshot.text.spans import UNSPACED, Tokenizer
-
-# Compares the numbers of two texts by their values, signs, units and currencies, however each language writes them.
+from hf_zeroshot.text.spans import OPTION, PLACEHOLDERS, UNSPACED, Tokenizer, without_accelerator
 
 _DIGIT = re.compile(r"\d")
 _NUMBER = re.compile(
@@ -219,15 +218,17 @@ FAULTS = {
     "empty": "the model gave no translation",
     "length": "the translation's length is far from the source's",
     "numbers": "a number or its unit has changed or is missing",
+    "code": "something that looks like code has changed or is missing",
     "language": "the translation is in another language",
     "untranslated": "the source came back untranslated",
     "placement": "the place of a protected span is a guess",
     "unreadable": "the tokenizer can't spell most of the words, so they are left as they were",
+    "foreign": "the text is in a language that the model does not read, so it is left as it was",
     "unwritable": "a character is missing, as the tokenizer has no way to write it",
     "unfinished": "the translation stopped at the limit on its length",
 }
 # Those that `find_faults` can tell from the two texts alone.
-TEXT_FAULTS = ("loop", "empty", "length", "numbers", "language", "untranslated")
+TEXT_FAULTS = ("loop", "empty", "length", "numbers", "code", "language", "untranslated")
 
 # The faults of output that is not in the target language, which a pivot may cure.
 OFF_TARGET = frozenset({"language", "untranslated"})
@@ -246,6 +247,15 @@ _DENSE_SCRIPT = re.compile("|".join(script.pattern for script in _LETTERS_IN))
 _WORD = regex.compile(rf"[{UNSPACED}]{{1,2}}|(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}])+")
 _CAPITALISED_WORD = regex.compile(r"\p{Lu}[\p{Ll}\p{Lu}\p{M}]*")
 _SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}\W*$")
+# Whatever has a sigil and is no price, time, face or `R&D`. It catches the syntaxes that `PLACEHOLDERS` lacks.
+_CODE = regex.compile(
+    rf"{OPTION}|::|&&|{PLACEHOLDERS['MediaWiki']}|{PLACEHOLDERS['Laravel']}|\\[A-Za-z0-9_]++|\{{"
+    r"|(?<![\w$]|\d )\$[^\s\w.,;:)'\"’”»/$-]?[A-Za-z_]\w*+\$?|(?<!\S)\$[?#@*](?![^\s.,])"
+    r"|(?<!\d ?)%[^\s\w]{0,3}+\d*+[A-Za-z_][A-Za-z0-9_]*+(?!\w)(?<!%\d+\w\w+)"
+    r"|(?<![\w&])&[A-Za-z_#][A-Za-z0-9_]++|(?<!\w)@[^\s\w]{0,2}+[A-Za-z_][A-Za-z0-9_]*+"
+    r"|(?<![A-Za-z0-9_])[A-Za-z0-9_]++@[A-Za-z]{3,}+"
+)
+_SIGIL = re.compile(r"[$%@&{\\]|:[:\w]|--")
 _LONGEST_NAME = 4
 _MOST_CANDIDATES = 80
 
@@ -278,10 +288,19 @@ def find_faults(
         "loop": without_loops(source, translation) != translation,
         "length": longer > _MOST_LENGTH_RATIO * shorter,
         "numbers": has_changed_quantities(source, translation, source_language, target_language),
+        "code": _has_lost_code(source, translation),
         "language": other_language(_without_names(source, translation), target_language, rivals) is not None,
         "untranslated": _is_untranslated(source, translation, source_language, target_language),
     }
     return frozenset(fault for fault, is_found in found.items() if is_found)
+
+
+def _has_lost_code(source: str, translation: str) -> bool:
+    if not _SIGIL.search(source):
+        return False
+    tokens = Counter(_CODE.findall(without_accelerator(source)[0]))
+    # A plural in braces rightly has fewer branches in some languages, but never none.
+    return any(translation.count(token) < (1 if token == "{" else count) for token, count in tokens.items())
 
 
 def _without_names(source: str, translation: str) -> str:

@@ -6,23 +6,29 @@ text looks like a language than like languages in general, and so can say that i
 
 import io
 import lzma
+import shutil
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from tempfile import TemporaryFile
 
 import numpy as np
 
+from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.text.language_data import ngram_model, plain_code
 
+AUTO = "auto"
 # The fit of real sentences is about 2.3, and that of made-up words is under 1.
 _LEAST_FIT = 1.1
 _LEAST_LEAD = 7.0
 # Among 139 languages one fits by chance more often, so a language that nobody expects needs more evidence.
 _LEAST_UNEXPECTED_FIT = 1.8
 _LEAST_UNEXPECTED_LEAD = 16.0
+_LEAST_FOREIGN_LEAD = 12.0
 _MOST_CHARACTERS = 2000
+_SAMPLE_TEXTS = 50
 _OTHER_LABELS = {"nb": "no", "fil": "tl", "gn": "gug", "ki": "kik", "ff": "fuv", "kok": "gom", "bik": "bcl"}
 # A sentence is too short to tell the members of a group apart.
 _ALIKE = (
@@ -35,12 +41,19 @@ class _NgramModel:
     """Holds py3langid's automaton, which finds n-grams, and each n-gram's evidence for each language."""
 
     def __init__(self) -> None:
-        with np.load(io.BytesIO(lzma.decompress(ngram_model())), allow_pickle=False) as arrays:
+        # Through a file, since the 68 MB of arrays would otherwise be in memory twice.
+        with TemporaryFile() as file:
+            with lzma.open(io.BytesIO(ngram_model())) as compressed:
+                shutil.copyfileobj(compressed, file)
+            file.seek(0)
+            arrays = np.load(file, allow_pickle=False)
             self.labels: list[str] = arrays["classes"].tolist()
             self._moves = memoryview(arrays["nextmove"])
             self._rows = (arrays["nextmove_row"].astype(np.int64) << 8).tolist()
             self._ngrams = arrays["out_feat"].tolist()
             self._log_rates = arrays["ptc"]
+        # Each n-gram's rate in languages in general, worked out when it is first met.
+        self._usual = np.zeros(len(self._log_rates), np.float32)
         self.columns: dict[str, list[int]] = {}
         for column, label in enumerate(self.labels):
             self.columns.setdefault(label, []).append(column)
@@ -51,8 +64,12 @@ class _NgramModel:
         counts = Counter([ngrams[state := moves[rows[state] + byte]] for byte in text.encode(errors="ignore")])
         del counts[-1]
         weights = np.log1p(np.fromiter(counts.values(), np.float32))
-        rates = self._log_rates[list(counts)].astype(np.float32)
-        return weights @ (rates - np.log(np.exp(rates).mean(1, keepdims=True))), float(weights.sum())
+        found = np.fromiter(counts, np.intp)
+        rates, usual = self._log_rates[found].astype(np.float32), self._usual[found]
+        if not usual.all():
+            new = usual == 0
+            self._usual[found[new]] = usual[new] = np.log(np.exp(rates[new]).mean(1))
+        return weights @ rates - weights @ usual, float(weights.sum())
 
 
 @cache
@@ -61,6 +78,7 @@ def _model() -> _NgramModel:
     return _NgramModel()
 
 
+@cache
 def _label(language: str) -> str:
     code = plain_code(language)
     return _OTHER_LABELS.get(code, code)
@@ -150,3 +168,58 @@ def other_language(text: str, expected: str, languages: Iterable[str] = ()) -> s
     is_clear = lead > _LEAST_UNEXPECTED_LEAD and evidence.scores.max() > _LEAST_UNEXPECTED_FIT * evidence.weight
     # `zxx` is py3langid's label for text in no language.
     return best if is_clear and best != "zxx" and not are_alike(best, expected) else None
+
+
+@dataclass(frozen=True)
+class Detection:
+    """The likeliest language of a text, and its probability. That is 0 where the text gives no evidence."""
+
+    language: str
+    probability: float
+
+
+def main_language(texts: Sequence[str], languages: Sequence[str]) -> Detection:
+    """Detects the language of texts that have one, from a sample of the longest.
+
+    It is one of the model's `languages`, unless the texts are clearly in another. A caller must look for that case.
+    """
+    unknown = [language for language in languages if not can_identify(language)]
+    if len(unknown) == len(languages):
+        listed = ", ".join(languages) or "none that it lists"
+        raise UsageError(f"This model's languages ({listed}) can't be detected. Name the source language.")
+    sample = " ".join(text[:200] for text in sorted(texts, key=len, reverse=True)[:_SAMPLE_TEXTS])
+    detection = _detected(sample, languages)
+    if detection is None:
+        return Detection(languages[0], 0.0)
+    least_fit = _LEAST_FIT if detection.language in languages else _LEAST_UNEXPECTED_FIT
+    is_clear = evidence_of(sample).score(detection.language) > least_fit * evidence_of(sample).weight
+    # The language that a model was tuned for is often too small for the identifier.
+    if len(unknown) == 1 and not is_clear:
+        return Detection(unknown[0], 0.0)
+    return detection
+
+
+def each_language(texts: Sequence[str], languages: Sequence[str]) -> list[Detection]:
+    """Detects each text's language. A short text says little, so it can only get one that the others clearly show."""
+    main = main_language(texts, languages)
+    others = [other_language(text, main.language, languages) for text in texts]
+    if len(texts) == 1 or not any(others):
+        return [main] * len(texts)
+    shown = [main.language, *(language for language in languages if language in others)]
+    return [_detected(text, shown, languages) or Detection(main.language, 0.0) for text in texts]
+
+
+def _detected(text: str, likely: Sequence[str], known: Sequence[str] = ()) -> Detection | None:
+    """Chooses the best of the `likely` languages, or one that fits far better and is none of those or of `known`."""
+    ranked = rank_languages(text, likely)
+    if not ranked:
+        return None
+    evidence, best = evidence_of(text), ranked[0][0]
+    labels = (_model().labels[column] for column in np.argsort(-evidence.scores))
+    # `zxx` is py3langid's label for text in no language.
+    ours = [*likely, *known, "zxx"]
+    stranger = next((label for label in labels if not any(are_alike(label, language) for language in ours)), best)
+    lead = evidence.score(stranger) - evidence.score(best)
+    is_foreign = evidence.fits(stranger) and lead > _LEAST_FOREIGN_LEAD
+    chosen = stranger if is_foreign else best
+    return Detection(chosen, dict(rank_languages(text, [*likely, stranger]))[chosen])

@@ -26,9 +26,8 @@ from hf_zeroshot.text.spans import (
     Terms,
     Tokenizer,
     markup_spans,
+    without_accelerator,
 )
-
-# Takes out of a text what a model can't spell or must not change.
 
 # Of a user's pattern on one text. One that backtracks could otherwise take for ever.
 _PATTERN_SECONDS = 2
@@ -221,12 +220,9 @@ def _mark_of(found: regex.Match[str]) -> str:
     return ORNAMENT if category[0] in "PC" or is_loose_symbol else VALUE
 
 
-# Writes the mask that a model reads in a span's place, such as `[1]`, in training and in translation alike.
-
-
 @dataclass(frozen=True)
 class MaskStyle:
-    """How a numbered mask is written, and how it is found again."""
+    """Writes the mask that a model reads in a span's place, such as `[1]`, and finds it again."""
 
     template: str
     pattern: regex.Pattern[str]
@@ -274,7 +270,7 @@ def with_masks(text: MarkedText, masks: Sequence[str | None]) -> str:
     def written(marks: regex.Match[str]) -> str:
         run, mask = next(runs)
         before, after = padding_around(marks)
-        return str(run) if mask is None else " " * before + mask + " " * after
+        return str(run) if mask is None else f"{' ' if before else ''}{mask}{' ' if after else ''}"
 
     return MARK_RUN.sub(written, text.text)
 
@@ -289,13 +285,17 @@ def training_text(translations: Sequence[str], side: int, tokenizer: Tokenizer) 
         side: Which of them to return.
         tokenizer: The model's.
     """
-    text = unicodedata.normalize("NFC", translations[side])
+    text, _ = without_accelerator(unicodedata.normalize("NFC", translations[side]))
     if not (has_spans(text) or tokenizer.lost_characters(text)):
         return text
     marked = protect(text, tokenizer)
     if not marked.spans or not (styles := usable_styles(tokenizer)):
         return text
-    texts = [marked if n == side else protect(text, tokenizer) for n, text in enumerate(translations) if text]
+    texts = [
+        marked if number == side else protect(without_accelerator(translation)[0], tokenizer)
+        for number, translation in enumerate(translations)
+        if translation
+    ]
     first, *others = ([str(run) for run in text.runs()] for text in texts)
     counts, other_counts = Counter(first), list(map(Counter, others))
     unused = styles[0].unused(" ".join(text.text for text in texts))
@@ -308,8 +308,6 @@ def training_text(translations: Sequence[str], side: int, tokenizer: Tokenizer) 
     remaining = {run: iter(numbered) for run, numbered in masks.items()}
     return with_masks(marked, [next(remaining[run]) if run in remaining else None for run in map(str, marked.runs())])
 
-
-# Puts a segment's spans back into its translation: each once, and tags nested as they were.
 
 _SPACED_LETTER = regex.compile(rf"[^\W{UNSPACED}]")
 # Korean joins its particles to a placeholder, where other languages need a space.
@@ -355,7 +353,9 @@ def read_output(output: str, source: MarkedText, style: MaskStyle | None, masks:
 
 
 def restore(source: MarkedText, parsed: ParsedOutput) -> tuple[MarkedText, int]:
-    """Gives the translation with every span of the source, and how many runs of them were placed by a guess."""
+    """Puts each span of the source back once, with tags nested as they were, and counts the runs placed by a guess."""
+    if not source.spans:
+        return MarkedText(_EXTRA_SPACES.sub(" ", parsed.words).strip()), 0
     runs, marks = source.runs(), list(MARK_RUN.finditer(source.text))
     offsets = _without_emptied_pairs(parsed, marks)
     guessed = set(range(len(runs))) - offsets.keys()

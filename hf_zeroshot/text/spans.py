@@ -1,16 +1,17 @@
-"""Finds the spans of a text that a model must not change: placeholders, tags, addresses and a glossary's terms."""
+"""Finds the spans of a text that a model must not change: placeholders, tags, code and a glossary's terms."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import islice
 from typing import Protocol
 
 import regex
 
 from hf_zeroshot.common.errors import UsageError
-
-# Holds a text apart from its spans: the placeholders, tags and addresses that no model may change.
 
 # One of these holds each span's place. Unicode sets them aside for a program's own use.
 VALUE = "\ufdd0"  # part of the sentence's grammar: a placeholder, an address, a name
@@ -81,9 +82,41 @@ class MarkedText:
         return cls("".join(part.text for part in parts), [span for part in parts for span in part.spans])
 
 
-# Finds placeholders, tags and addresses.
-#
-# No pattern scans past the next place where it could start again, so that time is linear in the text's length.
+# No pattern below scans past the next place where it could start again, so that time is linear in the text's length.
+
+_PRINTF_START = r"%(?:\d++\$|\(\w++\)|<\w++>|<)?[-+#0,']{0,3}+(?:\d++|\*(?:\d\$)?)?(?:\.(?:\d++|\*(?:\d\$)?))?"
+_PRINTF_LENGTH = r"(?:hh|ll|[hlzjtL])?"
+# One conversion, or `%%`, in a text that is known to be a format.
+PRINTF = regex.compile(
+    rf"%%|%(?:\d++\$)?[-+#0']*+\d*+<PRI\w++>|%L[1-9]\d?"
+    rf"|{_PRINTF_START}(?:[tT][A-Za-z]|{_PRINTF_LENGTH}[A-Za-z@])|%[1-9]\d?"
+)
+_IN_BRACES = r"[^{}\n]"
+_BEFORE_PRICE = r"\b(?i:costs?|pa(?:ys?|id)|price[sd]?|worth|spen[dt]s?|owe[sd]?|earn(?:s|ed)?|charge[sd]?)"
+_AFTER_PRICE = r"[.,]?\w|[ -](?:[mb]illion|trillion|bn|an?|per|each|off|bills?|coins?)\b"
+# The syntaxes of placeholders, as they are told from prose. Of two that match at one place, the first counts.
+PLACEHOLDERS = {
+    "braces": rf"[$#%]?\{{(?:{_IN_BRACES}|\{{(?:{_IN_BRACES}|\{{{_IN_BRACES}*+\}})*+\}})*+\}}",
+    "Windows and Symfony": r"%[A-Z][A-Z_]++%|%[a-z_]{3,}+%(?![\w%])",
+    "Apple": r"%(?:\d++\$)?#@\w++@",
+    "gettext": r"%(?:\d++\$)?[-+#0']*+\d*+<PRI\w++>",
+    # Not `5%ige`, `100%-free` or `5%,so`, and no flag that is a space: `5% of`.
+    "printf": rf"(?!%ig|(?<=\d ?)%(?:-\p{{L}}{{2}}|[,'])|(?<=\d)%\p{{L}}{{3}}){_PRINTF_START}"
+    rf"(?:[tT][A-Za-z](?!\p{{L}})|{_PRINTF_LENGTH}[diuoxXfFeEgGcsSprvqn@])",
+    "strftime": r"(?<!\d)%(?:\d\$|-)?[A-Za-z](?![\p{L}\d])",
+    "Qt": r"%L?[1-9](?!\d)|%L\d\d",
+    "Chrome": r"\$[A-Za-z_][A-Za-z0-9_@]*+\$",
+    # A message that has `$4` has an earlier argument too. Alone, that is a price.
+    "MediaWiki": rf"(?=\$\d)(?<![\w$]|{_BEFORE_PRICE}(?: \w{{1,20}}){{0,2}} )\$(?:[1-3]|(?<=\$[1-3]\D.{{0,200}})[4-9])"
+    rf"(?!{_AFTER_PRICE})",
+    "shell and i18next": r"(?<![\w$])\$(?:t?\([^\s()][^()\n]*+\)|[A-Za-z_][A-Za-z0-9_]*+)",
+    "Vue": r"@(?:\.[a-z]++)?:(?:\([\w.-]++\)|\{'[^'{}]++'\}|\w++(?:[.-]\w++)*+)",
+    "Drupal": r"(?<![\w@.])@[A-Za-z_][A-Za-z0-9_]++",
+    # Two letters at least, since `:D` is a face.
+    "Laravel": r"""(?<![^\s(\["'«„“>/#-]):[A-Za-z_][A-Za-z0-9_]++""",
+}
+_PLACEHOLDER = "|".join(PLACEHOLDERS.values())
+OPTION = r"(?<![\w-])--[A-Za-z][A-Za-z0-9]*+(?:[-_][A-Za-z0-9]++)*+"
 
 _URL_PART = (
     rf"""(?:[^\s<>"`()\[\].,;:!?'*\p{{Pi}}\p{{Pf}}\p{{So}}„…\u3000-\u303f\uff00-\uffef{UNSPACED}]"""
@@ -92,7 +125,6 @@ _URL_PART = (
 _URL_REST = rf"(?:[.,;:!?'*]*+{_URL_PART})*+"
 _NAME_PART = rf"[^\W{UNSPACED}]"
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_IN_BRACES = r"[^{}\n]"
 # The ends of domains and of file names that are seldom words, since `end.it` may only lack a space.
 _NAME_ENDINGS = (
     "com|org|net|edu|gov|info|io|ai|app|dev|eu|uk|fr|nl|ru|ch|cn|jp|pl|cz|ro|br|kz|tr|ua|(?<=[a-z0-9]{3}\\.)(?:de|es|it|co)"
@@ -122,9 +154,10 @@ _PATTERNS = {
     "html": r"""<(?P<slash>/)?(?P<name>[A-Za-z][\w:.-]*+|\d{1,3}+)"""
     r"""(?:(?=[\s=])(?=[^<>=]*+=)(?:"[^"<]*+"|[^<>])*+"""
     rf"""|(?:\s++(?:{_HTML_FLAGS})\b)*+(?:\s++[\w-]++)?(?:\s++(?:{_HTML_FLAGS})\b)*+\s*+/?)>""",
-    # A Markdown link's text is translated, and its brackets and target are a pair of tags.
-    "link": rf"!?\[(?=(?:[^\[\]]|!\[[^\[\]]*+{_LINK_TARGET})*+{_LINK_TARGET})",
-    "link_target": _LINK_TARGET,
+    # A Markdown or wiki link's text is translated, and its brackets and target are a pair of tags.
+    "link": rf"!?\[(?=(?:[^\[\]]|!\[[^\[\]]*+{_LINK_TARGET})*+{_LINK_TARGET})|\[\[[^\[\]|\n]++\|(?=[^\[\]\n]*+\]\])",
+    "link_target": rf"{_LINK_TARGET}|\]\](?!\()",
+    "anchor": r"\[\[[^\[\]\n]++\]\]",
     # Weblate sends its placeholders like this.
     "numbered": r"\[X\d++X\]",
     "bbcode": r"\[(?P<slash>/)?(?P<name>[A-Za-z]\w*+|\*)(?P<value>(?: \w++)?=[^\[\]\n]*+)?\]",
@@ -134,18 +167,28 @@ _PATTERNS = {
     rf"|(?<![\w.]){_OCTET}(?:\.{_OCTET}){{3}}(?::\d++)?(?!\.?\w)"
     rf"|(?<!{_NAME_PART}|[.-])(?:[A-Za-z0-9_-]++\.){{1,5}}(?:{_NAME_ENDINGS})(?!{_NAME_PART}|\.\w)"
     rf"|(?<![^\s(\"'])(?:~|\.\.?|/[\w.-]++)/(?=[\w.]){_URL_REST}|{_WINDOWS_PATH}",
-    "placeholder": rf"[$#%]?\{{(?:{_IN_BRACES}|\{{(?:{_IN_BRACES}|\{{{_IN_BRACES}*+\}})*+\}})*+\}}"
-    # Not `5%ige` or `100%-free`, and no flag that is a space: `5% of`.
-    r"|%[A-Z][A-Z_]++%|%%|%(?:\d++\$)?#@\w++@|(?!%ig|(?<=\d ?)%-\p{L}{2}|(?<=\d)%\p{L}{3})"
-    r"%(?:\d++\$|\(\w++\))?[-+#0]{0,3}+(?:\d++|\*)?(?:\.(?:\d++|\*))?"
-    r"(?:hh|ll|[hlzjtL])?[diuoxXfFeEgGcsSprvq@]|%[1-9](?!\d)|(?<![\w$])\$[A-Za-z_][A-Za-z0-9_]++"
-    r"|&(?:[A-Za-z][A-Za-z0-9]{1,30}+|#\d++|#[xX][0-9A-Fa-f]++);",
+    "percent": "%%",
+    "placeholder": rf"(?=[$#%{{@:])(?:{_PLACEHOLDER})",
+    "entity": r"&(?:[A-Za-z][A-Za-z0-9]{1,30}+|#\d++|#[xX][0-9A-Fa-f]++);",
+    "code": rf"{OPTION}(?:=[\w<>/-]++(?:[.:]\w++)*+)?|&&|\|\||\\(?![nrt])[A-Za-z][A-Za-z0-9]*+"
+    r"|(?<![A-Za-z0-9_:])[A-Za-z0-9_]*+(?:::~?[A-Za-z_][A-Za-z0-9_]*+)++(?:\(\))?",
+    # reStructuredText's, before a block of code.
+    "colons": r"::++",
     "escape": r"\\[nrt]",
 }
 _MARKUP = regex.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _PATTERNS.items()))
 # Much faster, and true wherever `_MARKUP` matches.
-_MARKUP_SIGN = regex.compile(r"[%{<\[\]@&$\\`~/\x1b]|www\.|mailto:|\.\d+\.\d|\.[a-z]{2}")
-_FILLED_IN_ORDER = regex.compile(r"%(?![%({]|\d+\$|\d$|\w+%$)|\{[}:!%]|\{\{[#/^]|<[be]pt")
+_MARKUP_SIGN = re.compile(r"[%{<\[\]@&$\\`~/|\x1b]|www\.|:[:\w]|--|\.\d+\.\d|\.[a-z]{2}")
+# Matches a start tag whose element must not be translated.
+UNTRANSLATABLE_TAG = regex.compile(
+    r"""<(?!(?:img|input|meta|area|br|hr)\b)[^<>]*?\s"""
+    r"""(?:(?:its:)?translate\s*+=\s*+\\?["']?no\b|class\s*+=\s*+\\?["']?[\w\s-]*?\bnotranslate\b)[^<>]*+(?<!/)>""",
+    regex.IGNORECASE,
+)
+_WRAP = regex.compile(r"(?<=\S)[ \t]*+\r?\n[ \t]*+(?=\S)")
+_FILLED_IN_ORDER = regex.compile(
+    r"%(?![%({]|\d+\$|L?\d+$|\w+%$|<(?!PRI)\w+>|-?[A-DH-RT-WYZabjkmnwyz]$)|\{[}:!%]|\{\{[#/^]|<[be]pt"
+)
 _BBCODE_CLOSING = regex.compile(r"\[/(\w++)\]")
 # Any other word in square brackets is a tag only with a value or a partner: `[sic]` is prose.
 _BBCODE_NAMES = regex.compile(r"[bius*]|[bh]r|[lr]b|url|img|code|color|size|font|quote|list|center|left|right")
@@ -162,7 +205,11 @@ def markup_spans(text: str) -> list[tuple[int, Span]]:
     spans: list[tuple[int, Span]] = []
     open_tags: list[tuple[str, int]] = []
     open_counts: Counter[str] = Counter()
-    for found in _markup_matches(text):
+    for found, end in _markup_matches(text):
+        if end > found.end():
+            is_block = _DIVIDING_NAMES.fullmatch(found["name"].lower())
+            spans.append((found.start(), Span(text[found.start() : end], DIVIDER if is_block else VALUE)))
+            continue
         span = _lone_span(found)
         name = "[]" if found["link"] or found["link_target"] else (found["name"] or "").lower()
         is_closing = found["slash"] or found["link_target"]
@@ -181,24 +228,143 @@ def markup_spans(text: str) -> list[tuple[int, Span]]:
     return spans
 
 
-def _markup_matches(text: str) -> Iterator[regex.Match[str]]:
+def _markup_matches(text: str) -> Iterator[tuple[regex.Match[str], int]]:
+    """Yields each match and where its span ends, which for `translate="no"` is after the whole element."""
     closed = {name.lower() for name in _BBCODE_CLOSING.findall(text)}
-    for found in _MARKUP.finditer(text):
+    end = 0
+    while found := _MARKUP.search(text, end):
         name = (found["name"] or "").lower()
+        end = _element_end(found) if found["html"] and UNTRANSLATABLE_TAG.match(found[0]) else found.end()
         if not found["bbcode"] or found["value"] or name in closed or _BBCODE_NAMES.fullmatch(name):
-            yield found
+            yield found, end
+
+
+def _element_end(start_tag: regex.Match[str]) -> int:
+    depth, namesakes = 1, regex.compile(rf"(?i)<(/?){regex.escape(start_tag['name'])}(?:\s[^<>]*+)?(?<!/)>")
+    for tag in namesakes.finditer(start_tag.string, start_tag.end()):
+        depth += -1 if tag[1] else 1
+        if not depth:
+            return tag.end()
+    return len(start_tag.string)
 
 
 def _lone_span(found: regex.Match[str]) -> Span:
     if found["escape"] or found["fence"] or _DIVIDING_NAMES.fullmatch((found["name"] or "").lower()):
         return Span(found[0], DIVIDER)
+    if found["colons"]:
+        return Span(found[0], ORNAMENT)
     is_tag = found["name"] and not found[0].endswith("/>")
     if is_tag or found["declaration"] or found["link"] or found["link_target"]:
         return Span(found[0], ORNAMENT, keeps_order=True)
     return Span(found[0], VALUE, keeps_order=bool(_FILLED_IN_ORDER.match(found[0])))
 
 
-# Finds the terms of a glossary in a text.
+def placeholders(text: str) -> list[str]:
+    """Lists a text's placeholders of any syntax, in order. Tags, addresses, entities and `%%` are none."""
+    return [found[0] for found in _MARKUP.finditer(text) if found["placeholder"]]
+
+
+def unwrapped(text: str, *, is_html: bool = False) -> str:
+    """Joins the lines of HTML's prose, where a line break is only a space.
+
+    Unless the whole text `is_html`, that is the prose between two tags such as `<p>` and `</p>`.
+    """
+    if "\n" not in text or not (is_html or "</" in text):
+        return text
+    parts, position = [], 0
+    for start, span in markup_spans(text):
+        if span.mark == DIVIDER and span.text.startswith("<"):
+            if is_html or position:
+                parts.append((position, start))
+            position = start + len(span.text)
+    if is_html:
+        parts.append((position, len(text)))
+    hidden, kept, position = _with_spans_hidden(text), [], 0
+    for start, end in parts:
+        for wrap in _WRAP.finditer(hidden[start:end]):
+            kept.append(text[position : start + wrap.start()])
+            position = start + wrap.end()
+    return " ".join([*kept, text[position:]])
+
+
+_DATE_LETTER = "[AaDdEeGHhKkLMmQSsXYyZzc]"
+_DATE_FIELD = rf"(?:(?:(?P<letter>{_DATE_LETTER})(?P=letter)++|[TZ])++|Do|{_DATE_LETTER})(?![A-Za-z])"
+_DATE_GAP = r"(?:'[^']*+'|\[[^\[\]]*+\]|[\s,./:()年月日년월일-])"
+_SETTING = regex.compile(
+    r"true|false|null|undefined|TRUE|FALSE|NULL|NaN|ltr|rtl|[Uu][Tt][Ff]-?8|[a-z]{2}[-_][A-Z]{2}"
+    r"|#[0-9A-Fa-f]{3,8}|0x[0-9A-Fa-f]++|(?:rgb|hsl)a?\([\d\s.,%]++\)|-?[\d.]++(?:px|r?em|pt|dp|sp|v[hw])"
+    r"|(?:Ctrl|Cmd|Alt|Shift|Meta)(?:\+\w++)++|(?:application|text|image|audio|video)/[a-z0-9.+-]++"
+    # Names in a program: snake_case, camelCase and a.dotted.key.
+    r"|[A-Za-z0-9]++(?:_++[A-Za-z0-9]++)++|[a-z]++(?:[A-Z][a-z0-9]++)++|[a-z]{2,}+(?:\.[a-z]\w++){2,}+"
+    # A date's pattern has a doubled letter, or is like M/d/y.
+    rf"|(?=.*?(?:\b(?P<twice>{_DATE_LETTER})(?P=twice)|\w[/.]\w[/.]\w)){_DATE_GAP}*+(?:{_DATE_FIELD}{_DATE_GAP}*+)++"
+)
+_LONGEST_SETTING = 80
+
+
+def is_setting(text: str) -> bool:
+    """Tells whether a whole text is a value for a program, such as `true`, `#ff0000` or `MMMM d, yyyy`."""
+    return len(text) <= _LONGEST_SETTING and bool(_SETTING.fullmatch(text.strip()))
+
+
+def is_prose(text: str) -> bool:
+    """Tells whether a text has words to translate: it is no setting, and has letters outside its spans."""
+    text, _ = without_accelerator(text)
+    in_spans = sum(character.isalpha() for _, span in markup_spans(text) for character in span.text)
+    return sum(map(str.isalpha, text)) > in_spans and not is_setting(text)
+
+
+# The mark before a menu's or a button's shortcut letter: `&` in Qt and Windows, `_` in GTK and `~` in LibreOffice.
+_ACCELERATOR = regex.compile(
+    r" ?\((?P<key>[&_~][A-Za-z0-9])\)"
+    r"""|(?<![^\s("'«„“>/-])(?=(?P<key>&\p{L}|[_~]\p{Lu}))."""
+    # Within a word it is told from `R&D`, `rock&roll` and `snake_case` by the case and length of both parts.
+    r"|(?P<within>(?<=\b(?:\p{Lu}\p{Ll}{0,20}|\p{Ll}{1,3}(?=&..)))(?=(?P<key>[&_~]\p{Ll}))(?!.\w*+=).)"
+)
+_LONGEST_LABEL = 6  # words
+_LABEL_END = regex.compile(r"(?r)[\s.…:：]*+")
+
+
+def without_accelerator(text: str) -> tuple[str, str]:
+    """Takes the one accelerator's mark out of a label such as `Save &as`, and gives that with its letter: `&a`."""
+    if not ("&" in text or "_" in text or "~" in text):
+        return text, ""
+    hidden = _with_spans_hidden(text)
+    is_label = len(text.split()) <= _LONGEST_LABEL and (text.endswith("...") or not text.endswith("."))
+    # With a second sign, it is emphasis or a name: `_Very_ good`.
+    marks = [
+        found
+        for found in islice(_ACCELERATOR.finditer(hidden), 2)
+        if (is_label or not found["within"]) and (found["key"][0] == "&" or hidden.count(found["key"][0]) == 1)
+    ]
+    if len(marks) != 1:
+        return text, ""
+    return text[: marks[0].start()] + text[marks[0].end() :], marks[0]["key"]
+
+
+def with_accelerator(translation: str, key: str) -> str:
+    """Puts the mark of `key` before the same letter if the translation has it, and else before its first letter.
+
+    Chinese, Japanese and Korean keep the source's key, in brackets at the end.
+    """
+    if not key or without_accelerator(translation)[1]:
+        return translation
+    sign, letter, hidden = key[0], regex.escape(key[1]), _with_spans_hidden(translation)
+    if not regex.search(rf"[{UNSPACED}\p{{Hangul}}]", hidden):
+        for place in (rf"(?i)\b{letter}", rf"(?i){letter}", r"\p{L}"):
+            if found := regex.search(place, hidden):
+                return translation[: found.start()] + sign + translation[found.start() :]
+    end = _LABEL_END.match(translation).start()
+    return f"{translation[:end]}({key.upper()}){translation[end:]}"
+
+
+def _with_spans_hidden(text: str) -> str:
+    """Puts `>` for each character of a span, so that the rest keeps its offsets."""
+    characters = list(text)
+    for start, span in markup_spans(text):
+        characters[start : start + len(span.text)] = ">" * len(span.text)
+    return "".join(characters)
+
 
 # Korean joins particles to a word, so its syllables are units too.
 _UNIT = regex.compile(rf"[{UNSPACED}\p{{Hangul}}]\p{{M}}*|[^\W{UNSPACED}\p{{Hangul}}]+|\S")
@@ -218,24 +384,21 @@ class FoundTerm:
 
 
 class Terms:
-    """A glossary's entries for one direction.
+    """Finds a glossary's entries for one direction in a text, or with `only_sentences` those that are a whole one.
 
     A term in small letters matches in any case. One with a capital matches as it is written, or in capitals, so that
     `Word` the product is not `word`. Of two entries for one term, the first counts.
     """
 
-    def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
+    def __init__(self, pairs: Iterable[tuple[str, str]], *, only_sentences: bool = False) -> None:
+        self._only_sentences = only_sentences
         self._entries: dict[tuple[str, ...], dict[str, str]] = {}
         # By a term's first two units, so that time does not grow with the glossary.
         self._lengths: dict[tuple[str, ...], set[int]] = {}
-        for pair in pairs:
-            if not all(isinstance(text, str) for text in pair):
-                raise UsageError("A glossary maps each term to its translation, as in {'invoice': 'Rechnung'}.")
-            term, translation = (unicodedata.normalize("NFC", text).strip() for text in pair)
-            if term and translation:
-                key = tuple(unit.casefold() for unit in _UNIT.findall(term))
-                self._entries.setdefault(key, {}).setdefault(" ".join(term.split()), translation)
-                self._lengths.setdefault(key[:2], set()).add(len(key))
+        for term, translation in pairs:
+            key = tuple(unit.casefold() for unit in _UNIT.findall(term))
+            self._entries.setdefault(key, {}).setdefault(" ".join(term.split()), translation)
+            self._lengths.setdefault(key[:2], set()).add(len(key))
 
     def __bool__(self) -> bool:
         return bool(self._entries)
@@ -267,6 +430,8 @@ class Terms:
                 start, end = unit.start(), units[first + length - 1].end()
                 starts_sentence = bool(_SENTENCE_START.match(text, start))
                 is_whole = starts_sentence and bool(_SENTENCE_END.match(text, end))
+                if self._only_sentences and not is_whole:
+                    continue
                 translation = _translation(entries, " ".join(text[start:end].split()), starts_sentence)
                 if not translation or _WITHIN_KOREAN_WORD.match(text, start):
                     continue
@@ -286,29 +451,61 @@ def _translation(entries: Mapping[str, str], written: str, starts_sentence: bool
     return None
 
 
+@dataclass(frozen=True)
+class GlossaryEntry:
+    """A text and its translation, or a singular and each plural form of its translation."""
+
+    text: str
+    translations: tuple[str, ...]
+    context: str = ""
+
+
 class Glossary:
-    """Terms and their translations, which are read and indexed once for each direction.
+    """Holds approved translations, which are read and indexed once for each direction.
 
     Args:
         entries: A mapping from terms to translations, which holds for any direction. Or a function from a source
-            and a target language to that direction's pairs.
+            and a target language to that direction's entries.
+        is_memory: Whether they are whole messages, as a catalogue's are. `No` is then not a term of `No files`.
     """
 
-    def __init__(self, entries: Mapping[str, str] | Callable[[str, str], Iterable[tuple[str, str]]]) -> None:
-        if not (isinstance(entries, Mapping) or callable(entries)):
-            raise UsageError("Give the glossary as a mapping, as in glossary={'invoice': 'Rechnung'}.")
-        self._entries = entries
-        self._terms: dict[tuple[str, str], Terms] = {}
-
-    def between(self, source: str, target: str) -> Terms:
-        """Gives the entries for a direction. They are false if there are none."""
-        if (source, target) not in self._terms:
-            entries = self._entries
-            self._terms[source, target] = Terms(
-                entries.items() if isinstance(entries, Mapping) else entries(source, target)
-            )
-        return self._terms[source, target]
+    def __init__(
+        self, entries: Mapping[str, str] | Callable[[str, str], Iterable[GlossaryEntry]], *, is_memory: bool = False
+    ) -> None:
+        if isinstance(entries, Mapping) and all(isinstance(text, str) for pair in entries.items() for text in pair):
+            self._entries = lambda *_: [GlossaryEntry(term, (translation,)) for term, translation in entries.items()]
+        elif callable(entries):
+            self._entries = entries
+        else:
+            raise UsageError("Give the glossary as a mapping of strings, as in glossary={'invoice': 'Rechnung'}.")
+        self._is_mapping, self._is_memory = isinstance(entries, Mapping), is_memory
+        self._by_context = cache(self._index_by_context)
+        self.between = cache(self._index_terms)
 
     def covers(self, source: str, target: str) -> bool:
         """Tells whether the glossary is meant for a direction, as a mapping always is."""
-        return isinstance(self._entries, Mapping) or bool(self.between(source, target))
+        return self._is_mapping or bool(self._by_context(source, target))
+
+    def recall(self, text: str, source: str, target: str, context: str = "") -> tuple[str, ...]:
+        """Gives the approved translation of a whole text, with all its forms if it is a plural, or else nothing.
+
+        The entry with that context counts, then one without any. Those of other contexts count only if they agree.
+        """
+        known = self._by_context(source, target).get(_tidy(text), {})
+        agreed = next(iter(known.values())) if len(set(known.values())) == 1 else ()
+        return known.get(context) or known.get("") or agreed
+
+    def _index_by_context(self, source: str, target: str) -> dict[str, dict[str, tuple[str, ...]]]:
+        known: dict[str, dict[str, tuple[str, ...]]] = {}
+        for entry in self._entries(source, target):
+            if entry.text.strip() and all(map(str.strip, entry.translations)):
+                known.setdefault(_tidy(entry.text), {}).setdefault(entry.context, tuple(map(_tidy, entry.translations)))
+        return known
+
+    def _index_terms(self, source: str, target: str) -> Terms:
+        recalled = ((text, self.recall(text, source, target)) for text in self._by_context(source, target))
+        return Terms(((text, forms[0]) for text, forms in recalled if forms), only_sentences=self._is_memory)
+
+
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", text).strip()

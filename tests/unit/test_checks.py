@@ -3,7 +3,14 @@
 import pytest
 
 from hf_zeroshot.text.checks import find_faults
-from hf_zeroshot.text.identification import can_identify, identify_language, other_language, rank_languages
+from hf_zeroshot.text.identification import (
+    can_identify,
+    each_language,
+    identify_language,
+    main_language,
+    other_language,
+    rank_languages,
+)
 
 GERMAN = "Das Haus ist sehr groß und steht am Fluss."
 
@@ -67,6 +74,32 @@ def test_faults(source, target, output, faults):
 def test_quantities_are_compared_by_value_and_unit(source, target, right, wrong):
     assert find_faults(source, right, "en", target) == set()
     assert find_faults(source, wrong, "en", target) == {"numbers"}
+
+
+@pytest.mark.parametrize(
+    "token", ["$1", "$END$", ":page", "@:key", "--force", "::", "&&", "%,d", "%q2", "{", r"\d", "&ref &other", "$@"]
+)
+def test_a_token_with_a_sigil_must_be_in_the_translation(token):
+    assert "code" not in find_faults(f"Take {token} now", f"Nimm jetzt {token}", "en", "de")
+    assert "code" in find_faults(f"Take {token} now", "Nimm jetzt 1 Seite", "en", "de")
+
+
+@pytest.mark.parametrize(
+    "prose",
+    ["it costs $2", "$15m", "US$3", "at 9:30", ":) :D ;-)", "R&D", "B & B", "5% of", "%50'si", "so--no", "Save &as"],
+)
+def test_prose_with_a_sigil_is_not_code(prose):
+    assert "code" not in find_faults(prose, "Etwas anderes", "en", "de")
+
+
+def test_a_language_that_the_model_lacks_is_not_taken_for_one_that_it_has():
+    spanish, french = "¿Dónde está la estación de tren más cercana?", "Je voudrais un café, s'il vous plaît."
+    known = ["en", "de", "fr"]
+    assert main_language([spanish], known).language == "es" and main_language([french], known).language == "fr"
+    assert main_language([spanish], ["fr"]).language == "es" and main_language(["Hola."], ["fr"]).probability < 0.5
+    assert main_language([spanish], [*known, "spa_Latn"]).language == "spa_Latn"
+    detected = each_language([GERMAN, spanish, french, GERMAN, "12:30"], known)
+    assert [each.language for each in detected][:4] == ["de", "es", "fr", "de"] and detected[4].probability == 0
 
 
 def test_a_number_of_any_length_is_compared():

@@ -13,7 +13,7 @@ from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.text import masking as protection
 from hf_zeroshot.text import segments
 from hf_zeroshot.text.masking import training_text
-from hf_zeroshot.text.spans import markup_spans
+from hf_zeroshot.text.spans import PRINTF, is_prose, markup_spans, placeholders
 from tests.scripted import ASCII, BYTES, Scripted, checked, new_family
 from tests.tiny_models import causal_model, causal_tokenizer
 
@@ -39,6 +39,10 @@ def without_masks(text, config):
         *(r"C:\new\a.txt", r"C:\Program Files\My App", r"D:\My Documents\annual report.docx", r"\\host\share\a"),
         *("example.com", "shop.example.co.uk", "README.md", "/usr/local/bin", "~/.config/a", "``a ` b``", "```a b```"),
         *("<video controls muted>", "<input required disabled/>", "%#@files@", "%1$#@files@", "[X6X]"),
+        *("$1", "$LINK_START$", ":page", "@:key", "@.lower:a.b", "@count", "$t(a.b)", "%count%", "%{n}", "$(HOME)"),
+        *("%,d", "%n", "%1$tY", "%'d", "%<PRIu64>", "%08<PRIx32>", "%<n>d", "%L1", "%Ln", "%Y", "%(n)s", "%,.2f"),
+        *("--force", "--dry-run", "--out=a.txt", "std::vector", "::", "&&", "||", r"\begin", "[[an anchor]]"),
+        *('<span translate="no">a <span>b</span> c</span>', "<b class='x notranslate'>Go on</b>"),
     ],
 )
 def test_markup_is_found_whole(span):
@@ -55,6 +59,9 @@ def test_markup_is_found_whole(span):
         "a < b and c > d",
         "He [the king] did [sic].",
         "AT&T; US$5 and/or 1.000.000",
+        "It costs $2, or $1.50, not $1 million or $25. They get $3 a day.",
+        "I have $5.",
+        "At 10:30 :) he said: yes :D -- or no--never, 5%,so R&D :-P",
     ],
 )
 def test_prose_is_not_markup(prose):
@@ -76,11 +83,61 @@ def test_prose_is_not_markup(prose):
             'SEE [OUR *PRICES*](prices.html "All") OR ![A MAP](a_(b).png).',
         ),
         ("Run this:\n```sh\nls. the house\n```\nand stop", "RUN THIS:\n```sh\nls. the house\n```\nAND STOP"),
+        ("You have $1 new messages from $4.", "YOU HAVE $1 NEW MESSAGES FROM $4."),
+        ("Read $LINK_START$our rules$LINK_END$ on page :page", "READ $LINK_START$OUR RULES$LINK_END$ ON PAGE :page"),
+        ("Pass --force, as in this example::", "PASS --force, AS IN THIS EXAMPLE::"),
+        ("See [[Main page|the start]] or [[help]]", "SEE [[Main page|THE START]] OR [[help]]"),
+        ('Use <span translate="no">Big. Name</span> now', 'USE <span translate="no">Big. Name</span> NOW'),
+        ('<p translate="no">one<br>two</p><p>three</p>', '<p translate="no">one<br>two</p><p>THREE</p>'),
+        ("<p>\n  one\n  two\n</p>\nsix\nten", "<p>\n  ONE TWO\n</p>\nSIX\nTEN"),
         (r"open C:\Program Files\My App and wait", r"OPEN C:\Program Files\My App AND WAIT"),
     ],
 )
 def test_only_the_words_are_translated(text, expected, family):
     assert checked(text, shout, family) == (expected, set())
+
+
+def test_placeholders_are_listed_without_other_markup_and_a_format_has_whole_conversions():
+    text = "<b>%(n)s</b> of {n}, $1, :count, 5%% at a.org/b &amp; %1"
+    assert placeholders(text) == ["%(n)s", "{n}", "$1", ":count", "%1"]
+    conversions = ["%,d", "%n", "%1$tY", "%'d", "%<PRIu64>", "%(count)s", "%L1", "%Ln", "%2", "%%", "%-5.2f", "%@"]
+    assert PRINTF.findall(" ".join(conversions) + " 5% of") == conversions
+
+
+@pytest.mark.parametrize(
+    ("text", "seen", "output", "expected"),
+    [
+        ("Save &as a copy", "Save as a copy", "Kopie speichern als", "Kopie speichern &als"),
+        ("E&xit", "Exit", "Beenden", "&Beenden"),
+        ("Pre_ferences...", "Preferences...", "Vorgaben...", "_Vorgaben..."),
+        ("%s to &disk", "[1] to disk", "[1] auf die Platte", "%s auf &die Platte"),
+        ("&Save...", "Save...", "保存...", "保存(&S)..."),
+        ("保存(&S)", "保存", "Save", "&Save"),
+        *(
+            (text, text, text, text)
+            for text in ("R&D is done at AT&T", "rock&roll", "Tom & Mary", "_Very_ good", "a my_name")
+        ),
+    ],
+)
+def test_an_accelerators_word_is_translated_and_one_mark_is_put_back(text, seen, output, expected):
+    engine = Scripted(lambda *_: output, BYTES)
+    assert TextTranslator(engine).translate([text], "en", "en") == [expected] and engine.seen == [seen]
+    assert training_text([text, text], 0, BYTES.text_tokenizer) == seen
+
+
+def test_values_for_a_program_stay_and_words_do_not():
+    settings = ["true", "MMMM d, yyyy", "yyyy-MM-dd'T'HH:mm:ssZ", "h:mm a", "M/d/y", "yyyy年M月d日", "#ff0000", "12px"]
+    settings += ["snake_key", "fontSize", "a.org/b", "%Y-%m-%d", "{name}", "Ctrl+S", "en-US", "12:30"]
+    words = ["True", "Add", "Hmm", "A", "Yes", "I see", "Mmm", "and/or", "_File", "E_xit", "%d files", "Do", "e.g."]
+    assert not any(map(is_prose, settings)) and all(map(is_prose, words))
+    assert TextTranslator(Scripted(lambda *_: "Wort", BYTES)).translate(settings, "en", "de") == settings
+
+
+def test_code_that_no_pattern_knows_is_a_fault_if_it_changes():
+    text = "Log in as root@server and read $? there"
+    assert checked(text, lambda text, _: text) == (text, set())
+    assert checked(text, lambda text, _: text.replace("root", "Wurzel"))[1] == {"code"}
+    assert checked(text, lambda text, _: text.replace("$?", "? $"))[1] == {"code"}
 
 
 def test_a_word_that_the_tokenizer_cannot_spell_stays_whole():

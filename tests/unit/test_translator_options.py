@@ -157,3 +157,56 @@ def test_a_table_or_a_catalogue_is_a_glossary_in_every_direction(tmp_path):
     assert translator.translate(["Save %s?"], "en", "de", glossary=memory) == ["%s sichern?"]
     with pytest.raises(UsageError, match="no entry from 'en' into 'fr'"):
         translator.translate([], "en", "fr", glossary=memory)
+
+
+@pytest.mark.parametrize("header", ["source,target", "Source,Target", "term,translation"])
+def test_a_table_may_be_headed_source_and_target(header, tmp_path):
+    (tmp_path / "terms.csv").write_text(f"{header}\ninvoice,Rechnung\n", encoding="utf-8")
+    glossary = load_glossary(tmp_path / "terms.csv")
+    assert checked("the invoice is here", lambda text, _: text, glossary=glossary)[0] == "the Rechnung is here"
+    (tmp_path / "terms.csv").write_text("left,right\ninvoice,Rechnung\n", encoding="utf-8")
+    with pytest.raises(UsageError, match="en,de, or else source,target"):
+        load_glossary(tmp_path / "terms.csv")
+
+
+def test_a_catalogue_is_a_memory_of_whole_segments_with_contexts_and_plural_forms(tmp_path):
+    (tmp_path / "ru.po").write_text(
+        'msgid ""\nmsgstr "Language: ru\\nContent-Type: text/plain; charset=UTF-8\\n"\n'
+        '"Plural-Forms: nplurals=3; plural=n%10==1 && n%100!=11 ? 0 : n%10>=2 && n%10<=4 ? 1 : 2;\\n"\n\n'
+        'msgid "No"\nmsgstr "Нет"\n\nmsgid "Wait."\nmsgstr "Ждите."\n\n'
+        'msgctxt "verb"\nmsgid "Open"\nmsgstr "Открыть"\n\nmsgctxt "state"\nmsgid "Open"\nmsgstr "Открыто"\n\n'
+        'msgid "%d file"\nmsgid_plural "%d files"\nmsgstr[0] "%d файл"\nmsgstr[1] "%d файла"\nmsgstr[2] "%d файлов"\n',
+        encoding="utf-8",
+    )
+    memory, translator = load_glossary(tmp_path / "ru.po"), TextTranslator(Scripted(family=BYTES))
+    texts = ["No files were found.", "No", "Wait. No files.", "Open"]
+    translated = translator.translate(texts, "en", "ru", glossary=memory, retries=False)
+    assert translated == [texts[0], "Нет", "Ждите. No files.", "Open"]
+    assert memory.recall("Open", "en", "ru", "state") == ("Открыто",) and memory.recall("Open", "en", "ru") == ()
+    assert memory.recall("No", "en", "ru", "answer") == ("Нет",) and memory.recall("Нет", "ru", "en") == ("No",)
+    assert memory.recall("%d file", "en", "ru") == ("%d файл", "%d файла", "%d файлов")
+
+
+def test_a_direction_that_the_verdict_found_unusable_is_warned_of_once(caplog):
+    family = THROUGH_ENGLISH.with_metadata(unusable=(("de", "fr"),))
+    translator = TextTranslator(Scripted(family=family), warns=True)
+    translator.translate_checked([GERMAN], "de", "en")
+    translator.translate_checked([], "de", "fr")
+    assert not caplog.messages
+    for source in ("deu_Latn", "de"):
+        translator.translate_checked([GERMAN], source, "fr")
+    assert len(caplog.messages) == 1 and "de→fr unusable" in caplog.text
+
+
+def test_a_route_through_a_language_that_was_trimmed_away_is_not_taken():
+    family = THROUGH_ENGLISH.with_metadata(routes={("de", "fr"): ("en",)}, trimmed_to=("de", "fr"))
+    engine = copying_in_zero_shot(family)
+    translator = TextTranslator(engine)
+    translator.translate_checked([GERMAN], "de", "fr", via="auto")
+    assert engine.directions == [("de", "fr")] and translator.sources == ["de", "fr"]
+
+
+def test_retained_languages_are_listed():
+    family = ASCII.with_directions([("en", "de")]).with_metadata(retained=("fr",))
+    translator = TextTranslator(Scripted(family=family))
+    assert translator.languages == translator.sources == ["en", "de", "fr"]

@@ -3,9 +3,11 @@
 import copy
 import inspect
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
@@ -36,20 +38,19 @@ from hf_zeroshot.common.progress import progress_bar, without_library_bars
 from hf_zeroshot.data.batches import LANGUAGE_COLUMNS, BatchSize, KeepingLanguages, model_inputs
 from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.streaming import TextStream
-from hf_zeroshot.losses.objective import StepSeed
+from hf_zeroshot.losses import objective
+from hf_zeroshot.losses.objective import Step, StepSeed
 from hf_zeroshot.models.backbones import backbone_of
-from hf_zeroshot.models.batch import BATCH_KEY, REAL, Inputs, StepShare
+from hf_zeroshot.models.batch import BATCH_KEY, Inputs, StepShare
 from hf_zeroshot.models.freezing import FrozenRows
 from hf_zeroshot.models.saving import complete_saved_model
-from hf_zeroshot.shipping import hub
 from hf_zeroshot.training import auto, sharding
 from hf_zeroshot.training import batches as user_data
 from hf_zeroshot.training.batches import DataModule, Rows, StreamLoader, without_peft
-from hf_zeroshot.training.callbacks import Monitor, Progress, Throughput, Workload, in_our_words
+from hf_zeroshot.training.callbacks import Monitor, Progress, Stopwatch, Throughput, Workload, in_our_words
 from hf_zeroshot.training.checkpoints import keeping_schedule, load_weights, refuse_non_finite, without_secrets
-from hf_zeroshot.training.micro_batch import MicroBatch, alignment_terms, synthetic_term
 from hf_zeroshot.training.muon import MuonWithAdamW
-from hf_zeroshot.training.session import Session
+from hf_zeroshot.training.session import SHARING_KEY, Session, inside_wrapper, own_pass, step_of, unwrapped
 from hf_zeroshot.training.validation import ComputeMetrics, Validation, generate, make_decodable, on_decodable
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
@@ -122,8 +123,18 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         # The stock trainer turns the cache off for good, which would make the saved model slow to decode.
         with kept(model.config, "use_cache") if model is not None else nullcontext():
             super().__init__(
-                *(model, args, data_collator, train_dataset, eval_dataset, processing_class, model_init),
-                *(compute_loss_func, compute_metrics, callbacks, optimizers, preprocess_logits_for_metrics),
+                model=model,
+                args=args,
+                data_collator=data_collator,
+                train_dataset=train_dataset,
+                eval_dataset=eval_dataset,
+                processing_class=processing_class,
+                model_init=model_init,
+                compute_loss_func=compute_loss_func,
+                compute_metrics=compute_metrics,
+                callbacks=callbacks,
+                optimizers=optimizers,
+                preprocess_logits_for_metrics=preprocess_logits_for_metrics,
             )
         self.loss_is_scaled_for_ga = True
         self._signature_columns = [*user_data.used_columns(self._base_model, self.label_names), *LANGUAGE_COLUMNS]
@@ -133,9 +144,9 @@ class ZeroShotTrainer(Seq2SeqTrainer):
             self.data_collator = user_data.default_collator(self.data_collator.tokenizer)
 
         self.throughput = Throughput(Workload(args, 1, 1, 1))
-        self._monitor, self._progress = Monitor(self.accelerator), Progress(self.throughput)
+        self.stopwatch, self._monitor, self._progress = Stopwatch(), Monitor(self.accelerator), Progress()
         compiler = partial(torch.compile, dynamic=True, backend=args.torch_compile_backend)
-        self._compiler = cache(compiler) if args.torch_compile else None
+        self._compiler = cache(compiler) if args.torch_compile else lambda stack: stack
         self._frozen_rows: FrozenRows | None = None
         self._not_retained: Sequence[int] = ()
         self._whole_copy: sharding.WholeCopy | None = None
@@ -144,19 +155,15 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         self._take_arguments()
 
         callbacks = self.callback_handler.callbacks
-        callbacks[:] = [*(in_our_words(each, self._progress) for each in callbacks), self.throughput, self._monitor]
+        callbacks[:] = [*(in_our_words(each, self._progress) for each in callbacks), self._monitor]
         if not (is_auto or args.active_settings or isinstance(train_dataset, Corpus | TextStream)):
             logger.warning('Every zero-shot weight is 0, so this trains on cross-entropy alone. Try method="auto".')
 
     # Setting up
 
     @property
-    def _unwrapped(self) -> nn.Module:
-        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-
-    @property
     def _base_model(self) -> PreTrainedModel:
-        return without_peft(self._unwrapped)
+        return without_peft(unwrapped(self.model))
 
     @property
     def data_module(self) -> DataModule:
@@ -165,14 +172,14 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         if data is None or data.model is not self._base_model or data.dataset is not self.train_dataset:
             tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
             data = self._data_module = DataModule(
-                self.train_dataset, self._unwrapped, tokenizer, self.args, self.eval_dataset
+                self.train_dataset, unwrapped(self.model), tokenizer, self.args, self.eval_dataset
             )
         return data
 
     def _take_arguments(self) -> None:
         self.args.check()
         self.data_module.refuse_impossible_terms()
-        self._alignment_terms = alignment_terms(self.args)
+        objective.users_terms(self.args)
 
     def train_only_rows(self, learning: Tensor) -> None:
         """Freezes the embeddings of every token that is false in the mask."""
@@ -242,13 +249,14 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         Raises:
             Diverged: If the loss or a weight is not finite, or the loss is far above that of guessing.
         """
-        parts = self.accelerator, self._monitor, self.throughput, self.whole_model
-        session = self._session = Session(self.args, resume_from_checkpoint, *parts)
+        session = self._session = Session(
+            self.args, resume_from_checkpoint, self.accelerator, self._monitor, self.stopwatch, self.whole_model
+        )
         start = session.checkpoints.start
         try:
             with session.running(self.model_init and partial(self.call_model_init, trial), self._not_retained):
                 output = super().train(start and str(start), trial, ignore_keys_for_eval)
-            session.finish(self._unwrapped, self.optimizer, self.state.global_step)
+            session.finish(unwrapped(self.model), self.optimizer, self.state.global_step)
         finally:
             self._progress.end_training()
             self._session = None
@@ -261,8 +269,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         values = super().set_initial_training_values(args, dataloader)
         self._take_arguments()
         if self._session:
-            validation_rows = len(self.eval_dataset) if isinstance(self.eval_dataset, Validation) else 0
-            self._session.begin(self.data_module, self._batch_size, dataloader, values[-1], values[1], validation_rows)
+            self._session.begin(self.data_module, self._batch_size, dataloader, steps=values[-1])
         if self.is_fsdp_enabled and not sharding.is_sharded(self.model):
             self._whole_copy = sharding.WholeCopy(self._base_model)
             sharding.shard(self.model, self.accelerator.state.fsdp_plugin)
@@ -282,10 +289,13 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         return micro_batches, micro_batches[0][BATCH_KEY].share.tokens
 
     def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | None = None) -> Tensor:
-        backward = partial(super().training_step, num_items_in_batch=num_items_in_batch)
+        backward = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
         if not (self._session and BATCH_KEY in inputs):
-            return backward(model, inputs)
-        loss = self._session.accumulate(model, inputs, self.state.global_step, backward)
+            return backward(inputs)
+        # A `compute_loss` of the user's own expects one batch at a time.
+        is_ours = getattr(self.compute_loss, "__func__", None) is ZeroShotTrainer.compute_loss
+        may_share = is_ours and not self.compute_loss_func
+        loss = self._session.accumulate(model, inputs, self.state.global_step, backward, may_share)
         if self._frozen_rows:
             self._frozen_rows.clear_gradients(self._base_model)
         return loss
@@ -293,7 +303,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
     def compute_loss(
         self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Tensor | None = None
     ) -> Tensor | tuple[Tensor, object]:
-        """Computes one micro-batch's part of the step's loss: each term's sum, weighted, over the step's count.
+        """Computes one micro-batch's part of the step's loss: the weighted sum of `objective.terms`.
 
         In evaluation, which asks for the outputs without a gradient, the loss is the stock cross-entropy.
 
@@ -308,31 +318,54 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         """
         if return_outputs and not torch.is_grad_enabled() and BATCH_KEY not in inputs:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        args, step, session = self.args, self.state.global_step, self._session
-        micro_batch = MicroBatch(model, inputs, self.data_module, self.accelerator, self._compiler)
-        batch = micro_batch.batch
+        step, *others = self._steps(model, inputs)
+        batch = step.batch
         tokens = batch.tokens if num_items_in_batch is None else num_items_in_batch
         share = batch.share or StepShare(0, tokens, batch.rows * tokens / batch.tokens)
-        if batch.origin == REAL:
-            aligning = self._alignment_terms if step >= args.alignment_start_step else []
-            terms = [micro_batch.cross_entropy(args.label_smoothing_factor, self.compute_loss_func), *aligning]
-        else:
-            terms = [synthetic_term(batch, args)]
-        teacher = record = None
-        if session:
-            session.restore_eval_modes()
-            teacher, record = session.synthetic and session.synthetic.teacher_of(batch), self._monitor.record
-        seed = StepSeed(args.seed, step, share.place)
-        loss, outputs = micro_batch.loss(terms, share, seed, teacher, record, return_outputs)
+        stock_pass = own_pass(model, inputs, batch, step.backbone) if return_outputs else lambda: None
+
+        def passes() -> tuple[Tensor, object]:
+            if others:
+                objective.share_passes([step, *others])
+            parts = []
+            for each in (step, *others):
+                for term in objective.terms(each, self.args):
+                    parts.append(term.weighted(share))
+                    if self._session:
+                        count = each.tokens if term.per == "token" else each.pairs
+                        self._monitor.record(term.name, term.total.detach(), count)
+            return sum(parts[1:], parts[0]), stock_pass()
+
+        if self._session:
+            self._session.restore_eval_modes()
+        loss, outputs = inside_wrapper(model, self.accelerator, passes)
         # Processes average their gradients, and these are parts of a sum.
-        loss = loss * args.world_size if batch.share else loss
+        loss = loss * self.args.world_size if batch.share else loss
         return (loss, outputs) if return_outputs else loss
+
+    def _steps(self, model: nn.Module, inputs: Inputs) -> list[Step]:
+        """Returns a `Step` for the micro-batch, and one for each synthetic batch that shares its passes."""
+        args, data, synthetic = self.args, self.data_module, self._session and self._session.synthetic
+        backbone = backbone_of(data.model, self._compiler, data.family_if_any)
+        step = step_of(model, inputs, data, backbone, self.compute_loss_func)
+        share = step.batch.share
+        step.seed = StepSeed(args.seed, self.state.global_step, share.place if share else 0)
+        step.learns_from_h_y = bool(args.cl_weight or args.crossconst_weight)
+        if scaler := self.accelerator.scaler:
+            step.loss_scale = scaler.scale(torch.ones((), device=args.device) / (share or step).tokens)
+        steps = [step, *(replace(step, batch=batch) for batch in inputs.get(SHARING_KEY, ()))]
+        for each in steps:
+            each.teacher = synthetic.teacher_of(each.batch) if synthetic else None
+        return steps
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._session:
             logs |= self._session.logs()
+        # fp16 skips a step whose gradient overflows, and JSON has no infinity.
+        if not math.isfinite(logs.get("grad_norm", 0)):
+            del logs["grad_norm"]
         if "train_runtime" in logs:
-            logs |= self.throughput.speeds(logs["train_runtime"])
+            logs |= self.stopwatch.speeds(logs["train_runtime"])
         super().log(logs, start_time)
 
     # Predicting
@@ -347,8 +380,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         validation = self.eval_dataset if eval_dataset is None else eval_dataset
         if not isinstance(validation, Validation):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **gen_kwargs)
-        with self.throughput.timing("validating"):
-            metrics = self._scores(validation, metric_key_prefix)
+        metrics = self._scores(validation, metric_key_prefix)
         self.log(metrics)
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
@@ -402,12 +434,14 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         with changed(self, args=without_secrets(self.args)), without_library_bars():
             super().save_model(output_dir, _internal_call=True)
         if self.args.should_save:
-            complete_saved_model(self._unwrapped, output_dir or self.args.output_dir)
+            complete_saved_model(unwrapped(self.model), output_dir or self.args.output_dir)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Checks the repository before training. It is created only when there is a model to upload."""
+        from hf_zeroshot.shipping import hub
+
         private = bool(self.args.hub_private_repo if private is None else private)
         hub.check_access(self._repository, token or self.args.hub_token, private)
         self.hub_model_id = self._repository
@@ -438,6 +472,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         Returns:
             The commit or its `Future`, and None in every process but the main one.
         """
+        from hf_zeroshot.shipping import hub
+
         args = self.args
         self.callback_handler.on_push_begin(args, self.state, self.control)
         self.save_model(_internal_call=True)
@@ -479,7 +515,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         if self.is_fsdp_enabled:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         else:
-            load_weights(self._unwrapped, [Path(resume_from_checkpoint)])
+            load_weights(unwrapped(self.model), [Path(resume_from_checkpoint)])
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)

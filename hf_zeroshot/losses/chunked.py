@@ -1,4 +1,8 @@
-"""Computes losses over the vocabulary a few positions at a time, so that the logits never exist whole."""
+"""Computes losses over the vocabulary a few positions at a time, so that the logits never exist whole.
+
+A kernel takes the logits of some positions, one tensor for each decoder pass, and may overwrite them. It returns their
+summed loss and its gradient for each pass.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,9 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_zeroshot.common.devices import to_device
 from hf_zeroshot.models.backbones import OutputHead
 
-# Inputs made safe for a loss.
+Kernel = Callable[[list[Tensor], slice], tuple[Tensor, Sequence[Tensor]]]
+
+# Logits in a chunk: within a CPU's cache, or enough to keep a GPU busy.
+CPU_CHUNK = 2**20
+ACCELERATOR_CHUNK = 2**26
+# Each chunk reads and writes the whole weight, which fewer positions would not pay for.
+MIN_POSITIONS = 256
 
 
 def at_least_float32(values: Tensor) -> Tensor:
@@ -19,20 +30,6 @@ def at_least_float32(values: Tensor) -> Tensor:
 def without_padding(values: Tensor, mask: Tensor) -> Tensor:
     """Returns (B,n,d) values in at least float32, with zeros wherever the (B,n) mask is false, even over NaN."""
     return at_least_float32(values).masked_fill(~mask.bool().unsqueeze(-1), 0)
-
-
-# Losses over the vocabulary, worked out a few positions at a time so that the whole logits never exist.
-#
-# A kernel takes the logits of some positions, one tensor for each decoder pass, and may overwrite them. It
-# returns their summed loss and its gradient for each pass.
-
-Kernel = Callable[[list[Tensor], slice], tuple[Tensor, Sequence[Tensor]]]
-
-# Logits in a chunk: within a CPU's cache, or enough to keep a GPU busy.
-CPU_CHUNK = 2**20
-ACCELERATOR_CHUNK = 2**26
-# Each chunk reads and writes the whole weight, which fewer positions would not pay for.
-MIN_POSITIONS = 256
 
 
 def cross_entropy(labels: Tensor, smoothing: float) -> Kernel:
@@ -65,18 +62,6 @@ def soft_cross_entropy(labels: Tensor, teacher_logits: Callable[[slice], Tensor]
     return kernel
 
 
-def symmetric_divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, Sequence[Tensor]]:
-    """Computes ½ (KL(p‖q) + KL(q‖p)) = ½ Σ (p − q)(a − b) for logits a and b, as the normalisers cancel."""
-    p, q = (scores.softmax(1) for scores in logits)
-    half_gap = logits[0].sub_(logits[1]).mul_(0.5)
-    p_gap = torch.mul(p, half_gap, out=logits[1])
-    q_gap = half_gap.mul_(q)
-    p_mean, q_mean = p_gap.sum(1, keepdim=True), q_gap.sum(1, keepdim=True)
-    for_p = p_gap.addcmul_(p, 0.5 - p_mean).sub_(q, alpha=0.5)
-    for_q = q_gap.neg_().addcmul_(q, 0.5 + q_mean).sub_(p, alpha=0.5)
-    return (p_mean - q_mean).sum(), [for_p, for_q]
-
-
 def divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, Sequence[Tensor]]:
     """Computes KL(p‖q) for the logits of p and of q."""
     (p, p_normaliser), (q, q_normaliser) = map(_softmax, logits)
@@ -92,12 +77,16 @@ def _softmax(scores: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]
     return p, highest - p.amax(1).log()
 
 
-def vocabulary_loss(head: OutputHead, kernel: Kernel, *states: Tensor) -> Tensor:
-    """Sums the kernel's loss over the decoder states (N,d) of real positions, given as one tensor for each pass."""
+def vocabulary_loss(head: OutputHead, kernel: Kernel, *states: Tensor, loss_scale: Tensor | None = None) -> Tensor:
+    """Sums the kernel's loss over the decoder states (N,d) of real positions, given as one tensor for each pass.
+
+    The head's products are taken in autocast's type, and everything else in float32. In float16 the gradients must be
+    scaled before those products, or small ones would vanish: `loss_scale` is what the result will be multiplied by.
+    """
     if not head.is_plain:
         return _OnLogits.apply(kernel, *head(torch.cat(states)).chunk(len(states)))
     kernel = _soft_capped(kernel, head.soft_cap) if head.soft_cap else kernel
-    return _OnStates.apply(kernel, head, head.projection.weight, *map(head.scaled, states))
+    return _OnStates.apply(kernel, head, loss_scale, head.projection.weight, *map(head.scaled, states))
 
 
 def _soft_capped(kernel: Kernel, cap: float) -> Kernel:
@@ -128,29 +117,38 @@ class _OnStates(torch.autograd.Function):
     """Works out the gradients along with the loss, so that no logits are kept for the backward pass."""
 
     @staticmethod
-    def forward(context: Any, kernel: Kernel, head: OutputHead, weight: Tensor, *states: Tensor) -> Tensor:
-        device = weight.device.type
+    def forward(context: Any, kernel: Kernel, head: OutputHead, scale: Tensor | None, *inputs: Tensor) -> Tensor:
+        weight, device = inputs[0], inputs[0].device.type
         working = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        # These gradients are taken before the loss is scaled, and would underflow in float16.
-        working = torch.float32 if working == torch.float16 else working
-        context.compute = partial(_loss_and_gradients, kernel, head, working, context.needs_input_grad[2])
-        context.save_for_backward(weight, *states)
-        total, context.gradients = context.compute(weight, *states)
+        if working == torch.float16 and scale is None:
+            working = torch.float32
+        context.compute = partial(_loss_and_gradients, kernel, head, working, scale, context.needs_input_grad[3])
+        context.scale = scale
+        context.save_for_backward(*inputs)
+        total, context.gradients = context.compute(*inputs)
         return total
 
     @staticmethod
-    def backward(context: Any, *scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         # The weight's gradient is too large to copy, so it is given away, and a second backward pass computes it anew.
         gradients, context.gradients = context.gradients or context.compute(*context.saved_tensors)[1], None
-        return None, None, *(None if gradient is None else gradient.mul_(scale[0]) for gradient in gradients)
+        factor = outer[0] if context.scale is None else outer[0] / context.scale
+        return None, None, None, *(None if gradient is None else gradient.mul_(factor) for gradient in gradients)
 
 
 def _loss_and_gradients(
-    kernel: Kernel, head: OutputHead, working: torch.dtype, trains_weight: bool, weight: Tensor, *states: Tensor
+    kernel: Kernel,
+    head: OutputHead,
+    working: torch.dtype,
+    scale: Tensor | None,
+    trains_weight: bool,
+    weight: Tensor,
+    *states: Tensor,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Returns the loss, and its gradient for the weight and for each pass. Products are taken in the `working` type."""
+    """Returns the loss, and its scaled gradient for the weight and each pass. Products are in the `working` type."""
     device, exact = weight.device.type, torch.promote_types(weight.dtype, torch.float32)
-    projection, learning = weight.to(working), head.learning_rows
+    projection = weight.to(working)
+    learning = None if head.learning_rows is None else to_device(torch.tensor(head.learning_rows), weight.device)
     size = max(MIN_POSITIONS, (CPU_CHUNK if device == "cpu" else ACCELERATOR_CHUNK) // len(weight))
     total = weight.new_zeros((), dtype=exact)
     for_states = [torch.zeros_like(rows, dtype=exact) for rows in states]
@@ -169,7 +167,7 @@ def _loss_and_gradients(
             loss, gradients = kernel(logits if head.bias is None else [x.add_(head.bias[0]) for x in logits], positions)
             total += loss
             for chunk, gradient, for_rows in zip(chunks, gradients, for_states, strict=True):
-                gradient = gradient.to(working)
+                gradient = (gradient if scale is None else gradient.mul_(scale)).to(working)
                 for_rows[positions] = gradient @ projection
                 if not trains_weight:
                     continue

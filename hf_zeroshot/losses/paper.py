@@ -1,15 +1,18 @@
-"""Computes Gu and Feng's two terms: the state mover's distance (OT) and the agreement term (AT)."""
+"""Computes Gu and Feng's two terms: the state mover's distance (OT) and the agreement term (AT).
+
+They are from "Improving Zero-Shot Multilingual Translation with Universal Representations and Cross-Mappings" (Findings
+of EMNLP 2022). Right below each function stands its fused twin, which training runs.
+"""
 
 import torch
 from torch import Tensor
 
 from hf_zeroshot.losses.chunked import without_padding
 
-# The state mover's distance between two sequences of encoder states.
-
 SOLVERS = ("relaxed", "exact", "sinkhorn")
 SINKHORN_BLUR = 0.02  # the entropic weight, as a share of a pair's mean cost
 SINKHORN_ITERATIONS = 100
+PROBABILITY_OF_Y = 2 / 3
 
 
 def state_movers_distance(h_x: Tensor, h_y: Tensor, mask_x: Tensor, mask_y: Tensor, solver: str = "relaxed") -> Tensor:
@@ -49,7 +52,7 @@ def state_movers_distance(h_x: Tensor, h_y: Tensor, mask_x: Tensor, mask_y: Tens
         mass_x, mass_y = _masses(x.detach(), mask_x), _masses(y, mask_y)
         real = mask_x.unsqueeze(2) & mask_y.unsqueeze(1)
         if solver == "relaxed":
-            distance = _relaxed(x, y, mass_x, mass_y, real)
+            distance = fused_relaxed_distance(x, y, mass_x, mass_y, real)
         else:
             costs = torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
             solve = _exact_plan if solver == "exact" else _entropic_plan
@@ -57,14 +60,11 @@ def state_movers_distance(h_x: Tensor, h_y: Tensor, mask_x: Tensor, mask_y: Tens
         return distance * real.any(2).any(1)
 
 
-def _masses(states: Tensor, mask: Tensor) -> Tensor:
-    # The floor spreads the mass evenly over a sentence whose states are all zero.
-    norms = states.norm(dim=-1).clamp_min(1e-20) * mask
-    return norms / norms.sum(1, keepdim=True).clamp_min(1e-30)
+def fused_relaxed_distance(x: Tensor, y: Tensor, mass_x: Tensor, mass_y: Tensor, real: Tensor) -> Tensor:
+    """Computes the relaxed distance without a gradient for the whole matrix of costs.
 
-
-def _relaxed(x: Tensor, y: Tensor, mass_x: Tensor, mass_y: Tensor, real: Tensor) -> Tensor:
-    # A matrix product finds the neighbours. Their distances are then taken directly, which is exact near 0.
+    A matrix product finds each state's nearest neighbour. Only those distances are taken directly, as is exact near 0.
+    """
     with torch.no_grad():
         centre = (mass_y.unsqueeze(1) @ y).to(x.dtype)
         costs = torch.cdist(x - centre, y - centre, compute_mode="use_mm_for_euclid_dist")
@@ -76,6 +76,12 @@ def _relaxed(x: Tensor, y: Tensor, mass_x: Tensor, mass_y: Tensor, real: Tensor)
         return (mass * (states - neighbours.view_as(states)).norm(dim=-1)).sum(1)
 
     return (moved(x, y, costs.argmin(2), mass_x) + moved(y, x, costs.argmin(1), mass_y)) / 2
+
+
+def _masses(states: Tensor, mask: Tensor) -> Tensor:
+    # The floor spreads the mass evenly over a sentence whose states are all zero.
+    norms = states.norm(dim=-1).clamp_min(1e-20) * mask
+    return norms / norms.sum(1, keepdim=True).clamp_min(1e-30)
 
 
 def _exact_plan(costs: Tensor, mass_x: Tensor, mass_y: Tensor) -> Tensor:
@@ -99,11 +105,6 @@ def _entropic_plan(costs: Tensor, mass_x: Tensor, mass_y: Tensor) -> Tensor:
         rows = log_x - (kernel + columns.unsqueeze(1)).logsumexp(2)
         columns = log_y - (kernel + rows.unsqueeze(2)).logsumexp(1)
     return (kernel + rows.unsqueeze(2) + columns.unsqueeze(1)).exp().masked_fill(~real, 0)
-
-
-# The agreement term, and the mixed sequence that it is measured on.
-
-PROBABILITY_OF_Y = 2 / 3
 
 
 def mixed_sequence(
@@ -162,3 +163,18 @@ def agreement_divergence(logits_x: Tensor, logits_y: Tensor, mask: Tensor) -> Te
     """
     log_p, log_q = (without_padding(logits, mask).log_softmax(-1).clamp_min(-1e30) for logits in (logits_x, logits_y))
     return ((log_p.exp() - log_q.exp()) * (log_p - log_q)).sum((1, 2)) / 2
+
+
+def fused_agreement_divergence(logits: list[Tensor], _: slice) -> tuple[Tensor, list[Tensor]]:
+    """Computes the same sum with its gradient, as a kernel that `chunked.py` runs on a few positions at a time.
+
+    For logits a and b the normalisers cancel, which leaves ½ Σ (p − q)(a − b).
+    """
+    p, q = (scores.softmax(1) for scores in logits)
+    half_gap = logits[0].sub_(logits[1]).mul_(0.5)
+    p_gap = torch.mul(p, half_gap, out=logits[1])
+    q_gap = half_gap.mul_(q)
+    p_mean, q_mean = p_gap.sum(1, keepdim=True), q_gap.sum(1, keepdim=True)
+    for_p = p_gap.addcmul_(p, 0.5 - p_mean).sub_(q, alpha=0.5)
+    for_q = q_gap.neg_().addcmul_(q, 0.5 + q_mean).sub_(p, alpha=0.5)
+    return (p_mean - q_mean).sum(), [for_p, for_q]

@@ -1,4 +1,4 @@
-"""Terms on one vector a sentence."""
+"""Computes the rival terms that align one mean-pooled vector a sentence: SRA and the contrastive term."""
 
 import torch
 from torch import Tensor
@@ -12,6 +12,13 @@ CONTRASTIVE_TEMPERATURE = 0.1
 def mean_pooled(states: Tensor, mask: Tensor) -> Tensor:
     """Averages each sentence's real states: (B,n,d) (B,n) -> (B,d)."""
     return without_padding(states, mask).sum(1) / mask.sum(1, keepdim=True).clamp_min(1)
+
+
+def at_unit_scale(states: Tensor, mask: Tensor) -> Tensor:
+    """Scales each sentence's states to a mean norm of 1, which takes the model's width out of their distances."""
+    # The gradient goes through the scale too, or a distance would reward shrinking every state.
+    states = without_padding(states, mask)
+    return states / mean_pooled(states.norm(dim=-1, keepdim=True), mask)[:, None]
 
 
 def cosine_distance(x: Tensor, y: Tensor) -> Tensor:

@@ -218,6 +218,7 @@ class SavedState(TypedDict, total=False):
     """Holds what the trainer's parts keep in a checkpoint."""
 
     seconds: float
+    processor_seconds: float
     synthetic: SavedPool
     retention: SavedPool
     formality: SavedPool
@@ -272,7 +273,8 @@ class Checkpoints:
         if state["format"] > files.STATE_FORMAT:
             raise UsageError(f"{self.start} is from a newer hf-zeroshot. Upgrade to go on from it.")
         if self.continues_another_run:
-            state = {key: state[key] for key in ("seconds", "rows_read", "first_marked_step") if key in state}
+            kept = ("seconds", "processor_seconds", "rows_read", "first_marked_step")
+            state = {key: state[key] for key in kept if key in state}
         return state
 
     def save(

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import partial
-from itertools import chain, compress, count, pairwise
+from itertools import chain, count, pairwise
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from torch import Tensor, distributed, nn
+from accelerate.utils import AutocastKwargs
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -22,33 +23,71 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel, TrainerState
 
 from hf_zeroshot.common.changes import changed, evaluating, kept_modes
-from hf_zeroshot.common.devices import release_memory, without_cudnn_attention
+from hf_zeroshot.common.devices import free_bytes, release_memory, without_cudnn_attention
 from hf_zeroshot.common.errors import RunError, is_out_of_memory
 from hf_zeroshot.common.progress import progress_bar, surviving_lost_output
-from hf_zeroshot.data.batches import BatchSize
-from hf_zeroshot.losses.objective import StepSeed
-from hf_zeroshot.models.backbones import IGNORED_LABEL, backbone_of
-from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs
+from hf_zeroshot.data.batches import BatchSize, model_inputs
+from hf_zeroshot.losses.objective import Step, StepSeed, StockStep
+from hf_zeroshot.models.backbones import IGNORED_LABEL, Backbone, backbone_of
+from hf_zeroshot.models.batch import BATCH_KEY, REAL, Batch, Inputs
 from hf_zeroshot.training import auto, sharding
-from hf_zeroshot.training.auto import without_dropout
 from hf_zeroshot.training.batches import DataModule, PlannedLoader, without_peft
-from hf_zeroshot.training.callbacks import Monitor, Throughput, Workload
+from hf_zeroshot.training.callbacks import Monitor, Stopwatch
 from hf_zeroshot.training.checkpoints import Checkpoints, load_weights, refuse_high_loss, refuse_non_finite
-from hf_zeroshot.training.micro_batch import MicroBatch
 from hf_zeroshot.training.synthetic_data import SyntheticData, WholeModel, snapshot
 from hf_zeroshot.training_args import BUILT_IN_TERMS, ZeroShotTrainingArguments
 
 logger = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
 
-# Randomness that depends only on the seed, the step and a micro-batch's place in the global batch.
+# Where a micro-batch's dictionary lists the other batches that share its passes.
+SHARING_KEY = "zeroshot_sharing"
 
-_LEVELS = 2**16
+# Older versions of torch cache a weight's cast from a pass without gradients, and hand it to the passes with them.
+_AUTOCAST = AutocastKwargs(cache_enabled=torch.__version__ >= "2.13")
 _CHECKPOINT = "_gradient_checkpointing_func"
+_DROPOUT_LEVELS = 2**16
+# The host's time to start a pass, as padded tokens of arithmetic times the square of the model's width.
+_CPU_PASS_COST, _ACCELERATOR_PASS_COST = 1e6, 2e9
+# An upper bound of what the backward pass keeps, for each token and each number that enters or leaves a linear layer.
+_BYTES_PER_FEATURE = 6
 
 
-def _mixed(*numbers: int) -> int:
-    return int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0])
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Takes off DDP and `torch.compile`. accelerate's own function visits every submodule, which slows a short step."""
+    inner = model.module if isinstance(model, DistributedDataParallel) else vars(model).get("_orig_mod")
+    inner = model._modules.get("_orig_mod", inner)
+    return model if inner is None else unwrapped(inner)
+
+
+def inside_wrapper(model: nn.Module, accelerator: Accelerator, passes: Callable[[], Result]) -> Result:
+    """Runs any passes over a model's parts as if they were its `forward`. DDP and FSDP act only around that call."""
+
+    def forward(**_: object) -> Result:
+        with accelerator.autocast(_AUTOCAST):
+            return passes()
+
+    is_compiled = accelerator.state.dynamo_plugin.backend != "NO"
+    with changed(unwrapped(model), forward=torch.compiler.disable(forward) if is_compiled else forward):
+        return model(input_ids=None)
+
+
+def own_pass(model: nn.Module, inputs: Inputs, batch: Batch, backbone: Backbone) -> partial:
+    """Returns the model's own forward pass over a batch, ready to be called inside the wrapper."""
+    stock = backbone.stock_inputs(model_inputs({**inputs, **batch.as_inputs()}))
+    return partial(unwrapped(model).forward, **stock, use_cache=False)
+
+
+def step_of(
+    model: nn.Module, inputs: Inputs, data: DataModule, backbone: Backbone, users_loss: Callable | None = None
+) -> Step:
+    """Returns the `Step` of a micro-batch. It takes the model's own forward pass only where it has to."""
+    batch = data.batch_of(inputs)
+    if batch.origin != REAL or (data.has_known_passes and not users_loss):
+        return Step(backbone, data.family_if_any, batch)
+    stock = own_pass(model, inputs, batch, backbone)
+    return StockStep(backbone, data.family_if_any, batch, own_pass=stock, users_loss=users_loss)
 
 
 @contextmanager
@@ -58,7 +97,10 @@ def seeded(stacks: Iterable[nn.Module], seed: StepSeed, device: torch.device, is
     LayerDrop draws on the CPU's generator, which is seeded by the step alone, so every process drops the same layers,
     as FSDP needs. Dropout must differ between micro-batches, so it draws elsewhere.
     """
-    by_step, by_place = _mixed(seed.seed, seed.step), _mixed(seed.seed, seed.step, seed.place)
+    by_step, by_place = (
+        int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0])
+        for numbers in ((seed.seed, seed.step), (seed.seed, seed.step, seed.place))
+    )
     with ExitStack() as hooks:
         if device.type != "cpu":
             torch.manual_seed(by_place)
@@ -112,56 +154,85 @@ class _FastDropout(TorchFunctionMode):
         return (self._dropout if func is functional.dropout else func)(*args, **kwargs or {})
 
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-        dropped = round(p * _LEVELS)
-        if not training or inplace or not 0 < dropped < _LEVELS or input.device.type != "cpu":
+        dropped = round(p * _DROPOUT_LEVELS)
+        if not training or inplace or not 0 < dropped < _DROPOUT_LEVELS or input.device.type != "cpu":
             return functional.dropout(input, p, training, inplace)
         # Seeded from torch's generator, so that gradient checkpointing replays the same mask.
         bits = np.random.SFC64([int(torch.randint(2**62, ())), self._place]).random_raw((input.numel() + 3) // 4)
         kept = bits.view(np.uint16)[: input.numel()] >= dropped
-        mask = torch.from_numpy(kept * np.float32(_LEVELS / (_LEVELS - dropped)))
+        mask = torch.from_numpy(kept * np.float32(_DROPOUT_LEVELS / (_DROPOUT_LEVELS - dropped)))
         return (input * mask.view(input.shape)).to(input.dtype)
 
 
-# Adds up a step's gradient, in smaller pieces when memory runs out, and averages it over the processes.
-
-Passes = Callable[[nn.Module], Tensor]
-
-
 class GradientAccumulator:
-    """Runs the micro-batches of each step in turn.
+    """Runs the micro-batches of each step in turn: together where that saves time, and in pieces where memory is short.
 
     A backward pass that fails leaves part of its gradient behind. So when memory runs out, the step's gradient is
-    cleared and all its micro-batches so far run again, cut into pieces of half the size. Each piece's loss is divided
-    by the whole step's tokens, so the gradient is the same.
-
-    Under DDP the passes bypass the wrapper, and the gradients are averaged once, after the step's last micro-batch.
-    Processes then don't talk during a pass, so one can repeat its work while the others wait.
+    cleared and all its micro-batches so far run again, in smaller passes. Each one's loss is divided by the whole
+    step's tokens, so the gradient is the same. Several processes talk during a pass, so there the run has to stop.
 
     Args:
-        device: Where it trains.
-        can_repeat: False where processes talk during a pass anyway, as under FSDP.
+        args: The trainer's.
         on_repeat: Forgets whatever else the step's passes have recorded.
     """
 
-    def __init__(self, device: torch.device, can_repeat: bool, on_repeat: Callable[[], None]) -> None:
-        self._device, self._can_repeat, self._on_repeat = device, can_repeat, on_repeat
-        self._step: list[Passes] = []
+    def __init__(self, args: ZeroShotTrainingArguments, on_repeat: Callable[[], None]) -> None:
+        self._args, self._on_repeat = args, on_repeat
+        self._step: list[Callable[[], Tensor]] = []
+        self._running: Sequence[Batch] = ()
         self._most_tokens = math.inf
-        self._piece_rows = self._piece_tokens = 0
-        self._unfitting_tokens = 0  # of a single row that ran out of memory
+        self._most_shared_tokens = self._spare_tokens = 0.0
 
-    def pieces(self, inputs: Inputs) -> Iterator[Inputs]:
-        """Yields a micro-batch whole, or in pieces smaller than any that has run out of memory."""
-        batch = inputs[BATCH_KEY]
-        row_tokens = batch.input_ids.size(1) + batch.labels.size(1)
-        parts = math.ceil(batch.rows / max(1, int(min(batch.rows, self._most_tokens / row_tokens))))
-        for start, end in pairwise(batch.rows * number // parts for number in range(parts + 1)):
-            self._piece_rows, self._piece_tokens = end - start, (end - start) * row_tokens
-            yield inputs if parts == 1 else _rows_of(inputs, slice(start, end))
+    def allow_sharing(self, backbone: Backbone) -> None:
+        """Lets batches share a pass if the padding that this adds costs less than a pass, and memory has room."""
+        device, weights = self._args.device, backbone.model.parameters()
+        linears = [part for stack in backbone.stacks() for part in stack.modules() if isinstance(part, nn.Linear)]
+        # Gradients, the optimiser's two moments and a teacher are still to come.
+        room = free_bytes(device) - 4 * sum(weight.nbytes for weight in weights if weight.requires_grad)
+        features = max(1, sum(part.in_features + part.out_features for part in linears))
+        self._most_shared_tokens = room / (_BYTES_PER_FEATURE * features)
+        width = backbone.embeddings()[0].size(1)
+        self._spare_tokens = (_CPU_PASS_COST if device.type == "cpu" else _ACCELERATOR_PASS_COST) / width**2
 
-    def fitting(self, work: Callable[[], Tensor | int]) -> Tensor | int | None:
-        """Repeats work on ever smaller `pieces` until it fits. Returns None if a single row does not."""
-        while not self._unfitting_tokens:
+    def pieces(
+        self, micro_batches: Sequence[Inputs], sharing: Callable[[Batch], bool] | None = None
+    ) -> Iterator[Inputs]:
+        """Yields the inputs of each pass. The last micro-batch is in the last.
+
+        Args:
+            micro_batches: One real micro-batch, after the synthetic ones that go with it.
+            sharing: Tells whether a batch may share its passes. By default none does.
+        """
+        groups: list[list[Batch]] = []
+        leaders = []
+        for inputs in reversed(micro_batches):
+            batch = inputs[BATCH_KEY]
+            open_groups = [group for group in groups if sharing and sharing(batch) and sharing(group[0])]
+            if group := next((group for group in open_groups if self._pays(group, batch)), None):
+                group.append(batch)
+            else:
+                groups.append([batch])
+                leaders.append(inputs)
+        for inputs, group in zip(reversed(leaders), reversed(groups), strict=True):
+            if len(group) > 1:
+                self._running = group
+                yield {**inputs, SHARING_KEY: group[1:]}
+                continue
+            rows = group[0].rows
+            parts = math.ceil(rows / max(1, int(min(rows, rows * self._most_tokens / _padded_tokens(group)))))
+            for start, end in pairwise(rows * number // parts for number in range(parts + 1)):
+                piece = inputs if parts == 1 else _rows_of(inputs, slice(start, end))
+                self._running = [piece[BATCH_KEY]]
+                yield piece
+
+    def _pays(self, group: list[Batch], batch: Batch) -> bool:
+        together = _padded_tokens([*group, batch])
+        added = together - _padded_tokens(group) - _padded_tokens([batch])
+        return together <= min(self._most_shared_tokens, self._most_tokens) and added <= self._spare_tokens
+
+    def fitting(self, work: Callable[[], Result]) -> Result:
+        """Repeats work on ever smaller `pieces` until it fits."""
+        while True:
             try:
                 return work()
             except Exception as error:
@@ -169,73 +240,48 @@ class GradientAccumulator:
                     raise
                 self._shrink()
             # Only now has the error let go of the failed pass's tensors.
-            release_memory(self._device)
-        return None
+            release_memory(self._args.device)
 
-    def add(self, wrapped: nn.Module, passes: Passes, ends_step: bool) -> Tensor:
-        """Runs one micro-batch, and returns its loss. Every process must call it.
-
-        Args:
-            wrapped: The model as the stock loop has wrapped it.
-            passes: Runs the forward and backward passes of each of `pieces`, on the model that it is given.
-            ends_step: Whether this is the step's last micro-batch.
-        """
-        ddp = getattr(wrapped, "_orig_mod", wrapped)
-        ddp = ddp if isinstance(ddp, DistributedDataParallel) else None
-        model, attempts = ddp.module if ddp else wrapped, count()
-        self._step.append(passes)
+    def add(self, model: nn.Module, passes: Callable[[], Tensor], ends_step: bool) -> Tensor:
+        """Runs the forward and backward passes over the `pieces` of one micro-batch, and returns their loss."""
+        attempts = count()
 
         def attempt() -> Tensor:
             if next(attempts):
                 model.zero_grad()
                 self._on_repeat()
-                for earlier in self._step[:-1]:
-                    earlier(model)
-            return passes(model)
+                for earlier in self._step:
+                    earlier()
+            return passes()
 
         loss = self.fitting(attempt)
-        if ends_step:
-            self._step = []
-            self._refuse_unfitting(self._average_gradients(ddp) if ddp else self._unfitting_tokens)
-        return torch.as_tensor(0.0 if loss is None else loss, device=self._device)
+        self._step = [] if ends_step else [*self._step, passes]
+        return loss
 
     def _shrink(self) -> None:
-        if not self._can_repeat:
+        rows, tokens = self._running[0].rows, _padded_tokens(self._running)
+        if self._args.world_size > 1:
             raise RunError(
-                "Out of memory. Under FSDP, or with cl_weight in several processes, one process can't split a batch "
-                "by itself. Halve max_tokens_per_batch, and double gradient_accumulation_steps."
+                "Out of memory. One of several processes can't split a batch by itself. Halve max_tokens_per_batch, "
+                "double gradient_accumulation_steps, and go on from the last checkpoint with continue_from."
             )
-        if self._piece_rows <= 1:
-            self._unfitting_tokens = max(1, self._piece_tokens)
+        if len(self._running) > 1:
+            self._most_shared_tokens = 0
             return
-        if self._most_tokens == math.inf:
-            logger.warning("Out of memory, so micro-batches are now split. It is slower, with the same gradient.")
-        self._most_tokens = self._piece_tokens // self._piece_rows * math.ceil(self._piece_rows / 2)
-
-    def _refuse_unfitting(self, tokens: int) -> None:
-        if tokens:
+        if rows == 1:
             raise RunError(
                 f"Out of memory for a single sentence pair, padded to {tokens} tokens. "
                 "Set activation_checkpointing, train with LoRA (model.lora), drop long pairs "
                 "(data.filters.max_tokens), or use a smaller model."
             )
+        if self._most_tokens == math.inf:
+            logger.warning("Out of memory, so micro-batches are now split. It is slower, with the same gradient.")
+        self._most_tokens = tokens // rows * math.ceil(rows / 2)
 
-    def _average_gradients(self, ddp: DistributedDataParallel) -> int:
-        """Returns the length of a row that did not fit in some process, or else 0."""
-        weights = [weight for weight in ddp.module.parameters() if weight.requires_grad]
-        # LayerDrop may leave a weight without a gradient in some processes, or in all.
-        flags = torch.tensor([self._unfitting_tokens, *(w.grad is not None for w in weights)], device=self._device)
-        distributed.all_reduce(flags, distributed.ReduceOp.MAX, ddp.process_group)
-        unfitting, *is_used = flags.tolist()
-        requests = []
-        for weight in () if unfitting else compress(weights, is_used):
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-            weight.grad.div_(distributed.get_world_size(ddp.process_group))
-            requests.append(distributed.all_reduce(weight.grad, group=ddp.process_group, async_op=True))
-        for request in requests:
-            request.wait()
-        return unfitting
+
+def _padded_tokens(batches: Sequence[Batch]) -> int:
+    width = max(batch.input_ids.size(1) for batch in batches) + max(batch.labels.size(1) for batch in batches)
+    return width * sum(batch.rows for batch in batches)
 
 
 def _rows_of(inputs: Inputs, rows: slice) -> Inputs:
@@ -258,7 +304,7 @@ class Session:
         resume: What `train` was given as `resume_from_checkpoint`.
         accelerator: The trainer's.
         monitor: Gets the values of the terms.
-        throughput: Gets the work that is done.
+        stopwatch: Gets the work that is done.
         whole_model: Lends the model without its shards.
     """
 
@@ -268,13 +314,14 @@ class Session:
         resume: str | bool | None,
         accelerator: Accelerator,
         monitor: Monitor,
-        throughput: Throughput,
+        stopwatch: Stopwatch,
         whole_model: WholeModel,
     ) -> None:
         self.checkpoints = Checkpoints(args, resume)
         self.synthetic: SyntheticData | None = None
         self._args, self._accelerator, self._whole_model = args, accelerator, whole_model
-        self._monitor, self._throughput = monitor, throughput
+        self._monitor, self._stopwatch = monitor, stopwatch
+        self._accumulator = GradientAccumulator(args, monitor.forget_step)
         self._is_sharded = getattr(accelerator.state, "fsdp_plugin", None) is not None
         self._starting_model: PreTrainedModel | None = None
         self._last_step: list[Inputs] = []
@@ -300,9 +347,7 @@ class Session:
         with self._cleanup, surviving_lost_output(), without_cudnn_attention(), unlimited, self._monitor.watching():
             yield
 
-    def begin(
-        self, data: DataModule, size: BatchSize, loader: object, steps: int, steps_per_epoch: int, validation_rows: int
-    ) -> None:
+    def begin(self, data: DataModule, size: BatchSize, loader: object, steps: int) -> None:
         """Starts the parts that need the final model and the run's length."""
         args, model, self._data = self._args, data.model, data
         rows = loader.rows_per_batch if isinstance(loader, PlannedLoader) else size.rows
@@ -312,25 +357,36 @@ class Session:
                 args = auto.with_dependent(args, whole, data, steps)
             self.synthetic = SyntheticData(data.corpus, args, steps, size, rows, self.checkpoints, self._starting_model)
             self.synthetic.record_marks(model)
+            # Under FSDP every process must make the same passes.
+            if not self._is_sharded:
+                self._accumulator.allow_sharing(backbone_of(model))
         if args.disable_dropout:
-            self._cleanup.enter_context(without_dropout(model))
+            self._cleanup.enter_context(auto.without_dropout(model))
         self._cleanup.enter_context(kept_modes(model))
         # A model that is in eval mode as a whole was only loaded so.
         self._kept_in_eval = [part for part in model.modules() if model.training and not part.training]
-        # The contrastive term gathers its negatives from every process.
-        can_repeat = args.world_size == 1 or not (self._is_sharded or args.cl_weight)
-        self._accumulator = GradientAccumulator(args.device, can_repeat, self._monitor.forget_step)
+        if args.world_size > 1 and not self._is_sharded:
+            self._prepare_for_ddp(model)
+        self._stacks = backbone_of(model).stacks() if data.has_known_passes else []
         self._monitor.begin([*BUILT_IN_TERMS, *(args.extra_losses or ())])
-        rows_per_step = rows * args.gradient_accumulation_steps * args.world_size
-        workload = Workload(args, steps, rows_per_step, steps_per_epoch, validation_rows)
-        self._throughput.begin(workload, self.checkpoints.saved.get("seconds", 0.0))
+        self._stopwatch.begin(self.checkpoints.saved)
+
+    def _prepare_for_ddp(self, model: nn.Module) -> None:
+        """Lets DDP's reducer cope with weights that a step leaves out, or uses in more than one pass."""
+        # LayerDrop leaves some out, and so does a first stage. Unless it looks for them, the reducer waits for ever.
+        self._accelerator.ddp_handler.find_unused_parameters = True
+        self._accelerator.ddp_handler.static_graph = False
+        for layer in model.modules():
+            if checkpoint := vars(layer).get(_CHECKPOINT):
+                self._cleanup.enter_context(changed(layer, **{_CHECKPOINT: partial(checkpoint, use_reentrant=False)}))
 
     def prepare_step(self, model: nn.Module, micro_batches: Sequence[Inputs], step: int) -> list[Inputs]:
         """Renews the synthetic pairs that are due, and readies the real micro-batches. Every process must call it."""
         if self.synthetic:
             self.synthetic.prepare(step, self._data.model, self._whole_model, self._generating)
         self._last_step = self._data.prepare_step(micro_batches, self._accelerator)
-        self._throughput.count(self._last_step[0][BATCH_KEY].share)
+        share = self._last_step[0][BATCH_KEY].share
+        self._stopwatch.count(share.rows, share.tokens)
         if self._first_loss is None:
             self._first_loss = self._cross_entropy(model)
         return self._last_step
@@ -338,26 +394,42 @@ class Session:
     @contextmanager
     def _generating(self) -> Iterator[None]:
         bar = progress_bar("Generating synthetic pairs", shown=not self._args.disable_tqdm)
-        with self._throughput.timing("generating"), self._accelerator.autocast(), bar:
+        with self._accelerator.autocast(), bar:
             yield
 
     def accumulate(
-        self, model: nn.Module, inputs: Inputs, step: int, backward: Callable[[nn.Module, Inputs], Tensor]
+        self, model: nn.Module, inputs: Inputs, step: int, backward: Callable[[Inputs], Tensor], may_share: bool
     ) -> Tensor:
-        """Adds the gradient of a real micro-batch and of the synthetic ones that go with it, and returns their loss."""
+        """Adds the gradient of a real micro-batch and of the synthetic ones that go with it, and returns their loss.
+
+        Args:
+            model: As the stock loop has wrapped it.
+            inputs: The real micro-batch.
+            step: The steps done so far.
+            backward: Runs one pass, forward and backward.
+            may_share: Whether `backward` also trains on the batches under `SHARING_KEY`.
+        """
         args, share = self._args, inputs[BATCH_KEY].share
         synthetic = self.synthetic.batches(step, share.place) if self.synthetic else []
-        stacks = backbone_of(self._data.model).stacks() if self._data.has_known_passes else ()
+        batches = [*(replace(batch, share=share).to(args.device).as_inputs() for batch in synthetic), inputs]
+        is_aligning = args.uses_terms and step >= args.alignment_start_step
 
-        def passes(bare: nn.Module) -> Tensor:
-            batches = chain((replace(batch, share=share).to(args.device).as_inputs() for batch in synthetic), [inputs])
-            with ExitStack() as randomness:
-                # With nothing of ours in play, even the dropout masks are the stock trainer's.
-                if args.active_settings or not self._data.uses_stock_loader:
-                    seed = StepSeed(args.seed, step, share.place)
-                    randomness.enter_context(seeded(stacks, seed, args.device, args.torch_compile))
-                pieces = chain.from_iterable(map(self._accumulator.pieces, batches))
-                return torch.stack([backward(bare, piece) for piece in pieces]).sum()
+        def sharing(batch: Batch) -> bool:
+            # The alignment terms read the real batch's own encoder states.
+            return may_share and batch.decoder_attention_mask is None and not (is_aligning and batch.origin == REAL)
+
+        def run(piece: Inputs) -> Tensor:
+            # Processes may have unequal numbers of synthetic batches, so DDP averages only in the real one's pass.
+            is_local = piece[BATCH_KEY].origin != REAL and hasattr(model, "no_sync")
+            with cast(DistributedDataParallel, model).no_sync() if is_local else nullcontext():
+                return backward(piece)
+
+        def passes() -> Tensor:
+            # With nothing of ours in play, even the dropout masks are the stock trainer's.
+            is_stock = self._data.uses_stock_loader and not args.active_settings
+            seed = StepSeed(args.seed, step, share.place)
+            with nullcontext() if is_stock else seeded(self._stacks, seed, args.device, args.torch_compile):
+                return torch.stack([run(piece) for piece in self._accumulator.pieces(batches, sharing)]).sum()
 
         return self._accumulator.add(model, passes, ends_step=self._accelerator.sync_gradients)
 
@@ -368,7 +440,7 @@ class Session:
 
     def logs(self) -> dict[str, float]:
         """Returns what is logged beside the loss. Every process must call it."""
-        logs = self._monitor.take_means() | {"seconds": round(self._throughput.seconds, 1)}
+        logs = self._monitor.take_means() | {"seconds": self._stopwatch.times()["seconds"]}
         return logs | (self.synthetic.logs() if self.synthetic else {})
 
     def finish(self, model: nn.Module, optimizer: Optimizer, step: int) -> None:
@@ -393,18 +465,14 @@ class Session:
     def _cross_entropy(self, model: nn.Module) -> float:
         """Returns the mean over the last step's real tokens, without dropout."""
 
-        def total(inputs: Inputs) -> Tensor:
-            batch = MicroBatch(model, inputs, self._data, self._accelerator)
-            return batch.loss([batch.cross_entropy()], inputs[BATCH_KEY].share)[0].float()
+        def mean(inputs: Inputs) -> Tensor:
+            step = step_of(model, inputs, self._data, backbone_of(self._data.model, family=self._data.family_if_any))
+            return inside_wrapper(model, self._accelerator, step.cross_entropy).float() / inputs[BATCH_KEY].share.tokens
 
         # LayerDrop draws numbers even in eval mode.
         with evaluating(model), torch.random.fork_rng(devices=[]):
-            pieces = self._accumulator.pieces
-            loss = self._accumulator.fitting(
-                lambda: sum(total(p) for inputs in self._last_step for p in pieces(inputs))
-            )
+            loss = self._accumulator.fitting(lambda: sum(map(mean, self._accumulator.pieces(self._last_step))))
         sharding.reshard(model)
-        loss = torch.as_tensor(0.0 if loss is None else loss, device=self._args.device)
         return float(self._accelerator.reduce(loss, "sum"))
 
     def save_checkpoint(self, stock_save: Callable[[ZeroShotTrainingArguments], None], state: TrainerState) -> None:
@@ -416,4 +484,4 @@ class Session:
         state = self.synthetic.save(checkpoint) if self.synthetic else {}
         if self._first_loss is not None and math.isfinite(self._first_loss):
             state["first_loss"] = self._first_loss
-        return {**state, "seconds": self._throughput.seconds, "rows_read": self._data.rows_read}
+        return {**state, **self._stopwatch.times(), "rows_read": self._data.rows_read}

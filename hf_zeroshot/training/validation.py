@@ -30,7 +30,6 @@ from hf_zeroshot.evaluation.results import (
     summarise,
     translate_outputs,
 )
-from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.objective import Step
 from hf_zeroshot.models.backbones import IGNORED_LABEL, backbone_of
 from hf_zeroshot.models.batch import Inputs
@@ -134,7 +133,7 @@ class Validation:
         totals = torch.zeros(2, device=accelerator.device)
         for start in range(0, len(examples), _LOSS_BATCH_ROWS):
             batch = collate(family, examples[start : start + _LOSS_BATCH_ROWS]).to(accelerator.device)
-            totals[0] += objective.cross_entropy(Step(backbone_of(model, family=family), family, batch), smoothing=0.0)
+            totals[0] += Step(backbone_of(model, family=family), family, batch).cross_entropy()
             totals[1] += batch.tokens
         loss, tokens = accelerator.reduce(totals, "sum").tolist()
         return loss / tokens if tokens else None

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, DataCollatorForLanguageModeling, 
 
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.losses import agreement_divergence, objective, state_movers_distance
+from hf_zeroshot.losses import agreement_divergence, state_movers_distance
 from hf_zeroshot.losses.objective import Step, StepSeed
 from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY
@@ -121,7 +121,7 @@ def test_the_loss_and_its_gradient_equal_the_plain_version(make, name, terms, op
     trainer = make(name, per_device_train_batch_size=4, **terms, **options)
     inputs, model, family = first_batch(trainer), trainer.data_module.model, trainer.data_module.family
     batch = trainer.data_module.batch_of(inputs)
-    z, mask = objective.draw_mixed_sequence(Step(backbone_of(model), family, batch, StepSeed(42)), torch.arange(4))
+    _, z, mask, _ = Step(backbone_of(model), family, batch, StepSeed(42)).mixed_sequence()
     plain = plain_terms(model, family, batch.examples, [row[real].tolist() for row, real in zip(z, mask, strict=True)])
     expected = plain["ce"] + sum(weight * plain[term.removesuffix("_weight")] for term, weight in terms.items())
     ours = trainer.compute_loss(trainer.model, inputs)

@@ -27,7 +27,7 @@ def assert_equals_reference(trainer):
     batch = next(iter(trainer.get_train_dataloader()))
     model, family = trainer.data_module.model, trainer.data_module.family
     step = Step(backbone_of(model), family, batch[BATCH_KEY], StepSeed(trainer.args.seed))
-    z = objective.draw_mixed_sequence(step, torch.arange(len(step.examples)))
+    z = step.mixed_sequence()[1:3]
     ours, plain = trainer.compute_loss(trainer.model, batch), plain_loss(model, family, batch, trainer.args, z)
     torch.testing.assert_close(ours, plain, rtol=1e-5, atol=1e-5)
     for gradient, expected in zip(gradients(ours, model), gradients(plain, model), strict=True):
@@ -98,14 +98,14 @@ def test_terms_join_after_the_start_step_and_are_logged_by_name(make):
 def test_a_share_of_the_rows_estimates_the_agreement_term_without_bias(make):
     trainer = make(agreement_weight=1.0)
     batch = next(iter(trainer.get_train_dataloader()))
+
+    def estimate(place, fraction):
+        trainer.args.agreement_fraction = fraction
+        step = Step(backbone_of(trainer.model), trainer.data_module.family, batch[BATCH_KEY], StepSeed(place=place))
+        return list(objective.terms(step, trainer.args))[1].total.item()
+
     with torch.no_grad():
-        whole, *estimates = (
-            objective.agreement(
-                Step(backbone_of(trainer.model), trainer.data_module.family, batch[BATCH_KEY], StepSeed(place=place)),
-                fraction,
-            ).item()
-            for place, fraction in enumerate([1.0] + [0.25] * 100)
-        )
+        whole, estimates = estimate(0, 1.0), [estimate(place, 0.25) for place in range(100)]
     assert np.std(estimates) > 0 and np.mean(estimates) == pytest.approx(whole, rel=0.06)
 
 

@@ -14,7 +14,6 @@ from hf_zeroshot.common.errors import RunError
 from hf_zeroshot.decoding.batching import generate
 from hf_zeroshot.decoding.hypotheses import resolved_config
 from hf_zeroshot.decoding.model_engine import ModelEngine
-from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.objective import Step, StepSeed
 from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY
@@ -52,7 +51,7 @@ def test_every_term_and_its_gradient_equal_the_plain_version(half, recipe):
     model, family = trainer.data_module.model, trainer.data_module.family
     batch = next(iter(trainer.get_train_dataloader()))[BATCH_KEY].to(trainer.args.device)
     step = Step(backbone_of(model), family, batch, StepSeed(trainer.args.seed))
-    z = [part.to(model.device) for part in objective.draw_mixed_sequence(step, torch.arange(batch.rows))]
+    z = step.mixed_sequence()[1:3]
     # The plain version stays in float32.
     losses = (
         trainer.compute_loss(model, batch.as_inputs()),

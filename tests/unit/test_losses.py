@@ -1,5 +1,4 @@
 import math
-from types import SimpleNamespace
 
 import ot
 import pytest
@@ -8,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForSeq2SeqLM
 
 from hf_zeroshot.losses import agreement_divergence, chunked, mixed_sequence, state_movers_distance
-from hf_zeroshot.losses.objective import relative_transport
-from hf_zeroshot.losses.paper import SOLVERS
+from hf_zeroshot.losses.paper import SOLVERS, fused_agreement_divergence
+from hf_zeroshot.losses.rivals import at_unit_scale
 from hf_zeroshot.models.backbones import OutputHead
 
 
@@ -104,7 +103,7 @@ def test_the_relative_distance_neither_sees_nor_pulls_on_the_scale_of_the_states
     h_x, h_y, mask_x, mask_y = random_pairs(0)
     scale = torch.tensor(3.0, dtype=torch.float64, requires_grad=True)
     plain, scaled = (
-        relative_transport(SimpleNamespace(h_x=h_x * factor, h_y=h_y, mask_x=mask_x, mask_y=mask_y), "relaxed")
+        state_movers_distance(at_unit_scale(h_x * factor, mask_x), at_unit_scale(h_y, mask_y), mask_x, mask_y).sum()
         for factor in (1, scale)
     )
     scaled.backward()
@@ -142,7 +141,7 @@ KERNELS = {
         lambda a: torch.nn.functional.cross_entropy(a, LABELS, label_smoothing=0.1, reduction="sum"),
     ),
     "agreement": (
-        chunked.symmetric_divergence,
+        fused_agreement_divergence,
         lambda a, b: agreement_divergence(a[None], b[None], torch.ones(1, 600))[0],
     ),
     "divergence": (chunked.divergence, lambda a, b: (a.softmax(1) * (a.log_softmax(1) - b.log_softmax(1))).sum()),

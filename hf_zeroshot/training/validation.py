@@ -36,9 +36,11 @@ from hf_zeroshot.models.batch import Inputs
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.readers.source import sentence_of
 
-# Validating a model during training, by translating.
+ComputeMetrics = Callable[..., dict[str, float]]
 
 _LOSS_BATCH_ROWS = 32
+# These are also logged as means over every direction that has references.
+_OVERALL = (HEADLINE.name, "chrf")
 
 
 class Validation:
@@ -95,7 +97,7 @@ class Validation:
     def refuse_unknown_metric(self, wanted: str | None) -> None:
         """Stops before training at a `metric_for_best_model` that validation would never log."""
         scored = {output.kind for output in self._outputs if output.test_set.references}
-        known = ["loss", HEADLINE.name, *(f"{kind}_{measure}" for kind in sorted(scored) for measure in MEASURES)]
+        known = ["loss", *_OVERALL, *(f"{kind}_{measure}" for kind in sorted(scored) for measure in MEASURES)]
         known += [f"{output.kind}_on_target" for output in self._outputs]
         if wanted and wanted.removeprefix("eval_") not in known:
             raise UsageError(
@@ -105,7 +107,7 @@ class Validation:
         if wanted and wanted.endswith(HEADLINE.name) and all(map(_has_no_headline_score, references)):
             raise UsageError(
                 f"training.metric_for_best_model is '{wanted}', but the validation text is too short for that score. "
-                "Choose supervised_chrf or loss."
+                "Choose chrf or loss."
             )
 
     def scores(self, model: PreTrainedModel, accelerator: Accelerator, **generation: Any) -> dict[str, float]:
@@ -118,7 +120,7 @@ class Validation:
             loss = self._loss(model, accelerator)
         rows = [text.row for text in score_outputs(outputs, self._judge)]
         scores = {f"{kind}_{name}": value for kind, means in summarise(rows).items() for name, value in means.items()}
-        scores |= {HEADLINE.name: mean_of(row.score(HEADLINE.name) for row in rows), "loss": loss}
+        scores |= {name: mean_of(row.score(name) for row in rows) for name in _OVERALL} | {"loss": loss}
         return {name: value for name, value in scores.items() if value is not None}
 
     @torch.no_grad()
@@ -142,11 +144,6 @@ class Validation:
 def _has_no_headline_score(output: Output) -> bool:
     pairs = output.test_set
     return corpus_scores(pairs.references, pairs.references, pairs.direction[1])[HEADLINE.name] is None
-
-
-# Makes `evaluate` and `predict` decode each row into its own language.
-
-ComputeMetrics = Callable[..., dict[str, float]]
 
 
 def generate(

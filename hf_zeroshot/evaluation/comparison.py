@@ -9,15 +9,31 @@ from statistics import stdev
 import numpy as np
 
 from hf_zeroshot.common.progress import progress_bar
-from hf_zeroshot.evaluation.measures import HEADLINE, SIGNIFICANCE, Metric, SentenceStatistics, half_interval
-from hf_zeroshot.evaluation.records import Difference, Results, RowKey, Verdict
+from hf_zeroshot.evaluation.measures import (
+    BY_CHARACTER,
+    HEADLINE,
+    SIGNIFICANCE,
+    Metric,
+    SentenceStatistics,
+    half_interval,
+    paired_difference,
+)
+from hf_zeroshot.evaluation.records import Difference, Results, RowKey
 from hf_zeroshot.evaluation.results import FORM_OF_ADDRESS, KINDS, ON_TARGET, PIVOTED_KINDS, mean_of, metrics_in
-from hf_zeroshot.evaluation.results_file import Run, System, refuse_different_test_sets
-from hf_zeroshot.evaluation.verdict import KIND_NAMES, Table, direction_name, figure, printable, zero_shot_margins
-
-# Systems side by side: means over seeds, intervals, and what got worse than the first.
+from hf_zeroshot.evaluation.results_file import Run, System, keep_shared_sentences, scored_sentences
+from hf_zeroshot.evaluation.verdict import (
+    FEWEST_SENTENCES,
+    KIND_NAMES,
+    Table,
+    direction_name,
+    figure,
+    mean_figure,
+    printable,
+    zero_shot_margins,
+)
 
 WORSE, BETTER = "▼", "▲"
+_Pair = tuple[SentenceStatistics, SentenceStatistics]  # a system's, and the baseline's
 
 
 def margin_over_pivot(run: Path, pivot_run: Path | None = None) -> dict[str, Difference]:
@@ -25,13 +41,13 @@ def margin_over_pivot(run: Path, pivot_run: Path | None = None) -> dict[str, Dif
 
     Args:
         run: A folder with a `results.json` and its translations.
-        pivot_run: Another such folder, scored on the same test sets, whose pivot is the rival.
+        pivot_run: Another such folder, whose pivot is the rival on the sentences that the two share.
 
     Returns:
         Direct minus pivot, with the paired test's interval, under `bleu` and `chrf`.
     """
     direct, pivoted = Run(run), Run(pivot_run or run)
-    refuse_different_test_sets([direct, pivoted])
+    keep_shared_sentences([direct, pivoted])
     return zero_shot_margins(list(direct.texts.values()), list(pivoted.texts.values()))
 
 
@@ -68,10 +84,6 @@ def mean_over_seeds(system: System, value: Callable[[Results], float | None]) ->
     return mean_of(value(run.results) for run in system.runs)
 
 
-def _summary_score(system: System, kind: str, metric: Metric) -> float | None:
-    return mean_over_seeds(system, lambda results: results.summary.get(kind, {}).get(metric.name))
-
-
 @dataclass(frozen=True)
 class _Measured:
     """One run's score in one direction."""
@@ -91,22 +103,27 @@ def _measured(system: System, metric: Metric, key: RowKey) -> list[_Measured]:
     return found if len(found) == len(system.runs) else []
 
 
-def _p_value(metric: Metric, baseline: Sequence[_Measured], system: Sequence[_Measured]) -> float | None:
-    """Tests each seed against a run of the baseline, and returns the weakest evidence."""
-    p_values, signs = [], set()
-    for number, run in enumerate(system):
-        rival = next((other for other in baseline if other.seed == run.seed), baseline[number % len(baseline)])
-        if not (rival.statistics and run.statistics):
-            return None
-        p_values.append(metric.paired_test(rival.statistics, run.statistics))
-        signs.add(run.score > rival.score)
-    return max(p_values) if len(signs) == 1 else 1.0
+def _paired(system: Sequence[_Measured], baseline: Sequence[_Measured]) -> list[_Pair]:
+    """Pairs each seed with a run of the baseline, or none of them where one lacks its text."""
+    by_seed = {run.seed: run for run in baseline}
+    rivals = [by_seed.get(run.seed, baseline[number % len(baseline)]) for number, run in enumerate(system) if baseline]
+    pairs = [
+        (a.statistics, b.statistics) for a, b in zip(system, rivals, strict=False) if a.statistics and b.statistics
+    ]
+    return pairs if len(pairs) == len(system) else []
+
+
+def _p_value(metric: Metric, pairs: Sequence[_Pair]) -> float | None:
+    """Tests each seed, and returns the weakest evidence."""
+    if len({ours.score > theirs.score for ours, theirs in pairs}) > 1:
+        return 1.0
+    return max((metric.paired_test(theirs, ours) for ours, theirs in pairs), default=None)
 
 
 def _estimate(metric: Metric, runs: Sequence[_Measured], baseline: Sequence[_Measured]) -> Estimate:
     scores, mark = [run.score for run in runs], ""
     resampled = [run.statistics.resampled for run in runs if run.statistics]
-    p_value = _p_value(metric, baseline, runs) if baseline else None
+    p_value = _p_value(metric, _paired(runs, baseline))
     if p_value is not None and p_value < SIGNIFICANCE:
         rose = np.mean(scores) > np.mean([run.score for run in baseline])
         mark = BETTER if rose == metric.higher_is_better else WORSE
@@ -114,15 +131,20 @@ def _estimate(metric: Metric, runs: Sequence[_Measured], baseline: Sequence[_Mea
     return Estimate(scores, mean_resampled, metric.digits, p_value, mark)
 
 
+def _fell(estimates: dict[str, dict[RowKey, Estimate]]) -> set[RowKey]:
+    return {key for by_key in estimates.values() for key, estimate in by_key.items() if estimate.mark == WORSE}
+
+
 class Comparison:
     """Estimates every metric of every direction for each system, and tests each against the first system."""
 
     def __init__(self, systems: Sequence[System]) -> None:
         self.systems = systems
-        self.rows = {row.key: row for system in systems[::-1] for row in system.runs[0].results.directions}
-        metrics = metrics_in(row for system in systems for row in system.runs[0].results.directions)
+        self.rows = {row.key: row for system in systems[::-1] for row in system.rows}
+        metrics = metrics_in(row for system in systems for row in system.rows)
         # One system's on-target rates are in the report's heat map. Only a comparison has something to test.
-        metrics += [ON_TARGET] * (len(systems) > 1)
+        if len(systems) > 1:
+            metrics.append(ON_TARGET)
         self._estimates: list[dict[str, dict[RowKey, Estimate]]] = [{m.name: {} for m in metrics} for _ in systems]
         with progress_bar("Resampling", len(self.rows), "directions") as bar:
             for key in self.rows:
@@ -135,15 +157,52 @@ class Comparison:
                 bar.update()
         self.metrics = [m for m in metrics if m is HEADLINE or any(found[m.name] for found in self._estimates)]
 
-    def verdicts(self) -> dict[str, Verdict]:
-        """Gives each run's stored verdict, under its system's name and, among several runs, its seed."""
+    def runs(self) -> dict[str, Run]:
+        """Gives each run under its system's name and, among several runs, its seed."""
         return {
-            system.name + f", seed {run.results.seed}" * (len(system.runs) > 1): run.results.verdict
+            system.name if len(system.runs) == 1 else f"{system.name}, seed {run.results.seed}": run
             for system in self.systems
             for run in system.runs
         }
 
-    def best_route(self) -> str | None:
+    def conclusions(self) -> list[str]:
+        """Says on what the runs were compared, whether each system beats the first, and which route is best."""
+        runs = self.runs().values()
+        if len(runs) == 1:
+            return []
+        shared = scored_sentences(self.rows.values())
+        counts = [scored_sentences(run.results.directions) for run in runs]
+        basis = f"The runs are compared on the {shared:,} test sentences that they share"
+        if set(counts) != {shared}:
+            basis += f", of {' and '.join(f'{count:,}' for count in counts)}. Each verdict is on all of its run's own"
+        return list(filter(None, [f"{basis}.", *map(self._against_first, self.systems[1:]), self._best_route()]))
+
+    def _against_first(self, system: System) -> str | None:
+        """Tests the mean BLEU and chrF of the zero-shot directions, or of all directions if there are none."""
+        first = self.systems[0]
+        direct = [row for row in self.rows.values() if row.kind != "pivot" and row.sentences >= FEWEST_SENTENCES]
+        zero_shot = [row for row in direct if row.kind in PIVOTED_KINDS]
+        figures, ahead, behind = [], [], []
+        for metric in (HEADLINE, BY_CHARACTER):
+            found = [_paired(*(_measured(s, metric, row.key) for s in (system, first))) for row in zero_shot or direct]
+            if by_seed := list(zip(*filter(None, found), strict=True)):
+                gain = paired_difference([pair for pairs in by_seed for pair in pairs])
+                figures.append(f"{gain} {metric.label}, p={gain.p_value:.3f}")
+                if gain.is_clear and all(paired_difference(pairs).gap * gain.gap > 0 for pairs in by_seed):
+                    (ahead if gain.gap > 0 else behind).append(metric.label)
+        if not figures:
+            return None
+        winner, loser = (first, system) if behind else (system, first)
+        if ahead and behind:
+            outcome = f"{system.name} is ahead of {first.name} in {ahead[0]}, and behind in {behind[0]}"
+        elif ahead or behind:
+            outcome = f"{winner.name} beats {loser.name} in {' and '.join(ahead or behind)}"
+        else:
+            outcome = f"Neither {system.name} nor {first.name} clearly beats the other"
+        over = "the zero-shot" if zero_shot else "all"
+        return f"{outcome}. Over {over} directions, {system.name} minus {first.name} is {', and '.join(figures)}."
+
+    def _best_route(self) -> str | None:
         """Names the system and route with the best zero-shot mean, since a weak pivot of one's own is easy to beat."""
         scores: dict[str, float] = {}
         for index, system in enumerate(self.systems):
@@ -164,40 +223,36 @@ class Comparison:
 
     def summary(self) -> Table:
         """Tabulates each system's means, and counts its directions that fell in any metric."""
+        systems, numbers = self.systems, range(len(self.systems))
+        columns = {"system": [system.name for system in systems]}
+        if any(len(system.runs) > 1 for system in systems):
+            columns["seeds"] = [str(len(system.runs)) for system in systems]
         kinds = [kind for kind in KINDS if any(row.kind == kind for row in self.rows.values())]
-        others = [
-            (kind, metric)
-            for kind in [kind for kind in PIVOTED_KINDS if kind in kinds] or PIVOTED_KINDS[:1]
-            for metric in dict.fromkeys((*self.metrics[1:], ON_TARGET))
+        for kind in kinds:
+            means = [_averaged(list(self._headline(number, kind).values())) for number in numbers]
+            columns[f"{KIND_NAMES[kind]} {HEADLINE.label}"] = [str(mean or "–") for mean in means]
+        others = [(kind, metric) for kind in PIVOTED_KINDS for metric in (*self.metrics[1:], ON_TARGET)]
+        for kind, metric in [*others, *((kind, FORM_OF_ADDRESS) for kind in (*PIVOTED_KINDS, "pivot"))]:
+            columns[f"{KIND_NAMES[kind]} {metric.label}"] = [
+                mean_figure([row for row in system.rows if row.kind == kind], metric, len(system.runs))
+                for system in systems
+            ]
+        columns["pair-wise BLEU"] = [
+            figure(mean_of(row.bleu for run in system.runs for row in run.results.pairwise_bleu)) for system in systems
         ]
-        addressed = {row.kind for row in self.rows.values() if row.address_counts}
-        others += [(kind, FORM_OF_ADDRESS) for kind in (*PIVOTED_KINDS, "pivot") if kind in addressed]
-        times = [mean_over_seeds(system, lambda results: results.training.seconds) for system in self.systems]
-        rows = []
-        for index, (system, seconds) in enumerate(zip(self.systems, times, strict=True)):
-            fell = {key for by_key in self._estimates[index].values() for key in by_key if by_key[key].mark == WORSE}
-            rows.append(
-                [
-                    system.name,
-                    str(len(system.runs)),
-                    *(str(_averaged(list(self._headline(index, kind).values())) or "–") for kind in kinds),
-                    *(figure(_summary_score(system, kind, metric), metric.digits) for kind, metric in others),
-                    figure(mean_of(row.bleu for run in system.runs for row in run.results.pairwise_bleu)),
-                    f"{seconds / times[0]:.2f}×" if seconds and times[0] else "–",
-                    str(len(fell)) if index else "–",
-                ]
-            )
-        scores = [f"{KIND_NAMES[kind]} {m.label}" for kind, m in (*((kind, HEADLINE) for kind in kinds), *others)]
-        return Table(["system", "seeds", *scores, "pair-wise BLEU", "training time", f"directions {WORSE}"], rows)
+        if len(systems) > 1:
+            times = [mean_over_seeds(system, lambda results: results.training.processor_seconds) for system in systems]
+            columns["processor time"] = [f"{time / times[0]:.2f}×" if time and times[0] else "–" for time in times]
+            columns[f"directions {WORSE}"] = ["–", *(str(len(_fell(found))) for found in self._estimates[1:])]
+        shown = {header: cells for header, cells in columns.items() if set(cells) != {"–"}}
+        return Table(list(shown), list(map(list, zip(*shown.values(), strict=True))))
 
     def directions(self, only: Metric | None = None) -> Table:
         """Tabulates each direction's scores in one metric, or in each in turn."""
         ordered = sorted(self.rows.values(), key=lambda row: (KINDS.index(row.kind), row.key))
         rows = [
-            [
-                *(KIND_NAMES[row.kind], direction_name(row), row.test_set, metric.label),
-                *(str(estimates[metric.name].get(row.key, "–")) for estimates in self._estimates),
-            ]
+            [KIND_NAMES[row.kind], direction_name(row), row.test_set, metric.label]
+            + [str(estimates[metric.name].get(row.key, "–")) for estimates in self._estimates]
             for metric in ([only] if only else self.metrics)
             for row in ordered
             if metric is HEADLINE or any(row.key in estimates[metric.name] for estimates in self._estimates)
@@ -222,8 +277,6 @@ class Comparison:
             text += " A score without an interval lacks its translations or references, and was not tested."
         return text
 
-
-# Tables as Markdown and LaTeX, with users' text kept as text.
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},

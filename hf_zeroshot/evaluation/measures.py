@@ -3,11 +3,11 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Protocol, TypedDict
+from typing import TypedDict
 
 import numpy as np
 import regex
@@ -23,8 +23,7 @@ from hf_zeroshot.evaluation.records import AddressCounts, Difference, Row
 from hf_zeroshot.recipe.files import imported
 from hf_zeroshot.text.address import form_of_address, has_address_rule
 
-# Which of sacreBLEU's tokenisers finds the words of a language. None of these needs a network.
-
+# sacreBLEU's tokenisers that find the words of a script. None of these needs a network.
 _BY_SCRIPT = {
     **dict.fromkeys(("Hans", "Hant", "Hani"), "zh"),
     **dict.fromkeys(("Jpan", "Hira", "Kana", "Hrkt"), "ja-mecab"),
@@ -49,8 +48,6 @@ def bleu_tokenizer(language: str, references: Sequence[str]) -> str:
     text = "".join(references[:_SAMPLED_LINES])
     return "char" if 2 * len(_UNSPACED.findall(text)) > len(_LETTER.findall(text)) else "13a"
 
-
-# Confidence intervals and paired tests, for any score that is a function of sums over sentences.
 
 RESAMPLES = 1000
 SIGNIFICANCE = 0.05
@@ -131,9 +128,6 @@ def compare_shares(baseline: SentenceStatistics, system: SentenceStatistics) -> 
     return float(fisher_exact([[side.sum(), (~side).sum()] for side in hits]).pvalue)
 
 
-# The table of metrics that compare a translation with its reference. Nothing else names them.
-
-
 @dataclass(frozen=True)
 class Texts:
     """One direction's translations, with what they are scored against. `language` is the target."""
@@ -151,9 +145,8 @@ class Texts:
             )
 
 
-class Scorer(Hashable, Protocol):
-    def __call__(self, texts: Texts) -> SentenceStatistics | None:
-        """Measures each sentence, or returns None where the metric says nothing about these texts."""
+# Measures each sentence, or returns None where the metric says nothing about these texts.
+Scorer = Callable[[Texts], SentenceStatistics | None]
 
 
 @dataclass(frozen=True)
@@ -215,9 +208,22 @@ def measure(metric: Metric, texts: Texts) -> SentenceStatistics | None:
 
 
 # The scores, the verdict and the report all ask for the same statistics.
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=512)
 def _scored(scorer: Scorer, texts: Texts) -> SentenceStatistics | None:
     return scorer(texts)
+
+
+def floors(texts: Texts) -> tuple[SentenceStatistics | None, SentenceStatistics | None]:
+    """Measures the chrF that takes no translating: of the sources, and of the outputs against other references.
+
+    The first comes from names, placeholders and related words. The second comes from the language's common words.
+    """
+    order = np.random.default_rng(_SEED).permutation(len(texts.references)).tolist()
+    # One cycle through all the lines, so that none keeps its own reference.
+    other = dict(zip(order, order[1:] + order[:1], strict=True))
+    shuffled = [texts.references[other[line]] for line in range(len(order))]
+    copying = measure(BY_CHARACTER, replace(texts, outputs=texts.sources)) if texts.sources else None
+    return copying, measure(BY_CHARACTER, replace(texts, references=shuffled))
 
 
 def corpus_score(metric: Metric, texts: Texts) -> float | None:
@@ -242,9 +248,6 @@ def mutual_bleu(first: Sequence[str], second: Sequence[str], language: str) -> f
     """Averages the BLEU of each text against the other. A text too short for BLEU counts as 0, unless both are."""
     scores = [corpus_score(HEADLINE, Texts(a, b, language)) for a, b in ((first, second), (second, first))]
     return None if scores == [None, None] else sum(score or 0.0 for score in scores) / 2
-
-
-# The identifiers behind the on-target rate: langdetect, as in Gu and Feng (2022), and one for what it lacks.
 
 
 @cache
@@ -307,8 +310,6 @@ class NgramIdentifier:
         return [str(guess) if any(map(str.isalpha, text)) else None for text, guess in zip(texts, guesses, strict=True)]
 
 
-# The on-target rate, and where the misses went.
-
 MISSES = ("english", "source", "other")
 
 
@@ -329,7 +330,7 @@ def _langdetect_reads(language: str) -> bool:
 
 
 class LanguageJudge:
-    """Finds the language of translations: with langdetect, or else with n-grams fitted on the training text.
+    """Finds the language of translations with langdetect, as Gu and Feng do, or with n-grams of the training text.
 
     langdetect must know the source's language too, or it would take a Kazakh copy for the Russian that was asked for.
     """
@@ -353,15 +354,9 @@ class LanguageJudge:
         else:
             assert self._ngrams is not None
             found, (source, target) = self._ngrams(lines), direction
-        places = {source: "source", target: "target"}
-        return Counter(
-            "other"
-            if language is None
-            else "english"
-            if language != target and comparable(language) == "en"
-            else places.get(language, "other")
-            for language in found
-        )
+        places = {language: "english" for language in found if language and comparable(language) == "en"}
+        places = {source: "source", **places, target: "target"}
+        return Counter(places.get(language or "", "other") for language in found)
 
     def judge(self, lines: Sequence[str], references: Sequence[str], direction: Direction) -> LanguageScores:
         """Gives the percentage of lines in each language, or None where no identifier knows the target."""
@@ -380,13 +375,10 @@ class LanguageJudge:
         }
 
 
-# Whether a translation keeps its source's form of address: tu or vous, du or Sie, ты or вы.
-
-
 def addressed_lines(
     sources: Sequence[str], references: Sequence[str], direction: Direction
 ) -> Iterator[tuple[int, str]]:
-    """Yields the index and the form of each pair whose two sides show the same form."""
+    """Yields the index and the form of each pair whose two sides show the same form of address."""
     source_language, target_language = direction
     if all(map(has_address_rule, direction)):
         for index, (source, reference) in enumerate(zip(sources, references, strict=False)):
@@ -418,8 +410,6 @@ def share_kept(counts: Sequence[AddressCounts | None]) -> float | None:
     pairs = sum(count.pairs for count in counts if count)
     return 100 * sum(count.kept for count in counts if count) / pairs if pairs else None
 
-
-# The user's own metrics, from `evaluation.extra_metrics`.
 
 _NAME = re.compile(r"\w[\w.+-]*")
 

@@ -2,14 +2,15 @@
 
 from typing import Literal, NamedTuple, TypedDict
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from hf_zeroshot.common.directions import Direction
 
-FORMAT = 2
+FORMAT = 3
 
 Scores = dict[str, float | None]  # the mean of each measure, by its name
 Summary = dict[str, Scores]  # the scores of each kind of direction
+Age = Literal["new", "old"]  # of test data, to the earlier run that a model was updated from
 
 
 class Record(BaseModel):
@@ -43,10 +44,11 @@ class Row(Record):
 
     source: str
     target: str
-    kind: Literal["supervised", "zero_shot", "joined", "pivot", "retained"]
+    kind: Literal["supervised", "zero_shot", "joined", "pivot", "unseen_source", "monolingual", "retained"]
     via: list[str] = []
     test_set: str
     test_hash: str
+    age: Age | None = None
     sentences: int
     on_target: float | None = None
     off_target: dict[str, float] | None = None
@@ -92,10 +94,11 @@ class Difference(Record):
 
     @property
     def is_clear(self) -> bool:
-        return self.low > 0 or self.high < 0
+        """Says whether the interval leaves out 0, and the gap is large enough to show in a table."""
+        return (self.low > 0 or self.high < 0) and abs(self.gap) >= 0.1
 
     def __str__(self) -> str:
-        return f"{self.gap:+.1f} ({self.low:+.1f} to {self.high:+.1f})"
+        return f"{self.gap:+z.1f} ({self.low:+z.1f} to {self.high:+z.1f})"
 
 
 class Route(Record):
@@ -116,8 +119,10 @@ class Quality(Record):
     target: str
     test_set: str
     on_target: float | None
-    unusable: bool
+    unusable: bool  # by the direct route
     pivot_is_usable: bool
+    above_copying: Difference | None = None  # chrF, against that of the source itself
+    above_shuffled: Difference | None = None  # chrF, against that of the same output with its references shuffled
     change: Literal["better", "worse", "too_close", "not_known"] | None  # None where the start was not scored
     after_minus_before: Difference | None  # in chrF
 
@@ -128,6 +133,7 @@ class Verdict(Record):
     routes: list[Route]
     directions: list[Quality]
     direct_minus_pivot: dict[str, Difference]  # for each metric, over all zero-shot directions
+    update: dict[Age, Difference] = {}  # mean chrF after minus before
     notes: list[str]
 
 
@@ -162,6 +168,7 @@ class TrainingTime(Record):
 
     steps: int | None = None
     seconds: float | None = None
+    processor_seconds: float | None = None  # which other work on the machine does not add to
 
 
 class Baseline(Record):
@@ -169,6 +176,16 @@ class Baseline(Record):
 
     summary: Summary
     directions: list[Row]
+
+
+class Sample(Record):
+    """One source sentence with its reference and translations, each under its name."""
+
+    row: Row
+    label: str
+    line: int
+    source: str
+    texts: dict[str, str]
 
 
 class Results(Record):
@@ -189,6 +206,8 @@ class Results(Record):
     representations: Representations | None = None
     history: list[dict[str, object]] = []
     baseline: Baseline | None = None
+    # For the terminal alone. The file is uploaded with the model, so it must hold none of the user's text.
+    samples: list[Sample] = Field([], exclude=True)
 
 
 class TrainingLog(TypedDict, total=False):
@@ -197,4 +216,5 @@ class TrainingLog(TypedDict, total=False):
     seed: int
     steps: int
     seconds: float
+    processor_seconds: float
     history: list[dict[str, object]]

@@ -19,7 +19,7 @@ from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.evaluation.comparison import Comparison, mean_over_seeds
 from hf_zeroshot.evaluation.measures import BY_CHARACTER, HEADLINE, MISSES, addressed_lines
-from hf_zeroshot.evaluation.records import Row, RowKey, Verdict
+from hf_zeroshot.evaluation.records import RowKey, Sample, Verdict
 from hf_zeroshot.evaluation.results import ON_TARGET, PIVOTED_KINDS, ScoredText, mean_of
 from hf_zeroshot.evaluation.results_file import Run, System
 from hf_zeroshot.evaluation.verdict import (
@@ -30,15 +30,24 @@ from hf_zeroshot.evaluation.verdict import (
     figure,
     findings,
     means_table,
+    opening,
+    ordinary_samples,
     signatures,
 )
 from hf_zeroshot.text.address import form_of_address
 
-# The report's pictures, as SVG inside data addresses.
-
 # Text stays text, for the browser's fonts to draw, and a $ in a name is no formula.
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 9}
 _LOOKS = list(product("o^sD", (f"C{number}" for number in range(10))))
+_SAMPLED_DIRECTIONS = 12
+_FIRST_SAMPLES = 2
+_WORST_SAMPLES = 2
+_ADDRESS_SAMPLES = 6
+_FALLS = 12
+_FALLS_IN_ONE_DIRECTION = 4
+
+# What the template is given for one part of the page.
+Part = dict[str, object]
 
 
 @dataclass(frozen=True)
@@ -99,33 +108,6 @@ def curves(lines: Sequence[Curve]) -> str:
         return _data_address(figure)
 
 
-# The sentences that the report quotes.
-
-_SAMPLED_DIRECTIONS = 12
-_FIRST_SAMPLES = 2
-_WORST_SAMPLES = 2
-_ADDRESS_SAMPLES = 6
-_FALLS = 12
-_FALLS_IN_ONE_DIRECTION = 4
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One source sentence with its reference and translations, each under its name."""
-
-    row: Row
-    label: str
-    line: int
-    source: str
-    texts: dict[str, str]
-
-    @classmethod
-    def of(cls, text: ScoredText, index: int, label: str, columns: Mapping[str, ScoredText | None]) -> "Sample":
-        lines = {"reference": text.references} | {name: each.translations for name, each in columns.items() if each}
-        shown = {name: column[index] for name, column in lines.items() if len(column) == len(text.sources)}
-        return cls(text.row, label, index + 1, text.sources[index], shown)
-
-
 def worst_falls(before: Mapping[RowKey, ScoredText], after: Mapping[RowKey, ScoredText]) -> list[Sample]:
     """Finds the direct translations whose chrF fell furthest, and shows each before and after."""
     falls = []
@@ -139,7 +121,7 @@ def worst_falls(before: Mapping[RowKey, ScoredText], after: Mapping[RowKey, Scor
         changes = [(second - first, index, first, second) for index, (first, second) in scores if second < first]
         for change, index, first, second in nsmallest(_FALLS_IN_ONE_DIRECTION, changes):
             label = f"{direction_name(new.row)}, {first:.0f} → {second:.0f}"
-            falls.append((change, Sample.of(new, index, label, {"before": old, "after": new})))
+            falls.append((change, new.sample(index, label, {"before": old, "after": new})))
     return [sample for _, sample in nsmallest(_FALLS, falls, key=lambda fall: fall[0])]
 
 
@@ -154,7 +136,7 @@ def address_samples(run: Run) -> list[Sample]:
         if written and forms:
             found = {n: {form_of_address(lines[n], text.row.target, True) for lines in written} - {None} for n in forms}
             index = max(forms, key=lambda n: len(found[n]))
-            samples.append(Sample.of(text, index, f"{direction_name(text.row)}, {forms[index]}", routes))
+            samples.append(text.sample(index, f"{direction_name(text.row)}, {forms[index]}", routes))
     return samples
 
 
@@ -176,14 +158,8 @@ def weakest_directions(systems: Sequence[System]) -> dict[str, list[Sample]]:
             worst = nsmallest(_WORST_SAMPLES, range(row.sentences), key=statistics.sentence_scores.__getitem__)
             chosen |= dict.fromkeys(worst, "worst")
         title = f"{direction_name(row)} · {KIND_NAMES[row.kind]} · {row.test_set}"
-        samples[title] = [Sample.of(text, index, label, columns) for index, label in chosen.items()]
+        samples[title] = [text.sample(index, label, columns) for index, label in chosen.items()]
     return samples
-
-
-# One HTML page, for one run or several, that works offline.
-
-# What the template is given for one part of the page.
-Part = dict[str, object]
 
 
 def report_page(comparison: Comparison) -> str:
@@ -195,14 +171,14 @@ def report_page(comparison: Comparison) -> str:
         return environment.get_template("report.html.jinja").render(
             names=[system.name for system in systems],
             results=systems[0].runs[0].results,
-            verdicts=[(name, findings(each), _evidence(each)) for name, each in comparison.verdicts().items()],
-            best_route=comparison.best_route(),
+            verdicts={name: _verdict(run) for name, run in comparison.runs().items()},
+            conclusions=comparison.conclusions(),
             summary=comparison.summary(),
             directions=[(metric.label, comparison.directions(metric)) for metric in comparison.metrics],
             legend=comparison.legend(),
             baselines=[
                 means_table(run.results, f"{name}, before → after")
-                for name, run in zip(comparison.verdicts(), (r for s in systems for r in s.runs), strict=True)
+                for name, run in comparison.runs().items()
                 if run.results.baseline
             ],
             before="the starting checkpoint" if is_alone else systems[0].name,
@@ -212,7 +188,7 @@ def report_page(comparison: Comparison) -> str:
             maps=[found for system in systems if (found := _map(system))],
             curves=_curves(systems),
             speed=_speed(systems),
-            faults=[(system.name, table) for system in systems if (table := fault_table(_rows(system))).rows],
+            faults=[(system.name, table) for system in systems if (table := fault_table(system.rows)).rows],
             address=_address(systems),
             address_samples=address_samples(last),
             samples=weakest_directions(systems),
@@ -222,8 +198,14 @@ def report_page(comparison: Comparison) -> str:
         )
 
 
-def _rows(system: System) -> list[Row]:
-    return [row for run in system.runs for row in run.results.directions]
+def _verdict(run: Run) -> Part:
+    verdict = run.results.verdict
+    return {
+        "opening": opening(verdict),
+        "findings": findings(verdict),
+        "samples": ordinary_samples(run.texts.values(), verdict),
+        "evidence": _evidence(verdict),
+    }
 
 
 def _evidence(verdict: Verdict) -> Table:
@@ -233,16 +215,16 @@ def _evidence(verdict: Verdict) -> Table:
     for each in verdict.directions:
         route = routes.get((each.source, each.target))
         words = [route and route.answer, route and route.chosen_on, each.change, each.unusable and "unusable"]
-        figures = [route and route.direct_minus_pivot, each.after_minus_before]
+        figures = [each.above_copying, each.above_shuffled, route and route.direct_minus_pivot, each.after_minus_before]
         cells = [str(cell or "–").replace("_", " ") for cell in (*words, *figures)]
-        rows.append([f"{each.source}→{each.target}", each.test_set, *cells, figure(each.on_target)])
+        rows.append([f"{each.source}→{each.target}", each.test_set, *cells])
     headers = ["direction", "test set", "route", "chosen on", "against the start", "direct output"]
-    headers += [f"{what}, {BY_CHARACTER.label}" for what in ("direct minus pivot", "after minus before")]
-    return Table([*headers, ON_TARGET.label], rows, 6)
+    gaps = ("above copying", "above shuffled references", "direct minus pivot", "after minus before")
+    return Table([*headers, *(f"{gap}, {BY_CHARACTER.label}" for gap in gaps)], rows, len(headers))
 
 
 def _heat_maps(system: System) -> list[Part]:
-    rows = _rows(system)
+    rows = system.rows
 
     def layer(name: str, pivoted: bool = False) -> dict[Direction, float]:
         scores = defaultdict(list)
@@ -268,13 +250,14 @@ def _heat_maps(system: System) -> list[Part]:
 
 def _misses(system: System) -> list[Part]:
     by_target = defaultdict(list)
-    for row in _rows(system):
+    for row in system.rows:
         if row.kind == "zero_shot" and row.off_target:
             by_target[row.target].append(row)
     return [
         {
             "system": system.name,
             "target": target,
+            "lines": sum(row.sentences for row in rows) // len(system.runs),
             "shares": {"target": mean_of(row.on_target for row in rows)}
             | {place: mean_of((row.off_target or {}).get(place) for row in rows) for place in MISSES},
             "ceiling": mean_of(row.reference_on_target for row in rows),
@@ -290,6 +273,7 @@ def _map(system: System) -> Part | None:
         return None
     return {
         "system": system.name,
+        "sentences": analyses[0].sentences,
         "image": representation_map(analyses[0].map),
         "nearest_neighbour": mean_of(each.nearest_neighbour for each in analyses),
         "relative_distance": mean_of(each.relative_distance for each in analyses),
@@ -312,16 +296,17 @@ def _speed(systems: Sequence[System]) -> Table:
     for system in systems:
         steps = mean_over_seeds(system, lambda results: results.training.steps)
         seconds = mean_over_seeds(system, lambda results: results.training.seconds)
+        work = mean_over_seeds(system, lambda results: results.training.processor_seconds)
         if steps and seconds:
-            rows.append([system.name, f"{steps:,.0f}", figure(seconds / 60), figure(steps / seconds, 2)])
-    return Table(["system", "steps", "minutes", "steps a second"], rows)
+            rows.append([system.name, f"{steps:,.0f}", figure(work and work / 60), figure(seconds / 60)])
+    return Table(["system", "steps", "processor minutes", "minutes by the clock"], rows)
 
 
 def _address(systems: Sequence[System]) -> Table:
     rows = []
     for system in systems:
         for kind, name in KIND_NAMES.items():
-            if counts := [row.address_counts for row in _rows(system) if row.kind == kind and row.address_counts]:
+            if counts := [row.address_counts for row in system.rows if row.kind == kind and row.address_counts]:
                 pairs = sum(count.pairs for count in counts)
                 parts = zip(*((count.polite_pairs, count.kept, count.switched) for count in counts), strict=True)
                 shares = [figure(100 * sum(part) / pairs) for part in parts]

@@ -2,23 +2,18 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations, pairwise
 from pathlib import Path
 from statistics import fmean
-
-from accelerate import PartialState
-from accelerate.utils import gather_object
-from scipy.cluster.hierarchy import DisjointSet
+from typing import TYPE_CHECKING
 
 from hf_zeroshot.common.directions import Direction, direction_kind, pivot_route
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.data.entries import TestSet
-from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.evaluation.measures import (
     BY_CHARACTER,
     METRICS,
@@ -34,19 +29,25 @@ from hf_zeroshot.evaluation.measures import (
     mutual_bleu,
     share_kept,
 )
-from hf_zeroshot.evaluation.records import PairwiseRow, Row, Scores, Summary
+from hf_zeroshot.evaluation.records import PairwiseRow, Row, Sample, Scores, Summary
 from hf_zeroshot.readers.source import Location, sentence_of
 from hf_zeroshot.text.checks import FAULTS, TEXT_FAULTS, find_faults
 
+if TYPE_CHECKING:  # It brings torch, which `compare` does without.
+    from hf_zeroshot.decoding.text_translator import Translation
+
 logger = logging.getLogger(__name__)
 
+Translate = Callable[[list[str], str, str], Sequence["Translation"]]
 
-# Planning what to translate, translating it, and reading what another tool translated.
-
-Translate = Callable[[list[str], str, str], Sequence[Translation]]
-
+KINDS = ("supervised", "zero_shot", "joined", "pivot", "unseen_source", "monolingual", "retained")
+_KINDS_ALWAYS_LISTED = ("supervised", "zero_shot", "pivot")
 # The kinds of direction that are also translated through a pivot.
 PIVOTED_KINDS = ("zero_shot", "joined")
+ON_TARGET = Metric("on_target", "on target %", paired_test=compare_shares)
+START_AGREEMENT = Metric("start_agreement", f"{BY_CHARACTER.label} against the start")
+FORM_OF_ADDRESS = Metric("form_of_address", "address kept %")
+MEASURES = (*(metric.name for metric in METRICS), ON_TARGET.name)
 # The sentences in one call, and so between two moves of the progress bar.
 _CHUNK = 512
 
@@ -131,7 +132,10 @@ def translate_outputs(planned: Sequence[Output], translate: Translate) -> list[O
 
 def _translated_together(
     lines: list[str], hop: Direction, translate: Translate, count: Callable[[int], object]
-) -> Iterator[tuple[str, Translation]]:
+) -> Iterator[tuple[str, "Translation"]]:
+    from accelerate import PartialState
+    from accelerate.utils import gather_object
+
     state = PartialState() if PartialState._shared_state else None
     rank, processes = (state.process_index, state.num_processes) if state else (0, 1)
     for start in range(0, len(lines), _CHUNK * processes):
@@ -153,7 +157,8 @@ def read_outputs(planned: Sequence[Output], folder: Path, most: int | None = Non
         whole = output.test_set
         path = text_path(folder, "translations", whole.name, whole.direction, output.kind)
         if not path.is_file():
-            absent += [path] if output.kind != "pivot" and whole.references else []
+            if output.kind != "pivot" and whole.references:
+                absent.append(path)
             continue
         lines, scored = read_lines(path), whole.first(most) if most else whole
         if not any(len(lines) >= len(each.sources) and not any(lines[len(each.sources) :]) for each in (whole, scored)):
@@ -166,16 +171,6 @@ def read_outputs(planned: Sequence[Output], folder: Path, most: int | None = Non
     if absent:
         logger.warning(f"warning: {len(absent)} direction(s) have no file and are not scored, such as {absent[0]}.")
     return found
-
-
-# Scoring translations: a row for each direction, and means over rows.
-
-KINDS = ("supervised", "zero_shot", "joined", "pivot", "retained")
-_KINDS_ALWAYS_LISTED = ("supervised", "zero_shot", "pivot")
-ON_TARGET = Metric("on_target", "on target %", paired_test=compare_shares)
-START_AGREEMENT = Metric("start_agreement", f"{BY_CHARACTER.label} against the start")
-FORM_OF_ADDRESS = Metric("form_of_address", "address kept %")
-MEASURES = (*(metric.name for metric in METRICS), ON_TARGET.name)
 
 
 @dataclass(frozen=True)
@@ -204,6 +199,12 @@ class ScoredText:
         if not self.translations:
             return None
         return measure(metric, Texts(self.translations, self.references, row.target, self.sources))
+
+    def sample(self, index: int, label: str, columns: Mapping[str, "ScoredText | None"]) -> Sample:
+        """Quotes one sentence with its reference, and with each column's translation of it."""
+        lines = {"reference": self.references} | {name: each.translations for name, each in columns.items() if each}
+        shown = {name: column[index] for name, column in lines.items() if len(column) == len(self.sources)}
+        return Sample(row=self.row, label=label, line=index + 1, source=self.sources[index], texts=shown)
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:
@@ -273,7 +274,8 @@ def _count_faults(output: Output) -> dict[str, int | None]:
 def mean_scores(rows: Sequence[Row], metrics: Sequence[Metric]) -> Scores:
     """Averages each measure over the rows. The form of address pools their pairs instead."""
     names = [metric.name for metric in (*metrics, ON_TARGET)]
-    names += [START_AGREEMENT.name] if any(row.kind == "retained" for row in rows) else []
+    if any(row.kind == "retained" for row in rows):
+        names.append(START_AGREEMENT.name)
     means = {name: mean_of(row.score(name) for row in rows) for name in names}
     return means | {FORM_OF_ADDRESS.name: share_kept([row.address_counts for row in rows])}
 
@@ -295,11 +297,10 @@ def by_target(rows: Sequence[Row]) -> dict[str, Summary]:
     return {target: summarise([row for row in rows if row.target == target]) for target in targets}
 
 
-# Sentences present in three or more languages, found from the sentences that test sets share.
-
-
 def multiway_sentences(test_sets: Sequence[TestSet]) -> list[dict[str, str]]:
-    """Links the sentences that translate each other, and returns each group as {language: sentence}."""
+    """Links the sentences that translate each other, and returns each group of three or more, by language."""
+    from scipy.cluster.hierarchy import DisjointSet
+
     linked = DisjointSet()
     for test_set in test_sets:
         for pair in zip(test_set.sources, test_set.references, strict=False):
@@ -328,19 +329,6 @@ def pairwise_bleu(texts: Sequence[ScoredText], meanings: Sequence[dict[str, str]
                 bleu = mutual_bleu(first, second, target)
                 rows.append(PairwiseRow(sources=list(sources), target=target, bleu=bleu, sentences=len(shared)))
     return rows
-
-
-# What shows whether the languages of `data.retain` survived, for a user who has no text in them.
-
-
-def text_in(language: str, data: TrainingData, split: str, most: int) -> tuple[str, list[str]]:
-    """Finds up to `most` sentences, with their set's name: in the split, other held-out data or training data."""
-    for place in dict.fromkeys((split, "test", "validation")):
-        for test_set in data.entries.test_sets(place):
-            for code, sentences in zip(test_set.direction, (test_set.sources, test_set.references), strict=True):
-                if code == language:
-                    return test_set.name, list(dict.fromkeys(sentences))[:most]
-    return "train", data.text_by_language(most).get(language, [])[:most]
 
 
 def ways_back(texts: Sequence[ScoredText], covered: Collection[Direction]) -> list[Output]:

@@ -2,24 +2,35 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import xxhash
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.stored import RECIPE_FILE
-from hf_zeroshot.evaluation.measures import BY_CHARACTER, HEADLINE, Texts, bleu_tokenizer, measure
-from hf_zeroshot.evaluation.records import FORMAT, Results, Row, RowKey
-from hf_zeroshot.evaluation.results import ScoredText, by_target, read_lines, summarise, text_path
-from hf_zeroshot.evaluation.verdict import judge
+from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.evaluation.measures import BY_CHARACTER, HEADLINE, LanguageJudge, Texts, bleu_tokenizer, measure
+from hf_zeroshot.evaluation.records import FORMAT, Results, Row, RowKey, Verdict
+from hf_zeroshot.evaluation.results import (
+    Output,
+    ScoredText,
+    by_target,
+    read_lines,
+    score_outputs,
+    summarise,
+    text_path,
+)
+from hf_zeroshot.evaluation.verdict import judge, sound_routes
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.recipe.schema import Recipe, weight_settings
 
-# What makes two runs seeds of one system: a digest of how each was trained.
-
+RESULTS_FILE = "results.json"
+BASELINE_FOLDER = "baseline"
+ROLES = ("sources", "references", "translations")
 _SEEDS = ("training.seed", "training.data_seed")
 _FIRST_STAGE = "training.continue_from"
 
@@ -45,13 +56,6 @@ def training_settings(run: Path, later_stages: tuple[Path, ...] = ()) -> str | N
         if folder not in later_stages and (digest := training_settings(folder, (*later_stages, folder))):
             settings[_FIRST_STAGE] = [digest, checkpoint.relative_to(folder).as_posix()]
     return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True, default=str).encode())
-
-
-# Reading and writing `results.json` with the text beside it, and upgrading its older forms.
-
-RESULTS_FILE = "results.json"
-BASELINE_FOLDER = "baseline"
-ROLES = ("sources", "references", "translations")
 
 
 def write_results(results: Results, folder: Path) -> None:
@@ -102,14 +106,18 @@ def read_results(folder: Path) -> Results:
 def upgrade(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Brings stored results to today's format. Nothing else knows the older ones, and the file is left as it is.
 
-    Format 1 has no verdict, so one is drawn from the saved translations. Version 0.1, whose files lack `settings`,
-    also split Japanese, Thai and the like at spaces: such a BLEU is computed again, or else dropped.
+    Format 1 has no verdict, and that of format 2 has no floors, so both are drawn from the saved translations.
+    Version 0.1, whose files lack `settings`, also split Japanese, Thai and the like at spaces: such a BLEU is computed
+    again, or else dropped.
     """
     if stored["format"] == FORMAT:
         return stored
-    at_start = stored["baseline"]["directions"] if "baseline" in stored else []
+    at_start = stored["baseline"]["directions"] if stored.get("baseline") else []
     texts = read_texts(map(Row.model_validate, stored["directions"]), folder)
     start = read_texts(map(Row.model_validate, at_start), folder / BASELINE_FOLDER)
+    if stored["format"] == 2:
+        verdict = _with_floors(Verdict.model_validate(stored["verdict"]), judge(stored["split"], texts))
+        return stored | {"format": FORMAT, "verdict": verdict}
     wrong = set() if "settings" in stored else {text.row.target for text in texts if _was_split_at_spaces(text)}
     texts, start = ([_rescored(t) if t.row.target in wrong else t for t in side] for side in (texts, start))
     rows, rows_at_start = ([text.row for text in side] for side in (texts, start))
@@ -124,6 +132,19 @@ def upgrade(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     }
 
 
+def _with_floors(stored: Verdict, today: Verdict) -> Verdict:
+    """Judges fitness anew. The rest stays, since it may rest on validation data or on text that is gone."""
+    changes = {
+        (old.test_set, old.source, old.target): {"change": old.change, "after_minus_before": old.after_minus_before}
+        for old in stored.directions
+    }
+    directions = [
+        new.model_copy(update=changes.get((new.test_set, new.source, new.target))) for new in today.directions
+    ]
+    routes = sound_routes([*stored.routes, *today.routes], directions)
+    return stored.model_copy(update={"directions": directions, "routes": routes})
+
+
 def _was_split_at_spaces(text: ScoredText) -> bool:
     signature = dict(text.row).get("signature")
     return "tok:13a" in str(signature) and bleu_tokenizer(text.row.target, text.references) != "13a"
@@ -135,11 +156,11 @@ def _rescored(text: ScoredText) -> ScoredText:
     return ScoredText(text.row.model_copy(update=changes), text.sources, text.references, text.translations)
 
 
-# Scored runs, read back from their folders and grouped by system.
-
-
 class Run:
-    """A folder with a `results.json`, and whichever of its texts are still there."""
+    """A folder with a `results.json`, and whichever of its texts are still there.
+
+    In a comparison, `texts` has only the sentences that the runs share, while `results` stays as it was stored.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -169,11 +190,15 @@ class System:
     name: str
     runs: list[Run]
 
+    @property
+    def rows(self) -> list[Row]:
+        return [text.row for run in self.runs for text in run.texts.values()]
+
 
 def load_systems(folders: Sequence[Path]) -> list[System]:
-    """Reads runs that were scored on the same test sets, and groups the seeds of each system under a unique name."""
+    """Reads runs, keeps the sentences that they share, and groups the seeds of each system under a unique name."""
     runs = list(map(Run, folders))
-    refuse_different_test_sets(runs)
+    keep_shared_sentences(runs)
     systems: list[System] = []
     for run in runs:
         same = next((system for system in systems if all(_only_seed_differs(run, seed) for seed in system.runs)), None)
@@ -201,19 +226,54 @@ def _only_seed_differs(first: Run, second: Run) -> bool:
     )
 
 
-def refuse_different_test_sets(runs: Sequence[Run]) -> None:
-    """Stops unless the runs have references for the same sentences, without which scores can't be compared."""
+def scored_sentences(rows: Iterable[Row]) -> int:
+    """Counts the pairs of a source and a reference."""
+    return sum(row.sentences for row in rows if row.kind != "pivot" and row.score(BY_CHARACTER.name) is not None)
 
-    def hashes(run: Run) -> dict[tuple[str, str, str], str]:
-        scored = (row for row in run.results.directions if row.score(BY_CHARACTER.name) is not None)
-        return {(row.test_set, row.source, row.target): row.test_hash for row in scored}
 
-    first = hashes(runs[0])
-    for run in runs[1:]:
-        other = hashes(run)
-        for name, source, target in sorted(first.keys() | other.keys()):
-            if first.get((name, source, target)) != other.get((name, source, target)):
-                raise UsageError(
-                    f"{runs[0].folder} and {run.folder} were scored on different test sets: '{name}' {source}→{target} "
-                    "differs, or one lacks it. Evaluate both with the same recipe and split, and compare those folders."
-                )
+def keep_shared_sentences(runs: Sequence[Run]) -> None:
+    """Cuts each run's `texts` to the test pairs that all of them have, in the test sets of the last run."""
+    kept: list[dict[RowKey, ScoredText]] = [{} for _ in runs]
+    for key, last in runs[-1].texts.items():
+        if key.pivoted:
+            continue
+        is_same = all(key in run.texts and run.texts[key].row.test_hash == last.row.test_hash for run in runs)
+        shared = []
+        if not is_same:
+            places = [_places(run, key) for run in runs]
+            shared = [pair for pair in places[-1] if places[-1][pair][0] is last and all(pair in p for p in places)]
+        for run, texts in zip(runs, kept, strict=True):
+            for route in (key, last.row.pivot_key):
+                if is_same and route in run.texts:
+                    texts[route] = run.texts[route]
+                elif shared and (found := _places(run, route)).keys() >= set(shared):
+                    texts[route] = _scored_again(key.test_set, [found[pair] for pair in shared])
+    counts = [scored_sentences(run.results.directions) for run in runs]
+    if any(counts) and not scored_sentences(text.row for text in kept[0].values()):
+        raise UsageError(
+            f"{' and '.join(str(run.folder) for run in runs)} were scored on different test sets, and their saved text "
+            "has no sentence in common. Evaluate them with the same recipe and split, and compare those folders."
+        )
+    for run, texts in zip(runs, kept, strict=True):
+        run.texts = texts
+
+
+def _places(run: Run, route: RowKey) -> dict[tuple[str, str], tuple[ScoredText, int]]:
+    """Finds the text and the line of each pair that the run translated by this route, in any of its test sets."""
+    return {
+        pair: (text, line)
+        for key, text in run.texts.items()
+        if key._replace(test_set=route.test_set) == route and text.translations
+        for line, pair in enumerate(zip(text.sources, text.references, strict=False))
+    }
+
+
+def _scored_again(name: str, places: Sequence[tuple[ScoredText, int]]) -> ScoredText:
+    row = places[0][0].row
+    sources, references, lines = ([getattr(text, role)[line] for text, line in places] for role in ROLES)
+    output = Output(TestSet(name, row.direction, sources, references), row.kind, row.via, lines)
+    (scored,) = score_outputs([output], LanguageJudge())
+    own = {metric: [text.row.sentence_scores[metric][line] for text, line in places] for metric in row.sentence_scores}
+    changes = {metric: fmean(scores) for metric, scores in own.items()}
+    row = scored.row.model_copy(update={**changes, "sentence_scores": own, "lower_is_better": row.lower_is_better})
+    return replace(scored, row=row)

@@ -5,13 +5,22 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from tabulate import tabulate
 
 from hf_zeroshot.common.directions import Direction
-from hf_zeroshot.evaluation.measures import BY_CHARACTER, HEADLINE, METRICS, SIGNIFICANCE, Metric, paired_difference
-from hf_zeroshot.evaluation.records import Difference, Quality, Results, Route, Row, Scores, Verdict
+from hf_zeroshot.evaluation.measures import (
+    BY_CHARACTER,
+    HEADLINE,
+    METRICS,
+    SIGNIFICANCE,
+    Metric,
+    Texts,
+    floors,
+    paired_difference,
+)
+from hf_zeroshot.evaluation.records import Age, Difference, Quality, Results, Route, Row, Sample, Verdict
 from hf_zeroshot.evaluation.results import (
     FORM_OF_ADDRESS,
     KINDS,
@@ -24,10 +33,11 @@ from hf_zeroshot.evaluation.results import (
     metrics_in,
 )
 
-# The one verdict on a model: which route to take, what is unusable, and what training made better or worse.
-
 # A bootstrap of fewer sentences gives intervals that are too narrow to trust.
 FEWEST_SENTENCES = 20
+# A model that gets only the placeholders and a word or two right is significantly above a floor too. So usable output
+# must also cover this fraction of the way from the floor to a perfect score.
+_LEAST_CLIMB = 0.1
 # Output is far off target below this fraction of the references' own on-target rate.
 _USABLE_FRACTION = 2 / 3
 # An identifier that accepts a smaller percentage of the references can't judge the output.
@@ -56,29 +66,47 @@ def judge(
         history: The training log, which says how many synthetic pairs were kept.
         notes: Warnings about the data.
     """
-    routes = {(route.source, route.target): route for route in choose_routes(split, texts)}
-    for route in choose_routes("validation", validation):
-        if route.answer != "not_known" or (route.source, route.target) not in routes:
-            routes[route.source, route.target] = route
-    rows, at_start = {text.row.key: text.row for text in texts}, {text.row.key: text for text in start}
+    by_key, at_start = ({text.row.key: text for text in side} for side in (texts, start))
+    direct = [text for text in texts if text.row.kind != "pivot"]
+    directions = [_quality(text, by_key.get(text.row.pivot_key), at_start.get(text.row.key)) for text in direct]
+    compared = [(text, at_start[text.row.key]) for text in direct if text.row.key in at_start]
+    by_age = {age: _difference([pair for pair in compared if pair[0].row.age == age]) for age in get_args(Age)}
     return Verdict(
-        routes=list(routes.values()),
-        directions=[
-            _quality(text, rows.get(text.row.pivot_key), at_start.get(text.row.key))
-            for text in texts
-            if text.row.kind != "pivot"
-        ],
+        routes=sound_routes([*_routes("validation", validation), *_routes(split, texts)], directions),
+        directions=directions,
         direct_minus_pivot=zero_shot_margins(texts, texts),
+        update={age: gain for age, gain in by_age.items() if gain},
         notes=[*_starved(history), *notes],
     )
 
 
-def choose_routes(split: str, texts: Sequence[ScoredText]) -> list[Route]:
+def _routes(split: str, texts: Sequence[ScoredText]) -> list[Route]:
     """Chooses between the direct and the pivot route of each direction, over all its test sets."""
     by_direction: dict[Direction, list[Pair]] = defaultdict(list)
     for direct, pivot in _beside_pivots(texts, texts, PIVOTED_KINDS):
         by_direction[direct.row.direction].append((direct, pivot))
     return [_route(split, pairs) for pairs in by_direction.values()]
+
+
+def sound_routes(candidates: Sequence[Route], directions: Sequence[Quality]) -> list[Route]:
+    """Takes each direction's first candidate that is decided and not unusable. An unusable direction gets none."""
+
+    def rank(route: Route) -> tuple[bool, bool]:
+        judged = [each for each in directions if (each.source, each.target) == (route.source, route.target)]
+        usable = [each.pivot_is_usable if route.answer == "pivot" else not each.unusable for each in judged]
+        return bool(usable) and not any(usable), route.answer == "not_known"
+
+    by_direction = defaultdict(list)
+    for route in candidates:
+        by_direction[route.source, route.target].append(route)
+    unusable = unusable_directions(directions)
+    return [min(routes, key=rank) for direction, routes in by_direction.items() if direction not in unusable]
+
+
+def unusable_directions(directions: Sequence[Quality]) -> list[Direction]:
+    """Lists the directions that are unusable by both routes, on each of their test sets."""
+    usable = {(each.source, each.target) for each in directions if each.pivot_is_usable or not each.unusable}
+    return sorted({(each.source, each.target) for each in directions} - usable)
 
 
 def pivots_to_take(routes: Iterable[Route]) -> dict[Direction, tuple[str, ...]]:
@@ -114,53 +142,71 @@ def _difference(pairs: Sequence[Pair], metric: Metric = BY_CHARACTER) -> Differe
 
 
 def _route(split: str, pairs: Sequence[Pair]) -> Route:
-    directs, pivots = ([text.row for text in side] for side in zip(*pairs, strict=True))
-    margin, direct_fails = _difference(pairs), _is_far_off_target(directs)
+    direct_fails, pivot_fails = (all(map(_is_unusable, side)) for side in zip(*pairs, strict=True))
+    margin = _difference(pairs)
     answer: Literal["direct", "pivot", "too_close", "not_known"]
-    # chrF rewards a copy of the source where two languages are alike, so the wrong language loses whatever it scores.
-    if direct_fails != _is_far_off_target(pivots):
+    # chrF rewards a copy of the source where two languages are alike, so an unusable route loses whatever it scores.
+    if direct_fails != pivot_fails:
         answer = "pivot" if direct_fails else "direct"
     elif margin is None:
         answer = "not_known"
     else:
         answer = "too_close" if not margin.is_clear else "direct" if margin.gap > 0 else "pivot"
-    row = pivots[0]
+    row = pairs[0][1].row
     return Route(
         source=row.source, target=row.target, answer=answer, pivot=row.via, chosen_on=split, direct_minus_pivot=margin
     )
 
 
-def _quality(text: ScoredText, pivot: Row | None, start: ScoredText | None) -> Quality:
+def _quality(text: ScoredText, pivot: ScoredText | None, start: ScoredText | None) -> Quality:
     row, gain = text.row, _difference([(text, start)]) if start else None
-    change: Literal["better", "worse", "too_close", "not_known"] | None
-    if gain is None:
-        change = "not_known" if start else None
-    else:
-        change = "too_close" if not gain.is_clear else "better" if gain.gap > 0 else "worse"
+    above_copying, above_shuffled = _above_floors(text)
     return Quality(
         source=row.source,
         target=row.target,
         test_set=row.test_set,
         on_target=row.on_target,
-        unusable=_is_far_off_target([row]),
-        pivot_is_usable=pivot is not None and not _is_far_off_target([pivot]),
-        change=change,
+        unusable=_is_unusable(text),
+        pivot_is_usable=pivot is not None and not _is_unusable(pivot),
+        above_copying=above_copying,
+        above_shuffled=above_shuffled,
+        change=_change(gain) if start else None,
         after_minus_before=gain,
     )
 
 
-def _is_far_off_target(rows: Sequence[Row]) -> bool:
+def _change(gain: Difference | None) -> Literal["better", "worse", "too_close", "not_known"]:
+    if gain is None:
+        return "not_known"
+    return "too_close" if not gain.is_clear else "better" if gain.gap > 0 else "worse"
+
+
+def _is_unusable(text: ScoredText) -> bool:
+    return any(map(_is_near_floor, _above_floors(text))) or _is_far_off_target(text.row)
+
+
+def _above_floors(text: ScoredText) -> list[Difference | None]:
+    """Compares chrF with that of copying the source, and with that against shuffled references."""
+    score = text.statistics(BY_CHARACTER)
+    if score is None or text.row.sentences < FEWEST_SENTENCES:
+        return [None, None]
+    found = floors(Texts(text.translations, text.references, text.row.target, text.sources))
+    return [floor and paired_difference([(score, floor)]) for floor in found]
+
+
+def _is_near_floor(lead: Difference | None) -> bool:
+    return lead is not None and (lead.low <= 0 or lead.gap < _LEAST_CLIMB * (100 - lead.second))
+
+
+def _is_far_off_target(row: Row) -> bool:
     """Tests whether fewer lines are in the right language than a usable model would write, beyond chance."""
     from scipy.special import bdtr
 
-    sentences = hits = possible = 0.0
-    for row in rows:
-        ceiling = 100 if row.reference_on_target is None else row.reference_on_target
-        if row.on_target is not None and ceiling >= _LOWEST_CEILING:
-            sentences += row.sentences
-            hits += row.sentences * row.on_target / 100
-            possible += row.sentences * ceiling / 100
-    return bool(sentences and bdtr(round(hits), int(sentences), _USABLE_FRACTION * possible / sentences) < SIGNIFICANCE)
+    ceiling = 100 if row.reference_on_target is None else row.reference_on_target
+    if row.on_target is None or ceiling < _LOWEST_CEILING:
+        return False
+    hits = round(row.sentences * row.on_target / 100)
+    return bool(bdtr(hits, row.sentences, _USABLE_FRACTION * ceiling / 100) < SIGNIFICANCE)
 
 
 def _starved(history: Sequence[Mapping[str, object]]) -> list[str]:
@@ -181,9 +227,8 @@ def _starved(history: Sequence[Mapping[str, object]]) -> list[str]:
     ]
 
 
-# The verdict in words, which are the same wherever it is shown.
-
 _MOST_LISTED = 12
+_SAMPLES = 3
 _TOO_FEW = f"That takes {FEWEST_SENTENCES} sentences with references."
 _ROUTE_TITLES = {
     "pivot": "The pivot is better",
@@ -211,16 +256,36 @@ class Finding:
         return f"{self.title}: {self.detail}"
 
 
+def opening(verdict: Verdict) -> str:
+    """Says in one sentence which directions are fit to use."""
+    named = _named(verdict.directions)
+    judged = {name: each for name, each in named.items() if each.unusable or each.above_shuffled}
+    fit = [name for name, each in judged.items() if not each.unusable]
+    fit += [f"{name} (through the pivot)" for name, each in judged.items() if each.unusable and each.pivot_is_usable]
+    rest = f", and {len(named) - len(judged)} could not be judged" if len(judged) < len(named) else ""
+    if not judged:
+        return f"No direction could be judged fit to use, which takes {FEWEST_SENTENCES} sentences with references."
+    if not fit:
+        return f"No direction is fit to use{rest}."
+    if len(fit) == len(named) > 1 and not any(each.unusable for each in verdict.directions):
+        return f"All {len(fit)} directions are fit to use."
+    return f"{_listed(fit)} {'is' if len(fit) == 1 else 'are'} fit to use ({len(fit)} of {len(named)}){rest}."
+
+
 def findings(verdict: Verdict) -> list[Finding]:
     """Groups the directions by what was found, with the bad news first."""
+    named = _named(verdict.directions)
     notes = [Finding("Warning", note, is_bad=True) for note in verdict.notes]
-    found = [*_of_directions(verdict.directions), *notes, *_of_routes(verdict.routes)]
-    if margins := verdict.direct_minus_pivot:
+    found = [
+        *_of_unusable(named),
+        *_of_update(verdict.update),
+        *_of_changes(named),
+        *notes,
+        *_of_routes(verdict.routes),
+    ]
+    if verdict.routes and (margins := verdict.direct_minus_pivot):
         figures = " and ".join(f"{margins[metric.name]} {metric.label}" for metric in METRICS if metric.name in margins)
         found.append(Finding("Direct minus pivot over all zero-shot directions", f"{figures}, with 95% intervals."))
-    if not found:
-        judged = "No direction is far off target. " * all(each.on_target is not None for each in verdict.directions)
-        found.append(Finding("Nothing to compare", f"{judged}No pivot and no starting checkpoint was scored."))
     return sorted(found, key=lambda finding: not finding.is_bad)
 
 
@@ -229,23 +294,53 @@ def _listed(items: Sequence[str]) -> str:
     return ", ".join(items[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def _of_directions(directions: Sequence[Quality]) -> Iterator[Finding]:
-    test_sets = Counter((each.source, each.target) for each in directions)
+def _named(directions: Sequence[Quality]) -> dict[str, Quality]:
+    """Names each direction, with its test set where it has several."""
+    names = [f"{each.source}→{each.target}" for each in directions]
+    test_sets = Counter(names)
+    return {
+        name if test_sets[name] == 1 else f"{name} on {each.test_set}": each
+        for name, each in zip(names, directions, strict=True)
+    }
 
-    def name(each: Quality) -> str:
-        return f"{each.source}→{each.target}" + f" on {each.test_set}" * (test_sets[each.source, each.target] > 1)
 
-    unusable = sorted((each for each in directions if each.unusable), key=lambda each: each.on_target or 0)
+def _of_unusable(named: Mapping[str, Quality]) -> Iterator[Finding]:
     for title, has_way_out in (("Unusable", False), ("Unusable without the pivot", True)):
-        items = [f"{name(each)} ({each.on_target:.0f}%)" for each in unusable if each.pivot_is_usable == has_way_out]
-        if items:
-            yield Finding(title, f"{_listed(items)}, by how much of the output is in the right language.", is_bad=True)
-    by_gain = sorted(directions, key=lambda each: each.after_minus_before.gap if each.after_minus_before else 0)
+        near_floor, off_target = [], []
+        for name, each in named.items():
+            if not each.unusable or each.pivot_is_usable != has_way_out:
+                continue
+            if lows := [lead for lead in (each.above_copying, each.above_shuffled) if lead and _is_near_floor(lead)]:
+                near_floor.append(f"{name} ({lows[0].first:.1f} against {max(lead.second for lead in lows):.1f})")
+            else:
+                off_target.append(f"{name} ({each.on_target:.0f}%)")
+        if near_floor:
+            reason = "In chrF, that is no better than copying the source or writing another sentence, or hardly so."
+            yield Finding(title, f"{_listed(near_floor)}. {reason}", is_bad=True)
+        if off_target:
+            yield Finding(title, f"{_listed(off_target)}, by how much of the output is in the right language.", True)
+
+
+def _of_update(gains: Mapping[Age, Difference]) -> Iterator[Finding]:
+    parts = []
+    for age, gain in gains.items():
+        unchanged = "no better" if age == "new" else "no worse"
+        parts.append(f"{_change(gain) if gain.is_clear else unchanged} on the {age} data ({_from_to(gain)})")
+    if parts:
+        is_bad = "worse" in map(_change, gains.values())
+        yield Finding("This update", f"{', '.join(parts)}, in mean {BY_CHARACTER.label}.", is_bad)
+
+
+def _from_to(gain: Difference) -> str:
+    return f"{gain.second:.1f} → {gain.first:.1f}"
+
+
+def _of_changes(named: Mapping[str, Quality]) -> Iterator[Finding]:
+    gains = {name: each.after_minus_before for name, each in named.items()}
+    by_gain = sorted(gains.items(), key=lambda item: item[1].gap if item[1] else 0)
     for change, title in _CHANGE_TITLES.items():
         items = [
-            name(each) + (f" ({gain.second:.1f} → {gain.first:.1f})" if (gain := each.after_minus_before) else "")
-            for each in by_gain
-            if each.change == change
+            f"{name} ({_from_to(gain)})" if gain else name for name, gain in by_gain if named[name].change == change
         ]
         if items:
             ending = f". {_TOO_FEW}" if change == "not_known" else f", in {BY_CHARACTER.label}."
@@ -254,27 +349,59 @@ def _of_directions(directions: Sequence[Quality]) -> Iterator[Finding]:
 
 def _of_routes(routes: Sequence[Route]) -> Iterator[Finding]:
     for answer, title in _ROUTE_TITLES.items():
-        chosen = [route for route in routes if route.answer == answer]
-        if not chosen:
-            continue
-        items = [
-            f"{route.source}→{route.target}"
-            + "".join(f" via {language}" for language in route.pivot if answer == "pivot")
-            + (f" ({route.direct_minus_pivot.gap:+.1f})" if route.direct_minus_pivot else "")
-            for route in chosen
-        ]
-        splits = " or ".join(sorted({route.chosen_on for route in chosen}))
-        has_figures = any(route.direct_minus_pivot for route in chosen)
-        evidence = f"by direct minus pivot in {BY_CHARACTER.label}" if has_figures else "by the output's language"
-        ending = f". {_TOO_FEW}" if answer == "not_known" else f", {evidence} on {splits} data."
-        yield Finding(title, _listed(items) + ending)
+        if chosen := [route for route in routes if route.answer == answer]:
+            splits = " or ".join(sorted({route.chosen_on for route in chosen}))
+            evidence = f", by direct minus pivot in {BY_CHARACTER.label} on {splits} data."
+            ending = f". {_TOO_FEW}" if answer == "not_known" else evidence
+            yield Finding(title, _listed(list(map(_route_text, chosen))) + ending)
 
 
-# Scores as tables, and as text for a terminal.
+def _route_text(route: Route) -> str:
+    name, margin = f"{route.source}→{route.target}", route.direct_minus_pivot
+    if route.answer == "not_known":
+        return name
+    if route.answer == "pivot":
+        name += "".join(f" via {language}" for language in route.pivot)
+    if margin and (route.answer == "too_close" or (margin.is_clear and (margin.gap > 0) == (route.answer == "direct"))):
+        return f"{name} ({margin.gap:+z.1f})"
+    return f"{name} (the only usable route)"
+
+
+def ordinary_samples(texts: Iterable[ScoredText], verdict: Verdict) -> list[Sample]:
+    """Quotes a typical sentence of the weakest, a middling and the best direction, by the route that is advised.
+
+    A typical sentence has the median chrF among those of middling length.
+    """
+    pivots = pivots_to_take(verdict.routes)
+    advised = [
+        text
+        for text in texts
+        if text.sources and text.translations and text.row.key.pivoted == bool(pivots.get(text.row.direction))
+    ]
+    ranked = [text for text in advised if text.references] or advised
+    ranked.sort(key=lambda text: text.row.score(BY_CHARACTER.name) or 0)
+    places = Counter(round(n * (len(ranked) - 1) / (_SAMPLES - 1)) for n in range(_SAMPLES) if ranked)
+    samples = []
+    for place, count in places.items():
+        text = ranked[place]
+        lines = _middle(list(map(len, text.sources)), range(len(text.sources)), max(count, len(text.sources) // 2))
+        statistics = text.statistics(BY_CHARACTER)
+        for index in _middle(statistics.sentence_scores, lines, count) if statistics else lines[:count]:
+            samples.append(text.sample(index, direction_name(text.row), {"output": text}))
+    return samples
+
+
+def _middle(values: Sequence[float], lines: Sequence[int], count: int) -> list[int]:
+    """Takes the `count` lines whose values are nearest the median."""
+    start = max(0, len(lines) - count) // 2
+    return sorted(lines, key=values.__getitem__)[start : start + count]
+
 
 KIND_NAMES = {kind: kind.replace("_", "-") for kind in KINDS}
 MEASURE_NAMES = {metric.name: metric.label for metric in (*METRICS, ON_TARGET)}
 _WIDEST_TEXT = 120
+# A rate that rests on fewer lines shows their number.
+_MANY_LINES = 100
 
 
 @dataclass
@@ -289,17 +416,19 @@ class Table:
         return plain_table(self.rows, self.headers, self.text_columns)
 
 
-@dataclass(frozen=True)
-class Means:
-    """The means over one kind's directions. `before` is empty where the starting checkpoint was not scored."""
-
-    name: str
-    before: Scores
-    after: Scores
-
-
 def figure(value: float | None, digits: int = 1) -> str:
-    return "–" if value is None else f"{value:.{digits}f}"
+    return "–" if value is None else f"{value:z.{digits}f}"
+
+
+def mean_figure(rows: Sequence[Row], metric: Metric, runs: int = 1) -> str:
+    """Writes the rows' mean, and for a rate that rests on few lines their number in each of the `runs`."""
+    text = figure(mean_scores(rows, [metric])[metric.name], metric.digits)
+    counts = {
+        ON_TARGET.name: sum(row.sentences for row in rows if row.on_target is not None),
+        FORM_OF_ADDRESS.name: sum(row.address_counts.pairs for row in rows if row.address_counts),
+    }
+    lines = counts.get(metric.name, 0) // runs
+    return f"{text} (n={lines})" if 0 < lines < _MANY_LINES else text
 
 
 def printable(text: object) -> str:
@@ -328,40 +457,34 @@ def signatures(rows: Iterable[Row]) -> list[str]:
     return sorted({f"{label} signature: {signature}" for label, signature in found if signature})
 
 
-def before_and_after(results: Results) -> list[Means]:
-    """Averages each kind. Directions that the start was not scored on get a line apart, so that like meets like."""
-    rows, metrics = results.directions, metrics_in(results.directions)
-    at_start = {row.key: row for row in results.baseline.directions} if results.baseline else {}
-    lines = []
-    for kind, name in KIND_NAMES.items():
-        both = [row for row in rows if row.kind == kind and row.key in at_start]
-        after_only = [row for row in rows if row.kind == kind and row.key not in at_start]
-        if both:
-            before = mean_scores([at_start[row.key] for row in both], metrics)
-            lines.append(Means(name, before, mean_scores(both, metrics)))
-        if after_only:
-            lines.append(Means(f"{name}, the rest" if both else name, {}, mean_scores(after_only, metrics)))
-    return lines
-
-
 def means_table(results: Results, title: str) -> Table:
-    """Tabulates each kind's means, as `before → after` where the starting checkpoint was scored."""
-    columns = columns_of(results.directions)
+    """Tabulates each kind's means, as `before → after` where the starting checkpoint was scored.
 
-    def cell(means: Means, metric: Metric) -> str:
-        before, after = means.before.get(metric.name), figure(means.after.get(metric.name), metric.digits)
+    An update's new and old data get a line each, and so do directions that the start was not scored on.
+    """
+    columns = columns_of(results.directions)
+    at_start = {row.key: row for row in results.baseline.directions} if results.baseline else {}
+    kinds_at_start = {row.kind for row in results.directions if row.key in at_start}
+    lines = defaultdict(list)
+    for row in sorted(results.directions, key=lambda row: (KINDS.index(row.kind), row.key not in at_start)):
+        name = f"{KIND_NAMES[row.kind]}, {row.age} data" if row.age else KIND_NAMES[row.kind]
+        lines[f"{name}, the rest" if row.kind in kinds_at_start and row.key not in at_start else name].append(row)
+
+    def cell(rows: Sequence[Row], metric: Metric) -> str:
+        before = mean_scores([at_start[row.key] for row in rows if row.key in at_start], [metric])[metric.name]
+        after = mean_figure(rows, metric)
         return after if before is None else f"{figure(before, metric.digits)} → {after}"
 
-    rows = [[means.name, *(cell(means, metric) for metric in columns)] for means in before_and_after(results)]
-    return Table([title, *(metric.label for metric in columns)], rows)
+    cells = [[name, *(cell(rows, metric) for metric in columns)] for name, rows in lines.items()]
+    return Table([title, *(metric.label for metric in columns)], cells)
 
 
 def fault_table(rows: Sequence[Row]) -> Table:
     """Counts each kind's lines with each fault that occurs at all."""
     faults = list(dict.fromkeys(fault for row in rows for fault, count in row.faults.items() if count))
     table = Table(["lines with a fault", "of", *faults], [])
-    for kind, name in KIND_NAMES.items() if faults else ():
-        if of_kind := [row for row in rows if row.kind == kind]:
+    for kind, name in KIND_NAMES.items():
+        if faults and (of_kind := [row for row in rows if row.kind == kind]):
             lines = sum(row.sentences for row in of_kind)
             counts = (_frequency([row.faults.get(fault) for row in of_kind], lines) for fault in faults)
             table.rows.append([name, str(lines), *counts])
@@ -380,22 +503,22 @@ def _directions_table(rows: Sequence[Row]) -> Table:
     if any(row.pivot_agreement is not None for row in rows):
         columns.append(Metric("pivot_agreement", "agrees with pivot"))
     cells = [
-        [
-            KIND_NAMES[row.kind],
-            direction_name(row),
-            row.test_set,
-            *(figure(row.score(m.name), m.digits) for m in columns),
-        ]
+        [KIND_NAMES[row.kind], direction_name(row), row.test_set, *(mean_figure([row], m) for m in columns)]
         for row in sorted(rows, key=lambda row: KINDS.index(row.kind))
     ]
     return Table(["kind", "direction", "test set", *(metric.label for metric in columns)], cells, 3)
 
 
 def verdict_text(verdict: Verdict) -> str:
-    """Writes each finding as a paragraph that fits the terminal."""
+    """Writes the opening sentence and each finding as a paragraph that fits the terminal."""
     width = min(shutil.get_terminal_size((_WIDEST_TEXT, 0)).columns, _WIDEST_TEXT)
     wrapper = textwrap.TextWrapper(width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
-    return "\n".join(wrapper.fill(printable(finding)) for finding in findings(verdict))
+    return "\n".join(wrapper.fill(printable(part)) for part in (opening(verdict), *findings(verdict)))
+
+
+def _sample_text(sample: Sample) -> str:
+    texts = {sample.label: sample.source} | {f"  {name}": text for name, text in sample.texts.items()}
+    return "\n".join(printable(f"{name:<12} {text}") for name, text in texts.items())
 
 
 def start_text(results: Results) -> str:
@@ -404,9 +527,10 @@ def start_text(results: Results) -> str:
 
 
 def closing_text(results: Results) -> str:
-    """Shows the means and the verdict, with which a run ends."""
+    """Shows the means, the verdict and some ordinary translations, with which a run ends."""
     title = f"{results.system} ({results.split}{', before → after' if results.baseline else ''})"
-    return f"{means_table(results, title)}\n\n{verdict_text(results.verdict)}"
+    parts = [str(means_table(results, title)), verdict_text(results.verdict), *map(_sample_text, results.samples)]
+    return "\n\n".join(parts)
 
 
 def results_text(results: Results) -> str:
@@ -415,7 +539,9 @@ def results_text(results: Results) -> str:
     if results.pairwise_bleu:
         notes.append(f"Pair-wise BLEU: {figure(mean_of(row.bleu for row in results.pairwise_bleu))}")
     if analysis := results.representations:
-        notes.append(f"Nearest neighbour is the translation: {figure(analysis.nearest_neighbour)}%")
+        notes.append(
+            f"Nearest neighbour is the translation: {figure(analysis.nearest_neighbour)}% of {analysis.sentences}"
+        )
         notes.append(f"Distance between translations ÷ unrelated sentences: {figure(analysis.relative_distance, 2)}")
     tables = [
         str(table) for table in (_directions_table(results.directions), fault_table(results.directions)) if table.rows

@@ -23,19 +23,18 @@ def compare_runs(folders: Sequence[Path], output_dir: Path) -> str:
     with writing_alone(output_dir, "--output-dir"):
         files = WrittenFiles(output_dir, "comparison")
         files.refuse_replacing(("comparison.html", "comparison.md", "comparison.tex"), "--output-dir")
-        systems = load_systems(folders)
-        comparison = Comparison(systems)
+        comparison = Comparison(load_systems(folders))
+        conclusions = comparison.conclusions()
         tables, legend = (comparison.summary(), comparison.directions()), comparison.legend()
         texts = {
             "comparison.html": [report_page(comparison)],
-            "comparison.md": [*map(markdown_table, tables), markdown_text(legend)],
+            "comparison.md": [*map(markdown_table, tables), *map(markdown_text, [legend, *conclusions])],
             "comparison.tex": [r"% Needs \usepackage{booktabs}", *(latex_table(table, legend) for table in tables)],
         }
         with files.staging() as staged:
             for name, parts in texts.items():
                 (staged / name).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
     logger.info(f"Wrote comparison.html, comparison.md and comparison.tex to {output_dir}.")
-    verdicts = [f"Verdict on {printable(name)}\n{verdict_text(each)}" for name, each in comparison.verdicts().items()]
-    return "\n\n".join(
-        filter(None, [*map(str, tables[::-1]), printable(legend), *verdicts, printable(comparison.best_route() or "")])
-    )
+    runs = comparison.runs().items()
+    verdicts = [f"Verdict on {printable(name)}\n{verdict_text(run.results.verdict)}" for name, run in runs]
+    return "\n\n".join([*map(str, tables[::-1]), printable(legend), *verdicts, *map(printable, conclusions)])

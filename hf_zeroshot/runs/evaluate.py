@@ -11,6 +11,8 @@ from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.files import writing_alone
 from hf_zeroshot.common.stored import TRAINING_LOG
 from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.decoding.batching import Engine
+from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.evaluation.records import Results, TrainingLog
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.evaluator import Evaluator, open_model, overlap_warning, refuse_replacing
@@ -56,7 +58,16 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
         if is_saved_text:
             return evaluator.of_saved_translations(folder, split, output) if is_main_process() else None
         log = _training_log(folder / TRAINING_LOG)
-        return evaluator.of_model(open_model(recipe, model), split, output, log)
+        engine = open_model(recipe, model)
+        return evaluator.of_model(engine, split, output, log, recipe.name if log else _label(model, engine))
+
+
+def _label(model: str, engine: Engine) -> str:
+    """Names a model that is not a run's own, which the recipe's name would pass it off as."""
+    name = Path(model).resolve().name if Path(model).is_dir() else model
+    if not isinstance(engine, ModelEngine):
+        return f"{name} (CTranslate2 export)"
+    return f"{name} (pipeline export)" if hasattr(engine.family.config, "custom_pipelines") else name
 
 
 def _training_log(path: Path) -> TrainingLog:

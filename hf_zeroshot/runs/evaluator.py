@@ -14,17 +14,16 @@ import numpy as np
 import torch
 import xxhash
 from accelerate import PartialState
-from huggingface_hub import try_to_load_from_cache
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_zeroshot.common import stored as released
 from hf_zeroshot.common.devices import is_main_process, on_main_process, release_memory
 from hf_zeroshot.common.directions import Direction, languages_of, pivot_language
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.common.files import WrittenFiles, digest, files_in
+from hf_zeroshot.common.files import WrittenFiles, files_in
 from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.common.progress import progress_bar
-from hf_zeroshot.common.stored import model_files
+from hf_zeroshot.common.stored import model_identity
 from hf_zeroshot.data.cleaning import loose_hash
 from hf_zeroshot.data.entries import Entries, TestSet
 from hf_zeroshot.data.training_data import TrainingData
@@ -32,10 +31,9 @@ from hf_zeroshot.decoding.batching import Engine
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.decoding.translator import open_engine
-from hf_zeroshot.evaluation import verdict
 from hf_zeroshot.evaluation.comparison import Comparison
 from hf_zeroshot.evaluation.measures import LanguageJudge, Metric, extra_metrics
-from hf_zeroshot.evaluation.records import Baseline, Results, Route, SearchSettings, TrainingLog, TrainingTime, Verdict
+from hf_zeroshot.evaluation.records import Baseline, Results, SearchSettings, TrainingLog, TrainingTime, Verdict
 from hf_zeroshot.evaluation.report import report_page
 from hf_zeroshot.evaluation.representations import analyse_representations
 from hf_zeroshot.evaluation.results import (
@@ -48,7 +46,6 @@ from hf_zeroshot.evaluation.results import (
     read_outputs,
     score_outputs,
     summarise,
-    text_in,
     text_path,
     translate_outputs,
     ways_back,
@@ -56,6 +53,7 @@ from hf_zeroshot.evaluation.results import (
 from hf_zeroshot.evaluation.results_file import (
     BASELINE_FOLDER,
     RESULTS_FILE,
+    ROLES,
     load_systems,
     read_results,
     read_texts,
@@ -63,7 +61,7 @@ from hf_zeroshot.evaluation.results_file import (
     write_results,
     write_texts,
 )
-from hf_zeroshot.evaluation.verdict import judge
+from hf_zeroshot.evaluation.verdict import judge, ordinary_samples, pivots_to_take, unusable_directions
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import load_config, load_tokenizer
@@ -72,8 +70,12 @@ from hf_zeroshot.recipe.schema import Data, Entry, Recipe
 
 logger = logging.getLogger(__name__)
 
+_REPORT = "report.html"
+_IDENTIFIER_SENTENCES = 5000
 
-# What one evaluation translates, and with which search.
+Score = Callable[[Sequence[Output]], list[ScoredText]]
+# A test set's hash, its direction and the languages in between.
+_Request = tuple[str, Direction, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -160,9 +162,6 @@ def open_model(recipe: Recipe, name: str, as_start: bool = False) -> Engine:
     return open_engine(name, device, settings.languages, prompt)
 
 
-# Finding test sentences in a recipe's training data, where they would flatter the scores.
-
-
 def overlap_warning(entries: Entries, split: str) -> str | None:
     """Counts the split's sentences that the training data has too, whatever their case, punctuation and spacing.
 
@@ -203,11 +202,6 @@ def _is_at_hand(entry: Entry, data: Data) -> bool:
     return bool(entry.holdout) or not (data.streaming or entry.dataset or any("://" in place for place in places))
 
 
-# Writing an evaluation's files.
-
-_REPORT = "report.html"
-
-
 @dataclass(frozen=True)
 class Evaluation:
     """Results with the text behind each of their rows."""
@@ -237,7 +231,7 @@ def _meanings(texts: Sequence[ScoredText]) -> list[dict[str, str]]:
 
 
 def _roles(with_translations: bool) -> list[str]:
-    return ["sources", "references", *["translations"] * with_translations]
+    return [role for role in ROLES if with_translations or role != "translations"]
 
 
 def evaluation_files(folder: Path) -> WrittenFiles:
@@ -264,7 +258,7 @@ def refuse_replacing(
     # Retained languages may be scored on any of the data, and always beside the start.
     names = ["*"] if entries.data.retain else [test_set.name for test_set in test_sets]
     roles = _roles(with_translations)
-    for place in [folder, *[folder / BASELINE_FOLDER] * bool(baseline or entries.data.retain)]:
+    for place in [folder, folder / BASELINE_FOLDER] if baseline or entries.data.retain else [folder]:
         if place.is_file():
             evaluation_files(folder).refuse_replacing([place.name], setting)
         scored = [text_path(Path(), role, part.name, part.direction).as_posix() for role in roles for part in test_sets]
@@ -316,13 +310,6 @@ def write_evaluation(
     return evaluation
 
 
-# Scoring the checkpoint that a run starts from, once.
-
-Score = Callable[[Sequence[Output]], list[ScoredText]]
-# A test set's hash, its direction and the languages in between.
-_Request = tuple[str, Direction, tuple[str, ...]]
-
-
 class StartingCheckpoint:
     """Scores `model.name_or_path` into a `baseline/` folder, and translates only what no such folder holds yet."""
 
@@ -371,7 +358,8 @@ class StartingCheckpoint:
             same = next((each for each in earlier if each.texts and _has_rows_of(each, texts)), None)
             latest = same or Evaluation.of(texts, task, judge(task.split, texts), system="baseline", settings=key)
             if latest is not stored[0]:
-                sample = self._recipe.evaluation.representation_sentences * self._recipe.evaluation.baseline
+                settings = self._recipe.evaluation
+                sample = settings.representation_sentences if settings.baseline else 0
                 latest = on_main_process(
                     lambda: write_evaluation(latest, folder / BASELINE_FOLDER, self._engine, sample)
                 )
@@ -389,8 +377,7 @@ class StartingCheckpoint:
             planned = [o for o in planned if o.kind == "retained" or set(o.test_set.direction) - {pivot} <= {*retained}]
         into_retained = [(pivot, language) for language in retained]
         if retained:
-            most = min(settings.validation_sentences, settings.max_sentences or settings.validation_sentences)
-            name, lines = text_in(pivot, self._data, task.split, most)
+            name, lines = _text_in(pivot, self._data, task.split, _few_sentences(self._recipe))
             missing = [direction for direction in into_retained if lines and direction not in covered]
             planned += [Output(TestSet(name, direction, lines), "retained") for direction in missing]
         texts = scored(planned)
@@ -403,11 +390,8 @@ class StartingCheckpoint:
 
     @cached_property
     def _identity(self) -> object:
-        """Identifies a folder by its files' content, and a Hub id by the commit that the cache holds."""
-        if Path(self._name).is_dir():
-            return {path.name: digest(path) for path in model_files(Path(self._name))}
-        load_config(self._name)
-        return self._name, Path(str(try_to_load_from_cache(self._name, "config.json"))).parent.name
+        load_config(self._name)  # A Hub model has to be in the cache.
+        return model_identity(self._name)
 
     def _digest(self, task: Task) -> str:
         """Sums up all that a stored row depends on, apart from its text."""
@@ -437,6 +421,21 @@ class StartingCheckpoint:
                 moved.to(device)
 
 
+def _few_sentences(recipe: Recipe) -> int:
+    settings = recipe.evaluation
+    return min(settings.validation_sentences, settings.max_sentences or settings.validation_sentences)
+
+
+def _text_in(language: str, data: TrainingData, split: str, most: int) -> tuple[str, list[str]]:
+    """Finds up to `most` sentences, with their set's name: in the split, other held-out data or training data."""
+    for place in dict.fromkeys((split, "test", "validation")):
+        for test_set in data.entries.test_sets(place):
+            for code, sentences in zip(test_set.direction, (test_set.sources, test_set.references), strict=True):
+                if code == language:
+                    return test_set.name, list(dict.fromkeys(sentences))[:most]
+    return "train", data.text_by_language(most).get(language, [])[:most]
+
+
 def _request(output: Output) -> _Request:
     return output.test_set.hash, output.test_set.direction, tuple(output.via)
 
@@ -460,11 +459,6 @@ def _stored(folder: Path, key: str) -> Evaluation | None:
     return None
 
 
-# Translating, scoring and judging a recipe's test data.
-
-_IDENTIFIER_SENTENCES = 5000
-
-
 class Evaluator:
     """Scores one model with its starting checkpoint, or another tool's translations, on a recipe's data.
 
@@ -475,7 +469,7 @@ class Evaluator:
         self._recipe = recipe
         self._data = data
         self._extra_metrics: list[Metric] = []
-        self._routes: list[Route] | None = None
+        self._verdict: Verdict | None = None
         self.judge = LanguageJudge(partial(data.text_by_language, _IDENTIFIER_SENTENCES))
         name, is_wanted = recipe.model.name_or_path, recipe.evaluation.baseline or recipe.data.retain
         self._start = StartingCheckpoint(name, recipe, data, self._score) if name and is_wanted else None
@@ -508,14 +502,19 @@ class Evaluator:
         if not task.test_sets:
             raise UsageError(f"The recipe has no {split} data. List it in data.{split}, or choose another --split.")
         texts = self._score(read_outputs(task.plan(None), folder, self._recipe.evaluation.max_sentences))
-        evaluation = Evaluation.of(
-            texts, task, verdict.judge(split, texts, notes=self._notes(split)), system=self._recipe.name
-        )
+        verdict = judge(split, texts, notes=self._notes(split))
+        samples = ordinary_samples(texts, verdict)
+        evaluation = Evaluation.of(texts, task, verdict, system=self._recipe.name, samples=samples)
         in_place = output_dir.resolve() == folder.resolve()
         return write_evaluation(evaluation, output_dir, with_translations=not in_place).results
 
-    def of_model(self, engine: Engine, split: str, output_dir: Path, log: TrainingLog) -> Results | None:
-        """Scores a model beside its starting checkpoint, judges it, and writes the results and the report."""
+    def of_model(
+        self, engine: Engine, split: str, output_dir: Path, log: TrainingLog, system: str | None = None
+    ) -> Results | None:
+        """Scores a model beside its starting checkpoint, judges it, and writes the results and the report.
+
+        The results call it `system`, or else by the recipe's name.
+        """
         self.check()
         recipe, family, task = self._recipe, engine.family, self._task(engine, split)
         planned = task.plan(family, recipe.evaluation.max_sentences)
@@ -529,54 +528,58 @@ class Evaluator:
                 task, output_dir, runs, engine.model if isinstance(engine, ModelEngine) else None
             )
         at_start = start.texts if start else []
-        validation = self._on_validation(engine) if split == "test" else []
+        validation = self._on_validation(engine, only_pivoted=True) if split == "test" else []
         outputs = task.translate(engine, _beside_the_start(planned, at_start))
 
         def score_and_write() -> Results:
             texts, history = self._score(outputs), log.get("history", [])
+            verdict = judge(split, texts, at_start, score_outputs(validation, self.judge), history, self._notes(split))
             evaluation = Evaluation.of(
                 texts,
                 task,
-                verdict.judge(
-                    split, texts, at_start, score_outputs(validation, self.judge), history, self._notes(split)
-                ),
-                system=recipe.name,
+                verdict,
+                samples=ordinary_samples(texts, verdict),
+                system=system or recipe.name,
                 seed=log.get("seed"),
                 # `train` scores into the run's folder, and `evaluate` opens the model from it.
                 settings=training_settings(output_dir) or (training_settings(model_folder) if log else None),
-                training=TrainingTime(steps=log.get("steps"), seconds=log.get("seconds")),
+                training=TrainingTime.model_validate(log),
                 history=history,
                 baseline=start and Baseline(summary=start.results.summary, directions=start.results.directions),
             )
             return write_evaluation(evaluation, output_dir, engine, recipe.evaluation.representation_sentences).results
 
         results = on_main_process(score_and_write)
-        self._routes = results.verdict.routes
+        self._verdict = results.verdict
         return results if is_main_process() else None
 
     def choose_routes(self, engine: Engine) -> dict[Direction, tuple[str, ...]]:
-        """Gives the model's `routes`: those of the verdict after `of_model`, or else by validation data alone."""
-        routes = self._routes
-        if routes is None:
-            outputs = self._on_validation(engine)
-            routes = on_main_process(lambda: verdict.choose_routes("validation", score_outputs(outputs, self.judge)))
-        code = engine.family.languages.code
-        return {
-            (code(source), code(target)): tuple(map(code, via))
-            for (source, target), via in verdict.pivots_to_take(routes).items()
-        }
+        """Gives the `routes` to store with the model."""
+        code, routes = engine.family.languages.code, pivots_to_take(self._judged(engine).routes)
+        return {(code(source), code(target)): tuple(map(code, via)) for (source, target), via in routes.items()}
+
+    def unusable(self, engine: Engine) -> tuple[Direction, ...]:
+        """Gives the `unusable` directions to store with the model."""
+        code, directions = engine.family.languages.code, unusable_directions(self._judged(engine).directions)
+        return tuple((code(source), code(target)) for source, target in directions)
+
+    def _judged(self, engine: Engine) -> Verdict:
+        """Returns the verdict of `of_model`, or else draws one from validation data alone."""
+        if self._verdict is None:
+            outputs = self._on_validation(engine, only_pivoted=False)
+            self._verdict = on_main_process(lambda: judge("validation", score_outputs(outputs, self.judge)))
+        return self._verdict
 
     def _task(self, engine: Engine, split: str) -> Task:
         search = search_settings(self._recipe, engine.generation_config)
         return Task.of(self._recipe, self._data, split, search, engine.family)
 
-    def _on_validation(self, engine: Engine) -> list[Output]:
-        """Translates validation data by both routes, in the directions that have both."""
-        task, settings = self._task(engine, "validation"), self._recipe.evaluation
-        most = min(settings.validation_sentences, settings.max_sentences or settings.validation_sentences)
-        planned = task.plan(engine.family, most)
+    def _on_validation(self, engine: Engine, only_pivoted: bool) -> list[Output]:
+        """Translates some validation data, in all directions or in those that have two routes."""
+        task = self._task(engine, "validation")
+        planned = task.plan(engine.family, _few_sentences(self._recipe))
         pivoted = {output.test_set.direction for output in planned if output.kind == "pivot"}
-        return task.translate(engine, [output for output in planned if output.test_set.direction in pivoted])
+        return task.translate(engine, [o for o in planned if o.test_set.direction in pivoted or not only_pivoted])
 
     def _notes(self, split: str) -> list[str]:
         overlap = None if self._recipe.data.filters.held_out else overlap_warning(self._data.entries, split)

@@ -23,7 +23,10 @@ from hf_zeroshot.models.saving import save_model, save_tokenizer
 from hf_zeroshot.text import language_data
 from hf_zeroshot.text.identification import can_identify
 
-# Writes a model folder whose `pipeline("translation")` runs where this package is not installed.
+QUANTIZATIONS = ("int8", "int8_float32", "int8_float16", "int8_bfloat16", "int16", "float16", "bfloat16", "float32")
+_TRIAL_TOKENS = 4
+
+Edit = Callable[[PreTrainedModel, Family], Family]
 
 _ENTRY = "hf_zeroshot.decoding.pipeline_task"
 _ENTRY_FILE = "zeroshot_pipeline"
@@ -127,14 +130,6 @@ def _likely_languages(family: Family, codes: Iterable[str]) -> Iterable[str]:
     return map(language_data.plain_code, family.known_languages or filter(can_identify, set(codes)))
 
 
-# Exporting a model, for CTranslate2 or for `pipeline("translation")` without this package.
-
-QUANTIZATIONS = ("int8", "int8_float32", "int8_float16", "int8_bfloat16", "int16", "float16", "bfloat16", "float32")
-_TRIAL_TOKENS = 4
-
-Edit = Callable[[PreTrainedModel, Family], Family]
-
-
 def export_model(
     name: str, folder: Path, export_format: str, quantization: str | None = None, edit: Edit | None = None
 ) -> None:
@@ -162,7 +157,7 @@ def export_model(
         except Exception as error:  # CTranslate2 accepts some models that it then can't run, with any error.
             if is_out_of_memory(error):
                 raise
-            advice = " Use --format pipeline." * (export_format == "ctranslate2")
+            advice = " Use --format pipeline." if export_format == "ctranslate2" else ""
             raise UsageError(f"The export of {name} can't decode, so it was not kept ({error}).{advice}") from None
 
 

@@ -44,7 +44,7 @@ from hf_zeroshot.evaluation.comparison import markdown_table, markdown_text
 from hf_zeroshot.evaluation.records import Results
 from hf_zeroshot.evaluation.results import ON_TARGET, metrics_in
 from hf_zeroshot.evaluation.results_file import RESULTS_FILE, read_results, stored_recipe
-from hf_zeroshot.evaluation.verdict import KIND_NAMES, findings, means_table
+from hf_zeroshot.evaluation.verdict import KIND_NAMES, findings, means_table, opening
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.folders import Adapter
@@ -54,9 +54,6 @@ from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.text.address import FORMALITIES, with_mark
 
 logger = logging.getLogger(__name__)
-
-
-# The files of a model's folder that may be published, without what they say about this machine.
 
 # The training keys that start like these say where a run was kept or watched, and not how it trained.
 _LOCAL_SETTINGS = (
@@ -155,8 +152,6 @@ def _without_places(value: object, key: str = "") -> object:
     return PureWindowsPath(value).name if is_path else value
 
 
-# The model card.
-
 EXAMPLE_TEXT = "Your sentence here."
 _NAME_IN_CODE = re.compile(r'(from_pretrained\(|Translator\(|model=)"([^"\n]+)"')
 # PEFT writes its blank form beside every adapter that it saves.
@@ -224,7 +219,9 @@ def card_to_upload(folder: Path, repository: str, given: CardFields) -> str:
     # PEFT writes its base model's path into any README.md that it finds.
     data["base_model"] = [name for name in _as_list(data.get("base_model")) if not is_local(name)]
     data["tags"] = [tag for tag in _as_list(data.get("tags")) if not tag.startswith("base_model:")]
-    missing = [*(() if data.get("license") else _LICENSE_KEYS), *(() if data["base_model"] else ["base_model"])]
+    missing = [] if data.get("license") else list(_LICENSE_KEYS)
+    if not data["base_model"]:
+        missing.append("base_model")
     inherited = {key: ModelCard(ours).data.get(key) for key in missing}
     card.data = ModelCardData(**{key: value for key, value in given.applied_to(data | inherited).items() if value})
     return card.content
@@ -296,6 +293,7 @@ def model_card(folder: Path, name: str, given: CardFields | None = None) -> str:
         is_adapter=is_adapter,
         has_local_base=has_local_base(folder),
         results=results,
+        opening=opening(results.verdict) if results else "",
         findings=findings(results.verdict) if results else [],
         means=markdown_table(means_table(results, "directions")) if results else "",
     )
@@ -394,9 +392,10 @@ def push(
     files = public_files(folder) | {CARD: card_to_upload(folder, repository, fields).encode()}
 
     api = HfApi(token=token)
-    options = ["--private"] * private
+    options = ["--private"] if private else []
     for option, value in (("--revision", revision), ("--license", fields.license)):
-        options += [option, value] if value else []
+        if value:
+            options += [option, value]
     with _reporting_failure(model, ["hf-zeroshot", "push", str(model), repository, *options]):
         address = api.create_repo(repository, private=private or None, exist_ok=True)
         found = api.model_info(address.repo_id)

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from itertools import permutations
 
 import pytest
@@ -37,13 +39,12 @@ def test_seeds_of_one_system_become_one_row_with_their_spread(trained, command, 
     assert row[1:3] == ["2", f"{results_of(trained)['summary']['supervised']['bleu'] - 1:.1f}"] and "1.4)" in row
 
 
-def test_different_test_sets_are_refused(trained, command, tmp_path):
-    other = copy_run(
-        trained, tmp_path / "other", directions=[row | {"test_hash": "0"} for row in results_of(trained)["directions"]]
-    )
-    assert "different test sets" in command("compare", trained, other, expect=2).err
-    assert "no results.json" in command("compare", trained, tmp_path, expect=2).err
-    assert "newer" in command("compare", copy_run(trained, tmp_path / "new", format=3), expect=2).err
+def test_a_folder_is_refused_without_importing_torch(trained, command, tmp_path):
+    assert "newer" in command("compare", copy_run(trained, tmp_path / "new", format=99), expect=2).err
+    program = "import sys; sys.modules['torch'] = None; from hf_zeroshot.cli import main; main()"
+    arguments = [sys.executable, "-c", program, "compare", trained, tmp_path, "--output-dir", tmp_path / "out"]
+    ended = subprocess.run(arguments, capture_output=True, text=True)
+    assert ended.returncode == 2 and "no results.json" in ended.stderr
 
 
 def test_results_alone_compare_without_intervals(trained, command, tmp_path):

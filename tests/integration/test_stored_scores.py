@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.evaluation.results_file import Run, load_systems
-from hf_zeroshot.evaluation.verdict import closing_text, start_text
+from hf_zeroshot.evaluation.verdict import closing_text, start_text, unusable_directions
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs import evaluator as evaluation_folder
 from hf_zeroshot.runs.evaluator import Evaluator
@@ -22,7 +22,7 @@ ONLY_QAB = "data.train=[{files: {qaa: train.qaa-qab.qaa, qab: train.qaa-qab.qab}
 
 
 @pytest.fixture(autouse=True)
-def run(tmp_path, monkeypatch, without_retries):
+def run(tmp_path, monkeypatch):
     without_checkpoints = shutil.ignore_patterns("checkpoint-*")
     monkeypatch.chdir(
         shutil.copytree(ROOT / "tests/released/format-1", tmp_path / "stored", ignore=without_checkpoints)
@@ -118,7 +118,7 @@ def test_the_start_is_scored_only_when_asked_for(run):
 
     assert start() is None
     scores = start("evaluation.baseline=true", "evaluation.representation_sentences=0").summary
-    assert scores["pivot"]["chrf"] == pytest.approx(results_of(run)["summary"]["pivot"]["chrf"])
+    assert scores["supervised"]["chrf"] == pytest.approx(results_of(run)["summary"]["supervised"]["chrf"])
 
 
 QUICK = ["decoding.beams=1", "evaluation.representation_sentences=0", "evaluation.max_sentences=2"]
@@ -151,14 +151,19 @@ def test_a_report_that_fails_leaves_the_scores_and_translations(run, command, mo
     assert all(len(text.translations) == 2 for text in Run(run / "eval/test").texts.values())
 
 
-@pytest.mark.parametrize("release", ["format-1", "0.2-decoder-only"])
+@pytest.mark.parametrize("release", ["format-1", "0.2-decoder-only", "0.3-finished"])
 def test_older_results_open_whole_with_a_verdict(release):
     folder = ROOT / "tests/released" / release / "run"
     stored, upgraded = results_of(folder), Run(folder).results.model_dump()
-    assert (stored["format"], upgraded["format"]) == (1, 2) and len(upgraded["verdict"]["routes"]) == 2
+    verdict = Run(folder).results.verdict
+    assert (
+        stored["format"] < upgraded["format"]
+        and len(verdict.routes) + len(unusable_directions(verdict.directions)) >= 2
+    )
     for old, new in zip(stored["directions"], upgraded["directions"], strict=True):
         assert old.items() <= new.items()
-    assert all(upgraded[key] == stored[key] for key in ("history", "representations", "pairwise_bleu", "training"))
+    assert all(upgraded[key] == stored[key] for key in ("history", "representations", "pairwise_bleu"))
+    assert stored["training"].items() <= upgraded["training"].items()
 
 
 def test_joined_directions_are_reported_apart(run, command):

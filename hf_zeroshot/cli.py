@@ -215,26 +215,38 @@ class InitCommand(TyperCommand):
 def init(
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Your data: files, or folders of them.")],
     model: Annotated[
-        str | None, Option("--model", metavar="MODEL", help="A folder or Hub id to fine-tune. By default, a new model.")
+        str | None,
+        Option(
+            "--model",
+            metavar="MODEL",
+            help="A checkpoint, an encoder or a finished run. By default, a multilingual encoder if it knows your "
+            "languages.",
+        ),
     ] = None,
-    minutes: Annotated[float | None, Option(metavar="N", help="How long training should take.")] = None,
+    from_scratch: Annotated[bool, Option("--from-scratch", help="Train from nothing, with no download.")] = False,
+    minutes: Annotated[float | None, Option(metavar="N", help="The longest that `train` may take.")] = None,
     retain: Annotated[
         list[str] | None, Option(metavar="CODE ...", help="Languages of the model that it must not forget.")
     ] = None,
     trim: Annotated[
         bool, Option("--trim", help="Keep only the tokens of your languages: a smaller, faster model.")
     ] = False,
-    output: Annotated[Path, Option(metavar="FILE", help="The recipe to write.")] = Path("recipe.yaml"),
+    output: Annotated[Path | None, Option(metavar="FILE", help="The recipe to write. By default, recipe.yaml.")] = None,
 ) -> None:
     """Write a recipe that suits your files, the model and this machine."""
     if minutes is not None and not 0 < minutes < math.inf:
         raise UsageError(f"--minutes is {minutes:g}. It must be above 0.")
+    if model and from_scratch:
+        raise UsageError("--from-scratch starts from no model. Leave out either it or --model.")
+    retained = " ".join(retain or ()).replace(",", " ").split()
     from hf_zeroshot.runs.init import write_recipe
 
     # The timed steps have to run as `train` will.
     tune_process()
     with working():
-        text = write_recipe(paths, output, model, minutes, " ".join(retain or ()).replace(",", " ").split(), trim)
+        text = write_recipe(
+            paths, output, model=model, from_scratch=from_scratch, minutes=minutes, retain=retained, trim=trim
+        )
     print(text)
 
 

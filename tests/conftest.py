@@ -22,7 +22,6 @@ from filelock import FileLock  # noqa: E402
 
 from hf_zeroshot import cli  # noqa: E402
 from hf_zeroshot.decoding.text_translator import Retrier  # noqa: E402
-from hf_zeroshot.runs import dry_run as trial  # noqa: E402
 from hf_zeroshot.runs.demo import demo_recipes, write_corpus  # noqa: E402
 from hf_zeroshot.runs.train import train  # noqa: E402
 from tests import tiny_models  # noqa: E402
@@ -53,9 +52,9 @@ def _fresh_accelerator():
 
 
 @pytest.fixture(autouse=True)
-def _short_trials(monkeypatch):
-    monkeypatch.setattr(trial, "_MOST_STEPS", 2)
-    monkeypatch.setattr(trial, "_ROUND_STEPS", 1)
+def _no_default_download(monkeypatch):
+    """`init` would fetch the real encoder. This name is no repository's, so it trains from nothing."""
+    monkeypatch.setattr("hf_zeroshot.runs.init.DEFAULT_ENCODER", "/no/encoder/in/tests")
 
 
 @pytest.fixture(scope="session")

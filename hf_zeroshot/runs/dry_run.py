@@ -1,38 +1,48 @@
-"""Times a few steps of a recipe, to say what its whole run will cost."""
+"""Times each stage of a recipe for a moment, and multiplies to say what its whole run will cost."""
 
 import gc
 import logging
 import math
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
+import numpy as np
+import torch
 from transformers import PrinterCallback, TrainerCallback, TrainerControl
 
 from hf_zeroshot.common.devices import peak_bytes
 from hf_zeroshot.common.errors import RunError, UsageError, is_out_of_memory
 from hf_zeroshot.common.progress import progress_bar
+from hf_zeroshot.data.pairs import evenly_spaced
 from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.decoding.model_engine import ModelEngine
+from hf_zeroshot.decoding.text_translator import TextTranslator
+from hf_zeroshot.models.families import has_pretrained_encoder
 from hf_zeroshot.models.loading import load_config
 from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.recipe.files import with_values
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import Facts, given_settings, training_arguments
 from hf_zeroshot.runs.starting_model import starting_model
-from hf_zeroshot.runs.train import TrainingJob
+from hf_zeroshot.runs.train import TrainingJob, is_made_to_measure
 from hf_zeroshot.training.auto import machine_facts
-from hf_zeroshot.training.callbacks import Rates, Workload
-from hf_zeroshot.training.defaults import MachineFacts, needed_bytes
+from hf_zeroshot.training.defaults import MachineFacts, ModelFacts, needed_bytes
+from hf_zeroshot.training.synthetic_data import kinds_of
 from hf_zeroshot.training_args import SYNTHETIC_RATIOS, ZeroShotTrainingArguments
 
-_SECONDS = 15
-_FEWEST_STEPS = 4
-_MOST_STEPS = 64
-# Long enough for its pairs to be generated in batches of a real size. The marks thin out when the first round ends.
-_ROUND_STEPS = 16
+# A stage is timed for this long or for so many steps. Its first step allocates, and is not counted.
+_STAGE_SECONDS, _MOST_STEPS = 2.0, 8
+# Enough for a batch that keeps a processor, or a GPU, busy.
+_CPU_SENTENCES, _GPU_SENTENCES = 32, 256
+# Starting Python, saving the model, working out the scores and drawing the report.
+_FIXED_SECONDS = 25
 # These would reach beyond this process, run the user's code, or need checkpoints.
 _LEFT_OUT = (
     *("push_to_hub", "report_to", "fsdp", "fsdp_config", "extra_losses", "teacher", "continue_from"),
@@ -40,72 +50,119 @@ _LEFT_OUT = (
 )
 # A zero-shot direction is translated once directly, and in two steps through the pivot.
 _ZERO_SHOT_TRANSLATIONS = 3
-# What each beam after the first adds to the time of a greedy search.
-_FURTHER_BEAM = 0.3
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Holds the seconds that each piece of a run takes."""
+
+    setup: float  # reading the data and making the model
+    step: float  # of real pairs alone
+    aligned_step: float  # from `alignment_start_step` on
+    reading: float  # one sentence, by a frozen encoder, whose states the steps then find in the cache; or else 0
+    greedy: float  # translating one sentence, as validation and synthetic pairs do
+    search: float  # the same with the recipe's beams
 
 
 @dataclass(frozen=True)
 class DryRun:
-    """Holds what the timed steps showed. Its methods take resolved recipes that differ only in their schedules."""
+    """Multiplies the timings. Its methods take resolved recipes that differ only in schedule and in what they score."""
 
-    rates: Rates
+    timings: Timings
+    data: TrainingData
     rows_per_step: float
     steps_per_epoch: int
-    validation_rows: int
+    distinct_sources: int
     peak_bytes: int
-    beams: int
 
-    def workload(self, recipe: Recipe) -> Workload:
-        """Counts the work of training the recipe."""
+    def steps(self, recipe: Recipe) -> int:
+        """Counts the run's steps."""
         args = _arguments(recipe)
-        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self.steps_per_epoch)
-        return Workload(args, steps, self.rows_per_step, self.steps_per_epoch, self.validation_rows)
+        return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self.steps_per_epoch)
 
     def training_seconds(self, recipe: Recipe) -> float:
         """Estimates the time of training, with its validation."""
-        return self.rates.seconds(self.workload(recipe))
+        args, steps, timings = _arguments(recipe), self.steps(recipe), self.timings
+        first_stage = min(steps, args.alignment_start_step)
+        seconds = first_stage * timings.step + (steps - first_stage) * timings.aligned_step
+        seconds += timings.reading * min(self.distinct_sources, steps * self.rows_per_step)
+        # A model that is barely trained writes nonsense, which is dropped, so synthetic pairs can't be timed here.
+        generated: dict[str, float] = defaultdict(float)
+        for kind in kinds_of(args):
+            batches = kind.ratio * max(0, steps - kind.start_step)
+            seconds += batches * timings.step
+            if kind.generates:
+                # The kinds of one pool share their translations.
+                generated[kind.pool] = max(generated[kind.pool], batches * self.rows_per_step / args.synthetic_reuse)
+        seconds += sum(generated.values()) * (timings.greedy + timings.reading)
+        if args.eval_strategy != "no":
+            every = self.steps_per_epoch if args.eval_strategy == "epoch" else args.eval_steps
+            seconds += math.ceil(1 / every if every < 1 else steps / every) * self.validation_seconds(recipe)
+        return seconds
 
-    def scoring_seconds(self, recipe: Recipe, data: TrainingData) -> float:
-        """Estimates the time of scoring the starting checkpoint and the trained model."""
-        greedy = self.rates.validating / self.rows_per_step * _sentences_to_score(recipe, data)
-        return greedy * (1 + _FURTHER_BEAM * (self.beams - 1))
+    def validation_seconds(self, recipe: Recipe) -> float:
+        """Estimates the time of validating once during training."""
+        most = recipe.evaluation.validation_sentences
+        rows = sum(min(most, len(test_set.sources)) for test_set in self.data.entries.test_sets("validation"))
+        return rows * self.timings.greedy
 
-    def cost_text(self, recipe: Recipe, data: TrainingData) -> str:
+    def scoring_seconds(self, recipe: Recipe) -> float:
+        """Estimates the time of scoring: the test data, and the validation data that chooses each direction's route."""
+        data, settings = self.data, recipe.evaluation
+        trained, most = set(data.directions) - set(data.joined_directions), settings.max_sentences
+        count = 0
+        for test_set in data.entries.test_sets("test"):
+            translations = 1 if test_set.direction in trained else _ZERO_SHOT_TRANSLATIONS
+            count += len(test_set.sources[:most]) * translations * (2 if settings.baseline else 1)
+        for test_set in data.entries.test_sets("validation"):
+            if test_set.direction not in trained:
+                count += len(test_set.sources[:most][: settings.validation_sentences]) * _ZERO_SHOT_TRANSLATIONS
+        return count * self.timings.search
+
+    @property
+    def other_seconds(self) -> float:
+        """Estimates the time of all that is neither training nor translating."""
+        return self.timings.setup + _FIXED_SECONDS
+
+    def cost_text(self, recipe: Recipe) -> str:
         """Says how long the run takes, how much of the data it sees, and how much memory it needs."""
-        steps, scoring = self.workload(recipe).steps, self.scoring_seconds(recipe, data)
+        steps, training, scoring = self.steps(recipe), self.training_seconds(recipe), self.scoring_seconds(recipe)
         epochs = steps / self.steps_per_epoch
         seen = f"{100 * epochs:.2g}% of the data" if epochs < 0.99 else f"the data {epochs:,.1f} times"
+        parts = f"{duration_text(training)} for training"
+        if scoring:
+            parts += f" and {duration_text(scoring)} for scoring"
         return (
-            f"The run's {steps:,} steps see {seen}. In one process on this machine, training takes about "
-            f"{duration_text(self.training_seconds(recipe))}"
-            + (f" and scoring about {duration_text(scoring)}" if scoring else "")
-            + f", with a peak memory of {self.peak_bytes / GIGABYTE:.1f} GB."
+            f"The run's {steps:,} steps see {seen}. In one process, with this machine to itself, it takes about "
+            f"{duration_text(training + scoring + self.other_seconds)}, of which {parts}. "
+            f"Its peak memory is {self.peak_bytes / GIGABYTE:.1f} GB."
         )
 
 
-def _sentences_to_score(recipe: Recipe, data: TrainingData) -> int:
-    """Counts the translations of the test data, and those of the validation data that choose each direction's route."""
-    trained, most = set(data.directions) - set(data.joined_directions), recipe.evaluation.max_sentences
-    count = 0
-    for test_set in data.entries.test_sets("test"):
-        translations = 1 if test_set.direction in trained else _ZERO_SHOT_TRANSLATIONS
-        count += len(test_set.sources[:most]) * translations * (2 if recipe.evaluation.baseline else 1)
-    for test_set in data.entries.test_sets("validation"):
-        if test_set.direction not in trained:
-            count += len(test_set.sources[:most][: recipe.evaluation.validation_sentences]) * _ZERO_SHOT_TRANSLATIONS
-    return count
+def _clock(device: torch.device) -> Callable[[], float]:
+    """Returns a clock that starts now. On a CPU it leaves out the time that other programs take, where it can tell."""
+    wall, processor = time.monotonic(), time.process_time()
+
+    def elapsed() -> float:
+        if device.type == "cpu":
+            return min(time.monotonic() - wall, time.process_time() - processor)
+        torch.ones(1, device=device).item()  # waits for the device
+        return time.monotonic() - wall
+
+    return elapsed
 
 
-class _Stopwatch(TrainerCallback):
+class _StepTimer(TrainerCallback):
     """Stops training once enough steps have been timed."""
 
-    def __init__(self) -> None:
-        self._step_ends: list[float] = []
+    def __init__(self, device: torch.device, most_steps: int) -> None:
+        self._clock, self._most_steps = _clock(device), most_steps
+        self.ends: list[float] = []
 
     def on_step_end(self, args: object, state: object, control: TrainerControl, **_: object) -> None:
-        ends = self._step_ends
-        ends.append(time.monotonic())
-        control.should_training_stop |= len(ends) >= _FEWEST_STEPS and ends[-1] - ends[0] > _SECONDS
+        self.ends.append(self._clock())
+        control.should_training_stop |= len(self.ends) >= self._most_steps
+        control.should_training_stop |= self.ends[-1] - self.ends[0] > _STAGE_SECONDS
 
 
 def _alone(recipe: Recipe, **changes: object) -> Recipe:
@@ -129,35 +186,84 @@ def only_errors_logged() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def time_steps(recipe: Recipe, data: TrainingData) -> DryRun:
-    """Trains the last stage of a resolved recipe for some seconds, in one process, and keeps nothing."""
-    changes: dict[str, object] = {"max_steps": _MOST_STEPS, "warmup_steps": _MOST_STEPS, "disable_tqdm": True}
-    changes |= {"lr_scheduler_type": "linear", "lr_scheduler_kwargs": None, "save_strategy": "no"}
-    changes |= {"eval_strategy": "no", "eval_on_start": False, "logging_strategy": "steps", "logging_steps": 1}
-    changes |= {"alignment_start_step": 0, "synthetic_start_step": 0, "synthetic_refresh_steps": _ROUND_STEPS}
-    if recipe.model.name_or_path is None:
-        # A new model generates nonsense up to its length limit, which says nothing of what generating will cost.
-        changes |= dict.fromkeys(SYNTHETIC_RATIOS, 0)
+def time_stages(recipe: Recipe, data: TrainingData) -> DryRun:
+    """Trains each stage of a resolved recipe for a moment, in one process, translates a little, and keeps nothing."""
+    args = _arguments(recipe)
     with tempfile.TemporaryDirectory() as scratch, only_errors_logged(), progress_bar("Timing a few steps"):
-        short = _alone(recipe, **changes, output_dir=scratch)
-        job = TrainingJob(short, training_arguments(short), data=data)
-        trainer, beams = job.trainer, job.recipe.decoding.beams or 1
-        trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(_Stopwatch())
-        trainer.train()
-    rates, tried = trainer.throughput.rates(), trainer.throughput.workload
-    assert rates is not None
-    # A kind whose rows were all filtered out cost nothing here, and will once the model has learnt more.
-    logged = {name for entry in trainer.state.log_history for name in entry}
-    args = tried.args
-    idle: dict[str, Any] = {f"{kind}_ratio": 0.0 for kind in args.synthetic_ratios if f"{kind}_loss" not in logged}
-    done = replace(tried, args=replace(args, **idle))
-    rates = replace(rates, training=rates.training * tried.training(0, 1) / done.training(0, 1))
-    del job, trainer
-    gc.collect()
-    return DryRun(
-        rates, tried.rows_per_step, tried.steps_per_epoch, tried.validation_rows, peak_bytes(args.device), beams
+        aligned_step = None
+        if args.uses_terms or args.alignment_start_step:
+            aligned_step = _step_seconds(_short_job(recipe, data, scratch, alignment_start_step=0))
+            gc.collect()
+        clock = _clock(args.device)
+        job = _short_job(recipe, data, scratch, alignment_start_step=_MOST_STEPS)
+        setup, step = clock(), _step_seconds(job)
+        timings = Timings(setup, step, aligned_step or step, *_sentence_seconds(job))
+    steps_per_epoch = math.ceil(len(job.trainer.get_train_dataloader()) / args.gradient_accumulation_steps)
+    rows_per_step = sum(len(part.rows) for part in data.pairs) / steps_per_epoch
+    return DryRun(timings, data, rows_per_step, steps_per_epoch, _distinct_sources(data), peak_bytes(args.device))
+
+
+def _short_job(recipe: Recipe, data: TrainingData, scratch: str, alignment_start_step: int) -> TrainingJob:
+    short = _alone(
+        recipe,
+        **dict.fromkeys(SYNTHETIC_RATIOS, 0),
+        alignment_start_step=alignment_start_step,
+        output_dir=scratch,
+        max_steps=_MOST_STEPS + 1,
+        warmup_steps=1000,  # so that the weights hardly move
+        lr_scheduler_type="linear",
+        lr_scheduler_kwargs=None,
+        save_strategy="no",
+        eval_strategy="no",
+        eval_on_start=False,
+        disable_tqdm=True,
     )
+    job = TrainingJob(short, training_arguments(short), data=data)
+    job.trainer.remove_callback(PrinterCallback)
+    return job
+
+
+def _step_seconds(job: TrainingJob) -> float:
+    steps = _MOST_STEPS
+    # The second time through the same rows, a frozen encoder's states are in the cache, as after the first epoch.
+    for _ in range(2 if has_pretrained_encoder(job.model.config) else 1):
+        job.trainer.add_callback(timer := _StepTimer(job.args.device, steps))
+        job.trainer.train()
+        job.trainer.remove_callback(timer)
+        steps = len(timer.ends)
+    return fmean(end - start for start, end in pairwise(timer.ends))
+
+
+@torch.no_grad()
+def _sentence_seconds(job: TrainingJob) -> tuple[float, float, float]:
+    """Times a frozen encoder, greedy search and the recipe's search, each for one sentence of a batch."""
+    model, family, device = job.model.eval(), job.family, job.args.device
+    part = max(job.data.pairs, key=lambda part: len(part.rows))
+    count = min(len(part.rows), _CPU_SENTENCES if device.type == "cpu" else _GPU_SENTENCES)
+    sources = part.stored.sentences(part.direction[0], evenly_spaced(part.rows, count))
+    # Real batches hold sentences of like length.
+    tokens = round(fmean(np.concatenate(job.data.corpus(family).lengths)[:: len(part.rows) // count]))
+    reading = 0.0
+    if has_pretrained_encoder(model.config):
+        clock = _clock(device)
+        model.get_encoder()(input_ids=torch.full((count, tokens), family.vocabulary_size - 1, device=device))
+        reading = clock() / count
+    translator = TextTranslator(ModelEngine(model, family))
+
+    def translating(beams: int | None) -> float:
+        clock = _clock(device)
+        # The limit makes a model that can't translate yet stop about where it later will.
+        translator.translate_checked(sources, *part.direction, (), beams=beams, retries=False, max_new_tokens=tokens)
+        return clock() / count
+
+    translator.translate_checked(sources[:1], *part.direction, (), beams=1, retries=False, max_new_tokens=1)
+    return reading, translating(1), translating(job.recipe.decoding.beams)
+
+
+def _distinct_sources(data: TrainingData) -> int:
+    parts = [*data.pairs, *data.monolingual]
+    hashes = [part.stored.hashes[part.direction[0]].to_numpy()[part.rows] for part in parts]
+    return len(np.unique(np.concatenate(hashes)))
 
 
 def duration_text(seconds: float) -> str:
@@ -174,7 +280,7 @@ def forecast_text(recipe: Recipe) -> str:
     try:
         data = TrainingData(recipe)
         recipe = measure(recipe, data).resolve(recipe)
-        text = time_steps(recipe, data).cost_text(recipe, data)
+        text = time_stages(recipe, data).cost_text(recipe)
     except Exception as error:
         if not (isinstance(error, UsageError | RunError) or is_out_of_memory(error)):
             raise
@@ -185,14 +291,15 @@ def forecast_text(recipe: Recipe) -> str:
 def measure(recipe: Recipe, data: TrainingData, minutes: float | None = None) -> Facts:
     """Gathers the facts that settings are chosen from, and refuses a checkpoint that can't be trained here."""
     args = _arguments(recipe)
-    if name := recipe.model.name_or_path:
+    name = None if is_made_to_measure(recipe) else recipe.model.name_or_path
+    if name:
         # Before it is loaded too, since the system would kill the process without a word.
         size = ModelSize.of(load_config(name, recipe.model.config))
         smallest = size.with_vocabulary(0) if recipe.model.trim_vocabulary else size
         refuse_too_large(smallest, machine_facts(args.device), {"model.lora": True})
     with only_errors_logged():
         facts = Facts.gather(recipe, data, starting_model(recipe, data, None) if name else None, args, minutes)
-    if facts.model:
+    if isinstance(facts.model, ModelFacts):
         refuse_too_large(facts.model.size, facts.machine, given_settings(facts.resolve(recipe)))
     return facts
 

@@ -6,8 +6,10 @@ import math
 import os
 import shlex
 import textwrap
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import chain, count
 from pathlib import Path
 
 import langcodes
@@ -21,19 +23,19 @@ from hf_zeroshot.common.languages import bare_code, base_language, is_language
 from hf_zeroshot.data.discovery import Discovered, discover
 from hf_zeroshot.data.entries import StoredEntry
 from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.models.families import DEFAULT_ENCODER, DEFAULT_ENCODER_MEGABYTES, has_pretrained_encoder
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.models.loading import refuse_untrainable
+from hf_zeroshot.models.loading import encoder_languages, refuse_untrainable
 from hf_zeroshot.models.memory import ModelSize
 from hf_zeroshot.recipe.files import recipe_from_text, with_values
 from hf_zeroshot.recipe.schema import FORMAT, Entry, Holdout, Recipe
 from hf_zeroshot.runs.arguments import Facts
-from hf_zeroshot.runs.dry_run import DryRun, duration_text, measure, time_steps
+from hf_zeroshot.runs.dry_run import DryRun, duration_text, measure, time_stages
+from hf_zeroshot.runs.folder import RunFolder
 from hf_zeroshot.runs.starting_model import starting_family, trimmed_vocabulary_size
+from hf_zeroshot.runs.train import is_made_to_measure
 
 logger = logging.getLogger(__name__)
-
-
-# Holds a recipe while `init` writes it, with the reason for each of its keys.
 
 _SECTIONS = ("model", "data", "decoding", "evaluation", "training")
 _COMMENT_COLUMN = 36
@@ -67,7 +69,8 @@ class Draft:
         lines.append(f"format: {FORMAT}")
         for section in _SECTIONS:
             chosen = {key.split(".")[1]: made for key, made in self._choices.items() if key.startswith(f"{section}.")}
-            lines += [f"{section}:"] * bool(chosen)
+            if chosen:
+                lines.append(f"{section}:")
             for key, (value, reason) in chosen.items():
                 entries = value if isinstance(value, list) and value and isinstance(value[0], Entry) else ()
                 head = f"  {key}:" if entries else f"  {key}: {_inline(value)}"
@@ -98,8 +101,6 @@ def _inline(value: object) -> str:
     writer.dump({"v": value}, text)
     return text.getvalue().strip().removeprefix("{v: ").removesuffix("}")
 
-
-# The `data` section: what is trained on, and what is scored.
 
 # The most rows that are set aside from an entry, and the largest fraction of it.
 _HELD_OUT = {"validation": (200, 0.03), "test": (500, 0.06)}
@@ -146,26 +147,37 @@ def _distinct_rows(entry: StoredEntry) -> int:
     return sorted(int(np.count_nonzero(column.unique())) for column in entry.hashes.columns)[-2]
 
 
-def leave_out_unscorable(draft: Draft, is_known: Callable[[str], bool]) -> None:
-    """Narrows validation and test files to the languages that the model will know, as they often have more."""
+def leave_out_unscorable(draft: Draft, family: Family | None, trained: Sequence[str]) -> None:
+    """Narrows validation and test files to the directions that the model can be asked for, as they often have more."""
+    name = draft.recipe().model.name_or_path
+    only_read = encoder_languages(name) if name and family is None else []
+
+    def can_write(code: str) -> bool:
+        return code in trained or (family is not None and family.languages.can_write(code))
+
+    def can_read(code: str) -> bool:
+        return can_write(code) or (family.languages.can_read(code) if family else base_language(code) in only_read)
+
     data = TrainingData(draft.recipe())
     for split in _HELD_OUT:
         stored = data.entries.stored(split)
-        unknown = [code for entry in stored for code in entry.languages if not is_known(code)]
-        if unknown:
-            draft.warn(f"The model will not know {', '.join(dict.fromkeys(unknown))}, so that {split} text is unused.")
+        languages = dict.fromkeys(code for entry in stored for code in entry.languages)
+        if unknown := [code for code in languages if not can_read(code)]:
+            draft.warn(f"The model will not know {', '.join(unknown)}, so that {split} text is unused.")
+        if not all(map(can_write, languages)):
             kept = [
                 entry.entry if possible == entry.directions else entry.entry.model_copy(update={"directions": possible})
                 for entry in stored
-                if (possible := [direction for direction in entry.directions if all(map(is_known, direction))])
+                if (possible := [(x, y) for x, y in entry.directions if can_read(x) and can_write(y)])
             ]
             draft.choose(f"data.{split}", kept, "the directions that the model can be asked for")
 
 
-def choose_sampling(draft: Draft) -> TrainingData:
+def choose_sampling(draft: Draft, data: TrainingData) -> TrainingData:
     """Chooses `join_on` and `temperature`, and returns the data as it will be trained on."""
-    data = TrainingData(draft.recipe())
-    data.read()
+    if data.settings != draft.recipe().data:
+        data = TrainingData(draft.recipe())
+        data.read()
     sizes, pivot = _sizes(data), pivot_language(data.directions)
     untrained = untrained_directions(data.directions)
     joinable = data.joinable_pairs(pivot) if pivot and untrained else {}
@@ -192,15 +204,15 @@ def _say_what_is_not_scored(draft: Draft, data: TrainingData) -> None:
         draft.warn("The data has only two languages, so there is no zero-shot direction to train or to score.")
     tested = {test_set.direction for test_set in data.entries.test_sets("test")}
     if unscored := [direction for direction in wanted if direction not in tested]:
-        named = ", ".join(map("→".join, unscored[:_NAMED_DIRECTIONS])) + (", …" * (len(unscored) > _NAMED_DIRECTIONS))
+        named = ", ".join(map("→".join, unscored[:_NAMED_DIRECTIONS]))
+        if len(unscored) > _NAMED_DIRECTIONS:
+            named += ", …"
         source, target = unscored[0]
         draft.warn(
             f"No data can score the zero-shot directions {named}: you will see only whether they answer in the right "
             f"language. For BLEU and chrF, add a few hundred pairs, as test.{source} and test.{target}."
         )
 
-
-# Making a checkpoint fit the data's languages.
 
 # In langcodes' measure, languages whose speakers understand each other. Further off, it proposes a lingua franca.
 _NEAR = 25
@@ -234,73 +246,124 @@ def _nearest(code: str, tags: list[str], limit: int) -> str | None:
     return min((tag for tag in distances if distances[tag] <= limit), key=distances.__getitem__, default=None)
 
 
-# Fits a run's length, its validation and its scoring to the time that there is.
+def warn_of_unwritten(draft: Draft, family: Family, data: TrainingData) -> None:
+    """Names the targets that a checkpoint can be asked for in words, but that nothing says it has learnt to write."""
+    if family.languages.lists_its_languages:
+        return
+    tasks = getattr(family.config, "task_specific_params", None) or ()
+    written = {task.rpartition("_to_")[2] for task in tasks if task.startswith("translation_")}
+    written = written or set(encoder_languages(str(draft.recipe().model.name_or_path)))
+    written |= {base_language(target) for _, target in family.metadata.directions}
+    targets = dict.fromkeys(target for _, target in data.directions)
+    if written and (new := [code for code in targets if base_language(code) not in written]):
+        draft.warn(
+            f"As far as its files say, the checkpoint has never written {', '.join(new)}. It has to learn that from "
+            "your data alone, which takes long. Without --model, a multilingual encoder may do better."
+        )
+
+
+def choose_start(draft: Draft, languages: Sequence[str]) -> str:
+    """Starts from the default encoder if it knows all the languages, and returns a sentence that says which and why."""
+    # Made-up languages need no look at the Hub.
+    unknown = [code for code in languages if not is_language(code)]
+    if not unknown:
+        known = encoder_languages(DEFAULT_ENCODER)
+        if not known:
+            return f"It trains from nothing, since the Hub gave no card for the multilingual encoder {DEFAULT_ENCODER}."
+        unknown = [code for code in languages if base_language(code) not in known]
+    if unknown:
+        return f"It trains from nothing, since the default multilingual encoder does not know {', '.join(unknown)}."
+    draft.choose("model.name_or_path", DEFAULT_ENCODER, "a multilingual encoder, which gets a new decoder")
+    return (
+        f"It starts from the encoder {DEFAULT_ENCODER}, which knows all your languages. That downloads "
+        f"{DEFAULT_ENCODER_MEGABYTES} MB, once; --from-scratch needs no download."
+    )
+
 
 _FEWEST_STEPS = 10
-_MOST_VALIDATIONS = 4
-_VALIDATION_FRACTION = 0.04
+# Validation takes this fraction of the time, in so many rounds. Each round is also a checkpoint.
+_VALIDATION_FRACTION, _FEWEST_VALIDATIONS, _MOST_VALIDATIONS = 0.04, 4, 12
+# A run of several epochs may overfit, and has to find its best checkpoint.
+_EPOCHS_THAT_OVERFIT, _OVERFITTING_VALIDATION_FRACTION = 3, 0.1
 # Fewer real examples than these teach a checkpoint, or a new model, nothing that scores would show.
 _FEWEST_TO_FINE_TUNE, _FEWEST_FOR_A_NEW_MODEL = 500, 20_000
-_FEWEST_SCORED_SENTENCES = 100
-# Scoring that takes no longer than this is never cut short.
+# Test sentences of each direction, and the largest fraction of the time that scoring so many may take.
+_SCORED = {None: 0.2, 2000: 0.2, 1000: 0.2, 500: 0.2, 200: 0.2, 100: 0.4, 50: 0.4, 20: math.inf}
+_FEWEST_TELLING_SENTENCES = 100
+# Without --minutes, scoring that takes no longer than this is never cut short.
 _QUICK_SCORING_SECONDS = 120
 
 
-def choose_schedule(draft: Draft, facts: Facts, dry_run: DryRun, data: TrainingData) -> None:
-    """Chooses the steps that fill `--minutes`, if that is given, and then how much to validate and score."""
-    minutes, recipe = facts.machine.minutes, draft.recipe()
-    if minutes is not None:
-        steps = 1000
-        # The time is nearly proportional to the steps.
-        for _ in range(4):
-            tried = with_values(recipe, {"training.max_steps": steps})
-            validation = _validation(facts.resolve(tried), dry_run)
-            tried = with_values(tried, {key: value for key, value, _ in validation})
-            steps = max(_FEWEST_STEPS, round(steps * 60 * minutes / dry_run.training_seconds(facts.resolve(tried))))
-        draft.choose("training.max_steps", steps, f"fills {minutes:g} minutes, by a few timed steps")
+def choose_schedule(draft: Draft, facts: Facts, dry_run: DryRun, minutes: float | None) -> None:
+    """Chooses how much to score, train and validate, so that the whole command ends within the minutes, if any."""
+    suited = facts.resolve(draft.recipe())
+    unlimited = max(dry_run.training_seconds(suited), _QUICK_SCORING_SECONDS) / _SCORED[None]
+    _limit_scoring(draft, suited, dry_run, 60 * minutes if minutes else unlimited)
+    recipe = draft.recipe()
+
+    def with_steps(steps: int) -> Recipe:
+        tried = with_values(recipe, {"training.max_steps": steps})
+        validation = _validation(facts.resolve(tried), dry_run)
+        return facts.resolve(with_values(tried, {key: value for key, value, _ in validation}))
+
+    def seconds(steps: int) -> float:
+        tried = with_steps(steps)
+        return dry_run.training_seconds(tried) + dry_run.scoring_seconds(tried) + dry_run.other_seconds
+
+    most = steps = dry_run.steps(suited)
+    if minutes and seconds(most) > 60 * minutes:
+        steps = max(_FEWEST_STEPS, bisect_right(range(1, most), 60 * minutes, key=seconds))
+        draft.choose("training.max_steps", steps, f"fits {minutes:g} minutes; this much data could use {most:,}")
+        examples = _FEWEST_FOR_A_NEW_MODEL if is_made_to_measure(recipe) else _FEWEST_TO_FINE_TUNE
+        needed = min(most, max(_FEWEST_STEPS, math.ceil(examples / dry_run.rows_per_step)))
+        if steps < needed or seconds(steps) > 60 * minutes:
+            draft.warn(
+                f"--minutes {minutes:g} is too little to learn anything and to score it. Allow at least "
+                f"{_minutes_for(with_steps(needed), dry_run)} minutes, and many more for a useful model."
+            )
     for choice in _validation(facts.resolve(draft.recipe()), dry_run):
         draft.choose(*choice)
-    recipe = facts.resolve(draft.recipe())
-    _limit_scoring(draft, recipe, dry_run, data)
-    if minutes is not None:
-        _warn_of_small_budget(draft, recipe, dry_run, minutes)
+
+
+def _minutes_for(recipe: Recipe, dry_run: DryRun) -> int:
+    """Returns a budget that leaves room for the recipe's training, whichever amount of scoring it is then given."""
+    least = dry_run.scoring_seconds(with_values(recipe, {"evaluation.max_sentences": _FEWEST_TELLING_SENTENCES}))
+    # A tenth more, since the next timing will differ.
+    rest = 1.1 * (dry_run.training_seconds(recipe) + dry_run.other_seconds)
+    seconds = max(rest / (1 - _SCORED[None]), rest + least, least / _SCORED[_FEWEST_TELLING_SENTENCES])
+    return math.ceil(seconds / 60)
 
 
 def _validation(recipe: Recipe, dry_run: DryRun) -> list[tuple[str, object, str]]:
     """Returns the keys, values and reasons that keep validation to a small part of the run."""
-    if not dry_run.validation_rows:
+    if not dry_run.validation_seconds(recipe):
         return []
-    workload = dry_run.workload(recipe)
-    training = dry_run.rates.training * workload.training(0, workload.steps)
-    each = dry_run.rates.validating * dry_run.validation_rows / dry_run.rows_per_step
-    if count := min(_MOST_VALIDATIONS, int(_VALIDATION_FRACTION * training / each)):
-        return [("training.eval_steps", math.ceil(workload.steps / count), "validates rarely enough to cost little")]
+    steps = dry_run.steps(recipe)
+    overfits = steps >= _EPOCHS_THAT_OVERFIT * dry_run.steps_per_epoch
+    allowed = dry_run.training_seconds(with_values(recipe, {"training.eval_strategy": "no"}))
+    allowed *= _OVERFITTING_VALIDATION_FRACTION if overfits else _VALIDATION_FRACTION
+    reason = "so that validating costs little"
+    for sentences in (recipe.evaluation.validation_sentences, 100, 50):
+        fewer = with_values(recipe, {"evaluation.validation_sentences": sentences})
+        rounds = min(_MOST_VALIDATIONS, int(allowed / dry_run.validation_seconds(fewer)))
+        if rounds >= _FEWEST_VALIDATIONS:
+            choices: list[tuple[str, object, str]] = [("training.eval_steps", math.ceil(steps / rounds), reason)]
+            if sentences != recipe.evaluation.validation_sentences:
+                choices.append(("evaluation.validation_sentences", sentences, f"for each direction, {reason}"))
+            return choices
     return [("training.eval_strategy", "no", "validating would take too much of so short a run")]
 
 
-def _limit_scoring(draft: Draft, recipe: Recipe, dry_run: DryRun, data: TrainingData) -> None:
-    """Caps the test sentences of each direction where scoring all of them would take longer than training."""
-    allowed = max(dry_run.training_seconds(recipe), _QUICK_SCORING_SECONDS)
-    whole = dry_run.scoring_seconds(recipe, data)
-    for most in (2000, 1000, 500, 200, _FEWEST_SCORED_SENTENCES):
-        capped = dry_run.scoring_seconds(with_values(recipe, {"evaluation.max_sentences": most}), data)
-        if whole > allowed and capped < whole and (capped <= allowed or most == _FEWEST_SCORED_SENTENCES):
-            reason = f"for each direction; scoring all would take {duration_text(whole)}"
-            return draft.choose("evaluation.max_sentences", most, reason)
-    return None
-
-
-def _warn_of_small_budget(draft: Draft, recipe: Recipe, dry_run: DryRun, minutes: float) -> None:
-    seconds, steps = dry_run.training_seconds(recipe), recipe.training["max_steps"]
-    seen = steps * dry_run.rows_per_step
-    needed = _FEWEST_TO_FINE_TUNE if recipe.model.name_or_path else _FEWEST_FOR_A_NEW_MODEL
-    if seen < needed:
-        draft.warn(
-            f"--minutes {minutes:g} is too little to learn anything: the run sees only {seen:,.0f} examples. "
-            f"Give it at least {math.ceil(seconds * needed / seen / 60)} minutes, and many more for a useful model."
-        )
-    elif seconds > 1.25 * 60 * minutes:
-        draft.warn(f"The shortest run takes about {duration_text(seconds)}, which is more than --minutes.")
+def _limit_scoring(draft: Draft, recipe: Recipe, dry_run: DryRun, seconds: float) -> None:
+    """Caps the test sentences of each direction where scoring all of them would take too much of the seconds."""
+    whole = dry_run.scoring_seconds(recipe)
+    for most, fraction in _SCORED.items():
+        capped = dry_run.scoring_seconds(with_values(recipe, {"evaluation.max_sentences": most}))
+        if capped <= fraction * seconds:
+            if capped < whole:
+                reason = f"for each direction; scoring all would take {duration_text(whole)}"
+                draft.choose("evaluation.max_sentences", most, reason)
+            return
 
 
 # The fraction of a checkpoint's weights that trimming must save for `init` to suggest it.
@@ -308,35 +371,47 @@ _WORTH_TRIMMING = 0.1
 
 
 def write_recipe(
-    paths: Sequence[Path], output: Path, model: str | None, minutes: float | None, retain: Sequence[str], trim: bool
+    paths: Sequence[Path],
+    output: Path | None = None,
+    *,
+    model: str | None = None,
+    from_scratch: bool = False,
+    minutes: float | None = None,
+    retain: Sequence[str] = (),
+    trim: bool = False,
 ) -> str:
     """Writes a recipe for these files, this model and this machine, and returns what to tell the user."""
+    output = output or _default_output(model)
     _check_output(output)
-    if retain and model is None:
-        raise UsageError("--retain keeps a checkpoint's languages, and there is none. Add --model.")
-    if trim and model is None:
-        raise UsageError("--trim cuts a checkpoint's vocabulary down, and there is none. Add --model.")
     if model is not None:
         refuse_untrainable(model)
+        model = os.path.abspath(model) if Path(model).exists() else model
     found, draft = discover(paths), Draft(output.stem)
     logger.info(found.plan)
-    draft.choose("training.output_dir", f"runs/{output.stem}", "gets the model, its scores and a report")
-    if any(Path("runs", output.stem).glob("*")):
-        draft.warn(f"runs/{output.stem} is not empty. Change training.output_dir, or train with --overwrite.")
+    _choose_folder(draft, output, model)
     if model is not None:
-        model = os.path.abspath(model) if Path(model).exists() else model
-        draft.choose("model.name_or_path", model, "the checkpoint to fine-tune")
-    choose_entries(draft, found)
+        draft.choose("model.name_or_path", model, "the checkpoint to start from")
     if retain:
+        if is_made_to_measure(draft.recipe()):
+            raise UsageError("--retain keeps the languages of a checkpoint that translates. Add --model with one.")
         draft.choose("data.retain", list(retain), "kept by training on what the checkpoint writes in them")
+    choose_entries(draft, found)
 
     data = TrainingData(draft.recipe())
     data.read()
-    family = starting_family(draft.recipe(), data) if model else None
-    if family and choose_languages(draft, family, data):
-        family = starting_family(draft.recipe(), data)
-    leave_out_unscorable(draft, _known_to(family, data.languages))
-    data = choose_sampling(draft)
+    remarks = []
+    if model is None:
+        remarks.append("It trains from nothing, as asked." if from_scratch else choose_start(draft, data.languages))
+        logger.info(remarks[0])
+    if trim and draft.recipe().model.name_or_path is None:
+        raise UsageError("--trim cuts a checkpoint's vocabulary down, and there is none. Add --model, or leave it out.")
+    family = None if is_made_to_measure(draft.recipe()) else starting_family(draft.recipe(), data)
+    if family:
+        warn_of_unwritten(draft, family, data)
+        if choose_languages(draft, family, data):
+            family = starting_family(draft.recipe(), data)
+    leave_out_unscorable(draft, family, data.languages)
+    data = choose_sampling(draft, data)
 
     if trim:
         draft.choose("model.trim_vocabulary", True, "keeps only the tokens of these languages, and loses the others")
@@ -344,17 +419,35 @@ def write_recipe(
     facts = measure(draft.recipe(), data, minutes)
     if facts.resolve(draft.recipe()).model.lora:
         require_extra("peft", "Training this model in the free memory")
-    dry_run = time_steps(facts.resolve(draft.recipe()), data)
-    choose_schedule(draft, facts, dry_run, data)
+    dry_run = time_stages(facts.resolve(draft.recipe()), data)
+    choose_schedule(draft, facts, dry_run, minutes)
     for key, choice in facts.choices(draft.recipe()).items():
         if not choice.is_detail:
             draft.choose(key, choice.value, choice.reason)
 
-    remarks = [dry_run.cost_text(facts.resolve(draft.recipe()), data)]
-    if family:
+    remarks.append(dry_run.cost_text(facts.resolve(draft.recipe())))
+    if family and not has_pretrained_encoder(family.config):
         remarks += _trimming_remarks(family, draft.recipe(), data)
     _create(output, draft.text(" ".join(["Written by `hf-zeroshot init`.", *remarks])))
     return "\n".join([f"Wrote {output}.", *remarks, f"Next: hf-zeroshot train {shlex.quote(str(output))}"])
+
+
+def _default_output(model: str | None) -> Path:
+    """Returns recipe.yaml, or for the update of a run a name that neither its recipe nor its folder has."""
+    if model is None or not RunFolder(model).is_run:
+        return Path("recipe.yaml")
+    names = chain(["recipe"], (f"recipe-{number}" for number in count(2)))
+    free = (name for name in names if not (os.path.lexists(f"{name}.yaml") or Path("runs", name).exists()))
+    return Path(f"{next(free)}.yaml")
+
+
+def _choose_folder(draft: Draft, output: Path, model: str | None) -> None:
+    folder = Path("runs", output.stem)
+    if model and Path(model).resolve().is_relative_to(folder.resolve()):
+        raise UsageError(f"{output} would train into {folder}, which holds --model. Choose another --output.")
+    draft.choose("training.output_dir", folder.as_posix(), "gets the model, its scores and a report")
+    if any(folder.glob("*")):
+        draft.warn(f"{folder} is not empty. Change training.output_dir, or train with --overwrite.")
 
 
 def _trimming_remarks(family: Family, recipe: Recipe, data: TrainingData) -> list[str]:
@@ -368,10 +461,6 @@ def _trimming_remarks(family: Family, recipe: Recipe, data: TrainingData) -> lis
     if is_asked:
         return [f"Trimming keeps {effect}."]
     return [f"--trim would keep {effect} but loses all other languages."] if saved >= _WORTH_TRIMMING else []
-
-
-def _known_to(family: Family | None, trained: Sequence[str]) -> Callable[[str], bool]:
-    return lambda code: code in trained or (family is not None and family.languages.can_write(code))
 
 
 def _check_output(output: Path) -> None:

@@ -21,9 +21,10 @@ from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.evaluation.records import Results, TrainingLog
 from hf_zeroshot.evaluation.verdict import start_text
+from hf_zeroshot.models.families import is_bare_encoder
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.freezing import freeze, merge_lora
-from hf_zeroshot.models.loading import refuse_untrainable
+from hf_zeroshot.models.loading import load_config, refuse_untrainable
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.saving import cast_for_saving, save_model
 from hf_zeroshot.recipe.schema import Recipe
@@ -97,7 +98,7 @@ class TrainingJob:
             return start
 
         # The rules measure a model that exists, and choose the shape of one that doesn't.
-        start = make_model() if recipe.model.name_or_path or checkpoint else None
+        start = make_model() if checkpoint or not is_made_to_measure(recipe) else None
         self.choices = on_main_process(lambda: _choices(recipe, args, data, start))
         recipe = resolved(recipe, {key: choice.value for key, choice in self.choices.items()})
         args = training_arguments(recipe)
@@ -112,7 +113,7 @@ class TrainingJob:
             _describe(dataset)
             warn_of_unknown_tokens(data.unknown_rates(start.family))
         generation = start.model.generation_config
-        decoding = recipe.decoding.resolved(generation if recipe.model.name_or_path else None)
+        decoding = recipe.decoding.resolved(None if is_made_to_measure(recipe) else generation)
         self.recipe = recipe = recipe.model_copy(update={"decoding": decoding})
         _set_decoding(generation, recipe, dataset, start.family.max_positions)
         self.evaluator = Evaluator(recipe, data)
@@ -156,6 +157,12 @@ class TrainingJob:
         return TrainedModel(model.to(self.args.device), family, log)
 
 
+def is_made_to_measure(recipe: Recipe) -> bool:
+    """Tells whether the model, or its decoder, is new, so that its shape is chosen before it is made."""
+    name = recipe.model.name_or_path
+    return name is None or is_bare_encoder(load_config(name))
+
+
 def _finite(entry: dict[str, float]) -> dict[str, float]:
     """Leaves out what JSON can't hold, such as the gradient's norm after an overflow in fp16."""
     return {name: value for name, value in entry.items() if not isinstance(value, float) or math.isfinite(value)}
@@ -182,8 +189,6 @@ def _check_settings(recipe: Recipe, args: ZeroShotTrainingArguments, checkpoint:
         refuse_untrainable(recipe.model.name_or_path)
     if args.push_to_hub:
         check_access(repository_name(args), args.hub_token, bool(args.hub_private_repo))
-    if recipe.data.retain and recipe.model.name_or_path is None:
-        raise UsageError("data.retain keeps a checkpoint's languages, and there is none. Set model.name_or_path.")
     if recipe.data.monolingual and not args.denoising_ratio:
         logger.warning("data.monolingual trains the model only through denoising, and training.denoising_ratio is 0.")
 
@@ -212,7 +217,7 @@ def _set_decoding(
     if decoding.language_contrast:
         generation.language_contrast = decoding.language_contrast
     generation._from_model_config = False
-    if recipe.model.name_or_path is None and isinstance(dataset, Corpus):
+    if is_made_to_measure(recipe) and isinstance(dataset, Corpus):
         # A new model has never seen anything longer, and `translate` splits its input by this limit.
         longest = max(int(lengths.max()) for lengths in dataset.lengths)
         generation.max_length = min(max_positions, max(_SHORTEST_OUTPUT_LIMIT, math.ceil(1.5 * longest)))
@@ -236,10 +241,12 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
         The results, in the main process of a recipe that has test data.
     """
     args = training_arguments(recipe)
-    if recipe.evaluation.baseline and recipe.model.name_or_path is None:
-        raise UsageError(
-            "evaluation.baseline scores the starting checkpoint, and there is none. Set model.name_or_path."
-        )
+    for key, is_set in (("evaluation.baseline", recipe.evaluation.baseline), ("data.retain", recipe.data.retain)):
+        if is_set and is_made_to_measure(recipe):
+            raise UsageError(
+                f"{key} needs a starting checkpoint that translates, and there is none. "
+                "Remove it, or name one in model.name_or_path."
+            )
     Evaluator(recipe, TrainingData(recipe)).check()
     folder = RunFolder(args.output_dir)
     with ExitStack() as held:

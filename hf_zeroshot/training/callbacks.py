@@ -299,12 +299,9 @@ class LogLines(PrinterCallback):
 
     def __init__(self) -> None:
         self._last_step, self._last_time = 0, time.monotonic()
-        self._terms: set[str] = set()
 
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         self._last_step, self._last_time = state.global_step, time.monotonic()
-        losses = [entry for entry in state.log_history if "loss" in entry]
-        self._terms = {name.removesuffix("_loss") for entry in losses for name in entry if name.endswith("_loss")}
 
     def on_log(
         self, args: object, state: TrainerState, control: object, logs: Mapping[str, float] | None = None, **_: object
@@ -314,15 +311,8 @@ class LogLines(PrinterCallback):
         step = state.global_step
         if "loss" in logs:
             terms = {name.removesuffix("_loss"): value for name, value in logs.items() if name.endswith("_loss")}
-            added = [name for name in terms if name not in self._terms] if self._terms else []
-            self._terms |= terms.keys()
-            if added:
-                write_line(
-                    f"A new stage adds {', '.join(added)} to the loss. So it jumps, and steps take longer. "
-                    "To see whether the model still learns, follow ce."
-                )
             is_early = (step - self._last_step) * _LINES_IN_A_RUN < state.max_steps and step < state.max_steps
-            if is_early and not added and time.monotonic() - self._last_time < _SECONDS_BETWEEN_LINES:
+            if is_early and time.monotonic() - self._last_time < _SECONDS_BETWEEN_LINES:
                 return
             self._last_step, self._last_time = step, time.monotonic()
             text = f"loss {logs['loss']:.3f}" + (f" ({_listed(terms)})" if len(terms) > 1 else "")

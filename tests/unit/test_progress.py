@@ -3,10 +3,8 @@ import sys
 import threading
 
 import pytest
-from transformers import TrainerState
 
 from hf_zeroshot.common import progress
-from hf_zeroshot.training.callbacks import LogLines
 
 
 class Terminal(io.StringIO):
@@ -50,11 +48,3 @@ def test_a_closed_stderr_stops_neither_the_work_nor_later_bars(stderr):
     with progress.progress_bar("Scoring", 2) as bar:
         bar.update()
     assert "Scoring" in log.getvalue()
-
-
-def test_the_log_says_when_a_stage_adds_terms(stderr):
-    log, lines, state = stderr(io.StringIO()), LogLines(), TrainerState(max_steps=1000)
-    for state.global_step, terms in ((1, {}), (2, {"ot_loss": 3.0}), (3, {"ot_loss": 2.0})):
-        lines.on_log(None, state, None, {"loss": 4.0, "ce_loss": 4.0, **terms})
-    notice, line = log.getvalue().splitlines()
-    assert "adds ot to the loss" in notice and line.startswith("Step 2 ")

@@ -222,7 +222,7 @@ def test_what_the_machine_does_to_a_command_ends_in_one_line(
 def test_init_takes_several_languages_to_retain(command, tmp_path, monkeypatch, line):
     monkeypatch.chdir(tmp_path)
     Path("it").mkdir()
-    echo = types.SimpleNamespace(write_recipe=lambda *arguments: repr(arguments))
+    echo = types.SimpleNamespace(write_recipe=lambda paths, _, **options: repr((paths, options["retain"])))
     monkeypatch.setitem(sys.modules, "hf_zeroshot.runs.init", echo)
     printed = command("init", "--model", "t5", *line.split()).out.strip()
-    assert printed == repr(([Path("it")], Path("recipe.yaml"), "t5", None, ["ro", "it"], False))
+    assert printed == repr(([Path("it")], ["ro", "it"]))

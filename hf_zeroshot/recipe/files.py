@@ -59,7 +59,9 @@ def _from_format_2(keys: Keys) -> Keys:
     if model.get("name_or_path"):
         # It was stored with every checkpoint, and did nothing there.
         model.pop("vocab_size", None)
-    return keys | {"model": model, "data": {"stable_splits": False} | (keys.get("data") or {})}
+    data: Keys = {"stable_splits": False} | (keys.get("data") or {})
+    data["filters"] = {"wrappers": False} | (data.get("filters") or {})
+    return keys | {"model": model, "data": data}
 
 
 def _from_format_1(keys: Keys) -> Keys:

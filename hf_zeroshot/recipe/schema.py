@@ -198,6 +198,7 @@ class Filters(Section):
     """`data.filters`: which training pairs are dropped."""
 
     repair: bool = True
+    wrappers: bool = True
     damaged: bool = True
     empty: bool = True
     max_tokens: PositiveInt | None = 256

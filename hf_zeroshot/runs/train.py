@@ -137,10 +137,12 @@ class TrainingJob:
         """Trains, and frees all that training held but the model. Every process must call it."""
         trainer = self.trainer
         trainer.train(str(self._resumed) if self._resumed else None)
+        times = trainer.stopwatch.times()
         log: TrainingLog = {
             "seed": self.args.seed,
             "steps": trainer.state.global_step,
-            "seconds": round(trainer.throughput.seconds, 1),
+            "seconds": times["seconds"],
+            "processor_seconds": times["processor_seconds"],
             "history": [_finite(entry) for entry in trainer.state.log_history if "train_runtime" not in entry],
         }
         # Training adds to the metadata, such as the languages that it has taught a form of address in.

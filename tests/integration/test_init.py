@@ -14,7 +14,6 @@ from hf_zeroshot.recipe.files import load_recipe, parse_recipe
 from hf_zeroshot.runs import dry_run
 from hf_zeroshot.runs.arguments import Facts, given_settings
 from hf_zeroshot.runs.init import Draft
-from hf_zeroshot.training.callbacks import Rates, Throughput
 from hf_zeroshot.training.defaults import DataFacts, MachineFacts, ModelFacts
 from tests import tiny_models
 from tests.layouts import sentences
@@ -32,14 +31,24 @@ SHAPES = {"nllb-600m": nllb_shape(1024, 12, 4096), "nllb-3.3b": nllb_shape(2048,
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(monkeypatch, tmp_path):
-    monkeypatch.setattr("hf_zeroshot.training.defaults._CPU_STEP_TOKENS", 300)
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
 def timed_as(monkeypatch):
-    """Fixes the machine's speed, in seconds for each unit of work."""
-    return lambda **rates: monkeypatch.setattr(Throughput, "rates", lambda _: Rates(*rates.values()))
+    """Fixes the machine's speed, in place of timing it."""
+
+    def fix(step, sentence=1e-4, reading=0.0):
+        def time_stages(recipe, data):
+            rows = sum(len(part.rows) for part in data.pairs)
+            timings = dry_run.Timings(5, step, 2 * step, reading, sentence, sentence)
+            return dry_run.DryRun(timings, data, 20, rows // 20, rows, peak_bytes=0)
+
+        for module in ("init", "dry_run"):
+            monkeypatch.setattr(f"hf_zeroshot.runs.{module}.time_stages", time_stages)
+        return time_stages
+
+    return fix
 
 
 def facts_of(recipe):
@@ -64,7 +73,6 @@ def write_pairs(folder, language, english, other):
         (folder / f"train.en-{language}.{code}").write_text("\n".join(lines))
 
 
-@pytest.mark.usefixtures("without_retries")
 def test_what_it_writes_trains_and_scores_the_zero_shot_directions(files, checkpoint, command, tmp_path):
     said = command("init", files, "--model", checkpoint("nllb"), "--retain", "it", "--output", "new/mine.yaml")
     assert "hf-zeroshot train new/mine.yaml" in said.out
@@ -79,31 +87,55 @@ def test_what_it_writes_trains_and_scores_the_zero_shot_directions(files, checkp
     assert {"supervised", "zero_shot", "retained"} <= results["summary"].keys() & results["baseline"]["summary"].keys()
 
 
-@pytest.mark.parametrize("minutes", [1, 600])
-def test_the_steps_fill_the_minutes(minutes, files, command, timed_as):
-    timed_as(training=0.5, writing=0.25, validating=0.0001)
-    said = command("init", files, "--minutes", minutes)
-    recipe = load_recipe("recipe.yaml")
-    training = facts_of(recipe).resolve(recipe).training
-    last_stage = training["max_steps"] - training["synthetic_start_step"]
-    assert 0.5 * training["max_steps"] < 60 * minutes < 0.5 * training["max_steps"] + 4 * last_stage
-    assert re.search(r"training takes about ((59|6[01]) seconds|10.0 hours) and scoring about", said.out)
-    assert training["lr_scheduler_kwargs"]["num_decay_steps"] == pytest.approx(last_stage, abs=1)
-    assert "will not know it" in said.err and ("too little to learn anything" in said.err) == (minutes == 1)
+def steps_of(path="recipe.yaml"):
+    return load_recipe(path).training["max_steps"]
 
 
-def test_scoring_that_would_outlast_training_is_capped(files, corpus, command, timed_as):
+def test_the_minutes_are_a_ceiling_on_the_whole_command(files, command, timed_as):
+    timed_as(step=0.5, sentence=0.01)
+    command("init", files, "--output", "suited.yaml")
+    command("init", files, "--minutes", 6000, "--output", "plenty.yaml")
+    said = command("init", files, "--minutes", 2)
+    assert steps_of() < steps_of("suited.yaml") == steps_of("plenty.yaml")
+    assert re.search(r"takes about (11[5-9] seconds|2 minutes), of which .* for scoring", said.out)
+    assert "will not know it" in said.err and "trains from nothing" in said.out
+
+
+def test_the_advised_budget_is_enough(files, checkpoint, command, timed_as):
+    timed_as(step=7, sentence=2)
+    arguments = ["init", files, "--model", checkpoint("nllb"), "--minutes"]
+    advised = re.search(r"Allow at least (\d+) minutes", command(*arguments, 1).err)[1]
+    assert "too little" not in command(*arguments, advised, "--output", "again.yaml").err
+
+
+def test_a_frozen_encoder_is_paid_for_once_and_each_stage_at_its_own_rate(recipe, timed_as):
+    def seconds(*overrides):
+        loaded = load_recipe(recipe, overrides)
+        return timed_as(step=1, reading=10)(loaded, TrainingData(loaded)).training_seconds(loaded)
+
+    # 160 examples make 8 steps an epoch.
+    for steps, read in ((4, 80), (8, 160), (80, 160)):
+        assert seconds(f"training.max_steps={steps}", "training.alignment_start_step=3") == 2 * steps - 3 + 10 * read
+
+
+def test_scoring_that_would_take_much_of_the_time_is_capped(files, corpus, command, timed_as):
     for code in ("en", "de", "fr"):
         (files / f"test.{code}").write_text("\n".join(lines_of(corpus / "train.en-it.en")[:150]).replace("a", code))
     (files / "test.it").unlink()
-    timed_as(training=0.5, writing=0.25, validating=100)
+    timed_as(step=0.5, sentence=0.06)
     command("init", files, "--minutes", 3)
     assert load_recipe("recipe.yaml").evaluation.max_sentences == 100
 
 
-@pytest.mark.usefixtures("without_retries")
+def test_it_says_which_languages_a_checkpoint_has_never_written(files, checkpoint, command, timed_as):
+    timed_as(step=0.1)
+    shutil.copytree(checkpoint("t5"), "start")
+    AutoConfig.from_pretrained("start", task_specific_params={"translation_en_to_de": {}}).save_pretrained("start")
+    assert "has never written en, fr." in command("init", files, "--model", "start").err.replace("fr, en", "en, fr")
+
+
 def test_dropout_is_off_for_a_short_run_and_the_saved_model_keeps_its_own(files, checkpoint, command, timed_as):
-    timed_as(training=3, writing=1, validating=1)
+    timed_as(step=1)
     shutil.copytree(checkpoint("nllb"), "start")
     AutoConfig.from_pretrained("start", dropout=0.2).save_pretrained("start")
     command("init", files, "--model", "start", "--minutes", 1)
@@ -112,7 +144,8 @@ def test_dropout_is_off_for_a_short_run_and_the_saved_model_keeps_its_own(files,
     assert AutoConfig.from_pretrained("runs/recipe").dropout == 0.2
 
 
-def test_it_says_when_nothing_can_score_the_zero_shot_directions_and_evens_out_sizes(command, tmp_path):
+def test_it_says_when_nothing_can_score_the_zero_shot_directions_and_evens_out_sizes(command, tmp_path, timed_as):
+    timed_as(step=1)
     for language, count in (("de", 300), ("fr", 40)):
         english = sentences("en", language, count)
         write_pairs(tmp_path / "data", language, english, sentences(language, language, count))
@@ -124,7 +157,8 @@ def test_it_says_when_nothing_can_score_the_zero_shot_directions_and_evens_out_s
     assert data.temperature > 1 and data.join_on is None
 
 
-def test_corpora_that_share_their_english_are_joined_and_held_out_together(command, tmp_path):
+def test_corpora_that_share_their_english_are_joined_and_held_out_together(command, tmp_path, timed_as):
+    timed_as(step=1)
     for language in ("de", "fr"):
         write_pairs(tmp_path / "data", language, sentences("en", "ui", 100), sentences(language, "ui", 100))
     assert "No data can score" not in command("init", "data").err
@@ -146,11 +180,8 @@ def test_it_writes_the_fix_for_a_missing_language_and_for_missing_characters(che
     assert "are <unk>" not in command("inspect", "recipe.yaml", "--json").err
 
 
-def test_trimming_is_suggested_and_written_only_on_request(files, corpus, command, monkeypatch):
-    timed = dry_run.DryRun(
-        Rates(1, 1, 1), rows_per_step=10, steps_per_epoch=100, validation_rows=0, peak_bytes=0, beams=1
-    )
-    monkeypatch.setattr("hf_zeroshot.runs.init.time_steps", lambda *_: timed)
+def test_trimming_is_suggested_and_written_only_on_request(files, corpus, command, timed_as):
+    timed_as(step=1)
     texts = tiny_models.training_text(corpus)
     cyrillic = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопчрстувшжыз")
     texts += [text.translate(cyrillic) for text in texts] * 3
@@ -169,6 +200,7 @@ def test_a_mistake_writes_nothing(files, checkpoint, command, tmp_path):
         (["--output", "mine.yaml/below.yaml"], "not a folder"),
         (["--retain", "it"], "Add --model"),
         (["--trim"], "Add --model"),
+        (["--from-scratch", "--model", "t5"], "Leave out either"),
         (["--model", checkpoint("nllb"), "--retain", "de"], "training data has too"),
         (["--model", checkpoint("nllb"), "--retain", "xx"], "can't write"),
     ]:
@@ -217,15 +249,10 @@ def test_a_mapping_with_one_key_reads_back():
     assert (list(model.new_languages), model.config) == (["it"], {"dropout_rate": 0.0})
 
 
-def test_inspect_forecasts_the_run_and_changes_nothing(recipe, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(Throughput, "rates", lambda _: Rates(2.0, 1.0, 1.0))
+def test_inspect_forecasts_the_run_and_changes_nothing(recipe, command, tmp_path):
     mine = "training.extra_losses={mine: {function: 'not_a_module:loss', weight: 1}}"
     out = command("inspect", recipe, "training.max_steps=600", "training.max_tokens_per_batch=null", mine).out
-    assert (
-        "600 steps see the data 30.0 times" in out
-        and "about 20 minutes" in out
-        and "extra_losses is not counted" in out
-    )
+    assert "600 steps see the data 30.0 times" in out and "extra_losses is not counted" in out
     assert [path.name for path in tmp_path.iterdir()] == ["tiny.yaml"]
 
 

@@ -196,7 +196,11 @@ def time_stages(recipe: Recipe, data: TrainingData) -> DryRun:
             gc.collect()
         clock = _clock(args.device)
         job = _short_job(recipe, data, scratch, alignment_start_step=_MOST_STEPS)
-        setup, step = clock(), _step_seconds(job)
+        setup = clock()
+        # The timed steps make no synthetic pairs, so this is where impossible ones are refused.
+        for kind in kinds_of(args):
+            kind.routes(data.corpus(job.family))
+        step = _step_seconds(job)
         timings = Timings(setup, step, aligned_step or step, *_sentence_seconds(job))
     steps_per_epoch = math.ceil(len(job.trainer.get_train_dataloader()) / args.gradient_accumulation_steps)
     rows_per_step = sum(len(part.rows) for part in data.pairs) / steps_per_epoch

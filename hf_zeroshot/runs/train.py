@@ -268,9 +268,9 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
         engine, results = trained.into_engine(), None
         if job.evaluator.has("test"):
             results = job.evaluator.of_model(engine, "test", folder.path, trained.log)
-        routes = job.evaluator.choose_routes(engine)
+        routes, unusable = job.evaluator.choose_routes(engine), job.evaluator.unusable(engine)
         if args.process_index == 0:
-            folder.store_verdict(routes=routes)
+            folder.store_verdict(routes=routes, unusable=unusable)
             _finish(folder, job.args)
     return results
 

@@ -130,7 +130,9 @@ def test_scoring_that_would_take_much_of_the_time_is_capped(files, corpus, comma
 def test_it_says_which_languages_a_checkpoint_has_never_written(files, checkpoint, command, timed_as):
     timed_as(step=0.1)
     shutil.copytree(checkpoint("t5"), "start")
-    AutoConfig.from_pretrained("start", task_specific_params={"translation_en_to_de": {}}).save_pretrained("start")
+    config = AutoConfig.from_pretrained("start")
+    config.task_specific_params = {"translation_en_to_de": {}}
+    config.save_pretrained("start")
     assert "has never written en, fr." in command("init", files, "--model", "start").err.replace("fr, en", "en, fr")
 
 

@@ -47,7 +47,7 @@ from hf_zeroshot.models.saving import complete_saved_model
 from hf_zeroshot.training import auto, sharding
 from hf_zeroshot.training import batches as user_data
 from hf_zeroshot.training.batches import DataModule, Rows, StreamLoader, without_peft
-from hf_zeroshot.training.callbacks import Monitor, Progress, Stopwatch, Throughput, Workload, in_our_words
+from hf_zeroshot.training.callbacks import Monitor, Progress, Stopwatch, in_our_words
 from hf_zeroshot.training.checkpoints import keeping_schedule, load_weights, refuse_non_finite, without_secrets
 from hf_zeroshot.training.muon import MuonWithAdamW
 from hf_zeroshot.training.session import SHARING_KEY, Session, inside_wrapper, own_pass, step_of, unwrapped
@@ -143,7 +143,6 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         if type(self.data_collator) is DataCollatorWithPadding:
             self.data_collator = user_data.default_collator(self.data_collator.tokenizer)
 
-        self.throughput = Throughput(Workload(args, 1, 1, 1))
         self.stopwatch, self._monitor, self._progress = Stopwatch(), Monitor(self.accelerator), Progress()
         compiler = partial(torch.compile, dynamic=True, backend=args.torch_compile_backend)
         self._compiler = cache(compiler) if args.torch_compile else lambda stack: stack

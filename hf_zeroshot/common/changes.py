@@ -41,7 +41,15 @@ def kept_modes(model: "nn.Module") -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: "nn.Module") -> Iterator[None]:
-    """Keeps a model in eval mode until the block ends."""
-    with kept_modes(model):
-        model.eval()
+    """Keeps a model in eval mode until the block ends.
+
+    It sets only the flags. `model.eval()` would also have transformers swap in kernels that have no backward pass.
+    """
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        vars(module)["training"] = False
+    try:
         yield
+    finally:
+        for module in training:
+            vars(module)["training"] = True

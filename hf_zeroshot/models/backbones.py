@@ -13,7 +13,8 @@ from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.batch import by_length, pad_rows
-from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.families import has_pretrained_encoder
+from hf_zeroshot.models.family import Family, text_config
 
 # The projection from decoder states to logits, apart from the rest of the model.
 
@@ -26,7 +27,7 @@ class OutputHead:
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
-        config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
+        config = text_config(model.config)
         self.projection = model.get_output_embeddings()
         self.learning_rows: list[int] | None = getattr(self.projection, "learning_rows", None)
         self.bias: Tensor | None = getattr(model, "final_logits_bias", None)
@@ -244,8 +245,7 @@ _CPU_READING_TOKENS = 1024
 class EncoderDecoderBackbone(Backbone):
     def __init__(self, model: PreTrainedModel, compiler: Compiler) -> None:
         super().__init__(model)
-        self._encoder = compiler(model.get_encoder())
-        self._decoder = compiler(model.get_decoder())
+        self._encoder, self._decoder = map(compiler, self.stacks())
 
     def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
         return EncoderOutput(self._encoder(input_ids=ids, attention_mask=mask)[0], mask)
@@ -254,10 +254,14 @@ class EncoderDecoderBackbone(Backbone):
         return self._decoder(
             input_ids=ids,
             attention_mask=mask,
-            encoder_hidden_states=encoded.states,
+            encoder_hidden_states=self._attended(encoded.states),
             encoder_attention_mask=encoded.mask,
             use_cache=False,
         )[0]
+
+    def _attended(self, states: Tensor) -> Tensor:
+        """Returns what the decoder's cross-attention reads of the encoder's states."""
+        return states
 
     def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
         width = max(first.mask.size(1), second.mask.size(1))
@@ -292,7 +296,8 @@ class EncoderDecoderBackbone(Backbone):
         ids, mask = (part.to(self.model.device) for part in pad_rows(sources, pad_id))
         encoded = self._read_in_groups(ids, mask) if ids.device.type == "cpu" else self.read(ids, mask)
         tokens = torch.tensor(prompt, device=self.model.device).expand(len(sources), -1)
-        return _EncoderDecoderState(self.model.get_decoder(), self.head, encoded, tokens)
+        attended = EncoderOutput(self._attended(encoded.states), encoded.mask)
+        return _EncoderDecoderState(self.stacks()[1], self.head, attended, tokens)
 
     def _read_in_groups(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
         """Encodes sources in groups of like length. Only the decoder needs many rows at once to be quick."""
@@ -316,6 +321,30 @@ class EncoderDecoderBackbone(Backbone):
 
     def stacks(self) -> list[nn.Module]:
         return [self.model.get_encoder(), self.model.get_decoder()]
+
+
+class PretrainedEncoderBackbone(EncoderDecoderBackbone):
+    """Runs a pretrained encoder and the decoder that it was given here, which may be of another width."""
+
+    def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
+        # Training lends the encoder the states that its frozen layers have given before.
+        if kept := getattr(self.model.encoder, "frozen_states", None):
+            return EncoderOutput(kept.read(self.model.encoder, ids, mask), mask)
+        return super().read(ids, mask)
+
+    def _attended(self, states: Tensor) -> Tensor:
+        return self.model.enc_to_dec_proj(states) if hasattr(self.model, "enc_to_dec_proj") else states
+
+    def completed(self, stock: Tensors) -> Tensors:
+        """Moves each row's tag, which `stock_row` puts before its labels, to the start of the decoder's inputs."""
+        if "labels" not in stock or "decoder_input_ids" in stock:
+            return stock
+        inputs = stock["labels"][:, :-1]
+        inputs = inputs.masked_fill(inputs == IGNORED_LABEL, self.model.config.pad_token_id)
+        return {**stock, "decoder_input_ids": inputs, "labels": stock["labels"][:, 1:].contiguous()}
+
+    def stacks(self) -> list[nn.Module]:
+        return [self.model.encoder, self.model.decoder.model.decoder]
 
 
 class _AmongBeams(nn.Module):
@@ -588,6 +617,8 @@ def backbone_of(
         compiler: Applied to each stack of layers, as `torch.compile` would be.
         family: Tells a decoder-only model which of a prompt's tokens are the sentence.
     """
+    if has_pretrained_encoder(model.config):
+        return PretrainedEncoderBackbone(model, compiler)
     if model.config.is_encoder_decoder:
         return EncoderDecoderBackbone(model, compiler)
     return CausalBackbone(model, compiler, family)

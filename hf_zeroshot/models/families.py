@@ -18,7 +18,7 @@ from hf_zeroshot.models.folders import optional_file, refuse_damaged
 from hf_zeroshot.models.languages import NO_TAG, Aliases, LangcodesResolver, LanguageTags, alias_key, source_key
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.prompts import CHAT_PROMPT, PLAIN_PROMPT, Prompt, PromptTemplate, checked_prompt
-from hf_zeroshot.models.templates import PrefixTemplate, TagTemplate
+from hf_zeroshot.models.templates import EncoderTemplate, PrefixTemplate, TagTemplate
 from hf_zeroshot.models.tokenizer import TextTokenizer
 
 logger = logging.getLogger(__name__)
@@ -425,11 +425,40 @@ def has_pretrained_encoder(config: PretrainedConfig) -> bool:
     return config.model_type == "encoder-decoder" and hasattr(config, "zeroshot")
 
 
+def _encoder_aliases(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
+    metadata = checkpoint.metadata
+    targets = resolver.tagged({code: tag for code, tag in metadata.languages.items() if tag != NO_TAG})
+    # An encoder whose card lists no language may be asked to read any.
+    read = [*metadata.reads, *metadata.languages] if metadata.reads else []
+    sources = {source_key(code): [NO_TAG] for language in read for code in (language, *resolver.varieties(language))}
+    return resolver.untagged() | targets | sources
+
+
+def _encoder_template(checkpoint: Checkpoint, aliases: Aliases) -> EncoderTemplate:
+    tokenizer, written = checkpoint.tokenizer, checkpoint.config.decoder.vocab_size
+    return EncoderTemplate(
+        languages=LanguageTags(aliases, checkpoint.metadata, needs_source=False),
+        text_tokenizer=TextTokenizer(tokenizer, {}, has_two_tokenizers=True, written=written),
+        eos_id=tokenizer.eos_token_id,
+        max_positions=checkpoint.max_positions,
+        start_id=tokenizer.bos_token_id,
+    )
+
+
+PRETRAINED_ENCODER = FamilyKind(
+    scheme="pretrained_encoder",
+    model_types=("encoder-decoder",),
+    recognises=lambda config, _: has_pretrained_encoder(config),
+    aliases=_encoder_aliases,
+    template=_encoder_template,
+)
+
+
 # The table of families.
 
 # A checkpoint belongs to the first that recognises it.
 _IN_ORDER = (SMALL100, MBART25, ONE_TARGET_MARIAN, MARIAN, SOURCE_TAG, TARGET_TAG, MADLAD, T5, TRANSLATEGEMMA, CAUSAL)
-KINDS = {kind.scheme: kind for kind in _IN_ORDER}
+KINDS = {kind.scheme: kind for kind in (*_IN_ORDER, PRETRAINED_ENCODER)}
 
 
 def kind_of(metadata: ModelMetadata) -> FamilyKind:
@@ -486,6 +515,11 @@ def _recognised_scheme(config: PretrainedConfig, tokenizer: PreTrainedTokenizerB
     for kind in KINDS.values():
         if kind.recognises(config, tokenizer):
             return kind.scheme
+    if is_bare_encoder(config):
+        raise UsageError(
+            "This checkpoint is only an encoder, so it can't write. Train a decoder for it: name it in a recipe's "
+            "model.name_or_path, or give it to `hf-zeroshot init --model`."
+        )
     raise UsageError(
         f"A '{config.model_type}' model with a {type(tokenizer).__name__} has no language tags that hf-zeroshot knows. "
         "Use a Marian, mBART, M2M100, NLLB, T5 or decoder-only checkpoint."

@@ -20,6 +20,13 @@ _DEFAULT_POSITIONS = 512
 _T5_TASK = re.compile(r"translation_(\w+?)_to_(\w+)")
 
 
+def text_config(config: PretrainedConfig) -> PretrainedConfig:
+    """Returns the part of a config that describes what writes text: its decoder's, or its language model's."""
+    if config.model_type == "encoder-decoder":
+        return config.decoder
+    return config if config.is_encoder_decoder else config.get_text_config()
+
+
 class LanguageResolver(Protocol):
     """Works out the spellings of languages. It is handed in, since an exported pipeline has no library for that."""
 
@@ -46,8 +53,7 @@ class Checkpoint:
 
     @property
     def max_positions(self) -> int:
-        config = self.config if self.config.is_encoder_decoder else self.config.get_text_config()
-        return getattr(config, "max_position_embeddings", None) or _DEFAULT_POSITIONS
+        return getattr(text_config(self.config), "max_position_embeddings", None) or _DEFAULT_POSITIONS
 
     @property
     def start_id(self) -> int:
@@ -117,7 +123,8 @@ class Family:
 
     @property
     def vocabulary_size(self) -> int:
-        config = self.config if self.config.is_encoder_decoder else self.config.get_text_config()
+        """The number of tokens that the model can write."""
+        config = text_config(self.config)
         return getattr(config, "decoder_vocab_size", None) or config.vocab_size
 
     @property
@@ -151,7 +158,7 @@ class Family:
             return list(self.metadata.trimmed_to)
         if languages.lists_its_languages:
             targets = map(languages.shortest_code, languages.tags)
-            return list(dict.fromkeys([*languages.recorded, *languages.sources, *targets]))
+            return list(dict.fromkeys([*languages.recorded, *self.metadata.reads, *languages.sources, *targets]))
         tasks = map(_T5_TASK.fullmatch, getattr(self.config, "task_specific_params", None) or ())
         declared = [languages.code(code) for task in tasks if task for code in task.groups()]
         return list(dict.fromkeys([*languages.recorded, *declared]))
@@ -183,7 +190,8 @@ class Family:
             for language in direction:
                 if (code := family.languages.code(language)) not in family.metadata.languages:
                     tags = {**family.metadata.languages, code: family.languages.tag(language)}
-                    family = family.with_metadata(languages=tags)
+                    reads = tuple(other for other in family.metadata.reads if other != code)
+                    family = family.with_metadata(languages=tags, reads=reads)
             metadata, spelt = family.metadata, tuple(map(family.languages.code, direction))
             if spelt not in metadata.directions:
                 now_joined = (*metadata.joined, spelt) if direction in joined else metadata.joined
@@ -196,10 +204,7 @@ class Family:
         """Returns a copy that accepts these sources, for training a Marian checkpoint that reads only some."""
         unread = self.languages.unread(dict.fromkeys(codes))
         for code in unread:
-            _warn_once(
-                f"The checkpoint translates from {self.tokenizer.source_lang}, so it has to learn to read "
-                f"'{code}' from your data alone."
-            )
+            _warn_once(f"The checkpoint was not made to read '{code}', so it has to learn that from your data alone.")
         return replace(self, template=replace(self.template, languages=self.languages.with_sources(unread)))
 
 

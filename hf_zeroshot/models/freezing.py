@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from hf_zeroshot.common.devices import to_device
 from hf_zeroshot.common.errors import UsageError, require_extra
 from hf_zeroshot.models.backbones import backbone_of
+from hf_zeroshot.models.families import has_pretrained_encoder
 from hf_zeroshot.recipe.schema import Model
 
 # Training only part of a model: LoRA, and frozen embeddings.
@@ -23,6 +24,11 @@ def freeze(model: PreTrainedModel, recipe: Model, new_rows: Sequence[int]) -> Te
     Returns:
         Where only some rows of the embeddings may learn, such as `new_rows`, a mask of them.
     """
+    if has_pretrained_encoder(model.config):
+        freeze_encoder(model, True if recipe.freeze_encoder is None else recipe.freeze_encoder)
+        if recipe.freeze_embeddings:
+            model.encoder.embeddings.requires_grad_(False)
+        return None
     if recipe.lora:
         require_extra("peft", "model.lora")
         import peft
@@ -54,6 +60,15 @@ def freeze(model: PreTrainedModel, recipe: Model, new_rows: Sequence[int]) -> Te
         learning[model.config.pad_token_id] = False
         return learning
     return None
+
+
+def freeze_encoder(model: PreTrainedModel, frozen: bool | int) -> None:
+    """Freezes all of a pretrained encoder, none of it, or its embeddings and so many of its lowest layers."""
+    encoder = model.encoder.requires_grad_(frozen is False)
+    if not isinstance(frozen, bool):
+        encoder.encoder.layer[frozen:].requires_grad_(True)
+    # Nothing reads the pooler, and DDP would wait for its gradients.
+    encoder.pooler.requires_grad_(False)
 
 
 def clear_frozen_gradients(model: PreTrainedModel, learning: Tensor) -> None:

@@ -149,7 +149,7 @@ class LanguageTags:
     def _sources(self) -> list[str]:
         return [key.removeprefix(_FROM) for key in self.aliases if key.startswith(_FROM)]
 
-    def _is_kept(self, language: str) -> bool:
+    def is_kept(self, language: str) -> bool:
         """Tells whether the vocabulary still spells a language. Trimming leaves every tag in it."""
 
         def identity(code: str) -> list[str]:
@@ -167,18 +167,18 @@ class LanguageTags:
         return not self._sources or source_key(language) in self.aliases
 
     def can_read(self, language: str) -> bool:
-        return len(self._source_tags(language)) == 1 and self._is_source(language) and self._is_kept(language)
+        return len(self._source_tags(language)) == 1 and self._is_source(language) and self.is_kept(language)
 
     def can_write(self, language: str) -> bool:
         tags = self.fitting_tags(language)
-        return len(tags) == 1 and tags != [NO_TAG] and self._is_kept(language)
+        return len(tags) == 1 and tags != [NO_TAG] and self.is_kept(language)
 
     def check(self, source: str, target: str) -> None:
         """Raises a `UsageError` unless the model reads `source` and writes `target`."""
         self.tag(source)
         self.tag(target, as_target=True)
         for language in (source, target):
-            if not self._is_kept(language):
+            if not self.is_kept(language):
                 raise UsageError(
                     f"This model's vocabulary was trimmed to {_listed(list(self.metadata.trimmed_to))}, so it has lost "
                     f"'{language}'. Use the model from before trimming."

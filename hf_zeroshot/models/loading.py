@@ -15,6 +15,7 @@ import yaml
 from huggingface_hub import metadata_load, snapshot_download
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
@@ -28,11 +29,17 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from hf_zeroshot.common.errors import UsageError, did_you_mean
 from hf_zeroshot.common.languages import parse_code
 from hf_zeroshot.common.stored import ADAPTER_METADATA, EXPORTED_CONFIG
-from hf_zeroshot.models.families import SMALL100_TOKENIZER, detect_family, make_family
-from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.families import (
+    SMALL100_TOKENIZER,
+    detect_family,
+    has_pretrained_encoder,
+    is_bare_encoder,
+    make_family,
+)
+from hf_zeroshot.models.family import Family, text_config
 from hf_zeroshot.models.folders import Adapter, is_hub_id, opening, optional_file, refuse_damaged, refuse_unfit_weights
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.models.saving import PIPELINE_KEYS
+from hf_zeroshot.models.saving import FROZEN_ORIGIN, PIPELINE_KEYS
 
 # Loading a model, an adapter or an export from a folder or a Hub id. A checkpoint's own code is never run.
 
@@ -50,7 +57,7 @@ def load_config(name: str | Path, changes: Mapping[str, object] | None = None) -
     if adapter := Adapter.find(name):
         config = load_config(adapter.base)
         if size := adapter.vocabulary_size:
-            _text_config(config).vocab_size = size
+            text_config(config).vocab_size = size
         if metadata := optional_file(name, ADAPTER_METADATA):
             refuse_damaged(metadata)
             config.zeroshot = json.loads(metadata.read_bytes())
@@ -58,10 +65,13 @@ def load_config(name: str | Path, changes: Mapping[str, object] | None = None) -
         with opening(name):
             path = optional_file(name, EXPORTED_CONFIG) or name
             config = AutoConfig.from_pretrained(str(path), trust_remote_code=False)
-    for key in PIPELINE_KEYS:
+    for key in (*PIPELINE_KEYS, FROZEN_ORIGIN):
         vars(config).pop(key, None)
-    refuse_unknown_fields(config, changes or {})
-    config.update(changes or {})
+    # With a pretrained encoder the changes are the decoder's, and a bare one has none yet.
+    if changes and not is_bare_encoder(config):
+        changed = config.decoder if has_pretrained_encoder(config) else config
+        refuse_unknown_fields(changed, changes)
+        changed.update(changes)
     return config
 
 
@@ -123,17 +133,13 @@ def load_model(name: str | Path, config: PretrainedConfig, dtype: torch.dtype | 
 
 
 def _adapted_model(adapter: Adapter, config: PretrainedConfig, dtype: torch.dtype | str) -> PreTrainedModel:
-    size, base_size = adapter.vocabulary_size, _text_config(load_config(adapter.base)).vocab_size
+    size, base_size = adapter.vocabulary_size, text_config(load_config(adapter.base)).vocab_size
     base_config = copy.deepcopy(config)
-    _text_config(base_config).vocab_size = base_size
+    text_config(base_config).vocab_size = base_size
     model = load_model(adapter.base, base_config, dtype)
     if size and size != base_size:
         model.resize_token_embeddings(size, mean_resizing=False)
     return adapter.merged_into(model)
-
-
-def _text_config(config: PretrainedConfig) -> PretrainedConfig:
-    return config if config.is_encoder_decoder else config.get_text_config()
 
 
 def _whole_model(name: str | Path, config: PretrainedConfig, dtype: torch.dtype | str) -> PreTrainedModel:
@@ -149,14 +155,60 @@ def _whole_model(name: str | Path, config: PretrainedConfig, dtype: torch.dtype 
         )
     buffers = dict(model.named_buffers(remove_duplicate=False))
     missing = [key for key in report["missing_keys"] if key not in buffers]
+    if origin := saved_config.get(FROZEN_ORIGIN):
+        missing = _without_frozen(model, missing, name, origin)
     refuse_unfit_weights(
         name,
         "Save or download the model again. If a recipe changes its sizes in model.config, remove that.",
-        missing=missing or ["lm_head.weight"] * _has_lost_its_head(model, saved_config),
+        missing=["lm_head.weight"] if not missing and _has_lost_its_head(model, saved_config) else missing,
         unexpected=[key for key in report["unexpected_keys"] if key not in buffers and not _NOT_WEIGHTS.search(key)],
         misshapen=[key for key, *_ in report["mismatched_keys"]],
     )
     return model
+
+
+def _without_frozen(model: PreTrainedModel, missing: list[str], checkpoint: str | Path, origin: str) -> list[str]:
+    """Fetches the frozen weights that a checkpoint left out, and returns those that are still missing."""
+    vocabulary = load_tokenizer(checkpoint, model.config).get_vocab()
+    try:
+        weights = load_encoder(origin, model.config.encoder, vocabulary).state_dict(prefix="encoder.")
+    except UsageError as error:
+        raise UsageError(
+            f"{checkpoint} takes its frozen weights from the model that its run began with. {error}"
+        ) from None
+    model.load_state_dict({key: weights[key] for key in missing if key in weights}, strict=False)
+    return [key for key in missing if key not in weights]
+
+
+def load_encoder(name: str | Path, config: PretrainedConfig, vocabulary: Mapping[str, int]) -> PreTrainedModel:
+    """Loads a bare encoder, or a model's pretrained one, with the layers of `config` and the rows of `vocabulary`."""
+    own_config = load_config(name)
+    if has_pretrained_encoder(own_config):
+        encoder = load_model(name, own_config, torch.float32).encoder
+    else:
+        config = copy.deepcopy(config)
+        config.vocab_size = own_config.vocab_size
+        with opening(name), _without_load_report():
+            encoder, report = AutoModel.from_pretrained(
+                str(name), config=config, dtype=torch.float32, output_loading_info=True
+            )
+        # Nothing reads the pooler, but stock loading wants one.
+        missing = [key for key in report["missing_keys"] if not key.startswith("pooler.")]
+        refuse_unfit_weights(name, "Save or download the model again.", missing=missing)
+        for weight in encoder.pooler.parameters():
+            weight.data = torch.zeros_like(weight)
+        encoder.config.name_or_path = ""
+    move_encoder_rows(encoder, load_tokenizer(name, own_config), vocabulary)
+    return encoder
+
+
+def move_encoder_rows(encoder: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, new: Mapping[str, int]) -> None:
+    """Renumbers an encoder's embeddings from its own tokenizer's ids, in place. It reads a new token as `<unk>`."""
+    old, unknown, embedding = tokenizer.get_vocab(), tokenizer.unk_token_id, encoder.get_input_embeddings()
+    embedding.weight.data = embedding.weight.data[
+        [old.get(token, unknown) for token in sorted(new, key=new.__getitem__)]
+    ]
+    embedding.num_embeddings = encoder.config.vocab_size = len(new)
 
 
 def _has_lost_its_head(model: PreTrainedModel, saved_config: Mapping[str, Any]) -> bool:
@@ -203,10 +255,7 @@ def inherited(family: Family, name: str | Path, checkpoint: Path | None = None) 
         name: The parent's folder or Hub id.
         checkpoint: One that this training will load. It keeps the prompt and the language names that it learnt.
     """
-    cleared = replace(
-        family.metadata, directions=(), joined=(), formality=(), routes={}, unusable=(), from_scratch=False
-    )
-    metadata = with_origin(cleared, name)
+    metadata = with_origin(family.metadata.before_training(), name)
     if checkpoint and (saved := ModelMetadata.read(load_config(checkpoint))) and saved.prompt:
         languages = {**saved.languages, **metadata.languages}
         replace(metadata, prompt=saved.prompt, chat=saved.chat, languages=languages).write(family.config)

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, Pretrained
 
 from hf_zeroshot.common.devices import free_bytes
 from hf_zeroshot.models.backbones import backbone_of
+from hf_zeroshot.models.family import text_config
 
 GIGABYTE = 10**9
 _FLOAT = 4
@@ -136,7 +137,7 @@ def _first_of(config: PretrainedConfig, *names: str) -> int:
 
 def decoding_bytes(config: PretrainedConfig, dtype: torch.dtype, source: int, output: int, beams: int) -> int:
     """Returns the memory that decoding one sentence takes, from the tokens of its source and of its translation."""
-    text = config if config.is_encoder_decoder else config.get_text_config()
+    text = text_config(config)
     hidden, heads = text.hidden_size, _first_of(text, "decoder_attention_heads", "num_attention_heads") or 1
     layers = _first_of(text, "decoder_layers", "num_decoder_layers", "num_hidden_layers")
     keys = (_first_of(text, "num_key_value_heads") or heads) * (_first_of(text, "d_kv", "head_dim") or hidden // heads)

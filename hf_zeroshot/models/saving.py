@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_zeroshot.common.changes import changed
 from hf_zeroshot.common.stored import ADAPTER_CONFIG, ADAPTER_METADATA, EXPORTED_CONFIG, PROCESSOR_FILES
-from hf_zeroshot.models.families import CAUSAL, T5
+from hf_zeroshot.models.families import CAUSAL, T5, has_pretrained_encoder
 from hf_zeroshot.models.folders import optional_file
 from hf_zeroshot.models.metadata import ModelMetadata
 
@@ -20,6 +22,8 @@ from hf_zeroshot.models.metadata import ModelMetadata
 
 # What a pipeline export adds to the config. They are untrue of any model that is made from the export.
 PIPELINE_KEYS = ("custom_pipelines", "zeroshot_aliases")
+# The key of a checkpoint's config that names the model which has the frozen weights that it lacks.
+FROZEN_ORIGIN = "zeroshot_frozen_weights"
 
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: str | Path) -> None:
@@ -54,6 +58,25 @@ def complete_saved_model(model: PreTrainedModel, folder: str | Path) -> None:
     for file in PROCESSOR_FILES if hasattr(config, "vision_config") and config.name_or_path else ():
         if not (folder / file).exists() and (original := optional_file(config.name_or_path, file)):
             shutil.copyfile(original, folder / file)
+
+
+def frozen_encoder_weights(model: nn.Module) -> set[str]:
+    """Names the weights that a checkpoint may lack: those of a pretrained encoder, which stay as they started."""
+    if not (isinstance(model, PreTrainedModel) and has_pretrained_encoder(model.config)):
+        return set()
+    return {name for name, _ in model.encoder.named_parameters("encoder")}
+
+
+@contextmanager
+def without_frozen_weights(model: PreTrainedModel) -> Iterator[None]:
+    """Makes `save_pretrained` leave out a pretrained encoder's frozen weights, and note where they came from."""
+    frozen = {name for name in frozen_encoder_weights(model) if not model.get_parameter(name).requires_grad}
+    if not (frozen and (origin := model.config.name_or_path)):
+        yield
+        return
+    noted = {FROZEN_ORIGIN: str(Path(origin).resolve()) if Path(origin).is_dir() else origin}
+    with changed(model, _keys_to_ignore_on_save=frozen), changed(model.config, **noted):
+        yield
 
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: str | Path) -> None:

@@ -260,3 +260,40 @@ class PrefixTemplate(TagTemplate):
 
     def stock_call(self, source: str, target: str) -> dict[str, str]:
         return {"prefix": f"{self._prefix_text(source, target)} "}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EncoderTemplate(TagTemplate):
+    """Frames a source as a pretrained encoder knows it, with no tag. The target's tag starts the decoder."""
+
+    source: str = "<s> X </s>"
+    target: str = "Y </s>"
+
+    def _ids(self, word: str, source: str, target: str) -> list[int]:
+        return [self.start_id] if word == "<s>" else super()._ids(word, source, target)
+
+    def prompt(self, target: str) -> list[int]:
+        return [self.tag_id(target)]
+
+    def stock_row(self, x: Sentence, y: Sentence) -> dict[str, list[int]]:
+        """Puts the tag before the labels, from where the backbone moves it to the decoder's inputs."""
+        return {"input_ids": self.encoder_input(x, y.language), "labels": self.prompt(y.language) + self.labels(y)}
+
+    def framed_length(self, example: Example) -> int:
+        return max(len(self.encoder_input(example.x, example.y.language)), len(self.labels(example.y)))
+
+    @property
+    def tags_decoder(self) -> bool:
+        return True
+
+    @property
+    def fixed_start_id(self) -> int | None:
+        return None
+
+    def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
+        # The tokenizer puts its own first token before a tag that is typed.
+        return None, next(filter(None, (self._language_at("{tgt}", "{tgt}", [t]) for t in labels[:2])), None)
+
+    def stock_call(self, source: str, target: str) -> dict[str, str]:
+        tag = self.languages.tag(target, as_target=True)
+        return {"generate": f', decoder_start_token_id=tokenizer.convert_tokens_to_ids("{tag}")'}

@@ -1,6 +1,7 @@
 """Text as token ids and back, without tags or other control tokens."""
 
 import copy
+import json
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerBase
 
 from hf_zeroshot.text.masking import training_text
@@ -15,6 +17,8 @@ from hf_zeroshot.text.masking import training_text
 NO_BREAK_SPACES = "\u00a0\u2007\u202f"
 _NO_BREAK_SPACE = re.compile(f"[{NO_BREAK_SPACES}]")
 _BREAKING_SPACES = re.compile(rf"[^\S{NO_BREAK_SPACES}]+")
+# In a script without spaces, a whole sentence is one word.
+_LONGEST_WORD = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +45,24 @@ def single_spaced(text: str) -> str:
     return _BREAKING_SPACES.sub(" ", text).strip()
 
 
+def writing_backend(backend: Tokenizer, size: int) -> Tokenizer:
+    """Returns a tokenizer that spells text in only the first `size` tokens of an encoder's, under the same ids.
+
+    BERT's own tokenizer forgets case, accents and the spaces around punctuation, which a translation needs.
+    """
+    saved = json.loads(backend.model.__getstate__())
+    if saved["type"] == "Unigram":
+        writer = Tokenizer(models.Unigram(list(map(tuple, saved["vocab"][:size])), saved["unk_id"]))
+        writer.normalizer, writer.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        return writer
+    vocabulary = {token: row for token, row in saved["vocab"].items() if row < size}
+    writer = Tokenizer(
+        models.WordPiece(vocabulary, unk_token=saved["unk_token"], max_input_chars_per_word=_LONGEST_WORD)
+    )
+    writer.normalizer, writer.pre_tokenizer = normalizers.NFC(), pre_tokenizers.WhitespaceSplit()
+    return writer
+
+
 class TextTokenizer:
     """Turns text into ids and back. A literal `</s>` or language tag in the text stays text.
 
@@ -48,10 +70,13 @@ class TextTokenizer:
         tokenizer: The model's.
         tags: The language tags and other control tokens that the tokenizer doesn't count as special, by their ids.
         has_two_tokenizers: Whether a target is tokenised otherwise than a source.
+        written: Where the model writes only the first so many tokens, their number.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, tags: Mapping[int, str], has_two_tokenizers: bool) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, tags: Mapping[int, str], has_two_tokenizers: bool, written: int = 0
+    ) -> None:
+        self.tokenizer, self.written = tokenizer, written
         self.has_two_tokenizers = has_two_tokenizers
         self.control_ids = frozenset({*tokenizer.all_special_ids, *tags} - {tokenizer.unk_token_id})
         self._control_text = re.compile("|".join(map(re.escape, [*tokenizer.all_special_tokens, *tags.values()])))
@@ -86,6 +111,8 @@ class TextTokenizer:
         words = [token for token in ids if token not in self.control_ids]
         if not self.has_two_tokenizers:
             return Sentence(language, words, words)
+        if self.written and is_target and max(words, default=0) >= self.written:
+            return self.sentences([self.detokenize(words)], language)[0]
         other = self.tokenize([self.detokenize(words)], as_target=not is_target)[0]
         return Sentence(language, other, words) if is_target else Sentence(language, words, other)
 
@@ -149,8 +176,14 @@ class TextTokenizer:
                 text = text.replace(space, " ")
         return single_spaced(text)
 
+    @cached_property
+    def _writer(self) -> Tokenizer:
+        return writing_backend(self.tokenizer.backend_tokenizer, self.written)
+
     def _encode(self, texts: list[str], as_target: bool) -> list[list[int]]:
-        if self.tokenizer.is_fast:
+        if as_target and self.written:
+            rows = [encoding.ids for encoding in self._writer.encode_batch_fast(texts)]
+        elif self.tokenizer.is_fast:
             # Faster than through the wrapper, which sets these three again at each of its own calls.
             backend = self.tokenizer.backend_tokenizer
             backend.no_padding()

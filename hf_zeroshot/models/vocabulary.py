@@ -25,15 +25,16 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import full_english_name, parse_code
 from hf_zeroshot.models.backbones import backbone_of
-from hf_zeroshot.models.families import detect_family
-from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.families import detect_family, has_pretrained_encoder
+from hf_zeroshot.models.family import Family, text_config
 from hf_zeroshot.models.languages import NO_TAG, alias_key
+from hf_zeroshot.models.loading import move_encoder_rows
 from hf_zeroshot.text.address import FORMALITIES, with_mark
 
 # Adds tokens to a tokenizer and removes others, by editing its files. The result is of the same stock class.
 
 # Loses to any piece that a unigram model already has.
-_RARE_PIECE_SCORE = -30.0
+RARE_PIECE_SCORE = -30.0
 
 
 def edited_tokenizer(
@@ -109,21 +110,28 @@ def _edit_tokenizer_json(
             model["vocab"].setdefault(token, len(model["vocab"]))
     else:
         model["vocab"] = [entry for entry in model["vocab"] if entry[0] not in dropped]
-        model["vocab"] += [[token, 0.0] for token in added] + [[one, _RARE_PIECE_SCORE] for one in characters]
+        model["vocab"] += [[token, 0.0] for token in added] + [[one, RARE_PIECE_SCORE] for one in characters]
     if "merges" in model:
         model["merges"] = [pair for pair in model["merges"] if dropped.isdisjoint([*pair, "".join(pair)])]
-    if model.get("unk_id") is not None:
-        model["unk_id"] = moved(model["unk_id"])
+    renumber_tokenizer_json(saved, moved)
+    _write(path, saved)
+
+
+def renumber_tokenizer_json(saved: dict[str, Any], moved: Callable[[int], int]) -> None:
+    """Changes every id that a fast tokenizer's file has outside its vocabulary."""
+    if saved["model"].get("unk_id") is not None:
+        saved["model"]["unk_id"] = moved(saved["model"]["unk_id"])
     for token in saved["added_tokens"]:
         token["id"] = moved(token["id"])
     saved["padding"] = None
     _move_processor_ids(saved["post_processor"] or {}, moved)
-    _write(path, saved)
 
 
 def _move_processor_ids(processor: dict[str, Any], moved: Callable[[int], int]) -> None:
     for part in processor.get("processors", ()):
         _move_processor_ids(part, moved)
+    for role in {"cls", "sep"} & processor.keys():
+        processor[role][1] = moved(processor[role][1])
     for token in processor.get("special_tokens", {}).values():
         token["ids"] = list(map(moved, token["ids"]))
 
@@ -156,14 +164,14 @@ _CHARACTER_SPREAD = 0.5
 
 def fit_config(config: PretrainedConfig, old: Mapping[str, int], new: Mapping[str, int]) -> None:
     """Gives a config the new vocabulary's size and token ids. Spare rows that no token uses remain."""
-    text_config = config if config.is_encoder_decoder else config.get_text_config()
-    rows = text_config.vocab_size
+    sizes = text_config(config)
+    rows = sizes.vocab_size
     # A tokenizer may list tokens that the model has no rows for, as Gemma 3's does for images.
     used = (row for token, row in new.items() if old.get(token, 0) < rows)
-    text_config.vocab_size = max(rows - len(old.keys() - new.keys()), max(used) + 1)
+    sizes.vocab_size = max(rows - len(old.keys() - new.keys()), max(used) + 1)
     if getattr(config, "decoder_vocab_size", None):
         config.decoder_vocab_size = config.vocab_size
-    for part in {id(part): part for part in (config, text_config)}.values():
+    for part in {id(part): part for part in (config, sizes)}.values():
         _move_ids(part, old, new)
 
 
@@ -185,8 +193,7 @@ def fit_rows(
         unknown_row: The old row of `<unk>`. The model has learnt to read and write that where a missing character
             belongs, so new characters start around it, and their relatives only tell them apart.
     """
-    config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
-    matrices, size = backbone_of(model).embeddings(), config.vocab_size
+    matrices, size = backbone_of(model).embeddings(), text_config(model.config).vocab_size
     # A spare row copies the last one, which is spare too.
     sources = torch.full((size,), len(matrices[0]) - 1)
     kept = {row: old[token] for token, row in new.items() if old.get(token, len(matrices[0])) < len(matrices[0])}
@@ -333,6 +340,7 @@ def unneeded_tokens(family: Family, texts: Mapping[str, Sequence[str]]) -> set[s
     needed = np.array([_is_basic(piece) for piece in pieces])
     needed[[*family.text_tokenizer.control_ids, *family.tokenizer.added_tokens_decoder]] = True
     needed[list(_prompt_ids(family, list(texts)))] = True
+    needed[: family.text_tokenizer.written] = True
     spelling, scripts = _Spelling(pieces), _Scripts(family, pieces)
     for language, sentences in texts.items():
         sentences = [*sentences, *_names_in(language)]
@@ -506,9 +514,7 @@ def grow(
         raise UsageError(
             f"The checkpoint to go on from lacks the tag {absent.pop()}. Make model.new_languages agree with its run."
         )
-    metadata = family.metadata
-    kept = tuple(dict.fromkeys([*metadata.trimmed_to, *related])) if metadata.trimmed_to else ()
-    family = family.with_metadata(languages={**metadata.languages, **tags}, trimmed_to=kept)
+    family = family.with_metadata(**vars(family.metadata.with_languages(tags)))
     return _with_tokenizer(model, family, tokenizer or family.tokenizer, relatives)
 
 
@@ -523,7 +529,16 @@ def trim(model: PreTrainedModel | None, family: Family, texts: Mapping[str, Sequ
     if family.cannot_extend:
         raise UsageError(f"Can't trim this checkpoint's vocabulary: {family.cannot_extend}. Leave it whole.")
     tokenizer = edited_tokenizer(family, [], [], unneeded_tokens(family, texts))
-    return _with_tokenizer(model, family.with_metadata(trimmed_to=tuple(texts)), tokenizer, {})
+    family = family.with_metadata(trimmed_to=tuple(texts))
+    family = family.with_metadata(**vars(family.metadata.keeping(family.languages.is_kept)))
+    if not has_pretrained_encoder(family.config):
+        return _with_tokenizer(model, family, tokenizer, {})
+    # The decoder's tokens all stay, and so keep their ids.
+    family.metadata.write(family.config)
+    family.config.encoder.vocab_size = len(tokenizer)
+    if model is not None:
+        move_encoder_rows(model.encoder, family.tokenizer, tokenizer.get_vocab())
+    return detect_family(family.config, tokenizer)
 
 
 def _with_tokenizer(

@@ -10,7 +10,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 from torch import Tensor
 from torch.nn import functional
-from transformers import AutoModelForSeq2SeqLM, NllbTokenizer, PreTrainedModel
+from transformers import AutoModelForSeq2SeqLM, NllbTokenizer, PretrainedConfig, PreTrainedModel
 
 from hf_zeroshot.common.cache import cached_folder, fingerprint
 from hf_zeroshot.common.changes import evaluating
@@ -18,19 +18,21 @@ from hf_zeroshot.common.devices import is_main_process
 from hf_zeroshot.common.directions import languages_of
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.batches import collate
+from hf_zeroshot.data.corpus import unsampled_characters
 from hf_zeroshot.data.pairs import Pairs, evenly_spaced
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.hypotheses import id_list
 from hf_zeroshot.losses.objective import Step
 from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.creation import learn_tokenizer, new_config
-from hf_zeroshot.models.families import detect_family
-from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.families import detect_family, has_pretrained_encoder, is_bare_encoder
+from hf_zeroshot.models.family import Family, text_config
 from hf_zeroshot.models.loading import inherited, load_config, load_model, load_tokenizer
 from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.models.pretrained_encoder import assembled, planned_config, planned_family
 from hf_zeroshot.models.tokenizer import Example
 from hf_zeroshot.models.vocabulary import grow, missing_characters, missing_letters, trim, unneeded_tokens
-from hf_zeroshot.recipe.schema import Recipe
+from hf_zeroshot.recipe.schema import Model, Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -71,13 +73,23 @@ def starting_model(recipe: Recipe, data: TrainingData, checkpoint: Path | None) 
             as a pretrained one, loading this checkpoint's weights is left to the trainer.
     """
     name = recipe.model.name_or_path
-    start = _new(recipe, data, checkpoint) if name is None else _pretrained(recipe, data, name, checkpoint)
+    if name is None:
+        start = _new(recipe, data, checkpoint)
+    elif _starts_from_encoder(recipe):
+        start = _on_encoder(recipe, data, checkpoint)
+    else:
+        start = _pretrained(recipe, data, name, checkpoint)
     return replace(start, family=_with_languages(start.family, recipe, data))
 
 
 def starting_family(recipe: Recipe, data: TrainingData) -> Family:
     """Returns the family of `starting_model`, without loading any weights."""
     settings, earlier = recipe.model, recipe.training.get("continue_from")
+    if _starts_from_encoder(recipe):
+        family = _encoder_family(recipe, data, earlier and Path(earlier))
+        if settings.trim_vocabulary and not earlier:
+            family = _trimmed(None, family, recipe, data)
+        return _with_languages(family, recipe, data)
     if name := settings.name_or_path or earlier:
         config = load_config(name, settings.config)
         family = detect_family(config, load_tokenizer(name, config), settings.languages, settings.prompt)
@@ -105,7 +117,7 @@ def trimmed_vocabulary_size(family: Family, recipe: Recipe, data: TrainingData) 
 
 def letters_to_add(family: Family, data: TrainingData) -> set[str]:
     """Finds the characters of the target languages that training will add to this family's tokenizer."""
-    if family.cannot_extend:
+    if family.cannot_extend or has_pretrained_encoder(family.config):
         return set()
     texts = data.text_by_language(_SPELLING_SENTENCES)
     targets = {target for _, target in (*data.directions, *data.wanted_directions(data.directions))} & texts.keys()
@@ -120,12 +132,7 @@ def _new(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> Startin
         tokenizer = _shared_tokenizer(recipe, data)
         model = AutoModelForSeq2SeqLM.from_config(new_config(settings, tokenizer, data.languages))
     else:
-        saved, config = load_config(checkpoint), load_config(checkpoint, settings.config)
-        for key, value in settings.config.items():
-            if "drop" not in key and getattr(saved, key) != value:
-                raise UsageError(
-                    f"model.config.{key} is {value}, but {checkpoint} has {getattr(saved, key)}. Make them agree."
-                )
+        config = _continued_config(checkpoint, settings)
         tokenizer, model = load_tokenizer(checkpoint, config), load_model(checkpoint, config, torch.float32)
     family = detect_family(model.config, tokenizer, prompt=settings.prompt)
     if family.kind.encoder_tag not in (None, settings.encoder_tag):
@@ -133,6 +140,72 @@ def _new(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> Startin
             f"model.encoder_tag is {settings.encoder_tag}, and {checkpoint} was trained otherwise. Make them agree."
         )
     return StartingModel(model, family, [])
+
+
+def _starts_from_encoder(recipe: Recipe) -> bool:
+    """Tells whether the recipe names an encoder or a model that was made from one, and refuses keys that don't fit."""
+    settings = recipe.model
+    if settings.name_or_path is None:
+        return False
+    config = load_config(settings.name_or_path)
+    if not (is_bare_encoder(config) or has_pretrained_encoder(config)):
+        if settings.encoder_layers or settings.freeze_encoder not in (None, False):
+            raise UsageError(
+                "model.encoder_layers and model.freeze_encoder are for an encoder of the BERT or XLM-R kind, and "
+                f"{settings.name_or_path} is a {config.model_type}. Remove them."
+            )
+        return False
+    if settings.lora:
+        raise UsageError(
+            "model.lora is not for a pretrained encoder: its decoder is small, and must learn whole. Remove it. "
+            "To train part of the encoder, set model.freeze_encoder to the number of layers that stay frozen."
+        )
+    if has_pretrained_encoder(config) and settings.encoder_layers not in (None, config.encoder.num_hidden_layers):
+        raise UsageError(
+            f"model.encoder_layers is {settings.encoder_layers}, but the decoder of {settings.name_or_path} has "
+            f"learnt to read layer {config.encoder.num_hidden_layers}. Remove it."
+        )
+    return True
+
+
+def _on_encoder(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
+    family = _encoder_family(recipe, data, checkpoint)
+    model = assembled(recipe.model, family)
+    family.metadata.write(model.config)
+    family = detect_family(model.config, family.tokenizer)
+    if recipe.model.trim_vocabulary and not checkpoint:
+        family = _trimmed(model, family, recipe, data)
+    return StartingModel(model, family, [])
+
+
+def _encoder_family(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> Family:
+    """Chooses the decoder's tokens from the data, or takes those of the checkpoint."""
+    settings = recipe.model
+    assert settings.name_or_path
+    if checkpoint is None:
+        texts = data.text_by_language(_SPELLING_SENTENCES)
+        if absent := settings.new_languages.keys() - texts.keys():
+            raise UsageError(f"model.new_languages has '{absent.pop()}', and the training data does not.")
+        if texts and not recipe.data.streaming:
+            sample = [text for sentences in texts.values() for text in sentences]
+            next(iter(texts.values())).extend(unsampled_characters([*data.pairs, *data.monolingual], sample))
+        return inherited(planned_family(settings, texts), settings.name_or_path)
+    config, planned = _continued_config(checkpoint, settings), planned_config(settings)
+    if not has_pretrained_encoder(config) or config.encoder.num_hidden_layers != planned.encoder.num_hidden_layers:
+        raise UsageError(f"{checkpoint} was trained on another encoder, or other layers of it. Use its run's settings.")
+    config.name_or_path = settings.name_or_path
+    return inherited(detect_family(config, load_tokenizer(checkpoint, config)), settings.name_or_path)
+
+
+def _continued_config(checkpoint: Path, settings: Model) -> PretrainedConfig:
+    """Returns a checkpoint's config with the recipe's rates of dropout. Its shape can't change."""
+    saved, config = text_config(load_config(checkpoint)), load_config(checkpoint, settings.config)
+    for key, value in settings.config.items():
+        if "drop" not in key and getattr(saved, key) != value:
+            raise UsageError(
+                f"model.config.{key} is {value}, but {checkpoint} has {getattr(saved, key)}. Make them agree."
+            )
+    return config
 
 
 def _pretrained(recipe: Recipe, data: TrainingData, name: str, checkpoint: Path | None) -> StartingModel:

@@ -12,11 +12,16 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M100_CODES
 
 from hf_zeroshot.models.families import CAUSAL
+from hf_zeroshot.models.pretrained_encoder import assembled, planned_family
+from hf_zeroshot.models.saving import save_model
+from hf_zeroshot.recipe.schema import Model
 from hf_zeroshot.runs.demo import write_corpus
 
 FAMILIES = ("marian", "mbart25", "mbart50", "m2m100", "nllb", "t5", "mt5")
 # Llama's is a base model, with no chat template and no padding token.
 CAUSAL_FAMILIES = ("llama", "qwen2", "qwen3", "gemma2")
+# Bare encoders, whose cards list Dutch too. "encoder" is XLM-R's with an untrained decoder for en, de and fr.
+ENCODERS = ("bert", "xlm-roberta")
 CHAT_TEMPLATE = (
     "{{ bos_token }}<|turn|>system\nYou help.<|end|>\n{% for turn in messages %}<|turn|>{{ turn.role }}\n"
     "{{ turn.content | trim }}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -152,8 +157,48 @@ def causal_model(model_type, vocab_size, **changes):
     return hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(model_type, **sizes | changes)).eval()
 
 
+def write_encoder(model_type, folder, texts):
+    if model_type == "bert":
+        learner = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+        learner.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        specials = ["[PAD]", "[unused1]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+        learner.train_from_iterator(
+            texts, trainers.WordPieceTrainer(vocab_size=400, special_tokens=specials, show_progress=False)
+        )
+        tokenizer = hf.BertTokenizer(vocab=learner.get_vocab(), do_lower_case=False)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            scored = _pieces(Path(scratch, "a.spm"), texts, 400)
+        specials = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")]
+        tokenizer = hf.XLMRobertaTokenizer(vocab=[*specials, *scored, ("<mask>", 0.0)])
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 2}
+    sizes |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "max_position_embeddings": 258}
+    torch.manual_seed(0)
+    config = hf.AutoConfig.for_model(model_type, initializer_range=0.1, **sizes)
+    hf.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    (folder / "README.md").write_text("---\nlanguage: [multilingual, en, de, fr, it, nl]\nlicense: mit\n---\n")
+
+
+def write_encoder_with_decoder(folder, corpus):
+    with tempfile.TemporaryDirectory() as bare:
+        write_checkpoint("xlm-roberta", Path(bare), corpus)
+        settings = Model(name_or_path=bare, vocab_size=200, config={"d_model": 16, "decoder_attention_heads": 2})
+        texts = {
+            code: (corpus / f"valid.{code}").read_text(encoding="utf-8").splitlines() for code in ("en", "de", "fr")
+        }
+        family = planned_family(settings, texts)
+        model = assembled(settings, family)
+    model.generation_config.max_length = 60
+    save_model(model, family.tokenizer, folder)
+
+
 def write_checkpoint(family, folder, corpus):
     texts = training_text(corpus)
+    if family == "encoder":
+        return write_encoder_with_decoder(folder, corpus)
+    if family in ENCODERS:
+        return write_encoder(family, folder, [*texts, string.ascii_letters + string.digits, "Ünïcode жук"])
     if family in CAUSAL.model_types:
         tokenizer = causal_tokenizer(family, texts)
         tokenizer.save_pretrained(folder)

@@ -15,6 +15,7 @@ from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.batch import by_length, pad_rows
 from hf_zeroshot.models.families import has_pretrained_encoder
 from hf_zeroshot.models.family import Family, text_config
+from hf_zeroshot.models.templates import IGNORED_LABEL
 
 # The projection from decoder states to logits, apart from the rest of the model.
 
@@ -128,8 +129,6 @@ def for_decoding(model: nn.Module) -> nn.Module:
 
 
 # What the losses, the teacher and the search need of a network, whatever its kind.
-
-IGNORED_LABEL = -100
 
 Tensors = dict[str, Tensor]
 Arguments = dict[str, object]

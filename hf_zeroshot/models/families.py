@@ -1,5 +1,7 @@
 """Lists the families of checkpoints, and finds the one that a checkpoint belongs to."""
 
+from __future__ import annotations
+
 import copy
 import json
 import logging
@@ -8,18 +10,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePath
-
-from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from typing import TYPE_CHECKING, Any
 
 from hf_zeroshot.common.errors import UsageError, did_you_mean
-from hf_zeroshot.models.family import Checkpoint, Family, FamilyKind, LanguageResolver
+from hf_zeroshot.models.family import Checkpoint, Family, FamilyKind, LanguageResolver, text_config
 from hf_zeroshot.models.folders import optional_file, refuse_damaged
 from hf_zeroshot.models.languages import NO_TAG, Aliases, LangcodesResolver, LanguageTags, alias_key, source_key
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.prompts import CHAT_PROMPT, PLAIN_PROMPT, Prompt, PromptTemplate, checked_prompt
 from hf_zeroshot.models.templates import EncoderTemplate, PrefixTemplate, TagTemplate
 from hf_zeroshot.models.tokenizer import TextTokenizer
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -294,8 +297,10 @@ def _prompt_template(checkpoint: Checkpoint, aliases: Aliases) -> PromptTemplate
 
 
 def _is_causal(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.is_encoder_decoder
-    return is_causal and config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto
+
+    is_causal = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.is_encoder_decoder
+    return is_causal and config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
 def _names(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
@@ -395,16 +400,16 @@ def _is_chat_model(checkpoint: Checkpoint) -> bool:
     if _is_named(config.name_or_path, r"(?<=b[-_])it|instruct|chat"):
         return True
     _, turn_end = CHAT_PROMPT.around_answer(tokenizer, "English")
-    if turn_end in _end_tokens(config) | _end_tokens(config.get_text_config()):
+    if turn_end in _end_tokens(vars(config)) | _end_tokens(vars(text_config(config))):
         return True
     if generation := config.name_or_path and optional_file(config.name_or_path, "generation_config.json"):
         refuse_damaged(generation)
-        return turn_end in _end_tokens(GenerationConfig.from_pretrained(generation.parent))
+        return turn_end in _end_tokens(json.loads(generation.read_bytes()))
     return turn_end == tokenizer.eos_token_id
 
 
-def _end_tokens(config: PretrainedConfig | GenerationConfig) -> set[int | None]:
-    listed = getattr(config, "eos_token_id", None)
+def _end_tokens(settings: Mapping[str, Any]) -> set[int | None]:
+    listed = settings.get("eos_token_id")
     return set(listed) if isinstance(listed, list) else {listed}
 
 

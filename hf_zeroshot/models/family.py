@@ -1,18 +1,21 @@
 """A checkpoint as hf-zeroshot talks to it: its languages, its tokenizer, its template and its metadata."""
 
+from __future__ import annotations
+
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Protocol
-
-from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hf_zeroshot.models.languages import NO_TAG, Aliases, LanguageTags
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.templates import Template
 from hf_zeroshot.models.tokenizer import TextTokenizer
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 logger = logging.getLogger("hf_zeroshot.models")
 
@@ -174,13 +177,13 @@ class Family:
                     "It may answer badly or in another language, so check its output."
                 )
 
-    def with_metadata(self, **changes: Any) -> "Family":
+    def with_metadata(self, **changes: Any) -> Family:
         """Returns a copy with other values for some fields of `ModelMetadata`. The config is not written to."""
         metadata = replace(self.metadata, **changes)
         languages = replace(self.languages, metadata=metadata)
         return replace(self, metadata=metadata, template=replace(self.template, languages=languages))
 
-    def with_directions(self, trained: Iterable[tuple[str, str]], joined: Iterable[tuple[str, str]] = ()) -> "Family":
+    def with_directions(self, trained: Iterable[tuple[str, str]], joined: Iterable[tuple[str, str]] = ()) -> Family:
         """Returns a copy whose metadata also lists these directions, or this family if it lists them already.
 
         `joined` are those that only `data.join_on` gave pairs to. One that ever had pairs of its own is not joined.
@@ -200,7 +203,7 @@ class Family:
                 family = family.with_metadata(joined=tuple(other for other in metadata.joined if other != spelt))
         return family
 
-    def with_sources(self, codes: Iterable[str]) -> "Family":
+    def with_sources(self, codes: Iterable[str]) -> Family:
         """Returns a copy that accepts these sources, for training a Marian checkpoint that reads only some."""
         unread = self.languages.unread(dict.fromkeys(codes))
         for code in unread:

@@ -1,5 +1,7 @@
 """Finds the files of a model or an adapter, in a folder or on the Hub."""
 
+from __future__ import annotations
+
 import json
 import re
 import warnings
@@ -7,15 +9,25 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
-from transformers import PreTrainedModel
 
 from hf_zeroshot.common.errors import UsageError, causes, is_out_of_memory, require_extra
-from hf_zeroshot.common.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_WEIGHT_FILES, WEIGHT_FILES, model_files
+from hf_zeroshot.common.stored import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    EXPORTED_CONFIG,
+    PICKLED_WEIGHT_FILES,
+    WEIGHT_FILES,
+    model_files,
+)
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # Finding a model's files in a folder or on the Hub, and saying what is wrong with them.
 
@@ -30,6 +42,17 @@ def optional_file(name: str | Path, file: str) -> Path | None:
     with suppress(EntryNotFoundError, OSError, ValueError):
         return Path(hf_hub_download(str(name), file))
     return None
+
+
+def is_ctranslate2(name: str | Path) -> bool:
+    """Tells whether this folder or Hub id holds a CTranslate2 export."""
+    return optional_file(name, EXPORTED_CONFIG) is not None
+
+
+def local_folder(name: str | Path) -> Path:
+    """Returns the model's own folder, or downloads its Hub repository."""
+    with opening(name):
+        return Path(name) if Path(name).is_dir() else Path(snapshot_download(str(name)))
 
 
 def is_hub_id(name: str | Path) -> bool:
@@ -78,7 +101,7 @@ def refuse_damaged(path: Path) -> None:
         if path.suffix == ".json":
             json.loads(path.read_bytes())
         elif path.suffix == ".safetensors":
-            safe_open(path, "pt")
+            safe_open(path, "np")
     except (ValueError, OSError, SafetensorError) as error:
         raise UsageError(f"{path} is damaged or cut short. Copy or download it again. ({error})") from None
 
@@ -123,7 +146,7 @@ class Adapter:
     base: str
 
     @classmethod
-    def find(cls, name: str | Path) -> "Adapter | None":
+    def find(cls, name: str | Path) -> Adapter | None:
         """Returns the adapter of this name, or None if the name is a whole model's."""
         path = optional_file(name, ADAPTER_CONFIG)
         if path is None or any(any(Path(name).glob(pattern)) for pattern in (*WEIGHT_FILES, *PICKLED_WEIGHT_FILES)):
@@ -144,7 +167,7 @@ class Adapter:
         """The rows of the embeddings, if the adapter holds them. PEFT saves them when the vocabulary has grown."""
         if (path := optional_file(self.name, ADAPTER_WEIGHTS)) is None:
             return None
-        with opening(self.name), safe_open(path, "pt") as saved:
+        with opening(self.name), safe_open(path, "np") as saved:
             return next((saved.get_slice(key).get_shape()[0] for key in filter(_EMBEDDINGS.search, saved.keys())), None)
 
     def merged_into(self, model: PreTrainedModel) -> PreTrainedModel:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 import yaml
-from huggingface_hub import metadata_load, snapshot_download
+from huggingface_hub import metadata_load
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -28,6 +28,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from hf_zeroshot.common.errors import UsageError, did_you_mean
 from hf_zeroshot.common.languages import parse_code
+from hf_zeroshot.common.progress import without_library_bars
 from hf_zeroshot.common.stored import ADAPTER_METADATA, EXPORTED_CONFIG
 from hf_zeroshot.models.families import (
     SMALL100_TOKENIZER,
@@ -37,7 +38,16 @@ from hf_zeroshot.models.families import (
     make_family,
 )
 from hf_zeroshot.models.family import Family, text_config
-from hf_zeroshot.models.folders import Adapter, is_hub_id, opening, optional_file, refuse_damaged, refuse_unfit_weights
+from hf_zeroshot.models.folders import (
+    Adapter,
+    is_ctranslate2,
+    is_hub_id,
+    opening,
+    optional_file,
+    refuse_damaged,
+    refuse_unfit_weights,
+)
+from hf_zeroshot.models.folders import local_folder as local_folder
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.saving import FROZEN_ORIGIN, PIPELINE_KEYS
 
@@ -45,11 +55,6 @@ from hf_zeroshot.models.saving import FROZEN_ORIGIN, PIPELINE_KEYS
 
 # Constants that older versions of transformers and fairseq stored with the weights.
 _NOT_WEIGHTS = re.compile(r"(^|\.)(masked_bias|inv_freq|position_ids|version|_float_tensor|embed_positions\.weights)$")
-
-
-def is_ctranslate2(name: str | Path) -> bool:
-    """Tells whether this folder or Hub id holds a CTranslate2 export."""
-    return optional_file(name, EXPORTED_CONFIG) is not None
 
 
 def load_config(name: str | Path, changes: Mapping[str, object] | None = None) -> PretrainedConfig:
@@ -227,16 +232,10 @@ def _without_load_report() -> Iterator[None]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        yield
+        with without_library_bars():
+            yield
     finally:
         transformers.logging.set_verbosity(verbosity)
-
-
-def local_folder(name: str | Path) -> Path:
-    """Returns the model's own folder, or downloads its Hub repository."""
-    load_config(name)
-    with opening(name):
-        return Path(name) if Path(name).is_dir() else Path(snapshot_download(str(name)))
 
 
 # What a fine-tuned model inherits from the checkpoint that it starts from.

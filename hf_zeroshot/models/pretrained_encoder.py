@@ -47,7 +47,7 @@ from hf_zeroshot.recipe.schema import Model
 
 DECODER_TOKENS = 6000
 _DECODER_SHAPE = {"d_model": 192, "decoder_layers": 2, "dropout": 0.05, "scale_embedding": True}
-_HEAD_SIZE = 32
+_HEAD_SIZE = 64
 _COUNTED_SENTENCES = 50_000
 # A stray foreign name does not make its script the language's.
 _LEAST_SCRIPT_FRACTION = 0.002
@@ -225,7 +225,8 @@ def _fit_config(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, wr
     for part in (config, config.decoder):
         part.pad_token_id, part.eos_token_id = tokenizer.pad_token_id, tokenizer.eos_token_id
         part.decoder_start_token_id = tokenizer.convert_tokens_to_ids(default_tag)
-    config.decoder.bos_token_id, config.decoder.forced_eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+        part.bos_token_id = tokenizer.bos_token_id
+    config.decoder.forced_eos_token_id = tokenizer.eos_token_id
 
 
 def assembled(recipe: Model, family: Family) -> PreTrainedModel:
@@ -240,6 +241,7 @@ def assembled(recipe: Model, family: Family) -> PreTrainedModel:
         _start_decoder(model, family)
         model.generation_config = GenerationConfig(
             decoder_start_token_id=config.decoder_start_token_id,
+            bos_token_id=config.bos_token_id,
             eos_token_id=family.eos_id,
             forced_eos_token_id=family.eos_id,
             pad_token_id=family.pad_id,
@@ -255,7 +257,7 @@ def assembled(recipe: Model, family: Family) -> PreTrainedModel:
 
 @torch.no_grad()
 def _start_decoder(model: PreTrainedModel, family: Family) -> None:
-    """Draws weights that keep each layer's output near the scale of its input. MBart's own are too small to be quick."""
+    """Draws weights that keep each layer's output near the scale of its input. MBart's own are too small."""
     decoder = model.decoder.model.decoder
     for part in decoder.layers.modules():
         if isinstance(part, nn.Linear):

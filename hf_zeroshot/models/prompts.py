@@ -1,5 +1,7 @@
 """Words the prompt of a decoder-only model, and puts it around the source."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Sequence
@@ -7,16 +9,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from string import Formatter
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.models.backbones import IGNORED_LABEL
 from hf_zeroshot.models.languages import NO_TAG
-from hf_zeroshot.models.templates import Template
+from hf_zeroshot.models.templates import IGNORED_LABEL, Template
 from hf_zeroshot.models.tokenizer import Example, Sentence
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 # The wording that a decoder-only model is asked in.
 

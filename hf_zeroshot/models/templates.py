@@ -1,20 +1,24 @@
 """Puts an encoder-decoder model's language tags or prefix around its sentences."""
 
+from __future__ import annotations
+
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-import torch
-from transformers import GenerationConfig
 
 from hf_zeroshot.models.languages import LanguageTags, alias_key
 from hf_zeroshot.models.tokenizer import Example, Sentence, TextTokenizer
 
-# What every template does.
+if TYPE_CHECKING:
+    import torch
+    from transformers import GenerationConfig
+
+IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -186,6 +190,8 @@ class TagTemplate(Template):
         return None if self.target.endswith("{tgt}") else self.start_id
 
     def prompt_arguments(self, targets: Sequence[str], device: torch.device) -> dict[str, object]:
+        import torch
+
         if self.fixed_start_id is None:
             # Given as decoder_input_ids, the tag would get the checkpoint's own start token put before it.
             return {"decoder_start_token_id": [self.tag_id(target) for target in targets]}

@@ -1,5 +1,7 @@
 """Text as token ids and back, without tags or other control tokens."""
 
+from __future__ import annotations
+
 import copy
 import json
 import re
@@ -7,12 +9,14 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
-from transformers import PreTrainedTokenizerBase
 
 from hf_zeroshot.text.masking import training_text
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 NO_BREAK_SPACES = "\u00a0\u2007\u202f"
 _NO_BREAK_SPACE = re.compile(f"[{NO_BREAK_SPACES}]")

@@ -101,7 +101,7 @@ class Benchmark:
         family = self.engine.family
         config = resolved_config(self.engine.generation_config, family, {"num_beams": 1})
         found = generate(self.engine, family.text_tokenizer.sentences(texts, self.source), self.target, config)
-        return [family.text_tokenizer.detokenize(best.ids) for (best,) in found]
+        return [family.text_tokenizer.detokenize(best.ids) for best in found]
 
     def checks(self) -> None:
         """Counts false alarms on human references, and the sentences in a wrong language that are caught."""

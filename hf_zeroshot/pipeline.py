@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, pipelines
 
-from hf_zeroshot.decoding.pipeline_task import TranslationTask
+from hf_zeroshot.decoding.pipeline_task import TASK_WITH_LANGUAGES, TranslationTask
 from hf_zeroshot.decoding.translator import load_glossary
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.family import Family
@@ -25,6 +25,19 @@ class TranslationPipeline(TranslationTask):
         return detect_family(self.model.config, self.tokenizer)
 
 
+class _TaskAliases(dict[str, str]):
+    """Leads every task such as `translation_en_to_de` to `translation`, beside the aliases that it is given."""
+
+    def __contains__(self, task: object) -> bool:
+        return super().__contains__(task) or bool(TASK_WITH_LANGUAGES.fullmatch(str(task)))
+
+    def __missing__(self, task: str) -> str:
+        if task not in self:
+            raise KeyError(task)
+        return "translation"
+
+
+pipelines.PIPELINE_REGISTRY.task_aliases = _TaskAliases(pipelines.PIPELINE_REGISTRY.task_aliases)
 pipelines.REMOVED_TASKS.pop("translation", None)
 pipelines.PIPELINE_REGISTRY.register_pipeline(
     "translation", TranslationPipeline, pt_model=(AutoModelForSeq2SeqLM, AutoModelForCausalLM), type="text"

@@ -36,13 +36,13 @@ class Scripted:
     def batch_size(self, longest, config):
         return 1000
 
-    def decode(self, requests, target, config, n_best):
+    def decode(self, requests, target, config):
         tokenizer, room = self.family.text_tokenizer, config.max_length - len(self.family.template.prompt(target))
         texts = [tokenizer.detokenize(request.sentence.as_source) for request in requests]
         self.seen += texts
         self.directions.append((requests[0].sentence.language, target))
         rows = [[*row, self.family.eos_id] for row in tokenizer.tokenize([self.write(text, config) for text in texts])]
-        return [[Hypothesis(row[:room], math.log(0.5), "end" if len(row) <= room else "limit")] for row in rows]
+        return [Hypothesis(row[:room], math.log(0.5), "end" if len(row) <= room else "limit") for row in rows]
 
 
 def checked(text, write, family=ASCII, direction=("en", "en"), **options):

@@ -1,105 +1,131 @@
-"""The engine for a CTranslate2 export."""
+"""Generates with a CTranslate2 export, without importing torch or transformers."""
 
+import logging
 import math
+import os
+import re
+import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import GenerationConfig
+import psutil
 
-from hf_zeroshot.common.devices import inference_dtype
 from hf_zeroshot.common.errors import UsageError, require_extra
-from hf_zeroshot.decoding.batching import search_settings
+from hf_zeroshot.decoding.exported import Export
 from hf_zeroshot.decoding.hypotheses import (
+    Generation,
     Hypothesis,
     Request,
+    Search,
     forbidden_sequences,
     id_list,
+    search_settings,
     unusual_settings,
-    usual_output_tokens,
 )
-from hf_zeroshot.decoding.search import Search
-from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.folders import opening
-from hf_zeroshot.models.loading import local_folder
-from hf_zeroshot.models.memory import decoding_batch_size
+
+logger = logging.getLogger(__name__)
 
 # Source tokens times beams in one worker's batch.
 _CPU_BATCH_TOKENS = 4000
 # Several batches wait for each worker, so that none stands idle for long while the last one finishes.
 _BATCHES_PER_WORKER = 8
+_MOST_BATCH_BYTES, _MOST_OF_FREE_MEMORY = 2 * 10**9, 0.6
 _MOST_TOKENS_PER_CHARACTER = 1.5
 _PASSED_ON = ("no_repeat_ngram_size", "repetition_penalty")
+_DEVICE = re.compile(r"(cpu|mps|cuda)(?::(\d+))?")
+_COMPUTE_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_CUDA_ADVICE = (
+    "It needs CUDA 12's libraries, whichever torch has: pip install nvidia-cublas-cu12, and add that package's lib "
+    "folder to LD_LIBRARY_PATH."
+)
 
 
 class CTranslate2Engine:
     """Generates with an export, on a CUDA GPU or else on all of the CPU's cores.
 
     Args:
-        name: The export's folder or Hub id.
-        family: The family of the model that it came from.
-        device: Where to run. CTranslate2 can't use Apple's GPU, so that means the CPU.
+        export: The export's files.
+        device: Where to run. By default, a GPU if it works. CTranslate2 can't use Apple's GPU, so that means the CPU.
         dtype: The precision to compute in. By default it is the one that the export was saved in.
     """
 
-    def __init__(
-        self, name: str | Path, family: Family, device: torch.device, dtype: str | torch.dtype | None = None
-    ) -> None:
+    def __init__(self, export: Export, device: str = "auto", dtype: str = "auto") -> None:
         require_extra("ctranslate2", "A CTranslate2 export")
-        self.family = family
-        self.device = device if device.type == "cuda" else torch.device("cpu")
-        self._folder = local_folder(name)
-        self._compute_type = "default"
-        if dtype not in (None, "auto"):
-            self._compute_type = str(inference_dtype(device, None, dtype)).removeprefix("torch.")
-        self._threads = 1 if device.type == "cuda" else torch.get_num_threads()
+        import ctranslate2
+
+        self._compute_type = {"auto": "default", **_COMPUTE_TYPES}.get(dtype, dtype)
+        if dtype != "auto" and self._compute_type not in _COMPUTE_TYPES.values():
+            raise UsageError(f"'{dtype}' is not a precision to translate in. Use float32, bfloat16, float16 or auto.")
+        best = "cuda" if ctranslate2.get_cuda_device_count() else "cpu"
+        named = _DEVICE.fullmatch(best if device == "auto" else device)
+        if not named or (named[1] == "cuda" and int(named[2] or 0) >= ctranslate2.get_cuda_device_count()):
+            raise UsageError(f"There is no device '{device}' here. Name one like cpu or cuda:0.")
+        self.family, self.generation_config = export.family, export.generation_config
+        self._export, self._index = export, int(named[2] or 0)
+        self._ids = {token: row for row, token in enumerate(export.target_tokens)}
         self._runtimes: dict[int, Any] = {}
-        with opening(self._folder):
-            self.generation_config = GenerationConfig.from_pretrained(str(self._folder))
-        self._runtime(workers=1)
-        known = {row: token for token, row in family.text_tokenizer.vocabulary().items()}
-        self._tokens = [known.get(row, f"<unused {row}>") for row in range(family.vocabulary_size)]
-        self._ids = {token: row for row, token in enumerate(self._tokens)}
+        self.device, self._threads = "cuda", 1
+        if named[1] != "cuda" or not self._gpu_works(is_named=device != "auto"):
+            self.device, self._threads, self._index = "cpu", _cpu_threads(), 0
+            with opening(export.folder):
+                self._runtime(workers=1)
+
+    def _gpu_works(self, is_named: bool) -> bool:
+        """Decodes a token, since CTranslate2 loads its CUDA libraries only then."""
+        tokens = [self._export.target_tokens[self.family.eos_id]]
+        try:
+            if self.family.config.is_encoder_decoder:
+                self._runtime(workers=1).translate_batch([tokens], target_prefix=[tokens], max_decoding_length=2)
+            else:
+                self._runtime(workers=1).generate_batch([tokens], max_length=2)
+        except RuntimeError as error:
+            trouble = f"CTranslate2 can't use the GPU ({str(error).strip().splitlines()[0]})"
+            if is_named:
+                raise UsageError(f"{trouble}. {_CUDA_ADVICE} Or pass --device cpu.") from None
+            logger.warning(f"warning: {trouble}, so it runs on the CPU. {_CUDA_ADVICE}")
+            self._runtimes.clear()
+            return False
+        return True
 
     def _runtime(self, workers: int) -> Any:
         """Returns the model with the threads divided among so many workers, loading it on first use."""
         import ctranslate2
 
         if workers not in self._runtimes:
-            if self._compute_type not in ("default", *ctranslate2.get_supported_compute_types(self.device.type)):
+            if self._compute_type not in ("default", *ctranslate2.get_supported_compute_types(self.device)):
                 raise UsageError(f"CTranslate2 can't compute in {self._compute_type} here. Leave the dtype out.")
-            torch_threads = torch.get_num_threads()
+            threads = _cpu_threads()
             runtime = ctranslate2.Translator if self.family.config.is_encoder_decoder else ctranslate2.Generator
-            with opening(self._folder):
-                self._runtimes[workers] = runtime(
-                    str(self._folder),
-                    device=self.device.type,
-                    device_index=self.device.index or 0,
-                    compute_type=self._compute_type,
-                    inter_threads=workers,
-                    intra_threads=self._threads // workers,
-                )
+            self._runtimes[workers] = runtime(
+                str(self._export.folder),
+                device=self.device,
+                device_index=self._index,
+                compute_type=self._compute_type,
+                inter_threads=workers,
+                intra_threads=self._threads // workers,
+            )
             # CTranslate2 has set the OpenMP thread count that torch shares with it.
-            torch.set_num_threads(torch_threads)
+            if torch := sys.modules.get("torch"):
+                torch.set_num_threads(threads)
         return self._runtimes[workers]
 
-    def batch_size(self, longest: Request, config: GenerationConfig) -> int:
+    def release_memory(self) -> None:
+        """Does nothing, since CTranslate2 frees a failed batch itself."""
+
+    def batch_size(self, longest: Request, config: Generation) -> int:
         batches = self._threads * _BATCHES_PER_WORKER if self._threads > 1 else 1
         return batches * self._worker_batch_size(longest, config)
 
-    def _worker_batch_size(self, longest: Request, config: GenerationConfig) -> int:
-        source, beams = len(longest.input_ids), config.num_beams
-        output = min(config.max_length, usual_output_tokens(len(longest.sentence.as_source)))
-        fitting = decoding_batch_size(
-            self.family.config, self.device, torch.float32, source, output, beams, workers=self._threads
-        )
-        return fitting if self.device.type == "cuda" else max(1, min(fitting, _CPU_BATCH_TOKENS // (source * beams)))
+    def _worker_batch_size(self, longest: Request, config: Generation) -> int:
+        tokens = _MOST_BATCH_BYTES / self._export.bytes_per_token
+        if self.device == "cpu":
+            free = _MOST_OF_FREE_MEMORY * psutil.virtual_memory().available / self._threads
+            tokens = min(tokens, free / self._export.bytes_per_token, _CPU_BATCH_TOKENS)
+        return max(1, int(tokens / (len(longest.input_ids) * config.num_beams)))
 
-    def decode(
-        self, requests: Sequence[Request], target: str, config: GenerationConfig, n_best: int
-    ) -> list[list[Hypothesis]]:
-        family, settings = self.family, search_settings(self.family, target, config, n_best)
+    def decode(self, requests: Sequence[Request], target: str, config: Generation) -> list[Hypothesis]:
+        family, settings = self.family, search_settings(self.family, target, config)
         options = self._options(config, settings)
         prompt, size = family.template.prompt(target), self._worker_batch_size(requests[0], config)
         # A batch for each thread beats sharing every product among the threads, once there are batches enough.
@@ -115,20 +141,22 @@ class CTranslate2Engine:
                 batch = group[start : start + size]
                 started = self._start(self._runtime(workers), [requests[n] for n in batch], prompt, settings, options)
                 pending.update(zip(batch, started, strict=True))
-        return [self._hypotheses(pending[index].result(), request, settings) for index, request in enumerate(requests)]
+        return [self._hypothesis(pending[index].result(), request, settings) for index, request in enumerate(requests)]
 
-    def _options(self, config: GenerationConfig, settings: Search) -> dict[str, object]:
+    def _options(self, config: Generation, settings: Search) -> dict[str, object]:
         refused = [key for key in unusual_settings(config, self.family) if key not in _PASSED_ON]
-        refused += ["language_contrast"] * bool(config.language_contrast)
-        refused += ["early_stopping='never'"] * (config.early_stopping == "never" and config.num_beams > 1)
-        refused += ["forced_eos_token_id"] * (id_list(config.forced_eos_token_id) not in ([], [self.family.eos_id]))
+        if config.language_contrast:
+            refused.append("language_contrast")
+        if config.early_stopping == "never" and config.num_beams > 1:
+            refused.append("early_stopping='never'")
+        if id_list(config.forced_eos_token_id) not in ([], [self.family.eos_id]):
+            refused.append("forced_eos_token_id")
         if refused:
             raise UsageError(
                 f"A CTranslate2 export can't decode with {', '.join(dict.fromkeys(refused))}. Use the original model."
             )
         return {
             "beam_size": settings.beams,
-            "num_hypotheses": settings.n_best,
             "length_penalty": settings.length_penalty,
             "suppress_sequences": [self._spelt(word) for word in forbidden_sequences(config)] or None,
             "end_token": sorted(settings.end_ids),
@@ -139,7 +167,7 @@ class CTranslate2Engine:
         }
 
     def _spelt(self, ids: Sequence[int]) -> list[str]:
-        return [self._tokens[token] for token in ids]
+        return [self._export.target_tokens[token] for token in ids]
 
     def _start(
         self, runtime: Any, requests: list[Request], prompt: list[int], settings: Search, options: dict[str, object]
@@ -147,7 +175,8 @@ class CTranslate2Engine:
         """Queues one batch, and returns its future results."""
         family = self.family
         longest = min(settings.max_length, family.template.output_room(len(requests[0].input_ids)))
-        longest -= settings.forced_last is not None
+        if settings.forced_last is not None:
+            longest -= 1
         stops = [request.early_stop for request in requests if request.early_stop]
         if stops and settings.beams == 1:
             options = {**options, "callback": _stopping(requests, len(prompt) - 1)}
@@ -163,7 +192,7 @@ class CTranslate2Engine:
         # The export starts the decoder by itself, except where the tag is the start token.
         prefix = prompt if family.template.fixed_start_id is None else prompt[1:]
         return runtime.translate_batch(
-            [self._spelt(request.input_ids) for request in requests],
+            [[self._export.source_tokens[token] for token in request.input_ids] for request in requests],
             target_prefix=[self._spelt(prefix)] * len(requests) if prefix else None,
             max_input_length=0,
             min_decoding_length=0,
@@ -171,23 +200,28 @@ class CTranslate2Engine:
             **options,
         )
 
-    def _hypotheses(self, result: Any, request: Request, settings: Search) -> list[Hypothesis]:
+    def _hypothesis(self, result: Any, request: Request, settings: Search) -> Hypothesis:
         if self.family.config.is_encoder_decoder:
-            outputs = [[self._ids[token] for token in tokens] for tokens in result.hypotheses]
+            output = [self._ids[token] for token in result.hypotheses[0]]
         else:
-            outputs = result.sequences_ids
+            output = result.sequences_ids[0]
         forced = [] if settings.forced_last is None else [settings.forced_last]
         room = max(0, settings.max_length - settings.prompt_length - len(forced))
-        hypotheses = []
-        for output, score in zip(outputs, result.scores, strict=True):
-            ids = output[settings.prompt_length - 1 :][:room]
-            mean = score * len(output) ** settings.length_penalty / max(1, len(ids))
-            if settings.end_ids.intersection(ids[-1:]):
-                hypotheses.append(Hypothesis(ids, mean))
-                continue
-            ids, reason = request.early_stop.cut(ids) if request.early_stop else (ids, None)
-            hypotheses.append(Hypothesis(ids if reason else ids + forced, mean, reason or "limit"))
-        return hypotheses
+        ids = output[settings.prompt_length - 1 :][:room]
+        mean = result.scores[0] * len(output) ** settings.length_penalty / max(1, len(ids))
+        if settings.end_ids.intersection(ids[-1:]):
+            return Hypothesis(ids, mean)
+        ids, reason = request.early_stop.cut(ids) if request.early_stop else (ids, None)
+        return Hypothesis(ids if reason else ids + forced, mean, reason or "limit")
+
+
+def _cpu_threads() -> int:
+    """Counts the threads that torch uses, or would."""
+    if torch := sys.modules.get("torch"):
+        return torch.get_num_threads()
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(asked)) if asked.isdecimal() else min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def _stopping(requests: Sequence[Request], forced_tokens: int) -> Callable[[Any], bool]:

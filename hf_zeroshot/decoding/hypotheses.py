@@ -4,17 +4,15 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
-
-from transformers import GenerationConfig
+from typing import Any, Literal
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Sentence
 from hf_zeroshot.text.checks import rounds_in
 
-# What an engine generates, and the rule that stops an output that has gone astray.
-
+# transformers' `GenerationConfig`, or an export's object with the same attributes.
+Generation = Any
 Stop = Literal["end", "loop", "length", "limit"]
 
 _CHECK_EVERY = 4  # tokens
@@ -116,8 +114,6 @@ class Request:
     early_stop: EarlyStop | None
 
 
-# Turns a model's generation config and a caller's changes into the settings that the engines read.
-
 DEFAULT_MAX_LENGTH = 512
 _SEARCH_SETTINGS = {
     *("max_length", "max_new_tokens", "num_beams", "length_penalty", "early_stopping", "language_contrast"),
@@ -135,7 +131,7 @@ _OFF_AT_ONE = {
 _SAMPLING_SETTINGS = {"temperature", "top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"}
 
 
-def resolved_config(saved: GenerationConfig, family: Family, changes: Mapping[str, object]) -> GenerationConfig:
+def resolved_config(saved: Generation, family: Family, changes: Mapping[str, object]) -> Generation:
     """Gives the model's generation config with the caller's changes, and a length that the model can hold."""
     config = copy.deepcopy(saved)
     family.template.adapt_generation(config)
@@ -179,26 +175,25 @@ def id_list(ids: int | list[int] | None) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
-def forbidden_sequences(config: GenerationConfig) -> list[list[int]]:
+def forbidden_sequences(config: Generation) -> list[list[int]]:
     """Lists the token sequences that may not be written. As in `generate`, an end token is never a bad word."""
     endings = [[token] for token in id_list(config.eos_token_id)]
     words = [id_list(word) for word in config.bad_words_ids or ()]
     return [word for word in words if word not in endings] + [[token] for token in id_list(config.suppress_tokens)]
 
 
-def check_first_tokens(config: GenerationConfig, family: Family, target: str) -> None:
+def check_first_tokens(config: Generation, family: Family, target: str) -> None:
     """Refuses a setting that would start the decoder otherwise than the target language does."""
     prompt = family.template.prompt(target)
-    expected = {
-        "decoder_start_token_id": prompt[0],
-        **({"forced_bos_token_id": prompt[-1]} if family.template.tags_decoder else {}),
-    }
+    expected = {"decoder_start_token_id": prompt[0]}
+    if family.template.tags_decoder:
+        expected["forced_bos_token_id"] = prompt[-1]
     for key, token in expected.items():
         if getattr(config, key) not in (None, token):
             raise UsageError(f"{key} contradicts the target language '{target}', which sets it. Leave it out.")
 
 
-def unusual_settings(config: GenerationConfig, family: Family) -> list[str]:
+def unusual_settings(config: Generation, family: Family) -> list[str]:
     """Names the settings that go beyond plain greedy and beam search."""
     handled = _SEARCH_SETTINGS | _NOT_ABOUT_CHOICE | (set() if config.do_sample else _SAMPLING_SETTINGS)
     unusual = [
@@ -209,4 +204,44 @@ def unusual_settings(config: GenerationConfig, family: Family) -> list[str]:
     ]
     if config.forced_bos_token_id is not None and not family.template.tags_decoder:
         unusual.append("forced_bos_token_id")
-    return unusual + ["forced_eos_token_id"] * (len(id_list(config.forced_eos_token_id)) > 1)
+    if len(id_list(config.forced_eos_token_id)) > 1:
+        unusual.append("forced_eos_token_id")
+    return unusual
+
+
+@dataclass(frozen=True)
+class Search:
+    """The settings of one search."""
+
+    max_length: int  # of the decoder's whole sequence, its prompt included
+    prompt_length: int
+    end_ids: frozenset[int]
+    beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+    banned: Sequence[int] = ()
+    forced_last: int | None = None
+    renormalizes: bool = False
+    language_contrast: float = 0.0
+
+    def hypothesis(self, ids: list[int], total: float, reason: Stop | None = None) -> Hypothesis:
+        """Returns the hypothesis of tokens with this total log-probability. An end token that was forced is no end."""
+        was_forced = self.forced_last is not None and self.prompt_length + len(ids) >= self.max_length
+        has_ended = bool(ids) and ids[-1] in self.end_ids and not was_forced
+        return Hypothesis(ids, total / max(1, len(ids)), "end" if has_ended else reason or "limit")
+
+
+def search_settings(family: Family, target: str, config: Generation) -> Search:
+    """Returns what a generation config means for a plain greedy or beam search into this language."""
+    return Search(
+        max_length=config.max_length,
+        prompt_length=len(family.template.prompt(target)),
+        end_ids=frozenset(family.template.end_ids(id_list(config.eos_token_id))),
+        beams=config.num_beams,
+        length_penalty=config.length_penalty,
+        early_stopping=config.early_stopping or False,
+        banned=[word[0] for word in forbidden_sequences(config) if len(word) == 1],
+        forced_last=next(iter(id_list(config.forced_eos_token_id)), None),
+        renormalizes=config.renormalize_logits is True,
+        language_contrast=config.language_contrast,
+    )

@@ -15,22 +15,21 @@ from transformers import (
     StoppingCriteriaList,
 )
 
-from hf_zeroshot.common.devices import without_cudnn_attention
+from hf_zeroshot.common.devices import release_memory, without_cudnn_attention
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.decoding.batching import search_settings
 from hf_zeroshot.decoding.hypotheses import (
     Hypothesis,
     Request,
+    Search,
     forbidden_sequences,
+    search_settings,
     unusual_settings,
     usual_output_tokens,
 )
-from hf_zeroshot.decoding.search import Search, search
+from hf_zeroshot.decoding.search import search
 from hf_zeroshot.models.backbones import Backbone, backbone_of, for_decoding
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.memory import decoding_batch_size
-
-# Scored hypotheses from a model's own `generate`, for the settings and models that our search does not cover.
 
 # A sampled token outside the likeliest few is scored as the last of them.
 _RECORDED_TOKENS = 16
@@ -79,8 +78,8 @@ def stock_search(
     pad_id: int,
     search: Search,
     settings: dict[str, object],
-) -> list[list[Hypothesis]]:
-    """Returns the best hypotheses for each request, from `generate` called with `settings`."""
+) -> list[Hypothesis]:
+    """Returns the best hypothesis for each request, from `generate` called with `settings`."""
     recorder = _ScoreRecorder(search.beams)
     # An encoder-decoder generates its language tag, by force.
     forced_tokens = len(prompt) - 1
@@ -89,14 +88,14 @@ def stock_search(
     )
     output = backbone.model.generate(
         **inputs,
-        num_return_sequences=search.n_best,
+        num_return_sequences=1,
         return_dict_in_generate=True,
         logits_processor=LogitsProcessorList([recorder]),
         stopping_criteria=StoppingCriteriaList([_StopsEarly(requests, recorder, forced_tokens)]),
     )
     tokens = output.sequences[:, prompt_width:]
     if not tokens.size(1):
-        return [[search.hypothesis([], 0.0)] for _ in requests]
+        return [search.hypothesis([], 0.0) for _ in requests]
     del recorder.steps[forced_tokens + tokens.size(1) :]
     if search.beams > 1:
         rows = output.beam_indices[:, forced_tokens : forced_tokens + tokens.size(1)].long()
@@ -104,17 +103,14 @@ def stock_search(
         rows = torch.arange(len(tokens), device=tokens.device).unsqueeze(1).expand_as(tokens)
     scores, lengths = recorder.log_probabilities(tokens, rows.clamp_min(0)).tolist(), (rows >= 0).sum(1).tolist()
 
-    hypotheses: list[list[Hypothesis]] = [[] for _ in requests]
+    hypotheses = []
     for row, ids in enumerate(tokens.tolist()):
-        early_stop = requests[row // search.n_best].early_stop
+        early_stop = requests[row].early_stop
         ends = (length for length, token in enumerate(ids, 1) if token in search.end_ids)
         ids = ids[: min(lengths[row], next(ends, len(ids)))]
         ids, reason = early_stop.cut(ids) if early_stop else (ids, None)
-        hypotheses[row // search.n_best].append(search.hypothesis(ids, sum(scores[row][: len(ids)]), reason))
+        hypotheses.append(search.hypothesis(ids, sum(scores[row][: len(ids)]), reason))
     return hypotheses
-
-
-# The engine for a transformers model.
 
 
 class ModelEngine:
@@ -140,10 +136,8 @@ class ModelEngine:
             self.model.config, self.device, self.model.dtype, len(longest.input_ids), output_tokens, rows
         )
 
-    def decode(
-        self, requests: Sequence[Request], target: str, config: GenerationConfig, n_best: int
-    ) -> list[list[Hypothesis]]:
-        family, settings = self.family, search_settings(self.family, target, config, n_best)
+    def decode(self, requests: Sequence[Request], target: str, config: GenerationConfig) -> list[Hypothesis]:
+        family, settings = self.family, search_settings(self.family, target, config)
         is_plain = not unusual_settings(config, family) and all(len(word) == 1 for word in forbidden_sequences(config))
         run = (
             self._search if is_plain and self.model.config.model_type in family.kind.model_types else self._stock_search
@@ -151,16 +145,18 @@ class ModelEngine:
         # Where a source takes positions from its translation, its limit must not depend on the rest of the batch.
         by_limit: dict[int, list[int]] = {}
         for index, request in enumerate(requests):
-            by_limit.setdefault(min(config.max_length, family.template.output_room(len(request.input_ids))), []).append(
-                index
-            )
+            room = family.template.output_room(len(request.input_ids))
+            by_limit.setdefault(min(config.max_length, room), []).append(index)
 
-        outputs: dict[int, list[Hypothesis]] = {}
+        outputs: dict[int, Hypothesis] = {}
         with self._evaluating(), torch.no_grad(), without_cudnn_attention():
             for limit, indices in by_limit.items():
                 found = run([requests[index] for index in indices], target, config, replace(settings, max_length=limit))
                 outputs.update(zip(indices, found, strict=True))
         return [outputs[index] for index in range(len(requests))]
+
+    def release_memory(self) -> None:
+        release_memory(self.device)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -175,7 +171,7 @@ class ModelEngine:
 
     def _search(
         self, requests: Sequence[Request], target: str, config: GenerationConfig, settings: Search
-    ) -> list[list[Hypothesis]]:
+    ) -> list[Hypothesis]:
         family = self.family
         backbone = backbone_of(for_decoding(self.model))
         states = [
@@ -184,7 +180,7 @@ class ModelEngine:
         for wrong in self._wrong_targets(requests[0].sentence.language, target) if config.language_contrast else ():
             sources = [family.template.encoder_input(request.sentence, wrong) for request in requests]
             states.append(backbone.begin(sources, family.template.prompt(wrong), family.pad_id))
-        return search(states, [request.early_stop for request in requests], settings)
+        return search(states, [request.early_stop for request in requests], settings, self.device)
 
     def _wrong_targets(self, source: str, target: str) -> list[str]:
         """Returns English and the source's language, where the model has a tag for them."""
@@ -197,7 +193,7 @@ class ModelEngine:
 
     def _stock_search(
         self, requests: Sequence[Request], target: str, config: GenerationConfig, settings: Search
-    ) -> list[list[Hypothesis]]:
+    ) -> list[Hypothesis]:
         if config.language_contrast:
             raise UsageError("language_contrast works with plain greedy and beam search. Drop the other settings.")
         family, saved = self.family, vars(self.generation_config)
@@ -209,6 +205,9 @@ class ModelEngine:
             if value != saved.get(key) and not key.startswith("_") and key not in (*ours, "transformers_version")
         }
         arguments |= {"use_cache": True, "eos_token_id": sorted(settings.end_ids)}
+        if config.num_beams == 1:
+            # `generate` would warn that they have no effect.
+            arguments |= {"length_penalty": 1.0, "early_stopping": False}
         if config.stop_strings:
             arguments["tokenizer"] = family.tokenizer
         backbone = backbone_of(self.model)

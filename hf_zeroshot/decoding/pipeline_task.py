@@ -1,5 +1,6 @@
 """The class behind `pipeline("translation")`, here and in a pipeline export."""
 
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from hf_zeroshot.models.metadata import ModelMetadata
 
 # The pipeline of transformers 4 took these. Nothing is cut here, and spacing is the tokenizer's.
 _WITHOUT_EFFECT = ("truncation", "clean_up_tokenization_spaces", "return_text", "num_workers")
+TASK_WITH_LANGUAGES = re.compile(r"translation_(.+?)_to_(.+)")
 
 
 class TranslationTask(Pipeline):
@@ -38,6 +40,10 @@ class TranslationTask(Pipeline):
     def _family(self) -> Family:
         return self._make_family()
 
+    @cached_property
+    def _translator(self) -> TextTranslator:
+        return TextTranslator(ModelEngine(self.model, self._family), warns=True)
+
     def _sanitize_parameters(self, **settings: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         settings = {**settings.pop("generate_kwargs", {}), **settings}
         return {}, {key: value for key, value in settings.items() if key not in _WITHOUT_EFFECT}, {}
@@ -55,13 +61,14 @@ class TranslationTask(Pipeline):
         self, texts: list[str], src_lang: str | None = None, tgt_lang: str | None = None, **settings: Any
     ) -> list[Translation]:
         languages = self._family.languages
+        if named := TASK_WITH_LANGUAGES.fullmatch(self.task or ""):
+            src_lang, tgt_lang = src_lang or named[1], tgt_lang or named[2]
         # Marian is not told its source, and may have only one target.
         tgt_lang = tgt_lang or (languages.tags[0] if len(languages.tags) == 1 else None)
         src_lang = src_lang or (None if languages.needs_source else tgt_lang)
         if not (src_lang and tgt_lang):
             raise UsageError("Name both languages, as in translate(text, src_lang='de', tgt_lang='fr').")
-        translator = TextTranslator(ModelEngine(self.model, self._family))
-        return translator.translate_checked(texts, src_lang, tgt_lang, **settings)
+        return self._translator.translate_checked(texts, src_lang, tgt_lang, **settings)
 
     def postprocess(self, translations: list[Translation], return_checks: bool = False) -> list[dict[str, Any]]:
         if return_checks:

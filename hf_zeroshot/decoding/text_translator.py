@@ -11,12 +11,10 @@ from itertools import islice, pairwise
 from os import PathLike
 from typing import Any
 
-from transformers import GenerationConfig
-
 from hf_zeroshot.common.directions import pivot_route
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.decoding.batching import Engine, generate
-from hf_zeroshot.decoding.hypotheses import Hypothesis, resolved_config
+from hf_zeroshot.decoding.hypotheses import Generation, Hypothesis, resolved_config
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Sentence
 from hf_zeroshot.text.address import with_mark
@@ -138,7 +136,7 @@ class Retrier:
     engine: Engine
     source: str
     target: str
-    config: GenerationConfig
+    config: Generation
     batch_size: int | None
     has_callers_limit: bool
     retries: bool
@@ -253,7 +251,7 @@ class Retrier:
             batch_size=self.batch_size,
             stop_early=not self.has_callers_limit,
         )
-        best = {key: hypotheses[0] for key, hypotheses in zip(distinct, found, strict=True)}
+        best = dict(zip(distinct, found, strict=True))
         return [best[key] for key in keys]
 
     def _checked(

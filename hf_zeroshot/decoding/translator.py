@@ -4,19 +4,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-
-from hf_zeroshot.common.devices import choose_device, inference_dtype
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import parse_code
 from hf_zeroshot.decoding.batching import Engine
-from hf_zeroshot.decoding.ctranslate2_engine import CTranslate2Engine
-from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
-from hf_zeroshot.models.families import detect_family
-from hf_zeroshot.models.loading import is_ctranslate2, load_config, load_model, load_tokenizer, local_folder
+from hf_zeroshot.models.folders import opening
+from hf_zeroshot.models.loading import is_ctranslate2, local_folder
 from hf_zeroshot.text.spans import Glossary, GlossaryEntry
+
+if TYPE_CHECKING:
+    import torch
 
 _MEMORY_SUFFIXES = (".po", ".mo", ".tmx", ".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff", ".xml")
 _HEADERS_WITHOUT_LANGUAGES = (("source", "target"), ("term", "translation"), ("source", "translation"), ("src", "tgt"))
@@ -24,10 +23,10 @@ _HEADERS_WITHOUT_LANGUAGES = (("source", "target"), ("term", "translation"), ("s
 
 def open_engine(
     model: str | Path,
-    device: str | torch.device | None = None,
+    device: "str | torch.device | None" = None,
     chosen_tags: Mapping[str, str] | None = None,
     prompt: str | None = None,
-    dtype: str | torch.dtype | None = None,
+    dtype: "str | torch.dtype | None" = None,
 ) -> Engine:
     """Loads the engine that suits a model's folder, its Hub id, or its CTranslate2 export.
 
@@ -38,13 +37,25 @@ def open_engine(
         prompt: As `model.prompt` in a recipe.
         dtype: By default, the precision that suits the device.
     """
+    # Each engine is imported only when it is needed, so that an export does not wait for torch.
+    if is_ctranslate2(model):
+        from hf_zeroshot.decoding.ctranslate2_engine import CTranslate2Engine
+        from hf_zeroshot.decoding.exported import Export
+
+        with opening(model):
+            export = Export(local_folder(model), chosen_tags, prompt)
+        return CTranslate2Engine(export, str(device or "auto"), str(dtype or "auto").lower().removeprefix("torch."))
+
+    from hf_zeroshot.common.devices import choose_device, inference_dtype
+    from hf_zeroshot.decoding.model_engine import ModelEngine
+    from hf_zeroshot.models.families import detect_family
+    from hf_zeroshot.models.loading import load_config, load_model, load_tokenizer
+
     device = choose_device(device)
     config = load_config(model)
-    precision = inference_dtype(device, config.dtype, dtype, config.model_type)
+    weights_dtype = inference_dtype(device, config.dtype, dtype, config.model_type)
     family = detect_family(config, load_tokenizer(model, config), chosen_tags, prompt)
-    if is_ctranslate2(model):
-        return CTranslate2Engine(local_folder(model), family, device, None if dtype in (None, "auto") else precision)
-    return ModelEngine(load_model(model, config, precision).to(device), family)
+    return ModelEngine(load_model(model, config, weights_dtype).to(device), family)
 
 
 def load_glossary(source: str | PathLike[str] | Mapping[str, str]) -> Glossary:
@@ -151,9 +162,9 @@ class Translator(TextTranslator):
     def __init__(
         self,
         model: str | Path,
-        device: str | torch.device | None = None,
+        device: "str | torch.device | None" = None,
         *,
-        dtype: str | torch.dtype | None = None,
+        dtype: "str | torch.dtype | None" = None,
         batch_size: int | None = None,
     ) -> None:
         if batch_size is not None and batch_size < 1:

@@ -1,3 +1,4 @@
+import logging
 import os
 import pty
 import subprocess
@@ -6,6 +7,7 @@ import sys
 import pytest
 import torch
 from transformers import pipeline
+from transformers.utils.logging import warning_once
 
 import hf_zeroshot.pipeline  # noqa: F401
 from hf_zeroshot import Translator
@@ -109,7 +111,7 @@ def test_a_long_line_is_split_and_nothing_is_cut(translator, sources, monkeypatc
 
     def echo(requests, *_):
         seen.extend(request.sentence for request in requests)
-        return [[Hypothesis(request.sentence.as_source, 0.0)] for request in requests]
+        return [Hypothesis(request.sentence.as_source, 0.0) for request in requests]
 
     monkeypatch.setattr(engine, "decode", echo)
     for line in (" ".join(sources * 3), " ".join(sources * 3).replace(".", "")):
@@ -177,3 +179,17 @@ def test_the_pipeline_serves_stock_checkpoints(name, checkpoint, corpus):
     assert pipeline("translation", model=str(checkpoint(name)))(text, src_lang="de", tgt_lang="fr", max_length=12) == [
         {"translation_text": expected}
     ]
+
+
+def test_a_task_may_name_its_languages(trained, translator, sources):
+    translate = pipeline("translation_qab_to_qaa", model=str(trained), device="cpu")
+    for settings, target in (({}, "qaa"), ({"tgt_lang": "qac"}, "qac")):
+        (expected,) = translator.translate(sources[:1], "qab", target)
+        assert translate(sources[0], **settings) == [{"translation_text": expected}]
+
+
+def test_a_greedy_run_through_generate_warns_of_nothing(translator, sources, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    warning_once.cache_clear()
+    translator.translate(sources[:1], "qab", "qaa", beams=1, length_penalty=0.6, no_repeat_ngram_size=9)
+    assert not caplog.messages

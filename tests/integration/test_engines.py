@@ -1,18 +1,24 @@
 """Scores, early stops and batches, for both engines."""
 
+import shutil
+import subprocess
+import sys
 from functools import cache
 
+import ctranslate2
 import pytest
 import torch
 
-from hf_zeroshot.common.errors import RunError
+from hf_zeroshot import Translator
+from hf_zeroshot.common.errors import RunError, UsageError
 from hf_zeroshot.decoding.batching import generate
-from hf_zeroshot.decoding.ctranslate2_engine import CTranslate2Engine
+from hf_zeroshot.decoding.exported import DESCRIPTION
 from hf_zeroshot.decoding.hypotheses import resolved_config
 from hf_zeroshot.decoding.model_engine import ModelEngine
+from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.models import memory as footprint
 from hf_zeroshot.models.families import detect_family
-from hf_zeroshot.shipping.ctranslate2_conversion import write_ctranslate2
+from hf_zeroshot.shipping.export import export_model
 from tests.recipes import lines_of
 from tests.tiny_models import load
 
@@ -21,16 +27,24 @@ THROUGH_GENERATE = {"max_time": 1000.0}
 
 
 @pytest.fixture(scope="module")
-def engine(checkpoint, tmp_path_factory):
+def exported(checkpoint, tmp_path_factory):
+    @cache
+    def make(name):
+        folder = tmp_path_factory.mktemp("export") / name
+        export_model(str(checkpoint(name)), folder, "ctranslate2")
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def engine(checkpoint, exported):
     @cache
     def make(name, kind="model"):
+        if kind == "export":
+            return open_engine(exported(name), "cpu")
         model, tokenizer = load(checkpoint(name))
-        family = detect_family(model.config, tokenizer)
-        if kind != "export":
-            return ModelEngine(model, family)
-        folder = tmp_path_factory.mktemp("export") / name
-        write_ctranslate2(model, family, folder, None)
-        return CTranslate2Engine(folder, family, torch.device("cpu"))
+        return ModelEngine(model, detect_family(model.config, tokenizer))
 
     return make
 
@@ -64,15 +78,13 @@ def mean_log_probability(engine, text, ids):
 
 @pytest.mark.parametrize("name", ["nllb", "mbart25", "t5", "qwen2"])
 @pytest.mark.parametrize("kind", ["model", "generate", "export"])
-@pytest.mark.parametrize("n_best", [1, 3])
-def test_a_score_is_the_mean_log_probability_of_the_tokens(name, kind, n_best, engine, texts):
-    settings = {"max_length": 9, "length_penalty": 0.6} | (THROUGH_GENERATE if kind == "generate" else {})
-    for text, found in zip(texts, hypotheses(engine(name, kind), texts, settings, n_best=n_best), strict=True):
-        assert len({tuple(hypothesis.ids) for hypothesis in found}) == n_best
-        for hypothesis in found:
-            expected = mean_log_probability(engine(name), text, hypothesis.ids)
-            assert hypothesis.log_probability == pytest.approx(expected, abs=5e-3)
-            assert hypothesis.ended == (hypothesis.ids[-1] == engine(name).family.eos_id)
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_score_is_the_mean_log_probability_of_the_tokens(name, kind, beams, engine, texts):
+    settings = {"max_length": 9, "length_penalty": 0.6, "num_beams": beams}
+    settings |= THROUGH_GENERATE if kind == "generate" else {}
+    for text, best in zip(texts, hypotheses(engine(name, kind), texts, settings), strict=True):
+        assert best.log_probability == pytest.approx(mean_log_probability(engine(name), text, best.ids), abs=5e-3)
+        assert best.ended == (best.ids[-1] == engine(name).family.eos_id)
 
 
 @pytest.mark.parametrize("name", ["nllb", "qwen2"])
@@ -87,10 +99,10 @@ def test_an_output_that_goes_astray_is_stopped(name, kind, beams, engine, texts)
     settings |= THROUGH_GENERATE if kind == "generate" else {}
     whole = hypotheses(engine(name, kind), texts, settings, stop_early=False)
     stopped = hypotheses(engine(name, kind), texts, settings)
-    assert "loop" not in {best.stop for (best,) in whole}
-    assert any(best.stop == "loop" and len(best.ids) < 30 for (best,) in stopped)
+    assert "loop" not in {best.stop for best in whole}
+    assert any(best.stop == "loop" and len(best.ids) < 30 for best in stopped)
     if beams == 1:
-        assert all(long.ids[: len(short.ids)] == short.ids for (long,), (short,) in zip(whole, stopped, strict=True))
+        assert all(long.ids[: len(short.ids)] == short.ids for long, short in zip(whole, stopped, strict=True))
 
 
 @pytest.mark.parametrize("name", ["nllb", "llama"])
@@ -108,7 +120,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved(name, engine, texts):
 
     with run_out_above(2):
         found = hypotheses(engine, texts, {"max_length": 6})
-    assert [best.ids for (best,) in found] == [best.ids for (best,) in expected]
+    assert [best.ids for best in found] == [best.ids for best in expected]
     assert [size for size in sizes if size > 2] == [6, 3]
     with run_out_above(1), pytest.raises(RunError, match=r"even one sentence.*fewer beams than 2"):
         hypotheses(engine, texts, {"max_length": 6, "num_beams": 2})
@@ -127,3 +139,45 @@ def test_a_batch_follows_the_free_memory_and_the_beams_unless_its_size_is_given(
 
     assert 48 == first_batch(10**9) > first_batch(2 * 10**6) > first_batch(2 * 10**6, beams=4) > first_batch(0) == 1
     assert first_batch(0, batch_size=5) == 5
+
+
+@pytest.mark.parametrize(
+    "name", ["nllb", "m2m100", "small100", "marian", "mbart25", "t5", "madlad", "qwen2", "llama", "gemma3_text", "gpt2"]
+)
+def test_an_exports_own_tokenizer_and_template_equal_those_of_transformers(name, engine, texts):
+    ours, stock = engine(name, "export").family, engine(name).family
+    texts = [*texts, "It 's a </s> , isn't it ? __fr__ >>de<<", "Łódź, m² 東京 👍", ""]
+    sentences = stock.text_tokenizer.sentences(texts, "de")
+    assert ours.text_tokenizer.sentences(texts, "de") == sentences
+    for sentence in sentences:
+        assert ours.template.encoder_input(sentence, "fr") == stock.template.encoder_input(sentence, "fr")
+        assert ours.text_tokenizer.detokenize(sentence.as_target) == stock.text_tokenizer.detokenize(sentence.as_target)
+    assert ours.template.prompt("fr") == stock.template.prompt("fr")
+    assert ours.template.end_ids([]) == stock.template.end_ids([])
+    for fact in ("known_languages", "max_positions", "vocabulary_size", "pad_id"):
+        assert getattr(ours, fact) == getattr(stock, fact)
+
+
+def test_an_export_translates_and_serves_without_torch_or_transformers(exported, texts, tmp_path):
+    (tmp_path / "in.txt").write_text(texts[0], encoding="utf-8")
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'datasets', 'pandas']));"
+        "import hf_zeroshot.documents.server; from hf_zeroshot.cli import main; main()"
+    )
+    arguments = ["translate", exported("nllb"), "--from", "de", "--to", "fr", tmp_path / "in.txt"]
+    printed = subprocess.check_output([sys.executable, "-c", script, *arguments], encoding="utf-8")
+    # An export of version 0.3 has no description.
+    old = shutil.copytree(exported("nllb"), tmp_path / "old", ignore=shutil.ignore_patterns(DESCRIPTION))
+    assert printed.splitlines() == Translator(old).translate(texts[:1], "de", "fr")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that CTranslate2 can't use")
+def test_an_export_falls_back_to_the_cpu_unless_the_gpu_was_named(exported, monkeypatch, caplog):
+    folder = exported("nllb")
+    with pytest.raises(UsageError, match="no device 'cuda'"):
+        Translator(folder, "cuda")
+    monkeypatch.setattr(ctranslate2, "get_cuda_device_count", lambda: 1)
+    assert open_engine(folder).device == "cpu"
+    assert len(caplog.messages) == 1 and "pip install nvidia-cublas-cu12" in caplog.text
+    with pytest.raises(UsageError, match=r"nvidia-cublas-cu12.*--device cpu"):
+        Translator(folder, "cuda")

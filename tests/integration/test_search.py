@@ -8,9 +8,9 @@ from transformers import GenerationConfig
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.decoding.batching import generate
-from hf_zeroshot.decoding.ctranslate2_engine import CTranslate2Engine
 from hf_zeroshot.decoding.hypotheses import resolved_config
 from hf_zeroshot.decoding.model_engine import ModelEngine
+from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.models import backbones as encoder_decoder
 from hf_zeroshot.models.backbones import backbone_of, for_decoding
 from hf_zeroshot.models.batch import pad_rows
@@ -78,7 +78,7 @@ def with_ids(value, eos_id):
 def ours(engine, sentences, settings):
     config = resolved_config(engine.generation_config, engine.family, with_ids(settings, engine.family.eos_id))
     found = generate(engine, sentences, "fr", config, stop_early=False)
-    return [[token for token in best.ids if token != engine.family.eos_id] for (best,) in found]
+    return [[token for token in best.ids if token != engine.family.eos_id] for best in found]
 
 
 def stock(engine, sentences, settings):
@@ -142,7 +142,8 @@ def test_an_impossible_setting_is_refused(setting, made):
 def test_ctranslate2_honours_each_greedy_setting_or_refuses_it(made, tmp_path):
     engine, sentences = made("mbart50")
     write_ctranslate2(engine.model, engine.family, tmp_path / "ct2", None)
-    export = CTranslate2Engine(tmp_path / "ct2", engine.family, torch.device("cpu"))
+    engine.family.tokenizer.save_pretrained(tmp_path / "ct2")
+    export = open_engine(tmp_path / "ct2", "cpu")
     refused = []
     for common, setting in SETTINGS:
         settings = common | setting

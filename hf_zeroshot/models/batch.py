@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from hf_zeroshot.common.devices import to_device
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.templates import IGNORED_LABEL
 from hf_zeroshot.models.tokenizer import Example, Sentence
 
 # Rows of token ids as tensors.
@@ -98,3 +101,25 @@ class Batch:
     def with_tensors_of(self, inputs: Inputs) -> Self:
         """Takes the tensors of `inputs`, which a subclass of the trainer may have replaced since `as_inputs`."""
         return replace(self, **{name: inputs[name] for name in _MODEL_INPUTS if name in inputs})
+
+
+def with_own_labels(family: Family, inputs: Inputs, targets: Sequence[str | None]) -> Inputs:
+    """Spells a collator's labels anew for a decoder that writes only some tokens, and puts each row's tag first.
+
+    A script's tokenizer knows nothing of that decoder. For any other model, the inputs come back as they are.
+    """
+    if not family.text_tokenizer.written or "labels" not in inputs:
+        return inputs
+    rows = []
+    for labels, target in zip(inputs["labels"].tolist(), targets, strict=True):
+        if target is None:
+            raise UsageError(
+                "This model's decoder starts from the target's tag, so each tokenised row must name that language. "
+                "Add a `tgt_lang` column, or give text in a `translation` column."
+            )
+        y = family.text_tokenizer.sentence(
+            [token for token in labels if token != IGNORED_LABEL], target, is_target=True
+        )
+        rows.append(family.template.prompt(target) + family.template.labels(y)[: family.max_positions])
+    others = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
+    return others | {"labels": pad_rows(rows, IGNORED_LABEL)[0].to(inputs["labels"].device)}

@@ -43,7 +43,7 @@ from hf_zeroshot.losses.objective import Step, StepSeed
 from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, Inputs, StepShare
 from hf_zeroshot.models.freezing import FrozenRows
-from hf_zeroshot.models.saving import complete_saved_model
+from hf_zeroshot.models.saving import complete_saved_model, without_frozen_weights
 from hf_zeroshot.training import auto, sharding
 from hf_zeroshot.training import batches as user_data
 from hf_zeroshot.training.batches import DataModule, Rows, StreamLoader, without_peft
@@ -503,7 +503,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
             return stock_save(model, trial)
 
         def save_with(args: ZeroShotTrainingArguments) -> None:
-            with changed(self, args=args):
+            with changed(self, args=args), without_frozen_weights(self._base_model):
                 stock_save(model, trial)
 
         session.refuse_diverged(self.model, self.optimizer, self.state.global_step)

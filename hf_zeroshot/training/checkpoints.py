@@ -25,6 +25,7 @@ from hf_zeroshot.common import stored as files
 from hf_zeroshot.common.errors import Diverged, UsageError, reporting_failed_write
 from hf_zeroshot.common.stored import ADAPTER_WEIGHTS, PICKLED_WEIGHT_FILES, WEIGHT_FILES
 from hf_zeroshot.models.folders import refuse_unfit_weights
+from hf_zeroshot.models.saving import frozen_encoder_weights
 from hf_zeroshot.synthetic.pool import SavedPool
 from hf_zeroshot.training import sharding
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
@@ -122,8 +123,8 @@ def _load_whole(model: nn.Module, saved: Weights, checkpoint: Path) -> None:
         if weight is not None:
             weights[name] = weight
             used.update(keys)
-    # Tied weights are saved once, and fixed sinusoids never.
-    never_saved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    # Tied weights are saved once, and fixed sinusoids and a frozen pretrained encoder never.
+    never_saved = {*(getattr(model, "_keys_to_ignore_on_save", None) or ()), *frozen_encoder_weights(model)}
     covered = {id(weight) for name, weight in own.items() if name in weights or name in never_saved}
     missing = [name for name in own if id(own[name]) not in covered]
     refuse_unfit_weights(checkpoint, _ADVICE, missing=missing, unexpected=saved.keys() - used)

@@ -34,6 +34,7 @@ from hf_zeroshot.training import auto, sharding
 from hf_zeroshot.training.batches import DataModule, PlannedLoader, without_peft
 from hf_zeroshot.training.callbacks import Monitor, Stopwatch
 from hf_zeroshot.training.checkpoints import Checkpoints, load_weights, refuse_high_loss, refuse_non_finite
+from hf_zeroshot.training.encoder_states import frozen_states
 from hf_zeroshot.training.synthetic_data import SyntheticData, WholeModel, snapshot
 from hf_zeroshot.training_args import BUILT_IN_TERMS, ZeroShotTrainingArguments
 
@@ -352,6 +353,7 @@ class Session:
         args, model, self._data = self._args, data.model, data
         rows = loader.rows_per_batch if isinstance(loader, PlannedLoader) else size.rows
         data.restore(self.checkpoints.saved.get("rows_read", ()))
+        self._states = self._cleanup.enter_context(frozen_states(model, args, data.dataset, self._is_sharded))
         if args.uses_synthetic_data:
             with self._whole_model() as whole:
                 args = auto.with_dependent(args, whole, data, steps)
@@ -382,6 +384,7 @@ class Session:
 
     def prepare_step(self, model: nn.Module, micro_batches: Sequence[Inputs], step: int) -> list[Inputs]:
         """Renews the synthetic pairs that are due, and readies the real micro-batches. Every process must call it."""
+        self._states.begin_step(step)
         if self.synthetic:
             self.synthetic.prepare(step, self._data.model, self._whole_model, self._generating)
         self._last_step = self._data.prepare_step(micro_batches, self._accelerator)
@@ -457,7 +460,7 @@ class Session:
         state = (value for values in optimizer.state.values() if isinstance(values, dict) for value in values.values())
         trained = (weight for weight in model.parameters() if weight.requires_grad)
         refuse_non_finite(chain(trained, state), step, self._accelerator if self._is_sharded else None)
-        vocabulary = getattr(self._data.model.config.get_text_config(decoder=True), "vocab_size", None)
+        vocabulary = getattr(self._data.model.get_output_embeddings(), "out_features", None)
         if self._last_step and vocabulary and self._first_loss is not None:
             refuse_high_loss(self._cross_entropy(model), self._first_loss, vocabulary, step)
 

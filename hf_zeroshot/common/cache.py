@@ -14,20 +14,22 @@ import numpy as np
 import pyarrow
 import xxhash
 from datasets import Dataset, Features
-from filelock import FileLock
 
 from hf_zeroshot.common.errors import RunError
+from hf_zeroshot.common.files import digest, locked
 from hf_zeroshot.common.progress import progress_bar
 
-# The data cache: folders that are made once, named by a hash of what they were made from, and removed when stale.
-
 # Raise it when readers, filters or tokenising would give something else for the same input.
-_CACHE_FORMAT = 3
+_CACHE_FORMAT = 4
 _KEPT_SECONDS = 30 * 24 * 3600
 _UNFINISHED = ".unfinished"
-_HASHED_AT_ONCE = 1 << 20
 # A smaller file is hashed sooner than its hash could be looked up.
 _REMEMBERED_FROM_BYTES = 50_000_000
+CHUNK_ROWS = 5_000
+_PARALLEL_FROM_ROWS = 100_000
+_MAX_DEFAULT_WORKERS = 8
+
+Columns = dict[str, list[str]]
 
 
 def cache_error(error: BaseException) -> RunError:
@@ -48,19 +50,11 @@ def content_hash(path: str) -> str:
 
     A large file's hash is remembered for as long as its size and times stay the same.
     """
-
-    def hashed() -> str:
-        hasher = xxhash.xxh3_128()
-        with open(path, "rb") as file:
-            while block := file.read(_HASHED_AT_ONCE):
-                hasher.update(block)
-        return hasher.hexdigest()
-
     status = os.stat(path)
     if status.st_size < _REMEMBERED_FROM_BYTES:
-        return hashed()
+        return digest(Path(path))
     key = fingerprint(os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return (cached_folder(key, lambda folder: (folder / "hash").write_text(hashed())) / "hash").read_text()
+    return (cached_folder(key, lambda folder: (folder / "hash").write_text(digest(Path(path)))) / "hash").read_text()
 
 
 def cache_path(name: str) -> Path:
@@ -83,7 +77,7 @@ def cached_folder(key: str, fill: Callable[[Path], object]) -> Path:
         return folder
     unfinished = folder.with_name(key + _UNFINISHED)
     try:
-        with _lock(unfinished):
+        with locked(unfinished.with_suffix(".lock")):
             # Another process may have made it while this one waited.
             if not folder.exists():
                 try:
@@ -98,26 +92,13 @@ def cached_folder(key: str, fill: Callable[[Path], object]) -> Path:
     return folder
 
 
-@contextmanager
-def _lock(unfinished: Path, timeout: float = -1) -> Iterator[None]:
-    """Holds the lock of a folder's writer. The system releases it if the writer is killed."""
-    path = unfinished.with_suffix(".lock")
-    with FileLock(path, timeout=timeout):
-        try:
-            yield
-        finally:
-            # A waiting process notices that the file is gone, and makes another.
-            with suppress(OSError):
-                path.unlink()
-
-
 def sweep(folder: Path) -> None:
     """Removes what killed runs left half-written, and whatever no run has used for thirty days."""
     for path in folder.iterdir():
         # Another process may be writing it or sweeping too. `Timeout` is an OSError.
         with suppress(OSError):
             if path.suffix == _UNFINISHED:
-                with _lock(path, timeout=0):
+                with locked(path.with_suffix(".lock"), timeout=0):
                     shutil.rmtree(path)
             elif time.time() - path.stat().st_mtime > _KEPT_SECONDS:
                 _remove(path)
@@ -132,15 +113,6 @@ def _remove(path: Path) -> None:
 
 
 _sweep_once = cache(sweep)
-
-
-# Arrow tables in the data cache, written once and memory-mapped after.
-
-CHUNK_ROWS = 5_000
-_PARALLEL_FROM_ROWS = 100_000
-_MAX_DEFAULT_WORKERS = 8
-
-Columns = dict[str, list[str]]
 
 
 def in_chunks(rows: Iterable[Sequence[str]]) -> Iterator[Iterable[Sequence[str]]]:

@@ -8,19 +8,39 @@ Direction = tuple[str, str]
 
 
 def languages_of(directions: Iterable[Direction]) -> list[str]:
+    """Lists the directions' languages, each once."""
     return list(dict.fromkeys(language for direction in directions for language in direction))
 
 
-def untrained_directions(trained: Collection[Direction]) -> list[Direction]:
-    return [(s, t) for s, t in permutations(languages_of(trained), 2) if (s, t) not in trained]
+def untrained_directions(trained: Collection[Direction], targets: Iterable[str] = ()) -> list[Direction]:
+    """Lists the other directions among the trained languages, and those into `targets`, which have no pairs."""
+    languages = languages_of(trained)
+    among_them = [direction for direction in permutations(languages, 2) if direction not in trained]
+    return among_them + [(source, target) for target in targets if target not in languages for source in languages]
 
 
-def direction_kind(direction: Direction, trained: Collection[Direction], joined: Collection[Direction] = ()) -> str:
+def direction_kind(
+    direction: Direction,
+    trained: Collection[Direction],
+    joined: Collection[Direction] = (),
+    targets: Collection[str] = (),
+    reads: Collection[str] = (),
+) -> str:
+    """Names the kind under which a direction is scored.
+
+    Args:
+        targets: The languages that were trained from monolingual text alone.
+        reads: The languages that the model can read without any data.
+    """
     if direction in joined:
         return "joined"
     if direction in trained:
         return "supervised"
-    return "zero_shot" if set(direction) <= set(languages_of(trained)) else "retained"
+    source, target = direction
+    known = {*languages_of(trained), *targets}
+    if target in known and source in known:
+        return "monolingual" if source in targets or target in targets else "zero_shot"
+    return "unseen_source" if target in known and source in reads else "retained"
 
 
 def pivot_language(trained: Collection[Direction]) -> str | None:

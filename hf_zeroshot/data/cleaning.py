@@ -22,8 +22,7 @@ from hf_zeroshot.text.checks import length_in_letters
 from hf_zeroshot.text.identification import other_language
 from hf_zeroshot.text.segments import sentence_extents
 
-# Hashes that tell whether two sentences are the same, exactly or loosely.
-
+NO_HASHES = np.zeros(0, np.uint64)
 # As in `ファイル(&F)`. Other accelerator marks are punctuation, and go with the rest.
 _ADDED_ACCELERATOR = re.compile(r"[(（][&_~][A-Za-z0-9][)）]")
 
@@ -63,6 +62,12 @@ def loose_hash(text: str) -> int:
 def combined_hash(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Hashes ordered pairs, given the hashes of their sides."""
     return first * np.uint64(0x9E3779B97F4A7C15) + second
+
+
+def distinct_hashes(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    """Sorts the hashes of several arrays into one, without repeats and without that of the empty sentence."""
+    hashes = np.unique(np.concatenate([NO_HASHES, *arrays]))
+    return hashes[hashes != 0]
 
 
 def among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
@@ -257,7 +262,7 @@ class HeldOut:
     """Drops a pair that shares a sentence with validation or test data, whatever its case, punctuation or spacing."""
 
     name: ClassVar[str] = "held_out"
-    hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # each `loose_hash`, sorted
+    hashes: np.ndarray = field(default_factory=NO_HASHES.copy)  # each `loose_hash`, sorted
 
     @classmethod
     def of(cls, sentences: Iterable[str]) -> "HeldOut":

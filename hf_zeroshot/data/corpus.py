@@ -23,6 +23,7 @@ from hf_zeroshot.data.pairs import (
     counted,
     evenly_spaced,
     lost_rows,
+    monolingual_only,
     refuse_empty,
     shares,
 )
@@ -102,6 +103,11 @@ class Corpus:
         return list(dict.fromkeys(part.direction for part in self.pairs))
 
     @property
+    def monolingual_only(self) -> list[str]:
+        """The languages that have monolingual text and no pairs."""
+        return monolingual_only(self.monolingual, self.directions)
+
+    @property
     def dropped(self) -> Counter[str]:
         """How many pairs were dropped for each reason, counting every direction."""
         return sum((part.dropped for part in self.all_pairs), Counter())
@@ -153,10 +159,10 @@ class Corpus:
         if lost.most_common(1)[0][0] != TOO_LONG:
             fix = "Check the files, or loosen data.filters. `hf-zeroshot inspect` shows examples."
         else:
-            can_raise = self._limit < self.family.max_positions
+            or_raise = ", or raise data.filters.max_tokens" if self._limit < self.family.max_positions else ""
             fix = (
                 f"A row may take {self._limit:,} tokens, and a longer one is split only if both sides have equally "
-                f"many sentences. Put one sentence in each row{', or raise data.filters.max_tokens' * can_raise}."
+                f"many sentences. Put one sentence in each row{or_raise}."
             )
         evidence = (
             f"Most of it is lost: {lost.total() - round(rescued):,} of {total:,} {'→'.join(part.direction)} pairs "
@@ -275,7 +281,8 @@ def unsampled_characters(parts: Sequence[Pairs], sample: Sequence[str]) -> list[
 
 def _tokenize(batch: Columns, family: Family, language: str) -> dict[str, object]:
     side = list(batch).index(language)
-    rows = zip(*([text * (len(text) <= MAX_SENTENCE_CHARACTERS) for text in batch[c]] for c in batch), strict=True)
+    texts = [[text if len(text) <= MAX_SENTENCE_CHARACTERS else "" for text in column] for column in batch.values()]
+    rows = zip(*texts, strict=True)
     sentences = family.text_tokenizer.encode_side(list(rows), side, language)
     columns: dict[str, object] = {"as_source": [sentence.as_source for sentence in sentences]}
     if family.text_tokenizer.has_two_tokenizers:

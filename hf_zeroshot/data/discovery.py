@@ -1,19 +1,23 @@
 """Finds a recipe's entries among a user's files, and prints the plan: names propose a reading, and the text decides."""
 
+import math
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, permutations
 from pathlib import Path
 
+import numpy as np
 from tabulate import tabulate
 
+from hf_zeroshot.common.directions import pivot_language
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language, parse_code
-from hf_zeroshot.data.cleaning import Cleaner, Empty
-from hf_zeroshot.data.entries import StoredEntry
+from hf_zeroshot.data.cleaning import Cleaner, Empty, distinct_hashes
+from hf_zeroshot.data.entries import Entries, StoredEntry
+from hf_zeroshot.data.held_out import distinct_rows, in_fraction
 from hf_zeroshot.data.pairs import cleaned_pairs, refuse_empty
 from hf_zeroshot.data.verification import report
 from hf_zeroshot.readers import TABLE_SUFFIXES, WORKBOOKS, open_entry
@@ -22,6 +26,7 @@ from hf_zeroshot.readers.proposals import (
     Listing,
     Proposal,
     SideGrouping,
+    is_named_monolingual,
     is_table,
     list_files,
     reason_from,
@@ -33,11 +38,18 @@ from hf_zeroshot.readers.proposals import (
 )
 from hf_zeroshot.readers.sheets import filled_sheets
 from hf_zeroshot.readers.source import Location
-from hf_zeroshot.recipe.schema import Entry
+from hf_zeroshot.recipe.schema import SPLITS, Entry, Holdout
 
-# The plan that `init` prints: what each file is used for, or why it is not.
-
+# Words that mark a copy of a corpus that was prepared for another toolkit, and those that mark the original.
+_PREPARED = re.compile(r"bpe|spm|sp|tok|tokeni[sz]ed|lc|lower|lowercased?|tc|truecased?|norm|clean")
+_ORIGINAL = ("raw", "orig", "original", "detok", "txt")
+_SHOWN_PROBLEMS = 10
 _NAMED_FOR_ONE_REASON = 30
+# The fraction of the rows that each split sets aside, and about how many rows are enough.
+_HELD_OUT = {"validation": (0.03, 200), "test": (0.06, 500)}
+_FEWEST_ROWS_TO_HOLD_OUT = 10
+# Of the sentences that corpora share, which alone give test pairs in the zero-shot directions.
+_FEWEST_SHARED, _ENOUGH_SHARED = 20, 100
 
 
 @dataclass(frozen=True)
@@ -50,39 +62,21 @@ class UsedFile:
     rows: int
 
 
-def plan_text(root: str, used: Sequence[UsedFile], skipped: Mapping[str, str], notes: Sequence[str]) -> str:
-    """Lays out the files that are used as a table, with the guesses and the skipped files under it."""
-    rows = [[_one_line(file.name), ", ".join(file.languages), file.split, f"{file.rows:,}"] for file in used]
-    headers, alignment = ["file", "language", "split", "rows"], ["left", "left", "left", "right"]
-    table = tabulate(rows, headers, "plain", colalign=alignment, disable_numparse=True)
-    lines = [f"Found in {_one_line(root)}:", *(f"  {line}" for line in table.splitlines())]
-    return "\n".join([*lines, *map(_one_line, notes), *skipped_lines(skipped)])
-
-
-def skipped_lines(skipped: Mapping[str, str]) -> list[str]:
+def _skipped_lines(skipped: Mapping[str, str]) -> list[str]:
     """Words one line for each reason, with the files that it applies to."""
     by_reason: dict[str, list[str]] = {}
     for name, reason in sorted(skipped.items()):
         by_reason.setdefault(reason, []).append(name)
     lines = []
     for reason, names in by_reason.items():
-        more = len(names) - _NAMED_FOR_ONE_REASON
-        lines.append(
-            f"Skipped {', '.join(names[:_NAMED_FOR_ONE_REASON])}{f' and {more:,} more' * (more > 0)}: {reason}"
-        )
+        more = f" and {len(names) - _NAMED_FOR_ONE_REASON:,} more" if len(names) > _NAMED_FOR_ONE_REASON else ""
+        lines.append(f"Skipped {', '.join(names[:_NAMED_FOR_ONE_REASON])}{more}: {reason}")
     return list(map(_one_line, lines))
 
 
 def _one_line(text: str) -> str:
     """Keeps a file's name from holding line breaks or a terminal's escape codes."""
     return "".join(character if character.isprintable() else " " for character in text)
-
-
-_SPLITS = ("train", "validation", "test")
-# Words that mark a copy of a corpus that was prepared for another toolkit, and those that mark the original.
-_PREPARED = re.compile(r"bpe|spm|sp|tok|tokeni[sz]ed|lc|lower|lowercased?|tc|truecased?|norm|clean")
-_ORIGINAL = ("raw", "orig", "original", "detok", "txt")
-_SHOWN_PROBLEMS = 10
 
 
 @dataclass(frozen=True)
@@ -93,6 +87,7 @@ class Discovered:
     train: list[Entry]
     validation: list[Entry]
     test: list[Entry]
+    monolingual: list[Entry]
     used: list[UsedFile]
     skipped: dict[str, str]  # each other file, and why
     notes: list[str]  # guesses and merged varieties
@@ -100,7 +95,11 @@ class Discovered:
     @property
     def plan(self) -> str:
         """What to show the user: every file with its language, split and rows, or why it is skipped."""
-        return plan_text(self.root, self.used, self.skipped, self.notes)
+        rows = [[_one_line(file.name), ", ".join(file.languages), file.split, f"{file.rows:,}"] for file in self.used]
+        headers, alignment = ["file", "language", "split", "rows"], ["left", "left", "left", "right"]
+        table = tabulate(rows, headers, "plain", colalign=alignment, disable_numparse=True)
+        lines = [f"Found in {_one_line(self.root)}:", *(f"  {line}" for line in table.splitlines())]
+        return "\n".join([*lines, *map(_one_line, self.notes), *_skipped_lines(self.skipped)])
 
 
 def discover(paths: Sequence[Path]) -> Discovered:
@@ -126,22 +125,28 @@ class _Discovery:
 
     def result(self) -> Discovered:
         proposals = self._without_prepared_copies(sorted(self._proposals(), key=lambda proposal: proposal.path))
-        splits = self._splits(proposals)
+        parallel = [proposal for proposal in proposals if len(proposal.tags) > 1]
+        alone = self._without_scored_text([proposal for proposal in proposals if len(proposal.tags) == 1])
+        proposals, splits = parallel + alone, self._splits(parallel) + ["monolingual"] * len(alone)
         codes = _plain_codes(proposals)
-        kept: dict[str, list[tuple[Proposal, int]]] = {split: [] for split in _SPLITS}
+        kept: dict[str, list[tuple[Proposal, int]]] = {split: [] for split in SPLITS}
         for proposal, split in zip(proposals, splits, strict=True):
             if verified := self._verified(proposal, codes, split):
                 kept[split].append(verified)
         if not kept["train"]:
-            listed = "".join(f"\n- {line}" for line in skipped_lines(self._skipped)[:_SHOWN_PROBLEMS])
+            self._skipped |= {p.path: "monolingual text is used only beside parallel text." for p in alone}
+            listed = "".join(f"\n- {line}" for line in _skipped_lines(self._skipped)[:_SHOWN_PROBLEMS])
             advice = "\nName line-aligned files as in train.en and train.de, or head a table's columns en and de."
-            raise UsageError(f"Found no parallel text to train on in {self._root}.{listed}{advice * (not proposals)}")
-        chosen = [proposal for split in _SPLITS for proposal, _ in kept[split]]
+            raise UsageError(f"Found no parallel text to train on in {self._root}.{listed}{'' if parallel else advice}")
+        kept["monolingual"] = self._without_misnamed_sides(kept["monolingual"])
+        chosen = [proposal for split in SPLITS for proposal, _ in kept[split]]
         notes = [*self._notes, *(note for proposal in chosen for note in proposal.notes), *_merges(chosen, codes)]
-        train, validation, test = (_entries([proposal for proposal, _ in kept[s]], codes, s) for s in _SPLITS)
-        used = [file for s in _SPLITS for proposal, rows in kept[s] for file in _used(proposal, codes, s, rows)]
+        train, validation, test, monolingual = (
+            _entries([proposal for proposal, _ in kept[s]], codes, s) for s in SPLITS
+        )
+        used = [file for s in SPLITS for proposal, rows in kept[s] for file in _used(proposal, codes, s, rows)]
         notes = list(dict.fromkeys(note.replace(f"{self._root}/", "") for note in notes))
-        return Discovered(self._root, train, validation, test, used, self._skipped, notes)
+        return Discovered(self._root, train, validation, test, monolingual, used, self._skipped, notes)
 
     def _proposals(self) -> list[Proposal]:
         proposals, sides = [], []
@@ -157,7 +162,7 @@ class _Discovery:
                 self._skipped[file] = reason_from(error, self._root, file)
         grouping = SideGrouping(sides, self._listing)
         self._skipped |= grouping.skipped
-        return proposals + grouping.proposals
+        return proposals + grouping.proposals + grouping.monolingual
 
     def _sheet_proposals(self, file: str, sheet: str) -> list[Proposal]:
         try:
@@ -186,6 +191,25 @@ class _Discovery:
                 kept.append(proposal)
         return kept
 
+    def _without_scored_text(self, alone: Sequence[Proposal]) -> list[Proposal]:
+        """Skips test.it where it has no other side, since someone means to score on it."""
+        for proposal, split in zip(alone, splits_of([proposal.path for proposal in alone]), strict=True):
+            if split != "train":
+                self._skipped[proposal.path] = f"by its name it is {split} data, but it has no other side."
+        return [proposal for proposal in alone if proposal.path not in self._skipped]
+
+    def _without_misnamed_sides(self, alone: Sequence[tuple[Proposal, int]]) -> list[tuple[Proposal, int]]:
+        """Skips files in different languages that are equally long, as train.de and training.en may be."""
+        for (first, rows), (second, other_rows) in permutations(alone, 2):
+            is_other_language = {*first.tags.values()} != {*second.tags.values()}
+            is_named = is_named_monolingual(first.path) or is_named_monolingual(second.path)
+            if rows == other_rows and is_other_language and not is_named:
+                self._skipped[first.path] = (
+                    f"it has as many lines as {second.path}. If that is its translation, name the two alike. If not, "
+                    "put `mono` in its name."
+                )
+        return [(proposal, rows) for proposal, rows in alone if proposal.path not in self._skipped]
+
     def _splits(self, proposals: Sequence[Proposal]) -> list[str]:
         by_name = splits_of([proposal.path for proposal in proposals])
         splits = [proposal.split or split for proposal, split in zip(proposals, by_name, strict=True)]
@@ -206,7 +230,8 @@ class _Discovery:
             return proposal, self._checked_rows(_entry(proposal, codes), split)
         except UsageError as error:
             reason = reason_from(error, self._root, " and ".join(proposal.files))
-        for odd in reversed(proposal.files) if len(proposal.files) > 2 and not proposal.source else ():
+        removable = proposal.files if len(proposal.files) > 2 and not proposal.source else []
+        for odd in reversed(removable):
             rest = replace(proposal, tags={file: tag for file, tag in proposal.tags.items() if file != odd})
             try:
                 rows = self._checked_rows(_entry(rest, codes), split)
@@ -292,3 +317,64 @@ def _used(proposal: Proposal, codes: Mapping[str, str], split: str, rows: int) -
     if proposal.table:
         return [UsedFile(_shown_names(proposal)[0], [codes[tag] for tag in proposal.tags.values()], split, rows)]
     return [UsedFile(file, [codes[tag]], split, rows) for file, tag in proposal.tags.items()]
+
+
+def with_holdouts(entries: Entries, splits: Sequence[str]) -> list[Entry] | None:
+    """Returns the training entries with a `holdout` for these splits, or None if all are too small to spare a row.
+
+    It is a fraction, which takes the same rows whatever is added. Where that would leave a split without rows, or the
+    zero-shot directions with few, it is a number of rows from the largest corpus of each set of languages.
+    """
+    stored, pivot = entries.stored("train"), pivot_language(entries.declared_directions())
+    rows = {entry: distinct_rows(entry) for entry in stored}
+    giving = [entry for entry in stored if len(rows[entry]) >= _FEWEST_ROWS_TO_HOLD_OUT]
+    if not giving:
+        return None
+    by = {entry: pivot if len(giving) > 1 and pivot in entry.languages else None for entry in giving}
+    groups: dict[frozenset[str], list[StoredEntry]] = defaultdict(list)
+    for entry in giving:
+        groups[frozenset(entry.languages)].append(entry)
+    new = {entry: rows[entry][entries.history.is_new(entry)[rows[entry]]] for entry in giving}
+
+    def new_keys(entry: StoredEntry) -> np.ndarray:
+        return (entry.loose_hashes[by[entry]].to_numpy() if by[entry] else entry.row_keys)[new[entry]]
+
+    keys = {languages: distinct_hashes(map(new_keys, group)) for languages, group in groups.items()}
+    fractions = {languages: _fractions(len(its), splits) for languages, its in keys.items()}
+    sizes: dict[StoredEntry, Mapping[str, float]]
+    if _are_enough(keys, fractions):
+        sizes = {entry: fractions[frozenset(entry.languages)] for entry in giving}
+    else:
+        largest = [max(group, key=lambda entry: len(new[entry])) for group in groups.values()]
+        sizes = {entry: {split: _count(len(rows[entry]), split) for split in splits} for entry in largest}
+    return [
+        entry.entry.model_copy(update={"holdout": Holdout(**sizes[entry], by=by[entry]) if entry in sizes else None})
+        for entry in stored
+    ]
+
+
+def _fractions(rows: int, splits: Sequence[str]) -> dict[str, float]:
+    """Halves the usual fractions for a large corpus. They change in steps, so a corpus can grow and keep them."""
+    fraction, enough = _HELD_OUT["test"]
+    halvings = round(math.log2(max(1, fraction * rows / enough)))
+    return {split: _HELD_OUT[split][0] / 2**halvings for split in splits}
+
+
+def _count(rows: int, split: str) -> int:
+    fraction, enough = _HELD_OUT[split]
+    return max(1, min(enough, int(fraction * rows)))
+
+
+def _are_enough(
+    keys: Mapping[frozenset[str], np.ndarray], fractions: Mapping[frozenset[str], dict[str, float]]
+) -> bool:
+    """Tells whether the fractions give each split some of the new rows, and enough of those that corpora share."""
+    shared = int((np.unique(np.concatenate(list(keys.values())), return_counts=True)[1] > 1).sum())
+    for languages, its in keys.items():
+        for split, fraction in fractions[languages].items():
+            if len(its) and not in_fraction(its, split, fraction).any():
+                return False
+            by_count = min(shared, _count(len(its), split), _ENOUGH_SHARED)
+            if by_count >= _FEWEST_SHARED and 2 * fraction * shared < by_count:
+                return False
+    return True

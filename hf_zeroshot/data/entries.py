@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import permutations
 from pathlib import Path
@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow
 import pyarrow.compute
-import xxhash
 from datasets import Dataset, Features, Value
 
 from hf_zeroshot.common.cache import (
@@ -25,10 +24,20 @@ from hf_zeroshot.common.cache import (
     text_in,
     write_text,
 )
-from hf_zeroshot.common.directions import Direction
+from hf_zeroshot.common.directions import Direction, languages_of
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.common.progress import progress_bar
-from hf_zeroshot.data.cleaning import MERGED_VERSE, Cleaner, HeldOut, among, combined_hash, loose_hash, sentence_hash
+from hf_zeroshot.data.cleaning import (
+    MERGED_VERSE,
+    Cleaner,
+    HeldOut,
+    distinct_hashes,
+    loose_hash,
+    sentence_hash,
+)
+from hf_zeroshot.data.held_out import SCORED_SPLITS, History, ScoredPair, ScoredPairs, held_out_rows
+from hf_zeroshot.data.held_out import TestSet as TestSet
 from hf_zeroshot.data.verification import Findings, Preprocessing, report, verify, warn_of_preprocessing
 from hf_zeroshot.readers import open_entry
 from hf_zeroshot.readers.source import Source
@@ -37,12 +46,14 @@ from hf_zeroshot.recipe.schema import Data, Entry
 logger = logging.getLogger(__name__)
 
 
-# One entry's text, read, cut to its `lines` and repaired, in the data cache.
-
 # Below this many rows, hashing and filtering end before other processes would have started.
 QUICK_PASS_ROWS = 500_000
 # Stands for the source's name in stored warnings, since the same text may be read again under another.
 _NAME = "\0"
+# The keys of an entry that do not change what its files are read as.
+_USES = {"lines", "weight", "holdout", "name", "verify"}
+
+Row = dict[str, str]  # a sentence for each language
 
 
 def entry_directions(entry: Entry, source: Source) -> list[Direction]:
@@ -122,10 +133,22 @@ class StoredEntry:
         """Each sentence's `loose_hash`, one column a language."""
         return self._hashed(loose_hash)
 
+    @cached_property
+    def row_keys(self) -> np.ndarray:
+        """The `loose_hash` of the sentence that stands for each row, so that correcting another changes no choice."""
+        keys = np.zeros(len(self.text), np.uint64)
+        for language in _english_first(self.languages):
+            keys = np.where(keys == 0, self.loose_hashes[language].to_numpy(), keys)
+        return keys
+
     def _hashed(self, hash_of: Callable[[str], int]) -> pyarrow.Table:
         features = Features({language: Value("uint64") for language in self.languages})
         function, key = partial(_hash_columns, hash_of=hash_of), fingerprint(self.key, hash_of.__name__)
         return cached_map(self.text, function, features, key, self.workers, "Hashing", parallel_from=QUICK_PASS_ROWS)
+
+
+def _english_first(languages: Iterable[str]) -> list[str]:
+    return sorted(languages, key=lambda language: (base_language(language) != "en", language))
 
 
 def _hash_columns(batch: Columns, hash_of: Callable[[str], int]) -> dict[str, np.ndarray]:
@@ -199,146 +222,27 @@ def _repair(original: _Text, cleaner: Cleaner) -> tuple[_Text, dict[str, np.ndar
     return (_Text(text_in(folder), key) if changed else original), changed
 
 
-# Which training rows a `holdout` sets aside. Hashes choose, so no seed and no order of rows changes them.
-
-SplitRows = dict[str, np.ndarray]  # rows, under "validation" and "test"
-_MOST_SPARED = 0.2
-
-
-def held_out_rows(entries: Sequence[StoredEntry]) -> dict[StoredEntry, SplitRows]:
-    """Chooses the validation and test rows of entries that each have a `holdout`."""
-    held_out = {}
-    sharing: dict[str, list[StoredEntry]] = {}
-    for stored in entries:
-        assert stored.entry.holdout is not None
-        if stored.entry.holdout.by:
-            sharing.setdefault(stored.entry.holdout.by, []).append(stored)
-        else:
-            held_out[stored] = _by_whole_rows(stored)
-    for language, group in sharing.items():
-        held_out |= _by_shared_sentences(group, language)
-    return held_out
-
-
-def _sizes(stored: StoredEntry, distinct: int) -> tuple[int, int]:
-    assert stored.entry.holdout is not None
-    test, validation = stored.entry.holdout.test, stored.entry.holdout.validation
-    if distinct <= test + validation:
-        raise UsageError(
-            f"{stored.name} has {distinct} distinct pairs, too few to hold out {test + validation} and still train. "
-            "Lower `holdout`."
-        )
-    return test, validation
-
-
-def _by_whole_rows(stored: StoredEntry) -> SplitRows:
-    rows = stored.rows()
-    keys, filled = np.zeros(len(rows), np.uint64), np.zeros(len(rows), np.int16)
-    for language in sorted(stored.languages):
-        hashes = stored.hashes[language].to_numpy()
-        keys = combined_hash(keys, hashes)
-        filled += hashes != 0
-    candidates = rows[filled >= 2][np.unique(keys[filled >= 2], return_index=True)[1]]
-    test, validation = _sizes(stored, len(candidates))
-    return {"test": np.sort(candidates[:test]), "validation": np.sort(candidates[test : test + validation])}
-
-
-def _by_shared_sentences(group: Sequence[StoredEntry], language: str) -> dict[StoredEntry, SplitRows]:
-    """Chooses sentences of one language for all the entries, first those that most of them have.
-
-    Only such sentences give test pairs between the entries' other languages.
-    """
-    translated = {stored: _translated_sentences(stored, language) for stored in group}
-    chosen = _chosen_sentences(translated, spares_smaller=False)
-    asked = {stored: sum(_sizes(stored, len(sentences))) for stored, sentences in translated.items()}
-    if any(_is_drained(translated[s], asked[s], chosen) for s in group if asked[s] < max(asked.values())):
-        smallest_first = {stored: translated[stored] for stored in sorted(group, key=asked.__getitem__)}
-        chosen = _chosen_sentences(smallest_first, spares_smaller=True)
-    return {
-        stored: {
-            split: stored.rows()[among(stored.hashes[language].to_numpy(), hashes)] for split, hashes in chosen.items()
-        }
-        for stored in group
-    }
-
-
-def _chosen_sentences(translated: Mapping[StoredEntry, np.ndarray], spares_smaller: bool) -> dict[str, np.ndarray]:
-    """Lets each entry in turn add sentences until it has as many as it asked for.
-
-    Args:
-        spares_smaller: Whether an entry takes last the sentences of those that asked for fewer.
-    """
-    chosen = {split: np.zeros(0, np.uint64) for split in ("test", "validation")}
-    sizes = {stored: _sizes(stored, len(sentences)) for stored, sentences in translated.items()}
-    for stored, sentences in translated.items():
-        taken = [among(sentences, hashes) for hashes in chosen.values()]
-        test, validation = (max(0, size - int(mask.sum())) for size, mask in zip(sizes[stored], taken, strict=True))
-        free = sentences[~(taken[0] | taken[1])]
-        rank = np.zeros(len(free), np.int32)
-        for other, its_sentences in translated.items():
-            is_spared = spares_smaller and sum(sizes[other]) < sum(sizes[stored])
-            rank += among(free, its_sentences) * len(translated) if is_spared else ~among(free, its_sentences)
-        new = np.sort(free[np.argsort(rank, kind="stable")[: test + validation]])
-        chosen["test"] = np.union1d(chosen["test"], new[:test])
-        chosen["validation"] = np.union1d(chosen["validation"], new[test:])
-    return chosen
-
-
-def _is_drained(sentences: np.ndarray, asked: int, chosen: Mapping[str, np.ndarray]) -> bool:
-    """Tells whether larger entries' choices would take far more of this one than it can spare."""
-    lost = sum(int(among(sentences, hashes).sum()) for hashes in chosen.values())
-    return lost > max(2 * asked, _MOST_SPARED * len(sentences))
-
-
-def _translated_sentences(stored: StoredEntry, language: str) -> np.ndarray:
-    if language not in stored.languages:
-        raise UsageError(
-            f"holdout.by is '{language}', but {stored.name} has only {', '.join(stored.languages)}. Correct it."
-        )
-    hashes = stored.hashes[language].to_numpy()
-    others = [stored.hashes[other].to_numpy() != 0 for other in stored.languages if other != language]
-    return np.unique(hashes[(hashes != 0) & np.any(others, axis=0)])
-
-
-# A recipe's entries once read: which rows are for training, and the validation and test sets.
-
-# The keys of an entry that do not change what its files are read as.
-_USES = {"lines", "weight", "holdout", "name", "verify"}
-
-Row = dict[str, str]  # a sentence for each language
-
-
-@dataclass
-class TestSet:
-    """The pairs of one direction of one validation or test set."""
-
-    __test__ = False
-
-    name: str
-    direction: Direction
-    sources: list[str] = field(default_factory=list)
-    references: list[str] = field(default_factory=list)
-
-    @property
-    def hash(self) -> str:
-        """A hash that is equal for two sets only if they hold the same pairs in the same order."""
-        return xxhash.xxh3_64_hexdigest("\n".join([*self.sources, "", *self.references]).encode())
-
-    def first(self, count: int) -> "TestSet":
-        """Returns the set cut to `count` pairs."""
-        return TestSet(self.name, self.direction, self.sources[:count], self.references[:count])
-
-
 class Entries:
     """Opens, reads and verifies each part of a recipe's data when it is first needed.
 
     Args:
         strict: False to warn of a corpus that the verifier would stop at, and go on.
+        history: What the starting model's runs trained on and held out.
+        loaded: A script's datasets, by the names that entries give as their `dataset`.
     """
 
-    def __init__(self, data: Data, strict: bool = True) -> None:
+    def __init__(
+        self,
+        data: Data,
+        strict: bool = True,
+        history: History | None = None,
+        loaded: Mapping[str, Source] | None = None,
+    ) -> None:
         self.data = data
         self.strict = strict
+        self.history = history or History()
+        self._loaded = loaded or {}
+        self._test_sets: dict[str, list[TestSet]] = {}
         self._sources: dict[tuple[object, ...], Source] = {}
         self._stored: dict[tuple[str, int], StoredEntry] = {}
         self._warned_of: set[tuple[str, ...]] = set()
@@ -353,6 +257,8 @@ class Entries:
         return [self._open(entry, split) for entry in getattr(self.data, split)]
 
     def _open(self, entry: Entry, split: str) -> Source:
+        if entry.dataset in self._loaded:
+            return self._loaded[entry.dataset]
         streaming = self.data.streaming and split == "train"
         key = (entry.model_dump_json(exclude=_USES), streaming, split == "monolingual", entry.dataset and split)
         if key not in self._sources:
@@ -378,9 +284,10 @@ class Entries:
         training: dict[str, Preprocessing] = {}
         scored: dict[str, Preprocessing] = {}
         for split in splits:
-            for stored in self.stored(split) if split not in self._compared else ():
-                (training if split == "train" else scored)[stored.name] = stored.findings.preprocessing
-        self._compared.update(splits)
+            if split not in self._compared:
+                self._compared.add(split)
+                found = {stored.name: stored.findings.preprocessing for stored in self.stored(split)}
+                (training if split == "train" else scored).update(found)
         warn_of_preprocessing(training, scored)
 
     def declared_directions(self) -> list[Direction]:
@@ -394,9 +301,10 @@ class Entries:
         return list(dict.fromkeys(directions))
 
     @cached_property
-    def holdouts(self) -> dict[StoredEntry, SplitRows]:
-        """The rows that training entries set aside."""
-        return held_out_rows([self._store("train", n) for n, entry in enumerate(self.data.train) if entry.holdout])
+    def holdouts(self) -> dict[StoredEntry, dict[str, np.ndarray]]:
+        """The rows that training entries set aside, under `validation` and `test`."""
+        giving = [self._store("train", n) for n, entry in enumerate(self.data.train) if entry.holdout]
+        return held_out_rows(giving, self.history)
 
     def _scored_rows(self, split: str) -> Iterator[tuple[StoredEntry, np.ndarray]]:
         for stored in self.stored(split):
@@ -427,30 +335,42 @@ class Entries:
         merged = zip(texts, stored.has_merged_verse(language)[rows], strict=True)
         return ["" if has_more or text == MERGED_VERSE else text for text, has_more in merged]
 
-    def test_sets(self, split: str) -> list[TestSet]:
-        """Returns the sets of `validation` or `test`, one for each name and direction.
-
-        Their text is repaired but not filtered: only rows that lack a side are left out.
-        """
-        self.compare_preprocessing([split])
-        sets: dict[tuple[str, Direction], TestSet] = {}
+    def scored_pairs(self, split: str) -> ScoredPairs:
+        """Reads the pairs of `validation` or `test`. They are repaired, and only rows that lack a side are left out."""
+        scored: ScoredPairs = {}
         for stored, directions, rows in self._scored_tables(split):
             name = stored.entry.name or ("holdout" if stored.entry.holdout else split)
+            order = _english_first(languages_of(directions))
+            keys = [loose_hash(next(filter(None, map(row.get, order)), "")) for row in rows]
             found = False
-            for direction in directions:
-                pairs = [(row.get(direction[0], ""), row.get(direction[1], "")) for row in rows]
-                if pairs := [pair for pair in pairs if all(pair)]:
-                    test_set = sets.setdefault((name, direction), TestSet(name, direction))
-                    test_set.sources += [source for source, _ in pairs]
-                    test_set.references += [reference for _, reference in pairs]
-                    self._warn_of_copies(split, stored.name, direction, pairs)
+            for source, target in directions:
+                pairs = [
+                    ScoredPair(key, row[source], row[target])
+                    for key, row in zip(keys, rows, strict=True)
+                    if row.get(source) and row.get(target)
+                ]
+                if pairs:
+                    scored.setdefault((name, (source, target)), []).extend(pairs)
+                    self._warn_of_copies(split, stored.name, (source, target), pairs)
                     found = True
             if not found:
                 raise UsageError(f"The corpus is empty: {stored.name} gave 0 {split} pairs. Check it, and `lines`.")
-        return list(sets.values())
+        return scored
 
-    def _warn_of_copies(self, split: str, origin: str, direction: Direction, pairs: list[tuple[str, str]]) -> None:
-        copies = sum(source == reference for source, reference in pairs)
+    def test_sets(self, split: str) -> list[TestSet]:
+        """Returns the sets of `validation` or `test`, one for each name and direction, as the history allows them."""
+        if split not in self._test_sets:
+            self.compare_preprocessing([split])
+            sets = self.history.sets_to_score(self.scored_pairs(split), split, self._languages)
+            self._test_sets[split] = sets if self.data.stable_splits else [replace(each, keys=None) for each in sets]
+        return list(self._test_sets[split])
+
+    def _languages(self) -> list[str]:
+        others = [code for split in ("test", "monolingual") for each in self.sources(split) for code in each.languages]
+        return [*languages_of(self.declared_directions()), *others, *self.data.retain]
+
+    def _warn_of_copies(self, split: str, origin: str, direction: Direction, pairs: list[ScoredPair]) -> None:
+        copies = sum(pair.source == pair.reference for pair in pairs)
         key = (split, origin, *sorted(direction))
         if 2 * copies >= len(pairs) and key not in self._warned_of:
             self._warned_of.add(key)
@@ -459,17 +379,19 @@ class Entries:
                 "source is the same as its reference, so copying would score well. Is one side given twice?"
             )
 
+    def held_out_hashes(self, split: str) -> np.ndarray:
+        """Returns the `loose_hash` of every sentence of `validation` or `test`, sorted."""
+        return distinct_hashes(
+            stored.loose_hashes[language].to_numpy()[rows]
+            for stored, rows in self._scored_rows(split)
+            for language in stored.languages
+        )
+
     @cached_property
     def cleaner(self) -> Cleaner:
         """The recipe's repairs and filters, which also drop whatever shares a sentence with validation or test data."""
-        hashes = [
-            stored.loose_hashes[language].to_numpy()[rows]
-            for split in ("validation", "test")
-            for stored, rows in self._scored_rows(split)
-            for language in stored.languages
-        ]
-        distinct = np.setdiff1d(np.concatenate([np.zeros(0, np.uint64), *hashes]), np.zeros(1, np.uint64))
-        return replace(self._plain_cleaner, held_out=HeldOut(distinct))
+        own = map(self.held_out_hashes, SCORED_SPLITS)
+        return replace(self._plain_cleaner, held_out=HeldOut(distinct_hashes([*own, *self.history.held_out.values()])))
 
 
 def _directions_across(group: Sequence[StoredEntry]) -> list[Direction]:

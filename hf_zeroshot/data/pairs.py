@@ -11,15 +11,13 @@ import xxhash
 from datasets import Features, Value
 
 from hf_zeroshot.common.cache import CHUNK_ROWS, Columns, cached_map, fingerprint, gathered
-from hf_zeroshot.common.directions import Direction
+from hf_zeroshot.common.directions import Direction, languages_of
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.data.cleaning import Cleaner, Empty, Filler, Filter, HeldOut, TextPair, among, combined_hash
 from hf_zeroshot.data.entries import QUICK_PASS_ROWS, StoredEntry
 from hf_zeroshot.readers.source import Source
 from hf_zeroshot.recipe.schema import Entry
-
-# The training pairs that survive cleaning, and how often each direction is drawn.
 
 # Two reasons that no filter of single pairs can give: one depends on the tokenizer, and one on the rest of the corpus.
 TOO_LONG, DUPLICATE = "too_long", "duplicate"
@@ -134,6 +132,12 @@ def _without_duplicates(parts: Sequence[Pairs], earlier: Sequence[Pairs]) -> lis
             seen[part.direction] = np.sort(np.concatenate([seen[part.direction], distinct[is_new]]), kind="stable")
         distinct_parts.append(part.without(is_duplicate, DUPLICATE))
     return distinct_parts
+
+
+def monolingual_only(monolingual: Sequence[Pairs], trained: Sequence[Direction]) -> list[str]:
+    """Lists the languages that have monolingual text, and are in no trained direction."""
+    with_text = languages_of(part.direction for part in monolingual if len(part.rows))
+    return [language for language in with_text if language not in languages_of(trained)]
 
 
 def counted(dropped: Mapping[str, int]) -> str:

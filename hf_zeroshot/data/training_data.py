@@ -2,41 +2,57 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
+from pathlib import Path
 
 import numpy as np
 from datasets import Dataset
 
+from hf_zeroshot.common.cache import fingerprint
 from hf_zeroshot.common.directions import Direction, languages_of, untrained_directions
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.data.cleaning import Cleaner, HeldOut, among
+from hf_zeroshot.common.stored import RECIPE_FILE
+from hf_zeroshot.data.cleaning import NO_HASHES, HeldOut, among, distinct_hashes, loose_hash
 from hf_zeroshot.data.corpus import Corpus, unknown_rate, unsampled_characters, warn_of_unknown_tokens
 from hf_zeroshot.data.entries import Entries, StoredEntry
+from hf_zeroshot.data.held_out import (
+    HISTORY_FILE,
+    SCORED_SPLITS,
+    History,
+    ScoredPair,
+    ScoredPairs,
+    TestSet,
+    read_history,
+    write_history,
+)
 from hf_zeroshot.data.pairs import (
     Pairs,
     cleaned_pairs,
     counted,
     evenly_spaced,
     joined_entries,
+    monolingual_only,
     refuse_empty,
     sample_text,
 )
 from hf_zeroshot.data.streaming import TextStream
-from hf_zeroshot.data.verification import OVERRULING, report, warn_of_preprocessing
+from hf_zeroshot.data.verification import OVERRULING
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.readers.records import open_loaded
-from hf_zeroshot.recipe.schema import Entry, Filters, Recipe
+from hf_zeroshot.readers.source import Source, sentence_of
+from hf_zeroshot.recipe.files import load_recipe, with_values
+from hf_zeroshot.recipe.schema import Data, Entry, Filters, Recipe
 
 logger = logging.getLogger(__name__)
 
 
-# A recipe's data, from its entries to the corpus that the trainer draws from.
-
 TOKENIZER_SENTENCES = 1_000_000
 _STREAMED_TOKENIZER_ROWS = 200_000
+_ONLY_WHAT_CANNOT_TRAIN = Filters(
+    max_tokens=None, max_length_ratio=None, untranslated=False, duplicates=False, repair=False, damaged=False
+)
 
 
 class TrainingData:
@@ -44,12 +60,39 @@ class TrainingData:
 
     Args:
         strict: False to warn of a corpus that training would stop at, and go on.
+        run: The folder of the run that this recipe made. What it inherited is then read there, not from its ancestor.
+        loaded: A script's datasets, by the names that entries give as their `dataset`.
     """
 
-    def __init__(self, recipe: Recipe, strict: bool = True) -> None:
+    def __init__(
+        self, recipe: Recipe, strict: bool = True, run: Path | None = None, loaded: Mapping[str, Source] | None = None
+    ) -> None:
         self.settings = recipe.data
-        self.entries = Entries(recipe.data, strict)
+        self._recipe, self._run = recipe, run
+        history = self._inherited if recipe.data.stable_splits and recipe.data.filters.held_out else None
+        self.entries = Entries(recipe.data, strict, history, loaded)
         self._joins: dict[str, list[Pairs]] = {}
+
+    @cached_property
+    def _inherited(self) -> History:
+        if self._run and (self._run / HISTORY_FILE).exists():
+            return read_history(self._run, "inherited")
+        return _history_of_ancestors(self._recipe)
+
+    def history(self) -> History:
+        """Notes what this recipe trains on and holds out. A stream is never read whole, so its rows are not noted."""
+        parts = self.monolingual if self.settings.streaming else [*self._listed_pairs, *self.monolingual]
+        trained: dict[tuple[StoredEntry, str], np.ndarray] = {}
+        for part in parts:
+            for language in part.direction:
+                trained.setdefault((part.stored, language), np.zeros(len(part.stored.text), bool))[part.rows] = True
+        hashes = distinct_hashes(stored.loose_hashes[code].to_numpy()[rows] for (stored, code), rows in trained.items())
+        held_out = {split: self.entries.held_out_hashes(split) for split in SCORED_SPLITS}
+        return History(hashes, held_out, self.entries.scored_pairs("test"))
+
+    def write_history(self, run: Path) -> None:
+        """Stores in a run's folder what a later run needs, to update its model. That includes the test text."""
+        write_history(run, self._inherited, self.history())
 
     def read(self) -> None:
         """Reads everything, so that any fault shows before training. Cheap checks come first."""
@@ -57,7 +100,8 @@ class TrainingData:
             raise UsageError("The recipe has no training data. List it in data.train.")
         for split in ("train", "validation", "test", "monolingual"):
             self.entries.sources(split)
-        self.entries.compare_preprocessing(["validation", "test", *["train"] * (not self.settings.streaming)])
+        stored = ["validation", "test"] if self.settings.streaming else ["validation", "test", "train"]
+        self.entries.compare_preprocessing(stored)
         for split in ("validation", "test"):
             self.entries.test_sets(split)
         if self.settings.streaming:
@@ -134,10 +178,15 @@ class TrainingData:
         """The languages of the training pairs and the monolingual text."""
         return languages_of([*self.directions, *(part.direction for part in self.monolingual)])
 
+    @property
+    def monolingual_only(self) -> list[str]:
+        """The languages that have monolingual text and no pairs. Without such text, none is read."""
+        return monolingual_only(self.monolingual, self.entries.declared_directions()) if self.monolingual else []
+
     def wanted_directions(self, trained: Sequence[Direction]) -> list[Direction]:
         """Returns the zero-shot directions: those that the recipe lists, or else all that are not `trained`."""
         chosen = self.settings.zero_shot_directions
-        return untrained_directions(trained) if chosen is None else chosen
+        return untrained_directions(trained, self.monolingual_only) if chosen is None else chosen
 
     def text_by_language(self, most: int) -> dict[str, list[str]]:
         """Takes up to about `most` training sentences of each language."""
@@ -185,15 +234,25 @@ class TrainingData:
             for code, texts in self.text_by_language(1000).items()
         }
 
+    def scorable_sets(self, split: str, family: Family) -> list[TestSet]:
+        """Returns a split's sets, less those into a language that the model only reads."""
+        languages = family.languages
+        return [
+            each
+            for each in self.entries.test_sets(split)
+            if languages.can_write(each.direction[1]) or not languages.can_read(each.direction[1])
+        ]
+
     def check_languages(self, family: Family) -> None:
         """Stops at a direction that the model can't translate."""
-        tested = [pairs.direction for split in ("validation", "test") for pairs in self.entries.test_sets(split)]
         named = {
             "train": self.directions,
-            "validation or data.test": tested,
+            "validation or data.test": [
+                s.direction for split in SCORED_SPLITS for s in self.scorable_sets(split, family)
+            ],
             "zero_shot_directions": self.settings.zero_shot_directions or [],
+            "monolingual": [part.direction for part in self.monolingual],
         }
-        named["monolingual"] = [part.direction for part in self.monolingual]
         for place, directions in named.items():
             for source, target in directions:
                 try:
@@ -204,14 +263,55 @@ class TrainingData:
                     ) from None
 
 
-# The text that a script hands to the trainer, read, verified and cleaned as a recipe's is.
+def _history_of_ancestors(recipe: Recipe) -> History:
+    """Gathers the history of the run that a recipe starts from. Before 0.4, a run had only its recipe to tell it."""
+    history, visited = History(), set()
+    while (run := _starting_run(recipe)) and run not in visited:
+        visited.add(run)
+        if (run / HISTORY_FILE).exists():
+            return read_history(run, "inherited").then(read_history(run, "own")).then(history)
+        try:
+            recipe = with_values(load_recipe(run / RECIPE_FILE), {"data.stable_splits": False})
+            own = TrainingData(recipe, strict=False).history()
+            advice = "All that its recipe's files now hold for training is taken to have been trained on."
+        except UsageError as error:
+            own, advice = History(), f"Test rows that it trained on would go unnoticed. Its data can't be read: {error}"
+        _warn_once(f"warning: {run} kept no record of what it trained on. {advice}")
+        # What it scored is in its folder, however the files have changed since.
+        scored = _scored_in(run)
+        own = replace(own, trained=np.setdiff1d(own.trained, scored.held_out["test"]))
+        history = scored.then(own).then(history)
+    return history
 
-_ONLY_WHAT_CANNOT_TRAIN = Filters(
-    max_tokens=None, max_length_ratio=None, untranslated=False, duplicates=False, repair=False, damaged=False
-)
+
+def _scored_in(run: Path) -> History:
+    """Reads the test pairs that a run's evaluation left in its folder."""
+    sets: ScoredPairs = {}
+    for path in sorted(run.glob("references/*/*-*.txt")):
+        sides = (run / "sources" / path.parent.name / path.name, path)
+        if path.stem.count("-") == 1 and sides[0].exists():
+            source, target = path.stem.split("-")
+            lines = zip(*(side.read_text("utf-8", "replace").splitlines() for side in sides), strict=False)
+            sets[path.parent.name, (source, target)] = [ScoredPair(loose_hash(x), x, y) for x, y in lines]
+    texts = (text for pairs in sets.values() for pair in pairs for text in (pair.source, pair.reference))
+    return History(held_out={"test": HeldOut.of(texts).hashes, "validation": NO_HASHES}, test_sets=sets)
 
 
-def dataset_corpus(dataset: Dataset, family: Family, scored: Iterable[Dataset] = (), verify: bool = True) -> Corpus:
+def _starting_run(recipe: Recipe) -> Path | None:
+    """Finds the folder of the run whose model or checkpoint a recipe starts from."""
+    if not (name := recipe.training.get("continue_from") or recipe.model.name_or_path):
+        return None
+    folder = Path(name).resolve()
+    run = folder.parent if folder.name.startswith("checkpoint-") else folder
+    return run if (run / HISTORY_FILE).exists() or (run / RECIPE_FILE).exists() else None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
+
+
+def dataset_corpus(dataset: Dataset, family: Family, scored: Sequence[Dataset] = (), verify: bool = True) -> Corpus:
     """Turns a dataset with a `translation` column into a corpus of all its directions, with the default filters.
 
     Args:
@@ -219,26 +319,19 @@ def dataset_corpus(dataset: Dataset, family: Family, scored: Iterable[Dataset] =
             unless that is most of the pairs: then the script plainly scores on its training data, and is warned.
         verify: False to train on the text whatever it looks like.
     """
-    stored = _stored("train_dataset", dataset, verify)
-    held_out = [_stored("eval_dataset", other, verify) for other in scored]
+    names = ["eval_dataset", *(f"eval_dataset {number}" for number in range(2, len(scored) + 1))]
+    datasets = {"train_dataset": dataset, **dict(zip(names, scored, strict=False))}
+    train, *validation = (Entry(dataset=name, verify=verify) for name in datasets)
+    loaded = {name: _opened(name, each) for name, each in datasets.items()}
+    data = TrainingData(Recipe(data=Data(train=[train], validation=validation)), loaded=loaded)
     with _overruled_in_a_script():
-        for entry in (stored, *held_out):
-            report(entry.name, entry.findings.problems)
-    warn_of_preprocessing(
-        {stored.name: stored.findings.preprocessing}, {e.name: e.findings.preprocessing for e in held_out}
-    )
-    cleaner = Cleaner(held_out=HeldOut.of(text for e in held_out for code in e.languages for text in e.text[code][:]))
-    pairs = cleaned_pairs([stored], cleaner)
-    if sum(part.dropped[HeldOut.name] for part in pairs) > sum(len(part.rows) for part in pairs):
-        logger.warning("warning: most of train_dataset is also in eval_dataset, so the scores will be too high.")
-        cleaner = Cleaner()
-        pairs = cleaned_pairs([stored], cleaner)
-    for part in pairs:
-        if len(part.rows):
-            family.template.check(*part.direction)
-    corpus = Corpus(pairs, family, cleaner)
-    with _overruled_in_a_script():
-        corpus.report_losses()
+        data.entries.compare_preprocessing(["train", "validation"])
+        if sum(part.dropped[HeldOut.name] for part in data.pairs) > sum(len(part.rows) for part in data.pairs):
+            logger.warning("warning: most of train_dataset is also in eval_dataset, so the scores will be too high.")
+            data = TrainingData(Recipe(data=Data(train=[train])), loaded=loaded)
+        for direction in data.directions:
+            family.template.check(*direction)
+        corpus = data.corpus(family)
     if dropped := counted({reason: count for reason, count in corpus.dropped.items() if reason != "empty"}):
         logger.warning(f"Left out of train_dataset, counting each direction: {dropped}.")
     warn_of_unknown_tokens(corpus.unknown_rates())
@@ -247,12 +340,20 @@ def dataset_corpus(dataset: Dataset, family: Family, scored: Iterable[Dataset] =
 
 def decoded_corpus(texts: Mapping[Direction, Sequence[tuple[str, str]]], family: Family) -> Corpus:
     """Makes a corpus of the text of rows that the script tokenised itself. They are all trained on, so all stay."""
-    cleaner, entries = Cleaner(_ONLY_WHAT_CANNOT_TRAIN), []
+    entries, loaded = [], {}
     for direction, pairs in texts.items():
-        dataset = Dataset.from_dict(dict(zip(direction, zip(*pairs, strict=True), strict=True)))
-        source = open_loaded("train_dataset", dataset, {language: language for language in direction})
-        entries.append(StoredEntry(Entry(dataset=source.name, directions=[direction], verify=False), source, cleaner))
-    return Corpus(cleaned_pairs(entries, cleaner), family, cleaner)
+        name = f"train_dataset ({'→'.join(direction)})"
+        entries.append(Entry(dataset=name, directions=[direction], verify=False))
+        loaded[name] = Source(name, list(direction), fingerprint(pairs), partial(iter, pairs))
+    return TrainingData(Recipe(data=Data(train=entries, filters=_ONLY_WHAT_CANNOT_TRAIN)), loaded=loaded).corpus(family)
+
+
+def sentences_of(translation: object) -> dict[str, str]:
+    """Returns the sentences in a script's `translation` cell by language, without the empty ones."""
+    from hf_zeroshot.readers.columns import flattened
+
+    texts = {language: sentence_of(text) for language, text in flattened({"translation": translation}).items()}
+    return {language: text for language, text in texts.items() if text}
 
 
 @contextmanager
@@ -264,9 +365,9 @@ def _overruled_in_a_script() -> Iterator[None]:
         raise UsageError(str(error).replace(OVERRULING, "pass verify_data=False in the training arguments")) from None
 
 
-def _stored(name: str, dataset: Dataset, verify: bool) -> StoredEntry:
-    dataset = dataset.with_format(None)
+def _opened(name: str, dataset: Dataset) -> Source:
+    from hf_zeroshot.readers.records import open_loaded
+
     feature = dataset.features["translation"]
     languages = getattr(feature, "languages", None) or list(feature)
-    source = open_loaded(name, dataset, {language: language for language in languages})
-    return StoredEntry(Entry(dataset=name, verify=verify), source, Cleaner())
+    return open_loaded(name, dataset.with_format(None), {language: language for language in languages})

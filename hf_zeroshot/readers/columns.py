@@ -13,7 +13,7 @@ from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import CODE_SHAPE, base_language, parse_code, tidy_code
 from hf_zeroshot.readers.source import FIRST_RECORDS, Doubt, Source, SplitLabel, Wanted, sentence_of
 
-# Finds the language that a header or a part of a file's name stands for.
+Cells = Sequence[object]
 
 # Valid codes and names of very small languages, which in a header mean something else.
 _ORDINARY_WORDS = re.compile(
@@ -199,6 +199,7 @@ def _spelling(tag: str) -> str:
 # Codes of large languages that are also short for identifier, machine translation, number, timestamp and category.
 _TWO_MEANINGS = frozenset(["id", "mt", "no", "nr", "ts", "to", "cat"])
 _IDENTIFIER = re.compile(r"\S*[\d_]\S*|\w+([./:#]\w+)+|[a-z]+[A-Z]\w*|\S+ \d+")
+_JUDGED_ROWS = 200
 _SENTENCE_LIKE = re.compile(r"\s|[.!?]$")
 _MALTESE = re.compile(r"[ħĦġĠċĊ]|\b(il|l|tal|fil|mill)-\w")
 
@@ -209,6 +210,7 @@ class Columns:
 
     positions: dict[str, int]
     guesses: list[str] = field(default_factory=list)
+    unknown: Sequence[str] = ()  # the headers of other text, which name no language
 
 
 def plain_name(name: object) -> str:
@@ -275,10 +277,21 @@ def choose_columns(
             f"{origin} has too few columns named by a language code or name. Its columns are: {shown}. Say which is "
             "which, as in columns: {es: Original, qu: Traducción}, or, if it has no header, columns: {es: 1, qu: 2}."
         )
-    for language, positions in found.items():
-        if len(positions) > 1:
-            raise UsageError(f"{origin} has {len(positions)} columns for '{language}'. Rename all but one.")
-    return Columns({language: positions[0] for language, positions in found.items()}, guesses)
+    for language, places in found.items():
+        if len(places) > 1:
+            raise UsageError(f"{origin} has {len(places)} columns for '{language}'. Rename all but one.")
+    positions = {language: places[0] for language, places in found.items()}
+    unknown = [] if wanted else _unknown_columns(names, sample, list(positions.values()))
+    return Columns(positions, guesses, unknown)
+
+
+def _unknown_columns(names: Cells, sample: Sequence[Cells], chosen: Sequence[int]) -> list[str]:
+    columns = list(zip(*(texts_at(row, range(len(names))) for row in sample[:_JUDGED_ROWS]), strict=True))
+    return [
+        _header_text(name)
+        for name, cells in zip(names, columns, strict=False)
+        if holds_text(cells) and not header_language(name) and not _holds_labels(cells, [columns[n] for n in chosen])
+    ]
 
 
 def _settle_by_content(
@@ -391,8 +404,6 @@ _TARGET_HEADER = re.compile(
 # Many three-letter words are codes too, so a column of more different values is a word list.
 _MOST_LABELS = 300
 
-Cells = Sequence[object]
-
 
 def texts_at(cells: Cells, positions: Iterable[int]) -> list[str]:
     """Takes the text of some cells of a row. It is empty where the row is too short."""
@@ -449,7 +460,7 @@ def rows_of_split(source: Source, asked: str | None, default: str) -> Source:
     guess = (
         f"{source.name} has a `split` column, so only its {wanted.name} rows are read. For every row, set split: all."
     )
-    guesses = [*source.guesses, *[guess] * (asked is None and default == "train")]
+    guesses = [*source.guesses, guess] if asked is None and default == "train" else source.guesses
     return replace(source, version=f"{source.version}{wanted}", cells=cells, guesses=guesses)
 
 

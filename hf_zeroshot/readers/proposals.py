@@ -28,16 +28,15 @@ from hf_zeroshot.readers.columns import (
 from hf_zeroshot.readers.records import has_keys, text_column
 from hf_zeroshot.readers.source import Location, SplitLabel, sentence_of
 from hf_zeroshot.recipe.schema import Entry
-from hf_zeroshot.text.identification import identify_language, other_language
-
-# A reading of some files as one corpus, before its text has been verified.
+from hf_zeroshot.text.checks import length_in_letters
+from hf_zeroshot.text.identification import can_identify, identify_language, other_language
 
 SAMPLE_ROWS = 100
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """One corpus: a table, or one file a language."""
+    """One corpus before its text is verified: a table, one file a language, or one file of monolingual text."""
 
     tags: dict[str, str]  # each side's file or column, with its language as the files spell it
     table: str | None = None
@@ -77,6 +76,8 @@ _PAIR = re.compile(
 _NOT_LANGUAGES = re.compile(
     "ids|bak|log|tmp|bpe|spm|tok|bin|out|xml|sgm|csv|tsv|tab|yml|ini|cfg|png|jpg|pdf|zip|tar|all|wmt|ted|tst|npy|pkl|sh"
 )
+# In `ENG_no_tag` and `de_at_home`, the second word is neither a language nor a region.
+_PHRASE = re.compile(r"(no|in|at|to|is|as|be|by|my|so)[-_][^\W\d_]")
 _SIDE_ROLE = re.compile(r"(?<![^\W_])(?:(?P<source>src|source)|ref|tgt|trg|target)(?![^\W_])")
 _SPLIT = re.compile(
     rf"(?<![a-z])(?:news[a-z]*?)?(?:{'|'.join(f'(?P<{split}>{words})' for split, words in SPLIT_WORDS.items())})"
@@ -149,6 +150,10 @@ def _pairs(text: str) -> list[re.Match[str]]:
     ]
 
 
+def _ends_in_phrase(pair: re.Match[str]) -> bool:
+    return bool(_PHRASE.match(pair.string, pair.start(2)))
+
+
 def _is_qualified(tag: str) -> bool:
     """Tells a language with its region or script, such as `pt-BR`, from a pair, such as `DE-EN` or `de-en`."""
     code = parse_code(tag)
@@ -159,7 +164,7 @@ def _is_qualified(tag: str) -> bool:
 
 def _is_locale(language: str, region: str) -> bool:
     try:
-        return babel.Locale.parse(f"{language}_{region}").territory == region.upper()
+        return len(region) == 2 and babel.Locale.parse(f"{language}_{region}").territory == region.upper()
     except (ValueError, babel.UnknownLocaleError):
         return False
 
@@ -167,7 +172,8 @@ def _is_locale(language: str, region: str) -> bool:
 def pair_in(path: str) -> tuple[str, str] | None:
     """Finds the two languages of `train.de-en.tsv` or `deu-eng/x.txt`, in that order."""
     for part in reversed(PurePosixPath(path).parts):
-        pairs = [(_language(match[1]) or "", _language(match[2]) or "") for match in _pairs(part)]
+        matches = [match for match in _pairs(part) if not _ends_in_phrase(match)] or _pairs(part)
+        pairs = [(_language(match[1]) or "", _language(match[2]) or "") for match in matches]
         if pairs := [pair for pair in pairs if any(map(is_major, pair)) and len(set(map(base_language, pair))) == 2]:
             return max(reversed(pairs), key=lambda pair: sum(map(is_major, pair)))
     return None
@@ -182,7 +188,9 @@ def is_source(path: str) -> bool | None:
 def side_names(path: str) -> list[SideName]:
     """Lists the ways to read the path, likeliest first. A major language that ends the name rules out other words."""
     path = uncompressed(path)
-    pairs = [match for match in _pairs(path) if is_major(match[1]) and is_major(match[2])]
+    pairs = [
+        match for match in _pairs(path) if is_major(match[1]) and is_major(match[2]) and not _ends_in_phrase(match)
+    ]
     places = list(_languages_in(path, [range(match.start(), match.end(2)) for match in pairs]))
     ends_in_language = bool(places) and places[0][0].stop == len(path) and is_major(places[0][1])
     names = []
@@ -197,7 +205,7 @@ def side_names(path: str) -> list[SideName]:
         return [*names, SideName(pair[not role], _SIDE_ROLE.sub("*", path))]
     # What looks like a pair may be a locale in lower case, such as fr-ca.
     for match in _PAIR.finditer(path):
-        if match[2].islower() and len(match[2]) == 2 and _is_locale(match[1], match[2]):
+        if (match[1] + match[2]).islower() and not _ends_in_phrase(match) and _is_locale(match[1], match[2]):
             place = range(match.start(), match.end(2))
             names.insert(0, SideName(f"{match[1]}-{match[2].upper()}", _pattern(path, [place])))
     return names
@@ -224,7 +232,7 @@ def _pattern(path: str, places: Sequence[range]) -> str:
 _HIDDEN = (".", "__", "~$")
 _DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|notice|changelog|citation)(\..*|[-_][a-z]{2}(\..*)?)?", re.I)
 _OTHER_SUFFIXES = re.compile(
-    r"\.(md|rst|ya?ml|toml|ini|cfg|log|py|ipynb|js|css|html?|pdf|docx?|odt|srt|vtt|pot|mo|"
+    r"\.(md|rst|ya?ml|toml|ini|cfg|log|py|ipynb|js|css|html?|pdf|docx?|odt|srt|vtt|pot|"
     r"png|jpe?g|gif|svg|webp|ico|mp[34]|wav|flac|ogg|ttf|bin|idx|npy|pkl|model|safetensors|arrow)"
 )
 _NOT_IN_CORPORA = ("trainer_state.json", "training_log.json", "tokenizer_config.json", "pyvenv.cfg")
@@ -310,35 +318,48 @@ def _is_run(folder: Path) -> bool:
 
 # Proposes which files of one language each belong together.
 
-_NOT_PARALLEL = {
-    **dict.fromkeys(("dict", "vocab"), "by its name it is a model's vocabulary."),
-    **dict.fromkeys(("mono", "monolingual"), "by its name it is monolingual text, which data.monolingual takes."),
-}
+_VOCABULARY_WORDS = ("dict", "vocab")
+_MONOLINGUAL_WORDS = ("mono", "monolingual")
+# Text in one language that is no corpus.
+_OTHER_TEXT = re.compile(
+    "readme|liesmich|lisezmoi|leeme|leggimi|licen[cszç][ei]?[asz]?|copying|copyright|notices?|authors|credits|"
+    "changelog|citation|contributing|install|hyps?|hypothes[ei]s|preds?|predictions?|outputs?|stopwords?"
+)
+_FEWEST_MONOLINGUAL_ROWS = 10
+_SHORTEST_SENTENCE = 12
 _FEWEST_ROWS_OF_LABELS = 20
+
+
+def is_named_monolingual(path: str) -> bool:
+    """Tells whether a file or one of its folders is called so, as in `mono.de` and `monolingual/news.de`."""
+    return any(word in _MONOLINGUAL_WORDS for word in words_of(path))
 
 
 class SideGrouping:
     """Groups the files whose paths differ only in the language. Where a path can be read two ways, its text decides.
 
     Attributes:
-        proposals: The corpora.
+        proposals: The parallel corpora.
+        monolingual: The files that stand alone, and hold sentences in the language of their name.
         skipped: Each file that is in none, and why.
     """
 
     def __init__(self, files: Sequence[str], listing: Listing) -> None:
         self.skipped: dict[str, str] = {}
+        self.monolingual: list[Proposal] = []
         self._listing = listing
         self._tops: dict[str, list[str]] = {}
         # The root's own name may hold the pair, as in deu-eng/train.src.
         self._prefix = f"{Path(listing.root).name}/" if pair_in(Path(listing.root).name) else ""
         groups = self._groups([file for file in files if self._is_usable(file)])
+        unusable = (*listing.skipped, *self.skipped)
+        self._broken = {(name.pattern, name.tag) for file in unusable for name in side_names(self._prefix + file)}
         self.proposals = [proposal for pattern, tags in groups.items() for proposal in self._proposals(pattern, tags)]
 
     def _is_usable(self, file: str) -> bool:
         """Reads the top of the file, unless its name rules it out."""
-        by_name = [_NOT_PARALLEL[word] for word in words_of(file) if word in _NOT_PARALLEL]
-        if by_name and file not in self._listing.named:
-            self.skipped[file] = by_name[0]
+        if file not in self._listing.named and any(word in _VOCABULARY_WORDS for word in words_of(file)):
+            self.skipped[file] = "by its name it is a model's vocabulary."
         elif not side_names(self._prefix + file) and not has_keys(Location(file, self._listing.root)):
             self.skipped[file] = "it is not a table, and its name gives no language."
         else:
@@ -384,6 +405,13 @@ class SideGrouping:
         return max(names, key=lambda name: (name.tag == by_text, any(map(is_major, sharing[name.pattern]))))
 
     def _proposals(self, pattern: str, tags: dict[str, str]) -> list[Proposal]:
+        if len(tags) == 1 or all(map(is_named_monolingual, tags)):
+            for file, tag in tags.items():
+                if reason := self._why_not_monolingual(file, tag, pattern):
+                    self.skipped[file] = reason
+                else:
+                    self.monolingual.append(Proposal({file: tag}))
+            return []
         holding_text = [file for file in tags if self._holds_sentences(file, tags[file], pair_in(pattern))]
         if len(holding_text) > 1:
             for file in tags.keys() - holding_text:
@@ -399,9 +427,29 @@ class SideGrouping:
             and len(set(others.values())) == len(others)
         ]
         for file in tags.keys() - {file for proposal in proposals for file in proposal.files}:
-            cause = "no file of the same name holds another language" if len(tags) == 1 else "so is another side"
-            self.skipped[file] = f"by its name it is in '{tags[file]}', but {cause}."
+            self.skipped[file] = f"by its name it is in '{tags[file]}', but so is another side."
         return proposals
+
+    def _why_not_monolingual(self, file: str, tag: str, pattern: str) -> str | None:
+        """Judges a file that has no other side. A suffix such as .pl proves no language, so the text must show it."""
+        alone = f"by its name it is in '{tag}', but no file of the same name holds another language"
+        top, location, is_named = self._tops[file], Location(file, self._listing.root), is_named_monolingual(file)
+        if any(map(_OTHER_TEXT.fullmatch, words_of(PurePosixPath(file).name))):
+            return "by its name it is documentation, or a program's output."
+        has_lost_side = any(other == pattern and its != tag for other, its in self._broken)
+        if not is_named and (has_lost_side or pair_in(pattern) or is_source(file) is not None):
+            return f"{alone} that can be read. It is taken for half of a pair."
+        if has_keys(location) and not text_column(location):
+            return f"{alone}."
+        sentences = [text for text in top if length_in_letters(text) >= _SHORTEST_SENTENCE]
+        fewest = 1 if is_named else _FEWEST_MONOLINGUAL_ROWS
+        if not holds_text(top) or len(sentences) < max(fewest, len(top) / 2):
+            return f"{alone}, and it has too few sentences to be monolingual text."
+        if can_identify(tag):
+            is_in_language = 2 * sum(bool(identify_language(text, [tag])) for text in sentences) >= len(sentences)
+        else:
+            is_in_language = not identify_language(" ".join(sentences), ["en"])
+        return None if is_in_language or is_named else f"{alone}, and its text does not look like that language."
 
     def _holds_sentences(self, file: str, tag: str, pair: tuple[str, str] | None) -> bool:
         """Tells a side from a file such as deu-eng/train.id, which names the corpus that each row came from."""
@@ -455,6 +503,11 @@ def table_proposals(file: str, sheet: str | None, root: str) -> list[Proposal]:
     # With `columns` in the recipe, a guess is settled, and training does not warn of it again.
     needs_columns = bool(source.guesses) or list(map(code_without_variety, tags.values())) != source.languages
     proposal = Proposal(tags, file, sheet, None, needs_columns, not source.headers, notes=list(source.guesses))
+    for column in source.unknown_columns:
+        proposal.notes.append(
+            f"{file}: the column '{column}' is not read, since it names no language that we know. If it holds one, "
+            "give it a code in the entry's `columns`."
+        )
     if not source.has_splits:
         return [proposal]
     labels = dict.fromkeys(item.name for item in source.cells() if isinstance(item, SplitLabel))

@@ -37,8 +37,6 @@ from hf_zeroshot.readers.source import (
 )
 from hf_zeroshot.recipe.schema import Entry
 
-# Rows that come as mappings: JSON Lines, Parquet and datasets.
-
 Record = Mapping[str, object]
 
 _LABELLED_SAMPLE = 1000
@@ -75,8 +73,8 @@ def open_records(
     def cells() -> Iterator[list[object] | SplitLabel]:
         for number, record in enumerate(records(), 1):
             values = by_plain_key(record)
-            for key in () if wanted else values.keys() - spelt.keys():
-                if header_language(key) and holds_text([sentence_of(values[key])]):
+            for key in values.keys() - spelt.keys():
+                if not wanted and header_language(key) and holds_text([sentence_of(values[key])]):
                     raise UsageError(
                         f"{name} has '{key}' only after row {FIRST_RECORDS:,}. List the languages to read in `columns`."
                     )
@@ -88,7 +86,14 @@ def open_records(
             yield row
 
     return Source(
-        name, list(headers), f"{version}{headers}", cells, headers, columns.guesses, has_splits=split_key is not None
+        name,
+        list(headers),
+        f"{version}{headers}",
+        cells,
+        headers,
+        columns.guesses,
+        split_key is not None,
+        columns.unknown,
     )
 
 

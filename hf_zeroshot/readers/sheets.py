@@ -163,7 +163,9 @@ def open_grid(
                 yield texts
 
     version = f"{version}{header.line}{columns.positions}"
-    return Source(name, list(columns.positions), version, cells, headers, columns.guesses, split_at is not None)
+    return Source(
+        name, list(columns.positions), version, cells, headers, columns.guesses, split_at is not None, columns.unknown
+    )
 
 
 def _labelled_rows(top: Sequence[Row]) -> tuple[Sequence[Row], LanguageLabels | None]:

@@ -1,4 +1,7 @@
-"""Defines what every reader returns, and where a file is: on disk or at a URL, compressed or in an archive."""
+"""Defines what every reader returns, and where a file is: on disk or at a URL, compressed or in an archive.
+
+`translate` reads its input through this module, so `datasets` and the cache are imported only where they are used.
+"""
 
 import errno
 import io
@@ -20,17 +23,13 @@ from typing import IO
 
 import fsspec
 import zstandard
-from datasets import DownloadManager
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
-from hf_zeroshot.common.cache import cache_error, content_hash
 from hf_zeroshot.common.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-
-# What every reader returns.
 
 MAX_LINE_BYTES = 1_000_000
 # How far to look for the languages of records or units.
@@ -78,6 +77,7 @@ class Source:
     headers: Mapping[str, str] = field(default_factory=dict)  # what a table itself calls each language
     guesses: Sequence[str] = ()  # made in opening it, which the user should hear of
     has_splits: bool = False  # whether `cells` yields split labels
+    unknown_columns: Sequence[str] = ()  # those that hold text under a header that is no language
     warnings: list[str] = field(default_factory=list)  # given so far
 
     def warn(self, message: str) -> None:
@@ -115,8 +115,6 @@ class Source:
             self.warn(f"{self.name}, {first_places[problem]}{others}: {problem}")
 
 
-# Where a file is: on disk or at a URL, perhaps compressed, perhaps inside an archive.
-
 _IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.(?P<kind>zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz))/(?P<member>.+)", re.I)
 _CHAINED = re.compile(r"(?P<kind>zip|tar)://(?P<member>.+?)::(?P<archive>.+)")
 _DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, zstandard.ZstdError)
@@ -124,6 +122,8 @@ _DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, t
 
 def stop_if_disk_is_full(error: BaseException) -> None:
     """Keeps a full cache from being reported as a wrong name or address."""
+    from hf_zeroshot.common.cache import cache_error
+
     for cause in (error, error.__cause__):
         if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise cache_error(cause) from None
@@ -152,6 +152,8 @@ class Location:
         self.suffix = PurePosixPath(self.file_name).suffix
 
         if "://" in outer and not streaming:
+            from datasets import DownloadManager
+
             try:
                 outer = DownloadManager().download(outer)
             except Exception as error:  # each file system raises its own kinds
@@ -165,6 +167,8 @@ class Location:
     @cached_property
     def version(self) -> str:
         """Changes when the file's content does, or the part of its name that says how to read it."""
+        from hf_zeroshot.common.cache import content_hash
+
         if self._streaming:
             return self.name
         try:

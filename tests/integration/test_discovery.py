@@ -45,6 +45,9 @@ def write(folder, files):
         {"fr": "x.fr-ca", "en": "x.en"},
         {"fr": "x.fr-ca", "en": "x.en-us"},
         {"de": "de/train.de", "en": "en/train.en"},
+        {"en": "ENG-DEU.ENG_no_tag.txt", "de": "ENG-DEU.DEU_no_tag.txt"},
+        {"en": "en-de.en_in_domain.txt", "de": "en-de.de_in_domain.txt"},
+        {"en": "en_no_corpus.en", "no": "en_no_corpus.no"},
         {"de": "notice_board.de", "en": "notice_board.en"},
     ],
 )
@@ -162,7 +165,7 @@ def test_what_is_not_parallel_text_is_skipped_and_stops_nothing(tmp_path, ntrex)
         "x.en": english[:60],
     }
     skipped = {"deu-eng/train.id": ["TED\tdeu\teng"] * 99, "x.fr": ["Trop court."], "x.id": list(map(str, range(60)))}
-    for stem in ("x.bpe.32000.{}", "tok/x.{}", "dict.{}.txt", "vocab.{}", "mono.{}", "flags/{}.svg"):
+    for stem in ("x.bpe.32000.{}", "tok/x.{}", "dict.{}.txt", "vocab.{}", "flags/{}.svg"):
         skipped |= {stem.format("de"): german[:5], stem.format("en"): english[:5]}
     skipped |= {
         "other.de": german[:200],

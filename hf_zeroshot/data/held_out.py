@@ -1,0 +1,326 @@
+"""Chooses what is scored and never trained on, and remembers it for the runs that update a model.
+
+Hashes of the text make every choice, so neither a seed nor the order of the rows changes one.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import zipfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import xxhash
+
+from hf_zeroshot.common.directions import Direction
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.files import PREFIX
+from hf_zeroshot.data.cleaning import NO_HASHES, among, combined_hash, distinct_hashes, loose_hash
+
+if TYPE_CHECKING:
+    from hf_zeroshot.data.entries import StoredEntry
+
+logger = logging.getLogger(__name__)
+
+SCORED_SPLITS = ("test", "validation")
+HISTORY_FILE = f"{PREFIX}history.npz"
+_HISTORY_FORMAT = 1
+_SAMPLE_SEED = 1
+_MOST_SPARED = 0.2
+
+
+class ScoredPair(NamedTuple):
+    """A validation or test pair, with a hash that it shares with its row's other directions."""
+
+    key: int
+    source: str
+    reference: str
+
+
+ScoredPairs = dict[tuple[str, Direction], list[ScoredPair]]  # by the set's name and the direction
+SplitRows = dict[str, np.ndarray]  # by split
+
+
+@dataclass
+class TestSet:
+    """The pairs of one direction of one validation or test set.
+
+    Attributes:
+        keys: The hash by which each pair is sampled. Without them, a sample is the first pairs.
+        is_old: Whether an earlier run of the starting model was scored on these sentences.
+    """
+
+    __test__ = False
+
+    name: str
+    direction: Direction
+    sources: list[str] = field(default_factory=list)
+    references: list[str] = field(default_factory=list)
+    keys: list[int] | None = field(default=None, compare=False)
+    is_old: bool = False
+
+    @property
+    def hash(self) -> str:
+        """A hash that is equal for two sets only if they hold the same pairs in the same order."""
+        return xxhash.xxh3_64_hexdigest("\n".join([*self.sources, "", *self.references]).encode())
+
+    def sampled_positions(self, count: int) -> list[int]:
+        """Chooses `count` pairs, in their order. Reordering changes no choice, and an added pair at most one."""
+        if self.keys is None:
+            return list(range(len(self.sources))[:count])
+        shuffled = (xxhash.xxh3_64_intdigest(key.to_bytes(8), _SAMPLE_SEED) for key in self.keys)
+        ranks = list(zip(shuffled, self.sources, self.references, strict=True))
+        return sorted(sorted(range(len(ranks)), key=ranks.__getitem__)[:count])
+
+    def sample(self, count: int) -> TestSet:
+        """Returns the set cut to its `sampled_positions`."""
+        positions = self.sampled_positions(count)
+        return replace(
+            self,
+            sources=[self.sources[n] for n in positions],
+            references=self.references and [self.references[n] for n in positions],
+            keys=self.keys and [self.keys[n] for n in positions],
+        )
+
+    first = sample
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """What one or more runs trained on and held out.
+
+    Attributes:
+        trained: The `loose_hash` of each training sentence, sorted.
+        held_out: The same for each of the scored splits.
+        test_sets: The text of the test pairs, so that they can be scored again when their files are gone.
+    """
+
+    trained: np.ndarray = field(default_factory=NO_HASHES.copy)
+    held_out: Mapping[str, np.ndarray] = field(default_factory=lambda: dict.fromkeys(SCORED_SPLITS, NO_HASHES))
+    test_sets: ScoredPairs = field(default_factory=dict)
+
+    def then(self, later: History) -> History:
+        """Adds a later run's history."""
+        held_out = {split: distinct_hashes([self.held_out[split], later.held_out[split]]) for split in SCORED_SPLITS}
+        trained = distinct_hashes([self.trained, later.trained])
+        return History(trained, held_out, _updated(self.test_sets, later.test_sets))
+
+    def is_new(self, stored: StoredEntry) -> np.ndarray:
+        """Tells for each row whether none of its sentences was trained on or held out."""
+        is_new = np.ones(len(stored.text), bool)
+        for hashes in filter(len, (self.trained, *self.held_out.values())):
+            for language in stored.languages:
+                is_new &= ~among(stored.loose_hashes[language].to_numpy(), hashes)
+        return is_new
+
+    def sets_to_score(self, pairs: ScoredPairs, split: str, languages: Callable[[], Collection[str]]) -> list[TestSet]:
+        """Adds the earlier test pairs as sets of their own, and leaves out every pair that was trained on.
+
+        Args:
+            languages: Gives those of today's data. Earlier pairs in any other are not added.
+        """
+        earlier: ScoredPairs = {}
+        if split == "test" and self.test_sets:
+            known = set(languages())
+            earlier = {key: its for key, its in self.test_sets.items() if known.issuperset(key[1])}
+            pairs = _updated(earlier, pairs)
+        old_sources, sets, left_out = _sources(earlier), [], 0
+        for (name, direction), listed in pairs.items():
+            kept = self._untrained(listed)
+            left_out += len(listed) - len(kept)
+            by_age: dict[bool, list[ScoredPair]] = {}
+            for pair in kept:
+                by_age.setdefault(bool(earlier) and (direction, loose_hash(pair.source)) in old_sources, []).append(
+                    pair
+                )
+            for is_old, part in sorted(by_age.items(), reverse=True):
+                keys, sources, references = map(list, zip(*part, strict=True))
+                sets.append(TestSet(name, direction, sources, references, keys, is_old))
+        if left_out:
+            logger.warning(f"{left_out:,} {split} pairs are not scored, since the starting model was trained on them.")
+        taken = {each.name for each in sets if each.is_old}
+        return [replace(s, name=f"{s.name}-new") if s.name in taken and not s.is_old else s for s in sets]
+
+    def _untrained(self, pairs: list[ScoredPair]) -> list[ScoredPair]:
+        if not len(self.trained):
+            return pairs
+        hashes = np.array([loose_hash(text) for pair in pairs for text in (pair.source, pair.reference)], np.uint64)
+        is_trained = among(hashes, self.trained).reshape(-1, 2).any(1)
+        return [pair for pair, was_seen in zip(pairs, is_trained, strict=True) if not was_seen]
+
+
+def _sources(pairs: ScoredPairs) -> set[tuple[Direction, int]]:
+    return {(direction, loose_hash(pair.source)) for (_, direction), listed in pairs.items() for pair in listed}
+
+
+def _updated(earlier: ScoredPairs, later: ScoredPairs) -> ScoredPairs:
+    """Adds the earlier pairs whose source the later ones lack. So a corrected reference replaces the old one."""
+    present, merged = _sources(later), dict(later)
+    for (name, direction), listed in earlier.items():
+        if missing := [pair for pair in listed if (direction, loose_hash(pair.source)) not in present]:
+            merged[name, direction] = [*later.get((name, direction), ()), *missing]
+    return merged
+
+
+def write_history(run: Path, inherited: History, own: History) -> None:
+    """Stores a run's history beside that of its ancestors, so that it outlives their folders and all the files."""
+    arrays = {"format": np.array(_HISTORY_FORMAT)}
+    for part, history in (("inherited", inherited), ("own", own)):
+        text = json.dumps(list(history.test_sets.items()), ensure_ascii=False).encode()
+        fields = {"trained": history.trained, **history.held_out, "test_sets": np.frombuffer(text, np.uint8)}
+        arrays |= {f"{part}.{name}": array for name, array in fields.items()}
+    np.savez(run / HISTORY_FILE, allow_pickle=False, **arrays)
+
+
+def read_history(run: Path, part: str) -> History:
+    """Reads the `inherited` or the `own` part of what `write_history` stored."""
+    path = run / HISTORY_FILE
+    try:
+        with path.open("rb") as file, np.load(file) as arrays:
+            if arrays["format"] > _HISTORY_FORMAT:
+                raise UsageError(f"{run} was written by a newer hf-zeroshot. Upgrade to use it.")
+            sets = {
+                (name, (source, target)): [ScoredPair(*pair) for pair in pairs]
+                for (name, (source, target)), pairs in json.loads(arrays[f"{part}.test_sets"].tobytes())
+            }
+            return History(arrays[f"{part}.trained"], {s: arrays[f"{part}.{s}"] for s in SCORED_SPLITS}, sets)
+    except UsageError:
+        raise
+    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+        raise UsageError(
+            f"Can't read {path}, which says what that run trained on. Restore it, or delete it to go by its recipe."
+        ) from None
+
+
+def held_out_rows(entries: Sequence[StoredEntry], history: History) -> dict[StoredEntry, SplitRows]:
+    """Chooses the validation and test rows of entries that each have a `holdout`.
+
+    They are the rows that the history has held out, and as many of the new ones as `holdout` asks for.
+    """
+    held_out = {}
+    sharing: dict[str, list[StoredEntry]] = {}
+    for stored in entries:
+        assert stored.entry.holdout is not None
+        if stored.entry.holdout.by:
+            sharing.setdefault(stored.entry.holdout.by, []).append(stored)
+        else:
+            counted = {stored: _counted_rows(stored, history)}
+            held_out |= _with_fractions(counted, {stored: stored.row_keys}, history)
+    for language, group in sharing.items():
+        counted = _counted_sentences(group, language, history)
+        keys = {stored: stored.loose_hashes[language].to_numpy() for stored in group}
+        held_out |= _with_fractions(counted, keys, history)
+    return held_out
+
+
+def in_fraction(keys: np.ndarray, split: str, fraction: float) -> np.ndarray:
+    """Tells which hashes a split takes. Test takes the lowest and validation the highest, so they never trade one."""
+    return (keys != 0) & ((keys if split == "test" else ~keys) < np.uint64(fraction * 2**64))
+
+
+def _with_fractions(
+    counted: Mapping[StoredEntry, SplitRows], keys: Mapping[StoredEntry, np.ndarray], history: History
+) -> dict[StoredEntry, SplitRows]:
+    """Adds the rows whose key the history holds out, or the fraction of any of these entries takes."""
+    held_out = {stored: dict(rows) for stored, rows in counted.items()}
+    chosen = {split: [history.held_out[split]] for split in SCORED_SPLITS}
+    for stored, split in product(counted, SCORED_SPLITS):
+        if (size := getattr(stored.entry.holdout, split)) < 1:
+            chosen[split].append(keys[stored][in_fraction(keys[stored], split, size) & history.is_new(stored)])
+    for split in SCORED_SPLITS:
+        hashes = distinct_hashes(chosen[split])
+        for stored, rows in held_out.items():
+            if len(hashes):
+                added = np.intersect1d(np.flatnonzero(among(keys[stored], hashes)), distinct_rows(stored))
+                rows[split] = np.union1d(rows[split], np.setdiff1d(added, rows["test"])).astype(np.uint32)
+    return held_out
+
+
+def distinct_rows(stored: StoredEntry) -> np.ndarray:
+    """Lists the rows that have two sides or more, each text once, in the order of their hashes."""
+    keys, filled = np.zeros(len(stored.text), np.uint64), np.zeros(len(stored.text), np.int16)
+    for language in sorted(stored.languages):
+        hashes = stored.hashes[language].to_numpy()
+        keys = combined_hash(keys, hashes)
+        filled += hashes != 0
+    return stored.rows()[filled >= 2][np.unique(keys[filled >= 2], return_index=True)[1]]
+
+
+def _counts(stored: StoredEntry, distinct: int, new: int) -> tuple[int, int]:
+    """Returns how many new test and validation rows to take: their part of the numbers that `holdout` gives."""
+    test, validation = (int(getattr(stored.entry.holdout, split)) for split in SCORED_SPLITS)
+    if distinct <= test + validation:
+        raise UsageError(
+            f"{stored.name} has {distinct} distinct pairs, too few to hold out {test + validation} and still train. "
+            "Lower `holdout`."
+        )
+    return math.ceil(test * new / distinct), math.ceil(validation * new / distinct)
+
+
+def _counted_rows(stored: StoredEntry, history: History) -> SplitRows:
+    rows = distinct_rows(stored)
+    new = rows[history.is_new(stored)[rows]]
+    test, validation = _counts(stored, len(rows), len(new))
+    return {"test": np.sort(new[:test]), "validation": np.sort(new[test : test + validation])}
+
+
+def _counted_sentences(group: Sequence[StoredEntry], language: str, history: History) -> dict[StoredEntry, SplitRows]:
+    """Chooses sentences of one language for all the entries, first those that most of them have.
+
+    Only such sentences give test pairs between the entries' other languages.
+    """
+    translated, sizes = {}, {}
+    for stored in group:
+        if language not in stored.languages:
+            raise UsageError(
+                f"holdout.by is '{language}', but {stored.name} has only {', '.join(stored.languages)}. Correct it."
+            )
+        rows, hashes = distinct_rows(stored), stored.hashes[language].to_numpy()
+        translated[stored] = distinct_hashes([hashes[rows[history.is_new(stored)[rows]]]])
+        sizes[stored] = _counts(stored, len(distinct_hashes([hashes[rows]])), len(translated[stored]))
+    chosen = _chosen_sentences(translated, sizes, spares_smaller=False)
+    asked = {stored: sum(counts) for stored, counts in sizes.items()}
+    if any(_is_drained(translated[s], asked[s], chosen) for s in group if asked[s] < max(asked.values())):
+        smallest_first = {stored: translated[stored] for stored in sorted(group, key=asked.__getitem__)}
+        chosen = _chosen_sentences(smallest_first, sizes, spares_smaller=True)
+    return {
+        stored: {
+            split: stored.rows()[among(stored.hashes[language].to_numpy(), hashes)] for split, hashes in chosen.items()
+        }
+        for stored in group
+    }
+
+
+def _chosen_sentences(
+    translated: Mapping[StoredEntry, np.ndarray], sizes: Mapping[StoredEntry, tuple[int, int]], spares_smaller: bool
+) -> dict[str, np.ndarray]:
+    """Lets each entry in turn add sentences until it has as many as it asked for.
+
+    Args:
+        spares_smaller: Whether an entry takes last the sentences of those that asked for fewer.
+    """
+    chosen = dict.fromkeys(SCORED_SPLITS, NO_HASHES)
+    for stored, sentences in translated.items():
+        taken = [among(sentences, hashes) for hashes in chosen.values()]
+        test, validation = (max(0, size - int(mask.sum())) for size, mask in zip(sizes[stored], taken, strict=True))
+        free = sentences[~(taken[0] | taken[1])]
+        rank = np.zeros(len(free), np.int32)
+        for other, its_sentences in translated.items():
+            is_spared = spares_smaller and sum(sizes[other]) < sum(sizes[stored])
+            rank += among(free, its_sentences) * len(translated) if is_spared else ~among(free, its_sentences)
+        new = np.sort(free[np.argsort(rank, kind="stable")[: test + validation]])
+        chosen["test"] = np.union1d(chosen["test"], new[:test])
+        chosen["validation"] = np.union1d(chosen["validation"], new[test:])
+    return chosen
+
+
+def _is_drained(sentences: np.ndarray, asked: int, chosen: Mapping[str, np.ndarray]) -> bool:
+    """Tells whether larger entries' choices would take far more of this one than it can spare."""
+    lost = sum(int(among(sentences, hashes).sum()) for hashes in chosen.values())
+    return lost > max(2 * asked, _MOST_SPARED * len(sentences))

@@ -1,10 +1,14 @@
-"""The time of translating at beam 5, beside `generate`: python -m benchmarks.translation MODEL
+"""Times translating, beside `generate`, the pivot, and CTranslate2 without our checks.
 
-By default, of Multi30k's validation set from German to English. With one thread, the time is the processor's.
+python -m benchmarks.translation MODEL SOURCES REFERENCES
+
+The names of the two files end in their languages, as `test.de` does. With one thread, the time is the processor's.
 """
 
 import argparse
 import statistics
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -12,9 +16,9 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from benchmarks.shared import machine, multi30k, now, ratio
+from benchmarks.shared import machine, now, ratio
 from hf_zeroshot import Translator
-from hf_zeroshot.data.entries import Entries, TestSet
+from hf_zeroshot.decoding.batching import Engine, generate
 from hf_zeroshot.decoding.hypotheses import resolved_config
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.translator import open_engine
@@ -23,25 +27,33 @@ from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.shipping.export import export_model
 
 BEAMS = 5
-STOCK = "generate, batches of 32"
+RATIOS = [
+    ("translate", "generate"),
+    ("translate", "through the pivot"),
+    ("int8 export", "generate"),
+    ("int8 export", "its bare engine"),
+]
+# A child's peak memory starts at its parent's, so a small process starts the one that is measured.
+MEASURING = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+megabytes = used.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+print(f"{time.perf_counter() - began:.2f} s, {used.ru_utime + used.ru_stime:.2f} processor s, {megabytes:.0f} MB")
+"""
 
 
-def chosen_pairs(options: argparse.Namespace) -> TestSet:
-    if options.files:
-        sides = [path.read_text(encoding="utf-8").splitlines()[:: options.every] for path in options.files]
-        return TestSet("files", (options.files[0].suffix[1:], options.files[1].suffix[1:]), *sides)
-    test_sets = Entries(multi30k(options.root).data).test_sets("validation")
-    return next(pairs for pairs in test_sets if pairs.direction == ("de", "en"))
-
-
-def generated(engine: ModelEngine, texts: list[str], source: str, target: str, **settings: object) -> list[list[int]]:
+def generated(
+    engine: ModelEngine, texts: list[str], source: str, target: str, beams: int = BEAMS, **settings: object
+) -> list[list[int]]:
     """Translates with the model's own `generate`, in batches of 32 in the order given."""
     family, backbone, rows = engine.family, backbone_of(engine.model), []
     longest = resolved_config(engine.generation_config, family, settings).max_length
     for start in range(0, len(texts), 32):
         sentences = family.text_tokenizer.sentences(texts[start : start + 32], source)
         sources, prompt = [family.template.encoder_input(x, target) for x in sentences], family.template.prompt(target)
-        arguments, first = backbone.generate_arguments(sources, prompt, family.pad_id, longest, {"num_beams": BEAMS})
+        arguments, first = backbone.generate_arguments(sources, prompt, family.pad_id, longest, {"num_beams": beams})
         rows += engine.model.generate(**arguments)[:, first:].tolist()
     return rows
 
@@ -50,55 +62,73 @@ def same(first: list[str], second: list[str]) -> str:
     return f"{statistics.fmean(a == b for a, b in zip(first, second, strict=True)):.1%}"
 
 
+def bare(engine: Engine, texts: list[str], source: str, target: str, beams: int) -> list[str]:
+    """Tokenises, decodes and detokenises, without masks, splitting, checks or retries."""
+    tokenizer = engine.family.text_tokenizer
+    config = resolved_config(engine.generation_config, engine.family, {"num_beams": beams})
+    return [
+        tokenizer.detokenize(best.ids) for best in generate(engine, tokenizer.sentences(texts, source), target, config)
+    ]
+
+
+def one_line(export: Path, text: str, source: str, target: str) -> str:
+    """Measures a whole `translate` command for one line."""
+    command = [sys.executable, "-m", "hf_zeroshot", "translate", str(export), "--from", source, "--to", target]
+    return subprocess.check_output([sys.executable, "-c", MEASURING, *command], input=text, encoding="utf-8").strip()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a run of one of the Multi30k recipes, or any checkpoint with --files")
-    parser.add_argument("--root", help="Multi30k's folder; by default it is downloaded")
-    parser.add_argument("--files", type=Path, nargs=2, help="sources and references, whose names end in their codes")
-    parser.add_argument("--every", type=int, default=1, help="take one line in this many of those files")
+    parser.add_argument("model")
+    parser.add_argument("files", type=Path, nargs=2, help="sources and references")
+    parser.add_argument("--sentences", type=int, default=200, help="so many, spread evenly over the files")
+    parser.add_argument("--via", default="en", help="the pivot, which is left out if it is one of the two languages")
+    parser.add_argument("--beams", type=int, default=BEAMS)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--exports", nargs="*", default=["float32", "int8"], help="CTranslate2's precisions to time")
     options = parser.parse_args()
-    pairs, engine = chosen_pairs(options), open_engine(options.model)
+    sides = [path.read_text(encoding="utf-8-sig").splitlines() for path in options.files]
+    texts, references = (lines[:: max(1, len(lines) // options.sentences)][: options.sentences] for lines in sides)
+    engine, beams = open_engine(options.model), options.beams
     assert isinstance(engine, ModelEngine)
+    source, target = (engine.family.languages.plain_code(path.suffix[1:]) for path in options.files)
+    detokenize, translator = engine.family.text_tokenizer.detokenize, Translator(options.model)
 
-    translators = {"translate": Translator(options.model)}
     with tempfile.TemporaryDirectory() as scratch:
-        for precision in options.exports:
-            export_model(options.model, Path(scratch, precision), "ctranslate2", precision)
-            translators[f"translate, {precision} export"] = Translator(Path(scratch, precision))
-    detokenize = engine.family.text_tokenizer.detokenize
-    systems: dict[str, Callable[[], list[str]]] = {
-        STOCK: lambda: list(map(detokenize, generated(engine, pairs.sources, *pairs.direction)))
-    }
-    for title, translator in translators.items():
-        systems[title] = partial(translator.translate, pairs.sources, *pairs.direction, beams=BEAMS)
-    seconds, outputs = {title: [] for title in systems}, {}
-    for _ in range(options.rounds):
-        for title, run in systems.items():
-            start = now()
-            outputs[title] = run()
-            seconds[title].append(now() - start)
+        export = Path(scratch, "int8")
+        export_model(options.model, export, "ctranslate2", "int8")
+        systems: dict[str, Callable[[list[str]], list[str]]] = {
+            "generate": lambda lines: list(map(detokenize, generated(engine, lines, source, target, beams))),
+            "translate": partial(translator.translate, src_lang=source, tgt_lang=target, beams=beams),
+            "int8 export": partial(Translator(export).translate, src_lang=source, tgt_lang=target, beams=beams),
+            "its bare engine": partial(bare, open_engine(export), source=source, target=target, beams=beams),
+        }
+        if options.via not in (source, target):
+            systems["through the pivot"] = partial(systems["translate"], via=options.via)
+        for run in systems.values():
+            run(texts[:2])
+        seconds, outputs = {title: [] for title in systems}, {}
+        for _ in range(options.rounds):
+            for title, run in systems.items():
+                start = now()
+                outputs[title] = run(texts)
+                seconds[title].append(now() - start)
+        start_up = one_line(export, texts[0], source, target)
 
     rows = [
         [
             title,
-            f"{statistics.median(times):.1f}",
-            ratio(times, seconds[STOCK]),
-            f"{corpus_scores(outputs[title], pairs.references, pairs.direction[1])['bleu']:.1f}",
-            same(outputs[title], outputs[STOCK]),
+            f"{statistics.median(times):.2f}",
+            f"{corpus_scores(outputs[title], references, target)['chrf']:.1f}",
+            same(outputs[title], outputs["generate"]),
         ]
         for title, times in seconds.items()
     ]
-    headers = ["system", "seconds", "time ÷ generate", "BLEU", "lines as generate's"]
-    print(machine())
-    print(tabulate(rows, headers, "github", disable_numparse=True))
-    if "float32" in options.exports:
-        greedy = (
-            translators[title].translate(pairs.sources, *pairs.direction, beams=1)
-            for title in ("translate", "translate, float32 export")
-        )
-        print(f"Greedy lines that the float32 export shares with the model: {same(*greedy)}")
+    print(f"{machine()}; {len(texts)} sentences, {beams} beams, {options.rounds} rounds")
+    print(tabulate(rows, ["system", "seconds", "chrF", "lines as generate's"], "github", disable_numparse=True))
+    for ours, theirs in RATIOS:
+        if theirs in seconds:
+            print(f"{ours} ÷ {theirs}: {ratio(seconds[ours], seconds[theirs])}")
+    print(f"translate with the export, for one line: {start_up}")
 
 
 if __name__ == "__main__":

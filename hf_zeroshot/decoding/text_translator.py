@@ -458,7 +458,7 @@ class TextTranslator:
     def languages(self) -> list[str]:
         """The codes that the model was trained on or retained here, or else those that its checkpoint has learnt."""
         family = self._engine.family
-        codes = [*family.metadata.languages, *getattr(family.metadata, "retained", ())] or family.known_languages
+        codes = [*family.metadata.languages, *family.metadata.retained] or family.known_languages
         return list(dict.fromkeys(map(family.languages.code, codes)))
 
     @property

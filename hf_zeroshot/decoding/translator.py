@@ -10,8 +10,7 @@ from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import parse_code
 from hf_zeroshot.decoding.batching import Engine
 from hf_zeroshot.decoding.text_translator import TextTranslator
-from hf_zeroshot.models.folders import opening
-from hf_zeroshot.models.loading import is_ctranslate2, local_folder
+from hf_zeroshot.models.folders import is_ctranslate2, local_folder, opening
 from hf_zeroshot.text.spans import Glossary, GlossaryEntry
 
 if TYPE_CHECKING:

@@ -3,28 +3,32 @@
 import logging
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import chain, islice
 from pathlib import Path
+from typing import cast
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import parse_code
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.documents.job import Input, Job, Output, TranslateRequest, json_line, write_now
-from hf_zeroshot.documents.messages import MessageTranslator, TranslatedMessage, is_same, is_unclosed
-from hf_zeroshot.formats import format_of
+from hf_zeroshot.documents.messages import MessageTranslator, TranslatedMessage, has_prose, is_same, is_unclosed
+from hf_zeroshot.formats import FORMATS, format_of
 from hf_zeroshot.formats.document import (
-    NO_TEXT,
+    Conflict,
     Document,
     Draft,
     KeyedDocument,
     Message,
     Plural,
     State,
+    Text,
     Unit,
+    cldr_rule,
     is_blank,
     names_another_language,
     stated_code,
@@ -33,16 +37,23 @@ from hf_zeroshot.formats.document import (
 from hf_zeroshot.formats.po import Catalogue
 from hf_zeroshot.readers.source import text_lines
 from hf_zeroshot.text.checks import FAULTS
-from hf_zeroshot.text.identification import can_identify, identify_language, other_language, rank_languages
+from hf_zeroshot.text.identification import AUTO, Detection, each_language, main_language, other_language  # noqa: F401
 from hf_zeroshot.text.segments import LINE_BREAKS
+from hf_zeroshot.text.spans import is_prose
 
 logger = logging.getLogger(__name__)
 
-
-# Finds out what language a text is in: from its file's name, or from the text itself.
-
-AUTO = "auto"
+_NEEDS_KEYS = "--source-from is for files with keys: PO, XLIFF, JSON, ARB, .properties and Android's strings."
+_TEXT_SUFFIX = re.compile(r"te?xt|src|tgt|ref|hyp|source|target|in|out|tok|train|dev|devtest|valid|test|\d+")
 _SAMPLE_TEXTS = 50
+# Lines are sorted by length within a block, so memory does not grow with the file.
+_BLOCK_LINES = 4096
+_BLOCK_CHARACTERS = 1_000_000
+_MOST_MESSAGE_LINES = 200
+# Only a line feed ends a line here. Written out again, the others would be more lines to some readers.
+_STRAY_BREAK = re.compile(f"[{LINE_BREAKS}]")
+
+
 _QUALIFIERS = r"(?:[-_](?:[A-Z][a-z]{3}|r?[A-Z]{2}|\d{3})){0,2}(?:@[a-z]+)?"
 # Nearly any three letters are some language's code, as `app`, `doc` and `run` are. So are a few common names.
 _TAG = rf"(?!(?:in|my|to)$)(?:[a-z]{{2}}|q[a-t][a-z]|[a-z]{{3}}(?=_[A-Z][a-z]{{3}})){_QUALIFIERS}"
@@ -50,14 +61,6 @@ _SUFFIX = re.compile(rf"\.([a-z]{{2,3}}{_QUALIFIERS})$")
 _STEM = re.compile(rf"^({_TAG})$")
 _BUNDLE = re.compile(rf"[_-]({_TAG})$")
 _ANDROID_FOLDER = re.compile(rf"^values-([a-z]{{2}}{_QUALIFIERS}|b\+[\w+]+)$")
-
-
-@dataclass(frozen=True)
-class Detection:
-    """The likeliest language of a text, and its probability. That is 0 where the text gives no evidence."""
-
-    language: str
-    probability: float
 
 
 def language_in_name(path: Path, is_keyed: bool = False) -> str | None:
@@ -80,34 +83,56 @@ def language_in_name(path: Path, is_keyed: bool = False) -> str | None:
     return next((code.full for code in codes if code and (is_likely(code.base) or code.script)), None)
 
 
-def main_language(texts: Sequence[str], languages: Sequence[str]) -> Detection:
-    """Detects the language of texts that have one, among the model's, from a sample of the longest."""
-    unknown = [language for language in languages if not can_identify(language)]
-    if len(unknown) == len(languages):
-        listed = ", ".join(languages) or "none that it lists"
-        raise UsageError(f"This model's languages ({listed}) can't be detected. Name the source language.")
-    sample = " ".join(text[:200] for text in sorted(texts, key=len, reverse=True)[:_SAMPLE_TEXTS])
-    ranked = rank_languages(sample, languages)
-    if not ranked:
-        return Detection(languages[0], 0.0)
-    # The language that a model was tuned for is often too small for the identifier.
-    if len(unknown) == 1 and identify_language(sample, languages) is None:
-        return Detection(unknown[0], 0.0)
-    return Detection(*ranked[0])
+def open_job(source: Input, request: TranslateRequest, format_name: str | None = None) -> Job:
+    """Returns the job for the named format, or else for the input's suffix. Only a text file is taken for lines."""
+    if kind := FORMATS.get(format_name) if format_name else format_of(source.file_name):
+        return FileJob(source, request, kind)
+    _, dot, suffix = source.file_name.rpartition(".")
+    given = None if request.source == AUTO else request.source
+    # Qt's `.ts` is far commoner than text in Tsonga.
+    is_language = is_same(suffix, given) if given else suffix != "ts" and language_in_name(Path(f"text.{suffix}"))
+    if dot and not (format_name or is_language or _TEXT_SUFFIX.fullmatch(suffix)):
+        raise UsageError(
+            f"{source.name} is in none of the formats ({', '.join(FORMATS)}), so its keys and code would be translated "
+            "too. Convert it to one of them, or pass --format lines if it is plain text."
+        )
+    return LinesJob(source, request)
 
 
-def each_language(texts: Sequence[str], languages: Sequence[str]) -> list[Detection]:
-    """Detects each text's language. A short text says little, so it can only get one that the others clearly show."""
-    main = main_language(texts, languages)
-    others = {other_language(text, main.language, languages) for text in texts}
-    shown = [main.language, *(language for language in languages if language in others)]
-    if len(shown) == 1:
-        return [main] * len(texts)
-    rankings = (rank_languages(text, shown) for text in texts)
-    return [Detection(*ranked[0]) if ranked else Detection(main.language, 0.0) for ranked in rankings]
+def _sample(messages: Iterable[Message]) -> str:
+    """Joins the starts of the longest texts, which say most about their language. One word says nothing."""
+    texts = sorted((text.words for message in messages for text in texts_of(message)), key=len, reverse=True)
+    sample = " ".join(text[:200] for text in islice(filter(is_prose, texts), _SAMPLE_TEXTS))
+    return "" if sample.isascii() and len(sample.split()) < 2 else sample
 
 
-NEEDS_KEYS = "--source-from is for files with keys: PO, XLIFF, JSON, .properties and Android's strings."
+def _confirmed(guess: str | None, name: object, messages: Iterable[Message]) -> str | None:
+    """Returns a guess at a file's language, unless its text says otherwise: `docs/hr/` may not mean Croatian."""
+    if guess and (other := other_language(_sample(messages), guess, ["en"])):
+        raise UsageError(f"{name} would be taken for '{guess}', but its text looks like '{other}'. Pass --from CODE.")
+    return guess
+
+
+def _held_language(messages: Iterable[Message], path: Path | None, target: str, source: str | None) -> str | None:
+    """Finds the language of translations that their file does not label, if its name or their text tells."""
+    places = (path, path.with_name("strings")) if path else ()
+    named = [language for place in places if (language := language_in_name(place, is_keyed=True))]
+    if not all(names_another_language(language, target) for language in named):
+        return target
+    sample, source = _sample(messages), source if source and source != AUTO else "en"
+    if named:
+        return other_language(sample, named[0], [target]) or named[0]
+    return other_language(sample, target, [source]) or other_language(sample, source, [target])
+
+
+def _label_translations(document: Document, path: Path | None, target: str, source: str | None) -> None:
+    """Sets the language of a bilingual file's translations, where it names none."""
+    units = [unit for unit in document.units if not stated_code(unit.target_language)]
+    if document.is_bilingual and units:
+        held = [unit.target for unit in units if _has_translation(unit) and unit.target != unit.source]
+        language = _held_language(held, path, target, source)
+        for unit in units:
+            unit.target_language = language or ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,14 +163,6 @@ class SourceTexts:
             self._take_reference(document, language)
         is_taken = self.has_reference and not names_another_language(self._reference_language, language or "")
         self._given = None if is_taken else language
-        if isinstance(document, Catalogue):
-            self._implied: str | None = "en"
-        else:
-            self._implied = (
-                language_in_name(path, isinstance(document, KeyedDocument))
-                if path and not document.is_bilingual
-                else None
-            )
         self._has_own_text = not (isinstance(document, Catalogue) and document.has_keys_for_ids)
         if not (self._has_own_text or self.has_reference or self._given):
             raise UsageError(
@@ -153,19 +170,20 @@ class SourceTexts:
                 "en.po. If they are text, pass --from."
             )
         self._has_own_text |= not self.has_reference
-        if not self.has_reference and not all(map(self._own_language, document.units)):
+        self._implied = None
+        if not (self._given or all(stated_code(unit.source_language) for unit in document.units)):
+            self._implied = self._implied_language(path)
+        if not self.has_reference and not all(map(self.own, document.units)):
             raise UsageError(f"{document.name} does not name its language. Pass --from CODE, or --from auto.")
-        if self._implied and not (self._given or document.is_bilingual):
-            logger.info(f"Going by its name, {document.name} is in '{self._implied}'.")
 
     def detect_languages(self, languages: list[str]) -> None:
-        """Settles, among the model's languages, those that were left to be detected."""
+        """Settles the languages that were left to be detected. `languages` are those that the model reads."""
         if self._reference_language == AUTO:
-            self._reference_language = _detected(list(self._reference.values()), languages)
-        units = self._document.units
-        is_needed = any(unit.key not in self._reference and not self._own_language(unit) for unit in units)
+            self._reference_language = _detected(self._reference.values(), languages)
+        units = [unit for unit in self._document.units if _has_text(unit)]
+        is_needed = self._has_own_text and any(unit.key not in self._reference and not self.own(unit) for unit in units)
         if units and (self._given == AUTO or is_needed):
-            self._given = _detected([unit.source for unit in units], languages)
+            self._given = _detected((unit.source for unit in units), languages)
 
     def of(self, unit: Unit, target: str) -> SourceText | None:
         """Returns the text to translate for a unit, which may be in `target` already."""
@@ -174,12 +192,24 @@ class SourceTexts:
         reference = self._reference.get(unit.key)
         if reference and type(reference) is type(unit.source):
             return SourceText(reference, self._reference_language)
-        language = self._own_language(unit)
-        return SourceText(unit.source, language, self.has_reference) if language and self._has_own_text else None
+        return self.own(unit) if self._has_own_text else None
 
-    def _own_language(self, unit: Unit) -> str | None:
+    def own(self, unit: Unit) -> SourceText | None:
+        """Returns the unit's own text, if its language is known."""
         code = stated_code(unit.source_language)
-        return self._given or (code.full if code else self._implied)
+        language = self._given or (code.full if code else self._implied)
+        return SourceText(unit.source, language, self.has_reference) if language else None
+
+    def _implied_language(self, path: Path | None) -> str | None:
+        document = self._document
+        guess = "en" if isinstance(document, Catalogue) else None
+        if (
+            path
+            and not document.is_bilingual
+            and (guess := language_in_name(path, isinstance(document, KeyedDocument)))
+        ):
+            logger.info(f"Going by its name, {document.name} is in '{guess}'.")
+        return _confirmed(guess, document.name, (unit.source for unit in document.units if _has_text(unit)))
 
     def _holds_translations_into(self, language: str) -> bool:
         """Says whether `--from` names the language of the document's translations, and not that of its sources."""
@@ -196,16 +226,22 @@ class SourceTexts:
     def _read_reference(self, path: Path, given: str | None) -> None:
         kind, source = type(self._document), Input(path)
         if not isinstance(self._document, KeyedDocument):
-            raise UsageError(NEEDS_KEYS)
+            raise UsageError(_NEEDS_KEYS)
         if format_of(source.file_name) not in (kind, None):
             raise UsageError(f"--source-from {path} is not in the format of {self._document.name}. Name one that is.")
         reference = kind.read(source.buffered(), source.name)
         stated = (unit.target_language if kind.is_bilingual else unit.source_language for unit in reference.units)
         code = next(filter(None, map(stated_code, stated)), None)
-        language = code.full if code else language_in_name(path, is_keyed=True) or given
+        texts = [unit.target if kind.is_bilingual else unit.source for unit in reference.units if not unit.is_remark]
+        named = language_in_name(path, is_keyed=True)
+        is_overruled = named and given and other_language(_sample(texts), named, ["en", given])
+        language = code.full if code else given if is_overruled else _confirmed(named, path, texts) or given
         if not language:
             raise UsageError(f"{path} does not name its language. Pass --from CODE, or --from auto.")
         self._take_reference(reference, language)
+        if not kind.is_bilingual:
+            conflicts = cast(KeyedDocument, reference).with_entries_of(self._document)[1]
+            self._reference = {key: text for key, text in self._reference.items() if not _is_within(key, conflicts)}
         if self._document.units and not any(unit.key in self._reference for unit in self._document.units):
             raise UsageError(
                 f"{path} has no finished translation for any entry of {self._document.name}. Check that both are of "
@@ -220,22 +256,20 @@ class SourceTexts:
                 self._reference[unit.key] = message
 
 
-def _detected(messages: list[Message], languages: list[str]) -> str:
-    language = main_language([text.words for message in messages for text in texts_of(message)], languages).language
+def _detected(messages: Iterable[Message], languages: list[str]) -> str:
+    language = main_language([text.words for x in messages if has_prose(x) for text in texts_of(x)], languages).language
     logger.info(f"Detected the language '{language}'.")
     return language
 
 
-# Chooses the file that a language's translations go into, and its units that need one. A person's are never chosen.
-
-
 @dataclass(frozen=True)
 class Plan:
-    """What is to be written for one language."""
+    """The file that one language's translations go into, and its units that need one. A person's never do."""
 
     base: Document
     originals: dict[Unit, Unit]  # for each unit of `base` that needs a translation, the input's unit
-    is_template: bool = False  # the base is another language's file, so none of its translations is kept
+    conflicts: Sequence[Conflict] = ()
+    kept: dict[Unit, Message] = field(default_factory=dict)  # the translation that it has for each of the input's units
 
 
 def plan_for(document: Document, existing: KeyedDocument | None, target: str, has_reference: bool) -> Plan:
@@ -246,52 +280,60 @@ def plan_for(document: Document, existing: KeyedDocument | None, target: str, ha
         existing: The output, if it exists.
         target: The language wanted.
         has_reference: Whether the text comes from finished translations. Only then may a file that holds another
-            language's serve as a template.
+            language's be the template of a new one.
     """
-    if existing and isinstance(document, KeyedDocument):
-        _refuse_other_language(existing, target, "Choose another --output.")
-        base = existing.with_entries_of(document)
-        theirs = {unit.key: unit for unit in document.units}
-        if base.is_bilingual:
-            return _plan(base, {unit: theirs.get(unit.key, unit) for unit in _units_for(base, target)})
-        kept = {unit.key for unit in existing.units if not is_blank(unit.source)}
-        return _plan(
-            base, {unit: theirs[unit.key] for unit in base.units if unit.key in theirs and unit.key not in kept}
+    is_for_target = document.is_bilingual and _units_for(document, target)
+    base = template = document if is_for_target else document.as_template(target)
+    conflicts: list[Conflict] = []
+    if existing and isinstance(template, KeyedDocument):
+        base, conflicts = existing.with_entries_of(template)
+    elif (held := next(filter(_has_translation, document.units), None)) and not (is_for_target or has_reference):
+        raise UsageError(
+            f"{document.name} is for '{held.target_language}', not '{target}'. Name the template or the '{target}' "
+            f"file instead. To translate from its translations, pass --source-from {document.name}."
         )
-    if units := _units_for(document, target):
-        return _plan(document, {unit: unit for unit in units})
-    if not has_reference and any(unit.state in (State.FINISHED, State.DRAFT) for unit in document.units):
-        advice = f"To translate from its translations, pass --source-from {document.name}."
-        _refuse_other_language(document, target, f"Name the template or the '{target}' file instead. {advice}")
-    return Plan(document, {unit: unit for unit in document.units if _has_text(unit)}, is_template=True)
+    theirs = {unit.key: unit for unit in document.units if _has_text(unit)}
+    if base is document:
+        originals = {unit: unit for unit in _units_for(base, target)}
+    elif base.is_bilingual:
+        originals = {unit: theirs.get(unit.key, unit) for unit in _units_for(base, target)}
+    else:
+        originals = {unit: theirs[unit.key] for unit in base.units if unit.key in theirs}
+    if existing and not base.is_bilingual:
+        originals = {unit: old for unit, old in originals.items() if not _is_within(unit.key, conflicts)}
+        _mark_translated(base, existing)
+    needed = {unit: old for unit, old in originals.items() if unit.state is State.EMPTY and _has_text(old)}
+    if isinstance(base, Catalogue) and base.language:  # where no translation is finished by mistake
+        return Plan(base, needed, conflicts)
+    kept = {old: unit.target for unit, old in originals.items() if unit.state is State.FINISHED}
+    return Plan(base, needed, conflicts, kept)
 
 
-def _plan(base: Document, originals: dict[Unit, Unit]) -> Plan:
-    return Plan(base, {unit: old for unit, old in originals.items() if unit.state is State.EMPTY and _has_text(old)})
+def _mark_translated(base: Document, existing: Document) -> None:
+    """Gives each unit of a file of one language the text that it had before, as a bilingual file's unit has."""
+    held = {unit.key: unit.source for unit in existing.units}
+    for unit in base.units:
+        if unit.state is State.EMPTY and unit.key in held:
+            unit.target = held[unit.key]
+            texts = texts_of(unit.target)
+            unit.state = State.FINISHED if texts and all(text.words for text in texts) else State.EMPTY
 
 
 def _has_text(unit: Unit) -> bool:
-    return unit.state is not State.LOCKED and not is_blank(unit.source)
+    return unit.state is not State.LOCKED and not unit.is_remark and not is_blank(unit.source)
+
+
+def _has_translation(unit: Unit) -> bool:
+    return unit.state in (State.FINISHED, State.DRAFT)
+
+
+def _is_within(key: str, conflicts: Sequence[Conflict]) -> bool:
+    return any(not x.key or key == x.key or key.startswith((f"{x.key}.", f"{x.key}/")) for x in conflicts)
 
 
 def _units_for(document: Document, target: str) -> list[Unit]:
     """Leaves out the units that are for another language, since an XLIFF file may have several."""
     return [unit for unit in document.units if not names_another_language(unit.target_language, target)]
-
-
-def _refuse_other_language(document: Document, target: str, advice: str) -> None:
-    if document.units and not _units_for(document, target):
-        raise UsageError(f"{document.name} is for '{document.units[0].target_language}', not '{target}'. {advice}")
-
-
-# Translates plain text, with one line out for each line in.
-
-# Lines are sorted by length within a block, so memory does not grow with the file.
-_BLOCK_LINES = 4096
-_BLOCK_CHARACTERS = 1_000_000
-_MOST_MESSAGE_LINES = 200
-# Only a line feed ends a line here. Written out again, the others would be more lines to some readers.
-_STRAY_BREAK = re.compile(f"[{LINE_BREAKS}]")
 
 
 class LinesJob(Job):
@@ -300,34 +342,54 @@ class LinesJob(Job):
     def __init__(self, source: Input, request: TranslateRequest) -> None:
         super().__init__(source, request)
         if request.source_from:
-            raise UsageError(NEEDS_KEYS)
+            raise UsageError(_NEEDS_KEYS)
         language = request.source or (language_in_name(source.path) if source.path else None)
         if not language:
             raise UsageError(f"{source.name} does not name its language. Pass --from CODE, or --from auto.")
+        self._language = language
+        self._blocks = _blocks(source)
         if not request.source:
             logger.info(f"Going by its name, {source.name} is in '{language}'.")
-        self._language = language
+        if not (request.source or source.is_pipe) and (first := next(self._blocks, None)):
+            _confirmed(language, source.name, map(Text, first))
+            self._blocks = chain([first], self._blocks)
         for output in self.outputs.values():
-            output.refuse_replacing(self.input, self.request.overwrite)
+            if (kind := format_of(output.file_name)) and issubclass(kind, KeyedDocument) and not request.as_json:
+                raise UsageError(f"Lines can't be written to {output.path}. Pass --format {kind.format}, or rename it.")
+            output.refuse_replacing(source, request.overwrite)
 
     def run(self, translator: MessageTranslator) -> None:
         source = self._language
         for target in self.outputs:
             translator.check(target if source == AUTO else source, target)
-        translator.check_glossary(translator.languages if source == AUTO else [source], self.outputs)
+        translator.check_glossary(translator.sources if source == AUTO else [source], self.outputs)
         is_typed = self.input.path is None and sys.stdin.isatty()
         with ExitStack() as stack, progress_bar("Translating", unit="lines", shown=not is_typed) as bar:
             files = {target: stack.enter_context(output.writing()) for target, output in self.outputs.items()}
-            for block in _blocks(self.input):
-                detected = each_language(block, translator.languages) if source == AUTO else []
+            for block in self._blocks:
+                detected = each_language(block, translator.sources) if source == AUTO else []
                 for target, file in files.items():
-                    sources = [None if is_same(guess.language, target) else guess.language for guess in detected]
-                    translations = translator.translate_texts(block, sources or [source] * len(block), target)
+                    if detected:
+                        translations = _from_detected(translator, block, [x.language for x in detected], target)
+                    else:
+                        translations = translator.translate_texts(block, [source] * len(block), target)
                     lines = list(_lines_of(block, translations))
                     self.faults[target].add(lines)
                     write = json_line if self.request.as_json else lambda line: f"{line.text}\n"
                     write_now(file, "".join(map(write, lines)).encode())
                 bar.update(len(lines))
+
+
+def _from_detected(
+    translator: MessageTranslator, texts: Sequence[str], languages: Sequence[str], target: str
+) -> list[Translation]:
+    """Leaves the texts that are in the target language, and those in one that the model can't read, with a fault."""
+    foreign = {x for x in set(languages) if not (is_same(x, target) or translator.can_translate(x, target))}
+    sources = [None if language in foreign or is_same(language, target) else language for language in languages]
+    return [
+        Translation(each.text, frozenset({"foreign"}), 0.0) if language in foreign and each.text else each
+        for each, language in zip(translator.translate_texts(texts, sources, target), languages, strict=True)
+    ]
 
 
 def _blocks(source: Input) -> Iterator[list[str]]:
@@ -375,59 +437,85 @@ def _lines_of(texts: Sequence[str], translations: Sequence[Translation]) -> Iter
         yield from (replace(translation, text=line, faults=frozenset()) for line in lines[1:])
 
 
-# Translates a file of some format, and writes it once for each language.
-
-
 class FileJob(Job):
     """Fills in a copy of the input or, where the output exists and has keys, the output itself."""
 
     def __init__(self, source: Input, request: TranslateRequest, kind: type[Document]) -> None:
         super().__init__(source, request)
-        self._kind = kind
-        document = kind.read(source.buffered(), source.name)
+        self._document = document = kind.read(source.buffered(), source.name)
+        _label_translations(document, source.path, request.targets[0], request.source)
+        is_unlabelled = any(
+            _has_translation(x) and x.target != x.source and not x.target_language for x in document.units
+        )
+        if is_unlabelled and not all(output.path and source.is_at(output.path) for output in self.outputs.values()):
+            raise UsageError(f"{document.name} does not name the language of its translations. State it in the file.")
+        roots = {unit.key.partition(".")[0] if "." in unit.key else "" for unit in document.units}
+        if kind.format == "json" and "en" in roots and all(map(parse_code, roots)):
+            raise UsageError(f"{document.name} has languages for keys. Give each language a file without that level.")
         self._texts = SourceTexts(document, source.path, request.source, request.source_from)
         self._plans = {
-            target: plan_for(document, self._existing(output), target, self._texts.has_reference)
+            target: plan_for(document, self._existing(output, target), target, self._texts.has_reference)
             for target, output in self.outputs.items()
         }
 
-    def _existing(self, output: Output) -> KeyedDocument | None:
+    def _existing(self, output: Output, target: str) -> KeyedDocument | None:
         """Reads an output that is to be filled in, and refuses one that may not be replaced."""
-        path, kind = output.path, self._kind
-        if path and format_of(path.name) not in (kind, format_of(self.input.file_name), None):
+        path, kind = output.path, type(self._document)
+        if format_of(output.file_name) not in (kind, format_of(self.input.file_name), None):
             raise UsageError(f"--output {path} names another format than that of {self.input.name}. Change its suffix.")
         # A bilingual file may be filled in where it lies.
-        if (
-            path
-            and output.exists
-            and issubclass(kind, KeyedDocument)
-            and (kind.is_bilingual or not self.input.is_at(path))
-        ):
-            try:
-                with path.open("rb") as file:
-                    return kind.read(file, str(path))
-            except UsageError as error:
-                if not self.request.overwrite:
-                    raise UsageError(f"{error} To replace the file and not fill it in, pass --overwrite.") from None
-        output.refuse_replacing(self.input, self.request.overwrite)
-        return None
+        is_input = path and self.input.is_at(path) and not kind.is_bilingual
+        if not (path and output.exists and issubclass(kind, KeyedDocument)) or is_input:
+            output.refuse_replacing(self.input, self.request.overwrite)
+            return None
+        try:
+            existing = kind.read(Input(path).buffered(), str(path))
+        except UsageError as error:
+            raise UsageError(f"{error} The file may hold translations, so it is never replaced.") from None
+        if kind.is_bilingual:
+            _label_translations(existing, path, target, self.request.source)
+            held = None if _units_for(existing, target) else next((x.target_language for x in existing.units), None)
+        else:
+            sources = {unit.key: unit.source for unit in self._document.units}
+            own = [unit.source for unit in existing.units if _has_text(unit) and unit.source != sources.get(unit.key)]
+            locale = next((unit.source_language for unit in existing.units if kind.format == "arb"), None)
+            held = locale or _held_language(own, path, target, self.request.source)
+        if held and names_another_language(held, target):
+            raise UsageError(f"{path} is for '{held}', not '{target}'. Choose another --output.")
+        return existing
 
     def run(self, translator: MessageTranslator) -> None:
-        self._texts.detect_languages(translator.languages)
+        self._texts.detect_languages(translator.sources)
         # Every language is checked before any is written.
         texts = {target: self._source_texts(plan, target, translator) for target, plan in self._plans.items()}
-        translator.check_glossary({text.language for each in texts.values() for text in each.values()}, texts)
+        owns = (self._texts.own(old) for plan in self._plans.values() for old in plan.originals.values())
+        used = chain(filter(None, owns), *(each.values() for each in texts.values()))
+        translator.check_glossary({text.language for text in used}, texts)
         for target, plan in self._plans.items():
             messages = [text.message for text in texts[target].values()]
-            sources = [None if is_same(text.language, target) else text.language for text in texts[target].values()]
+            prose = {unit: text for unit, text in texts[target].items() if has_prose(text.message)}
+            sources = [
+                text.language if unit in prose and not is_same(text.language, target) else None
+                for unit, text in texts[target].items()
+            ]
             rule, title = plan.base.plural_rule(target), f"Translating into {target}"
             results = translator.translate(messages, sources, target, rule, title)
             self._write(plan, target, dict(zip(texts[target], results, strict=True)))
-            self._report(plan, target, texts[target])
+            self._report(plan, target, texts[target], list(prose.values()))
 
     def _source_texts(self, plan: Plan, target: str, translator: MessageTranslator) -> dict[Unit, SourceText]:
         """Leaves out the entries that `--source-from` lacks, if the model can't read them and they may stay empty."""
-        texts = {unit: text for unit, old in plan.originals.items() if (text := self._texts.of(old, target))}
+        texts, rule = {}, plan.base.plural_rule(target)
+        for unit, old in plan.originals.items():
+            text, own = self._texts.of(old, target), self._texts.own(old)
+            if own and (known := translator.recall(own.message, old.context, own.language, target, rule)):
+                text = SourceText(Plural(known.forms, rule) if isinstance(known, Plural) else known, target)
+            elif text and own and text != own and text.language != target:
+                # A glossary's terms may be only in the language of the unit's own text.
+                has_terms = [translator.has_terms(each.message, each.language, target) for each in (own, text)]
+                text = own if has_terms == [True, False] else text
+            if text:
+                texts[unit] = text
         translator.check(target, target)
         for language in {text.language for text in texts.values() if not (text.is_fallback and plan.base.is_bilingual)}:
             translator.check(language, target)
@@ -435,12 +523,12 @@ class FileJob(Job):
         return {unit: text for unit, text in texts.items() if can_translate(text.language, target)}
 
     def _write(self, plan: Plan, target: str, results: dict[Unit, TranslatedMessage]) -> None:
-        drafts = {unit: Draft(_emptied(unit.target)) for unit in plan.originals} if plan.is_template else {}
+        drafts = {}
         for unit, result in results.items():
             faults = [f"{name}: {reason}." for name, reason in FAULTS.items() if name in result.translation.faults]
-            drafts[unit] = Draft(result.message if plan.is_template else _completed(unit, result.message), faults)
+            drafts[unit] = Draft(_completed(unit, result.message), faults)
         data, output = plan.base.filled(drafts, target), self.outputs[target]
-        is_unchanged = output.path and output.exists and output.path.read_bytes() == data
+        is_unchanged = output.exists and Input(output.path).buffered().read(len(data) + 1) == data
         if not is_unchanged and (output.path or not self.request.as_json):
             with output.writing() as file:
                 write_now(file, data)
@@ -451,17 +539,46 @@ class FileJob(Job):
             objects = (json_line(each, line=line, to=target) for each, line in zip(translations, lines, strict=True))
             write_now(sys.stdout.buffer, "".join(objects).encode(errors="backslashreplace"))
 
-    def _report(self, plan: Plan, target: str, texts: dict[Unit, SourceText]) -> None:
-        name, left = self.outputs[target].path or target, len(plan.originals) - len(texts)
-        fallbacks = sum(text.is_fallback for text in texts.values())
-        own = f", {fallbacks:,} of them from their own source text" if fallbacks else ""
-        logger.info(f"{name}: translated {len(texts):,} of {len(plan.base.units):,} units{own}.")
-        if left:
-            logger.warning(f"{name}: {left:,} units stay empty, as they have no text that the model reads.")
+    def _report(self, plan: Plan, target: str, texts: dict[Unit, SourceText], prose: list[SourceText]) -> None:
+        name = self.outputs[target].path or target
+        total = sum(not unit.is_remark for unit in plan.base.units)
+        report = f"{name}: translated {len(prose):,} of {total:,} units"
+        if fallbacks := sum(text.is_fallback for text in prose):
+            report += f", {fallbacks:,} of them from their own source text"
+        if len(prose) < len(texts):
+            report += f", and copied {len(texts) - len(prose):,} that are not prose"
+        logger.info(f"{report}.")
+
+        unread = [old.line for unit, old in plan.originals.items() if unit not in texts]
+        self._note_left(name, "entries stay empty, as the model can read no text for these lines", unread)
+        skipped = sorted(self._document.skipped_lines)
+        self._note_left(self.input.name, "text in HTML, titles or front matter is left, on these lines", skipped)
+        for cause in dict.fromkeys(conflict.cause for conflict in plan.conflicts):
+            self._note_left(name, cause, [repr(x.key) for x in plan.conflicts if x.cause == cause])
+        copies = [old.line for old in self._copies(plan, target)]
+        self._note_left(
+            name, "entries only repeat these lines of the source; empty them to have them translated", copies
+        )
+        self._note_left(name, f"plurals lack a key that '{target}' needs; add it", _missing_plural_keys(plan, target))
+
+    def _copies(self, plan: Plan, target: str) -> list[Unit]:
+        """Finds the source's text where it passes for a translation. A few names and short words are rightly equal."""
+        copies = {}
+        for old, kept in plan.kept.items():
+            own = self._texts.own(old) if kept == old.source else None
+            if own and names_another_language(own.language, target) and has_prose(kept):
+                copies[old] = own.language
+        if len(copies) > max(1, len(plan.kept) / 2):
+            return list(copies)
+        return [old for old, x in copies.items() if other_language(_sample([old.source]), target, [x])]
 
 
-def _emptied(message: Message) -> Message:
-    return Plural(dict.fromkeys(message.forms, NO_TEXT)) if isinstance(message, Plural) else NO_TEXT
+def _missing_plural_keys(plan: Plan, target: str) -> list[str]:
+    """Lists the keys that i18next would look for in vain, as `files_few` beside `files_one` and `files_other`."""
+    keys = dict.fromkeys(unit.key for unit in plan.base.units)
+    stems = [key.removesuffix("other") for key in keys if re.search("[_.]other$", key) and f"{key[:-5]}one" in keys]
+    names = [name for name, numbers in cldr_rule(target).items() if numbers and min(numbers) < 1000]
+    return [stem + name for stem in stems for name in names if stem + name not in keys]
 
 
 def _completed(unit: Unit, message: Message) -> Message:

@@ -1,30 +1,47 @@
 """Holds what the `translate` command was asked for, with its input and output: a file or a standard stream."""
 
+import bz2
+import gzip
 import io
 import json
+import logging
+import lzma
 import os
 import re
-import shutil
 import stat
 import sys
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
 
-from hf_zeroshot.common.errors import RunError, UsageError, reporting_failed_write
+import zstandard
+
+from hf_zeroshot.common.errors import RunError, UsageError
+from hf_zeroshot.common.files import replacing
 from hf_zeroshot.common.progress import clear_bar
 from hf_zeroshot.decoding.text_translator import FaultSummary, Translation
 from hf_zeroshot.documents.messages import MessageTranslator
+from hf_zeroshot.formats.document import language_tag
 from hf_zeroshot.readers.source import Location
 
-# The command's input and output: a file or a standard stream. A file is written whole or not at all.
+logger = logging.getLogger(__name__)
 
 LANGUAGE_FIELD = "{lang}"
 _CHUNK_BYTES = 2**20
+_MOST_LABELS = 10
+_COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": lambda file: gzip.GzipFile("", "wb", fileobj=file),  # or it would record the scratch file's name
+    ".bz2": partial(bz2.open, mode="wb"),
+    ".xz": partial(lzma.open, mode="wb"),
+    ".zst": partial(zstandard.open, mode="wb"),
+}
+_BINARY_SUFFIXES = (".zip", ".tar", ".tgz", ".7z", ".lz4", ".lzma", ".mo", ".qm", ".docx", ".xlsx", ".pdf")
+# Java, Flutter, gettext and browsers find a locale's file only under a name such as pt_BR.
+_UNDERSCORED = re.compile(r"\{lang\}\.(?:properties|arb)|\{lang\}/LC_MESSAGES|_locales/\{lang\}")
 
 
 class Input(io.RawIOBase):
@@ -89,8 +106,14 @@ class Output:
     def __init__(self, path: Path | None) -> None:
         self.path = None if str(path) in ("-", "/dev/stdout") else path
         self._status = _status(self.path) if self.path else None
+        self.file_name = self.path.name.lower() if self.path else ""  # without the suffix of its compression
+        self._compressed = _COMPRESSORS.get(Path(self.file_name).suffix, nullcontext)
+        if self._compressed is not nullcontext:
+            self.file_name = Path(self.file_name).stem
         if self.path is None:
             return
+        if self.file_name.endswith(_BINARY_SUFFIXES):
+            raise UsageError(f"--output {self.path} names a kind of file that can't be written. Change its suffix.")
         if self.path.is_dir():
             raise UsageError(f"--output {self.path} is a folder. Name a file, as in {self.path / '{lang}.po'}.")
         nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
@@ -120,20 +143,11 @@ class Output:
             return
         path = self.path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = path.with_name(f".hf-zeroshot.{uuid.uuid4().hex}")
-        try:
-            with scratch.open("xb") as file:
-                yield file
-                with reporting_failed_write(str(self.path)):
-                    file.flush()
-                    os.fsync(file.fileno())
+        with replacing(path) as scratch:
+            with scratch.open("wb") as file, self._compressed(file) as packed:
+                yield packed
             if _version(_status(path)) != _version(self._status):
                 raise RunError(f"{self.path} changed during the translation, so it is left as it is. Run again.")
-            if self._status:
-                shutil.copymode(path, scratch)
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
 
 
 def outputs_for(pattern: str | None, targets: Sequence[str]) -> dict[str, Output]:
@@ -142,10 +156,20 @@ def outputs_for(pattern: str | None, targets: Sequence[str]) -> dict[str, Output
         raise UsageError("Several --to need a file each. Put {lang} in --output, as in --output 'out.{lang}.txt'.")
     if pattern is None:
         return {target: Output(None) for target in targets}
-    # Android names a region's folder values-pt-rBR.
+    paths = {target: Path(pattern.replace(LANGUAGE_FIELD, _locale_name(target, pattern))) for target in targets}
+    return {target: Output(path.expanduser()) for target, path in paths.items()}
+
+
+def _locale_name(language: str, pattern: str) -> str:
+    """Spells a language as the platform that the path belongs to needs it, and otherwise as it was typed."""
     is_android = f"values-{LANGUAGE_FIELD}" in pattern
-    names = {target: re.sub("[-_](?=[A-Z]{2}$)", "-r", target) if is_android else target for target in targets}
-    return {target: Output(Path(pattern.replace(LANGUAGE_FIELD, name)).expanduser()) for target, name in names.items()}
+    if not (is_android or _UNDERSCORED.search(pattern)):
+        return language
+    is_platforms = re.fullmatch(r"[a-z]{2}(?:[-_][A-Z][a-z]{3})?(?:[-_](?!XX)[A-Z]{2})?", language)
+    subtags = re.split("[-_]", language if is_platforms else language_tag(language))
+    if not is_android:
+        return "_".join(subtags)
+    return "-r".join(subtags) if all(len(subtag) == 2 for subtag in subtags[1:]) else "+".join(["b", *subtags])
 
 
 def write_now(file: IO[bytes], data: bytes) -> None:
@@ -163,9 +187,6 @@ def _status(place: Path | IO[Any]) -> os.stat_result | None:
 
 def _version(status: os.stat_result | None) -> tuple[int, ...]:
     return (status.st_ino, status.st_size, status.st_mtime_ns) if status else ()
-
-
-# What the `translate` command was asked for, and what its two kinds of job share.
 
 
 @dataclass(frozen=True)
@@ -187,10 +208,29 @@ class Job(ABC):
         self.input, self.request = source, request
         self.outputs = outputs_for(request.output, list(dict.fromkeys(request.targets)))
         self.faults = {target: FaultSummary() for target in self.outputs}
+        self._left: list[str] = []
+
+    @property
+    def has_faults(self) -> bool:
+        """Whether a translation has a fault, or text was left untranslated."""
+        return any(self.faults.values()) or bool(self._left)
+
+    def log_faults(self) -> None:
+        """Logs one warning for each kind of fault, and for each cause of text that was left."""
+        for target, summary in self.faults.items():
+            summary.log(f"into {target}" if len(self.faults) > 1 else "")
+        for warning in dict.fromkeys(self._left):
+            logger.warning(f"warning: {warning}")
+
+    def _note_left(self, name: object, what: str, labels: Sequence[object]) -> None:
+        """Notes text that was not translated. `labels` are its keys or its lines."""
+        if labels:
+            listed = ", ".join(map(str, labels[:_MOST_LABELS])) + (", …" if len(labels) > _MOST_LABELS else "")
+            self._left.append(f"{name}: {what} ({len(labels):,} in all): {listed}")
 
     @abstractmethod
     def run(self, translator: MessageTranslator) -> None:
-        """Writes the outputs, and notes the doubtful translations in `faults`."""
+        """Writes the outputs, and notes their faults and what was left."""
 
 
 def json_line(translation: Translation, **place: object) -> str:

@@ -1,12 +1,13 @@
-"""Translates messages: plain text, ICU messages and plurals."""
+"""Translates messages: plain text, plurals, ICU messages and Java's choices."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import starmap
-from typing import Any
+from typing import Any, cast
 
+import regex
 from pyicumessageformat import Parser
 
 from hf_zeroshot.common.errors import UsageError
@@ -14,18 +15,18 @@ from hf_zeroshot.common.languages import parse_code
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.decoding.translator import Translator
-from hf_zeroshot.formats.document import SEVERAL, Message, Plural, PluralRule, Text, TextBuilder, cldr_rule, texts_of
-from hf_zeroshot.text.spans import Glossary
-
-# Gets a model to inflect a plural form, by showing it a number that takes the form in place of the placeholder.
+from hf_zeroshot.formats.document import Message, Plural, PluralRule, Text, TextBuilder, cldr_rule, texts_of
+from hf_zeroshot.text.spans import Glossary, is_prose, placeholders
 
 # A model would write a larger number with separators, and spell out a smaller ordinal.
 _LARGEST_SHOWN, _SMALLEST_ORDINAL = 999, 13
+_NUMERIC = re.compile(r"^%[^{]*[diu]$|^%L?n$|(?<![a-z])(?:n|num|number|count|total|quantity)\b", re.IGNORECASE)
+_UNNUMBERED = re.compile(r"%[^($]*[A-Za-z@]|\{(?::.*)?\}")
 
 
 @dataclass(frozen=True)
 class Count:
-    """The placeholder for a message's number, and a number to show in its place."""
+    """The placeholder for a message's number, and a number to show in its place, so that a model inflects for it."""
 
     placeholder: str
     number: int
@@ -51,43 +52,42 @@ class Form:
     """One of the target's plural forms."""
 
     name: str
-    number: int | None  # one that takes this form, and so picks the source's form; None for a fraction
+    number: int | None  # picks the source's form; None picks the general one
+    shown: int | None  # takes this form in the target; None for a fraction
 
     def count(self, placeholder: str | None) -> Count | None:
-        if placeholder is None or self.number is None or self.number > _LARGEST_SHOWN:
+        if placeholder is None or self.shown is None or self.shown > _LARGEST_SHOWN:
             return None
-        return Count(placeholder, self.number)
+        return Count(placeholder, self.shown)
 
 
 # Translates a message's words. It may show the model a count's number, where one is given.
 Say = Callable[[str, Count | None], str]
 
 
-def cardinal_forms(rule: PluralRule, has_general_singular: bool) -> list[Form]:
-    """Chooses a number for each form.
+def cardinal_forms(rule: PluralRule, is_general: Callable[[int], bool]) -> list[Form]:
+    """Chooses the source's text, and a number to show in it, for each form.
 
     Args:
         rule: The target's.
-        has_general_singular: Whether the source's text for 1 has a placeholder, as `%d file` does and `One file` does
-            not. Only then can it serve a form that 21 takes too, as in Russian.
+        is_general: Whether the source's text for a number can serve others too, as `%d file` can and `One file`
+            can't. The form for 1 also takes 21 in Russian, and 0 in French.
     """
     forms = []
     for name, numbers in rule.items():
-        larger = [number for number in numbers if number > 1]
-        is_singular = 1 in numbers and 2 not in numbers and (has_general_singular or not larger)
-        forms.append(Form(name, 1 if is_singular else next(iter(larger or numbers), None)))
+        is_singular = 1 in numbers and 2 not in numbers
+        ordered = sorted(numbers, key=lambda n: n == 0 or (n == 1 and not is_singular))
+        number = next((n for n in ordered if len(numbers) == 1 or (n > 0 and is_general(n))), None)
+        forms.append(Form(name, number, next(iter(ordered), None) if number is None else number))
     return forms
 
 
-def ordinal_forms(rule: PluralRule) -> list[Form]:
+def ordinal_forms(rule: PluralRule) -> Iterator[Form]:
     """Chooses a number for each form."""
-    return [
-        Form(name, next((n for n in numbers if n >= _SMALLEST_ORDINAL), max(numbers, default=None)))
-        for name, numbers in rule.items()
-    ]
+    for name, numbers in rule.items():
+        number = next((n for n in numbers if n >= _SMALLEST_ORDINAL), max(numbers, default=None))
+        yield Form(name, number, number)
 
-
-# Translates ICU messages with `plural`, `selectordinal` or `select`, a branch at a time.
 
 CHOICE = re.compile(r"\{\s*+[^\s{},]++\s*+,\s*+(?:plural|selectordinal|select)\s*+,(?:\s*+offset:\s*+-?\d++)?")
 # Each level may multiply the branches by six.
@@ -116,7 +116,7 @@ def is_unclosed(text: str) -> bool:
 
 @dataclass(frozen=True)
 class IcuTranslation:
-    """Writes one message in another language. Names, keywords and layout stay as they are."""
+    """Writes an ICU message in another language, a branch at a time. Names, keywords and layout stay as they are."""
 
     message: str
     source: str
@@ -126,8 +126,8 @@ class IcuTranslation:
     def of(self, nodes: _Nodes, plural: _Argument | None = None, form: Form | None = None) -> str:
         """Translates a whole message, or the branch for one `form` of a `plural`."""
         choices = [n for n, node in enumerate(nodes) if isinstance(node, dict) and "options" in node]
-        if len(choices) == 1 and (around := _sentence_around(nodes, choices[0])):
-            return around.lead + self._choice(around.choice, around.before, around.after) + around.trail
+        if len(choices) == 1 and (whole := self._as_whole_sentences(nodes, choices[0])):
+            return whole
         builder, counts = TextBuilder(), set()
         for node in nodes:
             if isinstance(node, str):
@@ -143,6 +143,20 @@ class IcuTranslation:
         words = self.say(text.words, form.count(placeholder) if form else None)
         return Text(words, text.codes).written(lambda part: self._quoted(part, plural is not None))
 
+    def _as_whole_sentences(self, nodes: _Nodes, index: int) -> str | None:
+        """Moves the words round a choice into each branch, if it can, so that the model reads whole sentences."""
+        before, choice, after = nodes[:index], cast(_Argument, nodes[index]), nodes[index + 1 :]
+        lead = trail = ""
+        if before and isinstance(first := before[0], str):
+            lead, before[0] = first[: len(first) - len(first.lstrip())], first.lstrip()
+        if after and isinstance(last := after[-1], str):
+            trail, after[-1] = last[len(last.rstrip()) :], last.rstrip()
+        # Within the choice, `#` would be another number. Other lines are not part of its sentence.
+        if any("\n" in node if isinstance(node, str) else node.get("hash") for node in before + after):
+            return None
+        lengths = (len(node) if isinstance(node, str) else node["end"] - node["start"] for node in before + after)
+        return lead + self._choice(choice, before, after) + trail if sum(lengths) <= _LONGEST_SENTENCE else None
+
     def _choice(self, choice: _Argument, before: _Nodes, after: _Nodes) -> str:
         written = self.message[choice["start"] : choice["end"] - 1]
         head = found[0] if (found := CHOICE.match(written)) else ""
@@ -153,57 +167,35 @@ class IcuTranslation:
             for name, nodes in options.items()
             if not plural or name.startswith("=")
         ]
-        is_ordinal = choice["type"] == "selectordinal"
-        rule = cldr_rule(self.source, is_ordinal)
-        for form in self._forms(choice) if plural else ():
-            name = next((name for name, numbers in rule.items() if form.number in numbers), "other")
-            # `=1` does the singular's work in many English messages.
-            exact = options.get("=1") if form.number == 1 and not choice["offset"] else None
-            nodes = next(
-                x for x in (options.get(name), exact, options.get("other"), [*options.values()][-1]) if x is not None
-            )
+        for form, nodes in self._forms(choice) if plural else ():
             branches.append(f"{form.name} {{{self.of(_within(before, nodes, after), plural, form)}}}")
         return head + gap + (gap or " ").join(branches) + written[len(written.rstrip()) :] + "}"
 
-    def _forms(self, choice: _Argument) -> list[Form]:
-        if choice["type"] == "selectordinal":
-            return ordinal_forms(cldr_rule(self.target, True))
-        singular = choice["options"].get("one", ())
-        shows_number = any(isinstance(node, dict) and node["name"] == choice["name"] for node in singular)
-        return cardinal_forms(cldr_rule(self.target), shows_number)
+    def _forms(self, choice: _Argument) -> list[tuple[Form, _Nodes]]:
+        """Pairs each of the target's forms with the branch to translate for it."""
+        options, is_ordinal = choice["options"], choice["type"] == "selectordinal"
+        # `=1` does the singular's work in many English messages.
+        singular = "=1" if "one" not in options and "=1" in options and not choice["offset"] else None
+
+        def branch(number: int | None) -> _Nodes:
+            name = next((name for name, x in cldr_rule(self.source, is_ordinal).items() if number in x), "other")
+            nodes: _Nodes = options.get(singular if singular and number == 1 else name, options.get("other"))
+            return [*options.values()][-1] if nodes is None else nodes
+
+        def is_general(number: int) -> bool:
+            own, general = ({x["name"] for x in branch(n) if isinstance(x, dict)} for n in (number, None))
+            return choice["name"] in own or not (choice["name"] in general or (singular and number == 1))
+
+        rule = cldr_rule(self.target, is_ordinal)
+        if "=0" in options and not choice["offset"]:
+            rule = {name: [number for number in numbers if number] or numbers for name, numbers in rule.items()}
+        forms = ordinal_forms(rule) if is_ordinal else cardinal_forms(rule, is_general)
+        return [(form, branch(form.number)) for form in forms]
 
     def _quoted(self, words: str, is_in_plural: bool) -> str:
         """Quotes what ICU would read as syntax. In `l'{name}`, the apostrophe would hide the argument."""
         words = re.sub("'" if "''" in self.message else r"'(?=[{}#|']|$)|(?<=['{}#])'", "''", words)
         return re.sub("[{}#][{}#']*" if is_in_plural else "[{}][{}']*", r"'\g<0>'", words)
-
-
-@dataclass(frozen=True)
-class _Sentence:
-    lead: str
-    before: _Nodes
-    choice: _Argument
-    after: _Nodes
-    trail: str
-
-
-def _sentence_around(nodes: _Nodes, index: int) -> _Sentence | None:
-    """Finds the words round a choice, to be moved into each branch so that the model reads whole sentences."""
-    before, choice, after = nodes[:index], nodes[index], nodes[index + 1 :]
-    lead = trail = ""
-    if before and isinstance(first := before[0], str):
-        lead, before[0] = first[: len(first) - len(first.lstrip())], first.lstrip()
-    if after and isinstance(last := after[-1], str):
-        trail, after[-1] = last[len(last.rstrip()) :], last.rstrip()
-    # Within the choice, `#` would be another number. Other lines are not part of its sentence.
-    if any("\n" in node if isinstance(node, str) else node.get("hash") for node in before + after):
-        return None
-    if (
-        sum(len(node) if isinstance(node, str) else node["end"] - node["start"] for node in before + after)
-        > _LONGEST_SENTENCE
-    ):
-        return None
-    return _Sentence(lead, before, choice, after, trail) if isinstance(choice, dict) else None
 
 
 def _within(before: _Nodes, branch: _Nodes, after: _Nodes) -> _Nodes:
@@ -219,9 +211,45 @@ def _within(before: _Nodes, branch: _Nodes, after: _Nodes) -> _Nodes:
     return joined
 
 
+_JAVA_CHOICE_START = re.compile(r"\{\s*\w+\s*,\s*choice\s*,")
+_JAVA_CHOICE = regex.compile(
+    rf"(?P<head>{_JAVA_CHOICE_START.pattern})(?:(?P<limit>\|?\s*-?[\d.∞]++\s*[#<≤])"
+    r"(?P<words>(?:[^{}|#<≤]|\{[^{}|]*+\})*+))++\}"
+)
+_JAVA_CHOICE_SYNTAX = re.compile("[|#<≤\n]")
+# MediaWiki's, whose branches would pass for a placeholder.
+_UNKNOWN_CHOICE = re.compile(r"\{\{(?:PLURAL|GENDER):", re.IGNORECASE)
+
+
+def _java_choices(message: str, say: Say) -> str:
+    """Translates a message with `{0,choice,0#no files|1#one file}`, unless it has quoted or nested syntax."""
+
+    def said(words: str) -> str:
+        # An apostrophe would need doubling once or twice, by whether its branch has an argument.
+        return say(words.replace("''", "'"), None).replace("'", "’")
+
+    def choice(found: regex.Match[str], before: str = "", after: str = "") -> str:
+        branches = (_JAVA_CHOICE_SYNTAX.sub("", said(before + words + after)) for words in found.captures("words"))
+        return found["head"] + "".join(map(str.__add__, found.captures("limit"), branches)) + "}"
+
+    choices = list(_JAVA_CHOICE.finditer(message))
+    if len(choices) < len(_JAVA_CHOICE_START.findall(message)) or re.search("'[{}|#<]'", message):
+        return message
+    before, after = message[: choices[0].start()], message[choices[0].end() :]
+    if len(choices) == 1 and not _JAVA_CHOICE_SYNTAX.search(before + after):
+        return choice(choices[0], before, after)
+    builder, position = TextBuilder(), 0
+    for found in choices:
+        builder.words(message[position : found.start()])
+        builder.code(choice(found))
+        position = found.end()
+    builder.words(message[position:])
+    text = builder.text()
+    return Text(said(text.words), text.codes).written()
+
+
 # Small blocks keep the progress bar moving, and large ones fill a GPU.
 _SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCKS = 256, 4096, 25
-_NUMBER = re.compile(r"%(?:\d+\$|\(\w+\))?l*[diu]|%n|\{(?:n|num|number|count)\}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -245,7 +273,7 @@ class MessageTranslator:
     def __init__(
         self, translator: Translator, via: Sequence[str] | None = None, glossary: Glossary | None = None, **options: Any
     ) -> None:
-        self.languages = translator.languages
+        self.languages, self.sources = translator.languages, translator.sources
         self._via, self._glossary = via, glossary
         self._translate: Callable[..., list[Translation]] = partial(translator.translate_checked, **options)
 
@@ -265,6 +293,22 @@ class MessageTranslator:
         except UsageError:
             return False
         return True
+
+    def has_terms(self, message: Message, source: str, target: str) -> bool:
+        """Says whether the glossary has a term that stands in the message."""
+        terms = self._glossary.between(source, target) if self._glossary else None
+        return bool(terms and any(terms.find(text.words, lambda _: True) for text in texts_of(message)))
+
+    def recall(self, message: Message, context: str, source: str, target: str, rule: PluralRule) -> Message | None:
+        """Returns the glossary's translation of the whole message, if it has one with all the forms of `rule`."""
+        first = message.form_for(1, source) if isinstance(message, Plural) else message
+        forms = [Text(words, first.codes) for words in self._recalled(first.words, source, target, context)]
+        if isinstance(message, Text):
+            return next(iter(forms), None)
+        # Catalogues have no form for fractions, and seldom one for millions.
+        if len(forms) < sum(min(numbers) <= _LARGEST_SHOWN for numbers in rule.values() if numbers):
+            return None
+        return Plural({name: forms[min(index, len(forms) - 1)] for index, name in enumerate(rule)})
 
     def translate_texts(self, texts: Sequence[str], sources: Sequence[str | None], target: str) -> list[Translation]:
         """Translates each text from its own language. One whose language is None stays as it is."""
@@ -298,7 +342,9 @@ class MessageTranslator:
                 size = min(max(_SMALLEST_BLOCK, len(ordered) // _BLOCKS), _LARGEST_BLOCK) if title else len(ordered)
                 for start in range(0, len(ordered), size or 1):
                     block = ordered[start : start + size]
-                    translations = self._checked(block, source, target) if source else map(_unchanged, block)
+                    translations = (
+                        self._checked(block, source, target) if source else (Translation(x, frozenset()) for x in block)
+                    )
                     known[source].update(zip(block, translations, strict=True))
                     bar.update(len(block))
         return [
@@ -311,22 +357,31 @@ class MessageTranslator:
         glossary = self._glossary if self._glossary and self._glossary.covers(source, target) else None
         return self._translate(texts, source, target, via, glossary=glossary)
 
-    def _is_remembered(self, words: str, source: str, target: str) -> bool:
-        """Says whether the glossary has an entry for all of the words."""
-        terms = self._glossary.between(source, target).find(words, lambda _: True) if self._glossary else []
-        return any(term.end - term.start == len(words.strip()) for term in terms)
+    def _recalled(self, words: str, source: str, target: str, context: str = "") -> Sequence[str]:
+        return self._glossary.recall(words, source, target, context) if self._glossary else ()
 
     def _assembled(self, message: Message, source: str | None, target: str, rule: PluralRule, say: Say) -> Message:
+        """Puts the message together from what `say` makes of its parts. One that can't be taken apart stays."""
+        is_given = source is None or any(self._recalled(text.words, source, target) for text in texts_of(message))
         if isinstance(message, Plural):
-            is_given = source is None or any(
-                self._is_remembered(text.words, source, target) for text in texts_of(message)
-            )
             return _plural(message, source or target, rule, (lambda words, _: say(words, None)) if is_given else say)
-        if source is None or not CHOICE.search(message.words) or self._is_remembered(message.words, source, target):
-            return Text(say(message.words, None), message.codes)
-        nodes = parse(message.words)
-        words = IcuTranslation(message.words, source, target, say).of(nodes) if nodes else message.words
+        words = message.words
+        if source is None or is_given:
+            words = say(words, None)
+        elif CHOICE.search(words):
+            nodes = None if _JAVA_CHOICE_START.search(words) else parse(words)
+            words = IcuTranslation(words, source, target, say).of(nodes) if nodes else words
+        elif _JAVA_CHOICE_START.search(words):
+            words = _java_choices(words, say)
+        elif not _UNKNOWN_CHOICE.search(words):
+            words = say(words, None)
         return Text(words, message.codes)
+
+
+def has_prose(message: Message) -> bool:
+    """Says whether the message has words to translate. Those of a choice lie within what looks like a placeholder."""
+    choices = (CHOICE, _JAVA_CHOICE_START, _UNKNOWN_CHOICE)
+    return any(is_prose(text.words) or any(x.search(text.words) for x in choices) for text in texts_of(message))
 
 
 def is_same(first: str, second: str) -> bool:
@@ -336,18 +391,21 @@ def is_same(first: str, second: str) -> bool:
 
 
 def _plural(message: Plural, source: str, rule: PluralRule, say: Say) -> Plural:
-    singular, several = (message.form_for(number, source) for number in (1, SEVERAL))
+    def held(number: int | None) -> list[str]:
+        text = message.form_for(number, source)
+        return placeholders(" ".join([text.words, *text.codes.values()]))
+
+    singular, general = held(1), held(None)
+    # The count is what the singular leaves out, or else it is usually the last number, as in `%d of %d matches`.
+    likely = [x for x in general if x not in singular] or list(filter(_NUMERIC.search, general)) or general[:1]
     forms = {}
-    for form in cardinal_forms(rule, _placeholder(singular) is not None or _placeholder(several) is None):
+    for form in cardinal_forms(rule, lambda number: len(held(number)) >= len(general)):
         text = message.form_for(form.number, source)
-        forms[form.name] = Text(say(text.words, form.count(_placeholder(text))), text.codes)
+        count = (
+            next((tag for tag, markup in text.codes.items() if likely[-1] in markup), likely[-1]) if likely else None
+        )
+        forms[form.name] = Text(say(text.words, form.count(count)), text.codes)
     return Plural(forms)
-
-
-def _placeholder(text: Text) -> str | None:
-    """Finds the placeholder for a plural's number. Of several, it is usually the last, as in `%d of %d matches`."""
-    found = _NUMBER.findall(text.words) + [tag for tag, markup in text.codes.items() if _NUMBER.search(markup)]
-    return found[-1] if found else None
 
 
 def _noted(wanted: dict[str, None], words: str, count: Count | None) -> str:
@@ -365,7 +423,9 @@ def _translated(assemble: Callable[[Say], Message], known: dict[str, Translation
         chosen = known[core]
         if count and (example := count.shown(core)):
             restored = count.hidden(known[example].text)
-            if restored and len(known[example].faults) <= len(chosen.faults):
+            # A program fills `%s` and `%d` from left to right, and the model was free to move the number.
+            before, after = (list(filter(_UNNUMBERED.fullmatch, placeholders(x))) for x in (core, restored or ""))
+            if restored and before == after and len(known[example].faults) <= len(chosen.faults):
                 chosen = replace(known[example], text=restored)
         used.append(chosen)
         return words.replace(core, chosen.text.strip(), 1)
@@ -374,12 +434,8 @@ def _translated(assemble: Callable[[Say], Message], known: dict[str, Translation
     words = "\n".join(text.words for text in texts_of(result))
     if len(used) == 1:
         return TranslatedMessage(result, used[0] if used[0].text == words else replace(used[0], text=words))
-    # With nothing used, it is a malformed ICU message, whose keywords the model would translate.
+    # With nothing used, it has a choice that can't be taken apart, whose keywords the model would translate.
     faults = frozenset().union(*(part.faults for part in used)) if used else frozenset({"untranslated"})
     confidence = min((part.confidence for part in used), default=0.0)
     missing = "".join(dict.fromkeys("".join(part.missing_characters for part in used)))
     return TranslatedMessage(result, Translation(words, faults, confidence=confidence, missing_characters=missing))
-
-
-def _unchanged(text: str) -> Translation:
-    return Translation(text, frozenset(), confidence=1.0)

@@ -3,21 +3,12 @@
 from hf_zeroshot.formats.document import Document
 from hf_zeroshot.formats.markdown import Markdown
 from hf_zeroshot.formats.po import Catalogue
-from hf_zeroshot.formats.resources import AndroidStrings, JsonMessages, Properties
+from hf_zeroshot.formats.resources import AndroidStrings, Arb, JsonMessages, Properties
 from hf_zeroshot.formats.subtitles import SubRip, WebVtt
 from hf_zeroshot.formats.xliff import Xliff
 
-_KINDS: tuple[type[Document], ...] = (
-    Catalogue,
-    Xliff,
-    JsonMessages,
-    Properties,
-    AndroidStrings,
-    SubRip,
-    WebVtt,
-    Markdown,
-)
-FORMATS = {kind.format: kind for kind in _KINDS}
+_KINDS = (Catalogue, Xliff, JsonMessages, Arb, Properties, AndroidStrings, SubRip, WebVtt, Markdown)
+FORMATS: dict[str, type[Document]] = {kind.format: kind for kind in _KINDS}
 
 
 def format_of(file_name: str) -> type[Document] | None:

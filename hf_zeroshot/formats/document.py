@@ -19,15 +19,14 @@ from babel.messages.plurals import get_plural
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import LanguageCode, parse_code
-from hf_zeroshot.text.spans import UNSPACED
+from hf_zeroshot.text.spans import PRINTF, UNSPACED
 
-# Text in which a format's own markup is replaced by numbered tags, which a model carries through.
-
+MAX_FILE_BYTES = 200_000_000
+MAX_DEPTH = 100
 TAG = re.compile(r"(</?g\d{1,9}>|<x\d{1,9}/>)")
-PRINTF = re.compile(r"%%|%(?:\d++\$|\(\w++\))?[-+#0,']*+(?:\d++|\*)?(?:\.(?:\d++|\*))?[hlzjtL]{0,2}[A-Za-z@]|%<\w++>")
 # Chinese and Japanese are wrapped between any two signs, so their lines join without a space.
 _UNSPACED_END = regex.compile(rf"[{UNSPACED}、。，！？]")
-_PERCENT = re.compile(f"{PRINTF.pattern}|%")
+_PERCENT = regex.compile(f"{PRINTF.pattern}|%")
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,10 +120,8 @@ class TextBuilder:
 
 def with_percent_signs_doubled(translation: str, source: str) -> str:
     """Keeps a format string valid, by doubling each `%` that does not start one of the source's placeholders."""
-    placeholders = set(PRINTF.findall(source))
-    return _PERCENT.sub(
-        lambda found: found[0] if found[0] in placeholders or found[0] == "%%" else f"%{found[0]}", translation
-    )
+    placeholders = {"%%", *(found[0] for found in PRINTF.finditer(source))}
+    return _PERCENT.sub(lambda found: found[0] if found[0] in placeholders else f"%{found[0]}", translation)
 
 
 def unwrapped(text: str) -> str:
@@ -133,8 +130,6 @@ def unwrapped(text: str) -> str:
     gaps = ["" if _UNSPACED_END.match(a[-1:]) and _UNSPACED_END.match(b) else " " for a, b in pairwise(lines)]
     return "".join(line + gap for line, gap in zip(lines, [*gaps, ""], strict=True))
 
-
-# Messages with a form for each kind of number, and the rules that say which number takes which form.
 
 # Each form's name, with examples of the whole numbers that take it. A form for fractions has none.
 PluralRule = Mapping[str, Sequence[int]]
@@ -202,13 +197,8 @@ def _locale(language: str) -> Locale:
     return Locale("en")
 
 
-# What every format has in common: units to translate, and a way to write translations in without moving the rest.
-
-MAX_FILE_BYTES = 200_000_000
-MAX_DEPTH = 100
-NO_TEXT = Text("")
-
 Message = Text | Plural
+NO_TEXT = Text("")
 
 
 class State(Enum):
@@ -220,7 +210,7 @@ class State(Enum):
     LOCKED = auto()  # the unit is not to be translated
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Unit:
     """One message of a file. In a format that holds one language, the message is `source`."""
 
@@ -231,6 +221,8 @@ class Unit:
     state: State = State.EMPTY
     source_language: str = ""  # as the file spells it; empty where it does not say
     target_language: str = ""
+    context: str = ""  # what tells it from other units with the same source
+    is_remark: bool = False  # it describes a message, and no user reads it
 
 
 @dataclass(frozen=True, slots=True)
@@ -248,6 +240,18 @@ class Edit:
     start: int
     end: int
     text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Conflict:
+    """An entry that two files both have, in shapes that can't be matched. It is left as it is."""
+
+    key: str
+    cause: str
+
+
+OTHER_LENGTH = "lists of another length are left, as items match only by position; add an empty item for each new one"
+OTHER_SOURCE = "entries whose source has changed are left; delete them to have them translated again"
 
 
 def spliced(text: str, edits: Iterable[Edit]) -> str:
@@ -326,6 +330,7 @@ class Document(ABC):
                 f"{name}, line {self.line_at(self.text.index(chr(0)))}: this is not text. Save it as UTF-8."
             )
         self.newline = found[0] if (found := re.search(r"\r\n?|\n", self.text)) else "\n"
+        self.skipped_lines: set[int] = set()  # those with prose that is in no unit
         self.units = list(self._read())
 
     @classmethod
@@ -339,6 +344,10 @@ class Document(ABC):
     def plural_rule(self, language: str) -> PluralRule:
         """Returns the forms that a plural translated into the language must have in this file."""
         return cldr_rule(language)
+
+    def as_template(self, language: str) -> Self:
+        """Returns the file as that of a new language starts: labelled so, and without what belongs to another."""
+        return self._changed(list(self._template_edits(language)))
 
     def filled(self, drafts: Mapping[Unit, Draft], language: str) -> bytes:
         """Returns the file with translations into `language` for some of its units. All else keeps its bytes."""
@@ -355,6 +364,12 @@ class Document(ABC):
 
     def _stated_encoding(self) -> str:
         return "UTF-8"
+
+    def _template_edits(self, language: str) -> Iterable[Edit]:
+        return ()
+
+    def _changed(self, edits: Sequence[Edit]) -> Self:
+        return type(self)(self._edited(edits), self.name) if edits else self
 
     def _edited(self, edits: Iterable[Edit]) -> bytes:
         return self._encoded(spliced(self.text, edits))
@@ -382,11 +397,12 @@ class Document(ABC):
 class KeyedDocument(Document):
     """A file whose units have names, by which they are found in the files of other languages."""
 
-    def with_entries_of(self, template: Self) -> Self:
-        """Returns this file with a copy of each entry that only `template` has."""
-        edits = list(self._additions(template))
-        return type(self)(self._edited(edits), self.name) if edits else self
+    def with_entries_of(self, template: Self) -> tuple[Self, list[Conflict]]:
+        """Returns this file with a copy of each entry that only `template` has, and the entries that don't match."""
+        found = list(self._additions(template))
+        edits = [each for each in found if isinstance(each, Edit)]
+        return self._changed(edits), [each for each in found if isinstance(each, Conflict)]
 
     @abstractmethod
-    def _additions(self, template: Self) -> Iterable[Edit]:
+    def _additions(self, template: Self) -> Iterable[Edit | Conflict]:
         """Returns the edits that copy in the template's other entries."""

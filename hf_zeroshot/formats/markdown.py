@@ -1,4 +1,4 @@
-"""Markdown, as CommonMark with GitHub's tables and strikethrough."""
+"""Reads and writes Markdown: CommonMark with GitHub's tables, MDX, and what site generators add."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,26 +6,60 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
 
+import regex
 from markdown_it import MarkdownIt, rules_inline
+from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 from hf_zeroshot.formats.document import TAG, Document, Draft, Edit, Text, TextBuilder, Unit, texts_of, unwrapped
+from hf_zeroshot.text.spans import UNTRANSLATABLE_TAG
 
-# Extensions that site generators add. The parser is shown other lines in their place.
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n(?!\s*\n)(?:.*\n)*?(?:\1|\.\.\.)[ \t]*$", re.MULTILINE)
-_FORMULA = re.compile(r"^[ \t]*\$\$[ \t]*\n(?:(?![ \t]*\$\$).+\n)*+[ \t]*\$\$[ \t]*$", re.MULTILINE)
-_DIRECTIVE = re.compile(
-    r"^([> \t]*+)(?::::.*|\[![A-Za-z]+\]|\[TOC\]|\{\{[<%].*[>%]\}\}|\{%.*%\}|import .* from ['\"].*)[ \t]*$",
-    re.MULTILINE,
+_SHOWN_FIELD = re.compile(r"^(?:(?:sub)?title|description|summary|sidebar_label) ?[:=] *\S", re.MULTILINE)
+_BRACES = r"(?P<braces>\{(?:[^{}]++|(?&braces))*+\})"
+_COMPONENT = rf"""</?[A-Z][a-z][\w.]*+(?:\s(?:[^<>{{"]++|"[^"]*+"|{_BRACES})*+)?/?>"""
+_ELEMENT = r"<(?P<tag>\w++)(?:<(?P=tag)\b.*?</(?P=tag)>|(?!</(?P=tag)>).)*+</(?P=tag)>"
+_TEMPLATE_TAG = r"\{%(?:(?!%\})[\s\S])*+%\}|\{\{[<%](?:(?![>%]\}\})[\s\S])*+[>%]\}\}"
+_CODE_BODIES = "highlight|code|codeblock|comment|math|katex|mermaid"
+# Blocks that stay as they are. A reader sees the words of a `title`, and of some attributes.
+_EXTENSIONS = (
+    r"\$\$(?:[^$\n]|\$(?!\$)|\n(?!\n))*+\$\$|\\\[\n[\s\S]*?\\\]|\\begin\{(?P<name>[\w*]++)\}[\s\S]*?\\end\{(?P=name)\}",
+    r"""(?:import (?:[^\n]* from ['"]|['"]|[\w, ]*+\{)|export (?:const|let|var|function|default|class|async|[{*]) ?)"""
+    r"(?:.|\n++[ \t})\]]|\n(?!\n))*+",
+    rf"\{{%-? *+(?P<name>{_CODE_BODIES})\b[\s\S]*?\{{%-? *+end(?P=name) *+-?%\}}",
+    rf"\{{\{{[<%] *+(?P<name>{_CODE_BODIES})\b[\s\S]*?\{{\{{[<%] *+/ ?(?P=name) *+[>%]\}}\}}",
+    r"<(?P<name>Code\w*+)[^<>]*+(?<!/)>[\s\S]*?</(?P=name)>",
+    rf"(?:(?:{_TEMPLATE_TAG}|{_COMPONENT})[ \t]*+)++",
+    rf"(?=\{{ ?[#:./]|\{{[^}}\n]*+\n){_BRACES}",
+    r"(?::{2,}+|///) ?(?:\{[^{}\n]*+\}|[\w.-]*+)(?P<title>.*)(?:\n:[\w-]++:.*)*+",
+    r"\[![\w-]++\][+-]?(?P<title>.*)|\*\[[^\]]++\]:(?P<title>.*)",
+    r"\[TOC\]|\[\[[^\[\]]++\]\]|\([\w-]++\)=|(?:-+8<-+|<<<) .*",
 )
-_ADMONITION = re.compile(r"^([> \t]*+)(?:!!!|\?\?\?\+?) \w.*$", re.MULTILINE)
-_FOOTNOTE = re.compile(r"^\[\^[^\s\[\]]++\]:[ \t]", re.MULTILINE)
+_EXTENSION = regex.compile(
+    rf"(?:{'|'.join(_EXTENSIONS).replace(_BRACES, '(?&braces)')})[ \t]*+(?=\n|$)(?(DEFINE){_BRACES})"
+)
+# Each block that starts like an extension is searched so far for its end, which keeps time linear.
+_LONGEST_EXTENSION = 20_000
+# What is indented below a callout, a tab, a footnote or a definition is prose, as in a list item, and not code.
+_CALLOUT = re.compile(r"""^([> \t]*+)(?:(?:!!!|\?\?\?\+?) [\w -]++|===[!+]? (?="))(.*)$""", re.MULTILINE)
+_DEFINITION = re.compile(r"^(?:\[\^[^\s\[\]]++\])?:[ \t]++", re.MULTILINE)
+_PROSE_FENCE = re.compile(r"\{(?:note|tip|hint|warning|important|caution|admonition|tab.*)\}|ad-\w|admonish")
+_SHOWN_ATTRIBUTE = re.compile(r"""\b(?:alt|title|label|caption|placeholder|description)=["'][^"']*?[^\W\d_]{2}""")
+_NOT_SHOWN = regex.compile(
+    rf"""<(script|style|pre|code|svg|math)\b.*?</\1>|(?={UNTRANSLATABLE_TAG.pattern}){_ELEMENT}|<!--.*?-->"""
+    r"|<[^<>]*+>|\{[^{}]*+\}|&\w++;|\b(?:https?://|www\.)\S++",
+    regex.DOTALL | regex.IGNORECASE,
+)
+_WORD = re.compile(r"[^\W\d_]{2}")
 _CHECK_BOX = re.compile(r"\[[ xX]\][ \t]+")
-_ANCHOR = re.compile(r" \{[#:.][^{}]*+\}$")
-_VERBATIM = re.compile(
-    r"\[\^[^\s\[\]]++\]|\$\$[^$]++\$\$|\$(?![\s\d])[^$\n]++(?<!\s)\$(?!\w)|\{\{[^{}]*+\}\}|\{%[^{}]*%\}"
-    r"|<[\w+.-]++[:@][^\s<>]++>|<(code|kbd|samp)\b[^<>]*+>[^<]*+</\1>"
+_ANCHOR = re.compile(r" ?(?:\\?\{ ?[#:./][^{}]*+\}|(?<=\S)\[\[[\w.-]++\]\])$| \^[\w-]++$")
+_VERBATIM = regex.compile(
+    r"\[\^[^\s\[\]]++\]|\[\[[^\[\]]++\]\](?!\()|\$\$[^$]++\$\$|\$(?![\s\d])[^$\n]++(?<!\s)\$(?!\w)|\\\([^\n]*?\\\)"
+    r"|\{\{[^{}]*+\}\}|\{%[^{}]*%\}|(?<!\w):[a-z][\w+-]++:(?!\w)|<[\w+.-]++[:@][^\s<>]++>"
+    rf"|<(code|kbd|samp)\b[^<>]*+>[^<]*+</\1>|(?={UNTRANSLATABLE_TAG.pattern}){_ELEMENT}"
+    rf"|(?P<component>(?=<[^<>]*=\{{){_COMPONENT})",
+    regex.DOTALL,
 )
 _EMPHASIS = {"*": "em", "_": "em", "**": "strong", "__": "strong", "~~": "del"}
 _SPECIAL = re.compile(r"[\\`*_\[\]<|~]")
@@ -51,7 +85,10 @@ class Markdown(Document):
     def _read(self) -> Iterator[Unit]:
         lines = re.findall(r"[^\r\n]*+(?:\r\n?|\n|$)", self.text)
         starts = list(accumulate(map(len, lines), initial=0))
-        tokens = _parser().parse(_without_extensions(re.sub(r"\r\n?", "\n", self.text)))
+        parser = _parser(is_mdx=".mdx" in self.name.lower())
+        references: dict[str, object] = {}
+        tokens = parser.parse(self._shown_to_parser(), references)
+        self.skipped_lines.update(line for pair in pairwise([None, *tokens]) for line in _skipped_lines(*pair))
         self._places: dict[Unit, _Place] = {}
         position = 0
         for block, token in pairwise(tokens):
@@ -68,19 +105,29 @@ class Markdown(Document):
                 start = self.text.rfind(parts[0], starts[first], starts[first + 1])
                 end = self.text.rfind(parts[-1], starts[last], starts[last + 1]) + len(parts[-1])
             if not 0 <= start < end:
+                self.skipped_lines.add(first + 1)
                 continue
-            children = token.children or []
-            if children[0].type == "text" and (box := _CHECK_BOX.match(children[0].content)):
-                start, children[0].content = start + box.end(), children[0].content[box.end() :]
-            if children[-1].type == "text" and (anchor := _ANCHOR.search(children[-1].content)):
-                end, children[-1].content = end - len(anchor[0]), children[-1].content[: anchor.start()]
+            box, anchor = _CHECK_BOX.match(token.content), _ANCHOR.search(token.content)
+            if box or anchor:
+                lead, trail = (len(found[0]) if found else 0 for found in (box, anchor))
+                start, end = start + lead, end - trail
+                (token,) = parser.parseInline(token.content[lead : len(token.content) - trail], references)
             # What a line after a hard break starts with, to stay in the same quotation or list item.
             margin = lines[last][: lines[last].rfind(parts[-1])]
-            _collect(children, builder := TextBuilder(), self.newline + margin)
+            _collect(token.children or [], builder := TextBuilder(), self.newline + margin)
             text = builder.text()
             unit = Unit(str(start), first + 1, Text(unwrapped(text.words), text.codes))
             self._places[unit] = _Place(start, end, block.tag == "p", is_cell)
         yield from self._places
+
+    def _shown_to_parser(self) -> str:
+        """Returns the text with CommonMark in place of the lines whose extension changes how others are read."""
+        text = re.sub(r"\r\n?", "\n", self.text)
+        if front := _FRONT_MATTER.match(text):
+            self.skipped_lines.update(_lines_with(_SHOWN_FIELD, front[0], 1))
+            text = "\n" * front[0].count("\n") + text[front.end() :]
+        # A callout's title is passed on, to be counted unless it is within code.
+        return _DEFINITION.sub("-   ", _CALLOUT.sub(r"\1-   ::: callout \2", text))
 
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         for unit, draft in drafts.items():
@@ -91,20 +138,34 @@ class Markdown(Document):
             yield Edit(place.start, place.end, _BLOCK_START.sub(r"\1\\", written) if place.is_paragraph else written)
 
 
-def _without_extensions(text: str) -> str:
-    def blank(found: re.Match[str]) -> str:
-        return "\n" * found[0].count("\n")
+def _lines_with(pattern: re.Pattern[str], text: str, first: int) -> Iterator[int]:
+    return (number for number, line in enumerate(text.split("\n"), first) if pattern.search(line))
 
-    if front_matter := _FRONT_MATTER.match(text):
-        text = blank(front_matter) + text[front_matter.end() :]
-    text = _DIRECTIVE.sub(r"\1", _FORMULA.sub(blank, text))
-    # What is indented below these is prose, as in a list item, and not code.
-    return _FOOTNOTE.sub("-   ", _ADMONITION.sub(r"\1-   #", text))
+
+def _skipped_lines(previous: Token | None, token: Token) -> Iterator[int]:
+    """Finds the lines of a block on which a reader sees words that are in no unit."""
+    first = token.map[0] + 1 if token.map else 0
+    # What is indented within a component is parsed as code, and is mostly prose.
+    is_in_component = token.type == "code_block" and previous and previous.content.lstrip().startswith("<")
+    if token.type == "html_block" or is_in_component:
+        shown = _NOT_SHOWN.sub(lambda hidden: " " + "\n" * hidden[0].count("\n"), token.content)
+        yield from _lines_with(_WORD, shown, first)
+    elif token.type == "extension":
+        yield from _lines_with(_WORD, re.sub(r"\{.*\}", "", token.info), first)
+    elif token.type == "fence" and _PROSE_FENCE.match(token.info):
+        yield first
+    if token.type in ("html_block", "extension"):
+        yield from _lines_with(_SHOWN_ATTRIBUTE, token.content, first)
+    elif any(_SHOWN_ATTRIBUTE.search(child.content) for child in token.children or () if child.type == "html_inline"):
+        yield first
 
 
 @cache
-def _parser() -> MarkdownIt:
+def _parser(is_mdx: bool = False) -> MarkdownIt:
     parser = MarkdownIt("commonmark").enable(["table", "strikethrough"]).disable("text_join")
+    if is_mdx:
+        parser.disable("code")  # MDX has no indented code
+    parser.block.ruler.before("fence", "extension", _extension, {"alt": ["paragraph", "reference", "blockquote"]})
     parser.validateLink = lambda _: True  # type: ignore[method-assign, assignment]
     parser.inline.ruler.before("escape", "verbatim", _verbatim)
     rules = {
@@ -118,13 +179,25 @@ def _parser() -> MarkdownIt:
     return parser
 
 
+def _extension(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
+    """Reads one of `_EXTENSIONS` as a block."""
+    start = state.bMarks[line] + state.tShift[line]
+    found = _EXTENSION.match(state.src, start, min(start + _LONGEST_EXTENSION, state.eMarks[end_line - 1]))
+    if found and not silent:
+        state.line = line + found[0].count("\n") + 1
+        token = state.push("extension", "", 0)
+        token.map, token.content, token.info = [line, state.line], found[0], found["title"] or ""
+    return bool(found)
+
+
 def _verbatim(state: StateInline, silent: bool) -> bool:
     """Reads a footnote's mark, a formula, a template's tag, an address or a key's name as code."""
     found = _VERBATIM.match(state.src, state.pos, state.posMax)
     if found:
         state.pos = found.end()
         if not silent:
-            state.push("code_inline", "", 0).meta["source"] = found[0].replace("\n", " ")
+            token = state.push("html_inline" if found["component"] else "code_inline", "", 0)
+            token.content = token.meta["source"] = found[0].replace("\n", " ")
     return bool(found)
 
 

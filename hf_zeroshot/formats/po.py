@@ -1,8 +1,8 @@
-"""gettext's catalogues (.po) and templates (.pot)."""
+"""Reads and writes gettext's catalogues (.po) and templates (.pot)."""
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Self
@@ -10,6 +10,8 @@ from typing import Self
 import polib
 
 from hf_zeroshot.formats.document import (
+    OTHER_SOURCE,
+    Conflict,
     Draft,
     Edit,
     KeyedDocument,
@@ -38,6 +40,8 @@ _ENGLISH_RULE = "nplurals=2; plural=n != 1;"
 _CREDITS = re.compile(r"(?:.*\x04)?translator[-_]credits|(?:NAME|EMAIL) OF TRANSLATORS\x04.*")
 _PRINTF_FLAGS = {"c-format", "objc-format", "python-format", "php-format", "javascript-format", "ruby-format"}
 _KEY = re.compile(r"[A-Za-z][\w-]*+(?:[.:/][\w-]++)++|[A-Za-z0-9]++(?:_++[A-Za-z0-9]++)++")
+# Translators' comments, the msgid that a fuzzy translation was made for, and that flag.
+_TRANSLATORS_MARKS = re.compile(r"(?m)^#(?:[ |].*|, *fuzzy *)?\r?\n|(?<=^#,) *fuzzy,|(?<=\S), *fuzzy(?=,|\r?$)")
 _UNSET = re.compile(r"|YEAR-MO-DA.*|FULL NAME.*|LANGUAGE <.*|ENCODING")
 
 
@@ -53,6 +57,10 @@ class _Entry:
     flags: list[str] = field(default_factory=list)
     strings: dict[str, list[str]] = field(default_factory=dict)  # still escaped, by keyword
     is_obsolete: bool = False
+
+    @property
+    def empty_msgstr(self) -> str:
+        return 'msgstr ""' if "msgstr" in self.strings else 'msgstr[0] ""\nmsgstr[1] ""'
 
 
 class Catalogue(KeyedDocument):
@@ -171,11 +179,13 @@ class Catalogue(KeyedDocument):
         if is_empty and "fuzzy" in entry.flags and isinstance(target, Plural):
             state = State.DRAFT if any(text.words for text in target.forms.values()) else state
         state = State.LOCKED if _CREDITS.fullmatch(key) else state
-        return Unit(key, entry.line, source, target, state, self._fields.get("x-source-language", ""), self.language)
+        languages = self._fields.get("x-source-language", ""), self.language
+        return Unit(key, entry.line, source, target, state, *languages, context=key.rpartition("\x04")[0])
 
     def _is_in(self, language: str) -> bool:
         """Says whether the header was written for that language. One that names none is taken to be."""
-        return not self._is_template and not names_another_language(self.language, language)
+        held = self.units[0].target_language if self.units else self.language
+        return not self._is_template and not names_another_language(held, language)
 
     def _plural_forms(self, language: str) -> str:
         if not (self._own_forms and self._is_in(language)):
@@ -184,6 +194,14 @@ class Catalogue(KeyedDocument):
         is_new = not self.language and all(unit.state is not State.FINISHED for unit in self.units)
         is_default = is_new and gettext_rule(self._own_forms) == gettext_rule(_ENGLISH_RULE)
         return plural_forms_header(language) if is_default else self._own_forms
+
+    def _template_edits(self, language: str) -> Iterator[Edit]:
+        yield from self._header_edits(language)
+        for entry in self._entries.values():
+            head = _TRANSLATORS_MARKS.sub("", self.text[entry.start : entry.msgstr_start])
+            yield Edit(entry.start, entry.end, head + self._with_own_newlines(entry.empty_msgstr))
+        for entry in self._obsolete.values():
+            yield Edit(len(self.text[: entry.start].rstrip()), entry.end, "")
 
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         yield from self._header_edits(language)
@@ -252,27 +270,27 @@ class Catalogue(KeyedDocument):
             # The catalogue's charset lacks a letter of the translation.
             return text.replace(f"charset={self.encoding}", "charset=UTF-8", 1).encode()
 
-    def _additions(self, template: Self) -> Iterable[Edit]:
-        keys = {unit.key for unit in self.units}
-        edits, copies = [], []
+    def _additions(self, template: Self) -> Iterator[Edit | Conflict]:
+        sources = {unit.key: unit.source for unit in self.units}
+        copies = []
         for unit, entry in template._entries.items():
-            if unit.key in keys:
-                continue
-            keys.add(unit.key)
+            if unit.key in sources:
+                if type(sources[unit.key]) is not type(unit.source):
+                    yield Conflict(unit.key.replace("\x04", ": "), OTHER_SOURCE)
             # As msgmerge does. A second entry with the key would be an error.
-            if old := self._obsolete.get(unit.key):
-                revived = re.sub(
-                    r"(?m)^#~(\|?) ?", lambda mark: "#| " if mark[1] else "", self.text[old.start : old.end]
-                )
-                edits.append(Edit(old.start, old.end, revived))
+            elif old := self._obsolete.get(unit.key):
+                lines = re.sub(r"(?m)^#~(\|?) ?", lambda mark: "#| " if mark[1] else "", self.text[old.start : old.end])
+                yield Edit(old.start, old.end, lines)
             else:
-                empty = 'msgstr ""' if "msgstr" in entry.strings else 'msgstr[0] ""\nmsgstr[1] ""'
-                copies.append(f"\n{template.text[entry.start : entry.msgstr_start]}{empty}\n")
-        return [*edits, self._appended("".join(copies))] if copies else edits
+                head = _TRANSLATORS_MARKS.sub("", template.text[entry.start : entry.msgstr_start])
+                copies.append(f"\n{head}{entry.empty_msgstr}\n")
+            sources.setdefault(unit.key, unit.source)
+        if copies:
+            yield self._appended("".join(copies))
 
 
 def _header_fields(header: _Entry) -> Iterator[tuple[str, list[str]]]:
-    """Each field's name in lower case, with the quoted strings that hold it, one a line."""
+    """Yields each field's name in lower case, with the quoted strings that hold it, one a line."""
     strings: list[str] = []
     pieces = [piece for string in header.strings["msgstr"] for piece in re.split(r"(?<=\\n)", string) if piece]
     for number, piece in enumerate(pieces, 1):

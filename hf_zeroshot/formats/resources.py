@@ -1,4 +1,4 @@
-"""Reads and writes a program's strings by key: JSON, Java's properties and Android's resources."""
+"""Reads and writes a program's strings by key: JSON, ARB, Java's properties and Android's resources."""
 
 import html
 import json
@@ -9,10 +9,12 @@ from typing import Self
 from xml.sax.saxutils import escape, unescape
 
 import javaproperties
+import regex
 
 from hf_zeroshot.formats.document import (
     MAX_DEPTH,
-    PRINTF,
+    OTHER_LENGTH,
+    Conflict,
     Draft,
     Edit,
     KeyedDocument,
@@ -27,13 +29,18 @@ from hf_zeroshot.formats.document import (
     texts_of,
     with_percent_signs_doubled,
 )
-from hf_zeroshot.formats.xml_tree import Node, XmlDocument, escaped
-
-# JSON files of messages, flat or nested. Every string that is a value is a unit.
+from hf_zeroshot.formats.xml_tree import Node, XmlDocument, children, escaped
+from hf_zeroshot.text.spans import PRINTF, UNTRANSLATABLE_TAG
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"|[{}\[\]]|[^\s,:{}\[\]"]++')
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_JSON_KINDS = {"{": "an object", "[": "a list"}
+_TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep"
+_OTHER_KIND = "entries that hold another kind of value are left; delete them to have them translated again"
+# ARB's and MediaWiki's metadata, a schema, and what people write for want of comments.
+_REMARK = re.compile(r"@|\$schema$|(?:.*\.)?(?://|[_$]+comments?_*(?:\.|$))")
+# A browser's extension, Docusaurus and FormatJS give each message an object.
+_MESSAGE_FIELDS = {"message", "defaultMessage"}
+_ENTRY_FIELDS = _MESSAGE_FIELDS | {"description", "placeholders", "example", "id", "hash"}
 
 
 @dataclass(slots=True)
@@ -48,24 +55,26 @@ class _Value:
 
 
 class JsonMessages(KeyedDocument):
-    """A .json file. `null` counts as an empty message."""
+    """A .json file, flat or nested. Every string that is a value is a unit, and `null` counts as an empty message."""
 
     format = "json"
     suffixes = (".json",)
 
     def _read(self) -> Iterator[Unit]:
         try:
-            json.loads(self.text, parse_int=str)
+            has_entries = _has_entries(json.loads(self.text, parse_int=str))
         except json.JSONDecodeError as error:
             raise malformed(self.name, error.lineno, f"not valid JSON: {error.msg} (column {error.colno})") from None
         except RecursionError:
-            raise malformed(self.name, 1, f"values are nested more than {MAX_DEPTH} deep") from None
+            raise malformed(self.name, 1, _TOO_DEEP) from None
         self._values = list(self._scanned())
         self._places: dict[Unit, _Value] = {}
         for value in self._values:
             if self.text[value.start] in '"n':
                 text = Text(json.loads(self.text[value.start : value.end]) or "")
-                self._places[Unit(value.key, self.line_at(value.start), text)] = value
+                is_message = value.key.rpartition(".")[2] in _MESSAGE_FIELDS or not has_entries
+                is_remark = bool(_REMARK.match(value.key)) or not is_message
+                self._places[Unit(value.key, self.line_at(value.start), text, is_remark=is_remark)] = value
         yield from self._places
 
     def _scanned(self) -> Iterator[_Value]:
@@ -84,12 +93,10 @@ class JsonMessages(KeyedDocument):
                     step = re.sub(r"[.\\]", r"\\\g<0>", json.loads(name[0])) if name else str(parent.size)
                     value.key = f"{parent.key}.{step}" if parent.parent else step or "."
                     parent.size, parent.last_member = parent.size + 1, value
-                if token[0] in _JSON_KINDS:
+                if token[0] in ("{", "["):
                     parents.append(value)
                 if len(parents) > MAX_DEPTH:
-                    raise malformed(
-                        self.name, self.line_at(value.start), f"values are nested more than {MAX_DEPTH} deep"
-                    )
+                    raise malformed(self.name, self.line_at(value.start), _TOO_DEEP)
                 name = None
                 yield value
 
@@ -100,17 +107,21 @@ class JsonMessages(KeyedDocument):
             place = self._places[unit]
             yield Edit(place.start, place.end, _SURROGATE.sub(lambda half: json.dumps(half[0])[1:-1], written))
 
-    def _additions(self, template: Self) -> Iterator[Edit]:
+    def _additions(self, template: Self) -> Iterator[Edit | Conflict]:
         own = {value.key: value for value in self._values}
+        matched: set[str] = set()
         missing: dict[str, list[_Value]] = {}
         for value in template._values:
-            if value.key in own:
-                kind, wanted = self._kind(own[value.key]), template._kind(value)
-                if kind != wanted:
-                    line = self.line_at(own[value.key].start)
-                    raise malformed(self.name, line, f"this is {kind}, but {wanted} in {template.name}")
-            elif value.parent and value.parent.key in own:
-                missing.setdefault(value.parent.key, []).append(value)
+            if value.parent and value.parent.key not in matched:
+                continue
+            if (old := own.get(value.key)) is None:
+                missing.setdefault((value.parent or value).key, []).append(value)
+            elif (bracket := self._bracket(old)) != template._bracket(value):
+                yield Conflict(value.key, _OTHER_KIND)
+            elif bracket == "[" and old.size not in (0, value.size):
+                yield Conflict(value.key, OTHER_LENGTH)
+            else:
+                matched.add(value.key)
         for key, values in missing.items():
             last, theirs = own[key].last_member, values[0].parent or values[0]
             gap = self._space_before(last.member_start) if last else template._space_before(values[0].member_start)
@@ -121,15 +132,45 @@ class JsonMessages(KeyedDocument):
                 inside = gap + members + template._space_before(theirs.end - 1)
                 yield Edit(own[key].start + 1, own[key].end - 1, self._with_own_newlines(inside))
 
-    def _kind(self, value: _Value) -> str:
-        return _JSON_KINDS.get(self.text[value.start], "a single value")
+    def _bracket(self, value: _Value) -> str:
+        return sign if (sign := self.text[value.start]) in "{[" else ""
 
     def _space_before(self, offset: int) -> str:
         before = self.text[max(0, offset - 500) : offset]
         return before[len(before.rstrip()) :]
 
 
-# Java's .properties files.
+def _has_entries(data: object) -> bool:
+    """Says whether each message comes in an object, with remarks for its translators."""
+    entries = list(data.values()) if isinstance(data, dict) else []
+    if not all(isinstance(entry, dict) and entry.keys() & _MESSAGE_FIELDS for entry in entries):
+        return False
+    return sum(entry.keys() <= _ENTRY_FIELDS for entry in entries) > len(entries) / 2
+
+
+class Arb(JsonMessages):
+    """Flutter's .arb file: JSON whose `@@locale` names its language."""
+
+    format = "arb"
+    suffixes = (".arb",)
+
+    def _read(self) -> Iterator[Unit]:
+        units = list(super()._read())
+        if self._bracket(self._values[0]) != "{":
+            raise malformed(self.name, 1, "an ARB file holds one object")
+        self._locale = next((unit for unit in units if unit.key == "@@locale"), None)
+        for unit in units:
+            unit.source_language = texts_of(self._locale.source)[0].words if self._locale else ""
+            yield unit
+
+    def _template_edits(self, language: str) -> Iterator[Edit]:
+        locale = json.dumps(language_tag(language).replace("-", "_"))
+        if self._locale:
+            yield Edit(self._places[self._locale].start, self._places[self._locale].end, locale)
+        elif len(self._values) > 1:
+            start = self._values[1].member_start
+            yield Edit(start, start, f'"@@locale": {locale},{self._space_before(start)}')
+
 
 _BEFORE_VALUE = re.compile(r"[ \t\f]*+(?:[^ \t\f\r\n=:\\]|\\(?:\r\n?|\n)[ \t\f]*+|\\.)*+([ \t\f]*+[=:]?[ \t\f]*+)")
 _NEEDS_JAVA_ESCAPE = re.compile(r"[\\\n\r\t\f]|^[ =:]")
@@ -194,19 +235,18 @@ def _is_pattern(value: str) -> bool:
     return bool(_ARGUMENT.search(value)) and not _BRANCHING.search(value)
 
 
-# Android's string resources: strings, string arrays and plurals.
-
 _KINDS = ("string", "string-array", "plurals")
 _CDATA = re.compile(r"(<!\[CDATA\[)(.*?)(\]\]>)", re.DOTALL)
-_TOKEN = re.compile(
-    r"(?P<code><xliff:g\b[^<>]*+(?<!/)>.*?</xliff:g>|<!--.*?-->|&(?!(?:lt|gt|amp|quot|apos);)[A-Za-z_][\w.-]*+;)"
+_TOKEN = regex.compile(
+    r"(?P<code><xliff:g\b[^<>]*+(?<!/)>.*?</xliff:g>|<!--.*?-->|&(?!(?:lt|gt|amp|quot|apos);)[A-Za-z_][\w.-]*+;"
+    rf"|(?={UNTRANSLATABLE_TAG.pattern})<(?P<kept>\w++).*?</(?P=kept)>)"
     r"|(?P<cdata><!\[CDATA\[|\]\]>)"
     # HTML's line breaks and blocks stay in the words, where they end a sentence.
     r"|(?P<tag>(?:<|&lt;(?!/?(?:br|p|div|li|[uo]l|h\d)\b))(?P<slash>/?)(?P<name>[A-Za-z][\w:.-]*+)"
     r"(?:(?!&[lg]t;)[^<>])*+(?:>|&gt;))"
     r"|\\u(?P<number>[0-9A-Fa-f]{4})|\\(?P<escaped>&\w+;|[^<])|(?P<quote>\"|&quot;)|(?P<space>[ \t\r\n]++)"
     r"|&#?\w++;|[^<&\\\"\]\s]++|.",
-    re.DOTALL,
+    regex.DOTALL,
 )
 _REFERENCE = re.compile(r"\s*[@?][\w:+./]+\s*")
 _NEEDS_ESCAPE = re.compile(r"""[\\'"\n\t]""")
@@ -229,24 +269,23 @@ class AndroidStrings(XmlDocument):
             )
         self._resources: dict[str, Node] = {}
         self._nodes: dict[Unit, Node] = {}
-        for node in self._root:
-            if isinstance(node, Node) and node.tag in _KINDS:
-                if not node.get("name"):
-                    raise malformed(self.name, node.line, f"<{node.tag}> has no name")
-                key = "/".join(filter(None, (node.tag, node.get("name"), node.get("product"))))
-                self._resources[key] = node
-                is_array = node.tag == "string-array"
-                for number, holder in enumerate(_items(node) if is_array else [node]):
-                    self._nodes[self._unit(f"{key}/{number}" if is_array else key, holder, node)] = holder
+        for node in children(self._root, *_KINDS):
+            if not node.get("name"):
+                raise malformed(self.name, node.line, f"<{node.tag}> has no name")
+            key = "/".join(filter(None, (node.tag, node.get("name"), node.get("product"))))
+            self._resources[key] = node
+            is_array = node.tag == "string-array"
+            for number, holder in enumerate(children(node, "item") if is_array else [node]):
+                self._nodes[self._unit(f"{key}/{number}" if is_array else key, holder, node)] = holder
         yield from self._nodes
 
     def _unit(self, key: str, holder: Node, resource: Node) -> Unit:
         message: Message
         if holder.tag == "plurals":
-            message = Plural({item.get("quantity", ""): _text_of(self._content(item)) for item in _items(holder)})
+            message = Plural({name: _text_of(self._content(item)) for name, item in _quantities(holder).items()})
         else:
             message = _text_of(self._content(holder))
-        is_reference = any(_REFERENCE.fullmatch(self._content(node)) for node in _items(holder) or [holder])
+        is_reference = any(_REFERENCE.fullmatch(self._content(node)) for node in children(holder, "item") or [holder])
         state = State.LOCKED if is_reference or not self._is_translatable(resource) else State.EMPTY
         return Unit(key, holder.line, message, state=state, source_language=self._root.get("tools:locale", ""))
 
@@ -256,33 +295,46 @@ class AndroidStrings(XmlDocument):
     def _content(self, node: Node) -> str:
         return self._raw(self._content_start(node), node.close)
 
-    def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
+    def _template_edits(self, language: str) -> Iterator[Edit]:
         if self._root.get("tools:locale"):
             yield self._with_attributes(self._root, {"tools:locale": language_tag(language)})
+        # A copy of a colour or a reference would hide later changes to the original.
+        texts = {node for unit, node in self._nodes.items() if unit.state is not State.LOCKED}
+        yield from (self._without(node) for node in children(self._root) if texts.isdisjoint(node.iter()))
+
+    def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         for unit, draft in drafts.items():
             node = self._nodes[unit]
             if isinstance(draft.message, Text):
                 yield self._with_content(node, _written(draft.message, node))
                 continue
-            gap = self._space_before(items[0].start) if (items := _items(node)) else ""
-            forms = draft.message.forms.items()
-            content = "".join(f'{gap}<item quantity="{name}">{_written(text, node)}</item>' for name, text in forms)
-            yield self._with_content(node, content + self._space_before(node.close))
+            items, forms = _quantities(node), draft.message.forms
+            for name, item in items.items():
+                if name not in forms:
+                    yield self._without(item)
+                elif forms[name] != _text_of(self._content(item)):
+                    yield self._with_content(item, _written(forms[name], node))
+            new = [f'<item quantity="{x}">{_written(forms[x], node)}</item>' for x in forms if x not in items]
+            if (other := items.get("other")) is None:
+                yield from self._with_children(node, "".join(new))
+            else:
+                yield Edit(other.start, other.start, "".join(item + self._space_before(other.start) for item in new))
 
-    def _additions(self, template: Self) -> Iterator[Edit]:
-        copies = [
-            template._space_before(node.start) + template._outer(node)
-            for key, node in template._resources.items()
-            if key not in self._resources and template._is_translatable(node)
-        ]
+    def _additions(self, template: Self) -> Iterator[Edit | Conflict]:
+        copies = []
+        for key, node in template._resources.items():
+            if (old := self._resources.get(key)) is None:
+                copies.append(template._space_before(node.start) + template._outer(node))
+            elif node.tag == "string-array" and len(old) != len(node):
+                yield Conflict(key, OTHER_LENGTH) if len(old) else self._with_content(old, template._content(node))
         if copies:
             theirs = template._root.attrib.items()
             namespaces = {name: uri for name, uri in theirs if name.startswith("xmlns:") and not self._root.get(name)}
             yield from self._with_children(self._root, "".join(copies), namespaces)
 
 
-def _items(node: Node) -> list[Node]:
-    return [child for child in node if isinstance(child, Node) and child.tag == "item"]
+def _quantities(plurals: Node) -> dict[str, Node]:
+    return {item.get("quantity", ""): item for item in children(plurals, "item")}
 
 
 def _text_of(content: str) -> Text:

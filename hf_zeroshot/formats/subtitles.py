@@ -27,13 +27,16 @@ from hf_zeroshot.formats.document import (
 )
 from hf_zeroshot.text.spans import UNSPACED
 
-# What SubRip and WebVTT share: blocks of a time line and its text, which is joined, translated and wrapped again.
-
 # The usual limit of broadcasters and streaming services. A Chinese or Japanese sign takes two columns.
 LINE_COLUMNS = 42
 _LINE = re.compile(r"([^\r\n]*+)(?:\r\n?|\n|$)")
 _MARKUP = r"<(?P<slash>/?)(?P<name>[A-Za-z0-9]++)[^<>]*+>|\{\\[^{}]*+\}"
 _NEW_SPEAKER = re.compile(r"(?:<[^<>]*+>|\{\\[^{}]*+\})*?\s*+(?:[-–—♪](?!\d)|<v[ .]|>>|&gt;&gt;)")
+# `JOHN:`, `Dr. Mary Smith:`, `[John]` or `(man 2)`.
+_NAME = regex.compile(
+    r"(?:<[^<>]*+>|\s)*+(?P<name>[\p{Lu}\p{Lo}][^\s:：]*+(?: [^\s:：]++){0,2} ?[:：](?![\d/])|[\[(][^\])]++[\])])"
+)
+_SENTENCE_END = regex.compile(r"[\p{Sentence_Terminal}…]\W*$")
 # What must stay at the start: a position, a speaker, or a dash.
 _OPENER = re.compile(r"(?:\s|\{\\[^{}]*+\}|<v[ .][^<>]*+>|[-–—](?!\d)|>>|&gt;&gt;)*+")
 _CLOSER = regex.compile(r"(?r)(?:\s|</v>)*+")
@@ -49,7 +52,7 @@ class Line:
 
 
 class Subtitles(Document):
-    """A unit is one cue's text, or one speaker's part of it."""
+    """A unit is one cue's text, or one speaker's part of it. Its lines are joined, and later wrapped again."""
 
     times: ClassVar[re.Pattern[str]]
     example_times: ClassVar[str]
@@ -76,7 +79,7 @@ class Subtitles(Document):
         for times, *lines in self._cues([block for block in blocks if block]):
             if not self.times.match(times.text):
                 raise malformed(self.name, times.number, f"a cue's times, such as {self.example_times}, are missing")
-            starts = [n for n, line in enumerate(lines) if n == 0 or _NEW_SPEAKER.match(line.text)]
+            starts = [n for n, line in enumerate(lines) if n == 0 or _is_new_speaker(line.text, lines[:n])]
             for first, after in pairwise([*starts, len(lines)]):
                 self._add(lines[first:after])
         yield from self._places
@@ -105,6 +108,13 @@ class Subtitles(Document):
             yield Edit(place.start, place.stop, Text(self.newline.join(lines), text.codes).written(self._escaped))
 
 
+def _is_new_speaker(text: str, earlier: Sequence[Line]) -> bool:
+    """Says whether a line starts with a dash, or with a name that is not part of the sentence before it."""
+    if named := _NAME.match(text):
+        return bool(named["name"].isupper() or _NAME.match(earlier[0].text) or _SENTENCE_END.search(earlier[-1].text))
+    return bool(_NEW_SPEAKER.match(text))
+
+
 def _wrapped(words: str, columns: int) -> list[str]:
     """Breaks text into as few lines as fit, of about equal width. Tags take no room."""
     cuts = [0, *(found.start() for found in _BREAK.finditer(words)), len(words)]
@@ -129,8 +139,6 @@ def _columns(words: str) -> int:
     signs = [sign for sign in TAG.sub("", words) if not unicodedata.combining(sign)]
     return sum(2 if unicodedata.east_asian_width(sign) in ("W", "F") else 1 for sign in signs)
 
-
-# SubRip's subtitles.
 
 _SUBRIP_TIME = r"\d++:\d{1,2}:\d{1,2}(?:[,.:]\d++)?"
 _TIME_AND_ARROW = re.compile(rf"\s*{_SUBRIP_TIME}\s*-+>")
@@ -159,8 +167,6 @@ class SubRip(Subtitles):
         if cue:
             yield cue
 
-
-# WebVTT's subtitles.
 
 _WEBVTT_TIME = r"(?:\d++:)?\d\d:\d\d\.\d{3}"
 _NOT_A_CUE = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)\b")

@@ -1,4 +1,4 @@
-"""XLIFF 1.2 and 2, also as Trados (.sdlxliff) and memoQ (.mqxliff) save it."""
+"""Reads and writes XLIFF 1.2 and 2, also as Trados (.sdlxliff) and memoQ (.mqxliff) save it."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,6 +8,8 @@ from xml.etree.ElementTree import Element
 
 from hf_zeroshot.formats.document import (
     NO_TEXT,
+    OTHER_SOURCE,
+    Conflict,
     Draft,
     Edit,
     State,
@@ -18,8 +20,9 @@ from hf_zeroshot.formats.document import (
     malformed,
     names_another_language,
     texts_of,
+    unwrapped,
 )
-from hf_zeroshot.formats.xml_tree import Ended, Node, XmlDocument, elements, escaped
+from hf_zeroshot.formats.xml_tree import Ended, Node, XmlDocument, children, elements, escaped
 
 OPENING_CODES, CLOSING_CODES = ("bpt", "bx", "sc"), ("ept", "ex", "ec")
 _UNITS = ("trans-unit", "unit")
@@ -27,6 +30,11 @@ _UNTRANSLATED = ("new", "initial", "needs-translation", "NotStarted")
 _UNFINISHED = re.compile(
     r"new|initial|(?:.*:)?needs-.*|Draft|Rejected.*|NotStarted|PartiallyEdited|MachineTranslated|AssembledFromFragments"
 )
+_APPROVED = ("final", "signed-off", "reviewed")
+# What each attribute that speaks of a translation says once there is none.
+_UNSTARTED = {"approved": "no", "state": "initial", "conf": "Draft", "mq:status": "NotStarted"}
+# A line break within a sentence. One that ends a sentence or a paragraph does no harm, and may be meant.
+_WRAP = re.compile(r"(?:[^\s.!?:。！？]|\S(?=\s++[a-z]))[ \t]*+\n[ \t]*+(?=(\S))")
 _FOR_REVIEW_1 = {"state": "needs-review-translation", "state-qualifier": "mt-suggestion"}
 # XLIFF 2 has no state for this: `translated` is the one before `reviewed`.
 _FOR_REVIEW_2 = {"state": "translated", "subState": "hf-zeroshot:needs-review"}
@@ -43,6 +51,7 @@ class Segment:
     state: State
     source_language: str
     target_language: str
+    keeps_space: bool
 
 
 def read_segments(chunks: Iterable[bytes], name: str) -> Iterator[Segment]:
@@ -66,7 +75,7 @@ def _segments(ended: Ended, name: str) -> Iterator[Segment]:
     stated = {key: value for element in (*ended.ancestors, unit) for key, value in element.attrib.items()}
     is_text = stated.get("translate") != "no" and stated.get("restype") != "x-gettext-domain-header"
     trados = {seg.get("id"): seg.attrib for seg in unit.iterfind("seg-defs/seg")}
-    for holder in _children(unit, "segment") or [unit]:
+    for holder in children(unit, "segment") or [unit]:
         source, target = _child(holder, "source"), _child(holder, "target")
         if source is None:
             if holder.find("ignorable") is None:
@@ -84,14 +93,21 @@ def _segments(ended: Ended, name: str) -> Iterator[Segment]:
             other = targets.get(mid) if is_segmented else target
             remarks = {**stated, **holder.attrib, **({} if target is None else target.attrib), **trados.get(mid, {})}
             state = _state(own, other, remarks) if is_text else State.LOCKED
-            yield Segment(unit, holder, own, other, state, *languages)
+            keeps_space = source.get("xml:space", stated.get("xml:space")) == "preserve"
+            yield Segment(unit, holder, own, other, state, *languages, keeps_space)
 
 
 def _state(source: Node, target: Node | None, remarks: Mapping[str, str]) -> State:
     states = [remarks.get(key, "") for key in ("state", "subState", "conf", "mq:status")]
     content = _content_of(target)
+    is_unstarted = any(state in _UNTRANSLATED for state in states)
+    if target is not None and not content and not is_unstarted:
+        # A person may have chosen to write only inline codes, or nothing.
+        has_codes = any(node.tag not in ("target", "mrk") and not is_deleted(node) for node in target.iter())
+        if has_codes or remarks.get("approved") == "yes" or remarks.get("state") in _APPROVED:
+            return State.LOCKED
     # Many tools start with a copy of the source.
-    if not content or (any(state in _UNTRANSLATED for state in states) and content == _content_of(source)):
+    if not content or (is_unstarted and content == _content_of(source)):
         return State.LOCKED if remarks.get("locked") == "true" or remarks.get("mq:locked") == "locked" else State.EMPTY
     return State.DRAFT if any(map(_UNFINISHED.fullmatch, states)) else State.FINISHED
 
@@ -104,12 +120,14 @@ def _all_text(node: Element) -> str:
     return (node.text or "") + "".join(("" if is_deleted(x) else _all_text(x)) + (x.tail or "") for x in node)
 
 
-def _children(node: Node, tag: str) -> list[Node]:
-    return [child for child in node if isinstance(child, Node) and child.tag == tag]
+def _source_of(unit: Node) -> str:
+    """Returns a unit's source text without its white space, however it is segmented."""
+    holders = children(unit, "segment", "ignorable") or [unit]
+    return "".join("".join(_content_of(_child(holder, "source")) for holder in holders).split())
 
 
 def _child(node: Node, tag: str) -> Node | None:
-    return next(iter(_children(node, tag)), None)
+    return next(iter(children(node, tag)), None)
 
 
 def _marked(node: Node | None) -> dict[str, Node]:
@@ -130,23 +148,26 @@ class Xliff(XmlDocument):
         for ended in self._elements("XLIFF", _UNITS):
             self._ancestors[ended.node] = ended.ancestors
             for segment in _segments(ended, self.name):
-                source = self._text_of(segment.source)
-                target = NO_TEXT if segment.target is None else self._text_of(segment.target)
+                source, target = (self._text_of(node, segment.keeps_space) for node in (segment.source, segment.target))
                 key = f"{segment.unit.get('id')}\x04{source.words}"
                 languages = segment.source_language, segment.target_language
                 self._segments[Unit(key, segment.source.line, source, target, segment.state, *languages)] = segment
         yield from self._segments
 
-    def _text_of(self, node: Node) -> Text:
-        if len(node) == 0:
-            return Text(node.text or "")
+    def _text_of(self, node: Node | None, keeps_space: bool) -> Text:
+        if node is None:
+            return NO_TEXT
         self._collect(node, builder := TextBuilder())
-        return builder.text()
+        text = builder.text()
+        return (
+            text
+            if keeps_space
+            else Text(_WRAP.sub(lambda wrap: unwrapped(wrap[0] + wrap[1])[:-1], text.words), text.codes)
+        )
 
     def _collect(self, node: Node, builder: TextBuilder) -> None:
         builder.words(node.text or "")
-        for child in node:
-            assert isinstance(child, Node)
+        for child in children(node):
             is_protected = child.get("mtype") == "protected" or child.get("translate") == "no"
             partner = next(filter(None, map(child.get, ("startRef", "rid", "id"))), "")
             if is_deleted(child):
@@ -162,6 +183,22 @@ class Xliff(XmlDocument):
             else:
                 builder.code(self._outer(child))
             builder.words(child.tail or "")
+
+    def _template_edits(self, language: str) -> Iterator[Edit]:
+        for node in self._ancestors:
+            if node.tag in _UNITS:
+                yield from self._without_translations(node)
+            elif names := node.attrib.keys() & {"target-language", "trgLang"}:
+                yield self._with_attributes(node, dict.fromkeys(names, language_tag(language)))
+
+    def _without_translations(self, node: Node) -> Iterator[Edit]:
+        if attributes := {name: value for name, value in _UNSTARTED.items() if node.get(name)}:
+            yield self._with_attributes(node, attributes)
+        for child in children(node):
+            if child.tag in ("target", "alt-trans", "matches"):
+                yield self._without(child)
+            else:
+                yield from self._without_translations(child)
 
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         holders: dict[Node, dict[Segment, str]] = {}
@@ -195,7 +232,7 @@ class Xliff(XmlDocument):
         if target is not None:
             is_other = names_another_language(target.get("xml:lang", ""), tag)
             return self._with_content(target, content, {**attributes, **({"xml:lang": tag} if is_other else {})})
-        source = max(_children(holder, "source") + _children(holder, "seg-source"), key=lambda node: node.start)
+        source = max(children(holder, "source", "seg-source"), key=lambda node: node.start)
         name = f"{source.prefix}target"
         written = {**attributes, **{key: value for key, value in source.items() if key == "xml:space"}}
         start_tag = name + "".join(f' {key}="{value}"' for key, value in written.items())
@@ -217,7 +254,7 @@ class Xliff(XmlDocument):
         ]
         return self._raw(self._content_start(segmented), segmented.close, edits)
 
-    def _additions(self, template: Self) -> Iterator[Edit]:
+    def _additions(self, template: Self) -> Iterator[Edit | Conflict]:
         own, theirs = self._files(), template._files()
         if len(own) == len(theirs) == 1:
             own = dict(zip(theirs, own.values(), strict=True))
@@ -228,13 +265,16 @@ class Xliff(XmlDocument):
         for name, (file, *units) in theirs.items():
             parent, missing = root, [file]
             if name in own:
-                ids = {node.get("id") for node in own[name][1:] if node.tag in _UNITS}
+                old = {node.get("id"): _source_of(node) for node in own[name] if node.tag in _UNITS}
+                new = {node: _source_of(node) for node in units if node.tag in _UNITS}
                 parent = next((node for node in own[name] if node.tag == "body"), own[name][0])
-                missing = [node for node in units if node.tag in _UNITS and node.get("id") not in ids]
+                missing = [node for node in new if node.get("id") not in old]
+                changed = [node for node, source in new.items() if old.get(node.get("id"), source) != source]
+                yield from (Conflict(node.get("id", ""), OTHER_SOURCE) for node in changed)
             for node in missing:
                 copies.setdefault(parent, []).append(template._space_before(node.start) + template._outer(node))
-        for parent, children in copies.items():
-            yield from self._with_children(parent, "".join(children))
+        for parent, added in copies.items():
+            yield from self._with_children(parent, "".join(added))
 
     def _files(self) -> dict[str, list[Node]]:
         """Returns each <file>, followed by the elements in it, under the name of its original."""

@@ -1,4 +1,4 @@
-"""XML elements that know where they lie in their file, so that one can be replaced and the rest keep its bytes."""
+"""Parses XML into elements that know where they lie, so that one can be replaced and the rest keep its bytes."""
 
 import codecs
 import re
@@ -85,6 +85,11 @@ def elements(
     yield from ended
 
 
+def children(node: Node, *tags: str) -> list[Node]:
+    """Lists the element's children that have one of the tags, or all of them if none is given."""
+    return [child for child in node if isinstance(child, Node) and (child.tag in tags or not tags)]
+
+
 def escaped(text: str) -> str:
     """Returns text as XML, without the control characters that XML forbids."""
     return escape(_FORBIDDEN.sub("", text)).replace("\r", "&#13;")
@@ -144,6 +149,10 @@ class XmlDocument(KeyedDocument):
             tag = tag[:start] + written + tag[end:]
         return tag
 
+    def _without(self, node: Node) -> Edit:
+        before = self._bytes[max(0, node.start - 200) : node.start]
+        return Edit(node.start - len(before) + len(before.rstrip(" \t\r\n")), self._end(node), "")
+
     def _with_attributes(self, node: Node, attributes: Mapping[str, str]) -> Edit:
         return Edit(node.start, self._content_start(node), self._start_tag(node, attributes))
 
@@ -153,12 +162,12 @@ class XmlDocument(KeyedDocument):
             return Edit(node.start, node.close, f"{start_tag[:-2].rstrip()}>{content}</{node.prefix}{node.tag}>")
         return Edit(node.start, node.close, start_tag + content)
 
-    def _with_children(self, node: Node, children: str, attributes: Mapping[str, str] | None = None) -> Iterator[Edit]:
+    def _with_children(self, node: Node, added: str, attributes: Mapping[str, str] | None = None) -> Iterator[Edit]:
         """Adds elements, each with the white space before it, after the element's last child."""
-        children = self._with_own_newlines(children)
+        added = self._with_own_newlines(added)
         if self._is_self_closing(node):
-            yield self._with_content(node, children + self.newline, attributes)
+            yield self._with_content(node, added + self.newline, attributes)
         else:
             end = node.start + len(self._bytes[node.start : node.close].rstrip(" \t\r\n"))
             yield self._with_attributes(node, attributes or {})
-            yield Edit(end, end, children)
+            yield Edit(end, end, added)

@@ -13,7 +13,6 @@ import polib
 import pytest
 
 from hf_zeroshot import Translator
-from hf_zeroshot.documents.files import each_language, language_in_name, main_language
 from hf_zeroshot.formats.document import Draft, State, Text
 from hf_zeroshot.formats.po import Catalogue
 
@@ -189,6 +188,7 @@ def test_a_failure_leaves_no_part_of_a_file(translate):
     ("arguments", "cause"),
     [
         ("a.txt --from qaa --to qab --to qac", "Put {lang} in --output"),
+        ("terms.csv --from qaa --to qab", "--format lines"),
         ("a.txt --to qab", "Pass --from CODE"),
         ("a.txt --from auto --to qab", "can't be detected"),
         ("a.txt --from qaa --to qab --output a.txt --overwrite", "is the file to translate"),
@@ -197,7 +197,7 @@ def test_a_failure_leaves_no_part_of_a_file(translate):
         ("a.txt --from qaa --to qab --formality formal", "formal"),
         ("qaa.json --to qab --output qaa.json", "is the file to translate"),
         ("qaa.json --to qab --output b.po", "another format"),
-        ("qaa.json --to qab --output broken.json", "broken.json, line 1: not valid JSON"),
+        ("qaa.json --to qab --output broken.json --overwrite", "broken.json, line 1: not valid JSON"),
         ("qaa.json --to qab --to fr --output out/{lang}.json", "It knows: qaa, qab, qac"),
         ("qaa.json --to qab --glossary terms.csv", "no entry from 'qaa' into 'qab'"),
         ("qab.po --to qac --output qab.po", "is for 'qab', not 'qac'"),
@@ -211,29 +211,3 @@ def test_a_mistake_is_named_and_nothing_is_written(translate, arguments, cause):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert cause in translate(arguments, expect=2).err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
-
-
-@pytest.mark.parametrize(
-    ("name", "language"),
-    [
-        ("de.json", "de"),
-        ("locales/pt-BR/common.json", "pt_BR"),
-        ("messages_zh_TW.properties", "zh_Hant_TW"),
-        ("values-fr/strings.xml", "fr"),
-        ("values/strings.xml", None),
-        ("film.en.srt", "en"),
-        ("newstest.deu", "de"),
-        ("doc/what_it_is.md", None),
-        ("run/in.txt", None),
-    ],
-)
-def test_a_name_may_tell_the_language(name, language):
-    assert language_in_name(Path(name), is_keyed=name.endswith((".json", ".properties", ".xml"))) == language
-
-
-def test_languages_are_detected_among_the_models():
-    german = ["Bitte schließen Sie die Tür, wenn Sie das Haus verlassen.", "Wir treffen uns morgen früh am Bahnhof."]
-    french = "Nous avons passé la journée au bord de la mer avec les enfants."
-    languages = ["en", "de", "fr", "nl"]
-    assert main_language([*german, "OK"], languages).language == "de"
-    assert [guess.language for guess in each_language([*german, french, "12"], languages)] == ["de", "de", "fr", "de"]

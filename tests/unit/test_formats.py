@@ -329,19 +329,20 @@ def test_a_file_keeps_its_encoding_where_it_can():
     ("kind", "template", "existing", "merged"),
     [
         ("json", JSON, '{\n  "a": {},\n  "x": "Da"\n}', '{\n  "a": {"b": "two \\"x\\"", "n": 1.50},\n  "x": "Da",\n'),
-        ("json", JSON, '{"list": ["Drei"]}', '{"list": ["Drei", true], "a.b": "one", "a": {'),
+        ("json", JSON, '{"list": []}', '{"list": ["three", true], "a.b": "one", "a": {'),
         ("properties", PROPERTIES, "second=Da", "second=Da\nfirst\\ key = one"),
         ("android", ANDROID, "<resources/>", '<resources xmlns:xliff="urn:oasis:names:tc:xliff:document:1.2">\n    <s'),
         ("po", PO.replace('"done"', '"gone"'), PO[PO.index("#~") :], 'msgid "gone"\nmsgstr "Weg"\n\n#: a.c:1\n'),
         ("xliff", XLIFF_2, re.sub("(?s)<x:unit.*</x:unit>", "", XLIFF_2), XLIFF_2[:120]),
     ],
+    ids=["json", "list", "properties", "android", "po", "xliff"],
 )
 def test_missing_entries_are_copied_into_an_existing_file(kind, template, existing, merged):
     source = opened(kind, template)
-    file = opened(kind, existing).with_entries_of(source)
-    assert file.text.startswith(merged)
-    assert {unit.key for unit in file.units} >= {unit.key for unit in source.units} - {"string/app"}
-    assert file.with_entries_of(source) is file
+    file, conflicts = opened(kind, existing).with_entries_of(source)
+    assert file.text.startswith(merged) and not conflicts
+    assert {unit.key for unit in file.units} >= {unit.key for unit in source.units}
+    assert file.with_entries_of(source) == (file, [])
 
 
 @pytest.mark.parametrize(
@@ -399,6 +400,150 @@ def test_a_translation_can_not_change_markdowns_structure(change):
 def test_a_malformed_file_gets_its_line_and_cause(kind, text, cause):
     with pytest.raises(UsageError, match=f"sample, {cause}"):
         opened(kind, text)
+
+
+# What is translated is in small letters between « and », and a line whose text is left has the word LEFT.
+EXTENDED = """---
+title: LEFT
+slug: same
+---
+import {
+  Tabs,
+
+  TabItem,
+} from '@theme/Tabs';
+
+export const meta = {
+  author: 'some one',
+
+  draft: true,
+};
+
+## «a title» { .note }
+
+## «another title»[[anchor]]
+
+## «a third» {/* #id */}
+
+«export the data,» [[Some Page]] :smile: «and» \\(a + b\\)
+{: .note }
+
+> [!tip]
+> «a hint»
+
+> [!NOTE] LEFT
+> «a note»
+
+{% highlight ruby %}
+def some
+  thing
+
+end
+{% endhighlight %}
+
+{{< highlight go >}}
+some code
+{{< /highlight >}}
+
+{% if a %}«some words»{% endif %}
+
+:::tip[LEFT]
+«inside»
+:::
+
+:::{note}
+:class: some
+«inside»
+:::
+
+!!! note "LEFT"
+
+    «below a callout»
+
+=== "LEFT"
+
+    «in a tab»
+
+    ```js
+    import a from 'b'
+    !!! note "in code"
+    ```
+
+«a term»
+:   «its meaning»
+
+<Tabs
+  values={[{id: 'some thing', size: a > b}]}>
+<TabItem value="one" label="LEFT">
+«in a component»
+</TabItem>
+</Tabs>
+
+{items.map((item) => (
+  some.thing
+))}
+
+{/* some remark */}
+
+<div class="box">
+  <p>LEFT</p>
+  <img src="a.png" alt="LEFT">
+  <!-- some remark -->
+  <code>some code</code> <b translate="no">some name</b>
+</div>
+
+«meet» <span translate="no">some <span>brand</span> name</span> «and» <Icon size={a + b} /> «today»
+
+$$ a +
+b $$
+
+*[HTML]: LEFT
+
+```{note} LEFT
+some
+```
+"""
+
+
+@pytest.mark.parametrize("name", ["a.md", "a.mdx"])
+def test_markdowns_extensions_stay_and_the_text_in_them_is_counted(name):
+    file = opened("markdown", re.sub("[«»]", "", EXTENDED), name)
+    assert filled(file).decode() == re.sub("«(.*?)»", lambda prose: prose[1].upper(), EXTENDED)
+    assert file.skipped_lines == {n for n, line in enumerate(EXTENDED.split("\n"), 1) if "LEFT" in line}
+
+
+def test_indented_text_is_prose_in_mdx_and_counted_after_a_tag_elsewhere():
+    text = "<Tabs>\n    <TabItem>\n\n    some words\n\n    </TabItem>\n</Tabs>\n\nwords\n\n    code\n"
+    assert [unit.source.words for unit in opened("markdown", text, "a.mdx").units] == ["some words", "words", "code"]
+    assert opened("markdown", text, "a.md").skipped_lines == {4}
+
+
+@pytest.mark.parametrize(
+    ("cue", "parts"),
+    [
+        ("JOHN: where were\nyou\nMARY: out", ["JOHN: where were you", "MARY: out"]),
+        ("John: well\nDr. Mary Smith: no", ["John: well", "Dr. Mary Smith: no"]),
+        ("[John] yes\n[Mary] no", ["[John] yes", "[Mary] no"]),
+        ("太郎：はい\n花子：いいえ", ["太郎：はい", "花子：いいえ"]),
+        ("I told\nJohn: go away", ["I told John: go away"]),
+    ],
+)
+def test_each_named_speaker_is_a_unit(cue, parts):
+    assert [unit.source.words for unit in opened("srt", f"1\n00:00:01,000 --> 00:00:02,000\n{cue}\n").units] == parts
+
+
+@pytest.mark.parametrize(
+    ("attribute", "source", "words"),
+    [
+        ("", "a long\n    sentence by Dr.\n  who\n  x\n  y", "a long sentence by Dr. who x y"),
+        ("", "One.\nTwo\n\nthree", "One.\nTwo\n\nthree"),
+        ("", "很长的\n  句子", "很长的句子"),
+        (' xml:space="preserve"', "a long\n  sentence", "a long\n  sentence"),
+    ],
+)
+def test_a_wrapped_xliff_source_is_one_sentence(attribute, source, words):
+    text = f"<xliff><file><trans-unit{attribute}><source>{source}</source></trans-unit></file></xliff>"
+    assert opened("xliff", text).units[0].source.words == words
 
 
 def test_a_windows_path_in_markdown_stays_one_word():

@@ -158,7 +158,8 @@ def read_recipe(path: Path, overrides: list[str] | None) -> "Recipe":
 
 
 GlossaryPath = Annotated[
-    Path | None, Option("--glossary", metavar="FILE", help="A table of terms, or a PO or TMX file of translations.")
+    Path | None,
+    Option("--glossary", metavar="FILE", help="A table of terms, or a catalogue or TMX of approved translations."),
 ]
 Beams = Annotated[int | None, Option(min=1, help="By default, the model's own.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:0. By default, a GPU if there is one.")]
@@ -315,7 +316,7 @@ def inspect(
         print(f"\n{forecast}")
 
 
-FormatName = Literal["lines", "po", "xliff", "json", "properties", "android", "srt", "vtt", "markdown"]
+FormatName = Literal["lines", "po", "xliff", "json", "arb", "properties", "android", "srt", "vtt", "markdown"]
 
 
 @without_tracebacks(MEMORY_ADVICE)
@@ -334,7 +335,7 @@ def translate(
         str | None, Option(metavar="PATH", help="A file, in which {lang} stands for --to. By default, stdout.")
     ] = None,
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace an --output that exists. One with keys is always filled in.")
+        bool, Option("--overwrite", help="Replace an --output that exists and has no keys. One with keys is filled in.")
     ] = False,
     format_name: Annotated[FormatName | None, Option("--format", help="By default, what the suffix says.")] = None,
     source_from: Annotated[
@@ -348,7 +349,9 @@ def translate(
     as_json: Annotated[
         bool, Option("--json", help="Write a JSON object for each translation: text, faults and confidence.")
     ] = False,
-    strict: Annotated[bool, Option("--strict", help="Exit with 1 if any translation has a fault.")] = False,
+    strict: Annotated[
+        bool, Option("--strict", help="Exit with 1 if a translation has a fault, or text was left untranslated.")
+    ] = False,
     beams: Beams = None,
     language_contrast: Annotated[float | None, Option(help="Penalise words that wrong tags favour. Try 0.1.")] = None,
     device: Device = None,
@@ -356,22 +359,18 @@ def translate(
     batch_size: BatchSize = None,
 ) -> None:
     """Translate lines of text, a localisation file, subtitles or Markdown."""
-    from hf_zeroshot.documents.files import FileJob, LinesJob
+    from hf_zeroshot.documents.files import open_job
     from hf_zeroshot.documents.job import Input, TranslateRequest
-    from hf_zeroshot.formats import FORMATS, format_of
     from hf_zeroshot.text.masking import compiled_patterns
 
     compiled_patterns(keep)
-    request, text = TranslateRequest(targets, source, output, overwrite, source_from, as_json), Input(file)
-    kind = FORMATS.get(format_name) if format_name else format_of(text.file_name)
-    job = FileJob(text, request, kind) if kind else LinesJob(text, request)
+    job = open_job(Input(file), TranslateRequest(targets, source, output, overwrite, source_from, as_json), format_name)
     options = {"keep": keep, "formality": formality, "beams": beams, "language_contrast": language_contrast}
     try:
         job.run(open_translator(model, device, dtype, batch_size, glossary, via, **options))
     finally:
-        for target, summary in job.faults.items():
-            summary.log(f"into {target}" if len(job.faults) > 1 else "")
-    if strict and any(job.faults.values()):
+        job.log_faults()
+    if strict and job.has_faults:
         raise Exit(1)
 
 

@@ -39,7 +39,7 @@ MODEL_FILES = (
     *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_METADATA),
 )
 EXPORT_FILES = (
-    *(EXPORTED_CONFIG, "model.bin", "zeroshot_*.py"),
+    *(EXPORTED_CONFIG, "model.bin", "zeroshot_export.json", "zeroshot_*.py"),
     *(f"{side}vocabulary.json" for side in ("", "shared_", "source_", "target_")),
 )
 

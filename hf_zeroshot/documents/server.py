@@ -8,12 +8,15 @@ import logging
 import signal
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Self
+from urllib.parse import parse_qsl
 
 import uvicorn
 from fastapi import Depends, FastAPI
@@ -24,14 +27,15 @@ from starlette.requests import ClientDisconnect, Request
 
 from hf_zeroshot.common.errors import RunError, UsageError
 from hf_zeroshot.common.languages import full_english_name, parse_code
-from hf_zeroshot.documents.files import AUTO, Detection, each_language, main_language
-from hf_zeroshot.documents.messages import MessageTranslator, is_same
-from hf_zeroshot.formats.document import language_tag
+from hf_zeroshot.documents.messages import CHOICE, MessageTranslator, is_same
+from hf_zeroshot.formats.document import Text, language_tag
+from hf_zeroshot.text.identification import AUTO, Detection, each_language, main_language
+from hf_zeroshot.text.language_data import plain_code
+from hf_zeroshot.text.segments import joined_passages, passages
+from hf_zeroshot.text.spans import unwrapped
 
 logger = logging.getLogger(__name__)
 
-
-# Decides who may use the server.
 
 KEY_VARIABLE = "HF_ZEROSHOT_API_KEY"
 
@@ -68,8 +72,6 @@ def is_loopback(address: str) -> bool:
         return False
 
 
-# Reads a request's fields, from JSON or a form, within the limits.
-
 MAX_BODY_BYTES = 1_000_000
 MAX_TEXTS = 1000
 MAX_CHARACTERS = 50_000
@@ -84,7 +86,8 @@ def refusal(message: str) -> HTTPException:
 
 async def read_fields(request: Request) -> Mapping[str, object]:
     body = await _body(request)
-    if "json" in request.headers.get("content-type", "").lower():
+    content_type = request.headers.get("content-type", "").lower()
+    if "json" in content_type:
         try:
             fields = json.loads(body)
         except (ValueError, RecursionError):
@@ -97,12 +100,17 @@ async def read_fields(request: Request) -> Mapping[str, object]:
         return {"type": "http.request", "body": body}
 
     try:
-        async with Request(request.scope, replay).form(max_files=0) as form:
-            if len(form.getlist("q")) > 1:
-                raise refusal("A form has one q. To send several texts, send JSON with a list.")
-            return dict(form)
+        if "multipart" in content_type:
+            async with Request(request.scope, replay).form(max_files=0) as form:
+                pairs: Sequence[tuple[str, object]] = form.multi_items()
+        else:
+            # Starlette would read bytes that are not percent-encoded, as `curl -d` sends them, as Latin-1.
+            pairs = parse_qsl(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=MAX_TEXTS)
     except ValueError:
-        raise refusal("The body is not a valid form.") from None
+        raise refusal("The body is not a valid form in UTF-8.") from None
+    if sum(name == "q" for name, _ in pairs) > 1:
+        raise refusal("A form has one q. To send several texts, send JSON with a list.")
+    return dict(pairs)
 
 
 async def _body(request: Request) -> bytes:
@@ -152,18 +160,13 @@ def word_in(fields: Mapping[str, object], name: str) -> str:
     return word.strip()
 
 
-# The languages that the server offers, under the codes that clients use.
-
-
-class Offer:
+class ServedLanguages:
     """Asks the model once which of its languages it reads and writes, before the worker has it to itself."""
 
     def __init__(self, translator: MessageTranslator) -> None:
-        self._languages = languages = translator.languages
-        self._targets = [code for code in languages if translator.can_translate(code, code)]
-        self.sources = [
-            code for code in languages if self._targets and translator.can_translate(code, self._targets[0])
-        ]
+        self._languages = list(dict.fromkeys([*translator.languages, *translator.sources]))
+        self._targets = [code for code in translator.languages if translator.can_translate(code, code)]
+        self.sources = translator.sources if self._targets else []
         translator.check_glossary(self.sources, self._targets)
 
     def listing(self) -> list[dict[str, object]]:
@@ -190,12 +193,11 @@ def _listed(languages: Sequence[str]) -> str:
     return ", ".join(sorted(set(map(language_tag, languages))))
 
 
-# The one thread that uses the model. It batches the texts of all the requests that are waiting.
-
 MAX_WAITING_REQUESTS = 256
 MAX_WAITING_CHARACTERS = 1_000_000
-# A round is short enough that a small request soon gets its turn beside a large one.
-_ROUND_TEXTS, _ROUND_CHARACTERS = 128, 8000
+# A round takes about so long, so that a small request soon gets its turn beside a large one.
+_ROUND_SECONDS = 1.0
+_ROUND_PASSAGES, _PASSAGE_CHARACTERS = 256, 300
 # Clients that were answered together send their next requests together, and are worth waiting for.
 _GATHERING_SECONDS = 0.02
 
@@ -206,6 +208,8 @@ class QueueFullError(RuntimeError):
 
 @dataclass(eq=False)
 class _Request:
+    """A client's passages, each with its language, and their translations so far."""
+
     texts: Sequence[str]
     sources: Sequence[str | None]
     target: str
@@ -222,13 +226,17 @@ class _Request:
 
 
 class Worker:
-    """Translates in rounds, in which the waiting requests take turns to give a text. Use it as a context manager."""
+    """Owns the model, in a thread. In each round the waiting requests take turns to give a passage to one batch.
+
+    Use it as a context manager.
+    """
 
     def __init__(self, translator: MessageTranslator) -> None:
         self._translator = translator
         self._waiting: deque[_Request] = deque()
         self._changed = threading.Condition()
         self._is_closed = False
+        self._round_characters: float = _PASSAGE_CHARACTERS
         self._thread = threading.Thread(target=self._work, name="hf-zeroshot-worker")
 
     def __enter__(self) -> Self:
@@ -240,6 +248,13 @@ class Worker:
             self._is_closed = True
             self._changed.notify()
         self._thread.join()
+
+    def passages(self, text: str, source: str | None, target: str) -> list[str]:
+        """Cuts a long text, so that others can be served between its parts. One that must stay whole is not cut."""
+        if len(text) <= _PASSAGE_CHARACTERS or source is None or CHOICE.search(text):
+            return [text]
+        is_remembered = self._translator.recall(Text(text), "", source, target, {})
+        return [text] if is_remembered else passages(text, plain_code(source), _PASSAGE_CHARACTERS)
 
     def submit(self, texts: Sequence[str], sources: Sequence[str | None], target: str) -> Future[list[str]]:
         """Queues texts, each with its language, or None to leave it as it is. Cancelling the future drops the rest."""
@@ -262,11 +277,17 @@ class Worker:
     def _work(self) -> None:
         counts: dict[_Request, int] = {}
         while counts := self._next_round(len(counts)):
+            began, characters = time.monotonic(), 0
+            for request, count in counts.items():
+                characters += sum(map(len, request.texts[len(request.translations) :][:count]))
             for target in {request.target for request in counts}:
                 self._translate({request: count for request, count in counts.items() if request.target == target})
+            # Text that needed no model says nothing of its speed, so a round at most doubles.
+            in_a_round = characters * _ROUND_SECONDS / max(time.monotonic() - began, 1e-3)
+            self._round_characters = min(in_a_round, max(self._round_characters, 2 * characters))
 
     def _next_round(self, last_size: int) -> dict[_Request, int]:
-        """Waits for work, and returns how many texts to take from each request. Nothing means that it is closed."""
+        """Waits for work, and returns how many passages to take from each request. Nothing means that it is closed."""
         with self._changed:
             self._drop_ended()
             while not (self._waiting or self._is_closed):
@@ -274,7 +295,10 @@ class Worker:
             self._changed.wait_for(lambda: len(self._waiting) >= last_size, _GATHERING_SECONDS)
             counts: dict[_Request, int] = {}
             turns, characters = deque(self._waiting), 0
-            while turns and sum(counts.values()) < _ROUND_TEXTS and characters < _ROUND_CHARACTERS:
+            for _ in range(_ROUND_PASSAGES):
+                # Each request gets one turn, however slow the model is.
+                if not turns or (turns[0] in counts and characters >= self._round_characters):
+                    break
                 request = turns.popleft()
                 position = len(request.translations) + counts.get(request, 0)
                 counts[request] = counts.get(request, 0) + 1
@@ -285,6 +309,9 @@ class Worker:
             return {} if self._is_closed else counts
 
     def _translate(self, counts: dict[_Request, int]) -> None:
+        counts = {request: count for request, count in counts.items() if not request.answer.done()}
+        if not counts:
+            return
         places = [(each, len(each.translations) + n) for each, count in counts.items() for n in range(count)]
         texts, sources = [each.texts[n] for each, n in places], [each.sources[n] for each, n in places]
         first = next(iter(counts))
@@ -308,13 +335,11 @@ class Worker:
                 request.end()
 
 
-# The routes of LibreTranslate's API.
-
 # Weblate sends this when its settings are saved, and will not add a server that refuses it.
 _WEBLATE_PROBE = {"q": ["test"], "source": "en", "target": "de"}
 
 
-def make_app(worker: Worker, offer: Offer, access: Access) -> FastAPI:
+def make_app(worker: Worker, served: ServedLanguages, access: Access) -> FastAPI:
     """Builds the application. Every error is answered as `{"error": "…"}`."""
 
     async def check_headers(request: Request) -> None:
@@ -324,7 +349,7 @@ def make_app(worker: Worker, offer: Offer, access: Access) -> FastAPI:
     app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     for kind in (HTTPException, UsageError, QueueFullError, RunError):
         app.add_exception_handler(kind, _error_response)
-    listing = offer.listing()
+    listing = served.listing()
 
     @app.get("/health")
     async def health() -> JSONResponse:
@@ -338,14 +363,14 @@ def make_app(worker: Worker, offer: Offer, access: Access) -> FastAPI:
     async def detect(request: Request) -> JSONResponse:
         fields = await read_fields(request)
         access.check_key(fields.get("api_key", ""))
-        return JSONResponse([_shown(await asyncio.to_thread(main_language, texts_in(fields), offer.sources))])
+        return JSONResponse([_shown(await asyncio.to_thread(main_language, texts_in(fields), served.sources))])
 
     @app.post("/translate")
     async def translate(request: Request) -> JSONResponse:
         fields = await read_fields(request)
         access.check_key(fields.get("api_key", ""))
         try:
-            return JSONResponse(await _answer(request, fields, worker, offer))
+            return JSONResponse(await _answer(request, fields, worker, served))
         except UsageError:
             if all(fields.get(name) == value for name, value in _WEBLATE_PROBE.items()):
                 return JSONResponse({"translatedText": fields["q"]})
@@ -354,8 +379,10 @@ def make_app(worker: Worker, offer: Offer, access: Access) -> FastAPI:
     return app
 
 
-async def _answer(request: Request, fields: Mapping[str, object], worker: Worker, offer: Offer) -> dict[str, object]:
-    texts, source, target = texts_in(fields), word_in(fields, "source"), offer.resolved(word_in(fields, "target"))
+async def _answer(
+    request: Request, fields: Mapping[str, object], worker: Worker, served: ServedLanguages
+) -> dict[str, object]:
+    texts, source, target = texts_in(fields), word_in(fields, "source"), served.resolved(word_in(fields, "target"))
     if fields.get("format") not in (None, "", "text", "html"):
         raise refusal("The field format must be text or html.")
     alternatives = str(fields.get("alternatives") or 0)
@@ -363,23 +390,35 @@ async def _answer(request: Request, fields: Mapping[str, object], worker: Worker
         raise refusal("The field alternatives must be a whole number.")
     answer: dict[str, Sequence[object]] = {}
     if source.lower() == AUTO:
-        detected = await asyncio.to_thread(each_language, texts, offer.sources)
+        detected = await asyncio.to_thread(each_language, texts, served.sources)
         answer["detectedLanguage"] = list(map(_shown, detected))
         languages = [guess.language for guess in detected]
+        if foreign := next((language for language in languages if language not in served.sources), None):
+            raise refusal(
+                f"The text seems to be in {full_english_name(foreign)}, which is not among this model's languages. "
+                "If that is wrong, name its language as source."
+            )
     else:
-        languages = [offer.resolved(source)] * len(texts)
+        languages = [served.resolved(source)] * len(texts)
     sources = [None if is_same(language, target) else language for language in languages]
-    answer["translatedText"] = await _unless_gone(request, worker, texts, sources, target) if texts else []
+    is_html = fields.get("format") == "html"
+    cut = [
+        worker.passages(unwrapped(text, is_html=is_html) if language else text, language, target)
+        for text, language in zip(texts, sources, strict=True)
+    ]
+    translated = iter(await _unless_gone(request, worker, cut, sources, target) if texts else ())
+    answer["translatedText"] = [joined_passages(list(islice(translated, len(parts)))) for parts in cut]
     if alternatives.strip("0"):
         answer["alternatives"] = [[] for _ in texts]
     return {name: values if isinstance(fields["q"], list) else values[0] for name, values in answer.items()}
 
 
 async def _unless_gone(
-    request: Request, worker: Worker, texts: list[str], sources: list[str | None], target: str
+    request: Request, worker: Worker, cut: list[list[str]], sources: list[str | None], target: str
 ) -> list[str]:
-    """Waits for the translations, and takes the texts out of the queue if the client goes away."""
-    translations = asyncio.wrap_future(worker.submit(texts, sources, target))
+    """Waits for the translation of each text's passages, and takes them out of the queue if the client goes away."""
+    languages = [language for parts, language in zip(cut, sources, strict=True) for _ in parts]
+    translations = asyncio.wrap_future(worker.submit([part for parts in cut for part in parts], languages, target))
     # The body has been read, so the next message says that the connection has closed.
     gone: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
     try:
@@ -402,9 +441,6 @@ async def _error_response(request: Request, error: Exception) -> JSONResponse:
     return JSONResponse({"error": str(error)}, 500 if isinstance(error, RunError) else 400)
 
 
-# Opens the port, and runs the server until it is told to stop.
-
-
 def bound_socket(host: str, port: int, access: Access) -> socket.socket:
     """Takes the port. Call it before the model is loaded, so that a mistake shows at once."""
     try:
@@ -425,12 +461,12 @@ def bound_socket(host: str, port: int, access: Access) -> socket.socket:
 
 def run_server(translator: MessageTranslator, listener: socket.socket, access: Access) -> None:
     """Serves until SIGTERM or Ctrl-C, and then answers the requests that it has accepted."""
-    offer = Offer(translator)
-    if not offer.sources:
+    served = ServedLanguages(translator)
+    if not served.sources:
         logger.warning("This model does not say which languages it has learnt, so /languages is empty.")
     with Worker(translator) as worker:
         # An access log would hold whatever a client puts in an address, a key included.
-        config = uvicorn.Config(make_app(worker, offer, access), log_config=None, access_log=False, lifespan="off")
+        config = uvicorn.Config(make_app(worker, served, access), log_config=None, access_log=False, lifespan="off")
         server = uvicorn.Server(config)
         # uvicorn sends the signal again when it has finished, which would otherwise kill the process.
         previous = signal.signal(signal.SIGTERM, server.handle_exit)

@@ -354,6 +354,10 @@ def missing_character(before: str, after: str, language: str, tokenizer: Tokeniz
 
 def without_loops(source: str, output: str) -> str:
     """Cuts each loop in the output to as many rounds as the source has of anything."""
+    # Much faster than the pattern: a loop repeats a word, or lies within a long one.
+    words = output.split()
+    if len(set(words)) == len(words) and all(len(word) < _SHORTEST_LOOP for word in words):
+        return output
     if all(len(run[0]) < _SHORTEST_LOOP for run in _REPEATED.finditer(f"{output} ")):
         return output
     rounds = rounds_in(source)

@@ -8,7 +8,18 @@ from itertools import accumulate, pairwise
 
 import regex
 
-from hf_zeroshot.text.spans import CLOSING, DIVIDER, MARK, OPENING, ORNAMENT, VALUE, MarkedText, Span, Tokenizer
+from hf_zeroshot.text.spans import (
+    CLOSING,
+    DIVIDER,
+    MARK,
+    OPENING,
+    ORNAMENT,
+    VALUE,
+    MarkedText,
+    Span,
+    Tokenizer,
+    with_spans_hidden,
+)
 
 try:
     import sentencex
@@ -60,6 +71,35 @@ def sentence_extents(text: str, language: str) -> Iterator[Extent]:
     for stretch in _STRETCH.finditer(text):
         for start, end in pairwise([0, *_sentence_ends(stretch[0], language), len(stretch[0])]):
             yield from _trimmed(text, stretch.start() + start, stretch.start() + end)
+
+
+def passages(text: str, language: str, size: int) -> list[str]:
+    """Cuts a long text into parts of about `size` characters that can be translated apart.
+
+    The cuts are at the ends of sentences, outside spans and short quotations. A very long sentence is halved.
+    """
+    if len(text) <= size:
+        return [text]
+    hidden = with_spans_hidden(text, ORNAMENT)
+    extents = list(sentence_extents(hidden, language))
+    quoted = {n for start, end in _pairs_across(hidden, extents) if end - start < 4 * size for n in range(start, end)}
+    cuts, waiting = [0], extents[::-1]
+    while waiting:
+        start, end = extent = waiting.pop()
+        if end - start > 4 * size:
+            waiting += reversed(halves(hidden, extent))
+        elif waiting and end - cuts[-1] >= size and end not in quoted:
+            cuts.append(end)
+    return [text[start:end] for start, end in pairwise([*cuts, len(text)])]
+
+
+def joined_passages(translations: Sequence[str]) -> str:
+    """Joins the translations of `passages`, with the space between sentences that Chinese did not need."""
+    joined = translations[0]
+    for translation in translations[1:]:
+        needs_space = joined.endswith((".", "!", "?")) and translation[:1].isalnum()
+        joined += f" {translation}" if needs_space else translation
+    return joined
 
 
 def halves(text: str, extent: Extent, *, only_at_clause: bool = False) -> list[Extent]:
@@ -205,8 +245,6 @@ def _trimmed(text: str, start: int, end: int) -> Iterator[Extent]:
     yield first, last
 
 
-# Puts text in capitals or in Title Case into ordinary case, which models translate far better, and restores it.
-
 _WORD = regex.compile(r"(?:\p{Lu}\.){2,}|[\p{L}\p{M}]+(?:['’][\p{L}\p{M}]{1,2}\b)?")
 # A title may leave a word small after a hyphen or a quotation mark, so only those after a space count.
 _SMALL_WORD = regex.compile(r"(?<!\S)\p{Ll}\w*|\p{Lo}")
@@ -223,7 +261,7 @@ _GERMAN_NON_NOUN = regex.compile(r"(?:(?:lich|isch|ig|bar|los|sam|haft|end|iv|el
 
 
 def in_ordinary_case(segment: MarkedText, language: str, tokenizer: Tokenizer) -> MarkedText:
-    """Recases a segment that is in capitals or in Title Case, and returns any other as it is.
+    """Recases a segment that is in capitals or in Title Case, which models translate badly. Any other is left.
 
     Each word takes the form that is commonest by the tokenizer's vocabulary. That keeps the capitals of most
     acronyms, names and German nouns, in any language that the model knows.

@@ -174,7 +174,8 @@ _PATTERNS = {
     r"|(?<![A-Za-z0-9_:])[A-Za-z0-9_]*+(?:::~?[A-Za-z_][A-Za-z0-9_]*+)++(?:\(\))?",
     # reStructuredText's, before a block of code.
     "colons": r"::++",
-    "escape": r"\\[nrt]",
+    # Vue and Laravel put a bar between plural forms, and Laravel a range before each. Hindi types it for a full stop.
+    "divider": r"\\[nrt]|(?<![\p{Devanagari}\p{Bengali}] ?)\||(?<![^|])\[\d++, ?(?:\d++|\*)\]",
 }
 _MARKUP = regex.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _PATTERNS.items()))
 # Much faster, and true wherever `_MARKUP` matches.
@@ -249,7 +250,7 @@ def _element_end(start_tag: regex.Match[str]) -> int:
 
 
 def _lone_span(found: regex.Match[str]) -> Span:
-    if found["escape"] or found["fence"] or _DIVIDING_NAMES.fullmatch((found["name"] or "").lower()):
+    if found["divider"] or found["fence"] or _DIVIDING_NAMES.fullmatch((found["name"] or "").lower()):
         return Span(found[0], DIVIDER)
     if found["colons"]:
         return Span(found[0], ORNAMENT)
@@ -279,7 +280,7 @@ def unwrapped(text: str, *, is_html: bool = False) -> str:
             position = start + len(span.text)
     if is_html:
         parts.append((position, len(text)))
-    hidden, kept, position = _with_spans_hidden(text), [], 0
+    hidden, kept, position = with_spans_hidden(text), [], 0
     for start, end in parts:
         for wrap in _WRAP.finditer(hidden[start:end]):
             kept.append(text[position : start + wrap.start()])
@@ -329,7 +330,7 @@ def without_accelerator(text: str) -> tuple[str, str]:
     """Takes the one accelerator's mark out of a label such as `Save &as`, and gives that with its letter: `&a`."""
     if not ("&" in text or "_" in text or "~" in text):
         return text, ""
-    hidden = _with_spans_hidden(text)
+    hidden = with_spans_hidden(text)
     is_label = len(text.split()) <= _LONGEST_LABEL and (text.endswith("...") or not text.endswith("."))
     # With a second sign, it is emphasis or a name: `_Very_ good`.
     marks = [
@@ -349,7 +350,7 @@ def with_accelerator(translation: str, key: str) -> str:
     """
     if not key or without_accelerator(translation)[1]:
         return translation
-    sign, letter, hidden = key[0], regex.escape(key[1]), _with_spans_hidden(translation)
+    sign, letter, hidden = key[0], regex.escape(key[1]), with_spans_hidden(translation)
     if not regex.search(rf"[{UNSPACED}\p{{Hangul}}]", hidden):
         for place in (rf"(?i)\b{letter}", rf"(?i){letter}", r"\p{L}"):
             if found := regex.search(place, hidden):
@@ -358,11 +359,11 @@ def with_accelerator(translation: str, key: str) -> str:
     return f"{translation[:end]}({key.upper()}){translation[end:]}"
 
 
-def _with_spans_hidden(text: str) -> str:
-    """Puts `>` for each character of a span, so that the rest keeps its offsets."""
+def with_spans_hidden(text: str, filler: str = ">") -> str:
+    """Puts the filler for each character of a span, so that the rest keeps its offsets."""
     characters = list(text)
     for start, span in markup_spans(text):
-        characters[start : start + len(span.text)] = ">" * len(span.text)
+        characters[start : start + len(span.text)] = filler * len(span.text)
     return "".join(characters)
 
 

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from types import SimpleNamespace
@@ -14,10 +15,23 @@ from urllib.error import HTTPError
 
 import pytest
 import requests
+from fastapi.testclient import TestClient
 from libretranslatepy import LibreTranslateAPI
 
 from hf_zeroshot import Translator
-from hf_zeroshot.documents.server import MAX_BODY_BYTES, MAX_CHARACTERS, MAX_TEXTS, MAX_WAITING_CHARACTERS
+from hf_zeroshot.decoding.text_translator import TextTranslator
+from hf_zeroshot.documents.messages import MessageTranslator
+from hf_zeroshot.documents.server import (
+    MAX_BODY_BYTES,
+    MAX_CHARACTERS,
+    MAX_TEXTS,
+    MAX_WAITING_CHARACTERS,
+    Access,
+    ServedLanguages,
+    Worker,
+    make_app,
+)
+from tests.scripted import ASCII, Scripted
 
 KEY = "a-key-for-this-test"
 ORIGIN = "https://editor.example"
@@ -50,7 +64,15 @@ def test_one_server_serves_its_clients_and_stops_cleanly(trained, small_demo, tm
             expected = Translator(trained).translate(sentences, "qab", "qac", via="auto", beams=1)
             port = next(int(found[1]) for line in process.stdout if (found := re.search(r"127.0.0.1:(\d+)", line)))
             server = SimpleNamespace(port=port, url=f"http://127.0.0.1:{port}", sentences=sentences, expected=expected)
-            for check in (check_library, check_weblate, check_refusals, check_origins, check_crowd, check_full_queue):
+            for check in (
+                check_library,
+                check_weblate,
+                check_forms,
+                check_refusals,
+                check_origins,
+                check_crowd,
+                check_full_queue,
+            ):
                 check(server)
             in_hand = sent(server, sentences * 10)
             requests.get(f"{server.url}/health?api_key={KEY}")
@@ -94,6 +116,21 @@ def check_weblate(server):
     placeholder, blank = post(server, q=[f"[X6X] {server.sentences[0]}", ""]).json()["translatedText"]
     assert placeholder.count("[X6X]") == 1 and blank == ""
     assert post(server, q=[]).json() == {"translatedText": []}
+
+
+def check_forms(server):
+    """Text that needs no translation comes back as it was sent, in raw UTF-8 as from `curl -d` or percent-encoded."""
+    for text in ("The café costs 5 €", "The+caf%C3%A9+costs+5+%E2%82%AC"):
+        body = f"source=qab&target=qab&api_key={KEY}&q={text}".encode()
+        headers = {"Content-Type": "application/x-www-form-urlencoded"}
+        assert requests.post(f"{server.url}/translate", body, headers=headers).json() == {
+            "translatedText": "The café costs 5 €"
+        }
+    assert "UTF-8" in requests.post(f"{server.url}/translate", b"q=caf\xe9", headers=headers).json()["error"]
+    kept = f'<div translate="no">{" ".join(server.sentences)}</div>'
+    wrapped = server.sentences[0].replace(" ", "\n  ", 1)
+    assert post(server, q=kept + wrapped, format="html").json() == {"translatedText": kept + server.expected[0]}
+    assert post(server, q="\n".join(server.sentences * 3)).json() == {"translatedText": "\n".join(server.expected * 3)}
 
 
 def check_refusals(server):
@@ -154,3 +191,37 @@ def test_another_address_needs_a_key_and_a_taken_port_is_named(command, monkeypa
     assert "needs an API key" in command("serve", "no/model", "--host", "0.0.0.0", expect=2).err
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Choose another" in command("serve", "no/model", "--port", taken.getsockname()[1], expect=2).err
+
+
+def test_a_long_text_shares_the_model_and_is_dropped_when_its_client_has_gone():
+    started, may_go_on = threading.Event(), threading.Event()
+
+    def write(text, config):
+        started.set()
+        may_go_on.wait(60)
+        return text
+
+    engine, text = Scripted(write), " ".join(f"This is sentence {number} of many." for number in range(400))
+    with Worker(MessageTranslator(TextTranslator(engine))) as worker:
+        parts = worker.passages(text, "en", "en")
+        abandoned = worker.submit(parts, ["en"] * len(parts), "en")
+        started.wait(60)
+        abandoned.cancel()
+        short = worker.submit(["Thank you."], ["en"], "en")
+        may_go_on.set()
+        assert short.result(60) == ["Thank you."]
+    assert "".join(parts) == text and engine.seen[-1] == "Thank you." and len(engine.seen) < 20
+
+
+def test_auto_names_a_language_that_the_model_lacks_and_finds_a_retained_one():
+    family = ASCII.with_directions([("en", "de")]).with_metadata(retained=("fr",))
+    translator = MessageTranslator(TextTranslator(Scripted(family=family)))
+    spanish, french = "No sé dónde está la estación de tren.", "Je ne sais pas où est la gare."
+    with Worker(translator) as worker:
+        client = TestClient(make_app(worker, ServedLanguages(translator), Access("")), "http://localhost")
+        assert [entry["code"] for entry in client.get("/languages").json()] == ["de", "en", "fr"]
+        assert client.post("/detect", json={"q": spanish}).json()[0]["language"] == "es"
+        refused = client.post("/translate", json={"q": spanish, "source": "auto", "target": "fr"})
+        assert refused.status_code == 400 and "Spanish" in refused.json()["error"]
+        answer = client.post("/translate", json={"q": french, "source": "auto", "target": "en"})
+        assert answer.json()["detectedLanguage"]["language"] == "fr"

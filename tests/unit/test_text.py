@@ -125,6 +125,13 @@ def test_an_accelerators_word_is_translated_and_one_mark_is_put_back(text, seen,
     assert training_text([text, text], 0, BYTES.text_tokenizer) == seen
 
 
+@pytest.mark.parametrize("text", ["no apples | one apple | some apples", "[0,1] no apples|one apple|[2,*] some apples"])
+def test_each_plural_form_between_bars_is_translated_alone(text):
+    engine = Scripted(shout)
+    assert TextTranslator(engine).translate([text], "en", "en") == [text.upper()]
+    assert sorted(engine.seen) == ["no apples", "one apple", "some apples"]
+
+
 def test_values_for_a_program_stay_and_words_do_not():
     settings = ["true", "MMMM d, yyyy", "yyyy-MM-dd'T'HH:mm:ssZ", "h:mm a", "M/d/y", "yyyy年M月d日", "#ff0000", "12px"]
     settings += ["snake_key", "fontSize", "a.org/b", "%Y-%m-%d", "{name}", "Ctrl+S", "en-US", "12:30"]
@@ -296,6 +303,19 @@ def test_sentences_are_found(language, sentences, has_sentencex, monkeypatch):
         monkeypatch.setattr(segments, "sentencex", None)
     text = ("" if language == "zh" else " ").join(sentences)
     assert [text[start:end] for start, end in segments.sentence_extents(text, language)] == sentences
+
+
+def test_passages_end_with_sentences_and_never_within_a_span_or_a_quotation():
+    text = 'One is here. <code>Two. Three.</code> goes on. "Four is. Five is." Six is here.\nSeven'
+    assert segments.passages(text, "en", 10) == [
+        "One is here.",
+        " <code>Two. Three.</code> goes on.",
+        ' "Four is. Five is."',
+        " Six is here.",
+        "\nSeven",
+    ]
+    assert max(map(len, segments.passages("word " * 1000, "en", 100))) < 500
+    assert segments.joined_passages(["He came.", "Good.", "\nYes"]) == "He came. Good.\nYes"
 
 
 def test_the_space_between_sentences_suits_the_target_script():

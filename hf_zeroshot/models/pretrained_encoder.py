@@ -69,12 +69,16 @@ def planned_config(recipe: Model) -> PretrainedConfig:
     # Without dropout, a frozen layer gives the same states in training as in translation.
     encoder.update({"num_hidden_layers": layers, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0})
     encoder.name_or_path, encoder.architectures = "", None
-    # RoBERTa counts its positions from after the id of padding.
-    positions = encoder.max_position_embeddings - (0 if encoder.model_type == "bert" else encoder.pad_token_id + 1)
+    positions = encoder.max_position_embeddings - first_position(encoder)
     config = EncoderDecoderConfig(encoder=encoder, decoder=_decoder_config(recipe, positions))
     config.name_or_path = recipe.name_or_path
     ModelMetadata(PRETRAINED_ENCODER.scheme).write(config)
     return config
+
+
+def first_position(encoder: PretrainedConfig) -> int:
+    """Returns the row of a sentence's first position. RoBERTa counts from after the id of padding."""
+    return 0 if encoder.model_type == "bert" else encoder.pad_token_id + 1
 
 
 def _decoder_config(recipe: Model, positions: int) -> MBartConfig:

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from transformers import SchedulerType, Seq2SeqTrainingArguments
+from transformers import IntervalStrategy, SchedulerType, Seq2SeqTrainingArguments
 from transformers.training_args import OptimizerNames
 
 from hf_zeroshot.common.devices import has_fast_bf16
@@ -36,14 +36,25 @@ _FILLED_BY_STOCK = ("activation_checkpointing", "gradient_checkpointing", "eval_
 _MAY_BE_NEGATIVE = ("local_rank", "max_grad_norm")
 _ABOVE_ZERO = ("synthetic_reuse", "agreement_fraction")
 _AT_LEAST_ONE = (
-    *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "max_steps"),
-    *("eval_accumulation_steps", "generation_max_length", "generation_num_beams", "dataloader_prefetch_factor"),
-    *("torch_empty_cache_steps", "ddp_timeout", "ddp_bucket_cap_mb"),
-    *("max_tokens_per_batch", "synthetic_refresh_steps", "synthetic_beams", "average_checkpoints"),
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "max_steps",
+    "eval_accumulation_steps",
+    "generation_max_length",
+    "generation_num_beams",
+    "dataloader_prefetch_factor",
+    "torch_empty_cache_steps",
+    "ddp_timeout",
+    "ddp_bucket_cap_mb",
+    "max_tokens_per_batch",
+    "synthetic_refresh_steps",
+    "synthetic_beams",
+    "average_checkpoints",
 )
 _AT_MOST_ONE = ("agreement_fraction", "back_translation_teacher_share", "distillation_teacher_share")
 _BELOW = {"adam_beta1": 1, "adam_beta2": 1, "label_smoothing_factor": 1, "seed": 2**32, "data_seed": 2**32}
-_CHOICES = {"method": ("auto",), "ot_solver": SOLVERS, "back_translation_from": ("pivot", "target")}
+_CHOICES = {"method": ("auto",), "ot_solver": SOLVERS, "back_translation_from": ("pivot", "target", "monolingual")}
 
 
 def _setting(default: Any, description: str) -> Any:
@@ -108,12 +119,12 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
         "Another run's checkpoint: keeps its weights, optimiser and step, and takes these losses and this schedule.",
     )
 
-    alignment_start_step: int = _setting(0, "Steps of cross-entropy alone before the weighted terms join.")
+    alignment_start_step: int = _open(0, "Steps of cross-entropy alone before the weighted terms join.")
     ot_weight: float = _setting(0.0, "Weight of the state mover's distance, a mean over pairs.")
-    ot_relative_weight: float = _setting(0.0, "Weight of that distance between states scaled to a mean norm of 1.")
+    ot_relative_weight: float = _open(0.0, "Weight of that distance between states scaled to a mean norm of 1.")
     ot_solver: str = _setting("relaxed", "relaxed, exact or sinkhorn.")
-    agreement_weight: float = _setting(0.0, "Weight of the agreement term, per target token.")
-    agreement_fraction: float = _setting(1.0, "Estimate the agreement term on this share of each micro-batch's rows.")
+    agreement_weight: float = _open(0.0, "Weight of the agreement term, per target token.")
+    agreement_fraction: float = _open(1.0, "Estimate the agreement term on this share of each micro-batch's rows.")
     sra_weight: float = _setting(0.0, "Weight of the cosine distance between mean-pooled states.")
     cl_weight: float = _setting(0.0, "Weight of the contrastive term on mean-pooled states.")
     crossconst_weight: float = _setting(0.0, "Weight of KL(p(y|x) || p(y|y)), per target token.")
@@ -122,8 +133,8 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     )
 
     back_translation_ratio: float = _open(0.0, "Batches with a generated source, for each real batch.")
-    back_translation_from: str = _setting(
-        "pivot", "Generate that source from the pair's `pivot` side, or its `target`."
+    back_translation_from: str = _open(
+        "pivot", "Generate it from a pair's `pivot` side or its `target`; `monolingual` uses no pairs, only such text."
     )
     back_translation_teacher_share: float = _open(
         0.0, "How much of such a batch's target is the trained direction's distribution; the rest is the real text."
@@ -178,9 +189,13 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     warmup_steps: float = _open_stock("warmup_steps")
     lr_scheduler_type: SchedulerType | str = _open_stock("lr_scheduler_type")  # noqa: RUF009
     optim: OptimizerNames | str = _open_stock("optim")  # noqa: RUF009
+    weight_decay: float = _open_stock("weight_decay")
     adam_beta2: float = _open_stock("adam_beta2")
     label_smoothing_factor: float = _open_stock("label_smoothing_factor")
     bf16: bool = _open_stock("bf16")
+    fp16: bool = _open_stock("fp16")
+    eval_strategy: IntervalStrategy | str = _open_stock("eval_strategy")  # noqa: RUF009
+    load_best_model_at_end: bool = _open_stock("load_best_model_at_end")
     save_steps: float = _open_stock("save_steps")
     logging_steps: float = _open_stock("logging_steps")
 
@@ -260,17 +275,25 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
         return bool(self.synthetic_ratios)
 
     @property
+    def uses_monolingual_text(self) -> bool:
+        return bool(self.autoencoding_ratio or self.denoising_ratio or self.back_translation_ratio)
+
+    @property
     def uses_terms(self) -> bool:
         """Tells whether anything is added to the cross-entropy of a real batch."""
-        return len(self.active_settings) > len(self.synthetic_ratios)
+        return bool(self.active_terms)
 
     @property
     def first_synthetic_step(self) -> int:
         return self.alignment_start_step if self.synthetic_start_step is None else self.synthetic_start_step
 
     @property
+    def active_terms(self) -> list[str]:
+        """Names the weights that are above 0."""
+        extra = [f"extra_losses.{name}" for name, term in (self.extra_losses or {}).items() if term["weight"]]
+        return [name for name in ALIGNMENT_WEIGHTS if getattr(self, name)] + extra
+
+    @property
     def active_settings(self) -> list[str]:
         """Names the weights and ratios that are above 0."""
-        extra = [f"extra_losses.{name}" for name, term in (self.extra_losses or {}).items() if term["weight"]]
-        ratios = [f"{kind}_ratio" for kind in self.synthetic_ratios]
-        return [name for name in ALIGNMENT_WEIGHTS if getattr(self, name)] + ratios + extra
+        return self.active_terms + [f"{kind}_ratio" for kind in self.synthetic_ratios]

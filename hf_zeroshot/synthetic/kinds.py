@@ -1,114 +1,100 @@
 """Defines the kinds of synthetic pair, one class each, and the routes that they are generated on."""
 
-import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import cycle, pairwise
+from itertools import pairwise
 from typing import ClassVar
 
 import numpy as np
 
 from hf_zeroshot.common.directions import Direction, languages_of, pivot_language, pivot_route, untrained_directions
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.data.cleaning import TextPair
 from hf_zeroshot.data.corpus import Corpus
-from hf_zeroshot.data.pairs import Pairs
+from hf_zeroshot.data.pairs import Pairs, evenly_spaced
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.languages import NO_TAG
-from hf_zeroshot.models.tokenizer import Example, Sentence
-from hf_zeroshot.text.address import FORMALITIES, Formality, form_in_translation, has_address_rule, with_mark
+from hf_zeroshot.models.tokenizer import Sentence
+from hf_zeroshot.text.address import FORMALITIES, form_in_translation, has_address_rule, with_mark
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
-# A synthetic pair as text, and as the ids that are trained on.
+# A source and its target. For soft targets a third sentence follows, which the teacher reads in place of the source.
+Row = tuple[Sentence, ...]
 
-
-@dataclass(frozen=True)
-class Segment:
-    """A piece of text and its language."""
-
-    language: str
-    text: str
-
-    def marked(self, formality: Formality | None, target_language: str) -> "Segment":
-        """Returns it as a source that asks for a form of address."""
-        return Segment(self.language, with_mark(self.text, formality, target_language))
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A real pair, and a translation of it into a third language.
-
-    Attributes:
-        real: The side that the generated sentence is paired with.
-        pivot: The real pair's other side, usually the English.
-        origin: What the generator read. That is `pivot`, unless the route has several hops or starts from `real`.
-        generated: What the generator wrote.
-        formality: The form of address that `real` shows.
-    """
-
-    real: Segment
-    pivot: Segment
-    origin: Segment
-    generated: Segment
-    formality: Formality | None = None
-
-
-@dataclass(frozen=True)
-class SyntheticPair:
-    """A pair to train on. For soft targets, the teacher reads `teacher_source` in place of the source."""
-
-    source: Segment
-    target: Segment
-    teacher_source: Segment | None = None
-
-
-@dataclass(frozen=True)
-class EncodedPair:
-    """A `SyntheticPair` in the student's ids."""
-
-    example: Example
-    teacher_source: Sentence | None = None
-
-
-def encode(pair: SyntheticPair, family: Family) -> EncodedPair:
-    """Turns a pair into ids as a real one is, masks included."""
-
-    def with_target(source: Segment) -> Example:
-        direction = source.language, pair.target.language
-        return family.text_tokenizer.encode_pair(source.text, pair.target.text, direction)
-
-    example = with_target(pair.source)
-    if pair.teacher_source is None:
-        return EncodedPair(example)
-    teachers = with_target(pair.teacher_source)
-    # Masks are numbered in the source's order, so the teacher could expect other numbers in the target.
-    return EncodedPair(example, teachers.x if teachers.y == example.y else None)
-
-
-# Plans which real pairs are translated into which third language, and through which languages.
+# Reading a language fades more slowly than writing it, so only one retained sentence in this many is also a source.
+_READ_BACK = 3
+# Marks are learnt as soon as they join: in this fraction of the steps that are left, and in at most so many.
+_INTENSIVE_FRACTION, _MOST_INTENSIVE_STEPS = 0.25, 200
+# A direction is marked if this many of the rows looked at show each form.
+_FEWEST_OF_A_FORM, _ROWS_LOOKED_AT = 10, 5000
+# Formal address is in about one sentence in twenty, so that many rows are searched for one sentence of each form.
+_ROWS_SEARCHED = 50
+# Users mark every sentence of a text, so one search in this many is for a sentence that addresses nobody.
+_NEUTRAL_EVERY = 5
+_DELETED, _MASKED, _SHUFFLE_WINDOW = 0.1, 0.2, 3
 
 
 @dataclass(frozen=True)
 class Route:
-    """Takes real pairs of `real` and `pivot`, and translates one side along `languages` into the last of them."""
+    """Takes real pairs of `real` and `pivot`, and translates one side along `languages` into the last of them.
+
+    For monolingual text, `pivot` is `real`. Without `languages`, nothing is translated.
+    """
 
     real: str
     pivot: str
-    languages: tuple[str, ...]
+    languages: tuple[str, ...] = ()
 
     @property
     def hops(self) -> list[Direction]:
         return list(pairwise(self.languages))
 
+    def parts(self, corpus: Corpus) -> list[Pairs]:
+        """Finds the real pairs, in whichever direction the corpus has them."""
+        parts = (*corpus.pairs, *corpus.monolingual)
+        forward = [part for part in parts if part.direction == (self.real, self.pivot)]
+        return forward or [part for part in parts if part.direction == (self.pivot, self.real)]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A real sentence, and a translation of it into another language.
+
+    Attributes:
+        number: Its place among all that its route gives.
+        real: The side that the generated sentence is paired with.
+        generated: What the generator wrote.
+        pivot: The real pair's other side, usually the English.
+        origin: What the generator read. That is `pivot`, unless the route has several hops or starts from `real`.
+    """
+
+    number: int
+    real: Sentence
+    generated: Sentence
+    pivot: Sentence
+    origin: Sentence
+
 
 def zero_shot_directions(
-    trained: Sequence[Direction], family: Family, chosen: Sequence[Sequence[str]] | None
+    trained: Sequence[Direction],
+    family: Family | None,
+    chosen: Sequence[Sequence[str]] | None,
+    monolingual: Collection[str] = (),
 ) -> list[Direction]:
-    """Lists the directions to make pairs for: those chosen, or else every untrained one that the model has tags for."""
-    tags = family.languages
-    wanted = untrained_directions(trained) if chosen is None else [(tags.code(s), tags.code(t)) for s, t in chosen]
-    return [pair for pair in wanted if pair not in trained and all(tags.tag(side) != NO_TAG for side in pair)]
+    """Lists the directions to teach: those chosen, or else every untrained one that the model has tags for.
+
+    `family` is None for a model that is not made yet, which will have every tag.
+    """
+    paired = languages_of(trained)
+    if chosen is None:
+        wanted = untrained_directions(trained)
+        wanted += [
+            (source, target) for target in dict.fromkeys(monolingual) if target not in paired for source in paired
+        ]
+    else:
+        code = family.languages.code if family else str
+        wanted = [(code(source), code(target)) for source, target in chosen]
+    untrained = [direction for direction in wanted if direction not in trained]
+    return [pair for pair in untrained if not family or NO_TAG not in map(family.languages.tag, pair)]
 
 
 def route_to(real: str, generated: str, trained: Sequence[Direction], from_real: bool = False) -> Route | None:
@@ -118,117 +104,50 @@ def route_to(real: str, generated: str, trained: Sequence[Direction], from_real:
         return None
     if from_real:
         return Route(real, pivots[0], (real, generated))
-    # Without a trained chain, as into a language that only the checkpoint knows, go directly.
-    chains = [(pivot, *(pivot_route((pivot, generated), trained) or ()), generated) for pivot in pivots]
+    chains = [_chain(pivot, generated, trained) for pivot in pivots]
     chain = min(chains, key=lambda chain: (len(chain) == 2 and chain not in trained, len(chain)))
     return Route(real, chain[0], chain)
 
 
-def retention_routes(trained: Sequence[Direction], family: Family, retained: Sequence[str]) -> list[Route]:
-    """Plans to translate the pivot language's real sentences into each retained language."""
-    for language in retained:
-        if not family.languages.can_write(language):
-            raise UsageError(f"retain has '{language}', which the starting checkpoint can't write. Correct the code.")
-        if family.languages.code(language) in languages_of(trained):
-            raise UsageError(f"retain has '{language}', which the training data has too. Remove it from retain.")
-    real = pivot_language(trained)
-    assert real is not None
-    other = next(side for pair in trained if real in pair for side in pair if side != real)
-    return [Route(real, other, (real, language)) for language in dict.fromkeys(retained)]
+def _chain(source: str, target: str, trained: Sequence[Direction]) -> tuple[str, ...]:
+    # Without a trained chain, as for a language that only the checkpoint knows, go directly.
+    return (source, *(pivot_route((source, target), trained) or ()), target)
 
 
-# Makes damaged copies of sentences, for denoising.
+def marked_directions(parts: Sequence[Pairs], margin: int = 1) -> list[Direction]:
+    """Lists the directions whose targets show both forms of address, from a language that has no rule to show them.
 
-DELETED = 0.1
-MASKED = 0.2
-SHUFFLE_WINDOW = 3
+    `margin` asks for so many times as much evidence, where the parts may still lose rows.
+    """
+
+    def shows_both(direction: Direction) -> bool:
+        own, counts = [part for part in parts if part.direction == direction], dict.fromkeys((*FORMALITIES, None), 0)
+        fraction = min(1, _ROWS_LOOKED_AT / max(1, sum(len(part.rows) for part in own)))
+        for part in own:
+            for pair in part.text_pairs(evenly_spaced(part.rows, round(fraction * len(part.rows)))):
+                counts[form_in_translation(pair.target, direction[1], pair.source)] += 1
+                if all(counts[form] >= margin * _FEWEST_OF_A_FORM for form in FORMALITIES):
+                    return True
+        return False
+
+    directions = dict.fromkeys(part.direction for part in parts)
+    return [(s, t) for s, t in directions if has_address_rule(t) and not has_address_rule(s) and shows_both((s, t))]
 
 
 def damaged(ids: list[int], mask_id: int, generator: np.random.Generator) -> list[int]:
     """Moves tokens by a few places, deletes some and masks some. A run of masks becomes one."""
-    order = np.argsort(np.arange(len(ids)) + generator.uniform(0, SHUFFLE_WINDOW, len(ids)))
+    order = np.argsort(np.arange(len(ids)) + generator.uniform(0, _SHUFFLE_WINDOW, len(ids)))
     kept: list[int] = []
     for position, draw in zip(order.tolist(), generator.random(len(ids)).tolist(), strict=True):
-        token = mask_id if draw < DELETED + MASKED else ids[position]
-        if draw >= DELETED and not (token == mask_id and kept[-1:] == [mask_id]):
+        token = mask_id if draw < _DELETED + _MASKED else ids[position]
+        if draw >= _DELETED and not (token == mask_id and kept[-1:] == [mask_id]):
             kept.append(token)
     return kept or [mask_id]
 
 
-# Finds the real pairs that teach a model to obey a mark for the form of address.
-
-# A direction is marked if this many of the rows first looked at show each form.
-_FEWEST_OF_A_FORM, _ROWS_LOOKED_AT = 10, 5000
-# Formal address is in about one sentence in twenty, so that many rows are searched for each one that is wanted.
-_ROWS_SEARCHED = 20
-# Users mark every sentence of a text, so the model must also meet marks on sentences that address nobody.
-_NEUTRAL_FRACTION = 0.2
-
-
-@lru_cache(maxsize=1)
-def marked_directions(corpus: Corpus) -> list[Direction]:
-    """Lists the trained directions whose targets show both forms, from a language that has no rule to show them."""
-    return [
-        (source, target)
-        for source, target in corpus.directions
-        if has_address_rule(target) and not has_address_rule(source)
-        for found in [_by_form(corpus, (source, target), 0, _ROWS_LOOKED_AT, seed=0)]
-        if all(len(found[form]) >= _FEWEST_OF_A_FORM for form in FORMALITIES)
-    ]
-
-
-def marked_pairs(corpus: Corpus, direction: Direction, count: int, number: int, seed: int) -> list[SyntheticPair]:
-    """Draws up to `count` marked pairs for round `number`, evenly of both forms if the rarer one has enough."""
-    found = _by_form(corpus, direction, number * count * _ROWS_SEARCHED, count * _ROWS_SEARCHED, seed)
-    each = math.ceil(count * (1 - _NEUTRAL_FRACTION) / len(FORMALITIES))
-    marked = [(pair, form) for form in FORMALITIES for pair in found[form][:each]]
-    marked += zip(found[None][: round(count * _NEUTRAL_FRACTION)], cycle(FORMALITIES))
-    source, target = direction
-    return [
-        SyntheticPair(Segment(source, p.source).marked(form, target), Segment(target, p.target)) for p, form in marked
-    ]
-
-
-def _by_form(
-    corpus: Corpus, direction: Direction, start: int, count: int, seed: int
-) -> dict[Formality | None, list[TextPair]]:
-    parts = [part for part in corpus.pairs if part.direction == direction]
-    found: dict[Formality | None, list[TextPair]] = {form: [] for form in (*FORMALITIES, None)}
-    for pair in corpus.draw_text(parts, start, min(count, sum(len(part.rows) for part in parts)), seed):
-        found[form_in_translation(pair.target, direction[1], pair.source)].append(pair)
-    return found
-
-
-# The kinds of synthetic pair, one class each. The pool, the loss and the time estimate name none of them.
-
-# Reading a language fades more slowly than writing it, so only one retained sentence in this many is also a source.
-_READ_BACK = 3
-# Marks are learnt as soon as they join: in this fraction of the steps that are left, and in at most so many.
-_INTENSIVE_FRACTION, _MOST_INTENSIVE_STEPS = 0.25, 200
-
-
-@dataclass(frozen=True)
-class Round:
-    """What a kind makes one round's rows from.
-
-    Attributes:
-        corpus: The real pairs.
-        number: The round's, counted from 0.
-        rows: About how many rows the round trains on.
-        seed: The run's.
-        samples: What was generated along the kind's routes, and passed selection.
-    """
-
-    corpus: Corpus
-    number: int
-    rows: int
-    seed: int
-    samples: Sequence[Sample]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kind:
-    """A way to make training pairs. A subclass overrides `routes` and `pairs`, or else `rows` if it generates nothing.
+    """A way to make training pairs. A subclass has `routes`, and `rows` or, if it generates nothing, `real_rows`.
 
     Attributes:
         ratio: Batches of this kind for each real batch.
@@ -242,6 +161,8 @@ class Kind:
     generates: ClassVar[bool] = True
     # Whether the model as it was before training generates and teaches, in place of the run's teacher.
     uses_starting_model: ClassVar[bool] = False
+    # What is wrong where it has no route, for the message.
+    lack: ClassVar[str] = ""
 
     ratio: float
     start_step: int = 0
@@ -252,67 +173,88 @@ class Kind:
         return self.ratio * max(0, end - max(start, self.start_step))
 
     def routes(self, corpus: Corpus) -> list[Route]:
-        """Plans what to generate, and raises a `UsageError` if this kind is impossible."""
-        return []
-
-    def pairs(self, samples: Sequence[Sample]) -> list[SyntheticPair]:
+        """Plans which text to use. Each route gives equally many rows."""
         raise NotImplementedError
 
-    def rows(self, material: Round) -> list[EncodedPair]:
-        return [encode(pair, material.corpus.family) for pair in self.pairs(material.samples)]
+    def rows(self, sample: Sample) -> list[Row]:
+        """Makes the rows of a sentence that was generated, and passed selection."""
+        raise NotImplementedError
+
+    def real_rows(self, corpus: Corpus, route: Route, numbers: range, seed: int) -> Iterator[Row]:
+        """Yields a stretch of a route's endless rows. A row depends only on its number, and not on the stretch."""
+        raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _ZeroShotKind(Kind):
     """A kind that teaches `directions`, by default every untrained one."""
 
+    lack: ClassVar[str] = (
+        "there is no untrained direction that it could make pairs for. "
+        "Train on three or more languages, or set zero_shot_directions"
+    )
     directions: Sequence[Sequence[str]] | None = None
 
     def routes(self, corpus: Corpus) -> list[Route]:
         # Joined pairs are usually too few to train a direction by themselves.
         trained = [direction for direction in corpus.directions if direction not in corpus.family.metadata.joined]
-        wanted = zero_shot_directions(trained, corpus.family, self.directions)
-        if routes := [route for direction in wanted if (route := self._route(direction, trained))]:
-            return routes
-        raise UsageError(
-            f"{self.name}_ratio is set, but there is no untrained direction that it could make pairs for. "
-            "Train on three or more languages, or set zero_shot_directions, or set the ratio to 0."
-        )
+        return self.routes_for(trained, [part.direction[0] for part in corpus.monolingual], corpus.family)
 
-    def _route(self, direction: Direction, trained: Sequence[Direction]) -> Route | None:
+    def routes_for(
+        self, trained: Sequence[Direction], monolingual: Sequence[str], family: Family | None
+    ) -> list[Route]:
+        """Finds the routes from the data's languages alone. `family` is None for a model that is not made yet."""
+        routes = self._plan(trained, zero_shot_directions(trained, family, self.directions, monolingual), monolingual)
+        return [route for route in routes if route and (not family or family.languages.can_write(route.languages[-1]))]
+
+    def _plan(
+        self, trained: Sequence[Direction], wanted: Sequence[Direction], monolingual: Collection[str]
+    ) -> Iterator[Route | None]:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BackTranslation(_ZeroShotKind):
-    """Pairs a generated source with a real target (Zhang et al., 2020)."""
+    """Pairs a generated source with a real target, from a pair (Zhang et al., 2020) or from monolingual text."""
 
     name: ClassVar[str] = "back_translation"
-    from_target: bool = False
+    generated_from: str = "pivot"
 
-    def _route(self, direction: Direction, trained: Sequence[Direction]) -> Route | None:
-        return route_to(direction[1], direction[0], trained, self.from_target)
+    def _plan(
+        self, trained: Sequence[Direction], wanted: Sequence[Direction], monolingual: Collection[str]
+    ) -> Iterator[Route | None]:
+        if self.generated_from != "monolingual":
+            yield from (route_to(target, source, trained, self.generated_from == "target") for source, target in wanted)
+        for source, target in (*trained, *wanted):
+            if target in monolingual:
+                yield Route(target, target, _chain(target, source, trained))
 
-    def pairs(self, samples: Sequence[Sample]) -> list[SyntheticPair]:
-        return [SyntheticPair(sample.generated, sample.real, teacher_source=sample.pivot) for sample in samples]
+    def rows(self, sample: Sample) -> list[Row]:
+        if sample.pivot.language == sample.real.language:
+            return [(sample.generated, sample.real)]
+        return [(sample.generated, sample.real, sample.pivot)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Distillation(_ZeroShotKind):
     """Pairs a real source with a generated target."""
 
     name: ClassVar[str] = "distillation"
 
-    def _route(self, direction: Direction, trained: Sequence[Direction]) -> Route | None:
-        return route_to(*direction, trained)
+    def _plan(
+        self, trained: Sequence[Direction], wanted: Sequence[Direction], monolingual: Collection[str]
+    ) -> Iterator[Route | None]:
+        # The model is still learning to write a language that has nothing but monolingual text.
+        unlearnt = set(monolingual) - set(languages_of(trained))
+        return (route_to(source, target, trained) for source, target in wanted if target not in unlearnt)
 
-    def pairs(self, samples: Sequence[Sample]) -> list[SyntheticPair]:
-        return [SyntheticPair(sample.real, sample.generated, teacher_source=sample.origin) for sample in samples]
+    def rows(self, sample: Sample) -> list[Row]:
+        return [(sample.real, sample.generated, sample.origin)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Retention(Kind):
-    """Keeps `languages` by training on the starting checkpoint's own translations into them."""
+    """Keeps `languages` by training on the starting checkpoint's translations of the pivot's sentences into them."""
 
     name: ClassVar[str] = "retention"
     pool: ClassVar[str] = "retention"
@@ -320,14 +262,23 @@ class Retention(Kind):
     languages: Sequence[str] = ()
 
     def routes(self, corpus: Corpus) -> list[Route]:
-        return retention_routes(corpus.directions, corpus.family, self.languages)
+        trained, tags = corpus.directions, corpus.family.languages
+        for code in self.languages:
+            if not tags.can_write(code):
+                raise UsageError(f"retain has '{code}', which the starting checkpoint can't write. Correct the code.")
+            if tags.code(code) in languages_of(trained):
+                raise UsageError(f"retain has '{code}', which the training data has too. Remove it from retain.")
+        real = pivot_language(trained)
+        assert real is not None
+        other = next(side for pair in trained if real in pair for side in pair if side != real)
+        return [Route(real, other, (real, language)) for language in dict.fromkeys(self.languages)]
 
-    def pairs(self, samples: Sequence[Sample]) -> list[SyntheticPair]:
-        written = [SyntheticPair(sample.real, sample.generated, teacher_source=sample.origin) for sample in samples]
-        return written + [SyntheticPair(sample.generated, sample.real) for sample in samples[::_READ_BACK]]
+    def rows(self, sample: Sample) -> list[Row]:
+        written = (sample.real, sample.generated, sample.origin)
+        return [written] if sample.number % _READ_BACK else [written, (sample.generated, sample.real)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FormalityMarks(Kind):
     """Puts a mark before the source of real pairs, so that the model learns to write the form of address asked for.
 
@@ -340,6 +291,9 @@ class FormalityMarks(Kind):
     name: ClassVar[str] = "formality"
     pool: ClassVar[str] = "formality"
     generates: ClassVar[bool] = False
+    lack: ClassVar[str] = (
+        "no language in the data shows both forms of address often enough, or has a rule to read them. Add such pairs"
+    )
     first_marked_step: int = 0
 
     def batches_in(self, start: int, end: int, max_steps: int) -> float:
@@ -347,24 +301,34 @@ class FormalityMarks(Kind):
         extra = max(0, 1 - self.ratio) * max(0, min(end, self.first_marked_step + intensive_steps) - start)
         return super().batches_in(start, end, max_steps) + extra
 
-    def rows(self, material: Round) -> list[EncodedPair]:
-        corpus, directions = material.corpus, marked_directions(material.corpus)
-        return [
-            encode(pair, corpus.family)
-            for direction in directions
-            for pair in marked_pairs(
-                corpus, direction, math.ceil(material.rows / len(directions)), material.number, material.seed
-            )
-        ]
+    def routes(self, corpus: Corpus) -> list[Route]:
+        return [Route(source, target) for source, target in marked_directions(corpus.pairs)]
+
+    def real_rows(self, corpus: Corpus, route: Route, numbers: range, seed: int) -> Iterator[Row]:
+        """Takes the two forms in turn. Each two rows have a search of their own, and are left out if it fails."""
+        target, first, marked = route.pivot, numbers.start // 2, []
+        count = (numbers.stop + 1) // 2 - first
+        pairs = corpus.draw_text(route.parts(corpus), first * _ROWS_SEARCHED, count * _ROWS_SEARCHED, seed)
+        for number in numbers:
+            search, form = number // 2, FORMALITIES[number % 2]
+            wanted = form if (search + 1) % _NEUTRAL_EVERY else None
+            start = (search - first) * _ROWS_SEARCHED
+            for pair in pairs[start : start + _ROWS_SEARCHED]:
+                if form_in_translation(pair.target, target, pair.source) == wanted:
+                    marked.append((with_mark(pair.source, form, target), pair.target))
+                    break
+        for example in corpus.family.text_tokenizer.encode_pairs(marked, (route.real, target)):
+            yield example.x, example.y
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Autoencoding(Kind):
     """Makes each sentence its own target, so that the decoder learns to write from states that are not the pivot's."""
 
     name: ClassVar[str] = "autoencoding"
     pool: ClassVar[str] = "autoencoding"
     generates: ClassVar[bool] = False
+    lack: ClassVar[str] = "the data has no target language but the pivot. Train in the other direction too"
 
     def parts(self, corpus: Corpus) -> list[Pairs]:
         """Lists the parts of the corpus whose targets are used."""
@@ -372,31 +336,16 @@ class Autoencoding(Kind):
         return [*(part for part in corpus.pairs if part.direction[1] != pivot), *corpus.monolingual]
 
     def routes(self, corpus: Corpus) -> list[Route]:
-        if not self._by_language(corpus):
-            raise UsageError(
-                f"{self.name}_ratio is set, but the model is trained to write no language that it could be used for. "
-                f"Train into another language too, or set {self.name}_ratio to 0."
-            )
-        return []
+        languages = dict.fromkeys(part.direction[1] for part in self.parts(corpus))
+        return [Route(language, language) for language in languages if corpus.family.languages.tag(language) != NO_TAG]
 
-    def rows(self, material: Round) -> list[EncodedPair]:
-        corpus, by_language = material.corpus, self._by_language(material.corpus)
-        count = math.ceil(material.rows / len(by_language))
-        return [
-            EncodedPair(Example(example.y, example.y))
-            for parts in by_language.values()
-            for example in corpus.draw(parts, material.number * count, count, material.seed)
-        ]
-
-    def _by_language(self, corpus: Corpus) -> dict[str, list[Pairs]]:
-        found = defaultdict(list)
-        for part in self.parts(corpus):
-            if corpus.family.languages.tag(part.direction[1]) != NO_TAG:
-                found[part.direction[1]].append(part)
-        return found
+    def real_rows(self, corpus: Corpus, route: Route, numbers: range, seed: int) -> Iterator[Row]:
+        parts = [part for part in self.parts(corpus) if part.direction[1] == route.real]
+        for example in corpus.draw(parts, numbers.start, len(numbers), seed):
+            yield example.y, example.y
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Denoising(Autoencoding):
     """Rebuilds a sentence of any language from a damaged copy of its ids (Wang et al., 2021)."""
 
@@ -406,14 +355,30 @@ class Denoising(Autoencoding):
     def parts(self, corpus: Corpus) -> list[Pairs]:
         return [*corpus.pairs, *corpus.monolingual]
 
-    def rows(self, material: Round) -> list[EncodedPair]:
-        family, tokenizer = material.corpus.family, material.corpus.family.tokenizer
-        random = np.random.default_rng([material.seed, material.number])
+    def real_rows(self, corpus: Corpus, route: Route, numbers: range, seed: int) -> Iterator[Row]:
+        family, tokenizer = corpus.family, corpus.family.tokenizer
         masks = (tokenizer.mask_token_id if tokenizer.mask_token else None, tokenizer.unk_token_id, family.pad_id)
         mask_id = next(mask for mask in masks if mask is not None)
-        rows = []
-        for row in super().rows(material):
-            sentence = row.example.y
-            ids = damaged(sentence.as_source, mask_id, random)
-            rows.append(EncodedPair(Example(Sentence(sentence.language, ids, ids), sentence)))
-        return rows
+        for number, (source, target) in zip(numbers, super().real_rows(corpus, route, numbers, seed), strict=True):
+            ids = damaged(source.as_source, mask_id, np.random.default_rng([seed, number]))
+            yield Sentence(source.language, ids, ids), target
+
+
+def kinds_of(args: ZeroShotTrainingArguments, first_marked_step: int = 0) -> list[Kind]:
+    """Lists the kinds of synthetic pair that the arguments turn on."""
+    start, directions = args.first_synthetic_step, args.zero_shot_directions
+    kinds = [
+        BackTranslation(
+            args.back_translation_ratio,
+            start,
+            args.back_translation_teacher_share,
+            directions,
+            args.back_translation_from,
+        ),
+        Distillation(args.distillation_ratio, start, args.distillation_teacher_share, directions),
+        Autoencoding(args.autoencoding_ratio, start),
+        Denoising(args.denoising_ratio, start),
+        Retention(args.retention_ratio if args.retain else 0, soft_target_weight=1.0, languages=args.retain or ()),
+        FormalityMarks(args.formality_ratio, first_marked_step=first_marked_step),
+    ]
+    return [kind for kind in kinds if kind.ratio]

@@ -2,175 +2,141 @@
 
 import logging
 import math
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import NotRequired, TypedDict
 
 import numpy as np
 import xxhash
+from accelerate.utils import gather_object
 
 from hf_zeroshot.common.directions import Direction, languages_of
 from hf_zeroshot.data.batches import BatchSize, collate
-from hf_zeroshot.data.cleaning import Cleaner, TextPair
+from hf_zeroshot.data.cleaning import TextPair
 from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.evaluation.measures import NgramIdentifier
 from hf_zeroshot.models.batch import Batch
 from hf_zeroshot.models.tokenizer import Example, Sentence
-from hf_zeroshot.synthetic.kinds import EncodedPair, Kind, Round, Route, Sample, Segment
-from hf_zeroshot.synthetic.teachers import Generator
-from hf_zeroshot.text.address import FORMALITIES, Formality, form_in_translation, form_of_address
-from hf_zeroshot.text.checks import find_faults
+from hf_zeroshot.synthetic.kinds import Kind, Route, Row, Sample
+from hf_zeroshot.synthetic.teachers import Generator, own_part
+from hf_zeroshot.text.address import FORMALITIES, Formality, form_in_translation, form_of_address, with_mark
 from hf_zeroshot.text.identification import can_identify
 
 logger = logging.getLogger(__name__)
 
-
-# Decides which generated sentences are fit to train on. It reads only text, so it is the same for every tokenizer.
-
-
-class Selection:
-    """Drops what `translate` would flag, what cleaning would drop of real pairs, and a changed form of address.
-
-    Args:
-        cleaner: The run's own, so that a generated test sentence is dropped as a real one is.
-        real_text: Some real sentences of each training language.
-    """
-
-    def __init__(self, cleaner: Cleaner, real_text: Mapping[str, Sequence[str]]) -> None:
-        self._cleaner, self._real_text = cleaner, real_text
-
-    def reasons(self, samples: Sequence[Sample]) -> list[str | None]:
-        """Returns why each sample is dropped, or None for one that is kept."""
-        reasons = list(map(self._reason, samples))
-        unjudged = [
-            index
-            for index, sample in enumerate(samples)
-            if reasons[index] is None and sample.generated.language in self._unidentifiable
-        ]
-        guesses = self._fitted_identifier([samples[index].generated.text for index in unjudged]) if unjudged else ()
-        for index, guess in zip(unjudged, guesses, strict=True):
-            if guess not in (samples[index].generated.language, None):
-                reasons[index] = "language"
-        return reasons
-
-    def _reason(self, sample: Sample) -> str | None:
-        real, generated = sample.real, sample.generated
-        direction = real.language, generated.language
-        if faults := find_faults(real.text, generated.text, *direction, self._real_text):
-            return min(faults)
-        form = sample.formality and form_of_address(generated.text, generated.language, known_to_address=True)
-        if form and form != sample.formality:
-            return "form_of_address"
-        return self._cleaner.dropped_as(TextPair(real.text, generated.text, direction))
-
-    @cached_property
-    def _unidentifiable(self) -> set[str]:
-        """The training languages that the general identifier lacks, as it does most with little text."""
-        return {language for language in self._real_text if not can_identify(language)}
-
-    @cached_property
-    def _fitted_identifier(self) -> NgramIdentifier:
-        return NgramIdentifier(self._real_text)
-
-
-# Draws real pairs, has them translated into a third language, and keeps the translations that pass selection.
-
 _IDENTIFIER_SENTENCES = 2000
+_LOW_KEPT_FRACTION = 0.25
 
-
-@dataclass(frozen=True)
-class Selected:
-    """The samples of one route that were kept, and how many were dropped for each reason."""
-
-    samples: list[Sample]
-    dropped: Counter[str]
+# A `Row` as the fields of its sentences. So it is stored, and sent between processes several times as fast.
+PlainRow = Sequence[tuple[str, list[int], list[int]]]
 
 
 class Sampler:
-    """Makes the samples of one corpus."""
+    """Has real sentences translated, and keeps the translations that are fit to train on.
+
+    It drops what `translate` would flag, what cleaning would drop of real pairs, and a changed form of address. It
+    judges only text, so it is the same for every tokenizer.
+    """
 
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
+        self._parts = [*corpus.pairs, *corpus.monolingual]
+        self._languages = languages_of(part.direction for part in self._parts)
 
     def samples(
-        self, route: Route, rows: range, seed: int, generator: Generator, student_marks: Collection[str]
-    ) -> Selected:
+        self, route: Route, numbers: range, seed: int, generator: Generator, student_marks: Collection[str]
+    ) -> tuple[list[Sample], list[str]]:
         """Translates real pairs along a route, in the form of address that their real side shows.
 
         Args:
             route: Which pairs to draw, and through which languages.
-            rows: Which of them, as steps of the corpus's endless walk.
+            numbers: This process's pairs, as steps of the corpus's endless walk.
             seed: Of that walk.
             generator: Every process must call it, so every process must call this.
             student_marks: The languages in which the teacher that gives soft targets obeys a mark.
+
+        Returns:
+            The samples that are kept, and the reason for each that is dropped.
         """
-        pairs = self._real_pairs(route, rows, seed)
-        forms = [form_in_translation(real.text, real.language, pivot.text) for real, pivot in pairs]
-        origins = outputs = [real if route.languages[0] == route.real else pivot for real, pivot in pairs]
-        reasons: list[str | None] = [None] * len(pairs)
+        parts, language = route.parts(self._corpus), route.languages[-1]
+        pairs = self._corpus.draw_text(parts, numbers.start, len(numbers), seed)
+        reals, pivots = [pair.source for pair in pairs], [pair.target for pair in pairs]
+        if parts[0].direction[0] != route.real:
+            reals, pivots = pivots, reals
+        forms = [form_in_translation(real, route.real, pivot) for real, pivot in zip(reals, pivots, strict=True)]
+        origins = outputs = reals if route.languages[0] == route.real else pivots
+        faults: list[str | None] = [None] * len(pairs)
         for hop in route.hops:
-            translations = _generate(generator, [segment.text for segment in outputs], forms, hop)
-            origins, outputs = outputs, [Segment(hop[1], translation.text) for translation in translations]
-            reasons = [old or min(new.faults, default=None) for old, new in zip(reasons, translations, strict=True)]
-
-        def for_teacher(source: Segment, target: Segment, form: Formality | None) -> Segment:
-            return source.marked(form if target.language in student_marks else None, target.language)
-
-        sound = [
-            Sample(real, for_teacher(pivot, real, form), for_teacher(origin, output, form), output, form)
-            for (real, pivot), origin, output, form, reason in zip(pairs, origins, outputs, forms, reasons, strict=True)
-            if reason is None
+            translations = _generate(generator, outputs, forms, hop)
+            origins, outputs = outputs, [translation.text for translation in translations]
+            faults = [old or min(new.faults, default=None) for old, new in zip(faults, translations, strict=True)]
+        reasons = [
+            fault or self._reason(TextPair(real, output, (route.real, language)), form)
+            for fault, real, output, form in zip(faults, reals, outputs, forms, strict=True)
         ]
-        judged = self._selection.reasons(sound)
-        kept = [sample for sample, reason in zip(sound, judged, strict=True) if reason is None]
-        return Selected(kept, Counter(filter(None, reasons + judged)))
+        if language in self._languages and not can_identify(language) and outputs:
+            for index, guess in enumerate(self._fitted_identifier(outputs)):
+                if guess not in (language, None):
+                    reasons[index] = reasons[index] or "language"
 
-    def _real_pairs(self, route: Route, rows: range, seed: int) -> list[tuple[Segment, Segment]]:
-        corpus, direction = self._corpus, (route.real, route.pivot)
-        parts = [part for part in corpus.pairs if part.direction == direction]
-        parts = parts or [part for part in corpus.pairs if part.direction == direction[::-1]]
-        pairs = []
-        for pair in corpus.draw_text(parts, rows.start, len(rows), seed):
-            text = dict(zip(pair.direction, (pair.source, pair.target), strict=True))
-            pairs.append((Segment(route.real, text[route.real]), Segment(route.pivot, text[route.pivot])))
-        return pairs
+        def marked(source: str, form: Formality | None, target: str) -> str:
+            return with_mark(source, form, target) if target in student_marks else source
+
+        kept = [index for index, reason in enumerate(reasons) if reason is None]
+        texts = [
+            (reals[n], outputs[n], marked(pivots[n], forms[n], route.real), marked(origins[n], forms[n], language))
+            for n in kept
+        ]
+        samples = map(Sample, (numbers[index] for index in kept), *self._encoded(texts, route))
+        return list(samples), list(filter(None, reasons))
+
+    def _reason(self, pair: TextPair, real_form: Formality | None) -> str | None:
+        form = real_form and form_of_address(pair.target, pair.direction[1], known_to_address=True)
+        return "form_of_address" if form and form != real_form else self._corpus.cleaner.dropped_as(pair)
+
+    def _encoded(self, texts: Sequence[tuple[str, ...]], route: Route) -> list[list[Sentence]]:
+        """Encodes the columns of `Sample` together, so that a span has the same mask in all of them."""
+        encode = self._corpus.family.text_tokenizer.encode_side
+        languages = route.real, route.languages[-1], route.pivot
+        reals, outputs, pivots = (encode(texts, side, language) for side, language in enumerate(languages))
+        # Most origins are the pivot side itself.
+        others = [n for n, row in enumerate(texts) if row[3] != row[2] or route.languages[-2] != route.pivot]
+        origins = dict(zip(others, encode([texts[n] for n in others], 3, route.languages[-2]), strict=True))
+        return [reals, outputs, pivots, [origins.get(n, pivot) for n, pivot in enumerate(pivots)]]
 
     @cached_property
-    def _selection(self) -> Selection:
-        corpus, text = self._corpus, {}
-        for language in languages_of(corpus.directions):
-            parts = [part for part in corpus.pairs if language in part.direction]
-            pairs = corpus.draw_text(parts, 0, min(_IDENTIFIER_SENTENCES, len(corpus)), seed=0)
+    def _fitted_identifier(self) -> NgramIdentifier:
+        """Tells the training languages apart where the general identifier lacks one, as it does most rare ones."""
+        text = {}
+        for language in self._languages:
+            parts = [part for part in self._parts if language in part.direction]
+            pairs = self._corpus.draw_text(parts, 0, min(_IDENTIFIER_SENTENCES, len(self._corpus)), seed=0)
             text[language] = [pair.source if pair.direction[0] == language else pair.target for pair in pairs]
-        return Selection(corpus.cleaner, text)
+        return NgramIdentifier(text)
 
 
 def _generate(
     generator: Generator, texts: Sequence[str], forms: Sequence[Formality | None], direction: Direction
 ) -> list[Translation]:
     """Translates each text under its own mark, if the generator obeys marks in the target language."""
-    marks = forms if direction[1] in generator.formality else [None] * len(texts)
+    if direction[1] not in generator.formality:
+        return generator.generate(texts, direction, None)
     found: dict[int, Translation] = {}
     for mark in (None, *FORMALITIES):
-        if indices := [index for index, each in enumerate(marks) if each == mark]:
-            translations = generator.generate([texts[index] for index in indices], direction, mark)
-            found.update(zip(indices, translations, strict=True))
+        indices = [index for index, form in enumerate(forms) if form == mark]
+        found.update(zip(indices, generator.generate([texts[n] for n in indices], direction, mark), strict=True))
     return [found[index] for index in range(len(texts))]
 
 
-# Holds the synthetic rows of the current round, and deals them out as batches.
-
-_LOW_KEPT_FRACTION = 0.25
-
-
 class SavedPool(TypedDict):
-    """A pool in a checkpoint. A row is its source, its target and maybe the teacher's source, as `Sentence` fields."""
+    """A pool in a checkpoint."""
 
     round: int | None
-    pool: dict[str, list[list[tuple[str, list[int], list[int]]]]]
+    pool: dict[str, list[PlainRow]]
     kept: NotRequired[dict[str, float]]
 
 
@@ -186,6 +152,7 @@ class Schedule:
         batch_size: Of a real micro-batch.
         rows_per_batch: How many rows one holds on average.
         seed: The run's.
+        real_length: Gives the length of the rows of a real micro-batch, by its number in the run.
     """
 
     max_steps: int
@@ -195,20 +162,20 @@ class Schedule:
     batch_size: BatchSize
     rows_per_batch: float
     seed: int
+    real_length: Callable[[int], int]
 
 
 class SyntheticPool:
     """Renews the rows of some kinds once a round. A step's batches depend only on its number, as the real ones do."""
 
-    def __init__(self, corpus: Corpus, kinds: Sequence[Kind], schedule: Schedule) -> None:
-        self.kinds = list(kinds)
-        self.generates = any(kind.generates for kind in kinds)
-        self._corpus, self._schedule, self._sampler = corpus, schedule, Sampler(corpus)
-        self._steps = range(kinds[0].start_step, schedule.max_steps)
-        self._routes = {kind.name: kind.routes(corpus) for kind in kinds}
+    def __init__(self, corpus: Corpus, routes: Mapping[Kind, Sequence[Route]], schedule: Schedule) -> None:
+        self.kinds = list(routes)
+        self.generates = any(kind.generates for kind in routes)
+        self._corpus, self._routes, self._schedule, self._sampler = corpus, routes, schedule, Sampler(corpus)
+        self._steps = range(self.kinds[0].start_step, schedule.max_steps)
         self._round: int | None = None
-        self._rows: dict[str, list[EncodedPair]] = {}
-        self._batches: dict[str, list[list[EncodedPair]]] = {}
+        self._rows: dict[str, list[PlainRow]] = {}
+        self._dealt: dict[int, list[tuple[Kind, list[int]]]] = {}  # by the number of a real micro-batch
         self._warned: set[Route] = set()
         # The fraction of the round's generated sentences that was kept, in all and for each pair of languages.
         self.kept: dict[str, float] = {}
@@ -219,132 +186,131 @@ class SyntheticPool:
     def _round_of(self, step: int) -> int:
         return (step - self._steps.start) // self._schedule.refresh_steps
 
-    def _ratio(self, kind: Kind, number: int) -> float:
-        """Returns the kind's mean ratio over a round."""
-        start, steps = self._steps.start + number * self._schedule.refresh_steps, max(1, self._steps_in(number))
-        return round(kind.batches_in(start, start + steps, self._schedule.max_steps) / steps, 9)
+    def _steps_of(self, number: int) -> range:
+        """Returns a round's steps. The last round may be cut short."""
+        return self._steps[number * self._schedule.refresh_steps : (number + 1) * self._schedule.refresh_steps]
 
-    def _rows_in(self, kind: Kind, number: int) -> float:
-        """Counts the rows that a whole round trains on."""
-        schedule = self._schedule
-        return schedule.rows_per_batch * schedule.micro_batches * schedule.refresh_steps * self._ratio(kind, number)
+    def _ratio(self, kind: Kind, steps: range) -> float:
+        return round(kind.batches_in(steps.start, steps.stop, self._schedule.max_steps) / len(steps), 9)
 
-    def renew(self, step: int, generator: Generator | None, student_marks: Collection[str]) -> None:
-        """Makes the rows of the round that this step is in. Every process must call it."""
+    def _reuse(self, kind: Kind) -> float:
+        return self._schedule.reuse if kind.generates else 1
+
+    def renew(self, step: int, generator: Generator | None, student_marks: Collection[str] = ()) -> None:
+        """Makes the rows of the round that this step is in. Every process must call it, and makes its part of them."""
         schedule, number = self._schedule, self._round_of(step)
-        wanted = {
-            kind.name: math.ceil(self._rows_in(kind, number) / schedule.reuse / len(routes))
-            for kind in self.kinds
-            if (routes := self._routes[kind.name])
-        }
+        steps = self._steps_of(number)
+        real_rows = schedule.rows_per_batch * schedule.micro_batches * schedule.refresh_steps
         # One translation serves every kind that has its route.
-        counts: dict[Route, int] = {}
-        for name, count in wanted.items():
-            counts |= {route: max(count, counts.get(route, 0)) for route in self._routes[name]}
-        selected = {}
-        for index, (route, count) in enumerate(counts.items()):
-            length = math.ceil(count * self._steps_in(number) / schedule.refresh_steps)
-            rows = range(number * count, number * count + length)
-            assert generator is not None
-            selected[route] = self._sampler.samples(route, rows, schedule.seed + index, generator, student_marks)
-        self._report(selected)
+        wanted: dict[Route, dict[Kind, int]] = defaultdict(dict)
+        for kind, routes in self._routes.items():
+            for route in routes:
+                wanted[route][kind] = math.ceil(real_rows * self._ratio(kind, steps) / self._reuse(kind) / len(routes))
+        made: dict[str, list[tuple[int, PlainRow]]] = {kind.name: [] for kind in self.kinds}
+        outcomes = {}
+        for seed, (route, counts) in enumerate(wanted.items(), schedule.seed):
+            most, fraction = max(counts.values()), len(steps) / schedule.refresh_steps
+            first = number * most
+            numbers = own_part(range(first, first + math.ceil(most * fraction)))
+            if route.hops:
+                assert generator is not None
+                samples, reasons = self._sampler.samples(route, numbers, seed, generator, student_marks)
+                outcomes[route] = sum(gather_object([Counter(reasons) + Counter({None: len(samples)})]), Counter())
+            for kind, count in counts.items():
+                rows: Iterable[Row]
+                if kind.generates:
+                    rows = chain.from_iterable(kind.rows(s) for s in samples if s.number < first + count * fraction)
+                else:
+                    rows = kind.real_rows(self._corpus, route, numbers, seed)
+                made[kind.name] += gather_object(self._measured(rows))
+        self._report(outcomes)
+        self._deal(number, made)
 
-        template, made = self._corpus.family.template, {}
-        for kind in self.kinds:
-            samples = [one for route in self._routes[kind.name] for one in selected[route].samples[: wanted[kind.name]]]
-            material = Round(self._corpus, number, math.ceil(self._rows_in(kind, number)), schedule.seed, samples)
-            fitting = (row for row in kind.rows(material) if self._length(row) <= template.max_positions)
-            made[kind.name] = list(fitting)
-        self._adopt(number, made)
+    def _measured(self, rows: Iterable[Row]) -> list[tuple[int, PlainRow]]:
+        """Gives each row with its length, and leaves out those that are too long for the model."""
+        template = self._corpus.family.template
+        measured: list[tuple[int, PlainRow]] = []
+        for row in rows:
+            length = max(template.framed_length(Example(source, row[1])) for source in row[::2])
+            if length <= template.max_positions:
+                measured.append((length, [(side.language, side.as_source, side.as_target) for side in row]))
+        return measured
 
-    def _steps_in(self, number: int) -> int:
-        """Counts a round's steps. The last round may be cut short."""
-        return min(self._schedule.refresh_steps, len(self._steps) - number * self._schedule.refresh_steps)
-
-    def _length(self, row: EncodedPair) -> int:
-        sources = [row.example.x, *filter(None, [row.teacher_source])]
-        return max(self._corpus.family.template.framed_length(Example(x, row.example.y)) for x in sources)
-
-    def _report(self, selected: Mapping[Route, Selected]) -> None:
+    def _report(self, outcomes: Mapping[Route, Counter[str | None]]) -> None:
+        """Notes what was kept, from each route's count of every reason for dropping. None counts those kept."""
         kept: Counter[str] = Counter()
         drawn: Counter[str] = Counter()
-        for route, result in selected.items():
-            count, generated = len(result.samples) + result.dropped.total(), route.languages[-1]
+        for route, counts in outcomes.items():
+            total, generated = counts.total(), route.languages[-1]
             for key in ("", f"_{route.real}-{generated}"):
-                kept[key] += len(result.samples)
-                drawn[key] += count
-            if len(result.samples) < _LOW_KEPT_FRACTION * count and route not in self._warned:
+                kept[key] += counts[None]
+                drawn[key] += total
+            if counts[None] < _LOW_KEPT_FRACTION * total and route not in self._warned:
                 self._warned.add(route)
+                commonest = max(filter(None, counts), key=counts.__getitem__)
                 logger.warning(
-                    f"warning: only {len(result.samples):,} of {count:,} sentences generated in '{generated}' for "
-                    f"{route.real}↔{generated} are fit to train on. The commonest fault is "
-                    f"'{result.dropped.most_common(1)[0][0]}'. The teacher may not know '{generated}' well enough yet."
+                    f"warning: only {counts[None]:,} of {total:,} sentences generated in '{generated}' for "
+                    f"{route.real}↔{generated} are fit to train on. The commonest fault is '{commonest}'. "
+                    f"The teacher may not know {route.languages[-2]}→{generated} well enough yet."
                 )
         self.kept = {key: kept[key] / count for key, count in drawn.items()}
 
-    def _adopt(self, number: int, rows: dict[str, list[EncodedPair]]) -> None:
-        self._round, self._rows, self._batches = number, rows, {}
-        length = self._corpus.family.template.framed_length
-        for kind in self.kinds:
-            ratio = self._ratio(kind, number)
-            size = self._schedule.batch_size.scaled(ratio / math.ceil(ratio))
-            random = np.random.default_rng([self._schedule.seed, number, xxhash.xxh32_intdigest(kind.name.encode())])
-            # A teacher scores all the rows of a batch or none.
-            groups = [[row for row in rows[kind.name] if bool(row.teacher_source) == has] for has in (True, False)]
-            batches = [
-                [group[index] for index in indices]
-                for group in filter(None, groups)
-                for indices in size.split([length(row.example) for row in group], random)
-            ]
-            self._batches[kind.name] = [batches[index] for index in random.permutation(len(batches))]
-
-    def batches(self, step: int, place: int) -> list[Batch]:
-        """Returns the synthetic batches that go with the step's real micro-batch number `place`.
+    def _deal(self, number: int, made: Mapping[str, Sequence[tuple[int, PlainRow]]]) -> None:
+        """Gives each real micro-batch of a round synthetic ones of like length, so that they can share a pass.
 
         If selection left too few rows for the round, some steps get none, so that no row is repeated much.
         """
-        if self._round is None:
-            return []
-        schedule, chosen = self._schedule, []
-        offset = (step - self._steps.start) % schedule.refresh_steps
+        schedule, steps, per_step = self._schedule, self._steps_of(number), self._schedule.micro_batches
+        self._round, self._dealt = number, defaultdict(list)
+        self._rows = {name: [row for _, row in rows] for name, rows in made.items()}
+        real_lengths = {
+            real: schedule.real_length(real) for real in range(steps.start * per_step, steps.stop * per_step)
+        }
         for kind in self.kinds:
-            batches, each = self._batches[kind.name], math.ceil(self._ratio(kind, self._round))
-            uses = math.ceil(schedule.reuse if kind.generates else 1) + 1
+            ratio = self._ratio(kind, steps)
+            each = math.ceil(ratio)
+            random = np.random.default_rng([schedule.seed, number, xxhash.xxh32_intdigest(kind.name.encode())])
+            batches = _batches_by_length(made[kind.name], schedule.batch_size.scaled(ratio / each), random)
             # Counted in whole steps, since under FSDP every process must make the same passes.
-            steps = self._steps_in(self._round)
-            served = min(steps, len(batches) * uses // (each * schedule.micro_batches))
-            before, after = (-(-done * served // steps) for done in (offset, offset + 1))
-            first = (before * schedule.micro_batches + place) * each
-            for index in range(first, first + each) if after > before else ():
-                chosen.append(self._collated(kind, batches[index % len(batches)]))
-        return chosen
+            served = min(len(steps), len(batches) * (math.ceil(self._reuse(kind)) + 1) // (each * per_step))
+            reals = [
+                steps[n * len(steps) // served] * per_step + place for n in range(served) for place in range(per_step)
+            ]
+            ranked = np.repeat(sorted(random.permutation(reals).tolist(), key=real_lengths.__getitem__), each).tolist()
+            for rank, real in enumerate(ranked):
+                self._dealt[real].append((kind, batches[(2 * rank + 1) * len(batches) // (2 * len(ranked))]))
 
-    def _collated(self, kind: Kind, rows: Sequence[EncodedPair]) -> Batch:
-        return replace(
-            collate(self._corpus.family, [row.example for row in rows]),
-            origin=kind.name,
-            teacher_sources=[row.teacher_source for row in rows if row.teacher_source],
-            soft_target_weight=kind.soft_target_weight if rows[0].teacher_source else 0.0,
-        )
+    def batches(self, step: int, place: int) -> list[Batch]:
+        """Returns the synthetic batches that go with the step's real micro-batch number `place`."""
+        batches = []
+        for kind, indices in self._dealt.get(step * self._schedule.micro_batches + place, ()):
+            rows = [_sentences(self._rows[kind.name][index]) for index in indices]
+            batch = collate(self._corpus.family, [Example(*row[:2]) for row in rows])
+            teachers = [source for row in rows for source in row[2:]]
+            weight = kind.soft_target_weight if teachers else 0.0
+            batches.append(replace(batch, origin=kind.name, teacher_sources=teachers, soft_target_weight=weight))
+        return batches
 
     def state(self) -> SavedPool:
-        def stored(row: EncodedPair) -> list[tuple[str, list[int], list[int]]]:
-            sides = filter(None, (row.example.x, row.example.y, row.teacher_source))
-            return [(side.language, side.as_source, side.as_target) for side in sides]
-
-        pool = {name: list(map(stored, rows)) for name, rows in self._rows.items()}
-        return {"round": self._round, "pool": pool, "kept": self.kept}
+        return {"round": self._round, "pool": self._rows, "kept": self.kept}
 
     def restore(self, state: SavedPool) -> None:
-        """Takes up a checkpoint's round, unless that was made for other kinds."""
-
-        def restored(x: Sentence, y: Sentence, teacher_source: Sentence | None = None) -> EncodedPair:
-            return EncodedPair(Example(x, y), teacher_source)
-
-        if state["round"] is not None and state["pool"].keys() == self._routes.keys():
+        """Takes up a checkpoint's round, unless that was made for other kinds or another schedule."""
+        number, rows = state["round"], state["pool"]
+        if number is not None and self._steps_of(number) and rows.keys() == {kind.name for kind in self.kinds}:
             self.kept = state.get("kept", {})
-            rows = {
-                name: [restored(*(Sentence(*side) for side in row)) for row in rows]
-                for name, rows in state["pool"].items()
-            }
-            self._adopt(state["round"], rows)
+            self._deal(number, {name: self._measured(map(_sentences, rows[name])) for name in rows})
+
+
+def _sentences(row: PlainRow) -> Row:
+    return tuple(Sentence(*side) for side in row)
+
+
+def _batches_by_length(
+    rows: Sequence[tuple[int, PlainRow]], size: BatchSize, random: np.random.Generator
+) -> list[list[int]]:
+    """Groups the indices of rows into batches, the shortest first. A teacher scores all the rows of a batch or none."""
+    lengths, sides = np.array([length for length, _ in rows]), np.array([len(row) for _, row in rows])
+    groups = [np.flatnonzero(sides == count) for count in np.unique(sides)]
+    batches = [group[batch].tolist() for group in groups for batch in size.split(lengths[group], random)]
+    return sorted(batches, key=lambda batch: lengths[batch[-1]])

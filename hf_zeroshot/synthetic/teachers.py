@@ -25,7 +25,14 @@ from hf_zeroshot.models.folders import optional_file
 from hf_zeroshot.models.loading import load_config, load_tokenizer
 from hf_zeroshot.text.address import Formality
 
-# What translates real sentences for the synthetic pairs: the model itself, or an external teacher.
+# A stopped run loses at most this many of each process's translations by an external teacher.
+_KEPT_AT_ONCE = 1024
+
+
+def own_part(numbers: range) -> range:
+    """Cuts a range into one stretch for each process, in order, and returns this process's."""
+    index, count = PartialState().process_index, PartialState().num_processes
+    return numbers[len(numbers) * index // count : len(numbers) * (index + 1) // count]
 
 
 class Generator(Protocol):
@@ -36,7 +43,7 @@ class Generator(Protocol):
         """The languages in which it obeys a mark for the form of address."""
 
     def generate(self, texts: Sequence[str], direction: Direction, formality: Formality | None) -> list[Translation]:
-        """Translates the texts. Every process must call it with the same ones, and gets all the translations."""
+        """Translates this process's texts. Every process must call it, even with none."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +58,10 @@ class EngineGenerator:
         return self.engine.family.metadata.formality
 
     def generate(self, texts: Sequence[str], direction: Direction, formality: Formality | None) -> list[Translation]:
-        processes = PartialState()
-        own = list(range(len(texts)))[processes.process_index :: processes.num_processes]
-        translations = TextTranslator(self.engine).translate_checked(
-            [texts[index] for index in own],
+        if not texts:
+            return []
+        return TextTranslator(self.engine).translate_checked(
+            texts,
             *direction,
             via=(),
             formality=formality,
@@ -63,18 +70,10 @@ class EngineGenerator:
             language_contrast=0.0,
             do_sample=False,
         )
-        by_index = dict(gather_object(list(zip(own, translations, strict=True))))
-        return [by_index[index] for index in range(len(texts))]
-
-
-# `training.teacher`: another checkpoint generates the synthetic pairs, and its translations are kept on disk.
-
-# A stopped run loses at most this many of each process's translations.
-_KEPT_AT_ONCE = 1024
 
 
 class ExternalTeacher:
-    """A `Generator` with any vocabulary. Its weights are loaded only once it meets a sentence that is new to it.
+    """A `Generator` with any vocabulary, whose translations are kept on disk. It loads only for a new sentence.
 
     Args:
         name: A folder, a Hub id or a CTranslate2 export.
@@ -113,15 +112,17 @@ class ExternalTeacher:
 
     def generate(self, texts: Sequence[str], direction: Direction, formality: Formality | None) -> list[Translation]:
         processes = PartialState()
-        keys = {text: json.dumps([*direction, formality, text]) for text in texts}
+        keys = {text: json.dumps([*direction, formality, text]) for text in gather_object(list(texts))}
         # Other nodes may not see the same disk, so only the main process uses the store.
         known = dict(gather_object(self._store.find(keys.values()) if processes.is_main_process else []))
         missing = sorted((text for text, key in keys.items() if key not in known), key=len)
         at_once = _KEPT_AT_ONCE * processes.num_processes
         for start in range(0, len(missing), at_once):
             part = missing[start : start + at_once]
+            own = [part[index] for index in own_part(range(len(part)))]
             with _naming_the_setting(), torch.autocast(self._device.type, enabled=False):
-                translations = EngineGenerator(self._on_device(), self._beams).generate(part, direction, formality)
+                generator = EngineGenerator(self._on_device(), self._beams)
+                translations = gather_object(generator.generate(own, direction, formality))
             found = dict(zip(map(keys.__getitem__, part), translations, strict=True))
             if processes.is_main_process:
                 self._store.add(found)

@@ -4,39 +4,31 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
 
 from hf_zeroshot.data.batches import BatchSize
-from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.models.batch import Batch
 from hf_zeroshot.models.folders import refuse_unfit_weights
-from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.synthetic.kinds import (
-    Autoencoding,
-    BackTranslation,
-    Denoising,
-    Distillation,
-    FormalityMarks,
-    Kind,
-    Retention,
-    marked_directions,
-)
+from hf_zeroshot.synthetic.kinds import FormalityMarks, Kind, kinds_of
 from hf_zeroshot.synthetic.pool import Schedule, SyntheticPool
-from hf_zeroshot.synthetic.teachers import EngineGenerator, ExternalTeacher, Generator
+from hf_zeroshot.synthetic.teachers import EngineGenerator, Generator
+from hf_zeroshot.training.batches import DataModule
 from hf_zeroshot.training.checkpoints import Checkpoints
+from hf_zeroshot.training.defaults import choose_dependent
 from hf_zeroshot.training.sharding import whole
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
-# Copies of the model that generate and teach synthetic pairs.
+WholeModel = Callable[[], AbstractContextManager[PreTrainedModel]]
 
 _FILE = "teacher.pt"
 # An update reads every weight, and under FSDP gathers them, so it does not happen at each step.
 _UPDATES_IN_A_SPAN = 20
+# Until a model has trained on about this many marked rows, it translates the mark as if it were part of the sentence.
+_ROWS_TO_LEARN_MARKS = 200
 
 
 def snapshot(model: PreTrainedModel) -> PreTrainedModel:
@@ -60,12 +52,7 @@ class EmaTeacher:
         self.model: PreTrainedModel | None = None
 
     @torch.no_grad()
-    def follow(
-        self,
-        step: int,
-        student: PreTrainedModel,
-        whole_student: Callable[[], AbstractContextManager[PreTrainedModel]],
-    ) -> None:
+    def follow(self, step: int, student: PreTrainedModel, whole_student: WholeModel) -> None:
         """Moves the average towards the student. Every process must call it before each step."""
         if self.model is None and (step >= self._first_step or self._saved):
             with whole_student() as model:
@@ -98,56 +85,25 @@ def _trained_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     return {name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-WholeModel = Callable[[], AbstractContextManager[PreTrainedModel]]
-
-# Until a model has trained on about this many marked rows, it translates the mark as if it were part of the sentence.
-_ROWS_TO_LEARN_MARKS = 200
-
-
-def kinds_of(args: ZeroShotTrainingArguments, first_marked_step: int = 0) -> list[Kind]:
-    """Lists the kinds of synthetic pair that the arguments turn on."""
-    start, directions = args.first_synthetic_step, args.zero_shot_directions
-    from_target = args.back_translation_from == "target"
-    kinds = [
-        BackTranslation(
-            args.back_translation_ratio, start, args.back_translation_teacher_share, directions, from_target
-        ),
-        Distillation(args.distillation_ratio, start, args.distillation_teacher_share, directions),
-        Autoencoding(args.autoencoding_ratio, start),
-        Denoising(args.denoising_ratio, start),
-        Retention(args.retention_ratio if args.retain else 0, soft_target_weight=1.0, languages=args.retain or ()),
-        FormalityMarks(args.formality_ratio, first_marked_step=first_marked_step),
-    ]
-    return [kind for kind in kinds if kind.ratio]
-
-
-def check_synthetic_data(corpus: Corpus, args: ZeroShotTrainingArguments) -> ExternalTeacher | None:
-    """Raises a `UsageError` if the pairs that are asked for can't be made, and returns the external teacher if any."""
-    routes = {kind.name: kind.routes(corpus) for kind in kinds_of(args)}
-    if not args.teacher:
-        return None
-    teacher = ExternalTeacher(str(args.teacher), args.teacher_languages or {}, args.synthetic_beams, args.device)
-    taught = [kind for kind in kinds_of(args) if not kind.uses_starting_model]
-    teacher.check_languages(hop for kind in taught for route in routes[kind.name] for hop in route.hops)
-    return teacher
-
-
 class SyntheticData:
     """Renews each pool when it is due, and gives each step its synthetic batches.
 
     Args:
-        corpus: The real pairs.
-        args: With the settings that follow from others already chosen.
+        data: Has the real pairs.
+        args: The trainer's.
         max_steps: The run's length.
         size: Of a real micro-batch.
         rows_per_batch: How many rows one holds on average.
         checkpoints: Has the pools and the teacher of the checkpoint that the run resumes from.
         starting_model: A copy of the model before training, if a kind uses it.
+
+    Attributes:
+        args: A copy in which the settings that follow from others have their values.
     """
 
     def __init__(
         self,
-        corpus: Corpus,
+        data: DataModule,
         args: ZeroShotTrainingArguments,
         max_steps: int,
         size: BatchSize,
@@ -155,29 +111,45 @@ class SyntheticData:
         checkpoints: Checkpoints,
         starting_model: PreTrainedModel | None,
     ) -> None:
-        self._first_marked_step = checkpoints.saved.get("first_marked_step", checkpoints.start_step)
-        self._corpus, self._args, self._kinds = corpus, args, kinds_of(args, self._first_marked_step)
+        data = vars(args).pop("_data", data)  # TRANSITIONAL
+        saved: dict = dict(checkpoints.saved)
+        self.args = args = copy.copy(args)
+        # It follows from whether the model was trained before, which its weights no longer show on resuming.
+        if args.synthetic_start_step is None:
+            args.synthetic_start_step = saved.get("synthetic_start_step")
+        given = {f"training.{name}": value for name, value in vars(args).items() if value is not None}
+        for key, choice in choose_dependent(given, max_steps, data.is_pretrained).items():
+            setattr(args, key.removeprefix("training."), choice.value)
+
+        self._first_marked_step = saved.get("first_marked_step", checkpoints.start_step)
+        self._family, self._kinds = data.corpus.family, kinds_of(args, self._first_marked_step)
         self._starting_model = starting_model and starting_model.to(args.device)
-        self._external = check_synthetic_data(corpus, args)
+        routes = {kind: kind.routes(data.corpus) for kind in self._kinds}
+        self._external = data.external_teacher()
         if self._external:
             self._external.check_weights()
-        micro_batches = args.gradient_accumulation_steps * args.world_size
-        refresh_steps = args.synthetic_refresh_steps or max_steps
-        schedule = Schedule(
-            max_steps, refresh_steps, args.synthetic_reuse, micro_batches, size, rows_per_batch, args.seed
+        self._schedule = Schedule(
+            max_steps=max_steps,
+            refresh_steps=args.synthetic_refresh_steps or max_steps,
+            reuse=args.synthetic_reuse,
+            micro_batches=args.gradient_accumulation_steps * args.world_size,
+            batch_size=size,
+            rows_per_batch=rows_per_batch,
+            seed=args.seed,
+            real_length=data.batch_length,
         )
         self._pools = {
-            name: SyntheticPool(corpus, [kind for kind in self._kinds if kind.pool == name], schedule)
+            name: SyntheticPool(data.corpus, {k: routes[k] for k in self._kinds if k.pool == name}, self._schedule)
             for name in dict.fromkeys(kind.pool for kind in self._kinds)
         }
-        saved: dict = dict(checkpoints.saved)
         for name in self._pools.keys() & saved.keys():
             self._pools[name].restore(saved[name])
         self._ema = None
         if args.teacher_average_steps and any(k.generates and not k.uses_starting_model for k in self._kinds):
             self._ema = EmaTeacher(args.teacher_average_steps, args.first_synthetic_step, checkpoints.start)
-        self._marked = [target for _, target in marked_directions(corpus)] if args.formality_ratio else []
-        self._schedule = schedule
+        self._marked = [route.pivot for kind in routes if isinstance(kind, FormalityMarks) for route in routes[kind]]
+        unpaired = data.corpus.monolingual_only if args.uses_monolingual_text else ()
+        data.add_to_metadata(formality=self._marked, retained=args.retain or (), monolingual=unpaired)
 
     def prepare(
         self,
@@ -193,21 +165,18 @@ class SyntheticData:
             if not pool.is_due(step):
                 continue
             if not pool.generates:
-                pool.renew(step, None, ())
+                pool.renew(step, None)
             else:
                 marks = self._learnt_marks(step, pool.kinds[0])
                 with generating(), self._generator(pool.kinds[0], whole_student, marks) as generator:
                     pool.renew(step, generator, marks)
 
-    def record_marks(self, student: PreTrainedModel) -> None:
-        """Notes in the model's config the languages in which it learns to obey marks."""
-        metadata = ModelMetadata.read(student.config) or self._corpus.family.metadata
-        if new := [language for language in self._marked if language not in metadata.formality]:
-            replace(metadata, formality=tuple(dict.fromkeys([*metadata.formality, *new]))).write(student.config)
+    def record_marks(self, _: object) -> None:  # TRANSITIONAL
+        pass
 
     def _learnt_marks(self, step: int, kind: Kind) -> Sequence[str]:
         """Lists the languages in which the kind's teacher obeys marks by this step. An average lags behind."""
-        schedule, seen = self._schedule, step - (self._args.teacher_average_steps or 0) // 2
+        schedule, seen = self._schedule, step - (self.args.teacher_average_steps or 0) // 2
         marks = [each for each in self._kinds if isinstance(each, FormalityMarks)]
         batches = sum(each.batches_in(self._first_marked_step, seen, schedule.max_steps) for each in marks)
         rows = batches * schedule.micro_batches * schedule.rows_per_batch
@@ -221,8 +190,8 @@ class SyntheticData:
             return
         teacher = self._teacher(kind)
         with whole_student() if teacher is None else nullcontext(teacher) as model:
-            family = self._corpus.family.with_metadata(formality=tuple(marks))
-            yield EngineGenerator(ModelEngine(model, family), self._args.synthetic_beams)
+            family = self._family.with_metadata(formality=tuple(marks))
+            yield EngineGenerator(ModelEngine(model, family), self.args.synthetic_beams)
 
     def _teacher(self, kind: Kind) -> PreTrainedModel | None:
         return self._starting_model if kind.uses_starting_model else self._ema and self._ema.model
@@ -241,5 +210,8 @@ class SyntheticData:
         """Writes the teacher into a checkpoint, and returns the rest of the state. Real rows are drawn again."""
         if self._ema:
             self._ema.save(checkpoint)
-        marks = {"first_marked_step": self._first_marked_step} if self._marked else {}
-        return {**marks, **{name: pool.state() for name, pool in self._pools.items() if pool.generates}}
+        state: dict[str, object] = {name: pool.state() for name, pool in self._pools.items() if pool.generates}
+        state["synthetic_start_step"] = self.args.synthetic_start_step
+        if self._marked:
+            state["first_marked_step"] = self._first_marked_step
+        return state

@@ -8,11 +8,9 @@ from sacrebleu import corpus_chrf
 
 from hf_zeroshot import Translator
 from hf_zeroshot.data.batches import BatchSize
-from hf_zeroshot.data.cleaning import Cleaner
-from hf_zeroshot.synthetic.kinds import Distillation, Sample, Segment, damaged
-from hf_zeroshot.synthetic.pool import Schedule, Selection, SyntheticPool
+from hf_zeroshot.synthetic.kinds import Distillation, damaged
+from hf_zeroshot.synthetic.pool import Schedule, SyntheticPool
 from hf_zeroshot.synthetic.teachers import EngineGenerator
-from hf_zeroshot.text.address import form_of_address
 from hf_zeroshot.training.synthetic_data import EmaTeacher
 from tests.recipes import assert_same_weights, largest_difference, lines_of, results_of
 from tests.reference import plain_synthetic_loss
@@ -67,18 +65,6 @@ def test_output_in_a_wrong_language_is_dropped_even_where_no_identifier_knows_it
         assert sum(word in words[source.language] for word in written) > len(written) / 3
 
 
-@pytest.mark.parametrize(
-    "code", ["arb", "ces", "deu", "eng", "fra", "ita", "kaz", "nld", "ron", "rus", "tur", "zho-CN"]
-)
-def test_selection_keeps_human_translations_in_every_script(code, ntrex):
-    real = "fra" if code == "eng" else "eng"
-    pairs = list(zip(lines_of(ntrex(real)), lines_of(ntrex(code)), strict=True))[::8]
-    samples = [
-        Sample(*[Segment(real, x.strip())] * 3, Segment(code, y.strip()), form_of_address(x, real)) for x, y in pairs
-    ]
-    assert Selection(Cleaner(), {}).reasons(samples).count(None) >= 0.93 * len(samples)
-
-
 class MostlySilent:
     """A generator that gives one good sentence in a round, and otherwise nothing."""
 
@@ -95,8 +81,9 @@ def test_a_round_is_not_filled_by_repeating_the_few_rows_that_were_kept(first_st
     corpus = first_step()[0].data_module.corpus
     translator = Translator(small_demo / "zs")
 
-    schedule = Schedule(20, 20, reuse=1, micro_batches=1, batch_size=BatchSize(None, 4), rows_per_batch=4, seed=0)
-    pool = SyntheticPool(corpus, [Distillation(1, directions=[("qab", "qac")])], schedule)
+    kind = Distillation(1, directions=[("qab", "qac")])
+    schedule = Schedule(20, 20, 1, 1, BatchSize(None, 4), rows_per_batch=4, seed=0, real_length=lambda _: 0)
+    pool = SyntheticPool(corpus, {kind: kind.routes(corpus)}, schedule)
     pool.renew(0, MostlySilent(translator), ())
     assert pool.kept == {"": 1 / 80, "_qab-qac": 1 / 80} and "only 1 of 80" in caplog.text
     assert [step for step in range(20) for _ in pool.batches(step, 0)] == [0, 10]

@@ -3,14 +3,14 @@
 import gc
 import logging
 import math
+import secrets
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
-from statistics import fmean
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,9 @@ from hf_zeroshot.training.synthetic_data import kinds_of
 from hf_zeroshot.training_args import SYNTHETIC_RATIOS, ZeroShotTrainingArguments
 
 # A stage is timed for this long or for so many steps. Its first step allocates, and is not counted.
-_STAGE_SECONDS, _MOST_STEPS = 2.0, 8
+_STAGE_SECONDS, _MOST_STEPS = 4.0, 12
+# One step that is this slow says enough.
+_SLOW_STEP_SECONDS = 1.2
 # Enough for a batch that keeps a processor, or a GPU, busy.
 _CPU_SENTENCES, _GPU_SENTENCES = 32, 256
 # Starting Python, saving the model, working out the scores and drawing the report.
@@ -59,7 +61,7 @@ class Timings:
     setup: float  # reading the data and making the model
     step: float  # of real pairs alone
     aligned_step: float  # from `alignment_start_step` on
-    reading: float  # one sentence, by a frozen encoder, whose states the steps then find in the cache; or else 0
+    reading: float  # what a row adds to a step while a frozen encoder's states for it are not in the cache
     greedy: float  # translating one sentence, as validation and synthetic pairs do
     search: float  # the same with the recipe's beams
 
@@ -161,8 +163,9 @@ class _StepTimer(TrainerCallback):
 
     def on_step_end(self, args: object, state: object, control: TrainerControl, **_: object) -> None:
         self.ends.append(self._clock())
-        control.should_training_stop |= len(self.ends) >= self._most_steps
-        control.should_training_stop |= self.ends[-1] - self.ends[0] > _STAGE_SECONDS
+        steps, seconds = len(self.ends), self.ends[-1] - self.ends[0]
+        is_enough = steps >= self._most_steps or seconds > min(_STAGE_SECONDS, (steps - 1) * _SLOW_STEP_SECONDS)
+        control.should_training_stop |= is_enough
 
 
 def _alone(recipe: Recipe, **changes: object) -> Recipe:
@@ -192,18 +195,19 @@ def time_stages(recipe: Recipe, data: TrainingData) -> DryRun:
     with tempfile.TemporaryDirectory() as scratch, only_errors_logged(), progress_bar("Timing a few steps"):
         aligned_step = None
         if args.uses_terms or args.alignment_start_step:
-            aligned_step = _step_seconds(_short_job(recipe, data, scratch, alignment_start_step=0))
+            _, aligned_step = _step_seconds(_short_job(recipe, data, scratch, alignment_start_step=0))
             gc.collect()
         clock = _clock(args.device)
         job = _short_job(recipe, data, scratch, alignment_start_step=_MOST_STEPS)
         setup = clock()
+        first_step, step = _step_seconds(job)
+        greedy, search = _sentence_seconds(job)
         # The timed steps make no synthetic pairs, so this is where impossible ones are refused.
         for kind in kinds_of(args):
             kind.routes(data.corpus(job.family))
-        step = _step_seconds(job)
-        timings = Timings(setup, step, aligned_step or step, *_sentence_seconds(job))
     steps_per_epoch = math.ceil(len(job.trainer.get_train_dataloader()) / args.gradient_accumulation_steps)
     rows_per_step = sum(len(part.rows) for part in data.pairs) / steps_per_epoch
+    timings = Timings(setup, step, aligned_step or step, max(0, first_step - step) / rows_per_step, greedy, search)
     return DryRun(timings, data, rows_per_step, steps_per_epoch, _distinct_sources(data), peak_bytes(args.device))
 
 
@@ -211,7 +215,9 @@ def _short_job(recipe: Recipe, data: TrainingData, scratch: str, alignment_start
     short = _alone(
         recipe,
         **dict.fromkeys(SYNTHETIC_RATIOS, 0),
+        retain=None,
         alignment_start_step=alignment_start_step,
+        data_seed=secrets.randbits(31),  # The states of the last dry run's rows are in the cache.
         output_dir=scratch,
         max_steps=_MOST_STEPS + 1,
         warmup_steps=1000,  # so that the weights hardly move
@@ -222,46 +228,42 @@ def _short_job(recipe: Recipe, data: TrainingData, scratch: str, alignment_start
         eval_on_start=False,
         disable_tqdm=True,
     )
-    job = TrainingJob(short, training_arguments(short), data=data)
+    short = with_values(short, {"data.retain": []})
+    job = TrainingJob(short, training_arguments(short), data=data, is_dry_run=True)
     job.trainer.remove_callback(PrinterCallback)
     return job
 
 
-def _step_seconds(job: TrainingJob) -> float:
-    steps = _MOST_STEPS
-    # The second time through the same rows, a frozen encoder's states are in the cache, as after the first epoch.
+def _step_seconds(job: TrainingJob) -> tuple[float, float]:
+    """Times a step of the first epoch and one of a later epoch, which finds a frozen encoder's states in the cache."""
+    steps, means = _MOST_STEPS, []
     for _ in range(2 if has_pretrained_encoder(job.model.config) else 1):
         job.trainer.add_callback(timer := _StepTimer(job.args.device, steps))
         job.trainer.train()
         job.trainer.remove_callback(timer)
         steps = len(timer.ends)
-    return fmean(end - start for start, end in pairwise(timer.ends))
+        means.append((timer.ends[-1] - timer.ends[0]) / (steps - 1))
+    return means[0], means[-1]
 
 
-@torch.no_grad()
-def _sentence_seconds(job: TrainingJob) -> tuple[float, float, float]:
-    """Times a frozen encoder, greedy search and the recipe's search, each for one sentence of a batch."""
-    model, family, device = job.model.eval(), job.family, job.args.device
-    part = max(job.data.pairs, key=lambda part: len(part.rows))
+def _sentence_seconds(job: TrainingJob) -> tuple[float, float]:
+    """Times greedy search and the recipe's search, each for one sentence of a batch."""
+    device, part = job.args.device, max(job.data.pairs, key=lambda part: len(part.rows))
     count = min(len(part.rows), _CPU_SENTENCES if device.type == "cpu" else _GPU_SENTENCES)
     sources = part.stored.sentences(part.direction[0], evenly_spaced(part.rows, count))
-    # Real batches hold sentences of like length.
-    tokens = round(fmean(np.concatenate(job.data.corpus(family).lengths)[:: len(part.rows) // count]))
-    reading = 0.0
-    if has_pretrained_encoder(model.config):
-        clock = _clock(device)
-        model.get_encoder()(input_ids=torch.full((count, tokens), family.vocabulary_size - 1, device=device))
-        reading = clock() / count
-    translator = TextTranslator(ModelEngine(model, family))
+    # The limit makes a model that can't translate yet stop about where it later will.
+    tokens = round(np.concatenate(job.data.corpus(job.family).lengths).mean())
+    translator = TextTranslator(ModelEngine(job.model.eval(), job.family))
+    translate = partial(translator.translate_checked, via=(), retries=False)
+    # The first call loads what the checks need.
+    translate(sources[:1], *part.direction, beams=1, max_new_tokens=2)
 
-    def translating(beams: int | None) -> float:
+    def seconds(beams: int | None) -> float:
         clock = _clock(device)
-        # The limit makes a model that can't translate yet stop about where it later will.
-        translator.translate_checked(sources, *part.direction, (), beams=beams, retries=False, max_new_tokens=tokens)
+        translate(sources, *part.direction, beams=beams, max_new_tokens=tokens)
         return clock() / count
 
-    translator.translate_checked(sources[:1], *part.direction, (), beams=1, retries=False, max_new_tokens=1)
-    return reading, translating(1), translating(job.recipe.decoding.beams)
+    return seconds(1), seconds(job.recipe.decoding.beams)
 
 
 def _distinct_sources(data: TrainingData) -> int:

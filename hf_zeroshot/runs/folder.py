@@ -282,7 +282,7 @@ class RunFolder:
         recipe: Recipe,
         method: str | None,
         chosen: dict[str, object],
-        contents: dict[str, Content],
+        data: TrainingData,
         processes: int,
         resumed: Path | None,
     ) -> None:
@@ -294,11 +294,11 @@ class RunFolder:
             recipe: The resolved recipe.
             method: That of the user's recipe.
             chosen: The values in it that the user's recipe left open.
-            contents: What `input_contents` gives.
+            data: The recipe's.
             processes: How many train.
             resumed: The checkpoint to go on from, which may be another run's.
         """
-        text = dump_recipe(with_stock_defaults(recipe))
+        text, contents = dump_recipe(with_stock_defaults(recipe)), input_contents(recipe, data.entries)
         inputs = RunInputs(
             recipe=text,
             method=method or "",
@@ -325,23 +325,28 @@ class RunFolder:
         if not self._has_model:
             with self._files.staging() as staged:
                 self._stage_recipe(staged, text)
+                data.write_history(staged)
         write_whole(self.path / _INPUTS, inputs.model_dump_json(indent=1))
 
     def _stage_recipe(self, staged: Path, text: str) -> None:
         if not self._files.obstacle(RECIPE_FILE):
             (staged / RECIPE_FILE).write_text(text, encoding="utf-8")
 
-    def save_model(self, write: Callable[[Path], None], log: TrainingLog, keeps_baseline: bool) -> None:
+    def save_model(
+        self, write: Callable[[Path], None], data: TrainingData, log: TrainingLog, keeps_baseline: bool
+    ) -> None:
         """Puts the trained model in place of any earlier one, whose scores and card go with it.
 
         Args:
             write: Saves the model and its tokenizer in the folder that it is given.
+            data: What it was trained on, which a later update has to know.
             log: For `training_log.json`.
             keeps_baseline: Whether the scores in `baseline/` are those of this run's starting checkpoint.
         """
         inputs = self._inputs()
         with self._files.staging(outdated=lambda _: True) as staged:
             write(staged)
+            data.write_history(staged)
             (staged / TRAINING_LOG).write_text(json.dumps(log, allow_nan=False), encoding="utf-8")
             if inputs:
                 self._stage_recipe(staged, inputs.recipe)

@@ -13,22 +13,20 @@ from itertools import chain, count
 from pathlib import Path
 
 import langcodes
-import numpy as np
 from ruamel.yaml import YAML
 
-from hf_zeroshot.common.directions import Direction, languages_of, pivot_language, untrained_directions
+from hf_zeroshot.common.directions import Direction, pivot_language, untrained_directions
 from hf_zeroshot.common.errors import UsageError, require_extra
 from hf_zeroshot.common.files import write_whole
 from hf_zeroshot.common.languages import bare_code, base_language, is_language
-from hf_zeroshot.data.discovery import Discovered, discover
-from hf_zeroshot.data.entries import StoredEntry
+from hf_zeroshot.data.discovery import Discovered, discover, with_holdouts
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.families import DEFAULT_ENCODER, DEFAULT_ENCODER_MEGABYTES, has_pretrained_encoder
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import encoder_languages, refuse_untrainable
 from hf_zeroshot.models.memory import ModelSize
 from hf_zeroshot.recipe.files import recipe_from_text, with_values
-from hf_zeroshot.recipe.schema import FORMAT, Entry, Holdout, Recipe
+from hf_zeroshot.recipe.schema import FORMAT, Entry, Recipe
 from hf_zeroshot.runs.arguments import Facts
 from hf_zeroshot.runs.dry_run import DryRun, duration_text, measure, time_stages
 from hf_zeroshot.runs.folder import RunFolder
@@ -102,9 +100,7 @@ def _inline(value: object) -> str:
     return text.getvalue().strip().removeprefix("{v: ").removesuffix("}")
 
 
-# The most rows that are set aside from an entry, and the largest fraction of it.
-_HELD_OUT = {"validation": (200, 0.03), "test": (500, 0.06)}
-_FEWEST_ROWS_TO_HOLD_OUT = 10
+_SCORED_SPLITS = ("validation", "test")
 # Of the pairs of an average direction. Fewer would rarely be drawn, and would cost the zero-shot scores their meaning.
 _WORTH_JOINING = 0.2
 _UNEVEN = 4
@@ -115,36 +111,19 @@ def choose_entries(draft: Draft, found: Discovered) -> None:
     """Lists the entries that were found, and sets rows aside for a split that has no files."""
     draft.choose("data.root", found.root, "the files below are in this folder")
     draft.choose("data.train", found.train, "each is trained in all its directions")
-    missing = [split for split in _HELD_OUT if not getattr(found, split)]
-    for split in _HELD_OUT:
+    missing = [split for split in _SCORED_SPLITS if not getattr(found, split)]
+    for split in _SCORED_SPLITS:
         if split not in missing:
             draft.choose(f"data.{split}", getattr(found, split), f"named as {split} data; never trained on")
-    if missing:
-        _hold_out(draft, missing)
-
-
-def _hold_out(draft: Draft, splits: Sequence[str]) -> None:
-    entries, lacking = TrainingData(draft.recipe()).entries, " or ".join(splits)
-    stored, pivot = entries.stored("train"), pivot_language(entries.declared_directions())
-    by_languages = {frozenset(entry.languages): entry for entry in sorted(stored, key=_distinct_rows)}
-    giving = [entry for entry in by_languages.values() if _distinct_rows(entry) >= _FEWEST_ROWS_TO_HOLD_OUT]
-    if not giving:
-        draft.warn(f"There are no {lacking} files, and too few rows to set any aside.")
+    if found.monolingual:
+        draft.choose("data.monolingual", found.monolingual, "text without translations, which is trained on too")
+    if not missing:
         return
-
-    def holding_out(entry: StoredEntry) -> Entry:
-        rows = _distinct_rows(entry)
-        sizes = {split: max(1, min(_HELD_OUT[split][0], int(_HELD_OUT[split][1] * rows))) for split in splits}
-        holdout = Holdout(**sizes, by=pivot if len(giving) > 1 and pivot in entry.languages else None)
-        return entry.entry.model_copy(update={"holdout": holdout}) if entry in giving else entry.entry
-
-    reason = f"there are no {lacking} files, so `holdout` sets rows aside"
-    draft.choose("data.train", [holding_out(entry) for entry in stored], reason)
-
-
-def _distinct_rows(entry: StoredEntry) -> int:
-    """Counts the sentences of the second fullest column, which a few empty cells or languages do not spoil."""
-    return sorted(int(np.count_nonzero(column.unique())) for column in entry.hashes.columns)[-2]
+    lacking = f"no {' or '.join(missing)} files"
+    if train := with_holdouts(TrainingData(draft.recipe()).entries, missing):
+        draft.choose("data.train", train, f"there are {lacking}, so `holdout` sets rows aside")
+    else:
+        draft.warn(f"There are {lacking}, and too few rows to set any aside.")
 
 
 def leave_out_unscorable(draft: Draft, family: Family | None, trained: Sequence[str]) -> None:
@@ -159,7 +138,7 @@ def leave_out_unscorable(draft: Draft, family: Family | None, trained: Sequence[
         return can_write(code) or (family.languages.can_read(code) if family else base_language(code) in only_read)
 
     data = TrainingData(draft.recipe())
-    for split in _HELD_OUT:
+    for split in _SCORED_SPLITS:
         stored = data.entries.stored(split)
         languages = dict.fromkeys(code for entry in stored for code in entry.languages)
         if unknown := [code for code in languages if not can_read(code)]:
@@ -199,8 +178,8 @@ def _sizes(data: TrainingData) -> Counter[Direction]:
 
 
 def _say_what_is_not_scored(draft: Draft, data: TrainingData) -> None:
-    wanted = [*untrained_directions(data.directions), *data.joined_directions]
-    if len(languages_of(data.directions)) < 3:
+    wanted = dict.fromkeys([*data.wanted_directions(data.directions), *data.joined_directions])
+    if len(data.languages) < 3:
         draft.warn("The data has only two languages, so there is no zero-shot direction to train or to score.")
     tested = {test_set.direction for test_set in data.entries.test_sets("test")}
     if unscored := [direction for direction in wanted if direction not in tested]:
@@ -288,7 +267,7 @@ _EPOCHS_THAT_OVERFIT, _OVERFITTING_VALIDATION_FRACTION = 3, 0.1
 # Fewer real examples than these teach a checkpoint, or a new model, nothing that scores would show.
 _FEWEST_TO_FINE_TUNE, _FEWEST_FOR_A_NEW_MODEL = 500, 20_000
 # Test sentences of each direction, and the largest fraction of the time that scoring so many may take.
-_SCORED = {None: 0.2, 2000: 0.2, 1000: 0.2, 500: 0.2, 200: 0.2, 100: 0.4, 50: 0.4, 20: math.inf}
+_SCORED = {None: 0.2, 2000: 0.2, 1000: 0.2, 500: 0.2, 200: 0.2, 100: 0.4, 50: 0.4, 20: 0.4}
 _FEWEST_TELLING_SENTENCES = 100
 # Without --minutes, scoring that takes no longer than this is never cut short.
 _QUICK_SCORING_SECONDS = 120
@@ -360,10 +339,12 @@ def _limit_scoring(draft: Draft, recipe: Recipe, dry_run: DryRun, seconds: float
     for most, fraction in _SCORED.items():
         capped = dry_run.scoring_seconds(with_values(recipe, {"evaluation.max_sentences": most}))
         if capped <= fraction * seconds:
-            if capped < whole:
-                reason = f"for each direction; scoring all would take {duration_text(whole)}"
-                draft.choose("evaluation.max_sentences", most, reason)
-            return
+            break
+    else:
+        if recipe.evaluation.baseline:
+            draft.choose("evaluation.baseline", False, "there is no time to score the checkpoint too")
+    if capped < whole:
+        draft.choose("evaluation.max_sentences", most, f"for each direction; all would take {duration_text(whole)}")
 
 
 # The fraction of a checkpoint's weights that trimming must save for `init` to suggest it.
@@ -415,6 +396,8 @@ def write_recipe(
 
     if trim:
         draft.choose("model.trim_vocabulary", True, "keeps only the tokens of these languages, and loses the others")
+    if data.entries.history.test_sets:
+        draft.choose("evaluation.baseline", True, "compares with the earlier run, on its test data and on the new")
     draft.choose("training.method", "auto", "chooses the other settings, and lists them when the run starts")
     facts = measure(draft.recipe(), data, minutes)
     if facts.resolve(draft.recipe()).model.lora:
@@ -428,6 +411,8 @@ def write_recipe(
     remarks.append(dry_run.cost_text(facts.resolve(draft.recipe())))
     if family and not has_pretrained_encoder(family.config):
         remarks += _trimming_remarks(family, draft.recipe(), data)
+    elif draft.recipe().model.name_or_path and not trim:
+        remarks.append("--trim would make the model far smaller, but it would then read only your languages.")
     _create(output, draft.text(" ".join(["Written by `hf-zeroshot init`.", *remarks])))
     return "\n".join([f"Wrote {output}.", *remarks, f"Next: hf-zeroshot train {shlex.quote(str(output))}"])
 

@@ -30,7 +30,7 @@ from hf_zeroshot.models.saving import cast_for_saving, save_model
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import Facts, resolved, training_arguments
 from hf_zeroshot.runs.evaluator import Evaluator, refuse_replacing
-from hf_zeroshot.runs.folder import SETTING, RunFolder, input_contents
+from hf_zeroshot.runs.folder import SETTING, RunFolder
 from hf_zeroshot.runs.starting_model import StartingModel, fit_new_characters, guessed_tokens, starting_model
 from hf_zeroshot.shipping.hub import check_access, model_card, push
 from hf_zeroshot.trainer import ZeroShotTrainer
@@ -73,6 +73,7 @@ class TrainingJob:
         args: What `training_arguments` gives for that recipe.
         resumed: The checkpoint to go on from.
         data: The recipe's data, if it has been read already.
+        is_dry_run: Whether the steps are only timed, so that what the model has learnt does not matter.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class TrainingJob:
         args: ZeroShotTrainingArguments,
         resumed: Path | None = None,
         data: TrainingData | None = None,
+        is_dry_run: bool = False,
     ) -> None:
         self._resumed = resumed
         checkpoint = resumed or (Path(args.continue_from) if args.continue_from else None)
@@ -93,7 +95,7 @@ class TrainingJob:
             set_seed(args.seed)
             start = starting_model(recipe, data, checkpoint)
             data.check_languages(start.family)
-            if start.new_rows and not recipe.data.streaming:
+            if start.new_rows and not (recipe.data.streaming or is_dry_run):
                 fit_new_characters(start, data.pairs)
             return start
 
@@ -119,7 +121,8 @@ class TrainingJob:
         self.evaluator = Evaluator(recipe, data)
 
         learning_rows = freeze(start.model, recipe.model, start.new_rows)
-        sets = [part.first(recipe.evaluation.validation_sentences) for part in data.entries.test_sets("validation")]
+        most = recipe.evaluation.validation_sentences
+        sets = [part.sample(most) for part in data.scorable_sets("validation", self.family)]
         trained, wanted = dataset.directions, data.wanted_directions(dataset.directions)
         validation = Validation.of_test_sets(
             sets, self.family, trained, wanted, data.joined_directions, self.evaluator.judge
@@ -263,7 +266,7 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
         except Diverged as error:
             raise Diverged(f"{error}\n{_after_divergence(folder.path, job.args)}") from None
         has_baseline = job.recipe.evaluation.baseline or bool(job.recipe.data.retain)
-        on_main_process(lambda: folder.save_model(trained.save, trained.log, has_baseline))
+        on_main_process(lambda: folder.save_model(trained.save, job.data, trained.log, has_baseline))
 
         engine, results = trained.into_engine(), None
         if job.evaluator.has("test"):
@@ -300,7 +303,7 @@ def _begin(
         chosen |= {
             f"decoding.{key}": value for key, value in resolved.decoding if getattr(recipe.decoding, key) is None
         }
-        folder.begin(resolved, args.method, chosen, input_contents(resolved, entries), args.world_size, resumed)
+        folder.begin(resolved, args.method, chosen, job.data, args.world_size, resumed)
 
     on_main_process(check_and_begin)
     if args.method and job.choices:

@@ -269,3 +269,45 @@ def test_bf16_on_a_processor_without_it_is_warned_of(is_fast, monkeypatch, caplo
     with caplog.at_level(logging.WARNING):
         ZeroShotTrainingArguments("unused", bf16=True, use_cpu=True)
     assert ("no bf16 instructions" in caplog.text) != is_fast
+
+
+def test_the_default_encoder_is_chosen_only_if_it_knows_the_languages(
+    files, checkpoint, command, monkeypatch, timed_as
+):
+    timed_as(step=0.1)
+    encoder = shutil.copytree(checkpoint("xlm-roberta"), files.parent / "encoder")
+    monkeypatch.setattr("hf_zeroshot.runs.init.DEFAULT_ENCODER", str(encoder))
+    for number, (known, flags, said) in enumerate(
+        [
+            ("en, de", [], "does not know fr"),
+            ("en, de, fr", ["--from-scratch"], "trains from nothing, as asked"),
+            ("en, de, fr", ["--trim"], "downloads 470 MB"),
+        ]
+    ):
+        (encoder / "README.md").write_text(f"---\nlanguage: [{known}]\n---\n")
+        assert said in command("init", files, *flags, "--output", f"{number}.yaml").out
+        assert load_recipe(f"{number}.yaml").model.name_or_path == (str(encoder) if "MB" in said else None)
+
+
+def test_an_encoders_run_uses_monolingual_text_scores_what_it_reads_and_can_be_updated(
+    files, corpus, checkpoint, command, tmp_path
+):
+    shutil.copy(corpus / "train.en-it.it", files / "mono.it")
+    (files / "test.nl").write_text("\n".join(sentences("nl", "test", 2)))
+    command("init", files, "--model", checkpoint("xlm-roberta"), "--minutes", 0.1)
+    assert [list(entry.files) for entry in load_recipe("recipe.yaml").data.monolingual] == [["it"]]
+    brief = ["decoding.beams=1", "evaluation.validation_sentences=2", "evaluation.representation_sentences=0"]
+    command("train", "recipe.yaml", *brief)
+    scored = {(row["source"], row["target"]) for row in results_of("runs/recipe")["directions"]}
+    assert {("nl", "de"), ("de", "it")} <= scored and ("de", "nl") not in scored
+
+    for language in ("de", "fr"):
+        english, other = (lines_of(corpus / f"train.en-{language}.{side}") for side in ("en", language))
+        new = (sentences(code, f"new {language}", 40) for code in ("en", language))
+        write_pairs(
+            tmp_path / "next", language, *(old + added for old, added in zip((english, other), new, strict=True))
+        )
+    assert "Wrote recipe-2.yaml" in command("init", "next", "--model", "runs/recipe", "--minutes", 0.1).out
+    command("train", "recipe-2.yaml", *brief, "evaluation.max_sentences=2")
+    results = results_of("runs/recipe-2")
+    assert len({row["test_set"] for row in results["directions"]}) > 1 and results["baseline"]

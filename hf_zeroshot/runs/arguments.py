@@ -1,24 +1,21 @@
 """Turns a recipe's `training` section into `ZeroShotTrainingArguments`, with a value for each open setting."""
 
-from dataclasses import MISSING, dataclass, fields, replace
-from statistics import fmean
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 import torch
-from transformers import SchedulerType, Trainer, TrainingArguments, get_scheduler
+from transformers import SchedulerType, Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames, trainer_log_levels
 
 from hf_zeroshot.common.devices import on_cpu, prefer_loopback
-from hf_zeroshot.common.directions import untrained_directions
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.recipe.files import checked_training, stated_keys, with_values
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.starting_model import StartingModel
-from hf_zeroshot.text.address import has_address_rule
-from hf_zeroshot.training.auto import machine_facts, model_facts
-from hf_zeroshot.training.defaults import Choice, DataFacts, MachineFacts, ModelFacts, choose_settings
+from hf_zeroshot.training.auto import recipe_facts
+from hf_zeroshot.training.defaults import Choice, DataFacts, EncoderFacts, MachineFacts, ModelFacts, choose_settings
 from hf_zeroshot.training_args import ZeroShotTrainingArguments, stock_default
 
 _TYPES = {setting.name: setting.type for setting in fields(ZeroShotTrainingArguments) if setting.init}
@@ -44,8 +41,10 @@ def with_stock_defaults(recipe: Recipe) -> Recipe:
     """Returns the recipe with those defaults of transformers spelt out that shape every run."""
     stated = training_settings(recipe)
     keys = [*_SPELT_OUT]
-    keys += [] if "max_tokens_per_batch" in stated else ["per_device_train_batch_size"]
-    keys += [] if stated.get("max_steps", -1) > 0 else ["num_train_epochs"]
+    if "max_tokens_per_batch" not in stated:
+        keys.append("per_device_train_batch_size")
+    if stated.get("max_steps", -1) <= 0:
+        keys.append("num_train_epochs")
     defaults = {key: stock_default(key) for key in keys if key not in stated}
     return recipe.model_copy(update={"training": recipe.training | defaults})
 
@@ -125,18 +124,11 @@ def _try_optimiser_and_schedule(args: ZeroShotTrainingArguments) -> None:
         raise UsageError(f"training.lr_scheduler_kwargs does not suit the {name} schedule: {error}") from None
 
 
-# Gives a value to each setting that a recipe leaves open, by the rules of `training.defaults`.
-
-_SAMPLED_SENTENCES = 2000
-# For text that no tokenizer has seen yet.
-_CHARACTERS_PER_TOKEN, _TAGS = 3.5, 2
-
-
 @dataclass(frozen=True)
 class Facts:
     """Holds what the rules choose from, so that `init` can ask them several times."""
 
-    model: ModelFacts | None
+    model: ModelFacts | EncoderFacts | None
     data: DataFacts
     machine: MachineFacts
 
@@ -146,16 +138,13 @@ class Facts:
         recipe: Recipe,
         data: TrainingData,
         start: StartingModel | None,
-        args: TrainingArguments,
+        args: ZeroShotTrainingArguments,
         minutes: float | None = None,
     ) -> "Facts":
         """Measures the model, the data and the machine. `start` is None for a new model that is not made yet."""
-        model = None
-        if start:
-            model = model_facts(start.model, not start.family.cannot_align, bool(recipe.model.name_or_path))
-            model = replace(model, size=replace(model.size, has_new_rows=bool(start.new_rows)))
-        machine = machine_facts(args.device, args.world_size, minutes, start.model if start else None)
-        return cls(model, _data_facts(recipe, data, start), machine)
+        if start is None:
+            return cls(*recipe_facts(recipe, data, args, minutes=minutes))
+        return cls(*recipe_facts(recipe, data, args, start.model, start.family, bool(start.new_rows), minutes))
 
     def resolve(self, recipe: Recipe) -> Recipe:
         """Returns the recipe as it would be trained."""
@@ -183,25 +172,3 @@ def resolved(recipe: Recipe, chosen: dict[str, object]) -> Recipe:
     given = given_settings(recipe)
     recipe = with_values(recipe, {key: value for key, value in chosen.items() if given.get(key) is None})
     return recipe.model_copy(update={"training": {k: v for k, v in recipe.training.items() if k != "method"}})
-
-
-def _data_facts(recipe: Recipe, data: TrainingData, start: StartingModel | None) -> DataFacts:
-    is_stream = recipe.data.streaming
-    texts = [text for texts in data.text_by_language(_SAMPLED_SENTENCES).values() for text in texts]
-    if start and not is_stream:
-        lengths = data.corpus(start.family).lengths
-        tokens = sum(int(part.sum()) for part in lengths) / sum(map(len, lengths))
-    else:
-        tokens = fmean(map(len, texts)) / _CHARACTERS_PER_TOKEN + _TAGS
-    listed = [direction for direction in data.directions if direction not in data.joined_directions]
-    wanted = recipe.data.zero_shot_directions
-    return DataFacts(
-        # A stream is too large to count, and synthetic pairs can't be drawn from it.
-        examples=10**9 if is_stream else sum(len(part.rows) for part in data.pairs),
-        tokens_per_example=tokens,
-        trained_directions=len(listed),
-        untrained_directions=0 if is_stream else len(untrained_directions(listed) if wanted is None else wanted),
-        has_new_language=bool(recipe.model.new_languages),
-        has_address_rule=not is_stream and any(has_address_rule(target) for _, target in listed),
-        characters=len(set().union(*texts)),
-    )

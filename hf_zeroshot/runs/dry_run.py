@@ -32,9 +32,9 @@ from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import Facts, given_settings, training_arguments
 from hf_zeroshot.runs.starting_model import starting_model
 from hf_zeroshot.runs.train import TrainingJob, is_made_to_measure
+from hf_zeroshot.synthetic.kinds import kinds_of
 from hf_zeroshot.training.auto import machine_facts
 from hf_zeroshot.training.defaults import MachineFacts, ModelFacts, needed_bytes
-from hf_zeroshot.training.synthetic_data import kinds_of
 from hf_zeroshot.training_args import SYNTHETIC_RATIOS, ZeroShotTrainingArguments
 
 # A stage is timed for this long or for so many steps. Its first step allocates, and is not counted.
@@ -62,6 +62,7 @@ class Timings:
     step: float  # of real pairs alone
     aligned_step: float  # from `alignment_start_step` on
     reading: float  # what a row adds to a step while a frozen encoder's states for it are not in the cache
+    rereading: float  # the same in the second stage, if that leaves fewer layers frozen
     greedy: float  # translating one sentence, as validation and synthetic pairs do
     search: float  # the same with the recipe's beams
 
@@ -88,6 +89,7 @@ class DryRun:
         first_stage = min(steps, args.alignment_start_step)
         seconds = first_stage * timings.step + (steps - first_stage) * timings.aligned_step
         seconds += timings.reading * min(self.distinct_sources, steps * self.rows_per_step)
+        seconds += timings.rereading * min(self.distinct_sources, (steps - first_stage) * self.rows_per_step)
         # A model that is barely trained writes nonsense, which is dropped, so synthetic pairs can't be timed here.
         generated: dict[str, float] = defaultdict(float)
         for kind in kinds_of(args):
@@ -193,21 +195,23 @@ def time_stages(recipe: Recipe, data: TrainingData) -> DryRun:
     """Trains each stage of a resolved recipe for a moment, in one process, translates a little, and keeps nothing."""
     args = _arguments(recipe)
     with tempfile.TemporaryDirectory() as scratch, only_errors_logged(), progress_bar("Timing a few steps"):
-        aligned_step = None
-        if args.uses_terms or args.alignment_start_step:
-            _, aligned_step = _step_seconds(_short_job(recipe, data, scratch, alignment_start_step=0))
-            gc.collect()
         clock = _clock(args.device)
         job = _short_job(recipe, data, scratch, alignment_start_step=_MOST_STEPS)
         setup = clock()
+        job.trainer.data_module.with_arguments(args).refuse_idle_terms()
         first_step, step = _step_seconds(job)
         greedy, search = _sentence_seconds(job)
-        # The timed steps make no synthetic pairs, so this is where impossible ones are refused.
-        for kind in kinds_of(args):
-            kind.routes(data.corpus(job.family))
-    steps_per_epoch = math.ceil(len(job.trainer.get_train_dataloader()) / args.gradient_accumulation_steps)
+        first_aligned_step, aligned_step = step, step
+        steps_per_epoch = math.ceil(len(job.trainer.get_train_dataloader()) / args.gradient_accumulation_steps)
+        unfreezes = not job.trainer.data_module.has_frozen_encoder
+        del job
+        gc.collect()
+        if args.uses_terms or args.alignment_start_step:
+            first_aligned_step, aligned_step = _step_seconds(_short_job(recipe, data, scratch, alignment_start_step=0))
     rows_per_step = sum(len(part.rows) for part in data.pairs) / steps_per_epoch
-    timings = Timings(setup, step, aligned_step or step, max(0, first_step - step) / rows_per_step, greedy, search)
+    reading = max(0, first_step - step) / rows_per_step
+    rereading = max(0, first_aligned_step - aligned_step) / rows_per_step if unfreezes else 0.0
+    timings = Timings(setup, step, aligned_step, reading, rereading, greedy, search)
     return DryRun(timings, data, rows_per_step, steps_per_epoch, _distinct_sources(data), peak_bytes(args.device))
 
 

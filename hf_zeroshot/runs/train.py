@@ -104,6 +104,11 @@ class TrainingJob:
         self.choices = on_main_process(lambda: _choices(recipe, args, data, start))
         recipe = resolved(recipe, {key: choice.value for key, choice in self.choices.items()})
         args = training_arguments(recipe)
+        if recipe.data.monolingual and not args.uses_monolingual_text:
+            logger.warning(
+                "data.monolingual is not trained on. Set training.method to auto, or set one of autoencoding_ratio, "
+                "denoising_ratio and back_translation_ratio."
+            )
         start = start or make_model()
         self.family = start.family.with_directions(data.directions, data.joined_directions)
         self.family.metadata.write(start.model.config)
@@ -135,6 +140,9 @@ class TrainingJob:
         if learning_rows is not None:
             self.trainer.train_only_rows(learning_rows)
         self.trainer.retain_without(guessed_tokens(start))
+        # The trainer would refuse them too, but only after the folder was changed and the baseline scored.
+        if not resumed:
+            self.trainer.data_module.refuse_idle_terms()
 
     def run(self) -> TrainedModel:
         """Trains, and frees all that training held but the model. Every process must call it."""
@@ -194,8 +202,6 @@ def _check_settings(recipe: Recipe, args: ZeroShotTrainingArguments, checkpoint:
         refuse_untrainable(recipe.model.name_or_path)
     if args.push_to_hub:
         check_access(repository_name(args), args.hub_token, bool(args.hub_private_repo))
-    if recipe.data.monolingual and not args.denoising_ratio:
-        logger.warning("data.monolingual trains the model only through denoising, and training.denoising_ratio is 0.")
 
 
 def _describe(dataset: Corpus | TextStream) -> None:

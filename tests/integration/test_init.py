@@ -41,7 +41,7 @@ def timed_as(monkeypatch):
     def fix(step, sentence=1e-4, reading=0.0):
         def time_stages(recipe, data):
             rows = sum(len(part.rows) for part in data.pairs)
-            timings = dry_run.Timings(5, step, 2 * step, reading, sentence, sentence)
+            timings = dry_run.Timings(5, step, 2 * step, reading, 0, sentence, sentence)
             return dry_run.DryRun(timings, data, 20, rows // 20, rows, peak_bytes=0)
 
         for module in ("init", "dry_run"):
@@ -221,8 +221,8 @@ def test_a_mistake_writes_nothing(files, checkpoint, command, tmp_path):
 )
 def test_the_choices_fit_each_card_or_the_model_is_refused(model, gigabytes, takes_lora):
     size = ModelSize.of(AutoConfig.for_model("m2m_100", **SHAPES[model]))
-    machine = MachineFacts("cuda", int(0.95 * gigabytes * GIGABYTE), has_fast_bf16=True)
-    facts = Facts(ModelFacts(size, True, 0.1, True, True), DataFacts(100_000, 30, 4, 2), machine)
+    machine = MachineFacts("cuda", int(0.95 * gigabytes * GIGABYTE), "bf16")
+    facts = Facts(ModelFacts(size, True, 0.1, True), DataFacts(100_000, 30, 4, 2), machine)
     recipe = facts.resolve(parse_recipe({"model": {"name_or_path": model}, "training": {"method": "auto"}}, "test"))
     if takes_lora is None:
         with pytest.raises(UsageError, match="Even with LoRA"):
@@ -259,7 +259,7 @@ def test_inspect_forecasts_the_run_and_changes_nothing(recipe, command, tmp_path
 
 
 def test_inspect_loads_no_model_that_would_not_fit(recipe, checkpoint, command, monkeypatch):
-    monkeypatch.setattr(dry_run, "machine_facts", lambda _: MachineFacts("cpu", 1000, False))
+    monkeypatch.setattr(dry_run, "machine_facts", lambda _: MachineFacts("cpu", 1000, None))
     assert "No estimate" in command("inspect", recipe, f"model.name_or_path={checkpoint('nllb')}").out
 
 

@@ -13,7 +13,6 @@ from hf_zeroshot import ZeroShotTrainer
 from hf_zeroshot.common.files import files_in
 from hf_zeroshot.common.stored import run_files
 from hf_zeroshot.recipe.files import load_recipe
-from hf_zeroshot.runs import arguments as resolution
 from hf_zeroshot.runs.evaluator import Evaluator
 from hf_zeroshot.training.defaults import MachineFacts
 from tests.recipes import assert_same_weights, fine_tuning, history_of, results_of, weights
@@ -84,7 +83,7 @@ def test_a_run_stores_what_auto_chose_and_a_resume_chooses_nothing_anew(
     shutil.rmtree(run / "checkpoint-4")
     (run / ".unfinished").touch()
     # A new start on this machine would take LoRA.
-    monkeypatch.setattr(resolution, "machine_facts", lambda *_: MachineFacts("cpu", 1, False))
+    monkeypatch.setattr("hf_zeroshot.training.auto.machine_facts", lambda *_: MachineFacts("cpu", 1, None))
     assert "training.seed was 42, and is now 7" in command(*settings, "training.seed=7", expect=2).err
     command(*settings, "training.seed=42", "training.lr_scheduler_type=linear", "training.ot_weight=0")
     assert_same_weights(run, tmp_path / "unbroken")

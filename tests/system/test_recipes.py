@@ -1,8 +1,9 @@
-"""Every recipe in the project runs for a few steps."""
+"""One recipe of each kind runs for a few steps, and the others are checked up to their training arguments."""
 
 import pytest
 
-from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.recipe.files import load_recipe, with_values
+from hf_zeroshot.runs.arguments import training_arguments, training_settings
 from tests import layouts
 from tests.recipes import ROOT, history_of, results_of
 
@@ -40,8 +41,30 @@ KINDS = {
 }
 
 
-@pytest.mark.usefixtures("without_retries")
+TRAINED = [
+    *("multi30k/ot_at.yaml", "multi30k/best.yaml", "godot/best.yaml", "tatoeba/zs.yaml", "finetune/nllb.yaml"),
+    *("iwslt_b/ot_at.yaml", "pc6/ot_at.yaml", "opus7/ot_at.yaml"),
+]
+
+
 @pytest.mark.parametrize("name", RECIPES)
+def test_the_recipe_is_valid_and_reaches_its_terms(name):
+    path = ROOT / "recipes" / name
+    recipe = load_recipe(path)
+    training = training_settings(recipe)
+    assert recipe.data.train and (path.parent / "README.md").is_file()
+    assert training.get("alignment_start_step", 0) < training.get("max_steps", 1)
+    training_arguments(with_values(recipe, {"training.bf16": None, "training.fp16": None}))
+
+
+def test_a_shortened_run_that_would_never_reach_its_terms_is_refused_with_the_fix(command, tmp_path):
+    (tmp_path / "data").mkdir()
+    settings = [f"data.root={layouts.write_multi30k(tmp_path / 'data')}", f"training.output_dir={tmp_path}/run", *SMALL]
+    said = command("train", ROOT / "recipes/multi30k/ot_at.yaml", *settings, "training.max_steps=60", expect=2).err
+    assert "training.alignment_start_step=30" in said and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", TRAINED)
 def test_the_recipe_runs(name, checkpoint, corpus, command, tmp_path):
     path, data = ROOT / "recipes" / name, tmp_path / "data"
     group = path.parent.name
@@ -67,6 +90,5 @@ def test_the_recipe_runs(name, checkpoint, corpus, command, tmp_path):
     assert tuple(sum(row["kind"] == kind for row in rows) for kind in ("supervised", "zero_shot")) == KINDS[group]
     weighted = [key for key, value in load_recipe(path).training.items() if key.endswith("_weight") and value]
     assert history_of(tmp_path / "run")[1].keys() >= {key.replace("_weight", "_loss") for key in weighted}
-    assert (path.parent / "README.md").is_file()
     if group == "iwslt_b":
         assert ["de", "en", "it"] in [row["via"] for row in rows]

@@ -1,13 +1,12 @@
 """Measures translations: against their references, with intervals, and by their language and form of address."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
-from typing import TypedDict
+from typing import Any
 
 import numpy as np
 import regex
@@ -35,6 +34,13 @@ _UNSPACED = regex.compile(r"[\p{lb=SA}\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}
 _LETTER = regex.compile(r"[\p{L}\p{M}]")
 _SAMPLED_LINES = 200
 
+MISSES = ("english", "source", "other")
+RESAMPLES = 1000
+SIGNIFICANCE = 0.05
+# sacreBLEU's, so that intervals and p-values are those of its `--paired-bs`.
+_SEED = 12345
+_BLOCK = 50
+
 
 def script_of(code: str) -> str | None:
     """Finds the script that a code names, as in `zho_Hant`, or else its language's usual one."""
@@ -47,13 +53,6 @@ def bleu_tokenizer(language: str, references: Sequence[str]) -> str:
         return tokenizer
     text = "".join(references[:_SAMPLED_LINES])
     return "char" if 2 * len(_UNSPACED.findall(text)) > len(_LETTER.findall(text)) else "13a"
-
-
-RESAMPLES = 1000
-SIGNIFICANCE = 0.05
-# sacreBLEU's, so that intervals and p-values are those of its `--paired-bs`.
-_SEED = 12345
-_BLOCK = 50
 
 
 @dataclass
@@ -202,9 +201,8 @@ def measure(metric: Metric, texts: Texts) -> SentenceStatistics | None:
     """Measures each sentence. Returns None without references, or where the metric says nothing about them."""
     if not (metric.scorer and texts.references):
         return None
-    return _scored(
-        metric.scorer, Texts(tuple(texts.outputs), tuple(texts.references), texts.language, (*texts.sources,))
-    )
+    hashable = Texts(tuple(texts.outputs), tuple(texts.references), texts.language, tuple(texts.sources))
+    return _scored(metric.scorer, hashable)
 
 
 # The scores, the verdict and the report all ask for the same statistics.
@@ -271,12 +269,6 @@ def comparable(language: str) -> str:
     return "no" if base in ("nb", "nn") else base
 
 
-@cache
-def langdetect_knows(language: str) -> bool:
-    """Says whether `identify` can ever answer with this language."""
-    return comparable(language) in {comparable(profile.name) for profile in _profiles()}
-
-
 @lru_cache(maxsize=100_000)
 def identify(text: str) -> str | None:
     """Gives seeded langdetect's answer, as a `comparable` code, or None for text without letters."""
@@ -310,23 +302,12 @@ class NgramIdentifier:
         return [str(guess) if any(map(str.isalpha, text)) else None for text, guess in zip(texts, guesses, strict=True)]
 
 
-MISSES = ("english", "source", "other")
-
-
-class LanguageScores(TypedDict):
-    """The fields of a `Row` that say which language the output is in."""
-
-    on_target: float | None
-    off_target: dict[str, float] | None
-    reference_on_target: float | None
-    identifier: str | None
-
-
+@cache
 def _langdetect_reads(language: str) -> bool:
     """Says whether langdetect knows the language in this script: the usual one, or either of Chinese's."""
     scripts = {"Hant": "Hans", "Hani": "Hans", "Hang": "Kore"}
     written, usual = (scripts.get(s or "", s) for s in (script_of(language), script_of(comparable(language))))
-    return langdetect_knows(language) and written == usual
+    return written == usual and comparable(language) in {comparable(profile.name) for profile in _profiles()}
 
 
 class LanguageJudge:
@@ -358,19 +339,17 @@ class LanguageJudge:
         places = {source: "source", **places, target: "target"}
         return Counter(places.get(language or "", "other") for language in found)
 
-    def judge(self, lines: Sequence[str], references: Sequence[str], direction: Direction) -> LanguageScores:
-        """Gives the percentage of lines in each language, or None where no identifier knows the target."""
+    def judge(self, lines: Sequence[str], references: Sequence[str], direction: Direction) -> dict[str, Any]:
+        """Gives a `Row`'s percentages of lines in each language, which are None if no identifier knows the target."""
         identifier = self._identifier(direction)
         if identifier is None:
             return {"on_target": None, "off_target": None, "reference_on_target": None, "identifier": None}
         places = self._places(lines, direction, identifier)
-        ceiling = (
-            100 * self._places(references, direction, identifier)["target"] / len(references) if references else None
-        )
+        accepted = self._places(references, direction, identifier)["target"] if references else 0
         return {
             "on_target": 100 * places["target"] / len(lines),
             "off_target": {place: 100 * places[place] / len(lines) for place in MISSES},
-            "reference_on_target": ceiling,
+            "reference_on_target": 100 * accepted / len(references) if references else None,
             "identifier": identifier,
         }
 
@@ -411,9 +390,6 @@ def share_kept(counts: Sequence[AddressCounts | None]) -> float | None:
     return 100 * sum(count.kept for count in counts if count) / pairs if pairs else None
 
 
-_NAME = re.compile(r"\w[\w.+-]*")
-
-
 def extra_metrics(functions: Mapping[str, str]) -> list[Metric]:
     """Imports each `fn(sources, outputs, references)`. Its metric is the mean of the sentence scores it returns.
 
@@ -423,7 +399,7 @@ def extra_metrics(functions: Mapping[str, str]) -> list[Metric]:
     metrics = []
     for name, function in functions.items():
         setting = f"evaluation.extra_metrics.{name}"
-        if not _NAME.fullmatch(name):
+        if not regex.fullmatch(r"\w[\w.+-]*", name):
             raise UsageError(f"{setting}: a metric's name has only letters, digits and _ . + -. Rename it.")
         if name.lower() in taken:
             raise UsageError(f"{setting}: results.json already has '{name.lower()}'. Choose another name.")

@@ -4,9 +4,8 @@ import base64
 import io
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from heapq import nsmallest
-from itertools import product
+from itertools import cycle, product
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
@@ -38,6 +37,7 @@ from hf_zeroshot.text.address import form_of_address
 
 # Text stays text, for the browser's fonts to draw, and a $ in a name is no formula.
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 9}
+_STYLE |= {"legend.columnspacing": 0.8, "legend.handletextpad": 0.3}
 _LOOKS = list(product("o^sD", (f"C{number}" for number in range(10))))
 _SAMPLED_DIRECTIONS = 12
 _FIRST_SAMPLES = 2
@@ -50,15 +50,6 @@ _FALLS_IN_ONE_DIRECTION = 4
 Part = dict[str, object]
 
 
-@dataclass(frozen=True)
-class Curve:
-    """One system's values by step. Its number gives it the same colour in every plot."""
-
-    system: str
-    number: int
-    points: Mapping[Any, Any]
-
-
 def _data_address(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="svg", bbox_inches="tight", dpi=150, metadata={"Date": None, "Creator": None})
@@ -66,16 +57,8 @@ def _data_address(figure: Figure) -> str:
 
 
 def _legend(axes: Axes, handles: Sequence[Artist], labels: Sequence[str], columns: int) -> None:
-    axes.legend(
-        handles,
-        labels,
-        loc="upper center",
-        bbox_to_anchor=(0.5, -0.14 if axes.axison else 0),
-        ncols=columns,
-        frameon=False,
-        columnspacing=0.8,
-        handletextpad=0.3,
-    )
+    below = (0.5, -0.14 if axes.axison else 0)
+    axes.legend(handles, labels, loc="upper center", bbox_to_anchor=below, ncols=columns, frameon=False)
 
 
 def representation_map(points: Mapping[str, Sequence[Sequence[float]]]) -> str:
@@ -84,9 +67,8 @@ def representation_map(points: Mapping[str, Sequence[Sequence[float]]]) -> str:
         axes = figure.subplots()
         axes.set_axis_off()
         handles = []
-        for number, of_language in enumerate(points.values()):
+        for of_language, (marker, colour) in zip(points.values(), cycle(_LOOKS)):
             xs, ys = zip(*of_language, strict=True)
-            marker, colour = _LOOKS[number % len(_LOOKS)]
             handles.append(
                 axes.scatter(xs, ys, 12, color=colour, marker=marker, alpha=0.6, linewidths=0, rasterized=True)
             )
@@ -94,17 +76,21 @@ def representation_map(points: Mapping[str, Sequence[Sequence[float]]]) -> str:
         return _data_address(figure)
 
 
-def curves(lines: Sequence[Curve]) -> str:
+def _plot(systems: Sequence[System], key: str) -> str:
+    """Plots one value of the training log by step. A system has the same colour in every plot."""
     with rc_context(_STYLE):
         figure = Figure((3.6, 2.3))
         axes = figure.subplots()
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_xlabel("step", loc="right", labelpad=0)
-        handles = []
-        for line in lines:
-            (_, colour), marker = _LOOKS[line.number % len(_LOOKS)], "." if len(line.points) < 10 else None
-            handles += axes.plot([*line.points], [*line.points.values()], color=colour, linewidth=1.2, marker=marker)
-        _legend(axes, handles, [line.system for line in lines], 4)
+        handles, names = [], []
+        for system, (_, colour) in zip(systems, cycle(_LOOKS)):
+            points: dict[Any, Any] = {e["step"]: e[key] for e in system.runs[0].results.history if key in e}
+            if points:
+                marker = "." if len(points) < 10 else None
+                handles += axes.plot(list(points), list(points.values()), color=colour, linewidth=1.2, marker=marker)
+                names.append(system.name)
+        _legend(axes, handles, names, 4)
         return _data_address(figure)
 
 
@@ -282,13 +268,9 @@ def _map(system: System) -> Part | None:
 
 def _curves(systems: Sequence[System]) -> dict[str, str]:
     plotted = ("_loss", *(f"{kind}_{HEADLINE.name}" for kind in ("supervised", *PIVOTED_KINDS)), "zero_shot_on_target")
-    lines = defaultdict(list)
-    for number, system in enumerate(systems):
-        history = system.runs[0].results.history
-        for key in dict.fromkeys(key for entry in history for key in entry if key.endswith(plotted)):
-            points = {entry["step"]: entry[key] for entry in history if key in entry}
-            lines[key].append(Curve(system.name, number, points))
-    return {key: curves(lines[key]) for key in sorted(lines, key=lambda key: key.startswith("eval_"))}
+    logged = {key for system in systems for entry in system.runs[0].results.history for key in entry}
+    keys = sorted((key for key in logged if key.endswith(plotted)), key=lambda key: (key.startswith("eval_"), key))
+    return {key: _plot(systems, key) for key in keys}
 
 
 def _speed(systems: Sequence[System]) -> Table:

@@ -230,10 +230,6 @@ def _meanings(texts: Sequence[ScoredText]) -> list[dict[str, str]]:
     return multiway_sentences([text.test_set for text in texts if text.row.kind != "pivot"])
 
 
-def _roles(with_translations: bool) -> list[str]:
-    return [role for role in ROLES if with_translations or role != "translations"]
-
-
 def evaluation_files(folder: Path) -> WrittenFiles:
     """Opens the record of what evaluations have written in the folder."""
     return WrittenFiles(folder, "evaluation", released.evaluation_files)
@@ -257,7 +253,7 @@ def refuse_replacing(
     languages = {*languages_of(directions), *entries.data.retain}
     # Retained languages may be scored on any of the data, and always beside the start.
     names = ["*"] if entries.data.retain else [test_set.name for test_set in test_sets]
-    roles = _roles(with_translations)
+    roles = ROLES if with_translations else ("sources", "references")
     for place in [folder, folder / BASELINE_FOLDER] if baseline or entries.data.retain else [folder]:
         if place.is_file():
             evaluation_files(folder).refuse_replacing([place.name], setting)
@@ -290,7 +286,7 @@ def write_evaluation(
     """
     files = evaluation_files(folder)
     with files.staging(lambda name: with_translations or "translations/" not in name) as staged:
-        write_texts(evaluation.texts, staged, _roles(with_translations))
+        write_texts(evaluation.texts, staged, ROLES if with_translations else ("sources", "references"))
         write_results(evaluation.results, staged)
     try:
         if isinstance(engine, ModelEngine) and (meanings := _meanings(evaluation.texts)[:sample]):
@@ -318,7 +314,6 @@ class StartingCheckpoint:
         self._recipe = recipe
         self._data = data
         self._score = score
-        self._latest: Evaluation | None = None
         self._engine: Engine | None = None
 
     def evaluate(
@@ -334,7 +329,7 @@ class StartingCheckpoint:
         """
         key = on_main_process(lambda: self._digest(task))
         stored = on_main_process(lambda: [_stored(place / BASELINE_FOLDER, key) for place in (folder, *others)])
-        earlier = [each for each in (*stored, self._latest) if each and each.results.settings == key]
+        earlier = [each for each in stored if each]
         known = {
             (text.row.test_hash, text.row.direction, (*text.row.via,)): text
             for each in earlier
@@ -363,7 +358,6 @@ class StartingCheckpoint:
                 latest = on_main_process(
                     lambda: write_evaluation(latest, folder / BASELINE_FOLDER, self._engine, sample)
                 )
-        self._latest = latest
         return latest
 
     def _scored_texts(self, task: Task, scored: Score) -> list[ScoredText]:
@@ -388,18 +382,14 @@ class StartingCheckpoint:
         config = load_config(self._name)
         return detect_family(config, load_tokenizer(self._name, config), self._recipe.model.languages)
 
-    @cached_property
-    def _identity(self) -> object:
-        load_config(self._name)  # A Hub model has to be in the cache.
-        return model_identity(self._name)
-
     def _digest(self, task: Task) -> str:
         """Sums up all that a stored row depends on, apart from its text."""
         model, search = self._recipe.model, task.search.model_dump()
         if task.search.beams == 1:
             del search["length_penalty"]
-        facts = [self._identity, model.languages, model.prompt, search, self._recipe.evaluation.extra_metrics]
-        facts.append(version("hf-zeroshot"))
+        load_config(self._name)  # A Hub model has to be in the cache.
+        facts = [model_identity(self._name), model.languages, model.prompt, search]
+        facts += [self._recipe.evaluation.extra_metrics, version("hf-zeroshot")]
         return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
     @contextmanager

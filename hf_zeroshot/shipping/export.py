@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from hf_zeroshot.common.errors import UsageError, is_out_of_memory, require_extra
 from hf_zeroshot.common.files import PREFIX, WrittenFiles, writing_alone
 from hf_zeroshot.decoding.batching import generate
+from hf_zeroshot.decoding.exported import describe_export
 from hf_zeroshot.decoding.hypotheses import resolved_config
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.models.families import detect_family
@@ -174,6 +175,7 @@ def _convert(name: str, folder: Path, export_format: str, quantization: str | No
 
         write_ctranslate2(model, family, folder, quantization)
         save_tokenizer(family.tokenizer, folder)
+        describe_export(folder)
     else:
         write_pipeline(model, family, folder)
 

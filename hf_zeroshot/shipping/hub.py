@@ -7,7 +7,6 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -45,7 +44,7 @@ from hf_zeroshot.evaluation.records import Results
 from hf_zeroshot.evaluation.results import ON_TARGET, metrics_in
 from hf_zeroshot.evaluation.results_file import RESULTS_FILE, read_results, stored_recipe
 from hf_zeroshot.evaluation.verdict import KIND_NAMES, findings, means_table, opening
-from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.families import detect_family, has_pretrained_encoder
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.folders import Adapter
 from hf_zeroshot.models.loading import is_ctranslate2, load_config, load_tokenizer, local_folder
@@ -159,54 +158,42 @@ _BLANK_FORM = "# Model Card for Model ID"
 
 _LICENSE_KEYS = ("license", "license_name", "license_link")
 
+# The arguments of `Trainer.create_model_card`, and their keys in the card's metadata.
+_CARD_KEYS = {
+    "language": "language",
+    "license": "license",
+    "tags": "tags",
+    "tasks": "tags",
+    "model_name": "model_name",
+    "finetuned_from": "base_model",
+    "dataset_tags": "datasets",
+    "dataset": "dataset_names",
+    "dataset_args": "dataset_args",
+}
+_METHOD_NAMES = {"ot": "optimal transport (OT)", "agreement": "agreement-based training (AT)"}
+_METHOD_NAMES |= {"sra": "SRA", "cl": "a contrastive loss", "crossconst": "CrossConST"}
+
 Names = str | list[str] | None
 
 
-@dataclass(frozen=True)
-class CardFields:
-    """What a caller adds to the card's metadata, under the names that `Trainer.create_model_card` takes."""
-
-    language: Names = None
-    license: str | None = None
-    tags: Names = None
-    model_name: str | None = None
-    finetuned_from: str | None = None
-    tasks: Names = None
-    dataset_tags: Names = None
-    dataset: Names = None
-    dataset_args: Names = None
-
-    @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> "CardFields":
-        """Refuses an unknown keyword, which may be a misspelt `private`."""
-        known = [field.name for field in fields(cls)]
-        for key in keywords.keys() - known:
-            raise UsageError(
-                f"push_to_hub has no argument '{key}'.{did_you_mean(key, [*known, 'private', 'revision'])}"
-            )
-        return cls(**keywords)
-
-    def applied_to(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns a card's metadata with these fields. Tags and tasks are added to its tags, and the rest replace."""
-        given = {
-            "language": self.language,
-            "license": self.license,
-            "base_model": self.finetuned_from,
-            "datasets": _as_list(self.dataset_tags),
-            "dataset_names": _as_list(self.dataset),
-            "dataset_args": _as_list(self.dataset_args),
-            "tags": list(dict.fromkeys([*_as_list(data.get("tags")), *_as_list(self.tags), *_as_list(self.tasks)])),
-        }
-        if self.license and self.license != data.get("license"):
-            data = {key: value for key, value in data.items() if key not in _LICENSE_KEYS}
-        return {**data, **{key: value for key, value in given.items() if value}}
+def _with_fields(data: Mapping[str, Any], given: Mapping[str, Names]) -> dict[str, Any]:
+    """Returns a card's metadata with a caller's fields. Tags and tasks are added to its tags, and the rest replace."""
+    data = dict(data)
+    if given.get("license") not in (None, data.get("license")):
+        data = {key: value for key, value in data.items() if key not in _LICENSE_KEYS}
+    for argument, key in _CARD_KEYS.items():
+        if (value := given.get(argument)) and key == "tags":
+            data[key] = list(dict.fromkeys([*_as_list(data.get(key)), *_as_list(value)]))
+        elif value:
+            data[key] = _as_list(value) if key.startswith("dataset") else value
+    return data
 
 
 def _as_list(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
-def card_to_upload(folder: Path, repository: str, given: CardFields) -> str:
+def card_to_upload(folder: Path, repository: str, given: Mapping[str, Names]) -> str:
     """Gives the user's own README.md, fitted to the repository, or else a new card."""
     ours, text = model_card(folder, repository, given), _users_card(folder)
     if text is None:
@@ -223,7 +210,7 @@ def card_to_upload(folder: Path, repository: str, given: CardFields) -> str:
     if not data["base_model"]:
         missing.append("base_model")
     inherited = {key: ModelCard(ours).data.get(key) for key in missing}
-    card.data = ModelCardData(**{key: value for key, value in given.applied_to(data | inherited).items() if value})
+    card.data = ModelCardData(**{key: value for key, value in _with_fields(data | inherited, given).items() if value})
     return card.content
 
 
@@ -250,22 +237,24 @@ def _renamed(card: str, repository: str) -> str:
     return card.replace(f"\n# {old}\n", f"\n# {repository}\n", 1)
 
 
-def model_card(folder: Path, name: str, given: CardFields | None = None) -> str:
+def model_card(folder: Path, name: str, given: Mapping[str, Names] | None = None) -> str:
     """Writes the README.md of the model in `folder`, whose examples open it as `name`."""
-    given, config = given or CardFields(), load_config(folder)
+    config = load_config(folder)
     family = detect_family(config, load_tokenizer(folder, config))
     metadata, results = family.metadata, stored_results(folder)
     trained = metadata.directions
     zero_shot = [direction for direction in untrained_directions(trained) if family.languages.can_write(direction[1])]
+    languages = [*languages_of(trained), *metadata.monolingual, *metadata.reads]
+    usable = [direction for direction in (*zero_shot, *trained) if direction not in metadata.unusable]
     is_export, is_adapter = is_ctranslate2(folder), Adapter.find(folder) is not None
     ours = {
-        "language": sorted({base_language(code) for code in languages_of(trained)}) or None,
+        "language": sorted({base_language(code) for code in languages}) or None,
         **{key: getattr(metadata, key) for key in _LICENSE_KEYS},
         "base_model": metadata.base_model,
         "library_name": "ctranslate2" if is_export else "peft" if is_adapter else "transformers",
         "pipeline_tag": "translation",
         "tags": ["translation", "zero-shot-translation", "hf-zeroshot"],
-        "model_name": given.model_name or name.rpartition("/")[2],
+        "model_name": name.rpartition("/")[2],
         "eval_results": _eval_results(results) if results else None,
     }
     formality = metadata.formality
@@ -276,17 +265,16 @@ def model_card(folder: Path, name: str, given: CardFields | None = None) -> str:
     )
     environment.filters["text"] = markdown_text
     return environment.get_template("card.md.jinja").render(
-        front_matter=ModelCardData(**given.applied_to(ours)).to_yaml(),
+        front_matter=ModelCardData(**_with_fields(ours, given or {})).to_yaml(),
         name=name,
         quoted_name=json.dumps(name, ensure_ascii=False),
-        base_model=metadata.base_model,
-        base_license=metadata.license_name or metadata.license,
-        from_scratch=metadata.from_scratch,
         trained=[direction for direction in trained if direction not in metadata.joined],
-        joined=metadata.joined,
         zero_shot=zero_shot,
+        metadata=metadata,
+        has_encoder=has_pretrained_encoder(config),
+        methods=[_METHOD_NAMES.get(method, method.replace("_", "-")) for method in metadata.methods],
         marks={code: [with_mark("", form, code) for form in FORMALITIES] for code in formality},
-        example=_example(family, [*zero_shot, *trained], EXAMPLE_TEXT),
+        example=_example(family, [*usable, *trained], EXAMPLE_TEXT),
         formal_example=next(filter(None, formal_examples), None),
         auto_class=family.auto_class,
         is_export=is_export,
@@ -363,7 +351,7 @@ def push(
     token: str | None = None,
     revision: str | None = None,
     message: str | None = None,
-    **card: str | list[str] | None,
+    **card: Names,
 ) -> CommitInfo:
     """Uploads a model with its tokenizer, recipe, results and card in one commit, and says who can see it.
 
@@ -383,26 +371,28 @@ def push(
     Returns:
         The commit.
     """
-    fields = CardFields.of(card)
+    for key in card.keys() - _CARD_KEYS.keys():
+        guess = did_you_mean(key, [*_CARD_KEYS, "private", "revision"])
+        raise UsageError(f"push_to_hub has no argument '{key}'.{guess}")
     check_access(repository, token)
     folder = local_folder(model)
     if private is None:
         recipe = stored_recipe(folder)
         private = bool(recipe and recipe.training.get("hub_private_repo"))
-    files = public_files(folder) | {CARD: card_to_upload(folder, repository, fields).encode()}
+    files = public_files(folder) | {CARD: card_to_upload(folder, repository, card).encode()}
 
     api = HfApi(token=token)
     options = ["--private"] if private else []
-    for option, value in (("--revision", revision), ("--license", fields.license)):
+    for option, value in (("--revision", revision), ("--license", card.get("license"))):
         if value:
-            options += [option, value]
+            options += [option, str(value)]
     with _reporting_failure(model, ["hf-zeroshot", "push", str(model), repository, *options]):
         address = api.create_repo(repository, private=private or None, exist_ok=True)
         found = api.model_info(address.repo_id)
         if private and not found.private:
             raise _public_error(address.repo_id)
         if address.repo_id != repository:
-            files[CARD] = card_to_upload(folder, address.repo_id, fields).encode()
+            files[CARD] = card_to_upload(folder, address.repo_id, card).encode()
         branch = f", on the branch {revision}" if revision else ""
         logger.info(f"Uploading to {address}{branch}. The repository is {'private' if found.private else 'public'}.")
         if revision not in (None, "main"):

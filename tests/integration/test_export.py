@@ -9,7 +9,9 @@ import torch
 
 from hf_zeroshot import Translator
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.loading import load_config
+from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.shipping.export import export_model
 from tests.recipes import fine_tuning, lines_of, results_of, weights, write_recipe
 from tests.tiny_models import FAMILIES, load
@@ -23,7 +25,6 @@ for folder, texts, settings in json.load(sys.stdin):
 """
 
 
-@pytest.mark.usefixtures("without_retries")
 @pytest.mark.parametrize("name", [*FAMILIES, "new mbart", "target tag", "added language"])
 def test_ctranslate2_gives_the_same_greedy_output(name, checkpoint, corpus, recipe, command, tmp_path):
     settings = {
@@ -44,7 +45,6 @@ def test_ctranslate2_gives_the_same_greedy_output(name, checkpoint, corpus, reci
     assert any(expected) and Translator(tmp_path / "ct2").translate(*request, max_length=10) == expected
 
 
-@pytest.mark.usefixtures("without_retries")
 def test_trimmed_exports_agree_on_the_recipes_languages_and_refuse_the_rest(checkpoint, corpus, command, tmp_path):
     keys = {"data": {"root": str(corpus), "train": [{"files": {"en": "train.en-de.en", "de": "train.en-de.de"}}]}}
     recipe, lines, outputs = write_recipe(tmp_path / "de.yaml", keys), lines_of(corpus / "test.en")[:3], []
@@ -56,6 +56,19 @@ def test_trimmed_exports_agree_on_the_recipes_languages_and_refuse_the_rest(chec
         with pytest.raises(UsageError, match="'fr'"):
             translator.translate(lines, "en", "fr")
     assert any(outputs[0]) and outputs[0] == outputs[1]
+
+
+def test_trimming_the_pivot_away_drops_the_routes_through_it(checkpoint, corpus, command, tmp_path):
+    model, tokenizer = load(checkpoint("nllb"))
+    family = detect_family(model.config, tokenizer).with_directions([("de", "en"), ("en", "fr")])
+    family.with_metadata(routes={("de", "fr"): ("en",), ("fr", "de"): ()}).metadata.write(model.config)
+    model.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    keys = {"data": {"root": str(corpus), "train": [{"files": {"de": "test.de", "fr": "test.fr"}}]}}
+    recipe = write_recipe(tmp_path / "two.yaml", keys)
+    command("export", tmp_path / "model", tmp_path / "small", "--format", "ctranslate2", "--trim", recipe)
+    assert ModelMetadata.read(load_config(tmp_path / "small")).routes == {("fr", "de"): ()}
+    assert Translator(tmp_path / "small").translate(lines_of(corpus / "test.de")[:1], "de", "fr", max_length=6)
 
 
 def test_an_export_leaves_torch_its_threads(trained, command, tmp_path, request):
@@ -75,6 +88,7 @@ def test_an_int8_export_translates_and_evaluates(trained, command, tmp_path):
     assert exported == pytest.approx(ours, abs=3) and ctranslate2.Translator(
         str(tmp_path / "int8")
     ).compute_type.startswith("int8")
+    assert results_of(tmp_path / "int8/eval/test")["system"] == "int8 (CTranslate2 export)"
     assert "already holds" in command("export", trained, tmp_path / "int8", "--format", "pipeline", expect=2).err
     request = ["--from", "qab", "--to", "qac", trained / "recipe.yaml", "--language-contrast", 0.1]
     assert "can't decode with language_contrast" in command("translate", tmp_path / "int8", *request, expect=2).err

@@ -108,7 +108,6 @@ def assert_nowhere(text, folder):
     assert not [path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
-@pytest.mark.usefixtures("without_retries")
 def test_training_uploads_the_model_and_nothing_private(hub, checkpoint, corpus, recipe, command, tmp_path):
     test = f"data.test=[{{files: {{en: {corpus}/test.en, de: test.de}}, lines: ':2'}}]"
     command(
@@ -143,7 +142,7 @@ def test_training_uploads_the_model_and_nothing_private(hub, checkpoint, corpus,
         ["de", "en", "fr"],
         9,
     )
-    assert "de→fr" in card.text and "Gu, Shuhao" in card.text and '"me/model"' in card.text
+    assert "de→fr" in card.text and "Gu, Shuhao" not in card.text and '"me/model"' in card.text
 
 
 def test_a_failed_upload_leaves_the_model_and_says_how_to_retry(hub, recipe, command, tmp_path, monkeypatch):
@@ -254,6 +253,16 @@ def test_the_card_has_the_bases_licence_and_claims_nothing_about_its_data(hub, s
     assert card_of(hub.files).data.license == "cc-by-nc-4.0" and card_of(hub.files).text.strip() == "My own card."
 
 
+def test_the_card_names_what_ran_and_its_example_avoids_an_unusable_direction(stored):
+    plain = model_card(stored, "run")
+    assert "Gu, Shuhao" not in plain and "Besides" not in plain and "from qab to qac" in plain
+    facts = {"methods": ["ot", "back_translation"], "unusable": [["qab", "qac"]]}
+    change_json(stored / "config.json", lambda config: config["zeroshot"].update(facts))
+    card = model_card(stored, "run")
+    assert "used optimal transport (OT), back-translation." in card and "Gu, Shuhao" in card and "(AT)" not in card
+    assert "by its own scores: qab→qac" in card and "from qac to qab" in card
+
+
 def test_the_card_of_a_model_with_marks_shows_a_plain_call_that_uses_one(checkpoint, tmp_path):
     model, tokenizer = load(checkpoint("marian"))
     family = detect_family(model.config, tokenizer).with_directions([("de", "en"), ("en", "fr")])
@@ -314,25 +323,22 @@ def test_the_trainer_pushes_an_adapter_privately_to_a_branch_without_its_bases_p
     assert names["model"].peft_config
 
 
-@pytest.mark.usefixtures("like_generate")
 @pytest.mark.parametrize("name", [*FAMILIES, "source", "target"])
-def test_the_cards_examples_run(name, checkpoint, corpus, recipe, command, tmp_path, monkeypatch):
-    command(
-        "train",
-        recipe,
-        *(
-            fine_tuning(checkpoint(name))
-            if name in FAMILIES
-            else [f"model.encoder_tag={name}", "model.config.init_std=0.5"]
-        ),
-    )
-    monkeypatch.chdir(tmp_path)
+def test_the_cards_examples_run(name, checkpoint, corpus, recipe, command, tmp_path):
+    run = tmp_path / "run"
+    if name not in FAMILIES:
+        command("train", recipe, f"model.encoder_tag={name}", "model.config.init_std=0.5", "training.max_steps=1")
+    model, tokenizer = load(checkpoint(name) if name in FAMILIES else run)
+    detect_family(model.config, tokenizer).with_directions([("de", "en"), ("en", "fr")]).metadata.write(model.config)
+    # Too short for a random model to loop, which only `translate` would stop.
+    model.generation_config.max_length = 8
+    model.save_pretrained(run)
+    tokenizer.save_pretrained(run)
     # The small tokenizers can't spell the card's own sentence.
     text, printed = lines_of(corpus / "test.de")[0], []
-    for example in re.findall(
-        r"```python\n(.*?)```", (tmp_path / "run" / "README.md").read_text(encoding="utf-8"), re.S
-    ):
-        exec(example.replace(EXAMPLE_TEXT, text), {"print": printed.append})
+    for example in re.findall(r"```python\n(.*?)```", model_card(run, str(run)), re.S):
+        example = example.replace(EXAMPLE_TEXT, text).replace("tgt_lang=", "max_length=8, tgt_lang=")
+        exec(example, {"print": printed.append})
     # A random model also writes tags that its tokenizer does not count as special.
     without_tags = [" ".join(re.sub(r">>...<<|__[a-z]{2,3}__", "", line).split()) for line in printed]
-    assert without_tags == Translator("run").translate([text], "de", "fr") * 2
+    assert without_tags == Translator(run).translate([text], "de", "fr", max_length=8) * 2

@@ -112,13 +112,8 @@ def test_a_retained_language_is_scored_against_the_start_without_references(run,
 
 
 def test_the_start_is_scored_only_when_asked_for(run):
-    def start(*settings):
-        recipe = load_recipe(run / "recipe.yaml", ["model.name_or_path=run", *settings])
-        return Evaluator(recipe, TrainingData(recipe)).score_start("test", Path("scored"))
-
-    assert start() is None
-    scores = start("evaluation.baseline=true", "evaluation.representation_sentences=0").summary
-    assert scores["supervised"]["chrf"] == pytest.approx(results_of(run)["summary"]["supervised"]["chrf"])
+    recipe = load_recipe(run / "recipe.yaml", ["model.name_or_path=run"])
+    assert Evaluator(recipe, TrainingData(recipe)).score_start("test", Path("scored")) is None
 
 
 QUICK = ["decoding.beams=1", "evaluation.representation_sentences=0", "evaluation.max_sentences=2"]
@@ -134,6 +129,7 @@ def test_the_start_is_scored_again_only_when_it_has_changed(run, command):
         return "Scoring the starting" in command("evaluate", run, *settings).err
 
     assert not scores_it() and results_of(run / "eval/test")["baseline"]["summary"] == first.summary
+    assert results_of(run / "eval/test")["summary"] == first.summary
     assert {row.sentences for row in first.directions} == {2} and (run / "eval/test/baseline/translations").is_dir()
     assert Evaluator(recipe, TrainingData(recipe)).score_start("test", run) == first
     save_file({key: 0.8 * weight for key, weight in weights(run).items()}, Path(start, "model.safetensors"))

@@ -13,7 +13,7 @@ from hf_zeroshot.common.directions import Direction, direction_kind, pivot_route
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.common.progress import progress_bar
-from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.data.held_out import TestSet
 from hf_zeroshot.evaluation.measures import (
     BY_CHARACTER,
     METRICS,
@@ -76,11 +76,14 @@ def plan_outputs(
     wanted: Iterable[Direction],
     joined: Collection[Direction] = (),
     english: str | None = None,
+    monolingual: Collection[str] = (),
+    reads: Collection[str] = (),
 ) -> list[Output]:
     """Lists every direction with references, each wanted one that has only source text, and their pivots.
 
     A pivot follows trained directions that were not joined. `english` is the pivot where they give no route: its code
-    for a pretrained model, and None for a model that knows nothing else.
+    for a pretrained model, and None for a model that knows nothing else. `monolingual` and `reads` are the languages
+    without pairs: those that it learnt from their text, and those that only its encoder knows.
     """
     sets = list(test_sets)
     sources: dict[str, TestSet] = {}
@@ -97,8 +100,10 @@ def plan_outputs(
     for test_set in sets:
         direction = test_set.direction
         through_english = [english] if english and "en" not in map(base_language, direction) else None
+        kind = direction_kind(direction, trained, joined, monolingual, reads)
         # Of a stock checkpoint we know no directions, and take it to have learnt mostly from pairs with English.
-        kind = "zero_shot" if through_english and not trained else direction_kind(direction, trained, joined)
+        if through_english and not trained:
+            kind = "zero_shot"
         direct.append(Output(test_set, kind))
         if kind in PIVOTED_KINDS and (via := pivot_route(direction, hops) or through_english):
             pivots.append(Output(test_set, "pivot", via))
@@ -151,7 +156,7 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_outputs(planned: Sequence[Output], folder: Path, most: int | None = None) -> list[Output]:
-    """Reads the outputs that another tool saved. A file holds the whole test set, or its `most` first lines."""
+    """Reads the outputs that another tool saved. A file holds the whole test set, or its sample of `most` lines."""
     found, absent = [], []
     for output in planned:
         whole = output.test_set
@@ -160,8 +165,10 @@ def read_outputs(planned: Sequence[Output], folder: Path, most: int | None = Non
             if output.kind != "pivot" and whole.references:
                 absent.append(path)
             continue
-        lines, scored = read_lines(path), whole.first(most) if most else whole
-        if not any(len(lines) >= len(each.sources) and not any(lines[len(each.sources) :]) for each in (whole, scored)):
+        lines, scored = read_lines(path), whole.sample(most or len(whole.sources))
+        if len(lines) >= len(whole.sources) and not any(lines[len(whole.sources) :]):
+            lines = [lines[position] for position in whole.sampled_positions(len(scored.sources))]
+        elif len(lines) < len(scored.sources) or any(lines[len(scored.sources) :]):
             raise UsageError(
                 f"{path} has {len(lines)} lines, and its test set has {len(whole.sources)}. It needs one for each."
             )
@@ -223,12 +230,14 @@ def score_outputs(
 ) -> list[ScoredText]:
     """Scores each output. Rows keep the sentence scores of `extra_metrics`, since `compare` can't compute those."""
     pivots = {(o.test_set.name, o.test_set.direction): o.lines for o in outputs if o.kind == "pivot"}
-    scored = []
+    is_update, scored = any(output.test_set.is_old for output in outputs), []
     with progress_bar("Scoring", len(outputs), "directions") as bar:
         for output in outputs:
             test_set = output.test_set
             pivoted = pivots.get((test_set.name, test_set.direction)) if output.kind in PIVOTED_KINDS else None
             row = _row(output, pivoted, judge, extra_metrics)
+            if is_update and test_set.references:
+                row = row.model_copy(update={"age": "old" if test_set.is_old else "new"})
             scored.append(ScoredText(row, test_set.sources, test_set.references, output.lines))
             bar.update()
     return scored

@@ -12,7 +12,7 @@ import xxhash
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.stored import RECIPE_FILE
-from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.data.held_out import TestSet
 from hf_zeroshot.evaluation.measures import BY_CHARACTER, HEADLINE, LanguageJudge, Texts, bleu_tokenizer, measure
 from hf_zeroshot.evaluation.records import FORMAT, Results, Row, RowKey, Verdict
 from hf_zeroshot.evaluation.results import (

@@ -11,9 +11,8 @@ from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.files import writing_alone
 from hf_zeroshot.common.stored import TRAINING_LOG
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.decoding.batching import Engine
-from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.evaluation.records import Results, TrainingLog
+from hf_zeroshot.evaluation.results_file import stored_recipe
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.evaluator import Evaluator, open_model, overlap_warning, refuse_replacing
 from hf_zeroshot.runs.folder import RunFolder
@@ -44,7 +43,9 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
     is_saved_text = (folder / "translations").is_dir() and not (folder / "config.json").exists()
     with ExitStack() as held:
         on_main_process(lambda: held.enter_context(writing_alone(output, _SETTING)))
-        data = TrainingData(recipe)
+        own = stored_recipe(folder)
+        has_same_start = own is not None and own.model.name_or_path == recipe.model.name_or_path
+        data = TrainingData(recipe, run=folder if has_same_start else None)
         evaluator = Evaluator(recipe, data)
         evaluator.check()
         if not evaluator.has(split):
@@ -58,16 +59,7 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
         if is_saved_text:
             return evaluator.of_saved_translations(folder, split, output) if is_main_process() else None
         log = _training_log(folder / TRAINING_LOG)
-        engine = open_model(recipe, model)
-        return evaluator.of_model(engine, split, output, log, recipe.name if log else _label(model, engine))
-
-
-def _label(model: str, engine: Engine) -> str:
-    """Names a model that is not a run's own, which the recipe's name would pass it off as."""
-    name = Path(model).resolve().name if Path(model).is_dir() else model
-    if not isinstance(engine, ModelEngine):
-        return f"{name} (CTranslate2 export)"
-    return f"{name} (pipeline export)" if hasattr(engine.family.config, "custom_pipelines") else name
+        return evaluator.of_model(open_model(recipe, model), split, output, log, model)
 
 
 def _training_log(path: Path) -> TrainingLog:

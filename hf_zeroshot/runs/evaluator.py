@@ -25,7 +25,8 @@ from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.common.stored import model_identity
 from hf_zeroshot.data.cleaning import loose_hash
-from hf_zeroshot.data.entries import Entries, TestSet
+from hf_zeroshot.data.entries import Entries
+from hf_zeroshot.data.held_out import TestSet
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.batching import Engine
 from hf_zeroshot.decoding.model_engine import ModelEngine
@@ -62,7 +63,7 @@ from hf_zeroshot.evaluation.results_file import (
     write_texts,
 )
 from hf_zeroshot.evaluation.verdict import judge, ordinary_samples, pivots_to_take, unusable_directions
-from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.families import detect_family, is_bare_encoder
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import load_config, load_tokenizer
 from hf_zeroshot.models.metadata import ModelMetadata
@@ -88,6 +89,8 @@ class Task:
     trained: list[Direction]
     joined: list[Direction]
     wanted: list[Direction]
+    monolingual: list[str]
+    reads: list[str]
     search: SearchSettings
 
     @classmethod
@@ -95,25 +98,27 @@ class Task:
         cls, recipe: Recipe, data: TrainingData, split: str, search: SearchSettings, family: Family | None = None
     ) -> "Task":
         """Takes the trained directions from the model's metadata, or else from the recipe's training data."""
-        test_sets = data.entries.test_sets(split)
-        if family and family.metadata.directions:
-            spelling = {
-                family.languages.code(code): code for code in languages_of(each.direction for each in test_sets)
-            }
+        test_sets = data.scorable_sets(split, family) if family else data.entries.test_sets(split)
+        if family and (metadata := family.metadata).directions:
+            languages = languages_of(each.direction for each in test_sets)
+            spelling = {family.languages.code(code): code for code in languages}
             trained, joined = (
                 [(spelling.get(source, source), spelling.get(target, target)) for source, target in directions]
-                for directions in (family.metadata.directions, family.metadata.joined)
+                for directions in (metadata.directions, metadata.joined)
             )
+            monolingual = [spelling.get(code, code) for code in metadata.monolingual]
+            reads = [code for code in languages if base_language(code) in metadata.reads]
         else:
-            joined = data.joined_directions
+            joined, monolingual, reads = data.joined_directions, data.monolingual_only, []
             trained = list(dict.fromkeys([*data.entries.declared_directions(), *joined]))
-        return cls(recipe, split, test_sets, trained, joined, data.wanted_directions(trained), search)
+        wanted = data.wanted_directions(trained)
+        return cls(recipe, split, test_sets, trained, joined, wanted, monolingual, reads, search)
 
     def plan(self, family: Family | None, most: int | None = None) -> list[Output]:
         """Lists the outputs, each cut to `most` sentences. Without a family, they are another tool's."""
-        test_sets = [each.first(most) if most else each for each in self.test_sets]
+        test_sets = [each.sample(most) if most else each for each in self.test_sets]
         english = self._english(family) if family else None
-        return plan_outputs(test_sets, self.trained, self.wanted, self.joined, english)
+        return plan_outputs(test_sets, self.trained, self.wanted, self.joined, english, self.monolingual, self.reads)
 
     def _english(self, family: Family) -> str | None:
         """Finds the recipe's code for English, if the model is pretrained and so can pivot through it untrained."""
@@ -465,7 +470,12 @@ class Evaluator:
         self._start = StartingCheckpoint(name, recipe, data, self._score) if name and is_wanted else None
 
     def check(self) -> None:
-        """Imports the functions of `extra_metrics`, so that a mistake in them shows before any long work."""
+        """Finds mistakes in the settings, and imports the functions of `extra_metrics`, before any long work."""
+        if self._start and is_bare_encoder(load_config(name := str(self._recipe.model.name_or_path))):
+            raise UsageError(
+                f"{name} is an encoder, so it has no translations to score or to keep. "
+                "Remove evaluation.baseline and data.retain."
+            )
         self._extra_metrics = extra_metrics(self._recipe.evaluation.extra_metrics)
 
     def has(self, split: str) -> bool:
@@ -499,11 +509,11 @@ class Evaluator:
         return write_evaluation(evaluation, output_dir, with_translations=not in_place).results
 
     def of_model(
-        self, engine: Engine, split: str, output_dir: Path, log: TrainingLog, system: str | None = None
+        self, engine: Engine, split: str, output_dir: Path, log: TrainingLog, name: str | None = None
     ) -> Results | None:
         """Scores a model beside its starting checkpoint, judges it, and writes the results and the report.
 
-        The results call it `system`, or else by the recipe's name.
+        `name` is the folder or Hub id that it was opened from, unless it has just been trained into `output_dir`.
         """
         self.check()
         recipe, family, task = self._recipe, engine.family, self._task(engine, split)
@@ -511,7 +521,7 @@ class Evaluator:
         for output in planned:
             if output.test_set.references:
                 family.template.check(*output.test_set.direction)
-        model_folder, start = Path(family.config.name_or_path), None
+        model_folder, start = Path(name or output_dir), None
         if self._start:
             runs = [model_folder, Path(str(recipe.training.get("output_dir", ".")))]
             start = self._start.evaluate(
@@ -529,10 +539,9 @@ class Evaluator:
                 task,
                 verdict,
                 samples=ordinary_samples(texts, verdict),
-                system=system or recipe.name,
+                system=_label(name, engine) if name and not log else recipe.name,
                 seed=log.get("seed"),
-                # `train` scores into the run's folder, and `evaluate` opens the model from it.
-                settings=training_settings(output_dir) or (training_settings(model_folder) if log else None),
+                settings=training_settings(model_folder) if log else None,
                 training=TrainingTime.model_validate(log),
                 history=history,
                 baseline=start and Baseline(summary=start.results.summary, directions=start.results.directions),
@@ -577,6 +586,14 @@ class Evaluator:
 
     def _score(self, outputs: Sequence[Output]) -> list[ScoredText]:
         return score_outputs(outputs, self.judge, self._extra_metrics)
+
+
+def _label(model: str, engine: Engine) -> str:
+    """Names a model that is not a run's own, which the recipe's name would pass it off as."""
+    name = Path(model).resolve().name if Path(model).is_dir() else model
+    if not isinstance(engine, ModelEngine):
+        return f"{name} (CTranslate2 export)"
+    return f"{name} (pipeline export)" if hasattr(engine.family.config, "custom_pipelines") else name
 
 
 def _beside_the_start(planned: Sequence[Output], at_start: Sequence[ScoredText]) -> list[Output]:

@@ -1,11 +1,12 @@
 import json
+import shutil
 import subprocess
 import sys
 from functools import partial
 
 import pytest
 
-from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.data.held_out import TestSet
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.evaluation.measures import LanguageJudge
 from hf_zeroshot.evaluation.metrics import OnTargetRate, PairwiseBleu
@@ -14,6 +15,7 @@ from hf_zeroshot.evaluation.results import (
     multiway_sentences,
     pairwise_bleu,
     plan_outputs,
+    read_outputs,
     score_outputs,
     translate_outputs,
 )
@@ -189,3 +191,29 @@ def test_directions_without_references_are_still_translated(trained, command, tm
     assert (direct["bleu"], pivot["bleu"], direct["sentences"], pivot["via"]) == (None, None, 9, ["qaa"])
     assert direct["pivot_agreement"] > 0 and pivot["on_target"] == 100 and direct["identifier"] == "char-ngram"
     assert "Whether to pivot is not known" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_languages_without_pairs_are_scored_as_kinds_of_their_own(checkpoint, corpus, command, tmp_path):
+    model = shutil.copytree(checkpoint("encoder"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config["zeroshot"] |= {"directions": [["en", "de"], ["de", "en"]], "monolingual": ["fr"]}
+    (model / "config.json").write_text(json.dumps(config))
+    test = [{"files": {code: f"test.{code}" for code in ("de", other)}, "lines": ":1"} for other in ("fr", "it")]
+    keys = {"data": {"root": str(corpus), "test": test}, "evaluation": {"representation_sentences": 0}}
+    recipe = write_recipe(tmp_path / "mine.yaml", keys | {"decoding": {"beams": 1}})
+    assert "unseen-source" in command("evaluate", model, recipe).out
+    results = results_of(model / "eval/test")
+    kinds = {(row["source"], row["target"]): row["kind"] for row in results["directions"]}
+    assert kinds == {("de", "fr"): "monolingual", ("fr", "de"): "monolingual", ("it", "de"): "unseen_source"}
+    assert results["system"] == "model"
+    start = [f"model.name_or_path={checkpoint('bert')}", "evaluation.baseline=true"]
+    assert "is an encoder" in command("evaluate", model, recipe, *start, expect=2).err
+
+
+def test_another_tools_whole_file_is_cut_to_the_same_sample_as_its_references(tmp_path):
+    lines = [f"line {n}" for n in range(50)]
+    (tmp_path / "translations/t").mkdir(parents=True)
+    (tmp_path / "translations/t/de-fr.txt").write_text("\n".join(lines))
+    planned = Output(TestSet("t", ("de", "fr"), lines, lines, keys=list(range(50))), "supervised")
+    (output,) = read_outputs([planned], tmp_path, 10)
+    assert output.lines == output.test_set.references != lines[:10] and len(output.lines) == 10

@@ -25,11 +25,19 @@ for folder, texts, settings in json.load(sys.stdin):
 """
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "new mbart", "target tag", "added language"])
+def on_encoder(checkpoint):
+    """Trains a new decoder for just long enough that it writes words."""
+    model = f"{{name_or_path: {checkpoint('xlm-roberta')}, vocab_size: 260}}"
+    decoder = "model.config={d_model: 16, decoder_attention_heads: 2}"
+    return [f"model={model}", decoder, "training.max_steps=12", "training.learning_rate=0.02"]
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "encoder", "new mbart", "target tag", "added language"])
 def test_ctranslate2_gives_the_same_greedy_output(name, checkpoint, corpus, recipe, command, tmp_path):
     settings = {
         "new mbart": lambda: ["model.architecture=mbart", "model.config.init_std=0.5"],
         "target tag": lambda: ["model.encoder_tag=target", "model.config.init_std=0.5"],
+        "encoder": lambda: on_encoder(checkpoint),
         "added language": lambda: [
             *fine_tuning(checkpoint("marian")),
             "model.new_languages={cni: {like: de}}",
@@ -90,7 +98,7 @@ def test_an_int8_export_translates_and_evaluates(trained, command, tmp_path):
     ).compute_type.startswith("int8")
     assert results_of(tmp_path / "int8/eval/test")["system"] == "int8 (CTranslate2 export)"
     assert "already holds" in command("export", trained, tmp_path / "int8", "--format", "pipeline", expect=2).err
-    request = ["--from", "qab", "--to", "qac", trained / "recipe.yaml", "--language-contrast", 0.1]
+    request = ["--from", "qab", "--to", "qac", trained / "sources/synthetic/qab-qac.txt", "--language-contrast", 0.1]
     assert "can't decode with language_contrast" in command("translate", tmp_path / "int8", *request, expect=2).err
 
 
@@ -142,7 +150,7 @@ def test_a_pipeline_export_gives_the_same_where_our_package_is_absent(
     texts.append(f"<p>{texts[0]} 👍 {texts[1].capitalize()}</p>\n\n<b>%s</b> {texts[2]}")
     cases = {trained: {"src_lang": "qab", "tgt_lang": "qac"}} | {
         checkpoint(name): {"src_lang": "de", "tgt_lang": "fr", "max_length": 9}
-        for name in ("nllb", "marian", "t5", "qwen2")
+        for name in ("nllb", "marian", "t5", "qwen2", "encoder")
     }
     for model in cases:
         command("export", model, tmp_path / model.name, "--format", "pipeline")

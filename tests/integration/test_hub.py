@@ -17,7 +17,9 @@ from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.recipe.files import dump_recipe, load_recipe
+from hf_zeroshot.shipping.export import export_model
 from hf_zeroshot.shipping.hub import EXAMPLE_TEXT, check_access, model_card, push
+from tests.integration.test_export import on_encoder
 from tests.recipes import ROOT, fine_tuning, lines_of
 from tests.tiny_models import FAMILIES, load
 
@@ -284,6 +286,19 @@ def test_a_decoder_only_model_goes_up_with_its_chat_template_and_its_prompt(hub,
     assert r'user\nTranslate from German to French:\n" + text + "<|end|>\n<|turn|>assistant\n"' in card
 
 
+def test_an_encoders_model_and_its_export_go_up_whole_with_its_credit(hub, checkpoint, corpus, tmp_path):
+    run = shutil.copytree(checkpoint("encoder"), tmp_path / "run")
+    facts = {"base_model": "maker/encoder", "license": "apache-2.0", "directions": [["de", "en"], ["en", "fr"]]}
+    change_json(run / "config.json", lambda config: config["zeroshot"].update(facts))
+    export_model(str(run), tmp_path / "ct2", "ctranslate2")
+    for folder in (run, tmp_path / "ct2"):
+        push(folder, "me/model", token=TOKEN)
+        card = card_of(hub.files)
+        assert "encoder, from `maker/encoder`" in card.text and "less reliably: it, nl" in card.text
+        assert card.data.license == "apache-2.0" and "nl" in card.data.language
+        assert {path.name for path in folder.glob("[!.]*")} | {"README.md"} == hub.files.keys()
+
+
 def test_the_trainer_pushes_the_same_way(hub, checkpoint, tmp_path):
     model, tokenizer = load(checkpoint("nllb"))
     args = ZeroShotTrainingArguments(
@@ -323,22 +338,24 @@ def test_the_trainer_pushes_an_adapter_privately_to_a_branch_without_its_bases_p
     assert names["model"].peft_config
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "source", "target"])
+@pytest.mark.parametrize("name", [*FAMILIES, "encoder", "source", "target"])
 def test_the_cards_examples_run(name, checkpoint, corpus, recipe, command, tmp_path):
     run = tmp_path / "run"
-    if name not in FAMILIES:
+    if name == "encoder":
+        command("train", recipe, *on_encoder(checkpoint))
+    elif name not in FAMILIES:
         command("train", recipe, f"model.encoder_tag={name}", "model.config.init_std=0.5", "training.max_steps=1")
     model, tokenizer = load(checkpoint(name) if name in FAMILIES else run)
     detect_family(model.config, tokenizer).with_directions([("de", "en"), ("en", "fr")]).metadata.write(model.config)
-    # Too short for a random model to loop, which only `translate` would stop.
-    model.generation_config.max_length = 8
     model.save_pretrained(run)
     tokenizer.save_pretrained(run)
     # The small tokenizers can't spell the card's own sentence.
     text, printed = lines_of(corpus / "test.de")[0], []
     for example in re.findall(r"```python\n(.*?)```", model_card(run, str(run)), re.S):
-        example = example.replace(EXAMPLE_TEXT, text).replace("tgt_lang=", "max_length=8, tgt_lang=")
-        exec(example, {"print": printed.append})
+        # Too short for a random model to loop, which only `translate` would stop.
+        example = re.sub(r'(\*\*inputs|tgt_lang="fr")', r"\1, max_length=8", example)
+        exec(example.replace(EXAMPLE_TEXT, text), {"print": printed.append})
     # A random model also writes tags that its tokenizer does not count as special.
     without_tags = [" ".join(re.sub(r">>...<<|__[a-z]{2,3}__", "", line).split()) for line in printed]
     assert without_tags == Translator(run).translate([text], "de", "fr", max_length=8) * 2
+    assert name in FAMILIES or all(without_tags)

@@ -11,7 +11,7 @@ import pytest
 from sacrebleu.metrics import CHRF
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.data.held_out import TestSet
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.evaluation.comparison import Comparison, margin_over_pivot
@@ -187,7 +187,11 @@ def test_a_rate_of_few_lines_shows_their_number():
 @pytest.mark.parametrize(("noise", "said"), [(0.2, "no worse"), (0.5, "worse")])
 def test_an_update_is_judged_on_the_new_data_and_the_old_apart(noise, said):
     def aged(new, old, seed):
-        return [scored(each, seed=seed, test_set=age, age=age) for age, each in (("new", new), ("old", old))]
+        outputs = []
+        for age, each in (("new", new), ("old", old)):
+            test_set = TestSet(age, ("qab", "qac"), SOURCES, REFERENCES, is_old=age == "old")
+            outputs.append(Output(test_set, "zero_shot", [], scored(each, seed=seed).translations))
+        return score_outputs(outputs, LanguageJudge())
 
     results = results_for(aged(0.1, noise, seed=0), aged(0.5, 0.2, seed=1))
     assert re.search(rf"This update: better on the new data \(.*\), {said} on the old data", words(results.verdict))

@@ -162,6 +162,8 @@ def language_in_name(path: PurePath, is_keyed: bool = False) -> str | None:
     Args:
         is_keyed: Whether it is a localisation file, whose name may end as `messages_de.properties` does.
     """
+    if path.suffix in (".gz", ".bz2", ".xz", ".zst"):
+        path = path.with_suffix("")
     if path.parent.name == "LC_MESSAGES" and (code := parse_code(path.parent.parent.name)):
         return code.full
     found = [

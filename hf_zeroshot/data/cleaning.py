@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import ClassVar, Protocol, runtime_checkable
 
 import ftfy
@@ -82,6 +82,8 @@ def among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
 _ENTITY = re.compile(r"&(#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,30});")
 _TAG = re.compile(r"</?[A-Za-z][\w:.-]{0,40}(?:\s[^<>]{0,500})?/?>")
 _MOST_ESCAPINGS = 4
+_WRAPPED = re.compile(r"<([A-Za-z][\w:.-]{0,40})(?:\s[^<>]{0,500})?>((?:(?!</\1>).)*+)</\1>")
+_NEARLY_EVERY, _FEWEST_WRAPPED, JUDGED_ROWS = 0.9, 3, 1000
 # ftfy registers the sloppy codecs, which decode every byte.
 _MISTAKEN_FOR = ("latin-1", "sloppy-windows-1252", "sloppy-windows-1251", "sloppy-windows-1250", "macroman", "cp437")
 
@@ -132,6 +134,38 @@ def _character(entity: re.Match[str]) -> str:
     # `html.unescape` alone would also find `&copy` in `&copyright;`.
     is_known = entity[1].startswith("#") or f"{entity[1]};" in html.entities.html5
     return html.unescape(entity[0]) if is_known else entity[0]
+
+
+@dataclass(frozen=True)
+class Wrappers:
+    """Removes markup that encloses nearly every line of a side, as in `<s id="1">…</s>`, and lines of markup alone."""
+
+    name: ClassVar[str] = "wrappers"
+    trigger: ClassVar[str] = "<"
+    depths: tuple[int, ...] = ()  # for each side, how many such elements there are, one inside another
+
+    @classmethod
+    def of(cls, rows: Iterable[Iterable[str]]) -> "Wrappers":
+        """Judges each side by the first rows of a corpus."""
+        return cls(tuple(map(_wrapping_depth, zip(*islice(rows, JUDGED_ROWS), strict=True))))
+
+    def repaired(self, texts: Sequence[str]) -> list[str]:
+        return [_unwrapped(text, depth) for text, depth in zip(texts, self.depths, strict=True)]
+
+
+def _wrapping_depth(texts: Sequence[str]) -> int:
+    filled = [text for text in texts if _TAG.sub("", text).strip()]
+    inside = [found[2].strip() for found in map(_WRAPPED.fullmatch, filled) if found]
+    is_wrapped = len(inside) >= max(_FEWEST_WRAPPED, _NEARLY_EVERY * len(filled))
+    return 1 + _wrapping_depth(inside) if is_wrapped else 0
+
+
+def _unwrapped(text: str, depth: int) -> str:
+    for _ in range(depth):
+        if not _TAG.sub("", text).strip():
+            return ""
+        text = found[2].strip() if (found := _WRAPPED.fullmatch(text)) else text
+    return text
 
 
 class ByteOrderMarks:
@@ -274,9 +308,6 @@ class HeldOut:
         return bool(among(hashes, self.hashes).any())
 
 
-# Splitting a pair of paragraphs into pairs of sentences.
-
-
 def sentence_pairs(pair: TextPair) -> list[TextPair]:
     """Pairs the sentences of the two sides in order, if they have equally many and more than one. Else gives none."""
     sources, targets = map(_sentences, (pair.source, pair.target), pair.direction)
@@ -290,9 +321,6 @@ def _sentences(text: str, language: str) -> list[str]:
     return [text[start:end].strip() for start, end in pairwise([0, *ends[:-1], len(text)])]
 
 
-# The one list of repairs and filters that every pair goes through: a recipe's, a script's and a synthetic one.
-
-
 @dataclass(frozen=True)
 class Cleaner:
     """Repairs a pair's text, and then finds the first filter that drops it.
@@ -302,18 +330,21 @@ class Cleaner:
         held_out: The filter for the validation and test sentences. Without any, it drops nothing.
         languages: All those of the run, for the language filter.
         for_joined: Whether the pairs were made by `join_on`, and not by a translator.
+        wrappers: The markup that encloses one corpus's lines. `for_rows` finds it.
     """
 
     settings: Filters = field(default_factory=Filters)
     held_out: HeldOut = field(default_factory=HeldOut)
     languages: tuple[str, ...] = ()
     for_joined: bool = False
+    wrappers: Wrappers = field(default_factory=Wrappers)
 
     @cached_property
     def steps(self) -> list[Repair | Filter]:
         """The steps that are on, in order. A pair that several filters would drop counts under the first."""
         settings = self.settings
         steps: list[tuple[Repair | Filter, object]] = [
+            (self.wrappers, any(self.wrappers.depths)),
             (Entities(), settings.repair),
             (Mojibake(), settings.repair),
             (ByteOrderMarks(), settings.repair),
@@ -337,6 +368,10 @@ class Cleaner:
     def filters(self) -> list[Filter]:
         """The steps that drop pairs."""
         return [step for step in self.steps if not isinstance(step, Repair)]
+
+    def for_rows(self, rows: Iterable[Iterable[str]]) -> "Cleaner":
+        """Returns a cleaner for the corpus that starts with these rows, which removes its wrappers too."""
+        return replace(self, wrappers=Wrappers.of(rows)) if self.settings.wrappers and self.settings.repair else self
 
     def for_mixed_languages(self) -> "Cleaner":
         """Returns a cleaner with the language filter on, unless the settings turn it off."""

@@ -29,6 +29,7 @@ from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.data.cleaning import (
+    JUDGED_ROWS,
     MERGED_VERSE,
     Cleaner,
     HeldOut,
@@ -90,7 +91,8 @@ class StoredEntry:
             count = len(self._whole.table)
             raise UsageError(f"The corpus is empty: `lines` leaves 0 of the {count:,} rows of {self.name}. Widen it.")
         self._original = _cut(self._whole, self.positions)
-        repaired, self.repaired = _repair(self._original, cleaner)
+        start = (row.values() for row in self._whole.table.data.table.slice(0, JUDGED_ROWS).to_pylist())
+        repaired, self.repaired = _repair(self._original, cleaner.for_rows(start))
         self.text, self.key = repaired.table, repaired.key
 
     def rows(self) -> np.ndarray:
@@ -215,7 +217,7 @@ def _repair(original: _Text, cleaner: Cleaner) -> tuple[_Text, dict[str, np.ndar
                 write_text(folder, original.table.column_names, chunks(changed))
         np.savez(folder / "changed.npz", allow_pickle=False, **{n: np.array(r, np.uint32) for n, r in changed.items()})
 
-    key = fingerprint(original.key, [repair.name for repair in cleaner.repairs])
+    key = fingerprint(original.key, [repair.name for repair in cleaner.repairs], cleaner.wrappers)
     folder = cached_folder(key, fill)
     with np.load(folder / "changed.npz") as stored:
         changed = dict(stored)

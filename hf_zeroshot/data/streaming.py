@@ -38,7 +38,7 @@ class TextStream:
         self._entries = entries.data.train
         self._sources = entries.sources("train")
         self.cleaner = entries.cleaner
-        self._cleaners = [self.cleaner] * len(self._entries)
+        self._cleaners = [self.cleaner.for_rows(source.rows()) for source in self._sources]
         self._is_verified = False
         self.directions = entries.declared_directions()
         self.rows_read = [0] * len(self._entries)
@@ -51,12 +51,12 @@ class TextStream:
         """Runs the verifier on the first rows of each entry, once."""
         for index, (entry, source) in enumerate(zip(self._entries, self._sources, strict=True)):
             if entry.verify and not self._is_verified:
-                rows = [self.cleaner.repair(row)[0] for row in islice(self._rows(index), CHUNK_ROWS)]
+                rows = [self._cleaners[index].repair(row)[0] for row in islice(self._rows(index), CHUNK_ROWS)]
                 text, positions = text_table(source.languages, rows), range(2**62)[entry.line_slice]
                 findings = verify(text, entry_directions(entry, source), positions, self.cleaner.languages)
                 report(source.name, findings.problems)
                 if findings.mixes_languages:
-                    self._cleaners[index] = self.cleaner.for_mixed_languages()
+                    self._cleaners[index] = self._cleaners[index].for_mixed_languages()
         self._is_verified = True
 
     def _rows(self, index: int) -> Iterator[list[str]]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -15,7 +15,7 @@ from hf_zeroshot.common.cache import fingerprint
 from hf_zeroshot.common.directions import Direction, languages_of, untrained_directions
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.stored import RECIPE_FILE
-from hf_zeroshot.data.cleaning import NO_HASHES, HeldOut, among, distinct_hashes, loose_hash
+from hf_zeroshot.data.cleaning import NO_HASHES, Cleaner, HeldOut, among, distinct_hashes, loose_hash
 from hf_zeroshot.data.corpus import Corpus, unknown_rate, unsampled_characters, warn_of_unknown_tokens
 from hf_zeroshot.data.entries import Entries, StoredEntry
 from hf_zeroshot.data.held_out import (
@@ -363,6 +363,16 @@ def _overruled_in_a_script() -> Iterator[None]:
         yield
     except UsageError as error:
         raise UsageError(str(error).replace(OVERRULING, "pass verify_data=False in the training arguments")) from None
+
+
+def repaired_rows(translations: Iterable[object]) -> list[dict[str, str]]:
+    """Returns the `sentences_of` a script's rows, repaired as a stored corpus's are."""
+    rows = list(map(sentences_of, translations))
+    languages = list(dict.fromkeys(language for row in rows for language in row))
+    cells = [[row.get(language, "") for language in languages] for row in rows]
+    cleaner = Cleaner().for_rows(cells)
+    repaired = (dict(zip(languages, cleaner.repair(texts)[0], strict=True)) for texts in cells)
+    return [{code: texts[code] for code in row if texts[code]} for row, texts in zip(rows, repaired, strict=True)]
 
 
 def _opened(name: str, dataset: Dataset) -> Source:

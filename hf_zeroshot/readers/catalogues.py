@@ -1,93 +1,90 @@
 """Reads localisation files and XML as corpora: TMX, XLIFF, WMT's XML and gettext's catalogues."""
 
+import struct
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import PurePosixPath
 from typing import IO
 from xml.etree.ElementTree import Element, ParseError, iterparse
 
+import polib
+
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.languages import language_in_name
 from hf_zeroshot.formats import format_of
-from hf_zeroshot.formats.document import SEVERAL, Document, Message, State, Text, is_blank
+from hf_zeroshot.formats.document import MAX_FILE_BYTES, SEVERAL, Document, Message, State, Text, TextBuilder, is_blank
 from hf_zeroshot.formats.po import Catalogue
 from hf_zeroshot.formats.xliff import CLOSING_CODES, OPENING_CODES, is_deleted, read_segments
-from hf_zeroshot.readers.columns import Side, coded_language, is_major, named_language, open_units
+from hf_zeroshot.readers.columns import Side, coded_language, named_language, open_units
 from hf_zeroshot.readers.source import Doubt, Location, Source, Wanted
 
-# The tags inside a TMX or XLIFF segment, as text that a model can learn to carry through.
+KEYED_SUFFIXES = (".json", ".properties", ".xml", ".po")
+_STANDALONE_CODES = ("ph", "x", "it", "ut")
+_XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
+_CHUNK_BYTES = 2**18
+_COMPILED_STARTS = (b"\xde\x12\x04\x95", b"\x95\x04\x12\xde")
 
-_STANDALONE = ("ph", "x", "it", "ut")
+Units = Iterator[list[Side] | Doubt]
 
 
-def local_name(element: Element) -> str:
-    """Returns the element's tag without its namespace."""
+def _local_name(element: Element) -> str:
     return element.tag.rpartition("}")[2]
 
 
-class UnitMarkup:
-    """Writes one unit's segments, so that a tag has the same number in each language.
-
-    A tag becomes the native code that the file gives for it, such as `<b>` or `%s`, or else `<g1>…</g1>` or `<x1/>`.
+def _unit_texts(segments: Iterable[Element], native: Mapping[str, str]) -> Iterator[str]:
+    """Writes one unit's segments with their inline codes, numbered by their ids so that they agree across languages.
 
     Args:
-        native: XLIFF 2's `originalData`, by id.
+        native: XLIFF 2's `originalData`, by id. A code that the file spells out, such as `<b>` or `%s`, is written so.
     """
-
-    def __init__(self, native: Mapping[str, str] | None = None) -> None:
-        self._native = native or {}
-        self._numbers: dict[tuple[str, object], int] = {}
-        self._unnamed: Counter[str] = Counter()
-        self._open: dict[str | None, str] = {}
-
-    def text(self, segment: Element) -> str:
-        """Returns the segment's text with its tags, and without tracked deletions."""
-        self._unnamed.clear()
-        return self._inside(segment)
-
-    def _inside(self, element: Element) -> str:
-        return (element.text or "") + "".join(self._written(child) + (child.tail or "") for child in element)
-
-    def _name(self, letter: str, element: Element) -> str:
-        key: object = element.get("x") or element.get("id") or element.get("i")
-        if key is None:
-            self._unnamed[letter] += 1
-            key = self._unnamed[letter]
-        if (letter, key) not in self._numbers:
-            self._numbers[letter, key] = self._numbers[letter, None] = self._numbers.get((letter, None), 0) + 1
-        return f"{letter}{self._numbers[letter, key]}"
-
-    def _written(self, element: Element) -> str:
-        kind = local_name(element)
-        if is_deleted(element):
-            return ""
-        if kind == "cp":
-            return chr(int(element.get("hex", ""), 16))
-        if kind in ("g", "pc"):
-            start, end = (self._native.get(element.get(key, "")) for key in ("dataRefStart", "dataRefEnd"))
-            if not (start and end):
-                name = self._name("g", element)
-                start, end = f"<{name}>", f"</{name}>"
-            return start + self._inside(element) + end
-        # Others, such as hi and mrk, only remark on the text that they hold.
-        code = self._inside(element) or self._native.get(element.get("dataRef", ""), "")
-        if code or kind not in (*OPENING_CODES, *CLOSING_CODES, *_STANDALONE):
-            return code
-        partner = next(filter(None, map(element.get, ("startRef", "rid", "i", "id"))), None)
-        if kind in OPENING_CODES:
-            self._open[partner] = self._name("g", element)
-            return f"<{self._open[partner]}>"
-        if kind in CLOSING_CODES and self._open:
-            return f"</{self._open.pop(partner, None) or self._open.popitem()[1]}>"
-        return f"<{self._name('x', element)}/>"
+    numbers: dict[str, dict[str, int]] = {"g": {}, "x": {}}
+    for segment in segments:
+        _collect(segment, builder := TextBuilder(), native, Counter())
+        text, tags = builder.text(), dict[str, str]()
+        for tag, key in text.codes.items():
+            if tag.startswith("</"):
+                tags[tag] = tags[tag.replace("/", "")].replace("<", "</")
+            else:
+                number = numbers[key[0]].setdefault(key, len(numbers[key[0]]) + 1)
+                tags[tag] = f"<g{number}>" if key[0] == "g" else f"<x{number}/>"
+        yield Text(text.words, tags).written()
 
 
-# TMX, XLIFF 1.2 and 2, and WMT's XML, each read a unit at a time.
+def _collect(element: Element, builder: TextBuilder, native: Mapping[str, str], unnamed: Counter[str]) -> None:
+    """Gives the builder an element's words, and for each code a key that starts with its tag's letter."""
 
-_XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
-_CHUNK_BYTES = 2**18
+    def key(kind: str, code: Element) -> str:
+        if name := code.get("x") or code.get("id") or code.get("i"):
+            return f"{kind[0]} {name}"
+        unnamed[kind] += 1
+        return f"{kind} #{unnamed[kind]}"
 
-Units = Iterator[list[Side] | Doubt]
+    builder.words(element.text or "")
+    for child in element:
+        kind = _local_name(child)
+        start, end, whole = (native.get(child.get(name, "")) for name in ("dataRefStart", "dataRefEnd", "dataRef"))
+        if is_deleted(child):
+            pass
+        elif kind == "cp":
+            builder.words(chr(int(child.get("hex", ""), 16)))
+        elif kind in ("g", "pc") and not (start and end):
+            builder.opening(key("g", child), kind)
+            _collect(child, builder, native, unnamed)
+            builder.closing("x end", kind)
+        elif child.text or len(child) or (start and end):
+            builder.words(start or "")
+            _collect(child, builder, native, unnamed)
+            builder.words(end or "")
+        elif whole:
+            builder.words(whole)
+        elif kind in OPENING_CODES:
+            builder.opening(key("g", child), "code")
+        elif kind in CLOSING_CODES:
+            builder.closing(key("x end", child), "code")
+        elif kind in _STANDALONE_CODES:
+            builder.code(key("x", child))
+        builder.words(child.tail or "")
 
 
 def xml_units(location: Location) -> Units:
@@ -115,7 +112,7 @@ def xml_units(location: Location) -> Units:
 def root_tag(location: Location) -> str:
     """Reads just the name of the file's first element."""
     with location.open() as file:
-        return local_name(next(iterparse(file, ("start",)))[1])
+        return _local_name(next(iterparse(file, ("start",)))[1])
 
 
 def _units(file: IO[bytes], tag: str, read: Callable[[Element], Units]) -> Units:
@@ -125,18 +122,16 @@ def _units(file: IO[bytes], tag: str, read: Callable[[Element], Units]) -> Units
             ancestors.append(element)
             continue
         ancestors.pop()
-        if local_name(element) == tag:
+        if _local_name(element) == tag:
             yield from read(element)
             # Frees it. Looking for it among the children would take ever longer.
             del ancestors[-1][:]
 
 
 def _tmx_unit(unit: Element) -> Units:
-    markup = UnitMarkup()
-    yield [
-        Side("", tuv.get(_XML_LANG) or tuv.get("lang") or "", "".join(map(markup.text, tuv.iterfind("{*}seg"))))
-        for tuv in unit.iterfind("{*}tuv")
-    ]
+    segments = {tuv: segment for tuv in unit.iterfind("{*}tuv") if (segment := tuv.find("{*}seg")) is not None}
+    texts = dict(zip(segments, _unit_texts(segments.values(), {}), strict=True))
+    yield [Side("", tuv.get(_XML_LANG) or tuv.get("lang") or "", texts.get(tuv, "")) for tuv in unit.iterfind("{*}tuv")]
 
 
 def _xliff_units(file: IO[bytes], name: str) -> Units:
@@ -144,15 +139,12 @@ def _xliff_units(file: IO[bytes], name: str) -> Units:
     for segment in read_segments(iter(partial(file.read, _CHUNK_BYTES), b""), name):
         if segment.unit is not unit:
             unit = segment.unit
-            native = {data.get("id", ""): UnitMarkup().text(data) for data in unit.iterfind("originalData/data")}
+            native = {data.get("id", ""): next(_unit_texts([data], {})) for data in unit.iterfind("originalData/data")}
         if segment.state is State.DRAFT:
             yield Doubt(f"line {segment.source.line}", "a translation whose state is unfinished is left out.")
         elif segment.state is State.FINISHED and segment.target is not None:
-            markup = UnitMarkup(native)
-            yield [
-                Side("source", segment.source_language, markup.text(segment.source)),
-                Side("target", segment.target_language, markup.text(segment.target)),
-            ]
+            source, target = _unit_texts([segment.source, segment.target], native)
+            yield [Side("source", segment.source_language, source), Side("target", segment.target_language, target)]
 
 
 def _wmt_document(document: Element) -> Units:
@@ -172,13 +164,8 @@ def _wmt_document(document: Element) -> Units:
 _FORMATS = {"tmx": ("tu", _tmx_unit), "dataset": ("doc", _wmt_document)}
 
 
-# Localisation files as corpora: gettext's catalogues, and files of one language whose messages are paired by key.
-
-KEYED_SUFFIXES = (".json", ".properties", ".xml", ".po")
-
-
 def open_catalogue(location: Location, wanted: Wanted) -> Source:
-    """Opens a .po file's finished entries. A context is not part of the text, and a plural entry gives two rows."""
+    """Opens a catalogue's finished entries. A context is not part of the text, and a plural entry gives two rows."""
     catalogue = _catalogue(location)
     if catalogue.has_keys_for_ids and not wanted:
         raise UsageError(
@@ -187,7 +174,7 @@ def open_catalogue(location: Location, wanted: Wanted) -> Source:
         )
     source = next((_tag(unit.source_language) for unit in catalogue.units), "")
     source = source if coded_language(source) else "en"
-    target = _tag(catalogue.language) or _language_in_path(location)
+    target = _tag(catalogue.language) or language_in_name(PurePosixPath(location.name)) or ""
 
     def units() -> Iterator[list[Side] | Doubt]:
         for unit in catalogue.units:
@@ -213,6 +200,12 @@ def is_keyed(location: Location) -> bool:
     except (ValueError, LookupError, ParseError):
         return False
     return location.file_name.endswith(".properties")
+
+
+def is_compiled(location: Location) -> bool:
+    """Tells a catalogue that gettext compiled from other files that end in .mo, such as Moldavian text."""
+    with location.open() as file:
+        return file.read(4) in _COMPILED_STARTS
 
 
 def stated_language(location: Location) -> str:
@@ -241,7 +234,21 @@ def _document(location: Location) -> Document:
 
 def _catalogue(location: Location) -> Catalogue:
     with location.open() as file:
+        if location.suffix == ".mo":
+            return Catalogue(_decompiled(file.read(MAX_FILE_BYTES), location.name), location.name)
         return Catalogue.read(file, location.name)
+
+
+def _decompiled(compiled: bytes, name: str) -> bytes:
+    """Turns a .mo file back into a .po file, so that one reader serves both."""
+    if not (compiled.startswith(_COMPILED_STARTS) and compiled.endswith(b"\0")):
+        raise UsageError(f"{name} is not a whole compiled catalogue. Name the .po file instead.")
+    try:
+        catalogue = polib.mofile(compiled, wrapwidth=0)
+    except (OSError, ValueError, struct.error) as error:
+        raise UsageError(f"Can't read {name} as a compiled catalogue: {error}. Name the .po file instead.") from None
+    catalogue.metadata["Content-Type"] = "text/plain; charset=UTF-8"
+    return str(catalogue).encode()
 
 
 def _sentences(message: Message, language: str = "en") -> list[str]:
@@ -253,13 +260,3 @@ def _sentences(message: Message, language: str = "en") -> list[str]:
 def _tag(stated: str) -> str:
     """Turns a name such as `German` into a code, and leaves a code as it is."""
     return stated if coded_language(stated) else named_language(stated) or stated
-
-
-def _language_in_path(location: Location) -> str:
-    """Finds the language of de.po, editor.de.po and de/LC_MESSAGES/editor.po."""
-    path = PurePosixPath(location.name)
-    if path.parent.name == "LC_MESSAGES":
-        return path.parent.parent.name if coded_language(path.parent.parent.name.partition("@")[0]) else ""
-    tag = path.name.split(".")[location.file_name.count(".") - 1]
-    code = coded_language(tag.partition("@")[0])
-    return tag if code and is_major(code) else ""

@@ -16,7 +16,7 @@ from fsspec.utils import infer_compression
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language, parse_code
 from hf_zeroshot.readers import DELIMITED, TABLE_SUFFIXES, WORKBOOKS, open_entry
-from hf_zeroshot.readers.catalogues import is_keyed, stated_language
+from hf_zeroshot.readers.catalogues import is_compiled, is_keyed, stated_language
 from hf_zeroshot.readers.columns import (
     SPLIT_WORDS,
     code_without_variety,
@@ -254,8 +254,10 @@ def list_files(paths: Sequence[Path]) -> Listing:
     listing.named.update(path.relative_to(listing.root).as_posix() for path in paths)
     searched: set[Path] = set()
     copies: dict[str, str] = {}
-    for name, reason in dict(item for path in paths for item in _walk(path, listing, searched)).items():
-        if reason is None and (twin := copies.setdefault(uncompressed(name), name)) != name:
+    found = dict(item for path in paths for item in _walk(path, listing, searched))
+    # A compiled catalogue comes after its .po file, of which it is then a copy.
+    for name, reason in sorted(found.items(), key=lambda item: item[0].endswith(".mo")):
+        if reason is None and (twin := copies.setdefault(re.sub(r"\.mo$", ".po", uncompressed(name)), name)) != name:
             reason = f"it is taken for a copy of {twin}."
         if reason is None:
             listing.files.append(name)
@@ -471,6 +473,8 @@ def is_table(file: str, root: str) -> bool:
     if suffix not in TABLE_SUFFIXES:
         return False
     location = Location(file, root)
+    if suffix == ".mo":
+        return is_compiled(location)
     if suffix == ".txt":
         lines = [line for line in islice(location.lines(), SAMPLE_ROWS) if line.strip()]
         return 2 * sum("\t" in line.strip() for line in lines) > len(lines) or not side_names(file)

@@ -6,8 +6,8 @@ import io
 import re
 import zipfile
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import dropwhile, islice, pairwise, repeat
@@ -37,8 +37,6 @@ from hf_zeroshot.readers.columns import (
 from hf_zeroshot.readers.source import MAX_LINE_BYTES, Doubt, Location, Source, SplitLabel, Wanted, sentence_of
 from hf_zeroshot.text.identification import identify_language
 
-# Rows of cells, from a spreadsheet or a text file: which row is the header, and which columns to read.
-
 HEADER_WITHIN = 30
 SAMPLE_ROWS = 1000
 _LABELLED_WIDTH = 4
@@ -52,6 +50,10 @@ _SIDE_NAMES = frozenset(["source", "target", "src", "tgt", "trg", "original", "t
 _SHIFTED = (
     "a comma inside a sentence seems to have split it, which shifts the cells after it. Put such a sentence in quotes."
 )
+_MERGED = (
+    "a quoted cell runs over lines that each look like a row, and is read as one cell. If the quote is part of a "
+    'sentence, quote the whole cell and write it as "".'
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,7 @@ class Row:
     line: int
     cells: Sequence[object]
     split_at: int | None = None  # the first cell that looks like the rest of the one before
+    may_be_several: bool = False  # whether each of its lines looks like a row
 
     @property
     def is_filled(self) -> bool:
@@ -155,6 +158,8 @@ def open_grid(
                 )
             if row.split_at is not None and row.split_at <= max(chosen) + 1:
                 yield Doubt(f"line {row.line}", _SHIFTED)
+            if row.may_be_several:
+                yield Doubt(f"line {row.line}", _MERGED)
             texts = row.texts(chosen)
             if errors := [text for text in texts if text in _NOT_TEXT]:
                 yield Doubt(f"line {row.line}", _NOT_TEXT[errors[0]])
@@ -243,8 +248,7 @@ def _check_rows_above(
 # TSV and CSV, as people and spreadsheets save them.
 
 _CELL_LINES = 30
-_OPEN_CELL = re.compile(r'"(?:[^"]|"")*+')
-_QUOTED_CELL = re.compile(_OPEN_CELL.pattern + '"')
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 _QUOTED_BETWEEN_TABS = re.compile(r"(?<![^\t\n])" + _QUOTED_CELL.pattern + r"(?![^\t\n])")
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*')
 
@@ -279,7 +283,7 @@ def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
     if delimiter == "\t" and not quoted:
         grid = partial(_tab_rows, location, skipped, width, _is_from_spreadsheet(top[skipped:]))
     else:
-        grid = partial(_csv_rows, location, skipped, delimiter, width)
+        grid = partial(_csv_rows, location, skipped, delimiter, width, _skips_spaces(top[skipped:], delimiter))
     titles = [row for row in split[delimiter] if row.line <= skipped and row.is_filled]
     if headers and headers[delimiter].split_at is not None:
         # A space follows the header's commas too, so it does not mark a title.
@@ -288,7 +292,7 @@ def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
     return open_grid(location.name, version, grid, wanted, fewest, titles=titles, refuses_extra_cells=True)
 
 
-def _reader(lines: Iterator[str] | list[str], delimiter: str, **dialect: bool) -> Iterator[list[str]]:
+def _reader(lines: Iterable[str], delimiter: str, **dialect: bool) -> Iterator[list[str]]:
     """Parses rows of CSV. The limit on a cell's size is the whole process's, so it is raised only meanwhile."""
     reader = csv.reader(lines, delimiter=delimiter, **{"skipinitialspace": delimiter != "\t", **dialect})  # type: ignore[arg-type]
     while True:
@@ -329,51 +333,49 @@ def _is_from_spreadsheet(lines: Sequence[str]) -> bool:
 
 
 def _tab_rows(location: Location, skipped: int, width: int, from_spreadsheet: bool) -> Iterator[Row]:
-    """Splits lines at tabs, and takes off the quotes that a cell needed. Any other quote is text."""
+    """Splits lines at tabs. Quotes are text, except in a row that is just as a spreadsheet or `csv` would write it."""
     lines = ((number, line.rstrip("\r\n")) for number, line in islice(enumerate(location.lines(), 1), skipped, None))
     needs_quotes = re.compile(r'["\n\r\t,;]' if from_spreadsheet else r'["\n\t]')
     ahead = deque(islice(lines, _CELL_LINES))
     while ahead:
-        number, line = ahead.popleft()
-        cells = line.split("\t")
-        if '"' in line:
-            cells = _with_quoted_tabs(cells, width)
-            if _OPEN_CELL.fullmatch(cells[-1]):
-                cells = _take_rest_of_row(line, ahead, width) or cells
-            cells = [
-                cell[1:-1].replace('""', '"')
-                if _QUOTED_CELL.fullmatch(cell) and needs_quotes.search(cell[1:-1])
-                else cell
-                for cell in cells
-            ]
+        number, line = ahead[0]
+        quoted = _quoted_row([text for _, text in ahead], width, needs_quotes) if '"' in line else None
+        cells = quoted or line.split("\t")
+        for _ in range(1 + sum(cell.count("\n") for cell in cells)):
+            ahead.popleft()
         ahead.extend(islice(lines, _CELL_LINES - len(ahead)))
         yield Row(number, cells)
 
 
-def _with_quoted_tabs(cells: list[str], width: int) -> list[str]:
-    """Rejoins the cells of a row that is too wide because it has tabs inside quotes."""
-    if len(cells) <= width:
-        return cells
-    joined = re.findall(rf"({_QUOTED_CELL.pattern}|[^\t]*)(?:\t|\Z)", "\t".join(cells) + "\t")[:-1]
-    return joined if len(joined) == width else cells
+def _quoted_row(lines: Sequence[str], width: int, needs_quotes: re.Pattern[str]) -> list[str] | None:
+    """Returns the first row as `csv` reads it, if it fits the table and each quoted cell needed its quotes."""
+    try:
+        cells = next(_reader((f"{line}\n" for line in lines), "\t", strict=True))
+    except csv.Error:
+        return None
+    text = "\n".join(lines[: 1 + sum(cell.count("\n") for cell in cells)])
+    were_needed = all(needs_quotes.search(cell[1:-1]) for cell in _QUOTED_BETWEEN_TABS.findall(text))
+    is_even = len(cells) == width and not any("\t" in cell and "\n" in cell for cell in cells)
+    return cells if were_needed and (is_even or not re.search("[\t\n]", "".join(cells))) else None
 
 
-def _take_rest_of_row(text: str, ahead: deque[tuple[int, str]], width: int) -> list[str] | None:
-    """Returns the row's cells, if the next lines close its open quote and leave it as wide as the header."""
-    for count, (_, line) in enumerate(ahead, 1):
-        text += "\n" + line
-        cells = text.split("\t")
-        if len(cells) > width:
-            break
-        closed = all(_QUOTED_CELL.fullmatch(cell) for cell in cells if "\n" in cell)
-        if len(cells) == width and closed and not _OPEN_CELL.fullmatch(cells[-1]):
-            for _ in range(count):
-                ahead.popleft()
-            return cells
-    return None
+def _skips_spaces(top: Sequence[str], delimiter: str) -> bool:
+    """Tells whether a quote after a separator and a space opens a cell, as in `a, "b, c"`. To `csv` it is text."""
+
+    def even_rows(skips: bool) -> int:
+        widths: Counter[int] = Counter()
+        with suppress(csv.Error):
+            for cells in _reader(
+                (f"{line.rstrip()}\n" for line in top), delimiter, strict=True, skipinitialspace=skips
+            ):
+                widths[len(cells)] += 1
+        return max(widths.values(), default=0)
+
+    has_such_quotes = any(re.search(f'(^|{re.escape(delimiter)}) +"', line) for line in top)
+    return delimiter != "\t" and has_such_quotes and even_rows(skips=True) >= even_rows(skips=False)
 
 
-def _csv_rows(location: Location, skipped: int, delimiter: str, width: int) -> Iterator[Row]:
+def _csv_rows(location: Location, skipped: int, delimiter: str, width: int, skips_spaces: bool) -> Iterator[Row]:
     row_lines: list[str] = []
 
     def lines() -> Iterator[str]:
@@ -383,18 +385,13 @@ def _csv_rows(location: Location, skipped: int, delimiter: str, width: int) -> I
 
     number, spaced = skipped + 1, None
     try:
-        for cells in _reader(lines(), delimiter, strict=True):
+        for cells in _reader(lines(), delimiter, strict=True, skipinitialspace=skips_spaces):
             text = "".join(row_lines)
             # Whether the file has a space after each separator, as its first row shows.
             if spaced is None and len(cells) > 1:
                 spaced = len(cells) == width and text.count(f"{delimiter} ") == text.count(delimiter)
-            if len(row_lines) > 1 and _swallows_rows(cells, delimiter, bool(spaced)):
-                raise UsageError(
-                    f"{location.name}, line {number}: a quote opens here and closes only on line "
-                    f"{number + len(row_lines) - 1}, so these rows would merge. If it is part of the sentence, quote "
-                    'the whole cell and write it as "". If this is one cell, remove its line breaks.'
-                )
-            yield Row(number, cells, None if spaced else _split_sentence(text, delimiter))
+            may_be_several = len(row_lines) > 1 and _look_like_rows(row_lines, delimiter, width)
+            yield Row(number, cells, None if spaced else _split_sentence(text, delimiter), may_be_several)
             number += len(row_lines)
             row_lines.clear()
     except csv.Error as error:
@@ -403,12 +400,9 @@ def _csv_rows(location: Location, skipped: int, delimiter: str, width: int) -> I
         ) from None
 
 
-def _swallows_rows(cells: list[str], delimiter: str, spaced: bool) -> bool:
-    """Tells whether a cell has a separator for each line break, other than a comma of prose or of a number."""
-    broken = [cell for cell in cells if "\n" in cell]
-    sign = re.escape(delimiter)
-    separator = sign if spaced else rf"(?<!\d){sign}(?=\S)|{sign}(?=[^\s\d])"
-    return len(broken) == 1 and len(re.findall(separator, broken[0])) >= len(re.findall(r"\n+", broken[0]))
+def _look_like_rows(lines: Sequence[str], delimiter: str, width: int) -> bool:
+    """Tells whether each line has a row's separators and no more. One before a space is taken for prose."""
+    return all(len(re.findall(rf"{re.escape(delimiter)}\S", line)) == width - 1 > 0 for line in lines)
 
 
 def _split_sentence(text: str, delimiter: str) -> int | None:

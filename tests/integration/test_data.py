@@ -12,9 +12,9 @@ from hf_zeroshot.data.batches import BatchPlan, BatchSize, collate
 from hf_zeroshot.data.cleaning import Cleaner, TextPair
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.pairs import sample_text, shares
-from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.data.training_data import TrainingData, repaired_rows
 from hf_zeroshot.recipe.files import load_recipe
-from hf_zeroshot.recipe.schema import Data
+from hf_zeroshot.recipe.schema import Data, Recipe
 from hf_zeroshot.runs.starting_model import starting_family
 from tests.recipes import history_of, lines_of, write_recipe
 
@@ -96,6 +96,29 @@ def test_a_holdout_is_the_same_in_any_row_order_and_never_trained_on(corpus, tmp
     assert held[0] == held[1] and list(map(len, held[0])) == [10, 20] and held[0][0].isdisjoint(held[0][1])
     data = TrainingData(load_recipe(write_recipe(tmp_path / "r.yaml", {"data": entries.data.model_dump()})))
     assert (held[0][0] | held[0][1]).isdisjoint(data.text_by_language(1000)["en"])
+
+
+@pytest.mark.parametrize("form", ['<s id="{n}">{text}</s>', "<p><seg id={n}> {text} </seg></p>"])
+def test_markup_around_nearly_every_line_is_not_text(tmp_path, form):
+    texts = {code: [f"<b>{code}</b> {split} &amp; <b>{n}</b>" for n in range(12)] for code, split in ("ax", "by")}
+    wrapped = [form.format(n=n, text=text) for n, text in enumerate(texts["a"])]
+    (tmp_path / "a").write_text("\n".join(["<doc>", *wrapped, "</doc>"]))
+    (tmp_path / "b").write_text("\n".join(["<doc>", *texts["b"], "</doc>"]))
+    entry = {"files": {"qaa": "a", "qab": "b"}}
+
+    def data(**settings):
+        return TrainingData(Recipe(data={"root": str(tmp_path), **settings}))
+
+    assert data(test=[entry]).entries.test_sets("test")[0].sources == texts["a"]
+    for streaming in (False, True):
+        assert data(train=[entry], streaming=streaming).text_by_language(99) == {"qaa": texts["a"], "qab": texts["b"]}
+    assert [row["qaa"] for row in repaired_rows({"qaa": text} for text in wrapped)] == texts["a"]
+    assert data(train=[entry], filters={"wrappers": False}).text_by_language(99)["qaa"] == wrapped
+
+
+def test_markup_around_a_few_lines_is_text():
+    rows = [{"en": text} for text in ("<b>Save</b>", "<b>Open</b>", "<i>Quit</i>", "Close")]
+    assert repaired_rows(rows) == rows
 
 
 def test_temperature_and_weight_set_the_shares_of_batches_and_of_the_tokenizers_text(recipe, corpus):

@@ -71,7 +71,9 @@ def test_init_counts_rows_where_a_fraction_would_give_few_zero_shot_pairs(tmp_pa
 def test_no_run_is_scored_on_what_an_ancestor_trained_on(tmp_path, holdout):
     codes = ("qab", "qac") if "by" in holdout else ("qab",)
     first = as_run(recipe_of(write_rows(tmp_path / "1", range(300), codes), holdout), tmp_path / "a")
-    second = as_run(recipe_of(write_rows(tmp_path / "2", range(300, 450), codes), holdout, tmp_path / "a"), tmp_path / "b")
+    second = as_run(
+        recipe_of(write_rows(tmp_path / "2", range(300, 450), codes), holdout, tmp_path / "a"), tmp_path / "b"
+    )
     assert scored(second, is_old=True) == scored(first) and min(scored(second, is_old=False)) >= 300
     assert {(each.name, each.is_old) for each in second.entries.test_sets("test")} == {
         ("holdout", True),

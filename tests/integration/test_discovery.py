@@ -5,12 +5,14 @@ import re
 import zipfile
 
 import openpyxl
+import polib
 import pytest
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.discovery import discover
 from hf_zeroshot.data.entries import Entries
-from hf_zeroshot.recipe.schema import Data
+from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.recipe.schema import Data, Recipe
 from tests.recipes import lines_of
 
 ENGLISH, GERMAN = "The children are playing in the garden today.", "Die Kinder spielen heute im schönen Garten."
@@ -324,3 +326,39 @@ def test_scripts_never_merge_and_varieties_merge_with_a_line_in_the_plan(tmp_pat
     }
     plan = discover([tmp_path]).plan
     assert "fr-FR and fr-CA are merged as 'fr'" in plan and "pt-BR and pt-PT are merged as 'pt'" in plan
+
+
+def test_a_column_in_a_language_that_we_do_not_know_has_a_line_in_the_plan(tmp_path):
+    table = f",english,toba_batak,german,topic\n0,{ENGLISH},Marmeam angka dakdanak i.,{GERMAN},family\n"
+    (note,) = discover([write(tmp_path, {"train.csv": table})]).notes
+    assert note.startswith("train.csv: the column 'toba_batak' is not read")
+
+
+def test_compiled_catalogues_are_found_unless_their_source_is_there(tmp_path):
+    write(tmp_path, {"de/LC_MESSAGES/a.po": catalogue("de", Door="Tür"), "fr/LC_MESSAGES/a.txt": ""})
+    for code, text in (("de", "Tür"), ("fr", "Porte")):
+        polib.pofile(catalogue("", Door=text)).save_as_mofile(tmp_path / code / "LC_MESSAGES" / "a.mo")
+    found = discover([tmp_path])
+    assert [entry.table for entry in found.train] == ["de/LC_MESSAGES/a.po", "fr/LC_MESSAGES/a.mo"]
+    assert [file.languages for file in found.used] == [["en", "de"], ["en", "fr"]]
+
+
+def test_text_of_one_language_is_monolingual_unless_it_is_something_else(tmp_path, ntrex):
+    english, german, french, dutch = (lines_of(ntrex(code)) for code in ("eng", "deu", "fra", "nld"))
+    pairs = {"train.en": english[:40], "train.de": german[:40], "test.en": english[40:50], "test.de": german[40:50]}
+    alone = {"news.fr": french[:31], "mono/wiki.de": german[45:77], "mono/wiki.nl": dutch[:32], "Dutch.txt": dutch[:33]}
+    others = ["README_long.fr", "LICENCE-CC.fr.txt", "corpus.en-fr.fr", "fra-eng/a.src", "talks.fr", "dev.fr", "hyp.fr"]
+    skipped = {name: french[: 50 + number] for number, name in enumerate(others)}
+    skipped |= {"talks.en": [], "build.pl": english[:35], "short.fr": french[:3], "list.fr": ["un", "deux", "six"] * 9}
+    skipped |= {"books.fr": french[:70], "books.en": english[:71], "law.fr": french[:80], "laws.en": english[:80]}
+    found = discover([write(tmp_path, {name: "\n".join(lines) for name, lines in (pairs | alone | skipped).items()})])
+    assert {name for entry in found.monolingual for name in entry.files.values()} == alone.keys()
+    assert found.skipped.keys() == skipped.keys() and re.search(r"news\.fr +fr +monolingual +31", found.plan)
+
+    splits = {split: getattr(found, split) for split in ("train", "test", "monolingual")}
+    data = TrainingData(Recipe(data={"root": found.root, **splits}))
+    assert [len(part.rows) for part in data.monolingual if part.direction[0] == "de"] == [27]
+    assert set(data.wanted_directions(data.directions)) == {(x, y) for x in ("en", "de") for y in ("fr", "nl")}
+    assert sorted(data.languages) == ["de", "en", "fr", "nl"] and set(data.tokenizer_text()) & set(
+        map(str.strip, dutch)
+    )

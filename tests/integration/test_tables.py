@@ -61,8 +61,6 @@ def test_positions(tmp_path):
         ("de,en\n" + WORDS, POSITIONS, "in another order"),
         (WORDS + "Yes, sir,Ja\n", POSITIONS, "line 5: 3 cells"),
         ("No,en\n1,One\n", None, "too few columns"),
-        ('en,de\nI go.,"Ich gehe.\nYou stay.,Du bleibst.\nBye.,Tschüss."\n', None, "line 2: a quote opens.*line 4"),
-        ('en;de;notes\n"I go.;Ich gehe.\nBye.";Tschüss.\n', None, "line 2: a quote opens"),
     ],
 )
 def test_an_unclear_table_is_refused(tmp_path, text, columns, cause):
@@ -106,6 +104,20 @@ def test_a_format_that_holds_only_languages_loses_none(tmp_path, code):
     assert [opened(tmp_path, *file).languages for file in files.items()] == [list(texts)] * 2
 
 
+@pytest.mark.parametrize("delimiter", [",", ";"])
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(st.lists(st.tuples(*[st.text('ab1,; "\n', max_size=8).map("x{}y".format)] * 2), min_size=1, max_size=4))
+def test_what_csv_reads_as_an_even_table_is_that_table(tmp_path_factory, delimiter, rows):
+    text = delimited([("en", "de"), *rows], delimiter=delimiter)
+    found = pairs_in(tmp_path_factory.mktemp("table"), "a.csv", text)
+    assert [[cell.split() for cell in row] for row in found] == [[cell.split() for cell in row] for row in rows]
+
+
+def test_a_quote_after_a_space_opens_a_cell_only_where_the_table_stays_even(tmp_path):
+    assert pairs_in(tmp_path, "a.csv", 'en, de\nGo, "Geh, bitte"\n') == [("Go", "Geh, bitte")]
+    assert pairs_in(tmp_path, "b.csv", 'en,de\nSay go, "Geh" sagen\n') == [("Say go", '"Geh" sagen')]
+
+
 def test_quotes_in_a_tsv_go_only_if_a_spreadsheet_put_them_there(tmp_path):
     quoted = 'en\tde\n"Yes, sir."\t"Ja, Herr."\n"Go."\tGeh.\n'
     assert pairs_in(tmp_path, "a.tsv", quoted) == [("Yes, sir.", "Ja, Herr."), ('"Go."', "Geh.")]
@@ -119,6 +131,9 @@ def test_quotes_in_a_tsv_go_only_if_a_spreadsheet_put_them_there(tmp_path):
         ({"a.csv": "en,de,notes\nHello.,Hallo, Welt.\n"}, "line 2: a comma inside"),
         ({"a.csv": 'en,de,notes\n"Hello, world.","Hallo,\nWelt, du.",short, formal\n'.replace("notes", "x1,x2")}, None),
         ({"a.csv": 'en,de\n"a, b"," c, d"\n'}, None),
+        ({"a.csv": 'en,de\nI go.,"Ich gehe.\nYou stay.,Du bleibst.\nBye.,Tschüss."\n'}, "line 2: a quoted cell runs"),
+        ({"a.csv": 'en,de\n"Cheap,good\nand near",Billig\n'}, "line 2: a quoted cell runs"),
+        ({"a.csv": 'en,de\n"Cheap,good\nand near\nyes",Billig\n'}, None),
         ({"a.csv": "en, de, notes\nHello, Hallo, short\n"}, None),
         ({"a.tsv": "en\tde\nHi.\tHallo.\nBye.\t#N/A\n"}, "line 3: a spreadsheet's error"),
         ({"a.tsv": "en\tde\tid\nA dog.\tEin Hund.\tSeekor anjing.\n"}, "'id' is read as a language"),

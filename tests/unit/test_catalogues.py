@@ -1,5 +1,6 @@
 """What translators and shared tasks have: gettext, XLIFF, TMX's markup and WMT's XML."""
 
+import polib
 import pytest
 
 from hf_zeroshot.common.errors import UsageError
@@ -71,6 +72,19 @@ def test_a_catalogue_is_read_in_the_charset_of_its_header(tmp_path):
     text = 'msgid ""\nmsgstr "Content-Type: text/plain; charset=KOI8-R\\n"\n\nmsgid "Yes"\nmsgstr "Да \\304\\301"\n'
     (tmp_path / "ru.po").write_bytes(text.encode("koi8-r"))
     assert read(tmp_path, {"table": "ru.po"}, ("en", "ru")) == [("Yes", "Да да")]
+
+
+@pytest.mark.parametrize("charset", ["UTF-8", "windows-1252"])
+@pytest.mark.parametrize(("name", "text"), [("a.mo", CATALOGUE), ("de/LC_MESSAGES/app.mo", UNNAMED)])
+def test_a_compiled_catalogue_gives_the_same_pairs(tmp_path, name, text, charset):
+    catalogue = polib.pofile(text, encoding=charset)
+    catalogue.metadata["Content-Type"] = f"text/plain; charset={charset}"
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    catalogue.save_as_mofile(tmp_path / name)
+    assert sorted(read(tmp_path, {"table": name}, ("en", "de"))) == sorted(TRANSLATED)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
+    with pytest.raises(UsageError, match="not a whole compiled"):
+        read(tmp_path, {"table": name})
 
 
 KEYED_CATALOGUE = 'msgid "menu.open"\nmsgstr "Öffnen"\n\nmsgid "MENU_QUIT"\nmsgstr "Ende"\n\nmsgid "a.b"\nmsgstr ""\n'
@@ -207,6 +221,7 @@ def test_wmt_xml_as_a_table_and_as_files(tmp_path):
         ("a.po", UNNAMED, "what language its msgstr is in.*columns: {en: msgid, de: msgstr}"),
         ("a.po", 'msgid "Open"\nmsgstr "Öff', "line 2: not a whole line"),
         ("a.po", 'msgstr "Offen"\n', "line 1: msgstr can't come before a msgid"),
+        ("de.mo", CATALOGUE, "not a whole compiled"),
         ("de.po", KEYED_CATALOGUE, "are keys, not text"),
         ("de.po", 'msgid "Open"\nmsgstr ""\n', "no finished translation"),
         ("a.xlf", XLIFF_1.replace('target-language="de"', ""), "what language its target is in"),

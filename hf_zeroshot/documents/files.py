@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import cast
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.common.languages import parse_code
+from hf_zeroshot.common.languages import language_in_name, parse_code
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.documents.job import Input, Job, Output, TranslateRequest, json_line, write_now
@@ -37,7 +37,7 @@ from hf_zeroshot.formats.document import (
 from hf_zeroshot.formats.po import Catalogue
 from hf_zeroshot.readers.source import text_lines
 from hf_zeroshot.text.checks import FAULTS
-from hf_zeroshot.text.identification import AUTO, Detection, each_language, main_language, other_language  # noqa: F401
+from hf_zeroshot.text.identification import AUTO, each_language, main_language, other_language
 from hf_zeroshot.text.segments import LINE_BREAKS
 from hf_zeroshot.text.spans import is_prose
 
@@ -52,35 +52,6 @@ _BLOCK_CHARACTERS = 1_000_000
 _MOST_MESSAGE_LINES = 200
 # Only a line feed ends a line here. Written out again, the others would be more lines to some readers.
 _STRAY_BREAK = re.compile(f"[{LINE_BREAKS}]")
-
-
-_QUALIFIERS = r"(?:[-_](?:[A-Z][a-z]{3}|r?[A-Z]{2}|\d{3})){0,2}(?:@[a-z]+)?"
-# Nearly any three letters are some language's code, as `app`, `doc` and `run` are. So are a few common names.
-_TAG = rf"(?!(?:in|my|to)$)(?:[a-z]{{2}}|q[a-t][a-z]|[a-z]{{3}}(?=_[A-Z][a-z]{{3}})){_QUALIFIERS}"
-_SUFFIX = re.compile(rf"\.([a-z]{{2,3}}{_QUALIFIERS})$")
-_STEM = re.compile(rf"^({_TAG})$")
-_BUNDLE = re.compile(rf"[_-]({_TAG})$")
-_ANDROID_FOLDER = re.compile(rf"^values-([a-z]{{2}}{_QUALIFIERS}|b\+[\w+]+)$")
-
-
-def language_in_name(path: Path, is_keyed: bool = False) -> str | None:
-    """Finds the language in `de.json`, `film.de.srt`, `test.de`, `de/common.json` or `values-de/strings.xml`.
-
-    Args:
-        path: The file's.
-        is_keyed: Whether it is a localisation file, whose name may end as `messages_de.properties` does.
-    """
-    folder = path.parent.parent if path.parent.name == "LC_MESSAGES" else path.parent
-    found = [
-        None if is_keyed else _SUFFIX.search(path.name),
-        _SUFFIX.search(path.stem),
-        _STEM.search(path.stem),
-        _BUNDLE.search(path.stem) if is_keyed else None,
-        _STEM.search(folder.name) or _ANDROID_FOLDER.search(folder.name),
-    ]
-    codes = (parse_code(match[1]) for match in found if match)
-    is_likely = re.compile("[a-z]{2}|q[a-t][a-z]").fullmatch
-    return next((code.full for code in codes if code and (is_likely(code.base) or code.script)), None)
 
 
 def open_job(source: Input, request: TranslateRequest, format_name: str | None = None) -> Job:
@@ -110,6 +81,8 @@ def _confirmed(guess: str | None, name: object, messages: Iterable[Message]) -> 
     """Returns a guess at a file's language, unless its text says otherwise: `docs/hr/` may not mean Croatian."""
     if guess and (other := other_language(_sample(messages), guess, ["en"])):
         raise UsageError(f"{name} would be taken for '{guess}', but its text looks like '{other}'. Pass --from CODE.")
+    if guess:
+        logger.info(f"Taking {name} to be in '{guess}'.")
     return guess
 
 
@@ -129,7 +102,7 @@ def _label_translations(document: Document, path: Path | None, target: str, sour
     """Sets the language of a bilingual file's translations, where it names none."""
     units = [unit for unit in document.units if not stated_code(unit.target_language)]
     if document.is_bilingual and units:
-        held = [unit.target for unit in units if _has_translation(unit) and unit.target != unit.source]
+        held = [unit.target for unit in units if _has_translation(unit)]
         language = _held_language(held, path, target, source)
         for unit in units:
             unit.target_language = language or ""
@@ -171,8 +144,11 @@ class SourceTexts:
             )
         self._has_own_text |= not self.has_reference
         self._implied = None
-        if not (self._given or all(stated_code(unit.source_language) for unit in document.units)):
-            self._implied = self._implied_language(path)
+        if self._has_own_text and not (self._given or all(stated_code(x.source_language) for x in document.units)):
+            guess = "en" if isinstance(document, Catalogue) else None
+            if path and not document.is_bilingual:
+                guess = language_in_name(path, isinstance(document, KeyedDocument))
+            self._implied = _confirmed(guess, document.name, (x.source for x in document.units if _has_text(x)))
         if not self.has_reference and not all(map(self.own, document.units)):
             raise UsageError(f"{document.name} does not name its language. Pass --from CODE, or --from auto.")
 
@@ -187,40 +163,27 @@ class SourceTexts:
 
     def of(self, unit: Unit, target: str) -> SourceText | None:
         """Returns the text to translate for a unit, which may be in `target` already."""
-        if unit.state is State.FINISHED and not names_another_language(unit.target_language, target):
+        is_translated = unit.state is State.FINISHED and _has_translation(unit)
+        if is_translated and not names_another_language(unit.target_language, target):
             return SourceText(unit.target, target)
         reference = self._reference.get(unit.key)
         if reference and type(reference) is type(unit.source):
             return SourceText(reference, self._reference_language)
-        return self.own(unit) if self._has_own_text else None
+        return self.own(unit)
 
     def own(self, unit: Unit) -> SourceText | None:
-        """Returns the unit's own text, if its language is known."""
+        """Returns the unit's own text, unless it is only a key or its language is unknown."""
         code = stated_code(unit.source_language)
         language = self._given or (code.full if code else self._implied)
-        return SourceText(unit.source, language, self.has_reference) if language else None
-
-    def _implied_language(self, path: Path | None) -> str | None:
-        document = self._document
-        guess = "en" if isinstance(document, Catalogue) else None
-        if (
-            path
-            and not document.is_bilingual
-            and (guess := language_in_name(path, isinstance(document, KeyedDocument)))
-        ):
-            logger.info(f"Going by its name, {document.name} is in '{guess}'.")
-        return _confirmed(guess, document.name, (unit.source for unit in document.units if _has_text(unit)))
+        return SourceText(unit.source, language, self.has_reference) if language and self._has_own_text else None
 
     def _holds_translations_into(self, language: str) -> bool:
         """Says whether `--from` names the language of the document's translations, and not that of its sources."""
-        tags = {
-            (u.source_language or "en", u.target_language) for u in self._document.units if u.state is State.FINISHED
-        }
+        finished = (unit for unit in self._document.units if unit.state is State.FINISHED)
         return any(
-            stated_code(target)
-            and names_another_language(source, language)
-            and not names_another_language(target, language)
-            for source, target in tags
+            names_another_language(source, language) and not names_another_language(target, language)
+            for source, target in {(unit.source_language or "en", unit.target_language) for unit in finished}
+            if stated_code(target)
         )
 
     def _read_reference(self, path: Path, given: str | None) -> None:
@@ -233,9 +196,10 @@ class SourceTexts:
         stated = (unit.target_language if kind.is_bilingual else unit.source_language for unit in reference.units)
         code = next(filter(None, map(stated_code, stated)), None)
         texts = [unit.target if kind.is_bilingual else unit.source for unit in reference.units if not unit.is_remark]
-        named = language_in_name(path, is_keyed=True)
-        is_overruled = named and given and other_language(_sample(texts), named, ["en", given])
-        language = code.full if code else given if is_overruled else _confirmed(named, path, texts) or given
+        named = None if code else language_in_name(path, is_keyed=True)
+        if named and given and other_language(_sample(texts), named, ["en", given]):
+            named = None
+        language = code.full if code else _confirmed(named, path, texts) or given
         if not language:
             raise UsageError(f"{path} does not name its language. Pass --from CODE, or --from auto.")
         self._take_reference(reference, language)
@@ -324,7 +288,7 @@ def _has_text(unit: Unit) -> bool:
 
 
 def _has_translation(unit: Unit) -> bool:
-    return unit.state in (State.FINISHED, State.DRAFT)
+    return unit.state in (State.FINISHED, State.DRAFT) and unit.target != unit.source
 
 
 def _is_within(key: str, conflicts: Sequence[Conflict]) -> bool:
@@ -348,8 +312,6 @@ class LinesJob(Job):
             raise UsageError(f"{source.name} does not name its language. Pass --from CODE, or --from auto.")
         self._language = language
         self._blocks = _blocks(source)
-        if not request.source:
-            logger.info(f"Going by its name, {source.name} is in '{language}'.")
         if not (request.source or source.is_pipe) and (first := next(self._blocks, None)):
             _confirmed(language, source.name, map(Text, first))
             self._blocks = chain([first], self._blocks)
@@ -444,9 +406,7 @@ class FileJob(Job):
         super().__init__(source, request)
         self._document = document = kind.read(source.buffered(), source.name)
         _label_translations(document, source.path, request.targets[0], request.source)
-        is_unlabelled = any(
-            _has_translation(x) and x.target != x.source and not x.target_language for x in document.units
-        )
+        is_unlabelled = any(_has_translation(x) and not x.target_language for x in document.units)
         if is_unlabelled and not all(output.path and source.is_at(output.path) for output in self.outputs.values()):
             raise UsageError(f"{document.name} does not name the language of its translations. State it in the file.")
         roots = {unit.key.partition(".")[0] if "." in unit.key else "" for unit in document.units}
@@ -509,7 +469,7 @@ class FileJob(Job):
         for unit, old in plan.originals.items():
             text, own = self._texts.of(old, target), self._texts.own(old)
             if own and (known := translator.recall(own.message, old.context, own.language, target, rule)):
-                text = SourceText(Plural(known.forms, rule) if isinstance(known, Plural) else known, target)
+                text = SourceText(known, target)
             elif text and own and text != own and text.language != target:
                 # A glossary's terms may be only in the language of the unit's own text.
                 has_terms = [translator.has_terms(each.message, each.language, target) for each in (own, text)]
@@ -556,9 +516,7 @@ class FileJob(Job):
         for cause in dict.fromkeys(conflict.cause for conflict in plan.conflicts):
             self._note_left(name, cause, [repr(x.key) for x in plan.conflicts if x.cause == cause])
         copies = [old.line for old in self._copies(plan, target)]
-        self._note_left(
-            name, "entries only repeat these lines of the source; empty them to have them translated", copies
-        )
+        self._note_left(name, "entries only repeat these lines of the source; empty them to be translated", copies)
         self._note_left(name, f"plurals lack a key that '{target}' needs; add it", _missing_plural_keys(plan, target))
 
     def _copies(self, plan: Plan, target: str) -> list[Unit]:

@@ -94,6 +94,8 @@ CHOICE = re.compile(r"\{\s*+[^\s{},]++\s*+,\s*+(?:plural|selectordinal|select)\s
 MAX_NESTING = 4
 MAX_MESSAGE_CHARACTERS = 10_000
 _LONGEST_SENTENCE = 500
+# In `l'{name}`, ICU would hide the argument, and Flutter would show a doubled apostrophe.
+_ELISION = re.compile(r"(?<=\w)'(?=\{|<x\d)")
 _PARSER = Parser({"include_indices": True, "require_other": False, "maximum_depth": MAX_NESTING + 1})
 
 # The parser gives text as a string, and an argument as a dictionary. One with "options" is a choice.
@@ -140,7 +142,7 @@ class IcuTranslation:
                     counts.add(written)
         text = builder.text()
         placeholder = next((tag for tag, markup in text.codes.items() if markup in counts), None)
-        words = self.say(text.words, form.count(placeholder) if form else None)
+        words = _ELISION.sub("’", self.say(text.words, form.count(placeholder) if form else None))
         return Text(words, text.codes).written(lambda part: self._quoted(part, plural is not None))
 
     def _as_whole_sentences(self, nodes: _Nodes, index: int) -> str | None:
@@ -193,7 +195,7 @@ class IcuTranslation:
         return [(form, branch(form.number)) for form in forms]
 
     def _quoted(self, words: str, is_in_plural: bool) -> str:
-        """Quotes what ICU would read as syntax. In `l'{name}`, the apostrophe would hide the argument."""
+        """Quotes what ICU would read as syntax."""
         words = re.sub("'" if "''" in self.message else r"'(?=[{}#|']|$)|(?<=['{}#])'", "''", words)
         return re.sub("[{}#][{}#']*" if is_in_plural else "[{}][{}']*", r"'\g<0>'", words)
 
@@ -308,7 +310,7 @@ class MessageTranslator:
         # Catalogues have no form for fractions, and seldom one for millions.
         if len(forms) < sum(min(numbers) <= _LARGEST_SHOWN for numbers in rule.values() if numbers):
             return None
-        return Plural({name: forms[min(index, len(forms) - 1)] for index, name in enumerate(rule)})
+        return Plural({name: forms[min(index, len(forms) - 1)] for index, name in enumerate(rule)}, rule)
 
     def translate_texts(self, texts: Sequence[str], sources: Sequence[str | None], target: str) -> list[Translation]:
         """Translates each text from its own language. One whose language is None stays as it is."""
@@ -374,7 +376,7 @@ class MessageTranslator:
         elif _JAVA_CHOICE_START.search(words):
             words = _java_choices(words, say)
         elif not _UNKNOWN_CHOICE.search(words):
-            words = say(words, None)
+            words = say(words, None) if "'{" in words else _ELISION.sub("’", say(words, None))
         return Text(words, message.codes)
 
 

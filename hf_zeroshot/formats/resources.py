@@ -261,12 +261,9 @@ class AndroidStrings(XmlDocument):
     suffixes = (".xml",)
 
     def _read(self) -> Iterator[Unit]:
-        *_, last = self._elements("XML", ["resources"])
-        self._root = last.node
+        *_, (self._root, _) = self._elements("XML", ["resources"])
         if self._root.tag != "resources":
-            raise malformed(
-                self.name, self._root.line, f"Android's strings start with <resources>, not <{self._root.tag}>"
-            )
+            raise malformed(self.name, self._root.line, "Android's strings start with <resources>")
         self._resources: dict[str, Node] = {}
         self._nodes: dict[Unit, Node] = {}
         for node in children(self._root, *_KINDS):

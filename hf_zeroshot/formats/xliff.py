@@ -22,7 +22,7 @@ from hf_zeroshot.formats.document import (
     texts_of,
     unwrapped,
 )
-from hf_zeroshot.formats.xml_tree import Ended, Node, XmlDocument, children, elements, escaped
+from hf_zeroshot.formats.xml_tree import Node, XmlDocument, children, elements, escaped
 
 OPENING_CODES, CLOSING_CODES = ("bpt", "bx", "sc"), ("ept", "ex", "ec")
 _UNITS = ("trans-unit", "unit")
@@ -56,8 +56,8 @@ class Segment:
 
 def read_segments(chunks: Iterable[bytes], name: str) -> Iterator[Segment]:
     """Reads a file of any size, a unit at a time."""
-    for ended in elements(chunks, name, "XLIFF", _UNITS):
-        yield from _segments(ended, name)
+    for node, ancestors in elements(chunks, name, "XLIFF", _UNITS):
+        yield from _segments(node, ancestors, name)
 
 
 def is_deleted(element: Element) -> bool:
@@ -65,14 +65,14 @@ def is_deleted(element: Element) -> bool:
     return "delet" in element.get("mtype", "") or element.get("mq:tctype") == "del" or element.tag == "del"
 
 
-def _segments(ended: Ended, name: str) -> Iterator[Segment]:
-    unit, root = ended.node, (*ended.ancestors, ended.node)[0]
+def _segments(unit: Node, ancestors: Sequence[Node], name: str) -> Iterator[Segment]:
+    root = (*ancestors, unit)[0]
     if root.tag != "xliff":
         raise malformed(name, root.line, f"XLIFF starts with <xliff>, not <{root.tag}>")
     if unit.tag not in _UNITS:
         return
     # Inner elements override outer ones.
-    stated = {key: value for element in (*ended.ancestors, unit) for key, value in element.attrib.items()}
+    stated = {key: value for element in (*ancestors, unit) for key, value in element.attrib.items()}
     is_text = stated.get("translate") != "no" and stated.get("restype") != "x-gettext-domain-header"
     trados = {seg.get("id"): seg.attrib for seg in unit.iterfind("seg-defs/seg")}
     for holder in children(unit, "segment") or [unit]:
@@ -144,10 +144,9 @@ class Xliff(XmlDocument):
 
     def _read(self) -> Iterator[Unit]:
         self._segments: dict[Unit, Segment] = {}
-        self._ancestors: dict[Node, Sequence[Node]] = {}
-        for ended in self._elements("XLIFF", _UNITS):
-            self._ancestors[ended.node] = ended.ancestors
-            for segment in _segments(ended, self.name):
+        self._ancestors = dict(self._elements("XLIFF", _UNITS))
+        for node, ancestors in self._ancestors.items():
+            for segment in _segments(node, ancestors, self.name):
                 source, target = (self._text_of(node, segment.keeps_space) for node in (segment.source, segment.target))
                 key = f"{segment.unit.get('id')}\x04{source.words}"
                 languages = segment.source_language, segment.target_language
@@ -265,12 +264,12 @@ class Xliff(XmlDocument):
         for name, (file, *units) in theirs.items():
             parent, missing = root, [file]
             if name in own:
-                old = {node.get("id"): _source_of(node) for node in own[name] if node.tag in _UNITS}
-                new = {node: _source_of(node) for node in units if node.tag in _UNITS}
+                old = {(node.get("id"), _source_of(node)) for node in own[name] if node.tag in _UNITS}
+                new = [node for node in units if node.tag in _UNITS and (node.get("id"), _source_of(node)) not in old]
+                ids = {key for key, _ in old}
                 parent = next((node for node in own[name] if node.tag == "body"), own[name][0])
-                missing = [node for node in new if node.get("id") not in old]
-                changed = [node for node, source in new.items() if old.get(node.get("id"), source) != source]
-                yield from (Conflict(node.get("id", ""), OTHER_SOURCE) for node in changed)
+                missing = [node for node in new if node.get("id") not in ids]
+                yield from (Conflict(node.get("id", ""), OTHER_SOURCE) for node in new if node.get("id") in ids)
             for node in missing:
                 copies.setdefault(parent, []).append(template._space_before(node.start) + template._outer(node))
         for parent, added in copies.items():

@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 from xml.sax.saxutils import escape, quoteattr
@@ -24,12 +23,8 @@ class Node(Element):
     close: int  # where its end tag starts, or where it ends if it has none
 
 
-@dataclass(frozen=True, slots=True)
-class Ended:
-    """An element that has been read to its end, and those that enclose it, outermost first."""
-
-    node: Node
-    ancestors: tuple[Node, ...]
+# An element that has been read to its end, and those that enclose it, outermost first.
+Ended = tuple[Node, tuple[Node, ...]]
 
 
 def elements(
@@ -71,7 +66,7 @@ def elements(
             if len(ancestors) > built_depth:
                 return
             builder = parser.CharacterDataHandler = None
-        ended.append(Ended(node, tuple(ancestors)))
+        ended.append((node, tuple(ancestors)))
 
     parser.StartElementHandler, parser.EndElementHandler = start, end
     try:

@@ -1,4 +1,4 @@
-"""The walk-through in docs/localisation.md, with a tiny checkpoint and made-up text."""
+"""The walk-through in docs/translating.md, with a tiny checkpoint and made-up text."""
 
 import os
 import re
@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import polib
-import pytest
 import requests
 from libretranslatepy import LibreTranslateAPI
 
@@ -50,7 +49,6 @@ def ask_and_stop(url, approved):
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-@pytest.mark.usefixtures("without_retries")
 def test_catalogues_become_a_model_a_filled_catalogue_and_a_server(corpus, checkpoint, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("HF_ZEROSHOT_API_KEY", raising=False)
@@ -63,11 +61,10 @@ def test_catalogues_become_a_model_a_filled_catalogue_and_a_server(corpus, check
     write_catalogue("po/app.pot", "", [(msgid, "") for msgid in missing])
     write_catalogue("po/de.po", "de", german)
     write_catalogue("po/fr.po", "fr", [(missing[0], ""), *french])
-    page = (ROOT / "docs" / "localisation.md").read_text(encoding="utf-8")
-    page = page.replace("facebook/nllb-200-distilled-600M", str(checkpoint("nllb")))
+    page = (ROOT / "docs" / "translating.md").read_text(encoding="utf-8").partition("## From catalogues")[2]
     init, train, translate, serve = (shlex.split(line) for line in re.findall(r"^hf-zeroshot (.*)", page, re.M))
 
-    command(*init)
+    command(*init, "--model", checkpoint("nllb"))
     command(*train, *SHRUNK)
     command(*translate)
     catalogue = polib.pofile("po/fr.po")

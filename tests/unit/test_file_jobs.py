@@ -254,6 +254,12 @@ def test_values_that_are_not_prose_are_copied_and_counted(translate):
     assert "translated 1 of 3 units, and copied 2 that are not prose" in job.log
 
 
+@pytest.mark.parametrize("layout", ["{}", "{{n, select, other {{{}}}}}"])
+def test_an_elision_does_not_hide_an_argument_from_icu(translate, layout):
+    job = translate({"en.arb": {"a": layout.format("of {name}")}}, "fr.arb", change=lambda x: x.replace("of ", "d'"))
+    assert json.loads(job.text)["a"] == layout.format("d’{name}")
+
+
 def test_text_that_is_left_in_markdown_is_a_fault(translate):
     job = translate({"en.md": "words\n\n<div>\nmore words\n</div>\n"}, "fr.md")
     assert job.has_faults and re.search(r"en.md: text in HTML.*\(1 in all\): 4", job.log)

@@ -66,7 +66,7 @@ def test_the_model_is_shown_a_number_that_takes_each_form(message, target, shown
     assert seen == shown
 
 
-@pytest.mark.parametrize("words", ["l'", "'{", "a'b", "{}#", "#'#", "''", "}'a"])
+@pytest.mark.parametrize("words", ["-'", "'{", "a'b", "{}#", "#'#", "''", "}'a"])
 def test_what_the_model_writes_is_never_syntax(words):
     message = translated("{n, plural, other {a{name}}}", "ja", lambda part: part and words)
     text, argument = icu.parse(message)[0]["options"]["other"]

@@ -26,15 +26,23 @@ class _Rule:
 
 # A capital tells nothing at the start of a sentence.
 _WITHIN = r"(?<=[\w,;] )"
-_SIE = "(?-i:Sie|Ihnen|Ihr(?:e[mnrs]?)?)"
-_LEI = "(?-i:Lei|Su[oae]|Suoi)"
+_SIE = "(?-i:Sie|Ihnen|Ihr(?:e[mnrs]?)?)(?! (?:Majestät|Hoheit|Königliche|Exzellenz))"
+_LEI = "(?-i:Lei|Su[oae]|Suoi)(?! (?:Maestà|Altezza|Santità|Eccellenza|Eminenza))"
+# A French verb in -ez has a capital only where a sentence starts, and there a surname is told by what follows it.
+_START = r"(?<![\w,;’'-] )(?<![\w’'-])(?<!\b[A-Z]\. )(?<!\b(?:MM|Dr|Pr|Me|Mr)\. )"
+_SURNAMES = "(?:s[aá]nch|l[oó]p|g[oó]m|ram[ií]r|mart[ií]n|rodr[ií]gu|gonz[aá]l|[hf]ern[aá]nd|ch[aá]v|su[aá]r|per|su)ez"
+_NOT_VERBS = f"(?!(?:assez|chez|merguez|rendez-vous|laissez-passer|{_SURNAMES})\\b)"
+_EZ = "(?-i:[a-zàâçéèêîôû]{2,})ez"
+_VERB_IN_EZ = rf"{_NOT_VERBS}(?:(?-i:[a-zéêô]){_EZ}|{_START}\w{_EZ}(?! (?:est|a|était|avait|se|s['’])\b))"
 _RULES = (
     _Rule("de deu ger", ("du", "Sie"), "du|dich|dir|dein(?:e[mnrs]?|s)?", _WITHIN + _SIE, _SIE),
+    # Tu is also "kept silent", ton "tone", and tienne "hold".
     _Rule(
         "fr fra fre",
         ("tu", "vous"),
-        r"(?<!\best )tu|te|t(?=['’])|toi|(?<!\ble )(?<!\bce )(?<!\bun )ton|ta|tes|tien|tiennes?",
-        r"(?<!rendez-)vous|votre|vos|vôtres?|(?!assez\b|chez\b|rendez-vous\b)\w(?-i:[a-zàâçéèêîôû]{2,})ez",
+        r"(?<!\best )(?<!\bétait )tu|te|t(?=['’])|toi|ta|tes|(?:la|les?|du|des|aux?) tien(?:ne)?s?"
+        r"|(?<!\b(?:le|ce|un|du|au) )(?<!\b[mbs]on )(?<!\b(?:même|leur|quel) )ton",
+        rf"(?<!rendez-)(?<!garde-à-)vous|votre|vos|vôtres?|{_VERB_IN_EZ}",
     ),
     _Rule(
         "es spa",
@@ -54,8 +62,10 @@ _RULES = (
     _Rule(
         "ru rus",
         ("ты", "вы"),
-        r"ты|теб[яе]|тобо[йю]|тво(?:[йяеёюи]|его|ему|ей|[её]м|ими?|их)|\w{2,}[еёи]шь(?:ся)?",
-        r"вы|вас|вами?|ваш(?:[аеуи]|его|ему?|ей|ими?|их)?|\w{2,}(?:[йь]те|[йьие]тесь)",
+        r"ты|теб[яе]|тобо[йю]|тво(?:[йяеёюи]|его|ему|ей|[её]м|ими?|их)|(?!брешь|плешь)\w{2,}[еёи]шь(?:ся)?",
+        # A noun in -йт or -льт, such as сайт, ends in one case as an imperative does.
+        r"вы|вас|вами?|ваш(?:[аеуи]|его|ему?|ей|ими?|их)?|\w{2,}[йьие]тесь"
+        r"|(?!\w*(?:сай|флей|кувей|спрай|(?:кило|мега|гига)бай|детрой|[ауе]ль)те\b|байте)\w{2,}[йь]те",
     ),
     _Rule(
         "uk ukr",
@@ -101,10 +111,10 @@ def form_of_address(text: str, language: str, known_to_address: bool = False) ->
     rule = _rule_of(language)
     if rule is None:
         return None
-    informal, formal = (bool(_whole_words(pattern).search(text)) for pattern in (rule.informal, rule.formal))
+    informal, formal = (_has_word(pattern, text) for pattern in (rule.informal, rule.formal))
     if informal != formal:
         return "informal" if informal else "formal"
-    is_formal = known_to_address and not informal and rule.ambiguous and _whole_words(rule.ambiguous).search(text)
+    is_formal = known_to_address and not informal and rule.ambiguous and _has_word(rule.ambiguous, text)
     return "formal" if is_formal else None
 
 
@@ -122,10 +132,17 @@ def with_mark(source: str, formality: str | None, language: str) -> str:
     return f"{rule.marks[formality == 'formal']}: {source}" if formality and rule else source
 
 
+@cache
 def _rule_of(language: str) -> _Rule | None:
     return _RULE_OF.get(re.split("[-_@]", language.lower())[0])
 
 
+def _has_word(pattern: str, text: str) -> bool:
+    """Finds a word of a pattern. One in capitals is an acronym, such as TU or TI, unless the whole text is in them."""
+    return any(len(word[0]) == 1 or not word[0].isupper() or text.isupper() for word in _words(pattern).finditer(text))
+
+
 @cache
-def _whole_words(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"\b(?:{pattern})\b", re.IGNORECASE)
+def _words(pattern: str) -> re.Pattern[str]:
+    # Not within a unit, a placeholder, an address or an abbreviation, as in km/u, %u, te.example.com and U.S.
+    return re.compile(rf"\b(?<![/\\%${{@])(?<!\w\.)(?:{pattern})\b(?!\.\w|/)", re.IGNORECASE)

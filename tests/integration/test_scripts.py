@@ -9,8 +9,10 @@ from transformers import AutoModelForSeq2SeqLM, HfArgumentParser, Seq2SeqTrainin
 
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.models.metadata import ModelMetadata
 from tests.recipes import lines_of
-from tests.training import pairs
+from tests.tiny_models import load, stock_row
+from tests.training import QUIET, pairs
 
 
 def test_without_a_method_every_stock_default_stands():
@@ -28,7 +30,7 @@ def test_a_given_value_is_told_from_the_stock_default_however_the_arguments_are_
         assert args.max_steps is args.warmup_steps is args.distillation_ratio is None
 
 
-@pytest.mark.parametrize(("family", "tokenised"), [("t5", False), ("nllb", True), ("qwen3", False)])
+@pytest.mark.parametrize(("family", "tokenised"), [("t5", False), ("m2m100", True), ("qwen3", False)])
 def test_auto_chooses_what_is_left_open_says_why_and_trains(make, family, tokenised, capfd):
     trainer = make(family, tokenised, method="auto", adam_beta2=0.999, back_translation_ratio=0, max_steps=1)
     args, said = trainer.args, capfd.readouterr().err
@@ -53,17 +55,116 @@ def test_auto_trains_half_precision_weights_as_float32(make):
     assert make("llama", wrap=lambda model: model.bfloat16(), method="auto").model.dtype == torch.float32
 
 
-def test_auto_needs_the_length_of_a_stream(make, tmp_path):
-    given = make()
+def new(model):
+    return AutoModelForSeq2SeqLM.from_config(model.config)
 
-    def on_stream(**settings):
-        args = ZeroShotTrainingArguments(str(tmp_path), method="auto", save_strategy="no", **settings)
+
+def methods_of(trainer):
+    trainer.train()
+    return set(ModelMetadata.read(trainer.model.config).methods)
+
+
+def test_a_model_that_was_filled_with_trained_weights_is_fine_tuned(make, trained, small_demo):
+    source, tokenizer = load(trained)
+    texts = [lines_of(small_demo / "data" / f"train.qaa-qab.{code}")[:20] for code in ("qaa", "qab")]
+    rows = Dataset.from_dict({"translation": [{"qaa": x, "qab": y} for x, y in zip(*texts, strict=True)]})
+    model, args = new(source), replace(make().args, method="auto", muon=None)
+    assert ZeroShotTrainer(model, args, None, rows, processing_class=tokenizer).args.muon
+    model.load_state_dict(source.state_dict())
+    assert not ZeroShotTrainer(model, args, None, rows, processing_class=tokenizer).args.muon
+
+
+@pytest.mark.parametrize(("run", "expected"), [("zs", "distillation_ratio"), ("ot_at", "denoising_ratio")])
+def test_auto_asks_a_checkpoint_whether_it_translates_directly(run, expected, small_demo, tmp_path):
+    (model, tokenizer), rows = load(small_demo / run), []
+    for other in ("qab", "qac"):
+        texts = [lines_of(small_demo / "data" / f"train.qaa-{other}.{code}")[:60] for code in ("qaa", other)]
+        rows += [{"translation": {"qaa": x, other: y}} for x, y in zip(*texts, strict=True)]
+    args = ZeroShotTrainingArguments(str(tmp_path), method="auto")
+    chosen = ZeroShotTrainer(model, args, None, Dataset.from_list(rows), processing_class=tokenizer).args
+    assert {"distillation_ratio", "denoising_ratio"} & {*chosen.active_settings} == {expected}
+
+
+@pytest.mark.parametrize("tokenised", [False, True])
+def test_a_new_model_on_a_stream_gets_the_papers_losses_and_a_checkpoint_is_refused(make, tokenised, tmp_path):
+    given = make(tokenised=tokenised)
+
+    def on_stream(model, **settings):
+        args = ZeroShotTrainingArguments(str(tmp_path), method="auto", **QUIET, **settings)
         stream = given.train_dataset.to_iterable_dataset()
-        return ZeroShotTrainer(given.model, args, None, stream, processing_class=given.processing_class)
+        return ZeroShotTrainer(model, args, None, stream, processing_class=given.processing_class)
 
     with pytest.raises(UsageError, match="Set max_steps"):
-        on_stream()
-    assert on_stream(max_steps=2).train().global_step == 2
+        on_stream(given.model)
+    with pytest.raises(UsageError, match="without streaming"):
+        on_stream(given.model, max_steps=2)
+    assert not on_stream(given.model, max_steps=2, zero_shot_directions=[]).args.active_settings
+    assert methods_of(on_stream(new(given.model), max_steps=2)) == {"ot", "agreement"}
+
+
+def test_rows_that_do_not_say_their_source_get_the_papers_losses_or_are_refused(make, checkpoint, corpus):
+    tokenizer = load(checkpoint("marian"))[1]
+    rows = [tokenizer(f">>{target}<< {x}", text_target=y).data for x, y, _, target in pairs(corpus)]
+    with pytest.raises(UsageError, match="Add a src_lang column"):
+        make("marian", True, rows=rows, method="auto")
+    assert methods_of(make("marian", True, rows=rows, method="auto", wrap=new)) == {"ot", "agreement"}
+
+
+def test_rows_that_name_no_language_are_refused_unless_no_direction_is_wanted(make, checkpoint, corpus):
+    tokenizer = load(checkpoint("t5"))[1]
+    rows = [tokenizer(x, text_target=y).data for x, y, *_ in pairs(corpus)]
+    with pytest.raises(UsageError, match="Add src_lang and tgt_lang"):
+        make("t5", True, rows=rows, method="auto")
+    assert make("t5", True, rows=rows, method="auto", zero_shot_directions=[]).train().global_step == 2
+
+
+@pytest.mark.parametrize("family", ["nllb", "m2m100", "t5", "marian_one"])
+def test_one_direction_is_trained_plainly(make, family, checkpoint, corpus):
+    tokenizer = load(checkpoint(family))[1]
+    rows = [stock_row(family, tokenizer, *pair) for pair in pairs(corpus) if pair[3] == "de"]
+    trainer = make(family, True, rows=rows, method="auto", max_steps=1)
+    assert not trainer.args.active_settings and trainer.train().global_step == 1
+
+
+def test_one_direction_or_an_empty_list_means_the_same_in_a_recipe(recipe, command, make):
+    assert not make(method="auto", zero_shot_directions=[]).args.active_settings
+    settings = ["training.method=auto", "training.max_steps=1", "data.test=null", "data.validation=null", "--overwrite"]
+    first = "data.train=[{files: {en: train.en-fr.en, fr: train.en-fr.fr}, directions: [[en, fr]]}]"
+    for narrowing in ("data.zero_shot_directions=[]", first):
+        assert "distillation_ratio: 0.0 (the data leaves" in command("train", recipe, narrowing, *settings).err
+
+
+@pytest.mark.parametrize(
+    ("settings", "override"),
+    [
+        ({"ot_weight": 0.1, "alignment_start_step": 2}, {"alignment_start_step": 1}),
+        ({"denoising_ratio": 1, "alignment_start_step": 9}, {"alignment_start_step": 1}),
+        ({"autoencoding_ratio": 1, "synthetic_start_step": 9}, {"synthetic_start_step": 1}),
+        (
+            {"ot_weight": 0.1, "alignment_start_step": 9, "max_steps": -1, "num_train_epochs": 2},
+            {"alignment_start_step": 3},
+        ),
+        ({"formality_ratio": 1, "ot_weight": 0.1}, {"formality_ratio": 0}),
+    ],
+)
+def test_a_term_that_would_never_run_is_refused_with_the_override_that_works(make, settings, override):
+    [(name, value)] = override.items()
+    with pytest.raises(UsageError, match=f"et {name}={value}"):
+        make(**settings).train()
+    assert methods_of(make(**settings | override))
+
+
+def test_the_best_checkpoint_is_never_one_from_before_the_cure(make, capfd):
+    scores = iter([9, 8, 7, 3, 4, 2])
+    settings = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "max_steps": 6}
+    settings |= {"load_best_model_at_end": True, "metric_for_best_model": "score", "greater_is_better": True}
+    extra = {"eval_dataset": make(tokenised=True).train_dataset, "compute_metrics": lambda _: {"score": next(scores)}}
+    trainer = make(tokenised=True, ot_weight=0.1, alignment_start_step=2, extra=extra, **settings)
+    trainer.train()
+    assert trainer.state.best_global_step == 5
+    assert "Step 2 of 6: the loss now includes ot" in capfd.readouterr().err
+    early, late = (load(f"{trainer.args.output_dir}/checkpoint-{step}")[0].config for step in (2, 3))
+    assert (ModelMetadata.read(early).methods, ModelMetadata.read(late).methods) == ((), ("ot",))
 
 
 def test_a_scripts_text_is_filtered_like_a_recipes(make, corpus):
@@ -74,7 +175,7 @@ def test_a_scripts_text_is_filtered_like_a_recipes(make, corpus):
 
 
 @pytest.mark.parametrize("family", ["nllb", "llama"])
-def test_evaluate_scores_text_by_kind_of_direction_and_logs_plain_lines(make, family, corpus, capfd, without_retries):
+def test_evaluate_scores_text_by_kind_of_direction_and_logs_plain_lines(make, family, corpus, capfd):
     texts = {code: lines_of(corpus / f"valid.{code}")[:2] for code in ("en", "de", "fr")}
     rows = Dataset.from_list(
         [{"translation": dict(zip(texts, row, strict=True))} for row in zip(*texts.values(), strict=True)]

@@ -341,7 +341,3 @@ def with_dependent(args: Any, model: object, data: DataModule, steps: int) -> An
     args = __import__("copy").copy(args)
     args._data = data
     return args
-
-
-def model_facts(model: PreTrainedModel, can_align: bool, is_pretrained: bool = True) -> ModelFacts:
-    return _model_facts(model, None if can_align else "it has no tags", is_pretrained)

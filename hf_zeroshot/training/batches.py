@@ -42,8 +42,6 @@ from hf_zeroshot.models.families import MODEL_TYPES, detect_family, has_pretrain
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import with_origin
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.readers.columns import flattened
-from hf_zeroshot.readers.source import sentence_of
 from hf_zeroshot.synthetic.kinds import kinds_of
 from hf_zeroshot.synthetic.teachers import ExternalTeacher
 from hf_zeroshot.text.address import has_address_rule
@@ -123,12 +121,6 @@ def as_lists(row: Inputs) -> Inputs:
     return plain
 
 
-def sentences_of(translation: object) -> dict[str, str]:
-    """Returns a row's sentences by language, without the empty ones."""
-    texts = {language: sentence_of(text) for language, text in flattened({"translation": translation}).items()}
-    return {language: text for language, text in texts.items() if text}
-
-
 def tokenised(dataset: Rows, family: Family, is_training: bool) -> Dataset | IterableDataset:
     """Turns text into ordinary tokenised rows: for each row in turn, each of its directions.
 
@@ -143,7 +135,7 @@ def tokenised(dataset: Rows, family: Family, is_training: bool) -> Dataset | Ite
 
 def _every_direction(batch: Inputs, family: Family, is_training: bool) -> Inputs:
     examples, cleaner = [], Cleaner()
-    for texts in map(sentences_of, batch["translation"]):
+    for texts in map(script_data.sentences_of, batch["translation"]):
         for source, target in permutations(texts, 2):
             pair, dropped_as = cleaner.clean(TextPair(texts[source], texts[target], (source, target)))
             example = family.text_tokenizer.encode_pair(pair.source, pair.target, pair.direction)
@@ -559,7 +551,7 @@ class DataModule:
         stored = ModelMetadata.read(self.model.config) or self.family.metadata
         has_text = has_length(self.dataset) and self.is_text
         trained = list(dict.fromkeys([*(self.corpus.directions if has_text else ()), *stored.directions]))
-        rows = (sentences_of(row["translation"]) for row in text)
+        rows = (script_data.sentences_of(row["translation"]) for row in text)
         return Validation.of_rows(rows, self.family, trained, self._sampled_text if has_text else dict)
 
     def _sampled_text(self) -> dict[str, list[str]]:

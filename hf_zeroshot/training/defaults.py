@@ -72,8 +72,6 @@ class DataFacts:
     has_monolingual_target: bool = False  # a language that has nothing but such text
     best_metric: str | None = None  # what validation logs that can choose a checkpoint
     characters: int = 0  # distinct ones, which only a new tokenizer needs
-    has_new_language: bool = False  # TRANSITIONAL
-    has_address_rule: bool = False  # TRANSITIONAL
 
 
 @dataclass(frozen=True)

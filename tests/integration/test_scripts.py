@@ -64,11 +64,11 @@ def methods_of(trainer):
     return set(ModelMetadata.read(trainer.model.config).methods)
 
 
-def test_a_model_that_was_filled_with_trained_weights_is_fine_tuned(make, trained, small_demo):
+def test_a_model_that_was_filled_with_trained_weights_is_fine_tuned(trained, small_demo, tmp_path):
     source, tokenizer = load(trained)
     texts = [lines_of(small_demo / "data" / f"train.qaa-qab.{code}")[:20] for code in ("qaa", "qab")]
     rows = Dataset.from_dict({"translation": [{"qaa": x, "qab": y} for x, y in zip(*texts, strict=True)]})
-    model, args = new(source), replace(make().args, method="auto", muon=None)
+    model, args = new(source), ZeroShotTrainingArguments(str(tmp_path), method="auto")
     assert ZeroShotTrainer(model, args, None, rows, processing_class=tokenizer).args.muon
     model.load_state_dict(source.state_dict())
     assert not ZeroShotTrainer(model, args, None, rows, processing_class=tokenizer).args.muon
@@ -104,7 +104,7 @@ def test_a_new_model_on_a_stream_gets_the_papers_losses_and_a_checkpoint_is_refu
 
 def test_rows_that_do_not_say_their_source_get_the_papers_losses_or_are_refused(make, checkpoint, corpus):
     tokenizer = load(checkpoint("marian"))[1]
-    rows = [tokenizer(f">>{target}<< {x}", text_target=y).data for x, y, _, target in pairs(corpus)]
+    rows = [stock_row("marian", tokenizer, *pair) for pair in pairs(corpus)]
     with pytest.raises(UsageError, match="Add a src_lang column"):
         make("marian", True, rows=rows, method="auto")
     assert methods_of(make("marian", True, rows=rows, method="auto", wrap=new)) == {"ot", "agreement"}
@@ -121,7 +121,11 @@ def test_rows_that_name_no_language_are_refused_unless_no_direction_is_wanted(ma
 @pytest.mark.parametrize("family", ["nllb", "m2m100", "t5", "marian_one"])
 def test_one_direction_is_trained_plainly(make, family, checkpoint, corpus):
     tokenizer = load(checkpoint(family))[1]
-    rows = [stock_row(family, tokenizer, *pair) for pair in pairs(corpus) if pair[3] == "de"]
+    german = [pair for pair in pairs(corpus) if pair[3] == "de"]
+    if family == "marian_one":
+        rows = [tokenizer(x, text_target=y).data for x, y, *_ in german]
+    else:
+        rows = [stock_row(family, tokenizer, *pair) for pair in german]
     trainer = make(family, True, rows=rows, method="auto", max_steps=1)
     assert not trainer.args.active_settings and trainer.train().global_step == 1
 

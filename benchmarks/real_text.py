@@ -1,16 +1,15 @@
-"""Measures the figures of docs/text.md.
+"""Measures the checks on human translations, and what masks and recasing gain.
 
 python -m benchmarks.real_text DATA PART... [--model google-t5/t5-small] [--source en] [--target de]
 
-DATA holds ntrex/, tatoeba/ and godot/. All search is greedy, and times are processor time.
+DATA holds ntrex/, tatoeba/ and godot/. All search is greedy.
 """
 
 import argparse
 import re
-import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import permutations
@@ -22,7 +21,7 @@ import sacrebleu
 
 from hf_zeroshot.decoding.batching import Engine, generate
 from hf_zeroshot.decoding.hypotheses import resolved_config
-from hf_zeroshot.decoding.text_translator import TextTranslator, Translation
+from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.text.checks import OFF_TARGET, find_faults
 from hf_zeroshot.text.language_data import plain_code
@@ -42,11 +41,6 @@ def chrf(outputs: Sequence[str], references: Sequence[str], lowercase: bool = Fa
     return sacrebleu.CHRF(lowercase=lowercase).corpus_score(outputs, [references]).score
 
 
-def timed(run: Callable[[], list]) -> tuple[list, float]:
-    start = time.process_time()
-    return run(), time.process_time() - start
-
-
 def is_intact(source: str, output: str) -> bool:
     """Tells whether the spans and line breaks are the same, and those that a program fills in order keep it."""
     wanted, written = (SPAN.findall(text) for text in (source, output))
@@ -63,7 +57,6 @@ class Benchmark:
     source: str
     target: str
     lines: int
-    rounds: int
     development: bool
 
     @cached_property
@@ -81,20 +74,16 @@ class Benchmark:
         step = max(1, len(sources) // self.lines)
         return sources[::step][: self.lines], references[::step][: self.lines]
 
-    def godot(self) -> tuple[dict[str, str], dict[str, str]]:
-        """Splits the English strings and their translations into a third that is held out, and the rest."""
+    def godot(self) -> dict[str, str]:
+        """Takes a third of the English strings, with their translations."""
         entries = polib.pofile(self.data / "godot" / f"{self.target}.po").translated_entries()
         pairs = sorted(
             {e.msgid: e.msgstr for e in entries if e.msgstr}.items(), key=lambda p: zlib.crc32(p[0].encode())
         )
-        held_out = {text: other for text, other in pairs if zlib.crc32(text.encode()) % 3 == (not self.development)}
-        return held_out, {text: other for text, other in pairs if text not in held_out}
+        return {text: other for text, other in pairs if zlib.crc32(text.encode()) % 3 == (not self.development)}
 
-    def translate(self, texts: Sequence[str], **options: object) -> list[Translation]:
-        return TextTranslator(self.engine).translate_checked(texts, self.source, self.target, beams=1, **options)
-
-    def texts(self, texts: Sequence[str], **options: object) -> list[str]:
-        return [translation.text for translation in self.translate(texts, **options)]
+    def texts(self, texts: Sequence[str]) -> list[str]:
+        return TextTranslator(self.engine).translate(texts, self.source, self.target, beams=1)
 
     def bare(self, texts: Sequence[str]) -> list[str]:
         """Gives the engine each text as it is."""
@@ -122,27 +111,12 @@ class Benchmark:
             )
 
     def spans(self) -> None:
-        held_out = {text: other for text, other in self.godot()[0].items() if SPAN.search(text)}
+        held_out = {text: other for text, other in self.godot().items() if SPAN.search(text)}
         texts, references = list(held_out)[: self.lines], list(held_out.values())[: self.lines]
         for name, run in (("bare", self.bare), ("protected", self.texts)):
             outputs = run(texts)
             print(f"{name}: {len(texts)} strings, intact {mean(map(is_intact, texts, outputs)):.0%}", end=", ")
             print(f"chrF {chrf(outputs, references):.1f}")
-
-    def prose(self) -> None:
-        texts, references = self.news()
-        self.translate(texts[:8])
-        for _ in range(self.rounds):
-            bare, bare_seconds = timed(lambda: self.bare(texts))
-            _, first_seconds = timed(lambda: self.translate(texts, retries=False))
-            ours, seconds = timed(lambda: self.translate(texts))
-            print(f"time × {seconds / bare_seconds:.3f}, without retries × {first_seconds / bare_seconds:.3f}")
-        outputs = [translation.text for translation in ours]
-        print(f"chrF {chrf(bare, references):.1f} → {chrf(outputs, references):.1f}", end="; ")
-        print(
-            f"{sum(map(str.__eq__, bare, outputs))} of {len(texts)} the same;",
-            Counter(f for t in ours for f in t.faults),
-        )
 
     def capitals(self) -> None:
         texts, references = self.news()
@@ -156,49 +130,15 @@ class Benchmark:
             ]
             print(f"{name}: {scores[0]:.1f} → {scores[1]:.1f}")
 
-    def confidence(self) -> None:
-        texts, references = self.news()
-        rows = sorted(zip(self.translate(texts), references, strict=True), key=lambda row: row[0].confidence)
-        tenth = len(rows) // 10
-        for name, part in (
-            ("lowest tenth", rows[:tenth]),
-            ("the rest", rows[tenth:]),
-            ("highest tenth", rows[-tenth:]),
-        ):
-            score = chrf([translation.text for translation, _ in part], [reference for _, reference in part])
-            print(f"{name}: confidence {part[0][0].confidence:.2f} to {part[-1][0].confidence:.2f}, chrF {score:.1f}")
-        bad = [sacrebleu.sentence_chrf(translation.text, [reference]).score for translation, reference in rows]
-        worst = sorted(range(len(rows)), key=bad.__getitem__)[:tenth]
-        print(f"of the worst tenth by chrF, in the lowest tenth by confidence: {mean(n < tenth for n in worst):.0%}")
-
-    def glossary(self) -> None:
-        """Uses the other strings as a glossary: first those that are one or two words, then all of them."""
-        held_out, rest = self.godot()
-        texts, references = list(held_out)[: self.lines], list(held_out.values())[: self.lines]
-        terms = {text: other for text, other in rest.items() if re.fullmatch(r"[A-Z][a-z]{3,}( [A-Z][a-z]+)?", text)}
-        without = self.texts(texts)
-        for name, entries in (("terms", terms), ("catalogue", rest)):
-            outputs = self.texts(texts, glossary=entries)
-            print(f"{len(entries)} {name}: chrF {chrf(without, references):.1f} → {chrf(outputs, references):.1f}")
-            if entries is terms:
-                pattern = re.compile(rf"\b(?:{'|'.join(sorted(terms, key=len, reverse=True))})\b")
-                wanted = [(n, terms[term]) for n, text in enumerate(texts) for term in pattern.findall(text)]
-                kept = [mean(term in lines[n] for n, term in wanted) for lines in (without, outputs)]
-                print(f"of {len(wanted)} occurrences, kept {kept[0]:.1%} → {kept[1]:.1%}")
-        approved = {text: other for text, other in held_out.items() if text in texts}
-        same = [sum(map(str.__eq__, lines, references)) for lines in (without, self.texts(texts, glossary=approved))]
-        print(f"as a memory of these {len(texts)} strings, the approved translation came {same[0]} → {same[1]} times")
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("parts", nargs="+", choices=["checks", "spans", "prose", "capitals", "confidence", "glossary"])
+    parser.add_argument("parts", nargs="+", choices=["checks", "spans", "capitals"])
     parser.add_argument("--model", default="google-t5/t5-small")
     parser.add_argument("--source", default="en")
     parser.add_argument("--target", default="de")
     parser.add_argument("--lines", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--development", action="store_true", help="use the text that is for choosing settings")
     options = vars(parser.parse_args())
     parts, benchmark = options.pop("parts"), Benchmark(**options)

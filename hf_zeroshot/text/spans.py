@@ -92,8 +92,11 @@ PRINTF = regex.compile(
     rf"|{_PRINTF_START}(?:[tT][A-Za-z]|{_PRINTF_LENGTH}[A-Za-z@])|%[1-9]\d?"
 )
 _IN_BRACES = r"[^{}\n]"
+_NAME_PART = rf"[^\W{UNSPACED}]"
 _BEFORE_PRICE = r"\b(?i:costs?|pa(?:ys?|id)|price[sd]?|worth|spen[dt]s?|owe[sd]?|earn(?:s|ed)?|charge[sd]?)"
-_AFTER_PRICE = r"[.,]?\w|[ -](?:[mb]illion|trillion|bn|an?|per|each|off|bills?|coins?)\b"
+_AFTER_PRICE = (
+    r"[.,]?\d|(?i:[kmb]|bn)\b|[ -](?:[mb]illion|trillion|bn|bills?|coins?|an? (?:hour|day|week|month|year))\b"
+)
 # The syntaxes of placeholders, as they are told from prose. Of two that match at one place, the first counts.
 PLACEHOLDERS = {
     "braces": rf"[$#%]?\{{(?:{_IN_BRACES}|\{{(?:{_IN_BRACES}|\{{{_IN_BRACES}*+\}})*+\}})*+\}}",
@@ -106,14 +109,14 @@ PLACEHOLDERS = {
     "strftime": r"(?<!\d)%(?:\d\$|-)?[A-Za-z](?![\p{L}\d])",
     "Qt": r"%L?[1-9](?!\d)|%L\d\d",
     "Chrome": r"\$[A-Za-z_][A-Za-z0-9_@]*+\$",
-    # A message that has `$4` has an earlier argument too. Alone, that is a price.
-    "MediaWiki": rf"(?=\$\d)(?<![\w$]|{_BEFORE_PRICE}(?: \w{{1,20}}){{0,2}} )\$(?:[1-3]|(?<=\$[1-3]\D.{{0,200}})[4-9])"
-    rf"(?!{_AFTER_PRICE})",
-    "shell and i18next": r"(?<![\w$])\$(?:t?\([^\s()][^()\n]*+\)|[A-Za-z_][A-Za-z0-9_]*+)",
+    # `$2` may be a price, by the verb before it. `$4` is one unless the text has an earlier argument.
+    "MediaWiki": rf"(?<!{_NAME_PART}|\$)\$(?:1|(?<!{_BEFORE_PRICE}(?: \w{{1,20}}){{0,2}} \$)"
+    rf"(?:[23]|(?<=\$[1-3]\D.{{0,200}})[4-9]))(?!{_AFTER_PRICE})",
+    "shell and i18next": rf"(?<!{_NAME_PART}|\$)\$(?:t?\([^\s()][^()\n]*+\)|[A-Za-z_][A-Za-z0-9_]*+)",
     "Vue": r"@(?:\.[a-z]++)?:(?:\([\w.-]++\)|\{'[^'{}]++'\}|\w++(?:[.-]\w++)*+)",
     "Drupal": r"(?<![\w@.])@[A-Za-z_][A-Za-z0-9_]++",
     # Two letters at least, since `:D` is a face.
-    "Laravel": r"""(?<![^\s(\["'«„“>/#-]):[A-Za-z_][A-Za-z0-9_]++""",
+    "Laravel": rf"""(?<![^\s(\["'«„“>/#{UNSPACED}-]):[A-Za-z_][A-Za-z0-9_]++""",
 }
 _PLACEHOLDER = "|".join(PLACEHOLDERS.values())
 OPTION = r"(?<![\w-])--[A-Za-z][A-Za-z0-9]*+(?:[-_][A-Za-z0-9]++)*+"
@@ -123,7 +126,6 @@ _URL_PART = (
     rf"""|(?<=[/=#_])[{UNSPACED}]++|\([^\s<>()]*+\)|\[\w*+\](?==))"""
 )
 _URL_REST = rf"(?:[.,;:!?'*]*+{_URL_PART})*+"
-_NAME_PART = rf"[^\W{UNSPACED}]"
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 # The ends of domains and of file names that are seldom words, since `end.it` may only lack a space.
 _NAME_ENDINGS = (

@@ -100,6 +100,7 @@ def test_only_the_words_are_translated(text, expected, family):
 def test_placeholders_are_listed_without_other_markup_and_a_format_has_whole_conversions():
     text = "<b>%(n)s</b> of {n}, $1, :count, 5%% at a.org/b &amp; %1"
     assert placeholders(text) == ["%(n)s", "{n}", "$1", ":count", "%1"]
+    assert placeholders("您有$1条消息，第:page页") == ["$1", ":page"] and placeholders("Show $1 per page") == ["$1"]
     conversions = ["%,d", "%n", "%1$tY", "%'d", "%<PRIu64>", "%(count)s", "%L1", "%Ln", "%2", "%%", "%-5.2f", "%@"]
     assert PRINTF.findall(" ".join(conversions) + " 5% of") == conversions
 

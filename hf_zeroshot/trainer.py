@@ -4,6 +4,7 @@ import copy
 import inspect
 import logging
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
@@ -35,13 +36,20 @@ from hf_zeroshot.common.changes import changed, kept, kept_modes
 from hf_zeroshot.common.devices import release_memory, without_cudnn_attention
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.progress import progress_bar, without_library_bars
-from hf_zeroshot.data.batches import LANGUAGE_COLUMNS, BatchSize, KeepingLanguages, model_inputs
+from hf_zeroshot.data.batches import (
+    LANGUAGE_COLUMNS,
+    BatchSize,
+    KeepingLanguages,
+    model_inputs,
+    row_direction,
+    tokenised_rows,
+)
 from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.objective import Step, StepSeed
 from hf_zeroshot.models.backbones import backbone_of
-from hf_zeroshot.models.batch import BATCH_KEY, Inputs, StepShare
+from hf_zeroshot.models.batch import BATCH_KEY, Inputs, StepShare, with_own_labels
 from hf_zeroshot.models.freezing import FrozenRows
 from hf_zeroshot.models.saving import complete_saved_model, without_frozen_weights
 from hf_zeroshot.training import auto, sharding
@@ -55,6 +63,9 @@ from hf_zeroshot.training.validation import ComputeMetrics, Validation, generate
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 logger = logging.getLogger(__name__)
+
+# `EncoderDecoderModel` says this whenever it is given labels.
+warnings.filterwarnings("ignore", "Version v4.12.0 introduces a better way to train", FutureWarning)
 
 
 class ZeroShotTrainer(Seq2SeqTrainer):
@@ -418,12 +429,16 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         **gen_kwargs: object,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         stock_step = partial(super().prediction_step, model, ignore_keys=ignore_keys)
+        family = self.data_module.family_if_any
+        if family and family.text_tokenizer.written:
+            targets = [row_direction(family, row)[1] for row in tokenised_rows(inputs, family.pad_id)]
+            inputs = with_own_labels(family, inputs, targets)
         stock = backbone_of(self._base_model).completed(model_inputs(inputs))
         if prediction_loss_only or not self.args.predict_with_generate:
             return stock_step(stock, prediction_loss_only)
         loss = stock_step(stock, True)[0] if "labels" in stock else None
         asked = dict(gen_kwargs or getattr(self, "_gen_kwargs", {}))
-        return loss, *generate(self._base_model, self.data_module.family_if_any, inputs, asked, stock_step)
+        return loss, *generate(self._base_model, family, inputs, asked, stock_step)
 
     # Saving
 

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel, TrainingArguments
 
+from hf_zeroshot.common.devices import has_fast_bf16
+from hf_zeroshot.training.sharding import whole
+
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 5
@@ -30,8 +33,11 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 class MuonWithAdamW(torch.optim.AdamW):
     """Updates the groups marked `muon` with Muon, and the others as AdamW does.
 
-    torch's own Muon takes matrices only, and works in bfloat16, which most CPUs emulate slowly.
+    torch's own Muon takes matrices only, and always works in bfloat16, which most CPUs emulate slowly.
     """
+
+    # Not float16, even where the run uses it: a gradient's small values would vanish before they are normalised.
+    _dtype = torch.float32
 
     @classmethod
     def of(cls, model: PreTrainedModel, args: TrainingArguments, decayed: Collection[str]) -> "MuonWithAdamW":
@@ -41,19 +47,22 @@ class MuonWithAdamW(torch.optim.AdamW):
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 groups[id(parameter) in matrices, args.weight_decay if name in decayed else 0.0].append(parameter)
-        return cls(
+        optimizer = cls(
             [{"params": members, "muon": muon, "weight_decay": decay} for (muon, decay), members in groups.items()],
             lr=args.learning_rate,
             betas=(args.adam_beta1, args.adam_beta2),
             eps=args.adam_epsilon,
         )
+        if args.bf16 or (args.device.type == "cuda" and has_fast_bf16(args.device)):
+            optimizer._dtype = torch.bfloat16
+        return optimizer
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         for group in self.param_groups:
             by_shape = defaultdict(list)
-            for parameter in group["params"] if group["muon"] else ():
-                if parameter.grad is not None:
+            for parameter in group["params"]:
+                if group["muon"] and parameter.grad is not None:
                     by_shape[parameter.shape].append(parameter)
             for parameters in by_shape.values():
                 self._update(parameters, group["lr"], group["weight_decay"])
@@ -61,9 +70,7 @@ class MuonWithAdamW(torch.optim.AdamW):
 
     def _update(self, parameters: list[Tensor], rate: float, decay: float) -> None:
         directions = torch.stack([self._take_direction(parameter) for parameter in parameters])
-        # Not float16, even where the run uses it: a gradient's small values would vanish before they are normalised.
-        is_fast = directions.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-        updates = orthogonalised(directions.bfloat16() if is_fast else directions)
+        updates = orthogonalised(directions.to(self._dtype))
         for parameter, update in zip(parameters, updates, strict=True):
             if isinstance(parameter, DTensor):
                 update = distribute_tensor(update, parameter.device_mesh, parameter.placements, src_data_rank=None)
@@ -77,4 +84,4 @@ class MuonWithAdamW(torch.optim.AdamW):
             # Loading an AdamW's state reads a step from each parameter.
             state.update(step=torch.zeros(()), momentum=torch.zeros_like(parameter))
         direction = gradient.lerp(state["momentum"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
-        return (direction.full_tensor() if isinstance(direction, DTensor) else direction).float()
+        return whole(direction)

@@ -20,7 +20,9 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel, TrainerState
+from transformers.trainer_utils import has_length
 
 from hf_zeroshot.common.changes import changed, evaluating, kept_modes
 from hf_zeroshot.common.devices import free_bytes, release_memory, without_cudnn_attention
@@ -107,19 +109,19 @@ def seeded(stacks: Iterable[nn.Module], seed: StepSeed, device: torch.device, is
             torch.manual_seed(by_place)
         torch.default_generator.manual_seed(by_place if device.type == "cpu" and is_compiled else by_step)
         if device.type == "cpu" and not is_compiled:
-            dropout = _FastDropout(seed.place)
+            kernels = _CpuKernels(seed.place)
             for stack in stacks:
-                hooks.enter_context(stack.register_forward_pre_hook(dropout.open))
-                hooks.enter_context(stack.register_forward_hook(dropout.close, always_call=True))
+                hooks.enter_context(stack.register_forward_pre_hook(kernels.open))
+                hooks.enter_context(stack.register_forward_hook(kernels.close, always_call=True))
                 # A checkpointed layer runs again in the backward pass, past all hooks, and must draw the same masks.
                 for layer in stack.modules():
                     if checkpoint := vars(layer).get(_CHECKPOINT):
-                        hooks.enter_context(changed(layer, **{_CHECKPOINT: partial(dropout.replayable, checkpoint)}))
+                        hooks.enter_context(changed(layer, **{_CHECKPOINT: partial(kernels.replayable, checkpoint)}))
         yield
 
 
-class _FastDropout(TorchFunctionMode):
-    """Draws dropout's masks on a CPU from 16 raw bits a value. Torch would draw them on LayerDrop's generator.
+class _CpuKernels(TorchFunctionMode):
+    """Replaces dropout and attention while a model trains on a CPU.
 
     It acts only in this thread, and only between `open` and `close`, so no other model meets it.
     """
@@ -152,9 +154,15 @@ class _FastDropout(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
+        if func is functional.scaled_dot_product_attention and torch.is_autocast_enabled("cpu"):
+            # Its backward pass is ten times slower in bf16.
+            exact = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, (args, kwargs or {}))
+            with torch.autocast("cpu", enabled=False):
+                return func(*exact[0], **exact[1]).to(torch.get_autocast_dtype("cpu"))
         return (self._dropout if func is functional.dropout else func)(*args, **kwargs or {})
 
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        """Draws a mask from 16 raw bits a value. Torch would draw it on LayerDrop's generator."""
         dropped = round(p * _DROPOUT_LEVELS)
         if not training or inplace or not 0 < dropped < _DROPOUT_LEVELS or input.device.type != "cpu":
             return functional.dropout(input, p, training, inplace)
@@ -353,7 +361,8 @@ class Session:
         args, model, self._data = self._args, data.model, data
         rows = loader.rows_per_batch if isinstance(loader, PlannedLoader) else size.rows
         data.restore(self.checkpoints.saved.get("rows_read", ()))
-        self._states = self._cleanup.enter_context(frozen_states(model, args, data.dataset, self._is_sharded))
+        text = data.corpus if data.is_text and has_length(data.dataset) else data.dataset
+        self._states = self._cleanup.enter_context(frozen_states(model, args, text, self._is_sharded))
         if args.uses_synthetic_data:
             with self._whole_model() as whole:
                 args = auto.with_dependent(args, whole, data, steps)

@@ -154,7 +154,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         if type(self.data_collator) is DataCollatorWithPadding:
             self.data_collator = user_data.default_collator(self.data_collator.tokenizer)
 
-        self.stopwatch, self._monitor, self._progress = Stopwatch(), Monitor(self.accelerator), Progress()
+        self.stopwatch, self._monitor = Stopwatch(), Monitor(self.accelerator)
+        self._progress, self._stages = Progress(), auto.Stages()
         compiler = partial(torch.compile, dynamic=True, backend=args.torch_compile_backend)
         self._compiler = cache(compiler) if args.torch_compile else lambda stack: stack
         self._frozen_rows: FrozenRows | None = None
@@ -165,7 +166,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         self._take_arguments()
 
         callbacks = self.callback_handler.callbacks
-        callbacks[:] = [*(in_our_words(each, self._progress) for each in callbacks), self._monitor]
+        callbacks[:] = [*(in_our_words(each, self._progress) for each in callbacks), self._stages, self._monitor]
         if not (is_auto or args.active_settings or isinstance(train_dataset, Corpus | TextStream)):
             logger.warning('Every zero-shot weight is 0, so this trains on cross-entropy alone. Try method="auto".')
 
@@ -280,6 +281,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         self._take_arguments()
         if self._session:
             self._session.begin(self.data_module, self._batch_size, dataloader, steps=values[-1])
+            synthetic = self._session.synthetic
+            self._stages.begin(synthetic.args if synthetic else self.args, self.data_module)
         if self.is_fsdp_enabled and not sharding.is_sharded(self.model):
             self._whole_copy = sharding.WholeCopy(self._base_model)
             sharding.shard(self.model, self.accelerator.state.fsdp_plugin)

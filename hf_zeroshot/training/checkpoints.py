@@ -224,6 +224,7 @@ class SavedState(TypedDict, total=False):
     retention: SavedPool
     formality: SavedPool
     first_marked_step: int
+    synthetic_start_step: int
     rows_read: list[int]
     first_loss: float
     scheduled: list[int]

@@ -360,14 +360,13 @@ class Session:
         """Starts the parts that need the final model and the run's length."""
         args, model, self._data = self._args, data.model, data
         rows = loader.rows_per_batch if isinstance(loader, PlannedLoader) else size.rows
+        if not self.checkpoints.start or self.checkpoints.continues_another_run:
+            data.refuse_idle_terms(steps)
         data.restore(self.checkpoints.saved.get("rows_read", ()))
         text = data.corpus if data.is_text and has_length(data.dataset) else data.dataset
         self._states = self._cleanup.enter_context(frozen_states(model, args, text, self._is_sharded))
         if args.uses_synthetic_data:
-            with self._whole_model() as whole:
-                args = auto.with_dependent(args, whole, data, steps)
-            self.synthetic = SyntheticData(data.corpus, args, steps, size, rows, self.checkpoints, self._starting_model)
-            self.synthetic.record_marks(model)
+            self.synthetic = SyntheticData(data, args, steps, size, rows, self.checkpoints, self._starting_model)
             # Under FSDP every process must make the same passes.
             if not self._is_sharded:
                 self._accumulator.allow_sharing(backbone_of(model))

@@ -96,9 +96,7 @@ def main() -> None:
         ours = epoch_seconds(trainer)[1:]
         stock = epoch_seconds(stock_trainer(model, family, trainer, **settings))[1:]
     print(machine())
-    print(
-        f"An epoch after the first ÷ the stock trainer's: {ratio(ours, stock)}; {min(ours):.2f} s and {min(stock):.2f} s"
-    )
+    print(f"An epoch after the first ÷ the stock trainer's: {ratio(ours, stock)}, in {min(ours):.2f} s")
 
 
 if __name__ == "__main__":

@@ -62,7 +62,8 @@ class Validation:
         judge: LanguageJudge,
     ) -> "Validation":
         """Validates on the test sets, and on the `wanted` directions for which they have only source text."""
-        planned = plan_outputs(test_sets, trained, wanted, joined)
+        known = family.metadata
+        planned = plan_outputs(test_sets, trained, wanted, joined, monolingual=known.monolingual, reads=known.reads)
         direct = [
             each for each in planned if each.kind != "pivot" and family.languages.can_write(each.test_set.direction[1])
         ]

@@ -82,6 +82,15 @@ def cardinal_forms(rule: PluralRule, is_general: Callable[[int], bool]) -> list[
     return forms
 
 
+def _counted(singular: str, general: str, count: str) -> str | None:
+    """Turns `One new file` into `%d new file`, if the general form has its count in that word's place."""
+    own, other = singular.split(" "), general.split(" ")
+    index = other.index(count) if count in other[:-1] and len(own) == len(other) else None
+    if index is None or not own[index].isalpha() or own[index + 1][:3] != other[index + 1][:3]:
+        return None
+    return " ".join([*own[:index], count, *own[index + 1 :]])
+
+
 def ordinal_forms(rule: PluralRule) -> Iterator[Form]:
     """Chooses a number for each form."""
     for name, numbers in rule.items():
@@ -191,8 +200,14 @@ class IcuTranslation:
         rule = cldr_rule(self.target, is_ordinal)
         if "=0" in options and not choice["offset"]:
             rule = {name: [number for number in numbers if number] or numbers for name, numbers in rule.items()}
-        forms = ordinal_forms(rule) if is_ordinal else cardinal_forms(rule, is_general)
-        return [(form, branch(form.number)) for form in forms]
+        if is_ordinal:
+            return [(form, branch(form.number)) for form in ordinal_forms(rule)]
+        count = next((x for x in branch(None) if isinstance(x, dict) and x["name"] == choice["name"]), None)
+        one, other = ("".join(x if isinstance(x, str) else "\0" for x in branch(n)) for n in (1, None))
+        counted = _counted(one, other, "\0") if count and "\0" not in one else None
+        forms = cardinal_forms(rule, lambda number: is_general(number) or (number == 1 and bool(counted)))
+        nodes = [count if count and part == "\0" else part for part in (counted or "").partition("\0")]
+        return [(x, nodes if counted and x.number == 1 and rule[x.name] != [1] else branch(x.number)) for x in forms]
 
     def _quoted(self, words: str, is_in_plural: bool) -> str:
         """Quotes what ICU would read as syntax."""
@@ -393,20 +408,23 @@ def is_same(first: str, second: str) -> bool:
 
 
 def _plural(message: Plural, source: str, rule: PluralRule, say: Say) -> Plural:
-    def held(number: int | None) -> list[str]:
-        text = message.form_for(number, source)
+    def held(text: Text) -> list[str]:
         return placeholders(" ".join([text.words, *text.codes.values()]))
 
-    singular, general = held(1), held(None)
+    def is_general(number: int) -> bool:
+        return len(held(message.form_for(number, source))) >= len(held(general)) or (number == 1 and bool(counted))
+
+    singular, general = message.form_for(1, source), message.form_for(None, source)
     # The count is what the singular leaves out, or else it is usually the last number, as in `%d of %d matches`.
-    likely = [x for x in general if x not in singular] or list(filter(_NUMERIC.search, general)) or general[:1]
+    left_out = [x for x in held(general) if x not in held(singular)]
+    likely = left_out or list(filter(_NUMERIC.search, held(general))) or held(general)[:1]
+    counted = _counted(singular.words, general.words, left_out[0]) if len(left_out) == 1 else None
     forms = {}
-    for form in cardinal_forms(rule, lambda number: len(held(number)) >= len(general)):
+    for form in cardinal_forms(rule, is_general):
         text = message.form_for(form.number, source)
-        count = (
-            next((tag for tag, markup in text.codes.items() if likely[-1] in markup), likely[-1]) if likely else None
-        )
-        forms[form.name] = Text(say(text.words, form.count(count)), text.codes)
+        words = counted if counted and form.number == 1 and rule[form.name] != [1] else text.words
+        count = next((tag for tag, code in text.codes.items() if likely[-1] in code), likely[-1]) if likely else None
+        forms[form.name] = Text(say(words, form.count(count)), text.codes)
     return Plural(forms)
 
 

@@ -16,11 +16,11 @@ from hf_zeroshot.formats.document import TAG, Document, Draft, Edit, Text, TextB
 from hf_zeroshot.text.spans import UNTRANSLATABLE_TAG
 
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n(?!\s*\n)(?:.*\n)*?(?:\1|\.\.\.)[ \t]*$", re.MULTILINE)
-_SHOWN_FIELD = re.compile(r"^(?:(?:sub)?title|description|summary|sidebar_label) ?[:=] *\S", re.MULTILINE)
+_SHOWN_FIELD = re.compile(r"^(?:(?:sub)?title|description|summary|sidebar_label) ?[:=].*[\w>|]", re.MULTILINE)
 _BRACES = r"(?P<braces>\{(?:[^{}]++|(?&braces))*+\})"
 _COMPONENT = rf"""</?[A-Z][a-z][\w.]*+(?:\s(?:[^<>{{"]++|"[^"]*+"|{_BRACES})*+)?/?>"""
-_ELEMENT = r"<(?P<tag>\w++)(?:<(?P=tag)\b.*?</(?P=tag)>|(?!</(?P=tag)>).)*+</(?P=tag)>"
-_TEMPLATE_TAG = r"\{%(?:(?!%\})[\s\S])*+%\}|\{\{[<%](?:(?![>%]\}\})[\s\S])*+[>%]\}\}"
+_ELEMENT = r"<(?P<tag>\w++)(?:(?!</?(?P=tag)\b).|<(?P=tag)\b(?:(?!</?(?P=tag)\b).)*+</(?P=tag)>)*+</(?P=tag)>"
+_TEMPLATE_TAG = r"\{%(?:(?!%\}|\{%)[\s\S])*+%\}|\{\{[<%](?:(?![>%]\}\}|\{\{)[\s\S])*+[>%]\}\}"
 _CODE_BODIES = "highlight|code|codeblock|comment|math|katex|mermaid"
 # Blocks that stay as they are. A reader sees the words of a `title`, and of some attributes.
 _EXTENSIONS = (

@@ -303,11 +303,18 @@ def test_javas_choices_are_translated_or_have_a_fault(translate, message, expect
         ("php", "%s"),
     ],
 )
-@pytest.mark.parametrize(("language", "shown"), [("ru", "21 new letters"), ("fr", "1 new letters")])
-def test_a_form_for_several_numbers_has_the_count(translate, flag, count, language, shown):
-    text = f'#, {flag}-format\nmsgid "One new letter"\nmsgid_plural "{count} new letters"\nmsgstr[0] ""\nmsgstr[1] ""\n'
+@pytest.mark.parametrize(
+    ("language", "singular", "shown"),
+    [
+        ("ru", "A letter", "21 new letters"),
+        ("fr", "A letter", "1 new letters"),
+        ("ru", "One new letter", "1 new letter"),
+    ],
+)
+def test_a_form_for_several_numbers_has_the_count(translate, flag, count, language, singular, shown):
+    text = f'#, {flag}-format\nmsgid "{singular}"\nmsgid_plural "{count} new letters"\nmsgstr[0] ""\nmsgstr[1] ""\n'
     assert ("en", shown) in translate({"a.pot": text}, "a.po", language).asked
-    assert set(polib.pofile("a.po")[0].msgstr_plural.values()) == {f"{count} NEW LETTERS"}
+    assert all(form.startswith(f"{count} NEW LETTER") for form in polib.pofile("a.po")[0].msgstr_plural.values())
     if shutil.which("msgfmt"):
         subprocess.run(["msgfmt", "--check", "--use-fuzzy", "-o", os.devnull, "a.po"], check=True)
 

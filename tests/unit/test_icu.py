@@ -28,6 +28,7 @@ FILES = "{n, plural, =0 {none} one {# file} other {# files}}"
         # French says zero in the singular, so its `one` can't be the branch for exactly 1.
         ("{n,plural,=1{a file}other{files}}", "fr", "{n,plural,=1 {A FILE} one {FILES} many {FILES} other {FILES}}"),
         ("{n,plural,one{a file}other{# f}}", "fr", "{n,plural,one {# F} many {# F} other {# F}}"),
+        ("{n,plural,=1{a day}other{# days}}", "fr", "{n,plural,=1 {A DAY} one {# DAY} many {# DAYS} other {# DAYS}}"),
         ("{n,plural,=0{no}one{a file}other{# f}}", "fr", "{n,plural,=0 {NO} one {A FILE} many {# F} other {# F}}"),
         (
             " {who} has {n, plural, offset:1 one {# cat} other {# cats}} at #1.",
@@ -54,7 +55,7 @@ def test_branches_are_translated_and_keywords_are_not(message, target, expected)
     ("message", "target", "shown"),
     [
         (FILES, "ru", [None, "1 file", "2 files", "5 files", None]),
-        ("{n, plural, one {a file} other {{n} files}}", "uk", ["21 files", "2 files", "5 files", None]),
+        ("{n, plural, one {a file} other {{n} files}}", "uk", ["1 file", "2 files", "5 files", None]),
         (FILES, "ar", [None, "0 files", "1 file", "2 files", "3 files", "11 files", "100 files"]),
         ("{n, selectordinal, one {#st} other {#th}}", "fr", ["1st", "13th"]),
     ],

@@ -30,10 +30,8 @@ _WRITTEN = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 # How gettext's modifiers and Windows' subtags name scripts. `ijekavianlatin` ends in one.
-_SCRIPT_WORDS = {
-    **{"latin": "Latn", "latn": "Latn", "iqtelif": "Latn", "cyrillic": "Cyrl", "cyrl": "Cyrl", "arabic": "Arab"},
-    **{"devanagari": "Deva", "shaw": "Shaw", "chs": "Hans", "cht": "Hant"},
-}
+_SCRIPT_WORDS = {"latin": "Latn", "latn": "Latn", "iqtelif": "Latn", "cyrillic": "Cyrl", "cyrl": "Cyrl"}
+_SCRIPT_WORDS |= {"arabic": "Arab", "devanagari": "Deva", "shaw": "Shaw", "chs": "Hans", "cht": "Hant"}
 # OPUS made these up.
 _OTHER_SPELLINGS = {"pob": "pt-BR", "zhs": "zh-Hans", "zht": "zh-Hant"}
 _NO_VARIETY = ("xx", "euro")  # mBART's region for "any", and a currency
@@ -215,9 +213,15 @@ def _likely_scripts() -> dict[str, dict[str, str]]:
 _OTHER_CODES = LANGUAGE_REPLACEMENTS | {"ns": "nso"}  # M2M100 made that one up
 _SAME_SCRIPTS = {"Hang": "Kore", "Kore": "Hang"}
 _VARIETY_NAMES = {
-    **{"pt-BR": "Brazilian Portuguese", "pt-PT": "European Portuguese", "fr-CA": "Canadian French"},
-    **{"es-MX": "Mexican Spanish", "es-419": "Latin American Spanish", "en-GB": "British English"},
-    **{"de-AT": "Austrian German", "de-CH": "Swiss High German", "nl-BE": "Flemish"},
+    "pt-BR": "Brazilian Portuguese",
+    "pt-PT": "European Portuguese",
+    "fr-CA": "Canadian French",
+    "es-MX": "Mexican Spanish",
+    "es-419": "Latin American Spanish",
+    "en-GB": "British English",
+    "de-AT": "Austrian German",
+    "de-CH": "Swiss High German",
+    "nl-BE": "Flemish",
 }
 
 

@@ -14,7 +14,9 @@ from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs, pad_rows
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Example
 
-# Which examples make up each micro-batch.
+LANGUAGE_COLUMNS = ("src_lang", "tgt_lang")
+LANGUAGES_KEY = "languages"
+_CODE_WIDTH = 32
 
 
 @dataclass(frozen=True)
@@ -99,13 +101,6 @@ class BatchPlan:
         return np.concatenate(by_length), generator.permutation(len(self))
 
 
-# Turns examples into a batch of tensors, and a user's tokenised batch back into examples.
-
-LANGUAGE_COLUMNS = ("src_lang", "tgt_lang")
-LANGUAGES_KEY = "languages"
-_CODE_WIDTH = 32
-
-
 def collate(family: Family, examples: Sequence[Example]) -> Batch:
     """Frames each example with its tags or prompt, and pads them into one batch."""
     input_ids, attention_mask = pad_rows(
@@ -153,10 +148,12 @@ def tokenised_rows(batch: Inputs, pad_id: int) -> list[Inputs]:
         {"input_ids": [token for token, real in zip(row, mask, strict=True) if real]}
         for row, mask in zip(ids, masks, strict=True)
     ]
-    for row, labels in zip(rows, batch["labels"].tolist() if "labels" in batch else (), strict=False):
-        row["labels"] = [token for token in labels if token not in (IGNORED_LABEL, pad_id)]
-    for row, codes in zip(rows, batch[LANGUAGES_KEY].tolist() if LANGUAGES_KEY in batch else (), strict=False):
-        row.update(zip(LANGUAGE_COLUMNS, (bytes(code).decode().strip() for code in codes), strict=True))
+    if "labels" in batch:
+        for row, labels in zip(rows, batch["labels"].tolist(), strict=True):
+            row["labels"] = [token for token in labels if token not in (IGNORED_LABEL, pad_id)]
+    if LANGUAGES_KEY in batch:
+        for row, codes in zip(rows, batch[LANGUAGES_KEY].tolist(), strict=True):
+            row.update(zip(LANGUAGE_COLUMNS, (bytes(code).decode().strip() for code in codes), strict=True))
     return rows
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice, pairwise
-from typing import ClassVar, Protocol, runtime_checkable
+from typing import ClassVar, Protocol
 
 import ftfy
 import numpy as np
@@ -25,6 +25,20 @@ from hf_zeroshot.text.segments import sentence_extents
 NO_HASHES = np.zeros(0, np.uint64)
 # As in `ファイル(&F)`. Other accelerator marks are punctuation, and go with the rest.
 _ADDED_ACCELERATOR = re.compile(r"[(（][&_~][A-Za-z0-9][)）]")
+_ENTITY = re.compile(r"&(#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,30});")
+_TAG = re.compile(r"</?[A-Za-z][\w:.-]{0,40}(?:\s[^<>]{0,500})?/?>")
+_MOST_ESCAPINGS = 4
+_WRAPPED = re.compile(r"<([A-Za-z][\w:.-]{0,40})(?:\s[^<>]{0,500})?>((?:(?!</\1>).)*+)</\1>")
+_NEARLY_EVERY, _FEWEST_WRAPPED, JUDGED_ROWS = 0.9, 3, 1000
+# ftfy registers the sloppy codecs, which decode every byte.
+_MISTAKEN_FOR = ("latin-1", "sloppy-windows-1252", "sloppy-windows-1251", "sloppy-windows-1250", "macroman", "cp437")
+# In Bible corpora, it stands for a verse whose text is part of the verse before.
+MERGED_VERSE = "<range>"
+_FILLER_WORDS = frozenset([MERGED_VERSE, "translator-credits", "translator_credits", "#N/A"])
+_FILLER_SIGNS = re.compile(r"[-–—]|[-–—?@*_#]{2,}")
+# Added to both lengths, since the ratio of two short strings says little.
+_LENGTH_SLACK = 10
+_COMPARED_FIRST = 8
 
 
 class _WordCharacters(dict[int, str | None]):
@@ -77,18 +91,6 @@ def among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     return ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes
 
 
-# Repairs of text that was damaged on its way into a corpus.
-
-_ENTITY = re.compile(r"&(#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,30});")
-_TAG = re.compile(r"</?[A-Za-z][\w:.-]{0,40}(?:\s[^<>]{0,500})?/?>")
-_MOST_ESCAPINGS = 4
-_WRAPPED = re.compile(r"<([A-Za-z][\w:.-]{0,40})(?:\s[^<>]{0,500})?>((?:(?!</\1>).)*+)</\1>")
-_NEARLY_EVERY, _FEWEST_WRAPPED, JUDGED_ROWS = 0.9, 3, 1000
-# ftfy registers the sloppy codecs, which decode every byte.
-_MISTAKEN_FOR = ("latin-1", "sloppy-windows-1252", "sloppy-windows-1251", "sloppy-windows-1250", "macroman", "cp437")
-
-
-@runtime_checkable
 class Repair(Protocol):
     """Rewrites the translations of one sentence together, so that they stay alike."""
 
@@ -176,17 +178,6 @@ class ByteOrderMarks:
 
     def repaired(self, texts: Sequence[str]) -> list[str]:
         return [text.replace("\ufeff", "") for text in texts]
-
-
-# The reasons for which a pair is dropped, one class each.
-
-# In Bible corpora, it stands for a verse whose text is part of the verse before.
-MERGED_VERSE = "<range>"
-_FILLER_WORDS = frozenset([MERGED_VERSE, "translator-credits", "translator_credits", "#N/A"])
-_FILLER_SIGNS = re.compile(r"[-–—]|[-–—?@*_#]{2,}")
-# Added to both lengths, since the ratio of two short strings says little.
-_LENGTH_SLACK = 10
-_COMPARED_FIRST = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -340,14 +331,16 @@ class Cleaner:
     wrappers: Wrappers = field(default_factory=Wrappers)
 
     @cached_property
-    def steps(self) -> list[Repair | Filter]:
-        """The steps that are on, in order. A pair that several filters would drop counts under the first."""
+    def repairs(self) -> list[Repair]:
+        """The repairs that are on, in order."""
+        always: list[Repair] = [Entities(), Mojibake(), ByteOrderMarks()] if self.settings.repair else []
+        return [self.wrappers, *always] if any(self.wrappers.depths) else always
+
+    @cached_property
+    def filters(self) -> list[Filter]:
+        """The filters that are on, in order. A pair that several would drop counts under the first."""
         settings = self.settings
-        steps: list[tuple[Repair | Filter, object]] = [
-            (self.wrappers, any(self.wrappers.depths)),
-            (Entities(), settings.repair),
-            (Mojibake(), settings.repair),
-            (ByteOrderMarks(), settings.repair),
+        filters: list[tuple[Filter, object]] = [
             (Empty(keeps_one_side=not settings.empty), True),
             (Filler(), settings.damaged),
             (LostCharacters(), settings.damaged),
@@ -357,17 +350,7 @@ class Cleaner:
             (OtherFormOfAddress(), self.for_joined),
             (self.held_out, settings.held_out and len(self.held_out.hashes)),
         ]
-        return [step for step, is_on in steps if is_on]
-
-    @cached_property
-    def repairs(self) -> list[Repair]:
-        """The steps that rewrite text."""
-        return [step for step in self.steps if isinstance(step, Repair)]
-
-    @cached_property
-    def filters(self) -> list[Filter]:
-        """The steps that drop pairs."""
-        return [step for step in self.steps if not isinstance(step, Repair)]
+        return [step for step, is_on in filters if is_on]
 
     def for_rows(self, rows: Iterable[Iterable[str]]) -> "Cleaner":
         """Returns a cleaner for the corpus that starts with these rows, which removes its wrappers too."""
@@ -395,7 +378,4 @@ class Cleaner:
 
     def dropped_as(self, pair: TextPair) -> str | None:
         """Returns the name of the first filter that drops a pair, which is already repaired, or None."""
-        for step in self.filters:
-            if step.drops(pair):
-                return step.name
-        return None
+        return next((step.name for step in self.filters if step.drops(pair)), None)

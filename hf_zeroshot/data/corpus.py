@@ -1,4 +1,4 @@
-"""The training pairs as token ids, tokenised once and read from disk."""
+"""Holds the training pairs as token ids, which are tokenised once and read from disk."""
 
 import logging
 from collections import Counter

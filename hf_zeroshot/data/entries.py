@@ -363,13 +363,9 @@ class Entries:
         """Returns the sets of `validation` or `test`, one for each name and direction, as the history allows them."""
         if split not in self._test_sets:
             self.compare_preprocessing([split])
-            sets = self.history.sets_to_score(self.scored_pairs(split), split, self._languages)
+            sets = self.history.sets_to_score(self.scored_pairs(split), split)
             self._test_sets[split] = sets if self.data.stable_splits else [replace(each, keys=None) for each in sets]
         return list(self._test_sets[split])
-
-    def _languages(self) -> list[str]:
-        others = [code for split in ("test", "monolingual") for each in self.sources(split) for code in each.languages]
-        return [*languages_of(self.declared_directions()), *others, *self.data.retain]
 
     def _warn_of_copies(self, split: str, origin: str, direction: Direction, pairs: list[ScoredPair]) -> None:
         copies = sum(pair.source == pair.reference for pair in pairs)

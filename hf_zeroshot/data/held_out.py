@@ -9,7 +9,7 @@ import json
 import logging
 import math
 import zipfile
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
@@ -88,8 +88,6 @@ class TestSet:
             keys=self.keys and [self.keys[n] for n in positions],
         )
 
-    first = sample
-
 
 @dataclass(frozen=True, eq=False)
 class History:
@@ -119,17 +117,10 @@ class History:
                 is_new &= ~among(stored.loose_hashes[language].to_numpy(), hashes)
         return is_new
 
-    def sets_to_score(self, pairs: ScoredPairs, split: str, languages: Callable[[], Collection[str]]) -> list[TestSet]:
-        """Adds the earlier test pairs as sets of their own, and leaves out every pair that was trained on.
-
-        Args:
-            languages: Gives those of today's data. Earlier pairs in any other are not added.
-        """
-        earlier: ScoredPairs = {}
-        if split == "test" and self.test_sets:
-            known = set(languages())
-            earlier = {key: its for key, its in self.test_sets.items() if known.issuperset(key[1])}
-            pairs = _updated(earlier, pairs)
+    def sets_to_score(self, pairs: ScoredPairs, split: str) -> list[TestSet]:
+        """Adds the earlier test pairs as sets of their own, and leaves out every pair that was trained on."""
+        earlier = self.test_sets if split == "test" else {}
+        pairs = _updated(earlier, pairs) if earlier else pairs
         old_sources, sets, left_out = _sources(earlier), [], 0
         for (name, direction), listed in pairs.items():
             kept = self._untrained(listed)

@@ -1,4 +1,4 @@
-"""Training straight from the sources, without a first pass."""
+"""Reads, cleans and tokenises training text as it is needed, without a first pass."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -121,7 +121,7 @@ class TextStream:
             if barren_pools == _MOST_BARREN_POOLS:
                 raise UsageError(f"The filters drop every pair ({dict(self.dropped)}). Check the data, or loosen them.")
             generator = np.random.default_rng([seed, pool, process, *self.rows_read])
-            for batch in size.split(list(map(family.template.framed_length, examples)), generator) if examples else ():
+            for batch in size.split(list(map(family.template.framed_length, examples)), generator):
                 yield [examples[position] for position in batch]
 
     def _short_examples(self, family: Family, pairs: Iterable[TextPair], may_split: bool) -> list[Example]:

@@ -14,7 +14,7 @@ from datasets import Dataset
 from hf_zeroshot.common.cache import fingerprint
 from hf_zeroshot.common.directions import Direction, languages_of, untrained_directions
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.common.stored import RECIPE_FILE
+from hf_zeroshot.common.stored import RECIPE_FILE, TRAINING_LOG
 from hf_zeroshot.data.cleaning import NO_HASHES, Cleaner, HeldOut, among, distinct_hashes, loose_hash
 from hf_zeroshot.data.corpus import Corpus, unknown_rate, unsampled_characters, warn_of_unknown_tokens
 from hf_zeroshot.data.entries import Entries, StoredEntry
@@ -42,8 +42,8 @@ from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.data.verification import OVERRULING
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.readers.source import Source, sentence_of
-from hf_zeroshot.recipe.files import load_recipe, with_values
-from hf_zeroshot.recipe.schema import Data, Entry, Filters, Recipe
+from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.recipe.schema import SPLITS, Data, Entry, Filters, Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -235,13 +235,16 @@ class TrainingData:
         }
 
     def scorable_sets(self, split: str, family: Family) -> list[TestSet]:
-        """Returns a split's sets, less those into a language that the model only reads."""
-        languages = family.languages
-        return [
-            each
-            for each in self.entries.test_sets(split)
-            if languages.can_write(each.direction[1]) or not languages.can_read(each.direction[1])
-        ]
+        """Returns a split's sets, less those into a language that is only read, and old ones that the model lost."""
+        can_read, can_write = family.languages.can_read, family.languages.can_write
+
+        def is_left_out(each: TestSet) -> bool:
+            source, target = each.direction
+            if each.is_old:
+                return not (can_read(source) and can_write(target))
+            return can_read(target) and not can_write(target)
+
+        return [each for each in self.entries.test_sets(split) if not is_left_out(each)]
 
     def check_languages(self, family: Family) -> None:
         """Stops at a direction that the model can't translate."""
@@ -271,9 +274,9 @@ def _history_of_ancestors(recipe: Recipe) -> History:
         if (run / HISTORY_FILE).exists():
             return read_history(run, "inherited").then(read_history(run, "own")).then(history)
         try:
-            recipe = with_values(load_recipe(run / RECIPE_FILE), {"data.stable_splits": False})
-            own = TrainingData(recipe, strict=False).history()
-            advice = "All that its recipe's files now hold for training is taken to have been trained on."
+            recipe = load_recipe(run / RECIPE_FILE)
+            own = TrainingData(Recipe(data=_without_downloads(recipe.data)), strict=False).history()
+            advice = "It is taken to have trained on what its recipe's local files hold today."
         except UsageError as error:
             own, advice = History(), f"Test rows that it trained on would go unnoticed. Its data can't be read: {error}"
         _warn_once(f"warning: {run} kept no record of what it trained on. {advice}")
@@ -282,6 +285,14 @@ def _history_of_ancestors(recipe: Recipe) -> History:
         own = replace(own, trained=np.setdiff1d(own.trained, scored.held_out["test"]))
         history = scored.then(own).then(history)
     return history
+
+
+def _without_downloads(data: Data) -> Data:
+    def is_local(entry: Entry) -> bool:
+        names = [data.root, entry.table or "", *(entry.files or {}).values()]
+        return not entry.dataset and not any("://" in name for name in names)
+
+    return data.model_copy(update={split: list(filter(is_local, getattr(data, split))) for split in SPLITS})
 
 
 def _scored_in(run: Path) -> History:
@@ -303,7 +314,8 @@ def _starting_run(recipe: Recipe) -> Path | None:
         return None
     folder = Path(name).resolve()
     run = folder.parent if folder.name.startswith("checkpoint-") else folder
-    return run if (run / HISTORY_FILE).exists() or (run / RECIPE_FILE).exists() else None
+    is_older_run = (run / RECIPE_FILE).exists() and ((run / TRAINING_LOG).exists() or run != folder)
+    return run if is_older_run or (run / HISTORY_FILE).exists() else None
 
 
 @cache

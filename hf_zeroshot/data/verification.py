@@ -23,9 +23,8 @@ from hf_zeroshot.text.identification import are_alike, can_identify, identify_la
 logger = logging.getLogger(__name__)
 
 
-# What the verifier finds wrong with a corpus, and how the user hears of it.
-
 OVERRULING = "set verify: false on its entry"
+_SAMPLED_ROWS, _SAMPLED_CHARACTERS, _QUOTED_CHARACTERS = 400, 300, 60
 
 
 @dataclass(frozen=True)
@@ -53,11 +52,6 @@ def report(name: str, problems: Sequence[Problem], strict: bool = True) -> None:
         logger.warning(f"warning: {message} Training would stop here, unless the entry has verify: false.")
     elif problems:
         logger.warning(f"warning: {message}")
-
-
-# The rows that the verifier reads.
-
-_QUOTED_CHARACTERS = 60
 
 
 @dataclass(frozen=True)
@@ -132,7 +126,7 @@ def alignment_problem(text: pyarrow.Table, direction: Direction, positions: rang
     line = positions[filled[_first_misaligned_row(x, y, first, width)]] + 1
     if first.shift:
         lines = abs(first.shift) * positions.step
-        where = f"{lines} line{'s' * (lines > 1)} {'later' if first.shift > 0 else 'earlier'}"
+        where = f"{lines} {'line' if lines == 1 else 'lines'} {'later' if first.shift > 0 else 'earlier'}"
         evidence = f"The sides slip near line {line:,}: from there, the '{direction[1]}' translation stands {where}."
         fix = f"Compare the '{direction[0]}' and '{direction[1]}' text at that line, and restore the missing line."
     else:
@@ -296,9 +290,10 @@ def language_problems(sample: Sample, languages: Sequence[str]) -> tuple[list[Pr
         first, last = found.passages[0].line, found.passages[-1].line
         between = sum(first <= passage.line <= last for passage in found.among)
         is_one_stretch = between < _NEARLY_ALL * len(found.among) and 2 * len(found.passages) > between
+        where = f", from about line {first:,} to {last:,}" if is_one_stretch else ""
         evidence = (
             f"{len(found.passages)} of {len(found.among)} samples of the '{code}' text are in "
-            f"{english_name(found.language)}{f', from about line {first:,} to {last:,}' * is_one_stretch} "
+            f"{english_name(found.language)}{where} "
             f"({found.passages[len(found.passages) // 2].quoted()})."
         )
         is_certain = found.fraction >= (_CERTAIN if len(found.passages) >= _FEW else _NEARLY_ALL)
@@ -351,12 +346,6 @@ def _swapped_with_known(code: str, sides: Sample) -> _Strays | None:
             if len(here) >= _NEARLY_ALL * len(sides[code]) and len(there) < _CERTAIN * len(sides[known]):
                 return _Strays(known, here, sides[code])
     return None
-
-
-# The one verifier, which every corpus passes whether a recipe or a script gives it.
-
-_SAMPLED_ROWS = 400
-_SAMPLED_CHARACTERS = 300
 
 
 class Findings(BaseModel):

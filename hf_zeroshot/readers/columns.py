@@ -22,7 +22,11 @@ _ORDINARY_WORDS = re.compile(
 )
 _UNLISTED_NAMES = {"castellano": "es", "castilian": "es", "farsi": "fa", "mandarin": "zh", "tagalog": "tl"}
 _QUALIFIED = re.compile(r"(?P<name>[^(\[]+?) ?[(\[](?P<qualifier>[^()\[\]]*)[)\]]")
-_SCRIPT_OF = {"simplified": "Hans", "traditional": "Hant", "taiwan": "Hant", "hong kong": "Hant"} | {
+_SCRIPT_OF = {
+    "simplified": "Hans",
+    "traditional": "Hant",
+    "taiwan": "Hant",
+    "hong kong": "Hant",
     "latin": "Latn",
     "cyrillic": "Cyrl",
     "arabic": "Arab",
@@ -165,8 +169,8 @@ def open_units(name: str, version: str, units: Units, wanted: Wanted) -> Source:
                 yield unit
                 continue
             yield row_of(unit)
-            for side in () if wanted else unit:
-                if (side.role, side.tag) not in met:
+            for side in unit:
+                if not wanted and (side.role, side.tag) not in met:
                     met.add((side.role, side.tag))
                     language = code_without_variety(side.tag)
                     if merged := merged_varieties(language, [*tags[language].values(), side.tag]):
@@ -174,7 +178,7 @@ def open_units(name: str, version: str, units: Units, wanted: Wanted) -> Source:
 
     row_of(first[0])
     headers = {code: next(iter(found.values())) if len(found) == 1 else code for code, found in tags.items()}
-    merges = () if wanted else (merged_varieties(code, found.values()) for code, found in tags.items())
+    merges = [merged_varieties(code, found.values()) for code, found in tags.items() if not wanted]
     return Source(name, languages, f"{version}{wanted}", cells, headers, [f"{name}: {m}" for m in merges if m])
 
 

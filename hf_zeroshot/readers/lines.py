@@ -1,4 +1,4 @@
-"""Line-aligned files, the IWSLT and WMT layouts among them."""
+"""Reads line-aligned files, the IWSLT and WMT layouts among them."""
 
 import html
 import re

@@ -39,6 +39,7 @@ from hf_zeroshot.recipe.schema import Entry
 
 Record = Mapping[str, object]
 
+TEXT_COLUMNS = ("text", "sentence")
 _LABELLED_SAMPLE = 1000
 
 
@@ -128,11 +129,6 @@ def parquet_rows(location: Location) -> Iterator[Record]:
 RECORD_READERS = {".jsonl": json_lines, ".ndjson": json_lines, ".json": json_lines, ".parquet": parquet_rows}
 
 
-# Files of one language each whose texts are paired by key, not by line: messages of programs, and FLORES+.
-
-TEXT_COLUMNS = ("text", "sentence")
-
-
 def has_keys(location: Location) -> bool:
     """Tells whether a file in `files` is of a format that is paired by key."""
     return location.suffix in (".po", ".properties", *RECORD_READERS) or (
@@ -157,7 +153,7 @@ def text_column(location: Location) -> str | None:
 
 
 def open_keyed(sides: Mapping[str, Location]) -> Source:
-    """Opens one file a language. A key that a file lacks leaves that language's cell empty."""
+    """Opens one file a language, whose texts are paired by key. A key that a file lacks leaves its cell empty."""
     if lines := [side.name for side in sides.values() if not has_keys(side)]:
         raise UsageError(f"{lines[0]} has lines of text, and another side has keys. Give all sides in one format.")
 
@@ -189,9 +185,6 @@ def paired_by_key(sides: list[Mapping[object, object]], name: str) -> Iterator[l
     if len(sides) > 1 and len(keys) == sum(map(len, sides)):
         raise UsageError(f"{name} share no key, so nothing can be paired. Check that they translate the same messages.")
     return ([texts.get(key) for texts in sides] for key in keys)
-
-
-# Anything that `load_dataset` opens.
 
 
 def open_dataset(entry: Entry, root: str, split: str, streaming: bool, fewest: int) -> Source:

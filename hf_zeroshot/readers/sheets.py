@@ -310,15 +310,14 @@ def _loose_row(number: int, line: str, delimiter: str) -> Row:
     return Row(number, next(_reader([line], delimiter), []), _split_sentence(line, delimiter))
 
 
-def _evenness(lines: Sequence[str], delimiter: str, needed: int) -> tuple[int, int]:
+def _evenness(lines: Sequence[str], delimiter: str, needed: int, **dialect: bool) -> tuple[int, int]:
     """Counts the rows that have the commonest width of at least `needed` cells, and returns that width too."""
-    rows = (line.split("\t") for line in lines) if delimiter == "\t" else _reader([f"{x}\n" for x in lines], delimiter)
+    parsed = _reader((f"{line.rstrip()}\n" for line in lines), delimiter, **dialect)
     widths: Counter[int] = Counter()
-    try:
-        for cells in rows:
+    # The lines may end inside a cell.
+    with suppress(csv.Error):
+        for cells in (line.split("\t") for line in lines) if delimiter == "\t" else parsed:
             widths[len(cells)] += len(cells) >= needed
-    except csv.Error:
-        return 0, needed
     width = max(sorted(+widths), key=widths.__getitem__, default=needed)
     return widths[width], width
 
@@ -362,17 +361,11 @@ def _quoted_row(lines: Sequence[str], width: int, needs_quotes: re.Pattern[str])
 def _skips_spaces(top: Sequence[str], delimiter: str) -> bool:
     """Tells whether a quote after a separator and a space opens a cell, as in `a, "b, c"`. To `csv` it is text."""
 
-    def even_rows(skips: bool) -> int:
-        widths: Counter[int] = Counter()
-        with suppress(csv.Error):
-            for cells in _reader(
-                (f"{line.rstrip()}\n" for line in top), delimiter, strict=True, skipinitialspace=skips
-            ):
-                widths[len(cells)] += 1
-        return max(widths.values(), default=0)
-
     has_such_quotes = any(re.search(f'(^|{re.escape(delimiter)}) +"', line) for line in top)
-    return delimiter != "\t" and has_such_quotes and even_rows(skips=True) >= even_rows(skips=False)
+    if delimiter == "\t" or not has_such_quotes:
+        return False
+    skipping, plain = (_evenness(top, delimiter, 1, strict=True, skipinitialspace=skips)[0] for skips in (True, False))
+    return skipping >= plain
 
 
 def _csv_rows(location: Location, skipped: int, delimiter: str, width: int, skips_spaces: bool) -> Iterator[Row]:

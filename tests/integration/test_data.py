@@ -152,6 +152,11 @@ def test_an_unweighted_epoch_holds_each_example_once(tokens):
     assert len(counts) == 100 and set(counts.values()) == {1}
 
 
+@pytest.mark.parametrize("tokens", [None, 100])
+def test_a_pool_without_examples_gives_no_batch(tokens):
+    assert BatchSize(tokens, 8).split([], np.random.default_rng(0)) == []
+
+
 def test_a_pair_is_stored_once_and_batches_mix_directions(recipe):
     loaded = load_recipe(recipe, ["data.workers=2"])
     data = TrainingData(loaded)

@@ -118,6 +118,7 @@ def test_a_run_without_a_record_is_known_by_its_recipe_and_its_scores(tmp_path, 
         (run / role / "holdout").mkdir(parents=True)
         (run / role / "holdout" / "en-qab.txt").write_text("\n".join(getattr(test_set, role)))
     (run / "recipe.yaml").write_text(dump_recipe(recipe))
+    (run / "training_log.json").write_text("{}")
     new = recipe_of(write_rows(tmp_path / "2", range(400), ["qab"]), FRACTIONS, run)
     second = TrainingData(new)
     assert scored(second, is_old=True) == scored(first) and min(scored(second, is_old=False)) >= 200

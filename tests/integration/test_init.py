@@ -10,14 +10,14 @@ from hf_zeroshot import ZeroShotTrainingArguments, training_args
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.memory import GIGABYTE, ModelSize
-from hf_zeroshot.recipe.files import load_recipe, parse_recipe
+from hf_zeroshot.recipe.files import load_recipe, parse_recipe, with_values
 from hf_zeroshot.runs import dry_run
 from hf_zeroshot.runs.arguments import Facts, given_settings
 from hf_zeroshot.runs.init import Draft
 from hf_zeroshot.training.defaults import DataFacts, MachineFacts, ModelFacts
 from tests import tiny_models
 from tests.layouts import sentences
-from tests.recipes import lines_of, results_of
+from tests.recipes import fine_tuning, lines_of, results_of
 
 
 def nllb_shape(hidden_size, layers, feed_forward):
@@ -290,16 +290,19 @@ def test_the_default_encoder_is_chosen_only_if_it_knows_the_languages(
 
 
 def test_an_encoders_run_uses_monolingual_text_scores_what_it_reads_and_can_be_updated(
-    files, corpus, checkpoint, command, tmp_path
+    files, corpus, checkpoint, command, tmp_path, timed_as
 ):
-    shutil.copy(corpus / "train.en-it.it", files / "mono.it")
+    timed_as(step=1)
+    shutil.copy(corpus / "train.en-it.it", files / "mono.qaa")
+    (files / "test.it").rename(files / "test.qaa")
     (files / "test.nl").write_text("\n".join(sentences("nl", "test", 2)))
     command("init", files, "--model", checkpoint("xlm-roberta"), "--minutes", 0.1)
-    assert [list(entry.files) for entry in load_recipe("recipe.yaml").data.monolingual] == [["it"]]
-    brief = ["decoding.beams=1", "evaluation.validation_sentences=2", "evaluation.representation_sentences=0"]
-    command("train", "recipe.yaml", *brief)
+    assert [list(entry.files) for entry in load_recipe("recipe.yaml").data.monolingual] == [["qaa"]]
+    brief = ["decoding.beams=1", "evaluation.validation_sentences=1", "evaluation.representation_sentences=0"]
+    small = "model.config={d_model: 16, decoder_layers: 1, decoder_attention_heads: 2, decoder_ffn_dim: 32}"
+    command("train", "recipe.yaml", *brief, small, "training.max_tokens_per_batch=100")
     scored = {(row["source"], row["target"]) for row in results_of("runs/recipe")["directions"]}
-    assert {("nl", "de"), ("de", "it")} <= scored and ("de", "nl") not in scored
+    assert {("nl", "de"), ("de", "qaa")} <= scored and ("de", "nl") not in scored
 
     for language in ("de", "fr"):
         english, other = (lines_of(corpus / f"train.en-{language}.{side}") for side in ("en", language))
@@ -308,6 +311,14 @@ def test_an_encoders_run_uses_monolingual_text_scores_what_it_reads_and_can_be_u
             tmp_path / "next", language, *(old + added for old, added in zip((english, other), new, strict=True))
         )
     assert "Wrote recipe-2.yaml" in command("init", "next", "--model", "runs/recipe", "--minutes", 0.1).out
-    command("train", "recipe-2.yaml", *brief, "evaluation.max_sentences=2")
+    command("train", "recipe-2.yaml", *brief, "evaluation.max_sentences=1", "training.max_tokens_per_batch=100")
     results = results_of("runs/recipe-2")
     assert len({row["test_set"] for row in results["directions"]}) > 1 and results["baseline"]
+
+
+def test_the_first_epoch_of_an_encoder_is_timed_apart(recipe, checkpoint):
+    loaded = load_recipe(recipe, [*fine_tuning(checkpoint("bert")), "model.config={d_model: 16}"])
+    loaded = with_values(loaded, {"model.freeze_encoder": 1, "training.alignment_start_step": 2})
+    timed = dry_run.time_stages(loaded, TrainingData(loaded))
+    assert min(timed.timings.step, timed.timings.aligned_step, timed.timings.search) > 0
+    assert timed.distinct_sources == 160 and timed.steps(loaded) == 4

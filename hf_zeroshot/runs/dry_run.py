@@ -24,7 +24,7 @@ from hf_zeroshot.data.pairs import evenly_spaced
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
-from hf_zeroshot.models.family import has_pretrained_encoder
+from hf_zeroshot.models.families import has_pretrained_encoder
 from hf_zeroshot.models.loading import load_config
 from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.recipe.files import with_values

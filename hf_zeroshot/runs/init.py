@@ -21,8 +21,8 @@ from hf_zeroshot.common.files import write_whole
 from hf_zeroshot.common.languages import bare_code, base_language, is_language
 from hf_zeroshot.data.discovery import Discovered, discover, with_holdouts
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.models.families import DEFAULT_ENCODER, DEFAULT_ENCODER_MEGABYTES
-from hf_zeroshot.models.family import Family, has_pretrained_encoder
+from hf_zeroshot.models.families import DEFAULT_ENCODER, DEFAULT_ENCODER_MEGABYTES, has_pretrained_encoder
+from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import encoder_languages, refuse_untrainable
 from hf_zeroshot.models.memory import ModelSize
 from hf_zeroshot.recipe.files import recipe_from_text, with_values

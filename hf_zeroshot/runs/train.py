@@ -21,7 +21,8 @@ from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.evaluation.records import Results, TrainingLog
 from hf_zeroshot.evaluation.verdict import start_text
-from hf_zeroshot.models.family import Family, is_bare_encoder
+from hf_zeroshot.models.families import is_bare_encoder
+from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.freezing import freeze, merge_lora
 from hf_zeroshot.models.loading import load_config, refuse_untrainable
 from hf_zeroshot.models.metadata import ModelMetadata

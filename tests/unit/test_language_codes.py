@@ -12,8 +12,8 @@ from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import parse_code, tidy_code
-from hf_zeroshot.models.families import detect_family
-from hf_zeroshot.models.languages import LangcodesResolver, LanguageTags
+from hf_zeroshot.models.families import LangcodesResolver, detect_family
+from hf_zeroshot.models.languages import LanguageTags
 from hf_zeroshot.models.metadata import ModelMetadata
 
 # FLORES+ is NLLB's list with these differences.

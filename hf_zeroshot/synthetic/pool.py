@@ -5,7 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from typing import NotRequired, TypedDict
 
@@ -228,13 +228,15 @@ class SyntheticPool:
 
     def _measured(self, rows: Iterable[Row]) -> list[tuple[int, PlainRow]]:
         """Gives each row with its length, and leaves out those that are too long for the model."""
-        template = self._corpus.family.template
-        measured: list[tuple[int, PlainRow]] = []
+        template, plain, counts = self._corpus.family.template, [], []
+        overhead = cache(template.overhead)
         for row in rows:
-            length = max(template.framed_length(Example(source, row[1])) for source in row[::2])
-            if length <= template.max_positions:
-                measured.append((length, [(side.language, side.as_source, side.as_target) for side in row]))
-        return measured
+            plain.append([(side.language, side.as_source, side.as_target) for side in row])
+            target = row[1].language
+            read = max(len(source.as_source) + overhead(source.language, target)[0] for source in row[::2])
+            counts.append((read, len(row[1].as_target) + overhead(row[0].language, target)[1]))
+        lengths = template.row_lengths(*np.array(counts, int).reshape(-1, 2).T).tolist()
+        return [(length, row) for length, row in zip(lengths, plain, strict=True) if length <= template.max_positions]
 
     def _report(self, outcomes: Mapping[Route, Counter[str | None]]) -> None:
         """Notes what was kept, from each route's count of every reason for dropping. None counts those kept."""

@@ -334,10 +334,3 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
         for module, name in dropout_rates(model):
             restoring.enter_context(changed(module, **{name: 0.0}))
         yield
-
-
-# TRANSITIONAL
-def with_dependent(args: Any, model: object, data: DataModule, steps: int) -> Any:
-    args = __import__("copy").copy(args)
-    args._data = data
-    return args

@@ -111,7 +111,6 @@ class SyntheticData:
         checkpoints: Checkpoints,
         starting_model: PreTrainedModel | None,
     ) -> None:
-        data = vars(args).pop("_data", data)  # TRANSITIONAL
         saved: dict = dict(checkpoints.saved)
         self.args = args = copy.copy(args)
         # It follows from whether the model was trained before, which its weights no longer show on resuming.
@@ -170,9 +169,6 @@ class SyntheticData:
                 marks = self._learnt_marks(step, pool.kinds[0])
                 with generating(), self._generator(pool.kinds[0], whole_student, marks) as generator:
                     pool.renew(step, generator, marks)
-
-    def record_marks(self, _: object) -> None:  # TRANSITIONAL
-        pass
 
     def _learnt_marks(self, step: int, kind: Kind) -> Sequence[str]:
         """Lists the languages in which the kind's teacher obeys marks by this step. An average lags behind."""

@@ -28,7 +28,7 @@ _INTENSIVE_FRACTION, _MOST_INTENSIVE_STEPS = 0.25, 200
 _FEWEST_OF_A_FORM, _ROWS_LOOKED_AT = 10, 5000
 # Formal address is in about one sentence in twenty, so that many rows are searched for one sentence of each form.
 _ROWS_SEARCHED = 50
-# Users mark every sentence of a text, so one search in this many is for a sentence that addresses nobody.
+# Users mark every sentence of a text, so one search in this many also takes a sentence that addresses nobody.
 _NEUTRAL_EVERY = 5
 _DELETED, _MASKED, _SHUFFLE_WINDOW = 0.1, 0.2, 3
 
@@ -311,10 +311,10 @@ class FormalityMarks(Kind):
         pairs = corpus.draw_text(route.parts(corpus), first * _ROWS_SEARCHED, count * _ROWS_SEARCHED, seed)
         for number in numbers:
             search, form = number // 2, FORMALITIES[number % 2]
-            wanted = form if (search + 1) % _NEUTRAL_EVERY else None
+            wanted = (form,) if (search + 1) % _NEUTRAL_EVERY else (form, None)
             start = (search - first) * _ROWS_SEARCHED
             for pair in pairs[start : start + _ROWS_SEARCHED]:
-                if form_in_translation(pair.target, target, pair.source) == wanted:
+                if form_in_translation(pair.target, target, pair.source) in wanted:
                     marked.append((with_mark(pair.source, form, target), pair.target))
                     break
         for example in corpus.family.text_tokenizer.encode_pairs(marked, (route.real, target)):

@@ -40,6 +40,7 @@ from hf_zeroshot.models.backbones import IGNORED_LABEL, backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs, StepShare
 from hf_zeroshot.models.families import MODEL_TYPES, detect_family, has_pretrained_encoder
 from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.languages import NO_TAG
 from hf_zeroshot.models.loading import with_origin
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.synthetic.kinds import kinds_of
@@ -388,7 +389,7 @@ class DataModule:
             raise UsageError(
                 f"method='auto' reads the rows' languages. Pass processing_class=tokenizer. {WITHOUT_A_CURE}"
             )
-        if self.family_if_any is None or not self.family.languages.tags:
+        if self.family_if_any is None or self.family.kind.new_tag == NO_TAG:
             return []
         directions = [row_direction(self.family, row) for row in rows]
         if directions and all(target for _, target in directions):

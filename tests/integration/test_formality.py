@@ -110,7 +110,9 @@ def test_a_continued_run_generates_under_marks_only_once_they_are_learnt(earlier
     keys = recipe_keys(tmp_path, formality_ratio=earlier_ratio, max_steps=30, save_steps=30)
     train(parse_recipe(keys, "the first recipe"))
     asked, generate = set(), EngineGenerator.generate
-    monkeypatch.setattr(EngineGenerator, "generate", lambda *call: asked.add(call[-1]) or generate(*call))
+    monkeypatch.setattr(
+        EngineGenerator, "generate", lambda *call: asked.update(call[-1:] if call[1] else ()) or generate(*call)
+    )
     keys["training"] |= {"formality_ratio": 1, "distillation_ratio": 1, "max_steps": 31}
     keys["training"] |= {"continue_from": str(tmp_path / "run/checkpoint-30"), "output_dir": str(tmp_path / "next")}
     train(parse_recipe(keys, "the second recipe"))
@@ -119,6 +121,7 @@ def test_a_continued_run_generates_under_marks_only_once_they_are_learnt(earlier
 
 def test_a_model_trained_without_marks_refuses_them(trained, command):
     asked = ["translate", trained, __file__, "--from", "qaa", "--to", "qab", "--formality", "formal"]
+    asked += ["--format", "lines"]
     assert "form of address" in command(*asked, expect=2).err
 
 

@@ -11,7 +11,7 @@ import transformers as hf
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M100_CODES
 
-from hf_zeroshot.models.families import CAUSAL
+from hf_zeroshot.models.family import CAUSAL
 from hf_zeroshot.models.pretrained_encoder import assembled, planned_family
 from hf_zeroshot.models.saving import save_model
 from hf_zeroshot.recipe.schema import Model

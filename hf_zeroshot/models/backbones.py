@@ -13,8 +13,7 @@ from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.batch import by_length, pad_rows
-from hf_zeroshot.models.families import has_pretrained_encoder
-from hf_zeroshot.models.family import Family, text_config
+from hf_zeroshot.models.family import Family, has_pretrained_encoder, text_config
 from hf_zeroshot.models.templates import IGNORED_LABEL
 
 # The projection from decoder states to logits, apart from the rest of the model.

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from hf_zeroshot.common.devices import to_device
 from hf_zeroshot.common.errors import UsageError, require_extra
 from hf_zeroshot.models.backbones import backbone_of
-from hf_zeroshot.models.families import has_pretrained_encoder
+from hf_zeroshot.models.family import has_pretrained_encoder
 from hf_zeroshot.recipe.schema import Model
 
 # Training only part of a model: LoRA, and frozen embeddings.

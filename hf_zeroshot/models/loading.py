@@ -30,14 +30,15 @@ from hf_zeroshot.common.errors import UsageError, did_you_mean
 from hf_zeroshot.common.languages import parse_code
 from hf_zeroshot.common.progress import without_library_bars
 from hf_zeroshot.common.stored import ADAPTER_METADATA, EXPORTED_CONFIG
-from hf_zeroshot.models.families import (
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.family import (
     SMALL100_TOKENIZER,
-    detect_family,
+    Family,
     has_pretrained_encoder,
     is_bare_encoder,
     make_family,
+    text_config,
 )
-from hf_zeroshot.models.family import Family, text_config
 from hf_zeroshot.models.folders import (
     Adapter,
     is_ctranslate2,
@@ -47,7 +48,6 @@ from hf_zeroshot.models.folders import (
     refuse_damaged,
     refuse_unfit_weights,
 )
-from hf_zeroshot.models.folders import local_folder as local_folder
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.saving import FROZEN_ORIGIN, PIPELINE_KEYS
 

@@ -28,8 +28,8 @@ from transformers import (
 )
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.models.families import PRETRAINED_ENCODER, detect_family, is_bare_encoder
-from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.family import PRETRAINED_ENCODER, Family, is_bare_encoder
 from hf_zeroshot.models.loading import (
     encoder_languages,
     load_config,

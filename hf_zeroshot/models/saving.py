@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_zeroshot.common.changes import changed
 from hf_zeroshot.common.stored import ADAPTER_CONFIG, ADAPTER_METADATA, EXPORTED_CONFIG, PROCESSOR_FILES
-from hf_zeroshot.models.families import CAUSAL, T5, has_pretrained_encoder
+from hf_zeroshot.models.family import CAUSAL, T5, has_pretrained_encoder
 from hf_zeroshot.models.folders import optional_file
 from hf_zeroshot.models.metadata import ModelMetadata
 

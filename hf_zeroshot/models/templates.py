@@ -22,10 +22,8 @@ IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Template(ABC):
-    """Frames a sentence's ids as one kind of model wants them, and reads such rows back.
-
-    The defaults here are those of an encoder-decoder model.
+class Framing(ABC):
+    """Frames a sentence's ids as one kind of model wants them.
 
     Attributes:
         eos_id: The token that ends a translation.
@@ -63,7 +61,9 @@ class Template(ABC):
         """Returns `input_ids` and `labels`, as the model's own forward pass wants them."""
         return {"input_ids": self.encoder_input(x, y.language), "labels": self.labels(y)}
 
-    # Lengths.
+
+class Lengths(Framing):
+    """Counts the positions that framed sentences take."""
 
     def framed_length(self, example: Example) -> int:
         """Counts the model's positions that an example needs."""
@@ -81,7 +81,9 @@ class Template(ABC):
         """Counts the positions that are left for the decoder after an `encoder_input` of this length."""
         return self.max_positions
 
-    # Reading rows that the user tokenised.
+
+class RowReading(Framing):
+    """Reads the languages and the sentences back from rows that the user tokenised."""
 
     def source_span(self, ids: list[int]) -> tuple[int, int]:
         """Finds where, in an `encoder_input`, the states that stand for the sentence start and end."""
@@ -96,7 +98,9 @@ class Template(ABC):
         sentence = self.text_tokenizer.sentence
         return Example(sentence(input_ids, source, is_target=False), sentence(labels, target, is_target=True))
 
-    # Decoding.
+
+class Generating(Framing):
+    """Tells a search how a translation starts and ends."""
 
     @property
     def tags_decoder(self) -> bool:
@@ -112,7 +116,7 @@ class Template(ABC):
         """Returns the arguments that make `generate` decode each row into its own language."""
         return {}
 
-    def adapt_generation(self, generation: GenerationConfig) -> None:  # noqa: B027
+    def adapt_generation(self, generation: GenerationConfig) -> None:
         """Makes a checkpoint's own generation settings fit for translating, in place."""
 
     def end_ids(self, configured: Sequence[int]) -> list[int]:
@@ -131,7 +135,9 @@ class Template(ABC):
         """
 
 
-# Encoder-decoder models that are told their languages by tokens.
+class Template(Lengths, RowReading, Generating):
+    """Does these four jobs for one kind of model. Their defaults are those of an encoder-decoder."""
+
 
 _Frame = tuple[list[int], list[int]]  # the ids before and after a sentence
 
@@ -222,8 +228,6 @@ class TagTemplate(Template):
             call["generate"] = f', {setting}=tokenizer.convert_tokens_to_ids("{self.languages.tag(target)}")'
         return call
 
-
-# Encoder-decoder models that are told their languages by text before the source.
 
 _LONGEST_PREFIX = 64
 

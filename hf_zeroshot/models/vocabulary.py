@@ -25,8 +25,8 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import full_english_name, parse_code
 from hf_zeroshot.models.backbones import backbone_of
-from hf_zeroshot.models.families import detect_family, has_pretrained_encoder
-from hf_zeroshot.models.family import Family, text_config
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.family import Family, has_pretrained_encoder, text_config
 from hf_zeroshot.models.languages import NO_TAG, alias_key
 from hf_zeroshot.models.loading import move_encoder_rows
 from hf_zeroshot.text.address import FORMALITIES, with_mark

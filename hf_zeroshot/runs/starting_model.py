@@ -25,8 +25,8 @@ from hf_zeroshot.decoding.hypotheses import id_list
 from hf_zeroshot.losses.objective import Step
 from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.creation import learn_tokenizer, new_config
-from hf_zeroshot.models.families import detect_family, has_pretrained_encoder, is_bare_encoder
-from hf_zeroshot.models.family import Family, text_config
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.family import Family, has_pretrained_encoder, is_bare_encoder, text_config
 from hf_zeroshot.models.loading import inherited, load_config, load_model, load_tokenizer
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.pretrained_encoder import assembled, planned_config, planned_family

@@ -12,8 +12,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.stored import EXPORTED_CONFIG
 from hf_zeroshot.models.backbones import OutputHead
-from hf_zeroshot.models.families import has_pretrained_encoder
-from hf_zeroshot.models.family import Family, text_config
+from hf_zeroshot.models.family import Family, has_pretrained_encoder, text_config
 from hf_zeroshot.models.pretrained_encoder import first_position
 
 

@@ -24,7 +24,7 @@ from hf_zeroshot.common.changes import changed
 from hf_zeroshot.common.devices import to_device
 from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.streaming import TextStream
-from hf_zeroshot.models.families import has_pretrained_encoder
+from hf_zeroshot.models.family import has_pretrained_encoder
 from hf_zeroshot.models.memory import GIGABYTE
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 

@@ -14,7 +14,8 @@ from hf_zeroshot.decoding.hypotheses import resolved_config
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.batch import pad_rows
-from hf_zeroshot.models.families import CAUSAL, detect_family
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.family import CAUSAL
 from hf_zeroshot.models.freezing import freeze
 from hf_zeroshot.models.loading import inherited
 from hf_zeroshot.models.tokenizer import Example

@@ -4,9 +4,18 @@ import pytest
 import torch
 import transformers as hf
 
+from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
+from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.freezing import freeze_encoder
+from hf_zeroshot.models.loading import load_config, load_model
+from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.runs.train import train
+from hf_zeroshot.shipping.export import export_model
+from hf_zeroshot.training.encoder_states import frozen_states
 from tests import tiny_models
 from tests.recipes import lines_of, tiny_recipe, write_recipe
+from tests.training import QUIET, pairs
 
 DECODER = {"d_model": 16, "decoder_attention_heads": 2}
 
@@ -50,5 +59,207 @@ def test_a_run_is_a_stock_model_whose_encoder_reads_as_before(kind, on_encoder, 
     ids = family.text_tokenizer.tokenize([name], as_target=True)[0]
     assert max(ids) < model.config.decoder.vocab_size < len(tokenizer)
     assert tokenizer.decode(ids) == name
-    (tmp_path / "in.txt").write_text(texts[0] + "\n")
-    command("translate", tmp_path / "run", "--from", "nl", "--to", "de", tmp_path / "in.txt")
+
+
+def read(model, inputs, dataset=(), rows=slice(None), step=0, **settings):
+    with frozen_states(model, ZeroShotTrainingArguments("unused", use_cpu=True, **settings), dataset) as states:
+        states.begin_step(step)
+        mask = inputs.attention_mask[rows].bool()
+        return backbone_of(model).read(inputs.input_ids[rows], mask).states * mask.unsqueeze(2)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """Gives the test an empty data cache, and lists its files of states."""
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    return lambda: sorted((tmp_path / "cache").glob("*/states-*/states"))
+
+
+@pytest.fixture
+def frozen(checkpoint, corpus):
+    """A model with a frozen encoder, and a batch of sources."""
+    model, tokenizer = tiny_models.load(checkpoint("encoder"))
+    freeze_encoder(model, True)
+    return model, tokenizer(lines_of(corpus / "train.en-de.de")[:60], padding=True, return_tensors="pt")
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_states_are_the_same_to_the_bit_however_they_come(bf16, frozen, cache, monkeypatch):
+    model, inputs = frozen
+    streamed = read(model, inputs, datasets.Dataset.from_dict({"a": [1]}).to_iterable_dataset(), bf16=bf16)
+    assert not cache()
+    stock = model.encoder(**inputs)[0] * inputs.attention_mask.unsqueeze(2)
+    torch.testing.assert_close(streamed, stock, rtol=0, atol=0.05 if bf16 else 2e-3)
+
+    assert torch.equal(read(model, inputs, rows=slice(7, 9), bf16=bf16), streamed[7:9])
+    # A process was killed while it wrote.
+    for name in ("states", "index"):
+        with open(cache()[0].with_name(name), "ab") as file:
+            file.write(b"\xff" * 11)
+    with monkeypatch.context() as full_disk:
+        full_disk.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+        size = cache()[0].stat().st_size
+        assert torch.equal(read(model, inputs, bf16=bf16), streamed) and cache()[0].stat().st_size == size
+    assert torch.equal(read(model, inputs, bf16=bf16), streamed)
+    size = cache()[0].stat().st_size
+    assert torch.equal(read(model, inputs, bf16=bf16), streamed) and cache()[0].stat().st_size == size
+
+
+def test_other_weights_get_other_states(frozen, cache):
+    model, inputs = frozen
+    before = read(model, inputs)
+    model.encoder.get_input_embeddings().weight.data[inputs.input_ids[0, 1]] += torch.arange(32)
+    assert not torch.equal(read(model, inputs)[0], before[0]) and len(cache()) == 1
+    model.encoder.encoder.layer[0].output.dense.bias.data[0] += 1
+    assert not torch.equal(read(model, inputs)[5], before[5]) and len(cache()) == 2
+
+
+def test_top_layers_learn_only_from_the_second_stage_on(frozen, cache):
+    model, inputs = frozen
+    freeze_encoder(model, 1)
+    assert not read(model, inputs, step=2, alignment_start_step=3).requires_grad
+    ours = read(model, inputs, step=3, alignment_start_step=3)
+    stock = model.encoder(**inputs)[0] * inputs.attention_mask.unsqueeze(2)
+    weight = model.encoder.encoder.layer[1].attention.self.query.weight
+    ours, stock = (torch.autograd.grad(states[..., 0].mean(), weight)[0] for states in (ours, stock))
+    torch.testing.assert_close(ours, stock, rtol=0, atol=1e-4)
+
+
+def test_a_resumed_run_equals_an_unbroken_one_from_checkpoints_without_frozen_weights(
+    on_encoder, command, cache, tmp_path
+):
+    recipe, run, again = on_encoder(), tmp_path / "run", tmp_path / "again"
+    settings = ["model.freeze_encoder=1", "training.alignment_start_step=3", "training.max_steps=5"]
+    settings += ["training.save_steps=2", "training.autoencoding_ratio=0.5", "training.ot_weight=0.1"]
+    assert "read each sentence once" in command("train", recipe, *settings).err
+    saved = [name for name in weights(run / "checkpoint-2") if name.startswith("encoder.")]
+    assert saved and all(name.startswith("encoder.encoder.layer.1.") for name in saved)
+
+    shutil.rmtree(tmp_path / "cache")
+    resume = f"training.resume_from_checkpoint={run / 'checkpoint-2'}"
+    command("train", recipe, *settings, resume, f"training.output_dir={again}")
+    assert_same_weights(run, again)
+
+    early, final = load_model(run / "checkpoint-2", load_config(run / "checkpoint-2")).state_dict(), weights(run)
+    changed = [name for name in final if name.startswith("encoder.") and not torch.equal(early[name], final[name])]
+    assert changed and set(changed) <= set(saved)
+
+
+def test_fine_tuning_again_adds_a_target_and_keeps_what_was_learnt(on_encoder, command, checkpoint, corpus, tmp_path):
+    (tmp_path / "new.it").write_text("".join(f"{line} Ωμ\n" for line in lines_of(corpus / "train.en-it.it")[:40]))
+    entry = {"files": {"en": "train.en-it.en", "it": str(tmp_path / "new.it")}, "lines": ":40", "verify": False}
+    (tmp_path / "old.en").write_text("".join(f"{line}\n" for line in lines_of(corpus / "train.en-it.en")[:40]))
+    entry["files"]["en"] = str(tmp_path / "old.en")
+    settings = [f"model.name_or_path={checkpoint('encoder')}", "model.vocab_size=null", "training.learning_rate=1e-9"]
+    command("train", on_encoder(), *settings, f"data.train=[{json.dumps(entry)}]")
+
+    family, before = family_of(tmp_path / "run"), family_of(checkpoint("encoder"))
+    assert all(map(family.languages.can_write, ("en", "de", "fr", "it"))) and family.metadata.reads == ("nl",)
+    assert family.tokenizer.decode(family.text_tokenizer.tokenize(["Ωμ"], as_target=True)[0]) == "Ωμ"
+    logits = []
+    for folder, one in ((checkpoint("encoder"), before), (tmp_path / "run", family)):
+        inputs = one.tokenizer(lines_of(corpus / "test.fr")[0], return_tensors="pt")
+        start = torch.tensor([one.template.prompt("de")])
+        logits.append(tiny_models.load(folder)[0](**inputs, decoder_input_ids=start).logits)
+    assert logits[1].size(2) > logits[0].size(2)
+    torch.testing.assert_close(logits[1][..., : logits[0].size(2)], logits[0], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.lora={r: 2}", "model.freeze_encoder"),
+        ("model.encoder_layers=4", "has only 3"),
+        ("model.config.encoder_layers=1", "the new decoder's shape"),
+    ],
+)
+def test_settings_that_do_not_fit_an_encoder_are_refused(setting, message, on_encoder, command):
+    assert message in command("train", on_encoder(), setting, expect=2).err
+
+
+def test_a_scripts_tokenised_rows_train_as_its_text_does(checkpoint, corpus, tmp_path):
+    losses = []
+    for is_tokenised in (False, True):
+        model, tokenizer = tiny_models.load(checkpoint("encoder"))
+        rows = [
+            {**tokenizer(x, text_target=y), "tgt_lang": target}
+            if is_tokenised
+            else {"translation": {source: x, target: y}}
+            for first, second, one, other in pairs(corpus, 3)
+            for x, y, source, target in [(first, second, one, other), (second, first, other, one)][: 1 + is_tokenised]
+        ]
+        rows = datasets.Dataset.from_list(rows)
+        settings = {"max_steps": 1, "per_device_train_batch_size": 12, "disable_dropout": True, **QUIET}
+        settings |= {"predict_with_generate": True, "generation_max_length": 5}
+        trainer = ZeroShotTrainer(
+            model,
+            ZeroShotTrainingArguments(str(tmp_path), **settings),
+            hf.DataCollatorForSeq2Seq(tokenizer, model) if is_tokenised else None,
+            rows,
+            processing_class=tokenizer,
+        )
+        losses.append((trainer.evaluate(rows)["eval_loss"], trainer.train().training_loss))
+    assert losses[0][1] == pytest.approx(losses[1][1], rel=1e-4) and all(map(math.isfinite, losses[1]))
+
+
+@pytest.fixture(scope="module")
+def learnt(made_once, checkpoint, corpus):
+    """A run on BERT's kind of encoder that has learnt to write something, and to stop."""
+
+    def build(folder):
+        keys = tiny_recipe(corpus, folder / "run")
+        keys["model"] = {"name_or_path": str(checkpoint("bert")), "vocab_size": 260, "config": {"d_model": 48}}
+        keys["training"] |= {"max_steps": 200, "learning_rate": 6e-3, "warmup_steps": 0}
+        train(load_recipe(write_recipe(folder / "recipe.yaml", keys)))
+
+    return made_once("learnt-encoder", build)
+
+
+def test_the_cards_call_the_pipeline_and_the_exports_all_translate_alike(learnt, command, corpus, tmp_path):
+    texts = lines_of(corpus / "train.en-de.en")[:4]
+    expected = Translator(learnt / "run").translate(texts, "en", "de")
+    assert len(set(expected)) > 1
+
+    model, tokenizer = tiny_models.load(learnt / "run")
+    assert 'decoder_start_token_id=tokenizer.convert_tokens_to_ids("__' in (learnt / "run" / "README.md").read_text()
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    outputs = model.generate(**inputs, decoder_start_token_id=tokenizer.convert_tokens_to_ids("__de__"))
+    assert tokenizer.batch_decode(outputs, skip_special_tokens=True) == expected
+
+    trim = "--trim", learnt / "recipe.yaml"
+    for name, options in {"pipeline": trim, "ctranslate2": ()}.items():
+        command("export", learnt / "run", tmp_path / name, "--format", name, *options)
+        assert Translator(tmp_path / name).translate(texts, "en", "de") == expected
+    translate = hf.pipeline("translation", model=str(tmp_path / "pipeline"), trust_remote_code=True)
+    assert [item["translation_text"] for item in translate(texts, src_lang="en", tgt_lang="de")] == expected
+    trimmed = family_of(tmp_path / "pipeline")
+    assert len(trimmed.tokenizer) < len(tokenizer) and not trimmed.languages.can_read("nl")
+
+
+@pytest.mark.parametrize(("quantization", "tolerance"), [("float32", 1e-3), ("int8", 0.05)])
+def test_ctranslate2_gives_the_models_probabilities(quantization, tolerance, checkpoint, corpus, tmp_path):
+    export_model(str(checkpoint("encoder")), tmp_path / "export", "ctranslate2", quantization)
+    model, family = tiny_models.load(checkpoint("encoder"))[0], family_of(checkpoint("encoder"))
+    example = family.text_tokenizer.encode_pair(
+        *(lines_of(corpus / f"test.{code}")[0] for code in ("fr", "de")), ("fr", "de")
+    )
+    row, spelt = family.template.stock_row(example.x, example.y), family.tokenizer.convert_ids_to_tokens
+    labels = torch.tensor([row["labels"]])
+    logits = model(torch.tensor([row["input_ids"]]), decoder_input_ids=labels[:, :-1]).logits
+    expected = logits.log_softmax(2).gather(2, labels[:, 1:, None]).flatten()
+    scored = ctranslate2.Translator(str(tmp_path / "export")).score_batch(
+        [spelt(row["input_ids"])], [spelt(row["labels"][:-1])]
+    )
+    assert scored[0].log_probs == pytest.approx(expected.tolist(), abs=tolerance)
+
+
+def test_a_language_that_is_only_read_is_a_source_of_files_and_no_target(learnt, command, tmp_path):
+    (tmp_path / "in.json").write_text(json.dumps({"greeting": "Hallo {name}"}))
+    command(
+        "translate", learnt / "run", tmp_path / "in.json", "--from", "nl", "--to", "de", "-o", tmp_path / "out.json"
+    )
+    assert json.loads((tmp_path / "out.json").read_text()).keys() == {"greeting"}
+    assert "{name}" in Translator(learnt / "run").translate(["Hallo {name}"], "nl", "de")[0]
+    for source, target, message in (("de", "nl", "reads 'nl', but"), ("sw", "de", "source language 'sw'")):
+        arguments = "translate", learnt / "run", tmp_path / "in.json", "--from", source, "--to", target
+        assert message in command(*arguments, expect=2).err

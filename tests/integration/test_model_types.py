@@ -6,7 +6,7 @@ from transformers import pipeline
 
 from hf_zeroshot import Translator
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.models.families import CAUSAL
+from hf_zeroshot.models.family import CAUSAL
 from hf_zeroshot.models.loading import load_config, load_model
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.recipe.files import load_recipe

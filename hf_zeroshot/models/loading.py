@@ -48,6 +48,7 @@ from hf_zeroshot.models.folders import (
     refuse_damaged,
     refuse_unfit_weights,
 )
+from hf_zeroshot.models.folders import local_folder as local_folder
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.saving import FROZEN_ORIGIN, PIPELINE_KEYS
 

@@ -1,5 +1,12 @@
 """A pretrained encoder with a new decoder, taken through everything that other models can do."""
 
+import json
+import math
+import shutil
+from types import SimpleNamespace
+
+import ctranslate2
+import datasets
 import pytest
 import torch
 import transformers as hf
@@ -14,7 +21,7 @@ from hf_zeroshot.runs.train import train
 from hf_zeroshot.shipping.export import export_model
 from hf_zeroshot.training.encoder_states import frozen_states
 from tests import tiny_models
-from tests.recipes import lines_of, tiny_recipe, write_recipe
+from tests.recipes import assert_same_weights, lines_of, tiny_recipe, weights, write_recipe
 from tests.training import QUIET, pairs
 
 DECODER = {"d_model": 16, "decoder_attention_heads": 2}
@@ -256,7 +263,15 @@ def test_ctranslate2_gives_the_models_probabilities(quantization, tolerance, che
 def test_a_language_that_is_only_read_is_a_source_of_files_and_no_target(learnt, command, tmp_path):
     (tmp_path / "in.json").write_text(json.dumps({"greeting": "Hallo {name}"}))
     command(
-        "translate", learnt / "run", tmp_path / "in.json", "--from", "nl", "--to", "de", "-o", tmp_path / "out.json"
+        "translate",
+        learnt / "run",
+        tmp_path / "in.json",
+        "--from",
+        "nl",
+        "--to",
+        "de",
+        "--output",
+        tmp_path / "out.json",
     )
     assert json.loads((tmp_path / "out.json").read_text()).keys() == {"greeting"}
     assert "{name}" in Translator(learnt / "run").translate(["Hallo {name}"], "nl", "de")[0]

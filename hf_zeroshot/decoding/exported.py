@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.stored import EXPORTED_CONFIG
-from hf_zeroshot.models.families import detect_family, make_family
+from hf_zeroshot.models.family import make_family
 from hf_zeroshot.models.metadata import ModelMetadata
 
 DESCRIPTION = "zeroshot_export.json"
@@ -49,6 +49,7 @@ def _description(folder: Path, tags: Mapping[str, str] | None = None, prompt: st
     import torch
     from transformers import GenerationConfig
 
+    from hf_zeroshot.models.families import detect_family
     from hf_zeroshot.models.loading import load_config, load_tokenizer
     from hf_zeroshot.models.memory import decoding_bytes
 
@@ -202,7 +203,7 @@ class _Tokenizer:
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        jinja.globals |= {"raise_exception": refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+        variables |= {"raise_exception": refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
         # transformers' own tag only marks the answer, for training.
         source = _GENERATION_TAG.sub(
             lambda tag: f"{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}", self.chat_template

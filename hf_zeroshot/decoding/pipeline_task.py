@@ -10,8 +10,7 @@ from transformers import Pipeline
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import FaultSummary, TextTranslator, Translation
-from hf_zeroshot.models.families import make_family
-from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.family import Family, make_family
 from hf_zeroshot.models.metadata import ModelMetadata
 
 # The pipeline of transformers 4 took these. Nothing is cut here, and spacing is the tokenizer's.

@@ -106,7 +106,8 @@ def _beam(decoder: _Decoder, early_stops: Sequence[EarlyStop | None], settings: 
     beams, count = settings.beams, len(early_stops)
     # A model that gives NaN finishes nothing.
     best = [Hypothesis([], _IMPOSSIBLE, "limit")] * count
-    sentences, history = np.arange(count), np.zeros((count, 0), np.int64)
+    sentences = np.arange(count)
+    history: np.ndarray = np.zeros((count, 0), np.int64)
     # Each sentence's scores, the best first: the totals of its beams, and the penalised ones of those that ended.
     running, finished = np.zeros((count, 1), np.float32), np.full((count, beams), _IMPOSSIBLE, np.float32)
     for length in range(settings.prompt_length + 1, settings.max_length + 1):
@@ -121,7 +122,7 @@ def _beam(decoder: _Decoder, early_stops: Sequence[EarlyStop | None], settings: 
         penalty = (length - 1) ** settings.length_penalty
         ends = np.isin(tokens, list(settings.end_ids)) | is_last
         ending = np.where(ends & (totals > _IMPOSSIBLE), totals / penalty, _IMPOSSIBLE)[:, :beams]
-        for row in np.flatnonzero(ending.max(1) > finished[:, 0]):
+        for row in np.flatnonzero(ending.max(1) > finished[:, 0]).tolist():
             winner = row, ending[row].argmax()
             ids = [*history[parents[winner]].tolist(), int(tokens[winner])]
             best[sentences[row]] = settings.hypothesis(ids, float(totals[winner]))
@@ -137,7 +138,7 @@ def _beam(decoder: _Decoder, early_stops: Sequence[EarlyStop | None], settings: 
         if settings.early_stopping is True:
             hopeful &= finished[:, -1] == _IMPOSSIBLE
         if not is_last and early_stops[0] and early_stops[0].is_due(history.shape[2]):
-            for row, (index, ids) in enumerate(zip(sentences, history[:, 0].tolist(), strict=True)):
+            for row, (index, ids) in enumerate(zip(sentences.tolist(), history[:, 0].tolist(), strict=True)):
                 if (early_stop := early_stops[index]) and (reason := early_stop.reason(ids)):
                     hopeful[row] = False
                     # The leading beam has gone astray, so it ranks below any hypothesis that has ended.

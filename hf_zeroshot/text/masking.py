@@ -335,7 +335,9 @@ def read_output(output: str, source: MarkedText, style: MaskStyle | None, masks:
     """
     output = MARK.sub("", output)
     for start, span in reversed(markup_spans(output) if source.spans else []):
-        if not (style and style.pattern.search(span.text)):
+        # A price may look like a placeholder in the target language alone.
+        is_price = span.text.startswith("$") and span.text[1:] in source.text
+        if not (is_price or (style and style.pattern.search(span.text))):
             output = output[:start] + output[start + len(span.text) :]
     if style is None:
         return ParsedOutput(output, {})

@@ -475,6 +475,7 @@ class Glossary:
     def __init__(
         self, entries: Mapping[str, str] | Callable[[str, str], Iterable[GlossaryEntry]], *, is_memory: bool = False
     ) -> None:
+        self._entries: Callable[[str, str], Iterable[GlossaryEntry]]
         if isinstance(entries, Mapping) and all(isinstance(text, str) for pair in entries.items() for text in pair):
             self._entries = lambda *_: [GlossaryEntry(term, (translation,)) for term, translation in entries.items()]
         elif callable(entries):

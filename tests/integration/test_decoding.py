@@ -13,6 +13,8 @@ import hf_zeroshot.pipeline  # noqa: F401
 from hf_zeroshot import Translator
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.decoding.hypotheses import Hypothesis
+from hf_zeroshot.documents.messages import MessageTranslator
+from hf_zeroshot.documents.server import ServedLanguages
 from tests.recipes import lines_of
 from tests.tiny_models import FAMILIES, load, stock_translation
 
@@ -193,3 +195,19 @@ def test_a_greedy_run_through_generate_warns_of_nothing(translator, sources, cap
     warning_once.cache_clear()
     translator.translate(sources[:1], "qab", "qaa", beams=1, length_penalty=0.6, no_repeat_ngram_size=9)
     assert not caplog.messages
+
+
+def test_a_language_that_only_the_encoder_has_learnt_is_a_source_everywhere(checkpoint, command, tmp_path):
+    folder, dutch = checkpoint("encoder"), "Ik weet niet waar het station is."
+    translator = Translator(folder)
+    assert "nl" in translator.sources and "nl" not in translator.languages
+    (expected,) = translator.translate([dutch], "nl", "de", max_length=6)
+    assert pipeline("translation_nl_to_de", model=str(folder))(dutch, max_length=6) == [{"translation_text": expected}]
+    listing = {entry["code"]: entry["targets"] for entry in ServedLanguages(MessageTranslator(translator)).listing()}
+    assert listing["nl"] == listing["de"] == ["de", "en", "fr"]
+    (tmp_path / "in.txt").write_text(dutch, encoding="utf-8")
+    named, detected = (
+        command("translate", folder, "--from", source, "--to", "de", "--beams", 1, tmp_path / "in.txt").out
+        for source in ("nl", "auto")
+    )
+    assert detected == named != f"{dutch}\n"

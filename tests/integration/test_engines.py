@@ -76,7 +76,7 @@ def mean_log_probability(engine, text, ids):
     return logits.log_softmax(1)[range(len(ids)), ids].mean().item()
 
 
-@pytest.mark.parametrize("name", ["nllb", "mbart25", "t5", "qwen2"])
+@pytest.mark.parametrize("name", ["nllb", "mbart25", "t5", "qwen2", "encoder"])
 @pytest.mark.parametrize("kind", ["model", "generate", "export"])
 @pytest.mark.parametrize("beams", [1, 3])
 def test_a_score_is_the_mean_log_probability_of_the_tokens(name, kind, beams, engine, texts):
@@ -142,7 +142,21 @@ def test_a_batch_follows_the_free_memory_and_the_beams_unless_its_size_is_given(
 
 
 @pytest.mark.parametrize(
-    "name", ["nllb", "m2m100", "small100", "marian", "mbart25", "t5", "madlad", "qwen2", "llama", "gemma3_text", "gpt2"]
+    "name",
+    [
+        "nllb",
+        "m2m100",
+        "small100",
+        "marian",
+        "mbart25",
+        "t5",
+        "madlad",
+        "qwen2",
+        "llama",
+        "gemma3_text",
+        "gpt2",
+        "encoder",
+    ],
 )
 def test_an_exports_own_tokenizer_and_template_equal_those_of_transformers(name, engine, texts):
     ours, stock = engine(name, "export").family, engine(name).family

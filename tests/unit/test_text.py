@@ -245,6 +245,10 @@ def test_spans_that_the_model_does_not_carry_are_placed_by_a_guess(family):
     assert checked(text, without_masks, family) == (text, {"placement"})
 
 
+def test_a_price_beside_a_span_is_not_taken_for_an_invented_placeholder():
+    assert checked("{a} costs $2.", lambda *_: "[1] kostet $2.") == ("{a} kostet $2.", set())
+
+
 def test_another_mask_is_tried_and_invented_ones_are_dropped():
     assert checked("See {a} now", lambda text, _: re.sub(r"\[\d\]", "", text)) == ("See {a} now", set())
     assert checked("See {a} now", lambda text, _: f"{text} [1] [7] %s") == ("See {a} now", set())

@@ -102,6 +102,9 @@ def joined_attempts(texts: Sequence[Segmented], attempts: Sequence[Attempt]) -> 
     remaining, joined = iter(attempts), []
     for text in texts:
         own = list(islice(remaining, len(text.segments)))
+        if len(own) == 1 and not any(gap.text for gap in text.gaps):
+            joined += own
+            continue
         tokens = sum(attempt.tokens for attempt in own)
         joined.append(
             Attempt(
@@ -164,10 +167,12 @@ class Retrier:
         ]
 
     def _fitting(self, text: str, extents: list[Extent], limit: int) -> Iterator[Extent]:
-        segments = [MARK_RUN.subn(" ", text[start:end]) for start, end in extents]
-        rows = self.engine.family.text_tokenizer.tokenize([self._marked(words) for words, _ in segments])
-        for (start, end), (_, runs), ids in zip(extents, segments, rows, strict=True):
-            if len(ids) + _TOKENS_A_MASK * runs <= limit or end - start < 2:
+        for start, end in extents:
+            words, runs = MARK_RUN.subn(" ", text[start:end])
+            words, room = self._marked(words), limit - _TOKENS_A_MASK * runs
+            # No token is shorter than a byte, so most sentences need not be tokenised to know that they fit.
+            is_short = end - start < 2 or len(words.encode(errors="replace")) < room
+            if is_short or len(self.engine.family.text_tokenizer.tokenize([words])[0]) <= room:
                 yield start, end
             else:
                 yield from self._fitting(text, halves(text, (start, end)), limit)

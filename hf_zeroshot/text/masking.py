@@ -290,7 +290,7 @@ def training_text(translations: Sequence[str], side: int, tokenizer: Tokenizer) 
         return text
     marked = protect(text, tokenizer)
     if not marked.spans or not (styles := usable_styles(tokenizer)):
-        return text
+        return str(marked)
     texts = [
         marked if number == side else protect(without_accelerator(translation)[0], tokenizer)
         for number, translation in enumerate(translations)
@@ -303,8 +303,6 @@ def training_text(translations: Sequence[str], side: int, tokenizer: Tokenizer) 
     for run in first:
         if all(other[run] == counts[run] for other in other_counts):
             masks.setdefault(run, []).append(next(unused))
-    if not masks:
-        return text
     remaining = {run: iter(numbered) for run, numbered in masks.items()}
     return with_masks(marked, [next(remaining[run]) if run in remaining else None for run in map(str, marked.runs())])
 

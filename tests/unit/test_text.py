@@ -341,6 +341,12 @@ def test_a_training_pair_has_the_same_mask_for_a_span_on_both_sides():
     assert engine.seen == ["[1] sees [2] too [3] in [4]"]
 
 
+def test_training_and_translation_give_the_model_the_same_spelling():
+    text, engine = "A hy\u00adphen at the caf&eacute;", Scripted()
+    TextTranslator(engine).translate([text], "en", "en")
+    assert engine.seen == [training_text([text, "Other"], 0, ASCII.text_tokenizer)] == ["A hyphen at the café"]
+
+
 def test_a_new_tokenizer_holds_every_character_that_it_was_shown():
     text = "Oui\u00a0! Non\u202f? می\u200cخواهم m² " + " ".join(map(chr, range(0x4E00, 0x4E00 + 400)))
     family = new_family(text, vocab_size=100)

@@ -141,6 +141,8 @@ class Comparison:
     def __init__(self, systems: Sequence[System]) -> None:
         self.systems = systems
         self.rows = {row.key: row for system in systems[::-1] for row in system.rows}
+        self._shared_sentences = scored_sentences(self.rows.values())
+        self._own_sentences = [scored_sentences(run.results.directions) for run in self.runs().values()]
         metrics = metrics_in(row for system in systems for row in system.rows)
         # One system's on-target rates are in the report's heat map. Only a comparison has something to test.
         if len(systems) > 1:
@@ -167,11 +169,9 @@ class Comparison:
 
     def conclusions(self) -> list[str]:
         """Says on what the runs were compared, whether each system beats the first, and which route is best."""
-        runs = self.runs().values()
-        if len(runs) == 1:
+        shared, counts = self._shared_sentences, self._own_sentences
+        if len(counts) == 1:
             return []
-        shared = scored_sentences(self.rows.values())
-        counts = [scored_sentences(run.results.directions) for run in runs]
         basis = f"The runs are compared on the {shared:,} test sentences that they share"
         if set(counts) != {shared}:
             basis += f", of {' and '.join(f'{count:,}' for count in counts)}. Each verdict is on all of its run's own"
@@ -237,9 +237,9 @@ class Comparison:
                 mean_figure([row for row in system.rows if row.kind == kind], metric, len(system.runs))
                 for system in systems
             ]
-        columns["pair-wise BLEU"] = [
-            figure(mean_of(row.bleu for run in system.runs for row in run.results.pairwise_bleu)) for system in systems
-        ]
+        if set(self._own_sentences) == {self._shared_sentences}:
+            alike = [mean_of(row.bleu for run in s.runs for row in run.results.pairwise_bleu) for s in systems]
+            columns["pair-wise BLEU"] = list(map(figure, alike))
         if len(systems) > 1:
             times = [mean_over_seeds(system, lambda results: results.training.processor_seconds) for system in systems]
             columns["processor time"] = [f"{time / times[0]:.2f}×" if time and times[0] else "–" for time in times]

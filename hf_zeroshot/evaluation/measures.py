@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
@@ -33,6 +33,8 @@ _BY_SCRIPT = {
 _UNSPACED = regex.compile(r"[\p{lb=SA}\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Yi}\p{Javanese}\p{Balinese}]")
 _LETTER = regex.compile(r"[\p{L}\p{M}]")
 _SAMPLED_LINES = 200
+# Sorted, since the order of loading would otherwise vary with the file system.
+_PROFILES = sorted(Path(PROFILES_DIRECTORY).iterdir())
 
 MISSES = ("english", "source", "other")
 RESAMPLES = 1000
@@ -249,15 +251,9 @@ def mutual_bleu(first: Sequence[str], second: Sequence[str], language: str) -> f
 
 
 @cache
-def _profiles() -> list[Path]:
-    # Sorted, since the order of loading would otherwise vary with the file system.
-    return sorted(Path(PROFILES_DIRECTORY).iterdir())
-
-
-@cache
 def _detectors() -> DetectorFactory:
     factory = DetectorFactory()
-    factory.load_json_profile([profile.read_text(encoding="utf-8") for profile in _profiles()])
+    factory.load_json_profile([profile.read_text(encoding="utf-8") for profile in _PROFILES])
     factory.set_seed(0)
     return factory
 
@@ -293,9 +289,8 @@ class NgramIdentifier:
             analyzer="char_wb", ngram_range=(1, 4), n_features=2**18, alternate_sign=False, norm=None
         )
         self._model = make_pipeline(features, MultinomialNB(alpha=0.05, fit_prior=False))
-        self._model.fit(
-            [text for each in texts.values() for text in each], [code for code in texts for _ in texts[code]]
-        )
+        sentences = [text for each in texts.values() for text in each]
+        self._model.fit(sentences, [code for code in texts for _ in texts[code]])
 
     def __call__(self, texts: Sequence[str]) -> list[str | None]:
         guesses = self._model.predict(texts)
@@ -307,7 +302,7 @@ def _langdetect_reads(language: str) -> bool:
     """Says whether langdetect knows the language in this script: the usual one, or either of Chinese's."""
     scripts = {"Hant": "Hans", "Hani": "Hans", "Hang": "Kore"}
     written, usual = (scripts.get(s or "", s) for s in (script_of(language), script_of(comparable(language))))
-    return written == usual and comparable(language) in {comparable(profile.name) for profile in _profiles()}
+    return written == usual and comparable(language) in {comparable(profile.name) for profile in _PROFILES}
 
 
 class LanguageJudge:
@@ -354,25 +349,16 @@ class LanguageJudge:
         }
 
 
-def addressed_lines(
-    sources: Sequence[str], references: Sequence[str], direction: Direction
-) -> Iterator[tuple[int, str]]:
-    """Yields the index and the form of each pair whose two sides show the same form of address."""
-    source_language, target_language = direction
-    if all(map(has_address_rule, direction)):
-        for index, (source, reference) in enumerate(zip(sources, references, strict=False)):
-            form = form_of_address(source, source_language)
-            if form and form == form_of_address(reference, target_language):
-                yield index, form
-
-
 def count_address(
     sources: Sequence[str], outputs: Sequence[str], references: Sequence[str], direction: Direction
 ) -> AddressCounts | None:
-    """Counts the outputs that keep or switch the form of those pairs. Returns None where there is no such pair."""
+    """Counts the outputs that keep or switch the form of address, of the pairs whose two sides show the same one."""
+    if not all(map(has_address_rule, direction)):
+        return None
     forms = [
-        (wanted, form_of_address(outputs[index], direction[1], known_to_address=True))
-        for index, wanted in addressed_lines(sources, references, direction)
+        (wanted, form_of_address(output, direction[1], known_to_address=True))
+        for source, output, reference in zip(sources, outputs, references, strict=False)
+        if (wanted := form_of_address(source, direction[0])) and wanted == form_of_address(reference, direction[1])
     ]
     if not forms:
         return None

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.evaluation.comparison import Comparison, mean_over_seeds
-from hf_zeroshot.evaluation.measures import BY_CHARACTER, HEADLINE, MISSES, addressed_lines
+from hf_zeroshot.evaluation.measures import BY_CHARACTER, HEADLINE, MISSES
 from hf_zeroshot.evaluation.records import RowKey, Sample, Verdict
 from hf_zeroshot.evaluation.results import ON_TARGET, PIVOTED_KINDS, ScoredText, mean_of
 from hf_zeroshot.evaluation.results_file import Run, System
@@ -33,7 +33,6 @@ from hf_zeroshot.evaluation.verdict import (
     ordinary_samples,
     signatures,
 )
-from hf_zeroshot.text.address import form_of_address
 
 # Text stays text, for the browser's fonts to draw, and a $ in a name is no formula.
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 9}
@@ -42,7 +41,6 @@ _LOOKS = list(product("o^sD", (f"C{number}" for number in range(10))))
 _SAMPLED_DIRECTIONS = 12
 _FIRST_SAMPLES = 2
 _WORST_SAMPLES = 2
-_ADDRESS_SAMPLES = 6
 _FALLS = 12
 _FALLS_IN_ONE_DIRECTION = 4
 
@@ -69,9 +67,8 @@ def representation_map(points: Mapping[str, Sequence[Sequence[float]]]) -> str:
         handles = []
         for of_language, (marker, colour) in zip(points.values(), cycle(_LOOKS)):
             xs, ys = zip(*of_language, strict=True)
-            handles.append(
-                axes.scatter(xs, ys, 12, color=colour, marker=marker, alpha=0.6, linewidths=0, rasterized=True)
-            )
+            dots = axes.scatter(xs, ys, 12, color=colour, marker=marker, alpha=0.6, linewidths=0, rasterized=True)
+            handles.append(dots)
         _legend(axes, handles, list(points), 6)
         return _data_address(figure)
 
@@ -109,21 +106,6 @@ def worst_falls(before: Mapping[RowKey, ScoredText], after: Mapping[RowKey, Scor
             label = f"{direction_name(new.row)}, {first:.0f} → {second:.0f}"
             falls.append((change, new.sample(index, label, {"before": old, "after": new})))
     return [sample for _, sample in nsmallest(_FALLS, falls, key=lambda fall: fall[0])]
-
-
-def address_samples(run: Run) -> list[Sample]:
-    """Takes from each direction the first pair where the two routes differ in form of address, or else its first."""
-    direct = [text for text in run.texts.values() if text.row.kind != "pivot" and text.row.address_counts]
-    samples = []
-    for text in sorted(direct, key=lambda text: text.row.kind not in PIVOTED_KINDS)[:_ADDRESS_SAMPLES]:
-        routes = {"direct": text, "by pivot": run.texts.get(text.row.pivot_key)}
-        written = [route.translations for route in routes.values() if route and route.translations]
-        forms = dict(addressed_lines(text.sources, text.references, text.row.direction))
-        if written and forms:
-            found = {n: {form_of_address(lines[n], text.row.target, True) for lines in written} - {None} for n in forms}
-            index = max(forms, key=lambda n: len(found[n]))
-            samples.append(text.sample(index, f"{direction_name(text.row)}, {forms[index]}", routes))
-    return samples
 
 
 def weakest_directions(systems: Sequence[System]) -> dict[str, list[Sample]]:
@@ -176,7 +158,6 @@ def report_page(comparison: Comparison) -> str:
             speed=_speed(systems),
             faults=[(system.name, table) for system in systems if (table := fault_table(system.rows)).rows],
             address=_address(systems),
-            address_samples=address_samples(last),
             samples=weakest_directions(systems),
             signatures=signatures(comparison.rows.values()),
             ranked_by=BY_CHARACTER.label,

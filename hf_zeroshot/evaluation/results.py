@@ -293,11 +293,7 @@ def summarise(rows: Sequence[Row]) -> Summary:
     """Averages over each kind's directions."""
     by_kind = {kind: [row for row in rows if row.kind == kind] for kind in KINDS}
     metrics = metrics_in(rows)
-    return {
-        kind: mean_scores(of_kind, metrics)
-        for kind, of_kind in by_kind.items()
-        if of_kind or kind in _KINDS_ALWAYS_LISTED
-    }
+    return {kind: mean_scores(each, metrics) for kind, each in by_kind.items() if each or kind in _KINDS_ALWAYS_LISTED}
 
 
 def by_target(rows: Sequence[Row]) -> dict[str, Summary]:

@@ -259,9 +259,10 @@ class Finding:
 def opening(verdict: Verdict) -> str:
     """Says in one sentence which directions are fit to use."""
     named = _named(verdict.directions)
-    judged = {name: each for name, each in named.items() if each.unusable or each.above_shuffled}
+    failed = {name for name, each in named.items() if each.unusable and not each.pivot_is_usable}
+    judged = {name: each for name, each in named.items() if each.above_shuffled or name in failed}
     fit = [name for name, each in judged.items() if not each.unusable]
-    fit += [f"{name} (through the pivot)" for name, each in judged.items() if each.unusable and each.pivot_is_usable]
+    fit += [f"{name} (through the pivot)" for name, each in judged.items() if each.unusable and name not in failed]
     rest = f", and {len(named) - len(judged)} could not be judged" if len(judged) < len(named) else ""
     if not judged:
         return f"No direction could be judged fit to use, which takes {FEWEST_SENTENCES} sentences with references."
@@ -315,7 +316,7 @@ def _of_unusable(named: Mapping[str, Quality]) -> Iterator[Finding]:
             else:
                 off_target.append(f"{name} ({each.on_target:.0f}%)")
         if near_floor:
-            reason = "In chrF, that is no better than copying the source or writing another sentence, or hardly so."
+            reason = "In chrF, that is no better than copying the source or writing an unrelated sentence, or barely."
             yield Finding(title, f"{_listed(near_floor)}. {reason}", is_bad=True)
         if off_target:
             yield Finding(title, f"{_listed(off_target)}, by how much of the output is in the right language.", True)
@@ -543,7 +544,6 @@ def results_text(results: Results) -> str:
             f"Nearest neighbour is the translation: {figure(analysis.nearest_neighbour)}% of {analysis.sentences}"
         )
         notes.append(f"Distance between translations ÷ unrelated sentences: {figure(analysis.relative_distance, 2)}")
-    tables = [
-        str(table) for table in (_directions_table(results.directions), fault_table(results.directions)) if table.rows
-    ]
-    return "\n\n".join(filter(None, [*tables, "\n".join(notes), closing_text(results)]))
+    tables = (_directions_table(results.directions), fault_table(results.directions))
+    parts = [*(str(table) for table in tables if table.rows), "\n".join(notes), closing_text(results)]
+    return "\n\n".join(filter(None, parts))

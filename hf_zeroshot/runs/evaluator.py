@@ -16,13 +16,13 @@ import xxhash
 from accelerate import PartialState
 from transformers import GenerationConfig, PreTrainedModel
 
-from hf_zeroshot.common import stored as released
 from hf_zeroshot.common.devices import is_main_process, on_main_process, release_memory
 from hf_zeroshot.common.directions import Direction, languages_of, pivot_language
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.files import WrittenFiles, files_in
 from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.common.progress import progress_bar
+from hf_zeroshot.common.stored import evaluation_files as unrecorded_files
 from hf_zeroshot.common.stored import model_identity
 from hf_zeroshot.data.cleaning import loose_hash
 from hf_zeroshot.data.entries import Entries
@@ -95,9 +95,15 @@ class Task:
 
     @classmethod
     def of(
-        cls, recipe: Recipe, data: TrainingData, split: str, search: SearchSettings, family: Family | None = None
+        cls,
+        recipe: Recipe,
+        data: TrainingData,
+        split: str,
+        saved: GenerationConfig | None,
+        family: Family | None = None,
     ) -> "Task":
-        """Takes the trained directions from the model's metadata, or else from the recipe's training data."""
+        """Takes the directions from the model, or else the recipe. For the search, the recipe goes before `saved`."""
+        search = SearchSettings(**recipe.decoding.resolved(saved).model_dump())
         test_sets = data.scorable_sets(split, family) if family else data.entries.test_sets(split)
         if family and (metadata := family.metadata).directions:
             languages = languages_of(each.direction for each in test_sets)
@@ -139,17 +145,9 @@ class Task:
 
 def possible_for(family: Family, planned: Sequence[Output]) -> list[Output]:
     """Keeps the outputs whose source the model can read, and whose other languages it can write."""
-
-    def is_possible(output: Output) -> bool:
-        source, target = output.test_set.direction
-        return family.languages.can_read(source) and all(map(family.languages.can_write, [*output.via, target]))
-
-    return list(filter(is_possible, planned))
-
-
-def search_settings(recipe: Recipe, saved: GenerationConfig | None) -> SearchSettings:
-    """Takes each setting from the recipe, else from what was saved with the model, else from the defaults."""
-    return SearchSettings(**recipe.decoding.resolved(saved).model_dump())
+    can_read, can_write = family.languages.can_read, family.languages.can_write
+    readable = [output for output in planned if can_read(output.test_set.direction[0])]
+    return [output for output in readable if all(map(can_write, [*output.via, output.test_set.direction[1]]))]
 
 
 def open_model(recipe: Recipe, name: str, as_start: bool = False) -> Engine:
@@ -237,7 +235,7 @@ def _meanings(texts: Sequence[ScoredText]) -> list[dict[str, str]]:
 
 def evaluation_files(folder: Path) -> WrittenFiles:
     """Opens the record of what evaluations have written in the folder."""
-    return WrittenFiles(folder, "evaluation", released.evaluation_files)
+    return WrittenFiles(folder, "evaluation", unrecorded_files)
 
 
 def refuse_replacing(
@@ -347,9 +345,8 @@ class StartingCheckpoint:
                 planned = possible_for(self._family, planned)
                 if missing := [output for output in planned if _request(output) not in known]:
                     outputs = task.translate(self._engine or held.enter_context(self._opened(beside)), missing)
-                    known.update(
-                        zip(map(_request, outputs), on_main_process(lambda: self._score(outputs)), strict=True)
-                    )
+                    new = on_main_process(lambda: self._score(outputs))
+                    known.update(zip(map(_request, outputs), new, strict=True))
                 return [_as_planned(known[_request(output)], output) for output in planned]
 
             texts = self._scored_texts(task, scored)
@@ -360,9 +357,7 @@ class StartingCheckpoint:
             if latest is not stored[0]:
                 settings = self._recipe.evaluation
                 sample = settings.representation_sentences if settings.baseline else 0
-                latest = on_main_process(
-                    lambda: write_evaluation(latest, folder / BASELINE_FOLDER, self._engine, sample)
-                )
+                return on_main_process(lambda: write_evaluation(latest, folder / BASELINE_FOLDER, self._engine, sample))
         return latest
 
     def _scored_texts(self, task: Task, scored: Score) -> list[ScoredText]:
@@ -491,14 +486,14 @@ class Evaluator:
         if not (self._start and self.has(split)):
             return None
         self.check()
-        search = search_settings(self._recipe, beside.generation_config if beside else None)
-        start = self._start.evaluate(Task.of(self._recipe, self._data, split, search), folder, [], beside)
+        task = Task.of(self._recipe, self._data, split, beside.generation_config if beside else None)
+        start = self._start.evaluate(task, folder, [], beside)
         return start.results if start and is_main_process() else None
 
     def of_saved_translations(self, folder: Path, split: str, output_dir: Path) -> Results:
         """Scores the files in `folder/translations`."""
         self.check()
-        task = Task.of(self._recipe, self._data, split, SearchSettings())
+        task = replace(Task.of(self._recipe, self._data, split, None), search=SearchSettings())
         if not task.test_sets:
             raise UsageError(f"The recipe has no {split} data. List it in data.{split}, or choose another --split.")
         texts = self._score(read_outputs(task.plan(None), folder, self._recipe.evaluation.max_sentences))
@@ -524,9 +519,8 @@ class Evaluator:
         model_folder, start = Path(name or output_dir), None
         if self._start:
             runs = [model_folder, Path(str(recipe.training.get("output_dir", ".")))]
-            start = self._start.evaluate(
-                task, output_dir, runs, engine.model if isinstance(engine, ModelEngine) else None
-            )
+            beside = engine.model if isinstance(engine, ModelEngine) else None
+            start = self._start.evaluate(task, output_dir, runs, beside)
         at_start = start.texts if start else []
         validation = self._on_validation(engine, only_pivoted=True) if split == "test" else []
         outputs = task.translate(engine, _beside_the_start(planned, at_start))
@@ -570,8 +564,7 @@ class Evaluator:
         return self._verdict
 
     def _task(self, engine: Engine, split: str) -> Task:
-        search = search_settings(self._recipe, engine.generation_config)
-        return Task.of(self._recipe, self._data, split, search, engine.family)
+        return Task.of(self._recipe, self._data, split, engine.generation_config, engine.family)
 
     def _on_validation(self, engine: Engine, only_pivoted: bool) -> list[Output]:
         """Translates some validation data, in all directions or in those that have two routes."""

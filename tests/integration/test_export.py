@@ -26,10 +26,10 @@ for folder, texts, settings in json.load(sys.stdin):
 
 
 def on_encoder(checkpoint):
-    """Trains a new decoder for just long enough that it writes words."""
+    """Gives an encoder a new decoder, whose large random weights make it write varied text."""
     model = f"{{name_or_path: {checkpoint('xlm-roberta')}, vocab_size: 260}}"
-    decoder = "model.config={d_model: 16, decoder_attention_heads: 2}"
-    return [f"model={model}", decoder, "training.max_steps=12", "training.learning_rate=0.02"]
+    decoder = "model.config={d_model: 16, decoder_attention_heads: 2, init_std: 0.5}"
+    return [f"model={model}", decoder, "training.max_steps=1"]
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "encoder", "new mbart", "target tag", "added language"])

@@ -63,8 +63,8 @@ from hf_zeroshot.evaluation.results_file import (
     write_texts,
 )
 from hf_zeroshot.evaluation.verdict import judge, ordinary_samples, pivots_to_take, unusable_directions
-from hf_zeroshot.models.families import detect_family, is_bare_encoder
-from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.family import Family, is_bare_encoder
 from hf_zeroshot.models.loading import load_config, load_tokenizer
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.recipe.schema import Data, Entry, Recipe

@@ -44,10 +44,10 @@ from hf_zeroshot.evaluation.records import Results
 from hf_zeroshot.evaluation.results import ON_TARGET, metrics_in
 from hf_zeroshot.evaluation.results_file import RESULTS_FILE, read_results, stored_recipe
 from hf_zeroshot.evaluation.verdict import KIND_NAMES, findings, means_table, opening
-from hf_zeroshot.models.families import detect_family, has_pretrained_encoder
-from hf_zeroshot.models.family import Family
-from hf_zeroshot.models.folders import Adapter
-from hf_zeroshot.models.loading import is_ctranslate2, load_config, load_tokenizer, local_folder
+from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.family import Family, has_pretrained_encoder
+from hf_zeroshot.models.folders import Adapter, is_ctranslate2, local_folder
+from hf_zeroshot.models.loading import load_config, load_tokenizer
 from hf_zeroshot.recipe.files import dump_recipe
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.text.address import FORMALITIES, with_mark

@@ -19,6 +19,7 @@ from hf_zeroshot.evaluation.results import (
     score_outputs,
     translate_outputs,
 )
+from hf_zeroshot.evaluation.results_file import Run
 from tests.recipes import lines_of, results_of, write_recipe
 
 
@@ -160,7 +161,8 @@ def test_a_pivot_follows_a_chain_and_no_hop_is_translated_twice():
 
 def test_evaluate_repeats_a_runs_scores_without_touching_them(trained, command, tmp_path):
     assert "zero-shot" in command("evaluate", trained, trained / "recipe.yaml", "--output-dir", tmp_path).out
-    assert results_of(tmp_path) == results_of(trained)
+    again, first = Run(tmp_path), Run(trained)
+    assert again.results == first.results.model_copy(update={"settings": first.settings})
     assert (
         "run's own folder"
         in command("evaluate", trained, trained / "recipe.yaml", "--output-dir", trained, expect=2).err

@@ -18,7 +18,7 @@ def test_the_copied_modules_need_only_what_transformers_brings():
         imported |= {node.module for node in body if isinstance(node, ast.ImportFrom) and not node.level}
         imported |= {alias.name for node in body if isinstance(node, ast.Import) for alias in node.names}
     libraries = {name.split(".")[0] for name in imported} - sys.stdlib_module_names
-    assert libraries == {"torch", "transformers", "regex", "numpy"}
+    assert libraries == {"torch", "transformers", "tokenizers", "regex", "numpy"}
 
 
 WITHOUT_OUR_LIBRARIES = """

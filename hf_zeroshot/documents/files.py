@@ -427,6 +427,9 @@ class FileJob(Job):
         is_input = path and self.input.is_at(path) and not kind.is_bilingual
         if not (path and output.exists and issubclass(kind, KeyedDocument)) or is_input:
             output.refuse_replacing(self.input, self.request.overwrite)
+            # With no text to check a guess against, only a name that is all code counts.
+            if path and re.fullmatch(r"[a-z]{2}(?:[-_][A-Z]\w+)?", path.stem):
+                _refuse_other_language(path, _held_language([], path, target, None), target)
             return None
         try:
             existing = kind.read(Input(path).buffered(), str(path))
@@ -440,8 +443,7 @@ class FileJob(Job):
             own = [unit.source for unit in existing.units if _has_text(unit) and unit.source != sources.get(unit.key)]
             locale = next((unit.source_language for unit in existing.units if kind.format == "arb"), None)
             held = locale or _held_language(own, path, target, self.request.source)
-        if held and names_another_language(held, target):
-            raise UsageError(f"{path} is for '{held}', not '{target}'. Choose another --output.")
+        _refuse_other_language(path, held, target)
         return existing
 
     def run(self, translator: MessageTranslator) -> None:
@@ -529,6 +531,11 @@ class FileJob(Job):
         if len(copies) > max(1, len(plan.kept) / 2):
             return list(copies)
         return [old for old, x in copies.items() if other_language(_sample([old.source]), target, [x])]
+
+
+def _refuse_other_language(path: Path, language: str | None, target: str) -> None:
+    if language and names_another_language(language, target):
+        raise UsageError(f"{path} is for '{language}', not '{target}'. Choose another --output.")
 
 
 def _missing_plural_keys(plan: Plan, target: str) -> list[str]:

@@ -15,7 +15,7 @@ from hf_zeroshot.common.languages import parse_code
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.decoding.translator import Translator
-from hf_zeroshot.formats.document import Message, Plural, PluralRule, Text, TextBuilder, cldr_rule, texts_of
+from hf_zeroshot.formats.document import TAG, Message, Plural, PluralRule, Text, TextBuilder, cldr_rule, texts_of
 from hf_zeroshot.text.spans import Glossary, is_prose, placeholders
 
 # A model would write a larger number with separators, and spell out a smaller ordinal.
@@ -194,8 +194,11 @@ class IcuTranslation:
             return [*options.values()][-1] if nodes is None else nodes
 
         def is_general(number: int) -> bool:
-            own, general = ({x["name"] for x in branch(n) if isinstance(x, dict)} for n in (number, None))
-            return choice["name"] in own or not (choice["name"] in general or (singular and number == 1))
+            if any(isinstance(x, dict) and x["name"] == choice["name"] for x in branch(number)):
+                return True
+            # The count may be another argument, or an inline code, as in Angular's XLIFF.
+            own, general = (_count_arguments(branch(n)) for n in (number, None))
+            return own >= general and not (singular and number == 1)
 
         rule = cldr_rule(self.target, is_ordinal)
         if "=0" in options and not choice["offset"]:
@@ -213,6 +216,10 @@ class IcuTranslation:
         """Quotes what ICU would read as syntax."""
         words = re.sub("'" if "''" in self.message else r"'(?=[{}#|']|$)|(?<=['{}#])'", "''", words)
         return re.sub("[{}#][{}#']*" if is_in_plural else "[{}][{}']*", r"'\g<0>'", words)
+
+
+def _count_arguments(nodes: _Nodes) -> int:
+    return sum(len(TAG.findall(node)) if isinstance(node, str) else 1 for node in nodes)
 
 
 def _within(before: _Nodes, branch: _Nodes, after: _Nodes) -> _Nodes:

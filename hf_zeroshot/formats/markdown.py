@@ -88,10 +88,10 @@ class Markdown(Document):
         parser = _parser(is_mdx=".mdx" in self.name.lower())
         references: dict[str, object] = {}
         tokens = parser.parse(self._shown_to_parser(), references)
-        self.skipped_lines.update(line for pair in pairwise([None, *tokens]) for line in _skipped_lines(*pair))
         self._places: dict[Unit, _Place] = {}
         position = 0
-        for block, token in pairwise(tokens):
+        for block, token in pairwise([Token("start", "", 0), *tokens]):
+            self.skipped_lines.update(_skipped_lines(block, token))
             if token.type != "inline" or not token.content or not token.map:
                 continue
             first, is_cell = token.map[0], block.tag in ("th", "td")
@@ -142,11 +142,11 @@ def _lines_with(pattern: re.Pattern[str], text: str, first: int) -> Iterator[int
     return (number for number, line in enumerate(text.split("\n"), first) if pattern.search(line))
 
 
-def _skipped_lines(previous: Token | None, token: Token) -> Iterator[int]:
+def _skipped_lines(previous: Token, token: Token) -> Iterator[int]:
     """Finds the lines of a block on which a reader sees words that are in no unit."""
     first = token.map[0] + 1 if token.map else 0
     # What is indented within a component is parsed as code, and is mostly prose.
-    is_in_component = token.type == "code_block" and previous and previous.content.lstrip().startswith("<")
+    is_in_component = token.type == "code_block" and previous.content.lstrip().startswith("<")
     if token.type == "html_block" or is_in_component:
         shown = _NOT_SHOWN.sub(lambda hidden: " " + "\n" * hidden[0].count("\n"), token.content)
         yield from _lines_with(_WORD, shown, first)

@@ -40,8 +40,6 @@ _ENGLISH_RULE = "nplurals=2; plural=n != 1;"
 _CREDITS = re.compile(r"(?:.*\x04)?translator[-_]credits|(?:NAME|EMAIL) OF TRANSLATORS\x04.*")
 _PRINTF_FLAGS = {"c-format", "objc-format", "python-format", "php-format", "javascript-format", "ruby-format"}
 _KEY = re.compile(r"[A-Za-z][\w-]*+(?:[.:/][\w-]++)++|[A-Za-z0-9]++(?:_++[A-Za-z0-9]++)++")
-# Translators' comments, the msgid that a fuzzy translation was made for, and that flag.
-_TRANSLATORS_MARKS = re.compile(r"(?m)^#(?:[ |].*|, *fuzzy *)?\r?\n|(?<=^#,) *fuzzy,|(?<=\S), *fuzzy(?=,|\r?$)")
 _UNSET = re.compile(r"|YEAR-MO-DA.*|FULL NAME.*|LANGUAGE <.*|ENCODING")
 
 
@@ -57,10 +55,6 @@ class _Entry:
     flags: list[str] = field(default_factory=list)
     strings: dict[str, list[str]] = field(default_factory=dict)  # still escaped, by keyword
     is_obsolete: bool = False
-
-    @property
-    def empty_msgstr(self) -> str:
-        return 'msgstr ""' if "msgstr" in self.strings else 'msgstr[0] ""\nmsgstr[1] ""'
 
 
 class Catalogue(KeyedDocument):
@@ -198,10 +192,19 @@ class Catalogue(KeyedDocument):
     def _template_edits(self, language: str) -> Iterator[Edit]:
         yield from self._header_edits(language)
         for entry in self._entries.values():
-            head = _TRANSLATORS_MARKS.sub("", self.text[entry.start : entry.msgstr_start])
-            yield Edit(entry.start, entry.end, head + self._with_own_newlines(entry.empty_msgstr))
+            yield Edit(entry.start, entry.end, self._untranslated(entry))
         for entry in self._obsolete.values():
             yield Edit(len(self.text[: entry.start].rstrip()), entry.end, "")
+
+    def _untranslated(self, entry: _Entry) -> str:
+        """Returns the entry without its translation, its translators' comments, and the marks of a fuzzy one."""
+        lines = []
+        for line in _LINE.findall(self.text, entry.start, entry.msgstr_start):
+            line = re.sub(r",\s*fuzzy\b", "", line) if line.lstrip().startswith("#,") else line
+            if not re.match(r"\s*#(?![.:,])", line):
+                lines.append(line)
+        empty = 'msgstr ""' if "msgstr" in entry.strings else f'msgstr[0] ""{self.newline}msgstr[1] ""'
+        return "".join(lines) + empty
 
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         yield from self._header_edits(language)
@@ -282,8 +285,7 @@ class Catalogue(KeyedDocument):
                 lines = re.sub(r"(?m)^#~(\|?) ?", lambda mark: "#| " if mark[1] else "", self.text[old.start : old.end])
                 yield Edit(old.start, old.end, lines)
             else:
-                head = _TRANSLATORS_MARKS.sub("", template.text[entry.start : entry.msgstr_start])
-                copies.append(f"\n{head}{entry.empty_msgstr}\n")
+                copies.append(f"\n{template._untranslated(entry)}\n")
             sources.setdefault(unit.key, unit.source)
         if copies:
             yield self._appended("".join(copies))

@@ -121,15 +121,15 @@ def test_no_german_comes_into_a_french_xliff_file(translate, existing):
     assert 'approved="no"' in job.text and 'target-language="fr"' in job.text
 
 
-@pytest.mark.parametrize("language", ["de", ""])
-def test_no_german_comes_into_a_french_catalogue(translate, language):
+@pytest.mark.parametrize(("language", "newline"), [("de", "\n"), ("", "\n"), ("de", " \r\n")])
+def test_no_german_comes_into_a_french_catalogue(translate, language, newline):
     entries = [
         "# Anmerkung\n#. for all\n" + entry("door", "Tür"),
         '#, fuzzy, c-format\n#| msgid "home"\n' + entry("house", "Heim"),
         entry("translator-credits", "Hans"),
         '#~ msgid "gone"\n#~ msgstr "Weg"',
     ]
-    job = translate({"de.po": po(language, *entries)}, "fr.po", source="de")
+    job = translate({"de.po": po(language, *entries).replace("\n", newline)}, "fr.po", source="de")
     assert not re.search("Anmerkung|Tür|Heim|home|Hans|Weg", job.text) and "Language: fr" in job.text
     assert [(each.msgstr, each.flags, each.comment) for each in polib.pofile("fr.po")] == [
         ("TÜR", ["fuzzy"], "for all"),
@@ -147,6 +147,7 @@ def test_a_catalogue_without_a_language_is_known_by_its_text(translate):
     ("files", "output", "cause"),
     [
         ({"en.json": {"a": "b"}, "de.json": {"c": "Ja"}}, "de.json", "de.json is for 'de', not 'fr'"),
+        ({"en.json": {"a": "b"}}, "de.json", "de.json is for 'de', not 'fr'"),
         ({"en.json": {"a": "b"}, "out.json": {"c": GERMAN}}, "out.json", "is for 'de'"),
         ({"en.arb": {"a": "b"}, "out.arb": {"@@locale": "de"}}, "out.arb", "is for 'de'"),
         ({"a.pot": entry("a"), "de.po": po("", entry("b", "c"))}, "de.po", "is for 'de'"),

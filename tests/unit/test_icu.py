@@ -29,6 +29,7 @@ FILES = "{n, plural, =0 {none} one {# file} other {# files}}"
         ("{n,plural,=1{a file}other{files}}", "fr", "{n,plural,=1 {A FILE} one {FILES} many {FILES} other {FILES}}"),
         ("{n,plural,one{a file}other{# f}}", "fr", "{n,plural,one {# F} many {# F} other {# F}}"),
         ("{n,plural,=1{a day}other{# days}}", "fr", "{n,plural,=1 {A DAY} one {# DAY} many {# DAYS} other {# DAYS}}"),
+        ("{n,plural,one{a}other{<x1/> f}}", "fr", "{n,plural,one {<x1/> F} many {<x1/> F} other {<x1/> F}}"),
         ("{n,plural,=0{no}one{a file}other{# f}}", "fr", "{n,plural,=0 {NO} one {A FILE} many {# F} other {# F}}"),
         (
             " {who} has {n, plural, offset:1 one {# cat} other {# cats}} at #1.",

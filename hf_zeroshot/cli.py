@@ -134,13 +134,6 @@ def _flush_results() -> None:
         raise
 
 
-def tune_process() -> None:
-    """Makes the settings that speed the process up but can't be undone, which only a command may do."""
-    from hf_zeroshot.common.devices import keep_freed_memory
-
-    keep_freed_memory()
-
-
 @contextmanager
 def working() -> Iterator[None]:
     """Sends what libraries print to stderr, since stdout is for results, and lets the work outlive its terminal."""
@@ -242,8 +235,6 @@ def init(
     retained = " ".join(retain or ()).replace(",", " ").split()
     from hf_zeroshot.runs.init import write_recipe
 
-    # The timed steps have to run as `train` will.
-    tune_process()
     with working():
         text = write_recipe(
             paths, output, model=model, from_scratch=from_scratch, minutes=minutes, retain=retained, trim=trim
@@ -260,7 +251,6 @@ def demo(
     """Train with and without the method on made-up languages. Needs no network and no data."""
     from hf_zeroshot.runs.demo import run_demo
 
-    tune_process()
     with working():
         text = run_demo(output_dir, seed, overwrite)
     print(text)
@@ -278,7 +268,6 @@ def train(
     from hf_zeroshot.evaluation.verdict import closing_text
     from hf_zeroshot.runs import train as workflow
 
-    tune_process()
     results_stream = sys.stdout
 
     def show(text: str) -> None:
@@ -310,7 +299,6 @@ def inspect(
     if not as_json:
         from hf_zeroshot.runs.dry_run import forecast_text
 
-        tune_process()
         with working():
             forecast = forecast_text(without_verifying(loaded))
         print(f"\n{forecast}")
@@ -413,7 +401,6 @@ def evaluate(
     from hf_zeroshot.evaluation.verdict import results_text
     from hf_zeroshot.runs import evaluate as workflow
 
-    tune_process()
     with working():
         join_processes(loaded.training.get("ddp_timeout"))
         results = workflow.evaluate(model, loaded, split, output_dir)

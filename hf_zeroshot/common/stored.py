@@ -101,8 +101,10 @@ def evaluation_files(folder: Path) -> list[str]:
         results = json.loads(_text(folder / "results.json"))
         if results["format"] != 1:
             return []
+        roles = ["sources", "references"]
         # Without beams, the translations came from another tool.
-        roles = ["sources", "references", *["translations"] * bool(results["decoding"]["beams"])]
+        if results["decoding"]["beams"]:
+            roles.append("translations")
         texts = [
             f"{role}/{row['test_set']}/{row['source']}-{row['target']}"
             + (".pivot.txt" if (role, row["kind"]) == ("translations", "pivot") else ".txt")

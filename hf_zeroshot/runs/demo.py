@@ -17,9 +17,6 @@ from hf_zeroshot.runs.train import train
 
 logger = logging.getLogger(__name__)
 
-
-# A small corpus in made-up languages, for the demo.
-
 # ISO 639 keeps qaa to qtz for private use.
 HUB = "qaa"
 _LEXICON = {"noun": 50, "adjective": 16, "verb": 20, "place": 6}

@@ -200,7 +200,7 @@ def time_stages(recipe: Recipe, data: TrainingData) -> DryRun:
         setup = clock()
         job.trainer.data_module.with_arguments(args).refuse_idle_terms()
         first_step, step = _step_seconds(job)
-        greedy, search = _sentence_seconds(job)
+        greedy, search = _sentence_seconds(job, is_slow=step > _SLOW_STEP_SECONDS)
         first_aligned_step, aligned_step = step, step
         steps_per_epoch = math.ceil(len(job.trainer.get_train_dataloader()) / args.gradient_accumulation_steps)
         unfreezes = not job.trainer.data_module.has_frozen_encoder
@@ -250,10 +250,11 @@ def _step_seconds(job: TrainingJob) -> tuple[float, float]:
     return means[0], means[-1]
 
 
-def _sentence_seconds(job: TrainingJob) -> tuple[float, float]:
+def _sentence_seconds(job: TrainingJob, is_slow: bool) -> tuple[float, float]:
     """Times greedy search and the recipe's search, each for one sentence of a batch."""
     device, part = job.args.device, max(job.data.pairs, key=lambda part: len(part.rows))
-    count = min(len(part.rows), _CPU_SENTENCES if device.type == "cpu" else _GPU_SENTENCES)
+    count = _CPU_SENTENCES if device.type == "cpu" else _GPU_SENTENCES
+    count = min(len(part.rows), count // 2 if is_slow else count)
     sources = part.stored.sentences(part.direction[0], evenly_spaced(part.rows, count))
     # The limit makes a model that can't translate yet stop about where it later will.
     tokens = round(np.concatenate(job.data.corpus(job.family).lengths).mean())

@@ -349,6 +349,8 @@ def _limit_scoring(draft: Draft, recipe: Recipe, dry_run: DryRun, seconds: float
 
 # The fraction of a checkpoint's weights that trimming must save for `init` to suggest it.
 _WORTH_TRIMMING = 0.1
+# Finding that out takes seconds, so it is tried only where the embeddings are this much of the weights.
+_LARGE_EMBEDDINGS = 0.3
 
 
 def write_recipe(
@@ -438,7 +440,7 @@ def _choose_folder(draft: Draft, output: Path, model: str | None) -> None:
 def _trimming_remarks(family: Family, recipe: Recipe, data: TrainingData) -> list[str]:
     """Says what trimming the vocabulary saves, if it was asked for or would be worth asking for."""
     size, is_asked = ModelSize.of(family.config), recipe.model.trim_vocabulary
-    if not is_asked and size.embedding_weights < _WORTH_TRIMMING * size.weights:
+    if not is_asked and size.embedding_weights < _LARGE_EMBEDDINGS * size.weights:
         return []
     trimmed = size.with_vocabulary(trimmed_vocabulary_size(family, recipe, data))
     saved = 1 - trimmed.weights / size.weights

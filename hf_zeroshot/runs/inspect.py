@@ -1,4 +1,4 @@
-"""What `inspect` shows: the data as training would see it, and what cleaning did to it."""
+"""Shows the data as training would see it, and what cleaning did to it."""
 
 import logging
 import unicodedata
@@ -224,8 +224,8 @@ def _notes_on_cleaning(rows: Sequence[InspectedDirection]) -> Iterator[str]:
     """Shows what cleaning did to each pair of languages. Both of its directions lose the same rows."""
 
     def short(texts: Sequence[str], between: str) -> str:
-        cut = (text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS) or "(nothing)" for text in texts)
-        return printable(f"    {between.join(cut)}")
+        cut = (f"{text[:_SHOWN_CHARACTERS]}…" if len(text) > _SHOWN_CHARACTERS else text for text in texts)
+        return printable("    " + between.join(text or "(nothing)" for text in cut))
 
     by_languages = {frozenset((row["source"], row["target"])): row for row in reversed(rows) if row["split"] == "train"}
     for row in reversed(by_languages.values()):

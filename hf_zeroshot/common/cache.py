@@ -20,7 +20,7 @@ from hf_zeroshot.common.files import digest, locked
 from hf_zeroshot.common.progress import progress_bar
 
 # Raise it when readers, filters or tokenising would give something else for the same input.
-_CACHE_FORMAT = 4
+_CACHE_FORMAT = 5
 _KEPT_SECONDS = 30 * 24 * 3600
 _UNFINISHED = ".unfinished"
 # A smaller file is hashed sooner than its hash could be looked up.

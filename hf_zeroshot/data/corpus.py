@@ -18,6 +18,7 @@ from hf_zeroshot.data.cleaning import Cleaner, TextPair, sentence_pairs
 from hf_zeroshot.data.entries import StoredEntry
 from hf_zeroshot.data.pairs import (
     TOO_LONG,
+    UNWRITABLE,
     Pairs,
     cleaned_pairs,
     counted,
@@ -50,7 +51,7 @@ def token_limit(family: Family, max_tokens: int | None) -> int:
 
 
 class Corpus:
-    """Tokenises cleaned pairs for one model, and splits or drops those that are too long for it.
+    """Tokenises cleaned pairs for one model, and splits or drops those that it can't take or write.
 
     A span that a row has in all its languages is stored as its mask, which is what translation gives the model.
 
@@ -85,14 +86,14 @@ class Corpus:
         self._tokens: dict[tuple[str, str], pyarrow.Table] = {}
         self._limit = token_limit(family, self.cleaner.settings.max_tokens)
         for part in pairs:
-            self._add(self._short_enough(part), pairs)
+            self._add(self._trainable(part), pairs)
         self.pairs = [part for part in self.all_pairs if len(part.rows)]
         if not self.pairs:
             self.report_losses()
             refuse_empty(self.all_pairs)
         self.lengths = [self._row_lengths(part).astype(np.uint16) for part in self.pairs]
         self.shares = shares(self.pairs, temperature)
-        self.monolingual = [part for part in map(self._short_enough, monolingual) if len(part.rows)]
+        self.monolingual = [part for part in map(self._trainable, monolingual) if len(part.rows)]
 
     def __len__(self) -> int:
         return sum(map(len, self.lengths))
@@ -115,7 +116,8 @@ class Corpus:
     def _table(self, stored: StoredEntry, language: str) -> pyarrow.Table:
         if (stored.key, language) not in self._tokens:
             sides = ["as_source", "as_target"] if self.family.text_tokenizer.has_two_tokenizers else ["as_source"]
-            features = Features({side: List(Value("int32")) for side in sides} | {"length": Value("int32")})
+            features = Features({side: List(Value("int32")) for side in sides})
+            features.update(length=Value("int32"), has_unknown=Value("bool"))
             self._tokens[stored.key, language] = cached_map(
                 stored.text,
                 partial(_tokenize, family=self.family, language=language),
@@ -131,8 +133,13 @@ class Corpus:
         x, y = (self._table(part.stored, language)["length"].to_numpy()[part.rows] + tags for language, tags in sides)
         return self.family.template.row_lengths(x, y)
 
-    def _short_enough(self, part: Pairs) -> Pairs:
-        return part.without(self._row_lengths(part) > self._limit, TOO_LONG) if len(part.rows) else part
+    def _trainable(self, part: Pairs) -> Pairs:
+        """Drops the rows that are too long, and those whose target would teach the model to write `<unk>`."""
+        if not len(part.rows):
+            return part
+        part = part.without(self._row_lengths(part) > self._limit, TOO_LONG)
+        has_unknown = self._table(part.stored, part.direction[1])["has_unknown"].to_numpy()
+        return part.without(has_unknown[part.rows], UNWRITABLE)
 
     def _add(self, part: Pairs, cleaned: Sequence[Pairs]) -> None:
         """Adds a part, and as another part the sentences of its rows that are too long."""
@@ -142,7 +149,7 @@ class Corpus:
             can_split = np.fromiter((bool(sentence_pairs(pair)) for pair in part.text_pairs(long_rows)), bool)
             if can_split.any():
                 split = _sentences_of(part, long_rows[can_split], self.cleaner)
-                sentences = self._short_enough(cleaned_pairs([split], self.cleaner, earlier=cleaned)[0])
+                sentences = self._trainable(cleaned_pairs([split], self.cleaner, earlier=cleaned)[0])
                 rescued = can_split.sum() * (1 - lost_rows(sentences).total() / len(split.text))
                 whole = replace(part, dropped_rows={**part.dropped_rows, TOO_LONG: long_rows[~can_split]})
                 parts = [whole, replace(sentences, joined=part.joined)]
@@ -156,7 +163,13 @@ class Corpus:
         total = len(part.rows) + lost.total()
         if not part.stored.entry.verify or total < _FEWEST_ROWS_JUDGED or 2 * (lost.total() - rescued) <= total:
             return
-        if lost.most_common(1)[0][0] != TOO_LONG:
+        commonest = lost.most_common(1)[0][0]
+        if commonest == UNWRITABLE:
+            fix = (
+                f"The tokenizer lacks characters of '{part.direction[1]}'. Add them in a recipe, with "
+                f"model.new_languages: {{{part.direction[1]}: {{}}}}, or use a checkpoint that has them."
+            )
+        elif commonest != TOO_LONG:
             fix = "Check the files, or loosen data.filters. `hf-zeroshot inspect` shows examples."
         else:
             or_raise = ", or raise data.filters.max_tokens" if self._limit < self.family.max_positions else ""
@@ -287,6 +300,7 @@ def _tokenize(batch: Columns, family: Family, language: str) -> dict[str, object
     columns: dict[str, object] = {"as_source": [sentence.as_source for sentence in sentences]}
     if family.text_tokenizer.has_two_tokenizers:
         columns["as_target"] = [sentence.as_target for sentence in sentences]
+    columns["has_unknown"] = [family.tokenizer.unk_token_id in sentence.as_target for sentence in sentences]
     columns["length"] = [
         _MAX_ROW_TOKENS if len(text) > MAX_SENTENCE_CHARACTERS else max(len(ids.as_source), len(ids.as_target))
         for text, ids in zip(batch[language], sentences, strict=True)
@@ -297,7 +311,8 @@ def _tokenize(batch: Columns, family: Family, language: str) -> dict[str, object
 def _tokenizer_key(family: Family) -> str:
     """Hashes all that decides a text's ids, and no setting such as the current language."""
     tokenizer = family.tokenizer
-    digest = xxhash.xxh3_128(repr((family.metadata.scheme, sorted(tokenizer.get_vocab().items()))).encode())
+    facts = (family.metadata.scheme, family.text_tokenizer.written, sorted(tokenizer.get_vocab().items()))
+    digest = xxhash.xxh3_128(repr(facts).encode())
     if tokenizer.is_fast:
         for stage in ("normalizer", "pre_tokenizer", "model"):
             if (part := getattr(tokenizer.backend_tokenizer, stage)) is not None:

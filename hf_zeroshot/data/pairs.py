@@ -19,8 +19,8 @@ from hf_zeroshot.data.entries import QUICK_PASS_ROWS, StoredEntry
 from hf_zeroshot.readers.source import Source
 from hf_zeroshot.recipe.schema import Entry
 
-# Two reasons that no filter of single pairs can give: one depends on the tokenizer, and one on the rest of the corpus.
-TOO_LONG, DUPLICATE = "too_long", "duplicate"
+# Reasons that no filter of single pairs can give, since they depend on the tokenizer or on the rest of the corpus.
+TOO_LONG, UNWRITABLE, DUPLICATE = "too_long", "unknown_character", "duplicate"
 NO_ROWS = np.zeros(0, np.uint32)
 _KEPT = 255
 # Identifying languages takes twenty times as long as the other filters, so other processes pay sooner.

@@ -13,7 +13,7 @@ from hf_zeroshot.data.batches import BatchSize
 from hf_zeroshot.data.cleaning import MERGED_VERSE, TextPair, sentence_pairs
 from hf_zeroshot.data.corpus import token_limit
 from hf_zeroshot.data.entries import Entries, entry_directions
-from hf_zeroshot.data.pairs import TOO_LONG
+from hf_zeroshot.data.pairs import TOO_LONG, UNWRITABLE
 from hf_zeroshot.data.verification import report, verify
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Example
@@ -116,7 +116,7 @@ class TextStream:
             pairs: list[TextPair] = []
             for index, rows in enumerate(self._quotas(_POOL_ROWS)):
                 pairs += self._kept(index, list(islice(readers[index], rows * processes))[process::processes])
-            examples = self._short_examples(family, pairs, may_split=self.cleaner.settings.repair)
+            examples = self._examples(family, pairs, may_split=self.cleaner.settings.repair)
             barren_pools = 0 if examples else barren_pools + 1
             if barren_pools == _MOST_BARREN_POOLS:
                 raise UsageError(f"The filters drop every pair ({dict(self.dropped)}). Check the data, or loosen them.")
@@ -124,7 +124,7 @@ class TextStream:
             for batch in size.split(list(map(family.template.framed_length, examples)), generator):
                 yield [examples[position] for position in batch]
 
-    def _short_examples(self, family: Family, pairs: Iterable[TextPair], may_split: bool) -> list[Example]:
+    def _examples(self, family: Family, pairs: Iterable[TextPair], may_split: bool) -> list[Example]:
         """Tokenises the pairs. One that is too long is replaced by its sentences, or else dropped."""
         by_direction: dict[Direction, list[TextPair]] = {}
         for pair in pairs:
@@ -135,13 +135,15 @@ class TextStream:
         for direction, group in by_direction.items():
             encoded = family.text_tokenizer.encode_pairs([(pair.source, pair.target) for pair in group], direction)
             for pair, example in zip(group, encoded, strict=True):
-                if family.template.framed_length(example) <= limit:
+                if family.tokenizer.unk_token_id in example.y.as_target:
+                    self.dropped[UNWRITABLE] += 1
+                elif family.template.framed_length(example) <= limit:
                     examples.append(example)
                 elif may_split and (split := sentence_pairs(pair)):
                     sentences += [sentence for sentence in split if not self.cleaner.dropped_as(sentence)]
                 else:
                     self.dropped[TOO_LONG] += 1
-        return examples + (self._short_examples(family, sentences, may_split=False) if sentences else [])
+        return examples + (self._examples(family, sentences, may_split=False) if sentences else [])
 
 
 def _with_merges_marked(rows: Iterable[list[str]]) -> Iterator[list[str]]:

@@ -171,6 +171,21 @@ def test_a_pair_is_stored_once_and_batches_mix_directions(recipe):
     assert np.median([len({(e.x.language, e.y.language) for e in batch}) for batch in batches]) >= 3
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_target_that_the_tokenizer_cannot_spell_is_not_trained_on(recipe, tmp_path, streaming, monkeypatch):
+    monkeypatch.setattr("hf_zeroshot.data.streaming._POOL_ROWS", 2)
+    family = starting_family(load_recipe(recipe), TrainingData(load_recipe(recipe)))
+    (tmp_path / "a.tsv").write_text("en\tde\nthe dog\tder 犬\nthe man\tder mann\n", encoding="utf-8")
+    data = TrainingData(Recipe(data={"train": [{"table": str(tmp_path / "a.tsv")}], "streaming": streaming}))
+    if streaming:
+        examples, dropped = next(data.stream.batches(family, BatchSize(None, 8), 0, 0, 1)), data.stream.dropped
+    else:
+        corpus = data.corpus(family)
+        examples, dropped = corpus.draw(corpus.pairs, 0, len(corpus), 0), corpus.dropped
+    assert len(examples) == 3 and dropped == {"unknown_character": 1}
+    assert not any(family.tokenizer.unk_token_id in example.y.as_target for example in examples)
+
+
 def test_a_changed_tokenizer_is_noticed_and_an_unchanged_one_is_not_run_again(recipe, monkeypatch):
     def total_tokens(size):
         loaded = load_recipe(recipe, [f"model.vocab_size={size}"])

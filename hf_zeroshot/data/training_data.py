@@ -355,7 +355,8 @@ def decoded_corpus(texts: Mapping[Direction, Sequence[tuple[str, str]]], family:
     entries, loaded = [], {}
     for direction, pairs in texts.items():
         name = f"train_dataset ({'→'.join(direction)})"
-        entries.append(Entry(dataset=name, directions=[direction], verify=False))
+        # Validating the direction would respell a language that goes by its tag, such as `__de__`.
+        entries.append(Entry(dataset=name, verify=False).model_copy(update={"directions": [direction]}))
         loaded[name] = Source(name, list(direction), fingerprint(pairs), partial(iter, pairs))
     return TrainingData(Recipe(data=Data(train=entries, filters=_ONLY_WHAT_CANNOT_TRAIN)), loaded=loaded).corpus(family)
 

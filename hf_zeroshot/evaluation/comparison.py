@@ -177,7 +177,7 @@ class Comparison:
             basis += f", of {' and '.join(f'{count:,}' for count in counts)}. Each verdict is on all of its run's own"
         return list(filter(None, [f"{basis}.", *map(self._against_first, self.systems[1:]), self._best_route()]))
 
-    def _against_first(self, system: System) -> str | None:
+    def _against_first(self, system: System) -> str:
         """Tests the mean BLEU and chrF of the zero-shot directions, or of all directions if there are none."""
         first = self.systems[0]
         direct = [row for row in self.rows.values() if row.kind != "pivot" and row.sentences >= FEWEST_SENTENCES]
@@ -191,7 +191,7 @@ class Comparison:
                 if gain.is_clear and all(paired_difference(pairs).gap * gain.gap > 0 for pairs in by_seed):
                     (ahead if gain.gap > 0 else behind).append(metric.label)
         if not figures:
-            return None
+            return f"To tell if {system.name} beats {first.name} takes {FEWEST_SENTENCES} shared lines of a direction."
         winner, loser = (first, system) if behind else (system, first)
         if ahead and behind:
             outcome = f"{system.name} is ahead of {first.name} in {ahead[0]}, and behind in {behind[0]}"

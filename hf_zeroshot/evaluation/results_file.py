@@ -247,7 +247,9 @@ def keep_shared_sentences(runs: Sequence[Run]) -> None:
                 if is_same and route in run.texts:
                     texts[route] = run.texts[route]
                 elif shared and (found := _places(run, route)).keys() >= set(shared):
-                    texts[route] = _scored_again(key.test_set, [found[pair] for pair in shared])
+                    # The first run's kind for all, so that each mean is over the same directions.
+                    kind = "pivot" if route.pivoted else places[0][shared[0]][0].row.kind
+                    texts[route] = _scored_again(key.test_set, kind, [found[pair] for pair in shared])
     counts = [scored_sentences(run.results.directions) for run in runs]
     if any(counts) and not scored_sentences(text.row for text in kept[0].values()):
         raise UsageError(
@@ -268,10 +270,10 @@ def _places(run: Run, route: RowKey) -> dict[tuple[str, str], tuple[ScoredText, 
     }
 
 
-def _scored_again(name: str, places: Sequence[tuple[ScoredText, int]]) -> ScoredText:
+def _scored_again(name: str, kind: str, places: Sequence[tuple[ScoredText, int]]) -> ScoredText:
     row = places[0][0].row
     sources, references, lines = ([getattr(text, role)[line] for text, line in places] for role in ROLES)
-    output = Output(TestSet(name, row.direction, sources, references), row.kind, row.via, lines)
+    output = Output(TestSet(name, row.direction, sources, references), kind, row.via, lines)
     (scored,) = score_outputs([output], LanguageJudge())
     own = {metric: [text.row.sentence_scores[metric][line] for text, line in places] for metric in row.sentence_scores}
     changes = {metric: fmean(scores) for metric, scores in own.items()}

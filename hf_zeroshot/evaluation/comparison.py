@@ -182,7 +182,9 @@ class Comparison:
         first = self.systems[0]
         direct = [row for row in self.rows.values() if row.kind != "pivot" and row.sentences >= FEWEST_SENTENCES]
         zero_shot = [row for row in direct if row.kind in PIVOTED_KINDS]
-        figures, ahead, behind = [], [], []
+        figures = []
+        ahead: list[str] = []
+        behind: list[str] = []
         for metric in (HEADLINE, BY_CHARACTER):
             found = [_paired(*(_measured(s, metric, row.key) for s in (system, first))) for row in zero_shot or direct]
             if by_seed := list(zip(*filter(None, found), strict=True)):

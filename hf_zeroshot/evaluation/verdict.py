@@ -191,7 +191,7 @@ def _above_floors(text: ScoredText) -> list[Difference | None]:
     if score is None or text.row.sentences < FEWEST_SENTENCES:
         return [None, None]
     found = floors(Texts(text.translations, text.references, text.row.target, text.sources))
-    return [floor and paired_difference([(score, floor)]) for floor in found]
+    return [paired_difference([(score, floor)]) if floor else None for floor in found]
 
 
 def _is_near_floor(lead: Difference | None) -> bool:

@@ -150,6 +150,21 @@ def read_recipe(path: Path, overrides: list[str] | None) -> "Recipe":
     return recipe
 
 
+def refuse_missing_files(recipe: "Recipe") -> None:
+    """Looks for the model's folder and the data's files, so that a misspelt path need not wait for torch."""
+    from hf_zeroshot.models.folders import opening
+    from hf_zeroshot.readers.source import Location
+    from hf_zeroshot.recipe.schema import SPLITS
+
+    if name := recipe.model.name_or_path:
+        with opening(name):
+            pass
+    for split in SPLITS:
+        for entry in getattr(recipe.data, split):
+            for file in entry.file_names:
+                Location(file, recipe.data.root, streaming=True)  # A stream downloads nothing yet.
+
+
 GlossaryPath = Annotated[
     Path | None,
     Option("--glossary", metavar="FILE", help="A table of terms, or a catalogue or TMX of approved translations."),
@@ -264,6 +279,7 @@ def train(
 ) -> None:
     """Train a recipe, or resume it, and score it if it has test data."""
     loaded = read_recipe(recipe, overrides)
+    refuse_missing_files(loaded)
     from hf_zeroshot.common.devices import leave_processes
     from hf_zeroshot.evaluation.verdict import closing_text
     from hf_zeroshot.runs import train as workflow
@@ -291,6 +307,7 @@ def inspect(
 ) -> None:
     """Show what training would read, and how much time and memory it would take."""
     loaded = read_recipe(recipe, overrides)
+    refuse_missing_files(loaded)
     from hf_zeroshot.runs.inspect import inspect_recipe, inspection_text, without_verifying
 
     with working():

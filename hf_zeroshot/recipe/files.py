@@ -239,14 +239,21 @@ def dump_recipe(recipe: Recipe) -> str:
         entries = getattr(recipe.data, split)
         keys["data"][split] = [entry.model_dump(mode="json", exclude_defaults=True) for entry in entries]
     keys["training"].pop("hub_token", None)
-    writer = YAML(typ="safe", pure=True)
-    writer.default_flow_style, writer.width = False, 120
+    return yaml_text(keys)
+
+
+def yaml_text(keys: object, inline: bool = False) -> str:
+    """Writes a mapping as YAML, in its own order. `inline` puts it on one line."""
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.default_flow_style, writer.width = inline, 10**9
     writer.representer.sort_base_mapping_type_on_output = False
     # Quoted, `no` also stays a string for readers of YAML 1.1.
     writer.representer.add_representer(
-        str, lambda into, text: into.represent_scalar("tag:yaml.org,2002:str", text, "'" if text == "no" else None)
+        str,
+        lambda into, word: into.represent_scalar(
+            _TAG + "str", word, None if word.isprintable() and word != "no" else '"'
+        ),
     )
-    text = io.StringIO()
     writer.dump(keys, text)
     return text.getvalue()
 

@@ -189,6 +189,11 @@ class Entry(Section):
         return self
 
     @property
+    def file_names(self) -> list[str]:
+        """Lists what `files` or `table` names."""
+        return [self.table] if self.table else list((self.files or {}).values())
+
+    @property
     def line_slice(self) -> slice:
         """Parses `lines`."""
         return slice(*(int(bound) if bound else None for bound in (self.lines or ":").split(":")))

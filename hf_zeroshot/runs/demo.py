@@ -203,7 +203,7 @@ def run_demo(folder: Path, seed: int, overwrite: bool) -> str:
             RunFolder(folder / name).checkpoint_to_resume(recipe, overwrite)
         corpus = WrittenFiles(folder / "data", "corpus", demo_corpus_files)
         entries = (*recipes["zs"].data.train, *recipes["zs"].data.test)
-        corpus.refuse_replacing([name for entry in entries for name in (entry.files or {}).values()], "--output-dir")
+        corpus.refuse_replacing([name for entry in entries for name in entry.file_names], "--output-dir")
         with corpus.staging() as staged:
             write_corpus(staged, seed, _PAIRS, _TEST_SENTENCES)
         for name, recipe in recipes.items():

@@ -98,8 +98,7 @@ def starting_points(recipe: Recipe) -> dict[str, str]:
 
 def entry_paths(entry: Entry, root: str) -> list[Path]:
     """Returns the entry's local files."""
-    names = [*(entry.files or {}).values(), *([entry.table] if entry.table else [])]
-    return [path for name in names if (path := Path(resolve(name, root))).is_file()]
+    return [path for name in entry.file_names if (path := Path(resolve(name, root))).is_file()]
 
 
 def _data_contents(entries: Entries) -> Iterator[tuple[str, Content]]:

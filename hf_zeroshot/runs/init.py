@@ -1,6 +1,5 @@
 """Writes a recipe that suits the user's files, model, machine and minutes."""
 
-import io
 import logging
 import math
 import os
@@ -13,7 +12,6 @@ from itertools import chain, count
 from pathlib import Path
 
 import langcodes
-from ruamel.yaml import YAML
 
 from hf_zeroshot.common.directions import Direction, pivot_language, untrained_directions
 from hf_zeroshot.common.errors import UsageError, require_extra
@@ -25,7 +23,7 @@ from hf_zeroshot.models.families import DEFAULT_ENCODER, DEFAULT_ENCODER_MEGABYT
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import encoder_languages, refuse_untrainable
 from hf_zeroshot.models.memory import ModelSize
-from hf_zeroshot.recipe.files import recipe_from_text, with_values
+from hf_zeroshot.recipe.files import recipe_from_text, with_values, yaml_text
 from hf_zeroshot.recipe.schema import FORMAT, Entry, Recipe
 from hf_zeroshot.runs.arguments import Facts
 from hf_zeroshot.runs.dry_run import DryRun, duration_text, measure, time_stages
@@ -86,18 +84,8 @@ def _printable(text: str) -> str:
 
 
 def _inline(value: object) -> str:
-    writer, text = YAML(typ="safe", pure=True), io.StringIO()
-    writer.default_flow_style, writer.width = True, 10**9
-    writer.representer.sort_base_mapping_type_on_output = False
-    writer.representer.add_representer(
-        str,
-        lambda into, word: into.represent_scalar(
-            "tag:yaml.org,2002:str", word, None if word.isprintable() and word != "no" else '"'
-        ),
-    )
     # As a mapping's value: inside a list, a mapping with one key would lose its braces.
-    writer.dump({"v": value}, text)
-    return text.getvalue().strip().removeprefix("{v: ").removesuffix("}")
+    return yaml_text({"v": value}, inline=True).strip().removeprefix("{v: ").removesuffix("}")
 
 
 _SCORED_SPLITS = ("validation", "test")

@@ -75,7 +75,13 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[InspectedDirection]:
     shares: dict[Direction, float] = defaultdict(float)
     for part, share in zip(corpus.pairs, corpus.shares.tolist(), strict=True):
         shares[part.direction] += share
-    kind_of = partial(direction_kind, trained=corpus.directions, joined=data.joined_directions)
+    kind_of = partial(
+        direction_kind,
+        trained=corpus.directions,
+        joined=data.joined_directions,
+        targets=data.monolingual_only,
+        reads=family.metadata.reads,
+    )
     rows: list[InspectedDirection] = []
     for direction in dict.fromkeys(part.direction for part in corpus.all_pairs):
         parts = [part for part in corpus.all_pairs if part.direction == direction]
@@ -93,7 +99,7 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[InspectedDirection]:
         rows.append(row)
     rows[0]["joinable_pairs"] = {} if streams else _joinable_pairs(data)
     for split in ("validation", "test"):
-        for test_set in data.entries.test_sets(split):
+        for test_set in data.scorable_sets(split, family):
             pairs, direction = list(zip(test_set.sources, test_set.references, strict=True)), test_set.direction
             measured = pairs[: max(examples, _MEASURED_PAIRS)]
             rows.append(_row(split, direction, kind_of(direction), len(pairs), measured, family, examples))

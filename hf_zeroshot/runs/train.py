@@ -58,8 +58,9 @@ class TrainedModel:
 
     def into_engine(self) -> ModelEngine:
         """Casts the model to the precision that `translate` would use here, so it must have been saved first."""
-        cast_for_saving(self.model, inference_dtype(self.model.device, self.model.dtype))
-        return ModelEngine(self.model, self.family)
+        model = self.model
+        cast_for_saving(model, inference_dtype(model.device, model.dtype, model_type=model.config.model_type))
+        return ModelEngine(model, self.family)
 
 
 class TrainingJob:
@@ -228,10 +229,13 @@ def _set_decoding(
     if decoding.language_contrast:
         generation.language_contrast = decoding.language_contrast
     generation._from_model_config = False
-    if is_made_to_measure(recipe) and isinstance(dataset, Corpus):
-        # A new model has never seen anything longer, and `translate` splits its input by this limit.
+    is_new = is_made_to_measure(recipe)
+    is_update = not is_new and generation.max_length and RunFolder(str(recipe.model.name_or_path)).is_run
+    if (is_new or is_update) and isinstance(dataset, Corpus):
+        # The model has never seen anything longer, and `translate` splits its input by this limit.
         longest = max(int(lengths.max()) for lengths in dataset.lengths)
-        generation.max_length = min(max_positions, max(_SHORTEST_OUTPUT_LIMIT, math.ceil(1.5 * longest)))
+        least = generation.max_length if is_update else _SHORTEST_OUTPUT_LIMIT
+        generation.max_length = min(max_positions, max(least, math.ceil(1.5 * longest)))
     elif generation.max_length is None and generation.max_new_tokens is None:
         generation.max_length = max_positions
 

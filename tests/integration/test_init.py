@@ -300,6 +300,8 @@ def test_an_encoders_run_uses_monolingual_text_scores_what_it_reads_and_can_be_u
     assert [list(entry.files) for entry in load_recipe("recipe.yaml").data.monolingual] == [["qaa"]]
     brief = ["decoding.beams=1", "evaluation.validation_sentences=1", "evaluation.representation_sentences=0"]
     small = "model.config={d_model: 16, decoder_layers: 1, decoder_attention_heads: 2, decoder_ffn_dim: 32}"
+    inspected = json.loads(command("inspect", "recipe.yaml", "--json").out)
+    assert {"unseen_source", "monolingual"} <= {row["kind"] for row in inspected}
     command("train", "recipe.yaml", *brief, small, "training.max_tokens_per_batch=100")
     scored = {(row["source"], row["target"]) for row in results_of("runs/recipe")["directions"]}
     assert {("nl", "de"), ("de", "qaa")} <= scored and ("de", "nl") not in scored

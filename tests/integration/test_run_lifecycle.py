@@ -126,4 +126,4 @@ def test_a_quantised_checkpoint_is_refused_before_the_data_is_read(recipe, check
     start = shutil.copytree(checkpoint("nllb"), tmp_path / "start")
     quantised = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
     (start / "config.json").write_text(json.dumps(json.loads((start / "config.json").read_bytes()) | quantised))
-    assert "quanti" in command("train", recipe, *fine_tuning(start), "data.root=absent", expect=2).err
+    assert "quanti" in command("train", recipe, *fine_tuning(start), "data.train.0.files.de=test.de", expect=2).err

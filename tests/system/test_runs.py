@@ -248,6 +248,9 @@ def test_validation_logs_both_kinds_of_direction_and_can_choose_the_checkpoint(r
         ("train --help", "--overwrite"),
         ("train RECIPE training.ot_wieght=1", "Did you mean 'ot_weight'"),
         ("inspect RECIPE training.max_steps=many", "training.max_steps is 'many'"),
+        ("train RECIPE data.train.1.files.fr=absent", "absent does not exist"),
+        ("train RECIPE model.name_or_path=./absent", "absent does not exist"),
+        ("compare absent", "absent"),
         ("evaluate model RECIPE model.lorra={}", "Did you mean 'lora'"),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 import string
 import tempfile
+import warnings
 from pathlib import Path
 
 import sentencepiece
@@ -74,6 +75,7 @@ def _tokenizer(family, scratch, texts):
     scored = _pieces(scratch / "a.spm", texts, 300)
     pieces, specials = [piece for piece, _ in scored], ["<s>", "<pad>", "</s>", "<unk>"]
     if family.startswith("marian"):
+        warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
         # A second model, so that the two sides split the same text differently.
         target = [piece for piece, _ in _pieces(scratch / "b.spm", texts, 200)]
         tags = list(OWN_CODES["marian"].values()) if family == "marian" else []
@@ -263,6 +265,7 @@ def write_checkpoint(family, folder, corpus):
 
 
 def load(folder):
+    warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
     is_causal = not hf.AutoConfig.from_pretrained(folder).is_encoder_decoder
     auto_class = hf.AutoModelForCausalLM if is_causal else hf.AutoModelForSeq2SeqLM
     return auto_class.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder)

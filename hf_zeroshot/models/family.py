@@ -9,7 +9,7 @@ import copy
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -185,6 +185,16 @@ class Family:
                     "It may answer badly or in another language, so check its output."
                 )
 
+    def foreign_tokens(self, target: str, source_ids: Sequence[int]) -> tuple[int, ...]:
+        """Lists the letters that were added for other languages, and that a translation must therefore not have.
+
+        A model writes them wherever it once wrote `<unk>`. One that the source has may be part of a name, and is free.
+        """
+        if not (letters := self.metadata.added_letters):
+            return ()
+        foreign = set("".join(letters.values())) - set(letters.get(self.languages.code(target), ""))
+        return tuple(sorted(set(self.tokenizer.convert_tokens_to_ids(list(foreign))).difference(source_ids)))
+
     def with_metadata(self, **changes: Any) -> Family:
         """Returns a copy with other values for some fields of `ModelMetadata`. The config is not written to."""
         metadata = replace(self.metadata, **changes)
@@ -308,6 +318,16 @@ TARGET_TAG = replace(
     scheme="target_tag",
     template=partial(tag_template, source="{tgt} X </s>", target="{tgt} Y </s>"),
     encoder_tag="target",
+)
+# The first tokenizers of NLLB put a source's tag last. Its decoder must still be given the target's first.
+LEGACY_NLLB = FamilyKind(
+    scheme="nllb_legacy",
+    model_types=_BART_LIKE,
+    recognises=lambda config, tokenizer: (
+        config.model_type in _BART_LIKE and getattr(tokenizer, "legacy_behaviour", False)
+    ),
+    aliases=_aliases,
+    template=partial(tag_template, source="X </s> {src}", target="{tgt} Y </s>"),
 )
 MBART25 = FamilyKind(
     scheme="mbart25",
@@ -580,8 +600,21 @@ PRETRAINED_ENCODER = FamilyKind(
 
 
 # A checkpoint belongs to the first that recognises it.
-_IN_ORDER = (SMALL100, MBART25, ONE_TARGET_MARIAN, MARIAN, SOURCE_TAG, TARGET_TAG, MADLAD, T5, TRANSLATEGEMMA, CAUSAL)
-KINDS = {kind.scheme: kind for kind in (*_IN_ORDER, PRETRAINED_ENCODER)}
+_IN_ORDER = (
+    SMALL100,
+    LEGACY_NLLB,
+    MBART25,
+    ONE_TARGET_MARIAN,
+    MARIAN,
+    SOURCE_TAG,
+    TARGET_TAG,
+    MADLAD,
+    T5,
+    TRANSLATEGEMMA,
+    CAUSAL,
+    PRETRAINED_ENCODER,
+)
+KINDS = {kind.scheme: kind for kind in _IN_ORDER}
 
 
 def kind_of(metadata: ModelMetadata) -> FamilyKind:

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -48,7 +50,6 @@ from hf_zeroshot.models.folders import (
     refuse_damaged,
     refuse_unfit_weights,
 )
-from hf_zeroshot.models.folders import local_folder as local_folder
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.saving import FROZEN_ORIGIN, PIPELINE_KEYS
 
@@ -109,6 +110,8 @@ def load_tokenizer(name: str | Path, config: PretrainedConfig) -> PreTrainedToke
     """Loads a model's tokenizer. An adapter that has none uses its base's."""
     if optional_file(name, "tokenizer_config.json") is None and (adapter := Adapter.find(name)):
         return load_tokenizer(adapter.base, config)
+    # Marian's tokenizer asks for a normaliser that it never calls, each time that it is loaded or copied.
+    warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
     with opening(name):
         if get_tokenizer_config(str(name)).get("tokenizer_class") == SMALL100_TOKENIZER:
             # A stock class reads the same files. `replaces` lets the family be recognised.
@@ -150,7 +153,7 @@ def _adapted_model(adapter: Adapter, config: PretrainedConfig, dtype: torch.dtyp
 
 def _whole_model(name: str | Path, config: PretrainedConfig, dtype: torch.dtype | str) -> PreTrainedModel:
     auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    with opening(name), _without_load_report():
+    with opening(name), _loading_quietly():
         model, report = auto_class.from_pretrained(
             str(name), config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
         )
@@ -194,7 +197,7 @@ def load_encoder(name: str | Path, config: PretrainedConfig, vocabulary: Mapping
     else:
         config = copy.deepcopy(config)
         config.vocab_size = own_config.vocab_size
-        with opening(name), _without_load_report():
+        with opening(name), _loading_quietly():
             encoder, report = AutoModel.from_pretrained(
                 str(name), config=config, dtype=torch.float32, output_loading_info=True
             )
@@ -228,8 +231,10 @@ def _has_lost_its_head(model: PreTrainedModel, saved_config: Mapping[str, Any]) 
 
 
 @contextmanager
-def _without_load_report() -> Iterator[None]:
+def _loading_quietly() -> Iterator[None]:
     """Silences transformers' table of unloaded weights, and its advice on tying, since we check those ourselves."""
+    # Given only pytorch_model.bin, it would have the Hub convert that, and download a second copy in a thread.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # Format 1 has the same keys, for fewer families. A key that a format lacks takes its default.
 FORMAT = 2
-_PLAIN_KEYS = ("prompt", "chat", "from_scratch", "license", "license_name", "license_link")
+_PLAIN_KEYS = ("prompt", "chat", "added_letters", "from_scratch", "license", "license_name", "license_link")
 _LIST_KEYS = ("formality", "reads", "retained", "monolingual", "methods", "trimmed_to")
 _DIRECTION_KEYS = ("directions", "joined", "unusable")
 
@@ -37,6 +37,7 @@ class ModelMetadata:
         retained: The languages that its last training kept without data.
         monolingual: The languages that its last training had only monolingual text of.
         methods: The terms and the kinds of pair that ran for at least one step of its last training.
+        added_letters: For each language, the characters of its text that were added to the vocabulary.
         trimmed_to: The only languages that are left, if its vocabulary was trimmed.
         from_scratch: Whether it began with random weights, so that `directions` are all that it ever had pairs for.
         license: The licence that it inherits, as a Hub card names it. `other` comes with a name and a link.
@@ -56,6 +57,7 @@ class ModelMetadata:
     retained: tuple[str, ...] = ()
     monolingual: tuple[str, ...] = ()
     methods: tuple[str, ...] = ()
+    added_letters: Mapping[str, str] = field(default_factory=dict)
     trimmed_to: tuple[str, ...] = ()
     from_scratch: bool = False
     license: str | None = None

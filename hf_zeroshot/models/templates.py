@@ -131,7 +131,8 @@ class Generating(Framing):
     def stock_call(self, source: str, target: str) -> dict[str, str]:
         """Returns the pieces of a plain transformers call that translates in this direction, for the model card.
 
-        The keys are `prefix` (before the text), `src_lang` (to set on the tokenizer) and `generate` (more arguments).
+        The keys are `setup` (lines to run first), `src_lang` (to set on the tokenizer), `prefix` (before the text) and
+        `generate` (more arguments).
         """
 
 
@@ -181,7 +182,7 @@ class TagTemplate(Template):
 
     def labels(self, y: Sentence) -> list[int]:
         before, after = self._frame(self.target, y.language, y.language)
-        return [*before, *y.as_target, *after]
+        return [*before, *self.text_tokenizer.without_unknown(y.as_target), *after]
 
     def prompt(self, target: str) -> list[int]:
         before, after = self._frame(self.target, target, target)
@@ -207,15 +208,19 @@ class TagTemplate(Template):
     def _tag_of_id(self) -> dict[int, str]:
         return {self.text_tokenizer.tokenizer.convert_tokens_to_ids(tag): tag for tag in self.languages.tags}
 
-    def _language_at(self, word: str, pattern: str, ids: list[int]) -> str | None:
-        if word not in pattern or not ids:
-            return None
-        tag = self._tag_of_id.get(ids[0] if pattern.startswith(word) else ids[-1])
-        return tag and self.languages.code(tag)
+    def _language_among(self, ids: list[int]) -> str | None:
+        """Returns the language of the first tag among the ids."""
+        tag = next(filter(None, map(self._tag_of_id.get, ids)), None)
+        code = tag and self.languages.code(tag)
+        # NLLB's and mBART's tags are codes themselves.
+        return self.languages.shortest_code(tag) if tag and code and not code[0].isalpha() else code
 
     def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
-        side = (self.target, labels) if self.tags_decoder else (self.source, input_ids)
-        return self._language_at("{src}", self.source, input_ids), self._language_at("{tgt}", *side)
+        # A tag stands last, or first, or after a token that the tokenizer puts before a typed one.
+        in_source, in_labels = (self._language_among([*ids[:2], *ids[-1:]]) for ids in (input_ids, labels))
+        if "{tgt}" in self.source:
+            return None, in_labels if self.tags_decoder else in_source
+        return in_source if "{src}" in self.source else None, in_labels if self.tags_decoder else None
 
     def stock_call(self, source: str, target: str) -> dict[str, str]:
         tag = self.languages.tag(source if "{src}" in self.source else target)
@@ -223,6 +228,12 @@ class TagTemplate(Template):
             return {"prefix": f"{tag} " if "{" in self.source else ""}
         # The tokenizer places whatever it takes for the source's tag, and M2M100's wants the bare code.
         call = {"src_lang": tag.strip("_") if self.text_tokenizer.numbered_tags else tag}
+        if self.text_tokenizer.numbered_tags and tag not in self.text_tokenizer.numbered_tags:
+            # Its class has a fixed list of languages, which no saved file can add to.
+            call["setup"] = (
+                f'tokenizer.lang_code_to_token["{call["src_lang"]}"] = "{tag}"\n'
+                f'tokenizer.lang_token_to_id["{tag}"] = tokenizer.convert_tokens_to_ids("{tag}")\n'
+            )
         if self.tags_decoder:
             setting = "decoder_start_token_id" if self.fixed_start_id is None else "forced_bos_token_id"
             call["generate"] = f', {setting}=tokenizer.convert_tokens_to_ids("{self.languages.tag(target)}")'
@@ -254,7 +265,7 @@ class PrefixTemplate(TagTemplate):
     def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
         if self.languages.are_tokens:
             # The tokenizer may put a lone space before the tag.
-            return None, next(filter(None, (self._language_at("{tgt}", "{tgt}", [t]) for t in input_ids[:2])), None)
+            return None, self._language_among(input_ids[:2])
         text = self.text_tokenizer.tokenizer.decode(input_ids[:_LONGEST_PREFIX])
         names = re.match(self.prefix.format(src="(.+?)", tgt="(.+?)"), text, re.IGNORECASE)
         fits = [self.languages.aliases.get(alias_key(name), []) for name in names.groups()] if names else [[]]
@@ -299,10 +310,6 @@ class EncoderTemplate(TagTemplate):
     @property
     def fixed_start_id(self) -> int | None:
         return None
-
-    def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
-        # The tokenizer puts its own first token before a tag that is typed.
-        return None, next(filter(None, (self._language_at("{tgt}", "{tgt}", [t]) for t in labels[:2])), None)
 
     def stock_call(self, source: str, target: str) -> dict[str, str]:
         tag = self.languages.tag(target, as_target=True)

@@ -6,7 +6,7 @@ import copy
 import json
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,16 @@ if TYPE_CHECKING:
 NO_BREAK_SPACES = "\u00a0\u2007\u202f"
 _NO_BREAK_SPACE = re.compile(f"[{NO_BREAK_SPACES}]")
 _BREAKING_SPACES = re.compile(rf"[^\S{NO_BREAK_SPACES}]+")
+# NLLB and others were trained on text with plain punctuation, and have no token for the typographic kind.
+_PLAIN_SIGNS = {
+    **dict.fromkeys("’‘‚‛‹›′ʼ", "'"),
+    **dict.fromkeys("“”„‟«»″「」『』《》〈〉", '"'),
+    **dict.fromkeys("–—‒―‐‑−", "-"),
+    **{"…": "...", "、": ",", "。": "."},
+}
+_TYPOGRAPHIC = re.compile(f"[{''.join(_PLAIN_SIGNS)}]")
+# French puts a space inside its quotation marks. German turns the same marks round, and has none.
+_INNER_SPACE = re.compile(r"(?:(?<=^«)|(?<=[\s(’']«))\s+|\s+(?=»(?!\w))")
 # In a script without spaces, a whole sentence is one word.
 _LONGEST_WORD = 1000
 
@@ -82,6 +92,7 @@ class TextTokenizer:
     ) -> None:
         self.tokenizer, self.written = tokenizer, written
         self.has_two_tokenizers = has_two_tokenizers
+        self._unknown_id = tokenizer.unk_token_id
         self.control_ids = frozenset({*tokenizer.all_special_ids, *tags} - {tokenizer.unk_token_id})
         self._control_text = re.compile("|".join(map(re.escape, [*tokenizer.all_special_tokens, *tags.values()])))
         # Characters met so far, as a source's and as a target's.
@@ -139,7 +150,7 @@ class TextTokenizer:
 
     def tokenize(self, texts: Sequence[str], *, as_target: bool = False) -> list[list[int]]:
         """Returns the ids of each text alone, without tags or an end token."""
-        return self._encode([self._spaced(text, as_target) for text in texts], as_target)
+        return self._encode([self._spaced(self._plain(text), as_target) for text in texts], as_target)
 
     def lost_characters(self, text: str, *, as_target: bool = False) -> set[str]:
         """Finds the characters that become `<unk>`, vanish, or turn into others, as `²` does into `2`."""
@@ -152,11 +163,11 @@ class TextTokenizer:
 
     def has_unknown(self, text: str) -> bool:
         """Tells whether any of the text becomes `<unk>`."""
-        return self.tokenizer.unk_token_id in self._encode([text], as_target=False)[0]
+        return self._unknown_id in self._encode([self._plain(text)], as_target=False)[0]
 
     def writes_unknown(self, ids: Sequence[int]) -> bool:
         """Tells whether an output has `<unk>`. Where that token also ends the output, the end does not count."""
-        return self.tokenizer.unk_token_id in ids[:-1]
+        return self._unknown_id in ids[:-1]
 
     def composes_accents(self) -> bool:
         """Tells whether the tokenizer joins an accent to its letter, whichever way the text is written."""
@@ -167,12 +178,41 @@ class TextTokenizer:
         # SentencePiece's sign for a space comes back as a space, and half a surrogate pair can't be encoded.
         if character == "▁" or unicodedata.category(character) == "Cs":
             return False
+        if self.has_plain_form(character):
+            return True
         # Without decoding, which a source's own vocabulary may not allow.
         folded = unicodedata.normalize("NFKC", character)
         forms = [character, character * 2, f"a{character}a", "a a", f"a{folded}a"]
         alone, twice, within, as_space, as_folded = self._encode(forms, as_target)
         is_folded = folded != character and within == as_folded
-        return not (self.tokenizer.unk_token_id in alone or alone == twice or within == as_space or is_folded)
+        return not (self._unknown_id in alone or alone == twice or within == as_space or is_folded)
+
+    @cached_property
+    def _plain_signs(self) -> dict[int, str]:
+        """The typographic signs that the vocabulary lacks, each with its plain form, if it has that."""
+        lacking = self.unknown_characters({*_PLAIN_SIGNS, *"".join(_PLAIN_SIGNS.values())})
+        return {ord(sign): plain for sign, plain in _PLAIN_SIGNS.items() if sign in lacking and plain[0] not in lacking}
+
+    def _plain(self, text: str) -> str:
+        if text.isascii() or not _TYPOGRAPHIC.search(text):
+            return text
+        if ord("«") in self._plain_signs:
+            text = _INNER_SPACE.sub("", text)
+        return text.translate(self._plain_signs)
+
+    def unknown_characters(self, characters: Iterable[str]) -> set[str]:
+        """Picks those that have no token as a source or as a target, whether or not they have a plain form."""
+        visible = [one for one in characters if not one.isspace() and one != "▁"]
+        sides = [self._encode(visible, as_target) for as_target in (False, True)]
+        return {one for rows in sides for one, row in zip(visible, rows, strict=True) if self._unknown_id in row}
+
+    def has_plain_form(self, character: str) -> bool:
+        """Tells whether a sign that the vocabulary lacks reaches the model as a plainer one, such as ’ as '."""
+        return ord(character) in self._plain_signs
+
+    def without_unknown(self, ids: list[int]) -> list[int]:
+        """Takes `<unk>` out of a target, since a model that learns to write it loses characters."""
+        return [token for token in ids if token != self._unknown_id] if self._unknown_id in ids else ids
 
     def _spaced(self, text: str, as_target: bool) -> str:
         if not text.isascii():

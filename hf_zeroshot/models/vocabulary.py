@@ -278,13 +278,7 @@ def new_tags(family: Family, related: Mapping[str, str | None]) -> dict[str, str
 
 def missing_characters(family: Family, texts: Sequence[str]) -> Counter[str]:
     """Counts the texts that have each character which the tokenizer, once it has normalised it, turns into `<unk>`."""
-    tokenizer = family.tokenizer
-
-    def unknown(characters: Iterable[str]) -> set[str]:
-        visible = [one for one in characters if not one.isspace() and one != "▁"]
-        spelt = zip(visible, family.text_tokenizer.sentences(visible, ""), strict=True)
-        return {one for one, x in spelt if tokenizer.unk_token_id in x.as_source + x.as_target}
-
+    tokenizer, unknown = family.tokenizer, family.text_tokenizer.unknown_characters
     # Normalising is slow, so it is kept for texts with an unknown character, or an accent that may compose into one.
     present = set().union(*texts)
     suspects = unknown(present) | set(filter(unicodedata.combining, present))
@@ -298,15 +292,14 @@ def missing_characters(family: Family, texts: Sequence[str]) -> Counter[str]:
 def missing_letters(family: Family, texts: Sequence[str]) -> set[str]:
     """Finds the letters and punctuation of one language's text that the tokenizer can't write.
 
-    None is returned if all are strays. Nor is a large vocabulary grown for punctuation alone, since one new row makes
-    the optimiser keep its state for the whole matrix: 4 GB for NLLB.
+    None is returned if all are strays. Nor does a large vocabulary gain punctuation that has a plain form: it was
+    built on plain text, and one new row makes the optimiser keep its state for the whole matrix, 4 GB for NLLB.
     """
     counts = missing_characters(family, texts)
     letters = {one for one in counts if unicodedata.category(one).startswith(_WRITING)}
-    common = {one for one in letters if counts[one] >= _LEAST_FRACTION * len(texts)}
     if family.vocabulary_size > _LARGE_VOCABULARY:
-        common = {one for one in common if not unicodedata.category(one).startswith("P")}
-    return letters if common else set()
+        letters = {one for one in letters if not family.text_tokenizer.has_plain_form(one)}
+    return letters if any(counts[one] >= _LEAST_FRACTION * len(texts) for one in letters) else set()
 
 
 # Chooses the tokens that some languages need, so that the rest of a vocabulary can go.

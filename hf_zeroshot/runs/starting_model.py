@@ -1,7 +1,8 @@
 """Prepares the model that a recipe's training starts from: new, pretrained, or another run's."""
 
 import logging
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -115,13 +116,24 @@ def trimmed_vocabulary_size(family: Family, recipe: Recipe, data: TrainingData) 
     return family.vocabulary_size - len(unneeded_tokens(family, _kept_texts(recipe, data, _ESTIMATE_SENTENCES)))
 
 
-def letters_to_add(family: Family, data: TrainingData) -> set[str]:
+def _letters_to_add(family: Family, data: TrainingData, texts: Mapping[str, Sequence[str]]) -> set[str]:
     """Finds the characters of the target languages that training will add to this family's tokenizer."""
-    if family.cannot_extend or has_pretrained_encoder(family.config):
+    if family.cannot_extend:
         return set()
-    texts = data.text_by_language(_SPELLING_SENTENCES)
     targets = {target for _, target in (*data.directions, *data.wanted_directions(data.directions))} & texts.keys()
     return set().union(*(missing_letters(family, texts[code]) for code in targets))
+
+
+def _with_added_letters(family: Family, added: set[str], texts: Mapping[str, Sequence[str]]) -> Family:
+    """Notes which of the added characters each language has, so that no other language is written with them."""
+    letters = dict(family.metadata.added_letters)
+    for language, sentences in texts.items():
+        code, text = family.languages.code(language), "".join(sentences)
+        if own := added.intersection(text + unicodedata.normalize("NFKC", text) + letters.get(code, "")):
+            letters[code] = "".join(sorted(own))
+    family = family.with_metadata(added_letters=letters)
+    family.metadata.write(family.config)
+    return family
 
 
 def _new(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
@@ -232,20 +244,24 @@ def _with_vocabulary(
     related = {code: new.like for code, new in recipe.model.new_languages.items()}
     if checkpoint:
         config = load_config(checkpoint)
-        trimmed_to = saved.trimmed_to if (saved := ModelMetadata.read(config)) else ()
-        if recipe.model.trim_vocabulary and not trimmed_to:
+        saved = ModelMetadata.read(config) or family.metadata
+        if recipe.model.trim_vocabulary and not saved.trimmed_to:
             raise UsageError(f"model.trim_vocabulary is set, but {checkpoint} was trained without. Make them agree.")
         family = grow(model, family, related, [], load_tokenizer(checkpoint, config))
-        family.with_metadata(trimmed_to=trimmed_to).metadata.write(family.config)
+        replace(family.metadata, trimmed_to=saved.trimmed_to, added_letters=saved.added_letters).write(family.config)
         return detect_family(family.config, family.tokenizer)
 
-    texts = data.text_by_language(_SPELLING_SENTENCES) if related else {}
+    texts = data.text_by_language(_SPELLING_SENTENCES)
     if absent := related.keys() - texts.keys():
         raise UsageError(f"model.new_languages has '{absent.pop()}', and the training data does not. Correct the code.")
-    characters = letters_to_add(family, data).union(*(missing_characters(family, texts[code]) for code in related))
+    characters = _letters_to_add(family, data, texts).union(
+        *(missing_characters(family, texts[code]) for code in related)
+    )
     if characters and model is not None:
         listed = " ".join(sorted(characters)[:_MOST_LISTED]) + " …" * (len(characters) > _MOST_LISTED)
         logger.info(f"The checkpoint's tokenizer can't write these characters, so they are added: {listed}")
+    if added := characters.union(*family.metadata.added_letters.values()):
+        family = _with_added_letters(family, added, texts)
     if characters or related:
         family = grow(model, family, related, characters)
     return _trimmed(model, family, recipe, data) if recipe.model.trim_vocabulary else family

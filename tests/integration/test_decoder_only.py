@@ -167,11 +167,13 @@ def test_a_resumed_run_keeps_the_prompt_and_the_names_that_it_began_with(checkpo
     assert resumed.languages.tag("pt-BR") == "Portuguese" and "French? T" in prompt_text(resumed)
 
 
-@pytest.mark.usefixtures("without_retries")
 def test_a_chat_models_repetition_penalty_is_off_unless_it_is_asked_for(checkpoint, texts, tmp_path):
     folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "chat")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 4], "repetition_penalty": 9.0}))
-    request, translator = {"src_lang": "de", "tgt_lang": "fr", "max_new_tokens": 12}, Translator(folder)
+    request, translator = (
+        {"src_lang": "de", "tgt_lang": "fr", "max_new_tokens": 12, "retries": False},
+        Translator(folder),
+    )
     plain = Translator(checkpoint("qwen3")).translate(texts, **request)
     assert translator.translate(texts, **request) == plain
     assert translator.translate(texts, **request, repetition_penalty=9.0) != plain

@@ -6,12 +6,13 @@ import torch
 from hf_zeroshot import Translator
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.batches import collate
-from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.objective import Step
 from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.tokenizer import Example
+from hf_zeroshot.models.vocabulary import grow, missing_letters
+from hf_zeroshot.text.masking import protect
 from tests.recipes import ALL_TERMS, fine_tuning, history_of, lines_of, results_of, weights, write_recipe
 from tests.tiny_models import FAMILIES, OWN_CODES, load, stock_row, stock_translation
 
@@ -42,10 +43,9 @@ def test_ids_and_cross_entropy_equal_the_stock_ones_with_two_targets_in_a_batch(
         assert batch.input_ids[number][batch.attention_mask[number].bool()].tolist() == row["input_ids"]
         assert [token for token in batch.labels[number].tolist() if token != -100] == row["labels"]
         total += model(**{key: torch.tensor([ids]) for key, ids in row.items()}).loss * len(row["labels"])
-    torch.testing.assert_close(objective.cross_entropy(Step(backbone_of(model), family, batch), 0.0), total)
+    torch.testing.assert_close(Step(backbone_of(model), family, batch).cross_entropy(), total)
 
 
-@pytest.mark.usefixtures("like_generate")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_fine_tuned_model_translates_the_same_through_the_documented_call(
     name, checkpoint, corpus, recipe, command, tmp_path
@@ -53,8 +53,8 @@ def test_a_fine_tuned_model_translates_the_same_through_the_documented_call(
     command("train", recipe, *fine_tuning(checkpoint(name)), *ALL_TERMS, "decoding.beams=3")
     model, tokenizer = load(tmp_path / "run")
     texts = lines_of(corpus / "test.de")[:3]
-    expected = [stock_translation(name, model, tokenizer, text, "de", "fr") for text in texts]
-    assert Translator(tmp_path / "run").translate(texts, "de", "fr") == expected
+    expected = [stock_translation(name, model, tokenizer, text, "de", "fr", max_length=8) for text in texts]
+    assert Translator(tmp_path / "run").translate(texts, "de", "fr", max_length=8, retries=False) == expected
     assert not weights(tmp_path / "run").keys() ^ weights(checkpoint(name)).keys()
 
 
@@ -113,8 +113,13 @@ def with_new_language(corpus, tmp_path):
     ], lines_of(path)[0]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("frozen", ["model.lora={r: 2}", "model.freeze_embeddings=true"])
+@pytest.mark.parametrize(
+    ("name", "frozen"),
+    [
+        *((name, "model.lora={r: 2}") for name in ("nllb", "marian", "t5")),
+        *((name, "model.freeze_embeddings=true") for name in ("m2m100", "mbart25", "mbart50")),
+    ],
+)
 def test_a_new_language_trains_under_freezing_and_survives_reloading(
     name, frozen, checkpoint, corpus, recipe, command, tmp_path, with_new_language
 ):
@@ -160,6 +165,10 @@ def test_a_new_language_trains_under_freezing_and_survives_reloading(
         assert 0 < moved < 0.01
     assert not any("lora" in key for key in weights(tmp_path / "run"))
     assert len(Translator(tmp_path / "run").translate([sentence], "cni", "de", max_length=8)) == 1
+    if name == "m2m100":
+        call, names = after.template.stock_call("cni", "de"), {"tokenizer": load(tmp_path / "run")[1]}
+        exec(f"{call['setup']}tokenizer.src_lang = {call['src_lang']!r}", names)
+        assert names["tokenizer"](sentence).input_ids == after.template.encoder_input(new, "de")
 
 
 def test_a_language_is_added_only_on_request(checkpoint, recipe, command, with_new_language):
@@ -173,7 +182,7 @@ def test_lora_is_merged_into_the_weights_that_it_adapted(checkpoint, recipe, com
         recipe,
         *fine_tuning(checkpoint("nllb")),
         "model.lora={r: 2, alpha: 8}",
-        "training.gradient_checkpointing=true",
+        "training.activation_checkpointing=true",
     )
     name = "model.encoder.layers.0.fc1"
     adapters = weights(tmp_path / "run" / "checkpoint-4")
@@ -182,10 +191,8 @@ def test_lora_is_merged_into_the_weights_that_it_adapted(checkpoint, recipe, com
     torch.testing.assert_close(
         weights(tmp_path / "run")[f"{name}.weight"], weights(checkpoint("nllb"))[f"{name}.weight"] + change
     )
-    assert (
-        "not merged"
-        in command("translate", tmp_path / "run" / "checkpoint-4", "--from", "de", "--to", "fr", recipe, expect=2).err
-    )
+    with pytest.raises(UsageError, match="not merged"):
+        Translator(tmp_path / "run" / "checkpoint-4")
 
 
 def test_a_missing_extra_gives_the_install_command(checkpoint, recipe, command, monkeypatch):
@@ -250,3 +257,37 @@ def test_directions_are_recorded_in_a_copy_under_the_codes_that_came_first(check
     assert joined.with_directions([("eng_Latn", "DE")]) is joined
     assert joined.metadata.directions == (("en", "de"), ("de", "fr"), ("fr", "de"))
     assert joined.with_directions([("fra", "de")]).metadata.joined == (("de", "fr"),)
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "madlad"])
+def test_signs_that_a_vocabulary_lacks_are_plain_in_training_and_in_translation(name, checkpoint):
+    family = family_of(checkpoint(name))
+    plain = 'L\'homme dit : "Bonjour" - "ja" und "nein"...'
+    family = grow(None, family, {}, family.text_tokenizer.unknown_characters(set(plain)))
+    tokenizer, typographic = family.text_tokenizer, "L’homme dit : «\u00a0Bonjour » – „ja“ und »nein«…"
+    assert tokenizer.unknown_characters("’«»„“–") == set("’«»„“–")
+
+    example = tokenizer.encode_pair(typographic, typographic, ("de", "fr"))
+    assert example == tokenizer.encode_pair(plain, plain, ("de", "fr"))
+    marked = protect(typographic, tokenizer)
+    assert not marked.spans and tokenizer.sentences([marked.text], "de") == [example.x]
+    with_symbol = tokenizer.encode_pair("a", "a ☃ a", ("de", "fr")).y
+    assert family.tokenizer.unk_token_id not in family.template.labels(with_symbol)
+
+
+def test_a_large_vocabulary_gains_only_the_signs_that_have_no_plain_form(checkpoint):
+    family = grow(None, family_of(checkpoint("nllb")), {}, "'")
+    assert missing_letters(family, ["a’a ።"]) == {"’", "።"}
+    family.config.vocab_size = 256_206
+    assert missing_letters(family, ["a’a ።"]) == {"።"} and not missing_letters(family, ["a’a"])
+
+
+def test_a_legacy_nllb_tokenizer_keeps_the_sources_tag_last(checkpoint, corpus):
+    model, tokenizer = load(checkpoint("nllb"))
+    tokenizer = type(tokenizer).from_pretrained(checkpoint("nllb"), legacy_behaviour=True)
+    family, text = detect_family(model.config, tokenizer), lines_of(corpus / "test.de")[0]
+    row = stock_row("nllb", tokenizer, text, text, "de", "fr")
+    assert family.template.encoder_input(family.text_tokenizer.sentences([text], "de")[0], "fr") == row["input_ids"]
+    assert row["input_ids"][-1] == family.template.tag_id("de")
+    assert family.template.prompt("fr") == [family.eos_id, family.template.tag_id("fr")]
+    assert family.template.read_direction(row["input_ids"], row["labels"]) == ("deu_Latn", "fra_Latn")

@@ -1,4 +1,6 @@
+import copy
 import json
+import os
 import shutil
 from unittest.mock import Mock
 
@@ -11,9 +13,10 @@ from transformers import AutoConfig, T5Config, T5ForConditionalGeneration
 
 from hf_zeroshot import Translator
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.models import loading
 from hf_zeroshot.models.families import detect_family
-from hf_zeroshot.models.folders import opening
+from hf_zeroshot.models.folders import is_ctranslate2, local_folder, opening
 from hf_zeroshot.models.loading import inherited
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.saving import save_model, update_metadata
@@ -41,7 +44,6 @@ def test_a_folder_without_its_tokenizer_is_refused(checkpoint, tmp_path):
         Translator(tmp_path / "model")
 
 
-@pytest.mark.usefixtures("like_generate")
 def test_a_ctranslate2_export_is_recognised_by_its_hub_id(checkpoint, tmp_path, monkeypatch):
     """The Hub is stood in for by its cache, offline."""
     repository = tmp_path / "models--someone--export"
@@ -50,11 +52,14 @@ def test_a_ctranslate2_export_is_recognised_by_its_hub_id(checkpoint, tmp_path, 
     (repository / "refs" / "main").write_text("a" * 40)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert loading.is_ctranslate2("someone/export") and not loading.is_ctranslate2("someone/other")
-    request = ["a b"], "de", "fr"
-    assert Translator("someone/export").translate(*request) == Translator(checkpoint("t5")).translate(*request)
+    assert is_ctranslate2("someone/export") and not is_ctranslate2("someone/other")
+    request = {"src_lang": "de", "tgt_lang": "fr", "max_new_tokens": 4, "retries": False}
+    exported, original = (
+        Translator(name).translate(["a b"], **request) for name in ("someone/export", checkpoint("t5"))
+    )
+    assert exported == original
 
-    (loading.local_folder("someone/export") / "model.bin").write_bytes(b"\6\0\0\0")
+    (local_folder("someone/export") / "model.bin").write_bytes(b"\6\0\0\0")
     with pytest.raises(UsageError, match="damaged"):
         Translator("someone/export")
 
@@ -156,6 +161,7 @@ def adapted(folder, more_tokens=0):
     return peft.get_peft_model(model, config).eval(), tokenizer
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 @pytest.mark.parametrize(("name", "more_tokens"), [("nllb", 0), ("t5", 3), ("qwen3", 0), ("llama", 3)])
 def test_an_adapters_folder_opens_as_a_model(name, more_tokens, checkpoint, tmp_path):
     model, tokenizer = adapted(checkpoint(name), more_tokens)
@@ -213,3 +219,10 @@ def test_the_licence_and_the_base_pass_through_generations_and_no_path_does(chec
     assert (metadata.base_model, metadata.license) == ("someone/nllb", "cc-by-nc-4.0")
     metadata = ModelMetadata.read(loading.load_config(child(checkpoint("nllb"), "private")))
     assert (metadata.base_model, metadata.license) == (None, None)
+
+
+@pytest.mark.filterwarnings("error")
+def test_loading_asks_for_no_conversion_and_no_unused_package(checkpoint, monkeypatch):
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
+    copy.deepcopy(open_engine(checkpoint("marian")).family.tokenizer)
+    assert os.environ["DISABLE_SAFETENSORS_CONVERSION"] == "1"

@@ -19,7 +19,7 @@ def test_it_is_asked_with_the_targets_tag_alone(madlad, corpus, tmp_path):
     x, y = family.text_tokenizer.sentences(texts[:1], "de")[0], family.text_tokenizer.sentences(texts[1:2], "fr")[0]
     stock = tokenizer(f"<2fr> {texts[0]}", text_target=texts[1])
     assert family.template.stock_row(x, y) == {"input_ids": stock["input_ids"], "labels": stock["labels"]}
-    assert family.template.read_direction(stock["input_ids"], stock["labels"]) == (None, "<2fr>")
+    assert family.template.read_direction(stock["input_ids"], stock["labels"]) == (None, "fr")
     assert family.template.read_example(stock["input_ids"], stock["labels"], "", "fr").x.as_source == x.as_source
     assert family.template.stock_call("de", "fr") == {"prefix": "<2fr> "}
 

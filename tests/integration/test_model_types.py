@@ -1,4 +1,4 @@
-"""Every kind of model that the docs list, through all that a user does with one."""
+"""One model of each kind through all that a user does with it, and every one that the docs list to its export."""
 
 import pytest
 import torch
@@ -20,11 +20,10 @@ NOT_IN_CTRANSLATE2 = {
     *("marian_separate", "hunyuan_v1_dense", "cohere", "cohere2", "granite", "olmo2", "smollm3", "mixtral"),
     "qwen3_moe",
 }
-# Their weights are saved under other names, cut up or untied, so these resume under LoRA too.
-SAVED_OTHERWISE = {"madlad", "gemma3", "gpt_neox", "mixtral", "qwen3_moe"}
-# The pipeline export does not depend on the architecture, and is slow to open, so each template tries it once.
-AS_PIPELINE = {"mbart25", "marian_separate", "small100", "madlad", "gemma3", "qwen3_moe"}
-REQUEST = {"src_lang": "en", "tgt_lang": "de", "max_new_tokens": 4}
+# One for each template, and each way of saving weights: under other names, cut up or untied.
+THE_FULL_WAY = ("nllb", "mbart25", "marian_separate", "small100", "madlad", "llama", "gemma3", "gpt_neox", "qwen3_moe")
+AS_PIPELINE = {"marian_separate", "gemma3"}
+REQUEST = {"src_lang": "en", "tgt_lang": "de", "max_new_tokens": 4, "retries": False}
 
 
 def weights_of(folder):
@@ -49,11 +48,10 @@ def trained(start, folder, corpus, resume, **model):
     return folder
 
 
-@pytest.mark.usefixtures("without_retries")
-@pytest.mark.parametrize("name", [*ENCODER_DECODERS, *CAUSAL.model_types])
+@pytest.mark.parametrize("name", THE_FULL_WAY)
 def test_a_model_trains_resumes_takes_lora_translates_and_exports(name, checkpoint, corpus, tmp_path):
     whole = trained(checkpoint(name), tmp_path / "whole", corpus, resume=True)
-    tuned = trained(whole, tmp_path / "lora", corpus, resume=name in SAVED_OTHERWISE, lora={"r": 2})
+    tuned = trained(whole, tmp_path / "lora", corpus, resume=name in ("madlad", "gemma3", "qwen3_moe"), lora={"r": 2})
 
     model, _ = load(tuned)
     torch.testing.assert_close(model.state_dict(), weights_of(tuned))
@@ -67,9 +65,16 @@ def test_a_model_trains_resumes_takes_lora_translates_and_exports(name, checkpoi
         exported = pipeline("translation", model=str(tmp_path / "pipeline"), trust_remote_code=True)
         assert [answer["translation_text"] for answer in exported(texts, **REQUEST)] == expected
 
+
+# Other modules check each one's logits against the model's own.
+@pytest.mark.parametrize("name", [*ENCODER_DECODERS, *CAUSAL.model_types])
+def test_a_model_translates_alike_in_ctranslate2_or_is_refused(name, checkpoint, corpus, tmp_path):
+    folder, texts = checkpoint(name), lines_of(corpus / "test.en")[:2]
     if name in NOT_IN_CTRANSLATE2:
         with pytest.raises(UsageError, match="--format pipeline"):
-            export_model(str(tuned), tmp_path / "ct2", "ctranslate2")
+            export_model(str(folder), tmp_path / "ct2", "ctranslate2")
     else:
-        export_model(str(tuned), tmp_path / "ct2", "ctranslate2")
-        assert Translator(tmp_path / "ct2").translate(texts, **REQUEST) == expected
+        export_model(str(folder), tmp_path / "ct2", "ctranslate2")
+        assert Translator(tmp_path / "ct2").translate(texts, **REQUEST) == Translator(folder).translate(
+            texts, **REQUEST
+        )

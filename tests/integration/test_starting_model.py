@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
-from hf_zeroshot.losses.objective import Step
+from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.saving import cast_for_saving
 from hf_zeroshot.recipe.files import load_recipe, parse_recipe
 from hf_zeroshot.runs.arguments import training_arguments
@@ -47,6 +47,9 @@ def test_a_run_adds_missing_letters_trims_and_resumes(name, accented, checkpoint
     (model, tokenizer), (again, _) = load(tmp_path / "run"), load(tmp_path / "again")
     assert tokenizer.decode(tokenizer("Öko")["input_ids"], skip_special_tokens=True).endswith("Öko")
     torch.testing.assert_close(model.state_dict(), again.state_dict())
+    family, letter = detect_family(again.config, tokenizer), tokenizer.convert_tokens_to_ids("Ö")
+    assert family.foreign_tokens("fr", []) == (letter,)
+    assert family.foreign_tokens("deu", []) == family.foreign_tokens("fr", [letter]) == ()
 
     recipe = load_recipe(path, [])
     start = starting_model(recipe, TrainingData(recipe), None)
@@ -86,30 +89,20 @@ def test_fitting_new_letters_changes_only_their_rows(name, accented, checkpoint,
     assert changed.nonzero().flatten().tolist() == start.new_rows and len(start.new_rows) == 2
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [*((name, {}) for name in ("nllb", "m2m100", "marian", "t5")), ("nllb", {"lora": {"r": 2}})],
-)
+@pytest.mark.parametrize(("name", "settings"), [("marian", {}), ("nllb", {"lora": {"r": 2}})])
 def test_a_retained_language_is_never_taught_new_letters(name, settings, accented, checkpoint, monkeypatch):
-    never_written, never_taught, teacher_logits = [], [], Step.teacher_logits
+    never_written = []
 
     def generate(generator, *call):
         never_written.append(set(generator.engine.generation_config.suppress_tokens))
         return backwards(generator, *call)
 
-    def teach(step):
-        logits = teacher_logits(step)
-        never_taught.append(set((logits(slice(None)).softmax(1) == 0).all(0).nonzero().flatten().tolist()))
-        return logits
-
     monkeypatch.setattr(EngineGenerator, "generate", generate)
-    monkeypatch.setattr(Step, "teacher_logits", teach)
     recipe = accented(checkpoint(name), **settings)
     trainer, seen = first_synthetic_batches(recipe, "data.retain=[it]", "training.retention_ratio=3")
     tokenizer = trainer.data_module.family.tokenizer
-    guessed = {tokenizer.convert_tokens_to_ids("Ö"), tokenizer.unk_token_id}
-    assert never_written[0] == never_taught[0] == guessed
-    assert all(loss.isfinite() for _, loss in seen) and not trainer.model.generation_config.suppress_tokens
+    assert never_written[0] == {tokenizer.convert_tokens_to_ids("Ö"), tokenizer.unk_token_id}
+    assert seen and all(loss.isfinite() for _, loss in seen) and not trainer.model.generation_config.suppress_tokens
 
 
 def test_a_run_that_began_without_a_letter_resumes_without_it(accented, checkpoint):

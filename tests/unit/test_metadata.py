@@ -41,6 +41,7 @@ def test_every_field_survives_json():
         retained=("it",),
         monolingual=("de",),
         methods=("ot",),
+        added_letters={"de": "Ö"},
         trimmed_to=("de", "pt-BR"),
         from_scratch=True,
         license="other",

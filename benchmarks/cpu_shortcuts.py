@@ -15,23 +15,17 @@ from tabulate import tabulate
 from benchmarks.large_model import timed_translation
 from benchmarks.random_checkpoints import learnt_pieces, write_checkpoint
 from benchmarks.shared import in_turns, machine, now, ratio, validation_lines
-from benchmarks.training import SHAPES, draw_sample
-from benchmarks.training_systems import Sample, timed_pass
 from hf_zeroshot import Translator
 
 _BACKBONES = "hf_zeroshot.models.backbones"
 # What to replace, and with what, to do without each shortcut.
 WITHOUT = {
     "nothing": {},
-    "allocator": dict.fromkeys(
-        ("benchmarks.training_systems.keep_freed_memory", "benchmarks.large_model.keep_freed_memory"), lambda: None
-    ),
-    "reading in groups": {f"{_BACKBONES}.encoder_decoder._CPU_READING_TOKENS": 10**9},
-    "keys shared among beams": {f"{_BACKBONES}.encoder_decoder._CROSS_ATTENTIONS": ()},
+    "reading in groups": {f"{_BACKBONES}._CPU_READING_TOKENS": 10**9},
+    "keys shared among beams": {f"{_BACKBONES}._CROSS_ATTENTIONS": ()},
     "scores": {"torch.log_softmax": lambda scores, dim, out: scores},
 }
-IN_TRAINING = ("allocator",)
-IN_DECODING = ("allocator", "reading in groups", "keys shared among beams")
+IN_DECODING = ("reading in groups", "keys shared among beams")
 IN_GREEDY = ("reading in groups", "scores")
 
 
@@ -40,10 +34,6 @@ def seconds_without(shortcut: str, work: partial) -> float:
     for target, replacement in WITHOUT[shortcut].items():
         patch(target, replacement).start()
     return work()
-
-
-def _training(sample: Sample) -> float:
-    return timed_pass("ours", {}, sample)[0]
 
 
 def _greedy(folder: Path, lines: list[str]) -> float:
@@ -65,14 +55,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_checkpoint("t5-small", learnt_pieces(options.root), Path(scratch))
         tasks = {
-            "training the Multi30k model": (
-                IN_TRAINING,
-                partial(_training, draw_sample(options.root, SHAPES["recipe"], 2)),
-            ),
-            "training Transformer-base": (
-                IN_TRAINING,
-                partial(_training, draw_sample(options.root, SHAPES["base"], 1)),
-            ),
             "t5-small, beam 5": (IN_DECODING, partial(timed_translation, folder, lines[: options.sentences], False)),
             "t5-small, greedy": (IN_GREEDY, partial(_greedy, folder, lines[: 2 * options.sentences])),
         }

@@ -23,7 +23,6 @@ from benchmarks.training import draw_sample
 from benchmarks.training_systems import timed_pass
 from benchmarks.translation import BEAMS, generated
 from hf_zeroshot import Translator
-from hf_zeroshot.common.devices import keep_freed_memory
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.shipping.export import export_model
@@ -74,7 +73,6 @@ def timed_translation(folder: Path, lines: list[str], is_stock: bool) -> float:
     if is_stock:
         run = partial(generated, engine, source="de", target="en", max_new_tokens=128)
     else:
-        keep_freed_memory()
         translate = TextTranslator(engine).translate_checked
         run = partial(translate, src_lang="de", tgt_lang="en", beams=BEAMS, max_new_tokens=128, retries=False)
     run([_WARM_UP])

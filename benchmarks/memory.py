@@ -16,7 +16,6 @@ from tabulate import tabulate
 
 from benchmarks.random_checkpoints import SHAPES, learnt_pieces, write_checkpoint
 from benchmarks.shared import in_processes, machine, multi30k, validation_lines
-from hf_zeroshot.common.devices import keep_freed_memory, peak_bytes
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.models.memory import GIGABYTE, ModelSize
@@ -43,7 +42,6 @@ PLANS = {
 
 def measured(folder: Path, plan: Plan, root: str | None, tokens: int, lines: list[str]) -> tuple[int, int, int]:
     """Returns the estimate, the peak after training, and the peak after translating too."""
-    keep_freed_memory()
     logging.getLogger("hf_zeroshot").setLevel(logging.ERROR)
     on_gpu, data = torch.cuda.is_available(), multi30k(root).data
     model: dict[str, Any] = {"name_or_path": str(folder), "freeze_embeddings": not plan.trains_embeddings}

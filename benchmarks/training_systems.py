@@ -26,7 +26,6 @@ from transformers import (
 
 from benchmarks.shared import now
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
-from hf_zeroshot.common.devices import keep_freed_memory
 from hf_zeroshot.data.batches import collate
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.freezing import freeze
@@ -137,9 +136,6 @@ def timed_pass(kind: str, settings: dict[str, Any], sample: Sample) -> tuple[flo
     """Returns the seconds and the peak gigabytes of a pass, or None if it runs out of memory."""
     disable_progress_bars()
     logging.getLogger("hf_zeroshot").setLevel(logging.ERROR)
-    if kind == "ours":
-        # As `train` does.
-        keep_freed_memory()
     _limit_memory()
     config, settings = copy.deepcopy(sample.config), dict(settings)
     config.vocab_size = settings.pop("vocab_size", config.vocab_size)

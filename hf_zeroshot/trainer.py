@@ -56,7 +56,7 @@ from hf_zeroshot.training import auto, sharding
 from hf_zeroshot.training import batches as user_data
 from hf_zeroshot.training.batches import DataModule, Rows, StreamLoader, without_peft
 from hf_zeroshot.training.callbacks import Monitor, Progress, Stopwatch, in_our_words
-from hf_zeroshot.training.checkpoints import keeping_schedule, load_weights, refuse_non_finite, without_secrets
+from hf_zeroshot.training.checkpoints import load_weights, refuse_non_finite, without_secrets
 from hf_zeroshot.training.muon import MuonWithAdamW
 from hf_zeroshot.training.session import SHARING_KEY, Session, inside_wrapper, own_pass, step_of, unwrapped
 from hf_zeroshot.training.validation import ComputeMetrics, Validation, generate, make_decodable, on_decodable
@@ -191,6 +191,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         self.args.check()
         self.data_module.refuse_impossible_terms()
         objective.users_terms(self.args)
+        self._multiplied_weights = self._base_model.num_parameters(exclude_embeddings=True)
 
     def train_only_rows(self, learning: Tensor) -> None:
         """Freezes the embeddings of every token that is false in the mask."""
@@ -371,6 +372,10 @@ class ZeroShotTrainer(Seq2SeqTrainer):
             each.teacher = synthetic.teacher_of(each.batch) if synthetic else None
         return steps
 
+    def floating_point_ops(self, inputs: Inputs) -> int:
+        """Gives the stock estimate, without counting the weights anew for each batch."""
+        return 6 * inputs["input_ids"].numel() * self._multiplied_weights
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._session:
             logs |= self._session.logs()
@@ -540,8 +545,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Loads the optimiser's state, and keeps this run's schedule, where the stock method takes the checkpoint's."""
         self.state.compute_steps(self.args, self.state.max_steps)
-        is_other_run = bool(self._session and self._session.checkpoints.continues_another_run)
-        with keeping_schedule(self.optimizer, self.lr_scheduler, self.state, checkpoint, is_other_run):
+        session = self._session
+        with session.checkpoints.loading(self.optimizer, self.lr_scheduler, self.state) if session else nullcontext():
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _run_epoch(self, *arguments: object, **keywords: object) -> None:

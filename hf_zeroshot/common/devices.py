@@ -20,6 +20,9 @@ from torch import Tensor
 
 from hf_zeroshot.common.errors import RunError, UsageError
 
+Result = TypeVar("Result")
+
+_STOCK_TIMEOUT_SECONDS = 1800
 # The activations of T5, Gemma and Qwen pass float16's largest value. A kind that is not listed is not trusted.
 _BEAR_FLOAT16 = ("marian", "m2m_100", "mbart", "bart", "encoder-decoder", "bert", "xlm-roberta", "llama", "mistral")
 _PROBE_SIZE = 384
@@ -145,13 +148,6 @@ def peak_bytes(device: torch.device) -> int:
         return import_module("psutil").Process().memory_info().peak_wset
     resource = import_module("resource")
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-# Joins and leaves the other processes of an `accelerate launch`.
-
-Result = TypeVar("Result")
-
-_STOCK_TIMEOUT_SECONDS = 1800
 
 
 def on_cpu() -> bool:

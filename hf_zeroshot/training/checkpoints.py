@@ -1,4 +1,4 @@
-"""Writes checkpoints that are whole or absent, and loads their weights and schedule."""
+"""Writes checkpoints that are whole and sound or else absent, and loads their weights and schedule."""
 
 import copy
 import json
@@ -12,16 +12,16 @@ from typing import TypedDict
 
 import torch
 from accelerate import Accelerator
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import PreTrainedModel, TrainerState
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import load_state_dict
 from transformers.trainer import TRAINER_STATE_NAME
 
-from hf_zeroshot.common import stored as files
+from hf_zeroshot.common import stored
 from hf_zeroshot.common.errors import Diverged, UsageError, reporting_failed_write
 from hf_zeroshot.common.stored import ADAPTER_WEIGHTS, PICKLED_WEIGHT_FILES, WEIGHT_FILES
 from hf_zeroshot.models.folders import refuse_unfit_weights
@@ -30,8 +30,10 @@ from hf_zeroshot.synthetic.pool import SavedPool
 from hf_zeroshot.training import sharding
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
-# Tests weights before they are saved or returned, so that a broken model never replaces a good one.
+Weights = dict[str, Tensor]
 
+_PEFT_PREFIX = "base_model.model."
+_ADVICE = "Use the model and the LoRA settings of the run that wrote them, or another checkpoint."
 # A loss must exceed both of these multiples to count as diverged. Some models start far above guessing.
 _TIMES_GUESSING, _TIMES_FIRST = 3, 2
 
@@ -66,14 +68,6 @@ def refuse_high_loss(loss: float, first_loss: float, vocabulary: int, step: int)
         )
 
 
-# Loads checkpoints' weights into a model that exists already, and refuses any that is missing or left over.
-
-Weights = dict[str, Tensor]
-
-_PEFT_PREFIX = "base_model.model."
-_ADVICE = "Use the model and the LoRA settings of the run that wrote them, or another checkpoint."
-
-
 def load_weights(model: nn.Module, checkpoints: Sequence[Path]) -> None:
     """Gives a model the weights of a checkpoint, or the mean of several. Under FSDP every process must call it."""
     mean: Weights = {}
@@ -97,21 +91,13 @@ def load_weights(model: nn.Module, checkpoints: Sequence[Path]) -> None:
 
 
 def _read(checkpoint: Path) -> Weights:
-    for patterns, read in (
-        ([ADAPTER_WEIGHTS], load_file),
-        (WEIGHT_FILES, load_file),
-        (PICKLED_WEIGHT_FILES, _unpickle),
-    ):
+    for patterns in ([ADAPTER_WEIGHTS], WEIGHT_FILES, PICKLED_WEIGHT_FILES):
         if files := [file for pattern in patterns for file in checkpoint.glob(pattern) if file.suffix != ".json"]:
-            return {name: weight for file in files for name, weight in read(file).items()}
+            return {name: weight for file in files for name, weight in load_state_dict(str(file)).items()}
     raise UsageError(
         f"{checkpoint} holds no whole model. Under FSDP, save one with fsdp_state_dict_type: FULL_STATE_DICT, "
         "and resume with the launch that wrote the checkpoint."
     )
-
-
-def _unpickle(file: Path) -> Weights:
-    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _load_whole(model: nn.Module, saved: Weights, checkpoint: Path) -> None:
@@ -174,47 +160,6 @@ def _load_adapter(model: nn.Module, saved: Weights, checkpoint: Path) -> None:
     refuse_unfit_weights(checkpoint, _ADVICE, missing=missing, unexpected=unexpected)
 
 
-# Keeps this run's schedule while a checkpoint's optimiser is loaded.
-
-
-@contextmanager
-def keeping_schedule(
-    optimizer: Optimizer, scheduler: LRScheduler, state: TrainerState, checkpoint: str | None, is_other_run: bool
-) -> Iterator[None]:
-    """Undoes what loading does to the learning rate, which would otherwise be the checkpoint's whatever is asked for.
-
-    Args:
-        optimizer: Is loaded inside the block.
-        scheduler: Likewise. Only a `LambdaLR`, as nearly all the stock schedules are, can be put right.
-        state: The checkpoint's, with this run's `max_steps`.
-        checkpoint: For messages.
-        is_other_run: Also keep the optimiser's other settings, such as its weight decay, and forget the best score.
-    """
-    if is_other_run:
-        if state.global_step >= state.max_steps:
-            raise UsageError(
-                f"continue_from is at step {state.global_step}, and this run ends at {state.max_steps}. "
-                "max_steps counts both stages: raise it."
-            )
-        state.best_metric = state.best_model_checkpoint = state.best_global_step = None
-    settings = [
-        {key: value for key, value in group.items() if key == "initial_lr" or (is_other_run and key != "params")}
-        for group in optimizer.param_groups
-    ]
-    try:
-        yield
-    except ValueError as error:
-        raise UsageError(
-            f"The optimiser in {checkpoint} trained other parameters ({error}). "
-            "Use that run's model settings, and its `optim` and `muon`."
-        ) from None
-    if isinstance(scheduler, LambdaLR):
-        scheduler.base_lrs = [wanted["initial_lr"] for wanted in settings]
-        for group, wanted, shape in zip(optimizer.param_groups, settings, scheduler.lr_lambdas, strict=True):
-            group.update(wanted, lr=wanted["initial_lr"] * shape(scheduler.last_epoch))
-        scheduler._last_lr = [group["lr"] for group in optimizer.param_groups]
-
-
 class SavedState(TypedDict, total=False):
     """Holds what the trainer's parts keep in a checkpoint."""
 
@@ -246,13 +191,13 @@ class Checkpoints:
         self._args = args
         self._limit = args.save_total_limit
         self._run = Path(args.output_dir)
-        resumed = files.newest_whole_checkpoint(self._run) if resume is True else resume
+        resumed = stored.newest_whole_checkpoint(self._run) if resume is True else resume
         if resume is True and not (resumed or args.continue_from):
             raise UsageError(f"{args.output_dir} has no whole checkpoint to resume from. Train without resuming.")
         self.continues_another_run = not resumed and bool(args.continue_from)
         self.start = Path(named) if (named := resumed or args.continue_from) else None
         if self.start:
-            files.refuse_partial(self.start)
+            stored.refuse_partial(self.start)
         self.saved = self._saved_state()
         # The steps that this run has saved on its schedule. A folder may also hold a signal's, or another run's.
         self._scheduled = [] if self.continues_another_run else self.saved.get("scheduled", self._steps_so_far())
@@ -264,20 +209,62 @@ class Checkpoints:
 
     def _steps_so_far(self) -> list[int]:
         """Stands in for the schedule, with a checkpoint that does not list it."""
-        found = [path.resolve() for path in files.checkpoints_in(self._run) if files.is_ours(path)]
+        found = [path.resolve() for path in stored.checkpoints_in(self._run) if stored.is_ours(path)]
         count = found.index(self.start.resolve()) + 1 if self.start and self.start.resolve() in found else 0
-        return [files.step_of(path) for path in found[:count]]
+        return [stored.step_of(path) for path in found[:count]]
 
     def _saved_state(self) -> SavedState:
-        if not (self.start and (self.start / files.STATE_FILE).is_file()):
+        if not (self.start and (self.start / stored.STATE_FILE).is_file()):
             return {}
-        state = json.loads((self.start / files.STATE_FILE).read_bytes())
-        if state["format"] > files.STATE_FORMAT:
+        state = json.loads((self.start / stored.STATE_FILE).read_bytes())
+        if state["format"] > stored.STATE_FORMAT:
             raise UsageError(f"{self.start} is from a newer hf-zeroshot. Upgrade to go on from it.")
         if self.continues_another_run:
             kept = ("seconds", "processor_seconds", "rows_read", "first_marked_step")
             state = {key: state[key] for key in kept if key in state}
         return state
+
+    @contextmanager
+    def loading(self, optimizer: Optimizer, scheduler: LRScheduler, state: TrainerState) -> Iterator[None]:
+        """Keeps this run's learning rate while the block loads the optimiser, and finds the best checkpoint again.
+
+        A run that continues another also keeps its own weight decay and the like, and forgets the other's best score.
+        Only a `LambdaLR`, as nearly all the stock schedules are, can be put right.
+        """
+        is_other_run = self.continues_another_run
+        if is_other_run and state.global_step >= state.max_steps:
+            raise UsageError(
+                f"continue_from is at step {state.global_step}, and this run ends at {state.max_steps}. "
+                "max_steps counts both stages: raise it."
+            )
+        if self.start:
+            state.best_model_checkpoint = None if is_other_run else self._best(state, self.start)
+            if not state.best_model_checkpoint:
+                state.best_metric = state.best_global_step = None
+        settings = [
+            {key: value for key, value in group.items() if key == "initial_lr" or (is_other_run and key != "params")}
+            for group in optimizer.param_groups
+        ]
+        try:
+            yield
+        except ValueError as error:
+            raise UsageError(
+                f"The optimiser in {self.start} trained other parameters ({error}). "
+                "Use that run's model settings, and its `optim` and `muon`."
+            ) from None
+        if isinstance(scheduler, LambdaLR):
+            scheduler.base_lrs = [wanted["initial_lr"] for wanted in settings]
+            for group, wanted, shape in zip(optimizer.param_groups, settings, scheduler.lr_lambdas, strict=True):
+                group.update(wanted, lr=wanted["initial_lr"] * shape(scheduler.last_epoch))
+            scheduler._last_lr = [group["lr"] for group in optimizer.param_groups]
+
+    @staticmethod
+    def _best(state: TrainerState, start: Path) -> str | None:
+        """Looks beside the start before the stored path, since the run's folder may have been moved or copied."""
+        if not (noted := state.best_model_checkpoint):
+            return None
+        beside = start if state.best_global_step == state.global_step else start.with_name(Path(noted).name)
+        return next((str(path) for path in (beside, Path(noted)) if path.is_dir()), None)
 
     def save(
         self,
@@ -295,7 +282,7 @@ class Checkpoints:
         if not is_extra:
             self._scheduled = sorted({*self._scheduled, state.global_step})
         output_dir, name = Path(self._args.output_dir), f"checkpoint-{state.global_step}"
-        staging, staging_args = output_dir / files.STAGING, copy.copy(self._args)
+        staging, staging_args = output_dir / stored.STAGING, copy.copy(self._args)
         # Checkpoints stay local, and `publish` rotates them.
         staging_args.output_dir, staging_args.push_to_hub, staging_args.save_total_limit = str(staging), False, None
         if self._args.should_save:
@@ -312,11 +299,11 @@ class Checkpoints:
             accelerator.wait_for_everyone()
             if self._args.should_save:
                 state.save_to_json(str(staged / TRAINER_STATE_NAME))
-                saved = {"format": files.STATE_FORMAT, "scheduled": self._scheduled, **save_parts(staged)}
-                (staged / files.STATE_FILE).write_text(json.dumps(saved), encoding="utf-8")
+                saved = {"format": stored.STATE_FORMAT, "scheduled": self._scheduled, **save_parts(staged)}
+                (staged / stored.STATE_FILE).write_text(json.dumps(saved), encoding="utf-8")
                 self._run.mkdir(parents=True, exist_ok=True)
                 kept = [Path(path).name for path in (*self.to_average(), state.best_model_checkpoint) if path]
-                files.publish(staged, self._run, self._limit, kept)
+                stored.publish(staged, self._run, self._limit, kept)
                 shutil.rmtree(staging, ignore_errors=True)
         accelerator.wait_for_everyone()
 

@@ -200,7 +200,7 @@ class GradientAccumulator:
         room = free_bytes(device) - 4 * sum(weight.nbytes for weight in weights if weight.requires_grad)
         features = max(1, sum(part.in_features + part.out_features for part in linears))
         self._most_shared_tokens = room / (_BYTES_PER_FEATURE * features)
-        width = backbone.embeddings()[0].size(1)
+        width = backbone.head.projection.weight.size(1)
         self._spare_tokens = (_CPU_PASS_COST if device.type == "cpu" else _ACCELERATOR_PASS_COST) / width**2
 
     def pieces(

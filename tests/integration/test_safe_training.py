@@ -15,7 +15,11 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from hf_zeroshot import ZeroShotTrainingArguments
 from hf_zeroshot.common.errors import Diverged, RunError, UsageError
+from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.runs.arguments import training_arguments
+from hf_zeroshot.runs.train import TrainingJob
 from hf_zeroshot.training.checkpoints import load_weights
+from tests.recipes import assert_same_weights, history_of
 from tests.tiny_models import causal_model
 from tests.training import SGD, trained_weights
 
@@ -127,6 +131,33 @@ def test_a_signals_checkpoint_changes_nothing_in_the_average(make, tmp_path):
     resumed.train(resume_from_checkpoint=True)
     torch.testing.assert_close(resumed.model.state_dict(), unbroken, rtol=0, atol=0)
     assert checkpoints_in(tmp_path / "out") == ["checkpoint-2", "checkpoint-4"]
+
+
+def test_a_stopped_and_moved_run_ends_with_the_best_checkpoint_of_its_last_stage(recipe, command, tmp_path):
+    # Training lowers the loss, so by this measure the earliest checkpoint is the best.
+    settings = ["metric_for_best_model=loss", "greater_is_better=true", "load_best_model_at_end=true"]
+    settings += ["eval_strategy=steps", "eval_steps=2", "save_steps=2", "save_total_limit=1", "max_steps=9"]
+    settings += ["ot_weight=0.01", "alignment_start_step=2", "learning_rate=0.01"]
+    settings = [f"training.{each}" for each in settings] + ["model.config.max_position_embeddings=40"]
+    settings += ["data.validation=[{files: {en: valid.en, de: valid.de}, lines: ':1'}]"]
+    loaded = load_recipe(recipe, settings)
+    job = TrainingJob(loaded, training_arguments(loaded))
+    job.trainer.add_callback(Signalling(signal.SIGTERM, 7))
+    with pytest.raises(SystemExit):
+        job.run()
+    best = f"checkpoint-{job.trainer.state.best_global_step}"
+    assert best in ("checkpoint-4", "checkpoint-6") and checkpoints_in(tmp_path / "run") == [best, "checkpoint-7"]
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    resumed = f"training.resume_from_checkpoint={moved}/checkpoint-7"
+    command("train", recipe, *settings, resumed, f"training.output_dir={tmp_path}/resumed")
+    assert_same_weights(tmp_path / "resumed", moved / best)
+    assert "eval_chrf" in history_of(tmp_path / "resumed")[-1]
+
+
+def test_an_overflows_gradient_norm_stays_out_of_the_log(make):
+    trainer = make()
+    trainer.log({"loss": 1.0, "grad_norm": torch.inf})
+    assert json.loads(json.dumps(trainer.state.log_history, allow_nan=False))[0]["loss"] == 1
 
 
 def test_training_outlives_its_log_and_its_terminal(make, monkeypatch, request, tmp_path):

@@ -2,6 +2,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -13,12 +15,16 @@ from accelerate.state import AcceleratorState
 from hf_zeroshot import Translator, ZeroShotTrainingArguments
 from hf_zeroshot.common.errors import RunError, UsageError
 from hf_zeroshot.data.batches import collate
-from hf_zeroshot.losses import objective
+from hf_zeroshot.losses import agreement_divergence, objective
 from hf_zeroshot.losses.objective import Step, StepSeed
 from hf_zeroshot.models.backbones import backbone_of
-from hf_zeroshot.models.batch import BATCH_KEY
+from hf_zeroshot.models.batch import BATCH_KEY, Batch
+from hf_zeroshot.synthetic.teachers import EngineGenerator
+from hf_zeroshot.training import session
 from hf_zeroshot.training.session import seeded
+from tests.recipes import ROOT
 from tests.reference import plain_loss
+from tests.synthetic_runs import backwards
 from tests.tiny_models import FAMILIES, load, stock_translation
 from tests.training import SGD, TERMS, gradients, pairs, trained_weights
 
@@ -188,6 +194,64 @@ def test_a_researchers_term_is_weighted_normalised_and_logged(make):
     assert log["loss"] == pytest.approx(log["ce_loss"] + 8, rel=1e-3)
 
 
+def whole_logit_agreement(step):
+    z = step.mixed_sequence()
+    over_x, over_y = map(step.logits, step.decode(z))
+    return agreement_divergence(over_x, over_y, z.mask) * step.pairs / step.tokens
+
+
+@pytest.mark.parametrize("family", ["nllb", "llama"])
+def test_a_researcher_can_write_the_agreement_term(make, family):
+    theirs = {"mine": {"function": whole_logit_agreement, "weight": 0.2}}
+    built_in, own = (
+        trained_weights(make(family, **SGD, **term)) for term in ({"agreement_weight": 0.2}, {"extra_losses": theirs})
+    )
+    torch.testing.assert_close(own, built_in, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["nllb", "t5", "llama", "encoder"])
+def test_the_kinds_of_pair_share_one_pass_and_one_of_the_teacher_with_the_same_result(make, family, monkeypatch):
+    def run():
+        kinds = {"distillation_ratio": 1, "back_translation_ratio": 1, "autoencoding_ratio": 1, "denoising_ratio": 1}
+        taught = {"distillation_teacher_share": 0.5, "back_translation_teacher_share": 0.7, "synthetic_start_step": 0}
+        trainer = make(family, **SGD | {"learning_rate": 0.01}, **kinds, **taught, max_steps=1, disable_dropout=True)
+        passes = []
+        backbone_of(trainer.model).stacks()[-1].register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+        return trained_weights(trainer), trainer.state.log_history[0], passes
+
+    monkeypatch.setattr(EngineGenerator, "generate", backwards)
+    # A decoder-only model would read its prompts' shared opening in a pass of its own.
+    monkeypatch.setattr("hf_zeroshot.models.backbones._LEAST_SHARED", 1000)
+    weights, log, passes = run()
+    monkeypatch.setattr(session, "_CPU_PASS_COST", -1)
+    weights_apart, log_apart, passes_apart = run()
+    torch.testing.assert_close(weights, weights_apart, rtol=0, atol=1e-5)
+    losses = {name: value for name, value in log_apart.items() if name.endswith("loss")}
+    assert len(losses) == 6 and {name: log[name] for name in losses} == pytest.approx(losses, rel=1e-4)
+    assert (sum(passes), sum(passes_apart)) == (1, 5)
+    assert passes_apart.count(False) - passes.count(False) == 1
+
+
+def test_a_cpu_does_not_pad_short_rows_to_share_a_pass_with_long_ones(make):
+    trainer = make(config={"d_model": 256, "ignore_mismatched_sizes": True})
+    accumulator = session.GradientAccumulator(trainer.args, lambda: None)
+    accumulator.allow_sharing(backbone_of(trainer.model))
+
+    def passes(*lengths):
+        ids = [torch.ones(10, length, dtype=torch.long) for length in lengths]
+        batches = [Batch(rows, rows, rows, rows, rows[0]).as_inputs() for rows in ids]
+        return len(list(accumulator.pieces(batches, sharing=lambda _: True)))
+
+    assert (passes(8, 8, 8), passes(8, 40, 8)) == (1, 2)
+
+
+def test_importing_the_trainer_loads_no_reader_format_or_shipping_code():
+    code = "import sys, hf_zeroshot.trainer; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    unwanted = r"hf_zeroshot\.(?:formats|shipping|documents|runs|readers\.(?!source))\S*|openpyxl|polib|matplotlib\b"
+    assert "hf_zeroshot.trainer" in loaded and not re.findall(unwanted, loaded)
+
+
 def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_term_and_step(make, tmp_path):
     broken = {"mine": {"function": lambda step: step.h_x.sum((1, 2)) * torch.nan, "weight": 1}}
     trainer = make(extra_losses=broken, alignment_start_step=2, max_steps=5, save_strategy="steps", save_steps=1)
@@ -198,7 +262,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_term_and_step(mak
 
 @pytest.mark.parametrize(
     "settings",
-    [{"bf16": True}, {"gradient_checkpointing": True}, {"torch_compile": True, "torch_compile_backend": "eager"}],
+    [{"bf16": True}, {"activation_checkpointing": True}, {"torch_compile": True, "torch_compile_backend": "eager"}],
 )
 def test_other_ways_of_running_a_step_give_the_same_loss(make, settings, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
@@ -213,7 +277,7 @@ def test_other_ways_of_running_a_step_give_the_same_loss(make, settings, monkeyp
 
 def test_gradient_checkpointing_replays_our_dropout(make):
     plain, replayed = (
-        trained_weights(make(config={"dropout": 0.3}, **SGD, **TERMS, gradient_checkpointing=on))
+        trained_weights(make(config={"dropout": 0.3}, **SGD, **TERMS, activation_checkpointing=on))
         for on in (False, True)
     )
     torch.testing.assert_close(plain, replayed, rtol=0, atol=1e-5)

@@ -85,7 +85,7 @@ def test_the_search_chooses_what_generate_does(half, beams, small_demo, tmp_path
         ours = generate(ModelEngine(model, family), sources, "qaa", config)
         stock = model.generate(**arguments, num_beams=beams).tolist()
     # Rounding may break a near tie the other way.
-    assert sum(text(best.ids) == text(ids) for (best,), ids in zip(ours, stock, strict=True)) >= 18
+    assert sum(text(best.ids) == text(ids) for best, ids in zip(ours, stock, strict=True)) >= 18
 
 
 def test_a_run_with_muon_and_a_teacher_resumes(half, small_demo, command, tmp_path):
@@ -159,14 +159,14 @@ def test_decoding_fits_a_small_card_and_survives_a_batch_that_does_not(checkpoin
     sources = engine.family.text_tokenizer.sentences(lines_of(corpus / "train.en-de.de"), "de")
     settings = resolved_config(engine.generation_config, engine.family, {"num_beams": 5, "max_new_tokens": 30})
     translate = partial(generate, engine, sources, "fr", settings, stop_early=False)
-    expected = [best.log_probability for (best,) in translate()]
+    expected = [best.log_probability for best in translate()]
     for batch_size in (None, len(sources)):
         with only_free(10**9) as failures:
             found = translate(batch_size=batch_size)
             assert bool(failures()) == bool(batch_size)
-        assert [best.log_probability for (best,) in found] == pytest.approx(expected, abs=0.02)
+        assert [best.log_probability for best in found] == pytest.approx(expected, abs=0.02)
     with only_free(0), pytest.raises(RunError, match="even one sentence"):
-        translate(n_best=500)
+        generate(engine, sources, "fr", resolved_config(engine.generation_config, engine.family, {"num_beams": 500}))
 
 
 @gpu

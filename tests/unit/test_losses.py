@@ -176,3 +176,22 @@ def test_chunked_losses_equal_those_on_whole_logits(checkpoint, monkeypatch, nam
     ]
     torch.testing.assert_close([ours, gradients[0]], [expected, gradients[1]], rtol=1e-6, atol=1e-5)
     assert hooked or largest.size == chunked.MIN_POSITIONS * len(head.projection.weight)
+
+
+def test_in_float16_the_loss_scale_keeps_the_gradient_of_rare_tokens(checkpoint):
+    head = OutputHead(AutoModelForSeq2SeqLM.from_pretrained(checkpoint("mbart50")))
+    head.bias[0, 100:] = -14
+    torch.manual_seed(0)
+    states, weight = torch.randn(600, 16, requires_grad=True), head.projection.weight
+
+    def gradients(scale, dtype):
+        with torch.autocast("cpu", torch.float16, enabled=dtype == torch.float16):
+            loss = chunked.vocabulary_loss(head, chunked.cross_entropy(LABELS, 0), states, loss_scale=scale)
+        for_weight, for_states = torch.autograd.grad(loss, [weight, states])
+        assert loss.dtype == for_weight.dtype == torch.float32
+        return for_weight[100:], for_states
+
+    exact, scaled, unscaled = gradients(None, None), *(gradients(torch.tensor(n), torch.float16) for n in (1024.0, 1.0))
+    errors = [float((ours - wanted).norm() / wanted.norm()) for ours, wanted in zip(scaled, exact, strict=True)]
+    assert min(errors) > 0 and max(errors) < 0.01
+    assert (unscaled[0] - exact[0]).norm() > 0.1 * exact[0].norm()

@@ -5,18 +5,21 @@ import gc
 import json
 import os
 import sys
+from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
-import torch
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from hf_zeroshot import cli
 from hf_zeroshot.common.devices import leave_processes
-from hf_zeroshot.common.errors import RunError
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs import starting_model
-from hf_zeroshot.runs.train import train
+from hf_zeroshot.runs.arguments import training_arguments
+from hf_zeroshot.runs.train import TrainingJob, train
+from hf_zeroshot.training.synthetic_data import SyntheticData
 
 
 def allow_fsdp_on_cpus():
@@ -39,19 +42,27 @@ def fail_if_gloo_still_runs():
         os._exit(1)
 
 
-def short_of_memory(step, most_rows=4):
-    """A loss term whose backward pass runs out of memory in the second process alone."""
+def train_unequally(recipe, report):
+    """Gives only the second process synthetic batches, in passes of their own, and reports what DDP's reducer did."""
+    job, seen = TrainingJob(recipe, training_arguments(recipe)), Counter()
+    trainer, batches = job.trainer, SyntheticData.batches
 
-    def fail(_):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
+    def reduce(group, bucket):
+        seen["reductions"] += bucket.is_last()
+        return allreduce_hook(group, bucket)
 
-    if os.environ.get("RANK") == "1" and len(step.h_x) > most_rows:
-        step.h_x.register_hook(fail)
-    return (step.h_x[..., 0] * step.mask_x).sum(1)
+    def compute_loss(model, inputs, **keywords):
+        if not seen["passes"]:
+            model.register_comm_hook(None, reduce)
+            seen["bucket_bytes"] = model.bucket_bytes_cap
+        seen["passes"] += 1
+        return type(trainer).compute_loss(trainer, model, inputs, **keywords)
 
-
-def without_memory(step):
-    return short_of_memory(step, most_rows=0)
+    trainer.compute_loss = compute_loss
+    with patch.object(SyntheticData, "batches", lambda self, step, place: batches(self, step, place) if place else []):
+        trainer.train()
+    seen["weights"] = [weight.sum().item() for weight in trainer.model.parameters()]
+    report.write_text(json.dumps(seen))
 
 
 def train_all(runs):
@@ -61,12 +72,11 @@ def train_all(runs):
     if not PartialState(cpu=True).is_main_process:
         starting_model.learn_tokenizer = None
     for path, *overrides in runs:
-        try:
-            train(load_recipe(path, overrides))
-        except RunError as error:
-            if "without_memory" not in str(overrides):
-                raise
-            Path(path).with_name(f"error-{os.environ['RANK']}").write_text(str(error))
+        recipe = load_recipe(path, overrides)
+        if overrides[-1].endswith("unequal"):
+            train_unequally(recipe, Path(path).with_name(f"unequal-{os.environ['RANK']}.json"))
+        else:
+            train(recipe)
     leave_processes()
     if os.environ.get("ACCELERATE_USE_FSDP"):
         # Sharding keeps the group alive, so its threads can't be joined. Only this stand-in for GPUs shards over gloo.

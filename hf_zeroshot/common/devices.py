@@ -1,9 +1,7 @@
 """Chooses a device and a precision, and joins the other processes of an `accelerate launch`."""
 
-import ctypes
 import gc
 import os
-import platform
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -203,17 +201,3 @@ def leave_processes() -> None:
         # The threads end with the group's last reference, and a finished trainer still holds one.
         gc.collect()
         torch.distributed.destroy_process_group()
-
-
-# Tunes the C allocator for training and decoding on a CPU.
-
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from returning each large tensor to the system, only to fault it in again in the next step."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -237,10 +237,13 @@ class Checkpoints:
                 f"continue_from is at step {state.global_step}, and this run ends at {state.max_steps}. "
                 "max_steps counts both stages: raise it."
             )
-        if self.start:
-            state.best_model_checkpoint = None if is_other_run else self._best(state, self.start)
-            if not state.best_model_checkpoint:
-                state.best_metric = state.best_global_step = None
+        if self.start and state.best_global_step:
+            # The run's folder may have been moved, or the checkpoint copied out of it.
+            is_start = state.best_global_step == state.global_step
+            beside = self.start if is_start else self.start.with_name(f"checkpoint-{state.best_global_step}")
+            state.best_model_checkpoint = str(beside) if beside.is_dir() else state.best_model_checkpoint
+        if is_other_run or (self._args.load_best_model_at_end and not state.best_model_checkpoint):
+            state.best_metric = state.best_model_checkpoint = state.best_global_step = None
         settings = [
             {key: value for key, value in group.items() if key == "initial_lr" or (is_other_run and key != "params")}
             for group in optimizer.param_groups
@@ -257,14 +260,6 @@ class Checkpoints:
             for group, wanted, shape in zip(optimizer.param_groups, settings, scheduler.lr_lambdas, strict=True):
                 group.update(wanted, lr=wanted["initial_lr"] * shape(scheduler.last_epoch))
             scheduler._last_lr = [group["lr"] for group in optimizer.param_groups]
-
-    @staticmethod
-    def _best(state: TrainerState, start: Path) -> str | None:
-        """Looks beside the start before the stored path, since the run's folder may have been moved or copied."""
-        if not (noted := state.best_model_checkpoint):
-            return None
-        beside = start if state.best_global_step == state.global_step else start.with_name(Path(noted).name)
-        return next((str(path) for path in (beside, Path(noted)) if path.is_dir()), None)
 
     def save(
         self,

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -19,6 +20,7 @@ from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.train import TrainingJob
 from hf_zeroshot.training.checkpoints import load_weights
+from hf_zeroshot.training.session import GradientAccumulator
 from tests.recipes import assert_same_weights, history_of
 from tests.tiny_models import causal_model
 from tests.training import SGD, trained_weights
@@ -236,6 +238,7 @@ def short_of_memory(model, most_rows, phase, spared=0):
     [
         ("nllb", "any", {"tokenised": True}),
         ("nllb", "backward", {"ot_weight": 0.3, "agreement_weight": 0.2, "denoising_ratio": 1}),
+        ("nllb", "backward", {"denoising_ratio": 1}),
         ("llama", "backward", {"crossconst_weight": 0.2}),
     ],
 )
@@ -253,6 +256,17 @@ def test_running_out_of_memory_changes_neither_the_gradient_nor_the_log(make, fa
 def test_one_pair_that_does_not_fit_says_what_to_change(make):
     with pytest.raises(RunError, match=r"single sentence pair.*activation_checkpointing.*LoRA"):
         make(wrap=partial(short_of_memory, most_rows=0, phase="backward")).train()
+
+
+def test_one_of_several_processes_stops_with_advice_when_memory_runs_out(make):
+    accumulator = GradientAccumulator(SimpleNamespace(world_size=2), lambda: None)
+
+    def work():
+        for _ in accumulator.pieces([next(iter(make().get_train_dataloader()))]):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    with pytest.raises(RunError, match=r"Halve max_tokens_per_batch.*last checkpoint"):
+        accumulator.fitting(work)
 
 
 def test_the_optimisers_state_can_be_released(make):

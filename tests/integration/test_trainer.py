@@ -248,8 +248,8 @@ def test_a_cpu_does_not_pad_short_rows_to_share_a_pass_with_long_ones(make):
 def test_importing_the_trainer_loads_no_reader_format_or_shipping_code():
     code = "import sys, hf_zeroshot.trainer; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    unwanted = r"hf_zeroshot\.(?:formats|shipping|documents|runs|readers\.(?!source))\S*|openpyxl|polib|matplotlib\b"
-    assert "hf_zeroshot.trainer" in loaded and not re.findall(unwanted, loaded)
+    unwanted = r"hf_zeroshot\.(formats|shipping|documents|runs|readers\.(?!source)).*|openpyxl|polib|matplotlib"
+    assert "hf_zeroshot.trainer" in loaded and not [name for name in loaded.split() if re.fullmatch(unwanted, name)]
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_term_and_step(make, tmp_path):

@@ -26,21 +26,30 @@ from tests.synthetic_runs import ALL_KINDS, from_the_baseline
 
 SGD = ["training.optim=sgd", "training.learning_rate=0.1", "training.logging_steps=1"]
 LAYERDROP = ["model.config.encoder_layerdrop=0.4", "model.config.decoder_layerdrop=0.4"]
-MEMORY_TERM = "training.extra_losses={{mine: {{function: 'tests.launched:{}', weight: 0.1}}}}"
+TERMS = [f"training.{term}_weight=0.5" for term in ("ot", "ot_relative", "agreement", "sra", "crossconst")]
 CASES = {
     "ce": [],
-    **{term: [f"training.{term}_weight=0.5"] for term in ("ot", "ot_relative", "agreement", "sra", "crossconst")},
-    "fraction": ["training.agreement_weight=0.5", "training.agreement_fraction=0.3"],
+    "terms": [*TERMS, "training.agreement_fraction=0.3", "training.alignment_start_step=1"],
     "layerdrop": [
         "training.ot_weight=0.5",
         "training.agreement_weight=0.5",
         *LAYERDROP,
-        "training.gradient_checkpointing=true",
+        "training.activation_checkpointing=true",
+        "training.activation_checkpointing_kwargs={use_reentrant: false}",
     ],
     "muon": ["training.muon=true", "training.adam_epsilon=1", "training.learning_rate=0.003"],
-    "memory": [MEMORY_TERM.format("short_of_memory"), "model.config.dropout=0"],
     "rows": ["training.ot_weight=0.5", "training.max_tokens_per_batch=null", "training.per_device_train_batch_size=50"],
+    "shared": ["training.denoising_ratio=1.5", "training.autoencoding_ratio=0.5", "training.synthetic_start_step=0"],
 }
+# Settings that DDP's reducer can't follow as they stand.
+UNSAFE = ["training.activation_checkpointing_kwargs={use_reentrant: true}", "training.ddp_find_unused_parameters=false"]
+# The encoder's top layer has no gradient before the second stage.
+TWO_STAGES = [
+    "model.config={d_model: 16, decoder_attention_heads: 2}",
+    "model.freeze_encoder=1",
+    "training.alignment_start_step=2",
+    "training.ot_weight=0.5",
+]
 
 
 def launch(config, *arguments, **options):
@@ -100,7 +109,9 @@ def in_two_processes(made_once, corpus, checkpoint, small_demo):
     def build(folder):
         recipe = write_recipe(folder / "tiny.yaml", tiny_recipe(corpus, folder))
         cases = {name: [*SGD, *settings] for name, settings in CASES.items()} | {"cl": CONTRASTIVE}
-        cases["no_memory"] = [MEMORY_TERM.format("without_memory")]
+        cases["layerdrop"] += UNSAFE
+        cases["two_stages"] = [*SGD, *fine_tuning(checkpoint("xlm-roberta")), *TWO_STAGES]
+        cases["unequal"] = [*SGD, *CASES["shared"], *LAYERDROP, "training.ddp_bucket_cap_mb=1"]
         cases["decoder_only"] = [*SGD, *fine_tuning(checkpoint("qwen3")), *DECODER_ONLY]
         runs = [[recipe, *settings, f"training.output_dir={folder / name}"] for name, settings in cases.items()]
         runs.append(from_the_baseline(small_demo, folder / "synthetic", *SYNTHETIC))
@@ -121,8 +132,19 @@ def test_two_processes_equal_one_with_twice_the_accumulation(name, in_two_proces
     assert name == "ce" or largest_difference(tmp_path / "run", in_two_processes / "ce") > 1e-4
 
 
-def test_a_pair_that_does_not_fit_in_one_process_stops_both(in_two_processes):
-    assert all("single sentence pair" in (in_two_processes / f"error-{rank}").read_text() for rank in (0, 1))
+def test_the_reducer_runs_once_a_step_with_its_hook_though_processes_make_unequal_passes(in_two_processes):
+    first, second = (json.loads((in_two_processes / f"unequal-{rank}.json").read_bytes()) for rank in (0, 1))
+    assert first["passes"] < second["passes"]
+    assert first["reductions"] == second["reductions"] == 4 and first["bucket_bytes"] == 2**20
+    assert first["weights"] == second["weights"]
+
+
+def test_weights_that_wait_for_a_second_stage_join_as_in_one_process(
+    in_two_processes, checkpoint, recipe, command, tmp_path
+):
+    start = fine_tuning(checkpoint("xlm-roberta"))
+    command("train", recipe, *SGD, *start, *TWO_STAGES, "training.gradient_accumulation_steps=2")
+    assert_same_weights(tmp_path / "run", in_two_processes / "two_stages", tolerance=1e-5)
 
 
 def test_two_processes_train_a_decoder_only_model_as_one_does(in_two_processes, checkpoint, recipe, command, tmp_path):
@@ -167,18 +189,18 @@ def test_fsdp_equals_one_process_with_twice_the_accumulation(recipe, checkpoint,
         adapted = [
             *fine_tuning(checkpoint("t5")),
             "model.lora={r: 2}",
-            *CASES["crossconst"],
+            "training.crossconst_weight=0.5",
             "training.learning_rate=0.01",
         ]
         return {
             "layerdrop": [*shared, *CASES["layerdrop"]],
-            "first": [*shared, *CASES["sra"]],
-            "continued": [*shared, *CASES["ot"], f"training.continue_from={tmp_path}/{side}/first/checkpoint-2"],
+            "first": [*shared, "training.sra_weight=0.5"],
+            "continued": [*shared, TERMS[0], f"training.continue_from={tmp_path}/{side}/first/checkpoint-2"],
             "muon": [*shared, *CASES["muon"]],
             "lora": [*shared, *adapted, "training.average_checkpoints=2"],
-            "decoder_only": [*shared, *fine_tuning(checkpoint("gemma2")), *DECODER_ONLY],
-            "decoder_only_lora": [*shared, *fine_tuning(checkpoint("llama")), "model.lora={r: 2}", *DECODER_ONLY],
-            "synthetic": from_the_baseline(small_demo, tmp_path, *SYNTHETIC),
+            "decoder_only_lora": [*shared, *fine_tuning(checkpoint("gemma2")), "model.lora={r: 2}", *DECODER_ONLY],
+            # Passes are not shared under FSDP, so dropout would draw other masks.
+            "synthetic": from_the_baseline(small_demo, tmp_path, *SYNTHETIC, "training.disable_dropout=true"),
         }
 
     runs = [[*settings, f"training.output_dir={tmp_path}/two/{name}"] for name, settings in cases("two").items()]

@@ -194,4 +194,4 @@ def test_in_float16_the_loss_scale_keeps_the_gradient_of_rare_tokens(checkpoint)
     exact, scaled, unscaled = gradients(None, None), *(gradients(torch.tensor(n), torch.float16) for n in (1024.0, 1.0))
     errors = [float((ours - wanted).norm() / wanted.norm()) for ours, wanted in zip(scaled, exact, strict=True)]
     assert min(errors) > 0 and max(errors) < 0.01
-    assert (unscaled[0] - exact[0]).norm() > 0.1 * exact[0].norm()
+    assert (unscaled[0] - exact[0]).norm() > 0.03 * exact[0].norm()

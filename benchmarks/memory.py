@@ -16,6 +16,7 @@ from tabulate import tabulate
 
 from benchmarks.random_checkpoints import SHAPES, learnt_pieces, write_checkpoint
 from benchmarks.shared import in_processes, machine, multi30k, validation_lines
+from hf_zeroshot.common.devices import peak_bytes
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.models.memory import GIGABYTE, ModelSize

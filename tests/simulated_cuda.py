@@ -1,8 +1,8 @@
 """A CUDA card that is only bookkeeping, for finding misplaced tensors and counting the host's waits without a GPU.
 
 Every tensor really stays on the CPU. A flag on its storage says that it is on the card, so views inherit it, and a
-dispatch mode passes the flag on to results. `Card.install` patches torch for good: use a process of its own, and call it
-before transformers is imported. It shows nothing about kernels, memory or NCCL.
+dispatch mode passes the flag on to results. `Card.install` patches torch for good: use a process of its own, and call
+it before transformers is imported. It shows nothing about kernels, memory or NCCL.
 """
 
 import os

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 import torch
-from accelerate import PartialState
 from torch import Tensor
 
 from hf_zeroshot.common.errors import RunError, UsageError
@@ -165,20 +164,26 @@ def join_processes(timeout_seconds: int | None = None) -> None:
     Args:
         timeout_seconds: How long one process waits for the others, as `training.ddp_timeout` says.
     """
+    from accelerate import PartialState  # An exported pipeline has this module, and no accelerate.
+
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         if on_cpu():
             prefer_loopback()
         PartialState(cpu=on_cpu(), timeout=timedelta(seconds=timeout_seconds or _STOCK_TIMEOUT_SECONDS))
 
 
+def _is_launched() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def is_main_process() -> bool:
     """Tells whether this is the first process of a launch, or one that runs alone."""
-    return not PartialState._shared_state or PartialState().is_main_process
+    return not _is_launched() or torch.distributed.get_rank() == 0
 
 
 def on_main_process(work: Callable[[], Result]) -> Result:
     """Does the work once, and gives every process its result or its refusal. Every process must call it."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not _is_launched():
         return work()
     outcome: list[object] = [None]
     if torch.distributed.get_rank() == 0:
@@ -197,7 +202,7 @@ def leave_processes() -> None:
 
     Otherwise a gloo thread that frees a tensor during shutdown aborts the process, and the launcher kills the rest.
     """
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if _is_launched():
         # The threads end with the group's last reference, and a finished trainer still holds one.
         gc.collect()
         torch.distributed.destroy_process_group()

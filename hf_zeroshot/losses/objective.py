@@ -67,13 +67,14 @@ def _other_terms(step: "Step", args: "ZeroShotTrainingArguments") -> Iterator[Te
     if args.sra_weight:
         x, y = rivals.mean_pooled(step.h_x, step.mask_x), rivals.mean_pooled(step.h_y, step.mask_y)
         yield Term("sra", args.sra_weight, rivals.cosine_distance(x, y).sum(), per="pair")
+    if args.crossconst_weight:
+        divergence = step.over_vocabulary(chunked.divergence, step.translation_states, step.copy_states())
+        yield Term("crossconst", args.crossconst_weight, divergence, per="token")
+    # Last, so that its exchange in the backward pass comes before any of DDP's, in every process alike.
     if args.cl_weight:
         candidates, first = rivals.from_all_processes(rivals.mean_pooled(step.learning_h_y, step.mask_y))
         losses = rivals.contrastive_loss(rivals.mean_pooled(step.h_x, step.mask_x), candidates, first)
         yield Term("cl", args.cl_weight, losses.sum(), per="pair")
-    if args.crossconst_weight:
-        divergence = step.over_vocabulary(chunked.divergence, step.translation_states, step.copy_states())
-        yield Term("crossconst", args.crossconst_weight, divergence, per="token")
     for name, (weight, function) in users_terms(args).items():
         values = function(step)
         if not isinstance(values, Tensor) or values.shape != (step.pairs,):

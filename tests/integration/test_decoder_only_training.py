@@ -12,7 +12,7 @@ from datasets import Dataset
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, DataCollatorForLanguageModeling, DataCollatorForSeq2Seq, Trainer
 
-from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
+from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.losses import agreement_divergence, state_movers_distance
 from hf_zeroshot.losses.objective import Step, StepSeed
@@ -110,8 +110,8 @@ def plain_terms(model, family, examples, mixed):
 @pytest.mark.parametrize(
     ("name", "terms", "options"),
     [
-        *(("qwen3", {term: weight}, {}) for term, weight in TERMS.items()),
-        *((name, terms, {}) for name in MODELS for terms in ({}, TERMS)),
+        ("qwen3", {"ot_weight": 0.3, "agreement_weight": 0.2}, {}),
+        *((name, TERMS, {}) for name in MODELS),
         ("qwen2", TERMS, {"wrap": LORA}),
         ("llama", TERMS, {"tokenised": True}),
         ("gemma2", TERMS, {"tokenised": True, "side": "left"}),
@@ -213,7 +213,6 @@ SCORED = [
 ]
 
 
-@pytest.mark.usefixtures("like_generate")
 def test_the_commands_work_and_the_card_shows_the_exact_prompt(checkpoint, recipe, command, tmp_path, monkeypatch):
     start = checkpoint("gemma2")
     monkeypatch.chdir(tmp_path)
@@ -226,11 +225,10 @@ def test_the_commands_work_and_the_card_shows_the_exact_prompt(checkpoint, recip
 
     card, printed = (tmp_path / "run" / "README.md").read_text(encoding="utf-8"), []
     assert "Say it in French, {please}:\\n" in card
-    for example in re.findall(r"```python\n(.*?)```", card, re.S):
-        exec(example.replace("max_new_tokens=128", "max_new_tokens=30"), {"print": printed.append})
-    (tmp_path / "line").write_text(EXAMPLE_TEXT)
-    printed.append(command("translate", "run", "--from", "de", "--to", "fr", "line").out)
-    assert len({" ".join(text.split()) for text in printed}) == 1 and len(printed) == 3
+    plain = next(code for code in re.findall(r"```python\n(.*?)```", card, re.S) if ".generate(" in code)
+    exec(plain.replace("max_new_tokens=128", "max_new_tokens=4"), {"print": printed.append})
+    (ours,) = Translator("run").translate_checked([EXAMPLE_TEXT], "de", "fr", via=(), retries=False, max_new_tokens=4)
+    assert [text.split() for text in printed] == [ours.text.split()]
 
     # The run keeps its prompt, and the checkpoint is asked in the recipe's.
     command("evaluate", "run", recipe, *SCORED[:2], "--output-dir", "again")

@@ -1,5 +1,6 @@
 """The one loop that batches sentences, generates their translations and survives a lack of memory."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -62,25 +63,38 @@ def generate(
         Request(x, family.template.encoder_input(x, target), EarlyStop(family, x, least_tokens) if stop_early else None)
         for x in sentences
     ]
+    groups: dict[tuple[int, ...], list[int]] = {}
     # The longest come first, so that a lack of memory shows at once.
-    waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].input_ids))
+    for index in sorted(range(len(requests)), key=lambda index: -len(requests[index].input_ids)):
+        groups.setdefault(family.foreign_tokens(target, sentences[index].as_source), []).append(index)
     outputs: dict[int, Hypothesis] = {}
-    start, fraction = 0, 1.0
-    while start < len(waiting):
-        planned = batch_size or engine.batch_size(requests[waiting[start]], config)
-        batch = waiting[start : start + max(1, round(planned * fraction))]
-        decoded = _decode_if_it_fits(engine, [requests[index] for index in batch], target, config)
-        if decoded is None:
-            engine.release_memory()
-            fraction = len(batch) // 2 / planned
-            continue
-        outputs.update(zip(batch, decoded, strict=True))
-        start += len(batch)
+    for foreign, indices in groups.items():
+        # Letters that were added for another language would otherwise turn up in this one.
+        own = copy.copy(config)
+        own.suppress_tokens = [*id_list(config.suppress_tokens), *foreign] if foreign else config.suppress_tokens
+        decoded = _in_batches(engine, [requests[index] for index in indices], target, own, batch_size)
+        outputs.update(zip(indices, decoded, strict=True))
     end_ids = set(family.template.end_ids(id_list(config.eos_token_id)))
     return [
         replace(one, ids=family.template.ended(one.ids)) if end_ids.intersection(one.ids[-1:]) else one
         for _, one in sorted(outputs.items())
     ]
+
+
+def _in_batches(
+    engine: Engine, requests: Sequence[Request], target: str, config: Generation, batch_size: int | None
+) -> list[Hypothesis]:
+    outputs: list[Hypothesis] = []
+    fraction = 1.0
+    while (start := len(outputs)) < len(requests):
+        planned = batch_size or engine.batch_size(requests[start], config)
+        batch = requests[start : start + max(1, round(planned * fraction))]
+        if (decoded := _decode_if_it_fits(engine, batch, target, config)) is None:
+            engine.release_memory()
+            fraction = len(batch) // 2 / planned
+        else:
+            outputs += decoded
+    return outputs
 
 
 def _decode_if_it_fits(

@@ -210,3 +210,16 @@ def test_retained_languages_are_listed():
     family = ASCII.with_directions([("en", "de")]).with_metadata(retained=("fr",))
     translator = TextTranslator(Scripted(family=family))
     assert translator.languages == translator.sources == ["en", "de", "fr"]
+
+
+def test_a_letter_that_was_added_for_another_language_is_written_only_where_the_source_has_it():
+    family, suppressed = ASCII.with_metadata(added_letters={"fr": "é"}), {}
+
+    def write(text, config):
+        suppressed[text] = config.suppress_tokens
+        return text
+
+    texts = ["Hello there.", "Hello, René.", "Hi."]
+    assert TextTranslator(Scripted(write, family)).translate(texts, "de", "de") == texts
+    letter = [family.tokenizer.convert_tokens_to_ids("é")]
+    assert [suppressed[text] for text in texts] == [letter, None, letter]

@@ -171,7 +171,7 @@ _CARD_KEYS = {
     "dataset_args": "dataset_args",
 }
 _METHOD_NAMES = {"ot": "optimal transport (OT)", "agreement": "agreement-based training (AT)"}
-_METHOD_NAMES |= {"sra": "SRA", "cl": "a contrastive loss", "crossconst": "CrossConST"}
+_METHOD_NAMES |= {"sra": "SRA", "cl": "a contrastive loss", "crossconst": "CrossConST", "formality": "formality marks"}
 
 Names = str | list[str] | None
 
@@ -259,7 +259,6 @@ def model_card(folder: Path, name: str, given: Mapping[str, Names] | None = None
     }
     formality = metadata.formality
     marked = [direction for direction in trained if base_language(direction[0]) == "en" and direction[1] in formality]
-    formal_examples = (_example(family, [one], with_mark(EXAMPLE_TEXT, "formal", one[1])) for one in marked)
     environment = Environment(
         loader=PackageLoader("hf_zeroshot.shipping", "."), trim_blocks=True, keep_trailing_newline=True
     )
@@ -275,7 +274,7 @@ def model_card(folder: Path, name: str, given: Mapping[str, Names] | None = None
         methods=[_METHOD_NAMES.get(method, method.replace("_", "-")) for method in metadata.methods],
         marks={code: [with_mark("", form, code) for form in FORMALITIES] for code in formality},
         example=_example(family, [*usable, *trained], EXAMPLE_TEXT),
-        formal_example=next(filter(None, formal_examples), None),
+        formal_example=_example(family, marked, with_mark(EXAMPLE_TEXT, "formal", marked[0][1])) if marked else None,
         auto_class=family.auto_class,
         is_export=is_export,
         is_adapter=is_adapter,
@@ -288,13 +287,11 @@ def model_card(folder: Path, name: str, given: Mapping[str, Names] | None = None
 
 
 def _example(family: Family, directions: list[Direction], text: str) -> dict[str, str] | None:
-    """Describes the stock call for the first of the directions that has one."""
-    # M2M100's tokenizer can't be set to a language that was added later.
-    settable = getattr(family.tokenizer, "lang_token_to_id", None)
-    for source, target in directions:
-        if not settable or family.languages.tag(source) in settable:
-            return {"source": source, "target": target, "text": text, **family.template.stock_call(source, target)}
-    return None
+    """Describes the stock call for the first of the directions, if there is any."""
+    if not directions:
+        return None
+    source, target = directions[0]
+    return {"source": source, "target": target, "text": text, **family.template.stock_call(source, target)}
 
 
 def _eval_results(results: Results) -> list[EvalResult] | None:

@@ -265,6 +265,16 @@ def test_the_card_names_what_ran_and_its_example_avoids_an_unusable_direction(st
     assert "by its own scores: qab→qac" in card and "from qac to qab" in card
 
 
+def test_the_cards_call_reads_a_language_that_was_added_to_m2m100(checkpoint, recipe, command, tmp_path):
+    added = ["model.new_languages={cni: {like: de}}", "data.train.0.files={cni: train.en-de.de, en: train.en-de.en}"]
+    command("train", recipe, *fine_tuning(checkpoint("m2m100")), *added, "training.max_steps=1")
+    plain, _ = re.findall(r"```python\n(.*?)```", model_card(tmp_path / "run", str(tmp_path / "run")), re.S)
+    exec(plain.replace("**inputs", "**inputs, max_length=4"), names := {"print": str})
+    family = detect_family(names["model"].config, load(tmp_path / "run")[1])
+    (source,) = family.text_tokenizer.sentences([EXAMPLE_TEXT], "cni")
+    assert names["inputs"]["input_ids"].tolist() == [family.template.encoder_input(source, "fr")]
+
+
 def test_the_card_of_a_model_with_marks_shows_a_plain_call_that_uses_one(checkpoint, tmp_path):
     model, tokenizer = load(checkpoint("marian"))
     family = detect_family(model.config, tokenizer).with_directions([("de", "en"), ("en", "fr")])

@@ -259,7 +259,7 @@ class Entries:
         return [self._open(entry, split) for entry in getattr(self.data, split)]
 
     def _open(self, entry: Entry, split: str) -> Source:
-        if entry.dataset in self._loaded:
+        if entry.dataset and entry.dataset in self._loaded:
             return self._loaded[entry.dataset]
         streaming = self.data.streaming and split == "train"
         key = (entry.model_dump_json(exclude=_USES), streaming, split == "monolingual", entry.dataset and split)

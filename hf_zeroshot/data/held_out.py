@@ -142,7 +142,7 @@ class History:
         if not len(self.trained):
             return pairs
         hashes = np.array([loose_hash(text) for pair in pairs for text in (pair.source, pair.reference)], np.uint64)
-        is_trained = among(hashes, self.trained).reshape(-1, 2).any(1)
+        is_trained = among(hashes[::2], self.trained) | among(hashes[1::2], self.trained)
         return [pair for pair, was_seen in zip(pairs, is_trained, strict=True) if not was_seen]
 
 
@@ -194,7 +194,7 @@ def held_out_rows(entries: Sequence[StoredEntry], history: History) -> dict[Stor
 
     They are the rows that the history has held out, and as many of the new ones as `holdout` asks for.
     """
-    held_out = {}
+    held_out: dict[StoredEntry, SplitRows] = {}
     sharing: dict[str, list[StoredEntry]] = {}
     for stored in entries:
         assert stored.entry.holdout is not None

@@ -21,6 +21,7 @@ from hf_zeroshot.text.address import with_mark
 from hf_zeroshot.text.checks import FAULTS, OFF_TARGET, find_faults, missing_character, rounds_in, without_loops
 from hf_zeroshot.text.language_data import plain_code
 from hf_zeroshot.text.masking import (
+    MASK_STYLES,
     MaskStyle,
     compiled_patterns,
     is_unreadable,
@@ -179,7 +180,8 @@ class Retrier:
 
     def translate(self, segments: Sequence[MarkedText]) -> list[Attempt]:
         """Gives the best attempt at each segment. The first stands unless it has a fault and a later one is better."""
-        styles = usable_styles(self.engine.family.text_tokenizer)
+        has_spans = any(segment.spans for segment in segments)
+        styles = usable_styles(self.engine.family.text_tokenizer) if has_spans else []
         style = styles[0] if styles else None
         best = self._attempts(segments, style)
         unsettled = [n for n, attempt in enumerate(best) if self._is_worth_retrying(segments[n], attempt)]
@@ -266,6 +268,8 @@ class Retrier:
         languages = self.code_of(self.source), self.code_of(self.target), list(family.metadata.languages)
         words = " ".join(MARK_RUN.sub(" ", segment.text).split())
         output = family.text_tokenizer.detokenize(hypothesis.ids)
+        # A model may make a mask up where it was given none.
+        style = style if segment.spans else MASK_STYLES[0]
         parsed = read_output(output, segment, style, masks)
         faults = find_faults(words, parsed.words, *languages)
         if "loop" in faults and self._may_retry(segment):

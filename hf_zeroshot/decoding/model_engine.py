@@ -27,7 +27,7 @@ from hf_zeroshot.decoding.hypotheses import (
     usual_output_tokens,
 )
 from hf_zeroshot.decoding.search import search
-from hf_zeroshot.models.backbones import Backbone, backbone_of, for_decoding
+from hf_zeroshot.models.backbones import Backbone, backbone_of
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.memory import decoding_batch_size
 
@@ -173,7 +173,7 @@ class ModelEngine:
         self, requests: Sequence[Request], target: str, config: GenerationConfig, settings: Search
     ) -> list[Hypothesis]:
         family = self.family
-        backbone = backbone_of(for_decoding(self.model))
+        backbone = backbone_of(self.model)
         states = [
             backbone.begin([request.input_ids for request in requests], family.template.prompt(target), family.pad_id)
         ]

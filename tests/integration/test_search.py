@@ -12,7 +12,7 @@ from hf_zeroshot.decoding.hypotheses import resolved_config
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.models import backbones as encoder_decoder
-from hf_zeroshot.models.backbones import backbone_of, for_decoding
+from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.batch import pad_rows
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.shipping.ctranslate2_conversion import write_ctranslate2
@@ -167,17 +167,3 @@ def test_the_backbone_and_head_give_the_models_own_logits(name, checkpoint, corp
         backbone.predict(backbone.read(ids, mask), backbone.completed({"labels": labels})["decoder_input_ids"])
     )
     torch.testing.assert_close(logits[real], model(input_ids=ids, attention_mask=mask, labels=labels).logits[real])
-
-
-@pytest.mark.parametrize("in_bf16", [False, True])
-def test_prepared_weights_give_the_same_products_and_leave_the_model_alone(in_bf16):
-    torch.manual_seed(0)
-    model, inputs = (
-        torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4, bias=False)),
-        torch.randn(5, 3, 8),
-    )
-    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
-        quick = for_decoding(model)
-        for rows in (inputs, inputs, inputs[:2, 1]):
-            torch.testing.assert_close(quick(rows), model(rows), atol=1e-2 if in_bf16 else 1e-6, rtol=0)
-    assert all(type(layer) is torch.nn.Linear for layer in model) and (quick is not model) == in_bf16

@@ -9,12 +9,13 @@ import numpy as np
 
 from hf_zeroshot.common.directions import Direction, languages_of, pivot_language, pivot_route, untrained_directions
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.data.cleaning import TextPair
 from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.pairs import Pairs, evenly_spaced
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.languages import NO_TAG
 from hf_zeroshot.models.tokenizer import Sentence
-from hf_zeroshot.text.address import FORMALITIES, form_in_translation, has_address_rule, with_mark
+from hf_zeroshot.text.address import FORMALITIES, Formality, form_in_translation, has_address_rule, with_mark
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 # A source and its target. For soft targets a third sentence follows, which the teacher reads in place of the source.
@@ -26,10 +27,10 @@ _READ_BACK = 3
 _INTENSIVE_FRACTION, _MOST_INTENSIVE_STEPS = 0.25, 200
 # A direction is marked if this many of the rows looked at show each form.
 _FEWEST_OF_A_FORM, _ROWS_LOOKED_AT = 10, 5000
-# Formal address is in about one sentence in twenty, so that many rows are searched for one sentence of each form.
+# Formal address is in about one sentence in twenty, so that many rows are searched for every two that are wanted.
 _ROWS_SEARCHED = 50
-# Users mark every sentence of a text, so one search in this many also takes a sentence that addresses nobody.
-_NEUTRAL_EVERY = 5
+# Users mark every sentence of a text, so a fifth of the marks may go on a sentence that addresses nobody.
+_MARKED_FORMS = [("formal",), ("informal",)] * 4 + [("formal", None), ("informal", None)]
 _DELETED, _MASKED, _SHUFFLE_WINDOW = 0.1, 0.2, 3
 
 
@@ -132,6 +133,27 @@ def marked_directions(parts: Sequence[Pairs], margin: int = 1) -> list[Direction
 
     directions = dict.fromkeys(part.direction for part in parts)
     return [(s, t) for s, t in directions if has_address_rule(t) and not has_address_rule(s) and shows_both((s, t))]
+
+
+def pairs_by_form(
+    corpus: Corpus, parts: Sequence[Pairs], language: str, numbers: range, seed: int, forms: Sequence[Collection]
+) -> Iterator[tuple[TextPair, bool]]:
+    """Yields for each number a pair whose side in `language` shows a wanted form of address, and True.
+
+    The numbers take the entries of `forms` in turn. Where a short search finds none, any pair comes, with False.
+    """
+    side, first = parts[0].direction.index(language), numbers.start // 2
+    pairs = corpus.draw_text(parts, first * _ROWS_SEARCHED, ((numbers.stop + 1) // 2 - first) * _ROWS_SEARCHED, seed)
+
+    def form_of(pair: TextPair) -> Formality | None:
+        texts = pair.source, pair.target
+        return form_in_translation(texts[side], language, texts[1 - side])
+
+    for number in numbers:
+        start, wanted = (number // 2 - first) * _ROWS_SEARCHED, forms[number % len(forms)]
+        searched = pairs[start : start + _ROWS_SEARCHED] if wanted else ()
+        found = next((pair for pair in searched if form_of(pair) in wanted), None)
+        yield found or pairs[start + number % 2], found is not None
 
 
 def damaged(ids: list[int], mask_id: int, generator: np.random.Generator) -> list[int]:
@@ -305,18 +327,15 @@ class FormalityMarks(Kind):
         return [Route(source, target) for source, target in marked_directions(corpus.pairs)]
 
     def real_rows(self, corpus: Corpus, route: Route, numbers: range, seed: int) -> Iterator[Row]:
-        """Takes the two forms in turn. Each two rows have a search of their own, and are left out if it fails."""
-        target, first, marked = route.pivot, numbers.start // 2, []
-        count = (numbers.stop + 1) // 2 - first
-        pairs = corpus.draw_text(route.parts(corpus), first * _ROWS_SEARCHED, count * _ROWS_SEARCHED, seed)
-        for number in numbers:
-            search, form = number // 2, FORMALITIES[number % 2]
-            wanted = (form,) if (search + 1) % _NEUTRAL_EVERY else (form, None)
-            start = (search - first) * _ROWS_SEARCHED
-            for pair in pairs[start : start + _ROWS_SEARCHED]:
-                if form_in_translation(pair.target, target, pair.source) in wanted:
-                    marked.append((with_mark(pair.source, form, target), pair.target))
-                    break
+        target, found = (
+            route.pivot,
+            pairs_by_form(corpus, route.parts(corpus), route.pivot, numbers, seed, _MARKED_FORMS),
+        )
+        marked = [
+            (with_mark(pair.source, FORMALITIES[number % 2], target), pair.target)
+            for number, (pair, has_form) in zip(numbers, found, strict=True)
+            if has_form
+        ]
         for example in corpus.family.text_tokenizer.encode_pairs(marked, (route.real, target)):
             yield example.x, example.y
 

@@ -20,16 +20,26 @@ from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.evaluation.measures import NgramIdentifier
 from hf_zeroshot.models.batch import Batch
+from hf_zeroshot.models.families import has_pretrained_encoder
 from hf_zeroshot.models.tokenizer import Example, Sentence
-from hf_zeroshot.synthetic.kinds import Kind, Route, Row, Sample
+from hf_zeroshot.synthetic.kinds import Kind, Route, Row, Sample, pairs_by_form
 from hf_zeroshot.synthetic.teachers import Generator, own_part
-from hf_zeroshot.text.address import FORMALITIES, Formality, form_in_translation, form_of_address, with_mark
+from hf_zeroshot.text.address import (
+    FORMALITIES,
+    Formality,
+    form_in_translation,
+    form_of_address,
+    has_address_rule,
+    with_mark,
+)
 from hf_zeroshot.text.identification import can_identify
 
 logger = logging.getLogger(__name__)
 
 _IDENTIFIER_SENTENCES = 2000
 _LOW_KEPT_FRACTION = 0.25
+# Of three pairs that teach the form of address, one is formal, one informal, and one is any.
+_PREFERRED_FORMS = [("formal",), ("informal",), ()]
 
 # A `Row` as the fields of its sentences. So it is stored, and sent between processes several times as fast.
 PlainRow = Sequence[tuple[str, list[int], list[int]]]
@@ -63,7 +73,13 @@ class Sampler:
             The samples that are kept, and the reason for each that is dropped.
         """
         parts, language = route.parts(self._corpus), route.languages[-1]
-        pairs = self._corpus.draw_text(parts, numbers.start, len(numbers), seed)
+        teaches_address = self._teaches_address(route)
+        if teaches_address:
+            pairs = [
+                pair for pair, _ in pairs_by_form(self._corpus, parts, route.real, numbers, seed, _PREFERRED_FORMS)
+            ]
+        else:
+            pairs = self._corpus.draw_text(parts, numbers.start, len(numbers), seed)
         reals, pivots = [pair.source for pair in pairs], [pair.target for pair in pairs]
         if parts[0].direction[0] != route.real:
             reals, pivots = pivots, reals
@@ -75,7 +91,7 @@ class Sampler:
             origins, outputs = outputs, [translation.text for translation in translations]
             faults = [old or min(new.faults, default=None) for old, new in zip(faults, translations, strict=True)]
         reasons = [
-            fault or self._reason(TextPair(real, output, (route.real, language)), form)
+            fault or self._reason(TextPair(real, output, (route.real, language)), form, teaches_address)
             for fault, real, output, form in zip(faults, reals, outputs, forms, strict=True)
         ]
         if language in self._languages and not can_identify(language) and outputs:
@@ -94,9 +110,16 @@ class Sampler:
         samples = map(Sample, (numbers[index] for index in kept), *self._encoded(texts, route))
         return list(samples), list(filter(None, reasons))
 
-    def _reason(self, pair: TextPair, real_form: Formality | None) -> str | None:
+    def _teaches_address(self, route: Route) -> bool:
+        """Tells whether a route's pairs are there for the form of address, which is all that autoencoding loses."""
+        has_rules = has_address_rule(route.real) and has_address_rule(route.languages[-1])
+        return has_rules and route.pivot != route.real and has_pretrained_encoder(self._corpus.family.config)
+
+    def _reason(self, pair: TextPair, real_form: Formality | None, must_show_it: bool) -> str | None:
         form = real_form and form_of_address(pair.target, pair.direction[1], known_to_address=True)
-        return "form_of_address" if form and form != real_form else self._corpus.cleaner.dropped_as(pair)
+        if form != real_form and (form or must_show_it):
+            return "form_of_address"
+        return self._corpus.cleaner.dropped_as(pair)
 
     def _encoded(self, texts: Sequence[tuple[str, ...]], route: Route) -> list[list[Sentence]]:
         """Encodes the columns of `Sample` together, so that a span has the same mask in all of them."""
@@ -227,10 +250,11 @@ class SyntheticPool:
         self._deal(number, made)
 
     def _measured(self, rows: Iterable[Row]) -> list[tuple[int, PlainRow]]:
-        """Gives each row with its length, and leaves out those that are too long for the model."""
+        """Gives each row with its length, and leaves out those that are too long or whose target has `<unk>`."""
         template, plain, counts = self._corpus.family.template, [], []
         overhead = cache(template.overhead)
-        for row in rows:
+        unknown = self._corpus.family.tokenizer.unk_token_id
+        for row in (row for row in rows if unknown not in row[1].as_target):
             plain.append([(side.language, side.as_source, side.as_target) for side in row])
             target = row[1].language
             read = max(len(source.as_source) + overhead(source.language, target)[0] for source in row[::2])

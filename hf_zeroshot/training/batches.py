@@ -136,11 +136,12 @@ def tokenised(dataset: Rows, family: Family, is_training: bool) -> Dataset | Ite
 
 def _every_direction(batch: Inputs, family: Family, is_training: bool) -> Inputs:
     examples, cleaner = [], Cleaner()
-    for texts in map(script_data.sentences_of, batch["translation"]):
-        for source, target in permutations(texts, 2):
-            pair, dropped_as = cleaner.clean(TextPair(texts[source], texts[target], (source, target)))
-            example = family.text_tokenizer.encode_pair(pair.source, pair.target, pair.direction)
-            if not (is_training and (dropped_as or family.template.framed_length(example) > family.max_positions)):
+    for texts in script_data.repaired_rows(batch["translation"]):
+        for direction in permutations(texts, 2):
+            pair = TextPair(texts[direction[0]], texts[direction[1]], direction)
+            example = family.text_tokenizer.encode_pair(pair.source, pair.target, direction)
+            is_unfit = family.tokenizer.unk_token_id in example.y.as_target or cleaner.dropped_as(pair)
+            if not (is_training and (is_unfit or family.template.framed_length(example) > family.max_positions)):
                 examples.append(example)
     rows = [family.template.stock_row(example.x, example.y) for example in examples]
     return {
@@ -552,7 +553,7 @@ class DataModule:
         stored = ModelMetadata.read(self.model.config) or self.family.metadata
         has_text = has_length(self.dataset) and self.is_text
         trained = list(dict.fromkeys([*(self.corpus.directions if has_text else ()), *stored.directions]))
-        rows = (script_data.sentences_of(row["translation"]) for row in text)
+        rows = script_data.repaired_rows(row["translation"] for row in text)
         return Validation.of_rows(rows, self.family, trained, self._sampled_text if has_text else dict)
 
     def _sampled_text(self) -> dict[str, list[str]]:

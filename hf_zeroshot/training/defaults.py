@@ -20,11 +20,12 @@ _LOWEST_RATE, _HIGHEST_RATE = 5e-6, 1e-3
 _LORA_RATE_FACTOR = 4
 # A smaller network spends its time outside the matrix products.
 _SMALLEST_FOR_HALF_PRECISION = 256
-_FEWEST_STEPS = 10
+_FEWEST_STEPS, _USUAL_MINUTES = 10, 60
 # The fraction of a run before synthetic pairs start, in which their teacher learns from the real ones.
 _CHECKPOINT_WAIT, _NEW_LANGUAGE_WAIT, _NEW_MODEL_WAIT = 0.25, 0.4, 0.7
 # The same before autoencoding, which would teach a new decoder to copy, and before the paper's losses.
 _AUTOENCODING_WAIT, _ALIGNMENT_WAIT = 0.35, 0.6
+_DECODER_DECAY = 0.6  # the fraction of the run in which a new decoder's rate falls
 # An encoder's last layers are fitted to its own task, and translate worse than those below.
 _KEPT_ENCODER_LAYERS = 2 / 3
 _UNFROZEN_LAYERS, _FEWEST_EXAMPLES_TO_UNFREEZE = 2, 1_000_000
@@ -113,6 +114,7 @@ _SHAPES = (
 _DECODER_SHAPES = (
     _Shape(2_000_000, 10_000, 512, 6, 32000, 8000, 1e-3),
     _Shape(300_000, 600, 384, 3, 16000, 4000, 2e-3),
+    _Shape(0, 15, 256, 2, 6000, 1500, 3e-3),
     _Shape(0, 0, 192, 2, 6000, 1200, 3e-3),
 )
 
@@ -296,18 +298,20 @@ class _Chooser:
             self._choose("training.back_translation_from", "monolingual", "the pairs need none")
 
     def _choose_cure_over_encoder(self) -> _Stages:
-        stages = self._choose_unfreezing()
-        if "autoencoding" in self._data.kinds:
+        data, stages = self._data, self._choose_unfreezing()
+        if "autoencoding" in data.kinds:
             reason = "the decoder learns to write from the states of other languages than the pivot"
             self._choose("training.autoencoding_ratio", 0.5, reason)
-            wait = 0.0 if self.checkpoint else _AUTOENCODING_WAIT
-            stages["training.synthetic_start_step"] = wait, "once the decoder can translate"
-        if self._is_on("training.teacher") and self._data.untrained_directions:
-            self._choose_synthetic_pairs()
-        if self._data.has_monolingual_target:
+        if data.has_monolingual_target:
             self._choose_monolingual()
-            self._choose("training.synthetic_reuse", 2.0, "halves the time spent generating pairs", is_detail=True)
-        return stages
+        for kind in ("distillation", "back_translation"):
+            if kind in data.kinds and not self._is_on(f"training.{kind}_ratio"):
+                ratio = 1.0 if self._is_on("training.teacher") else 0.1
+                self._choose(f"training.{kind}_ratio", ratio, "a few direct pairs carry the form of address across")
+        self._choose("training.synthetic_reuse", 2.0, "halves the time spent generating pairs", is_detail=True)
+        self._choose("training.teacher_average_steps", 0, "the decoder itself generates them", is_detail=True)
+        wait = 0.0 if self.checkpoint else _AUTOENCODING_WAIT
+        return stages | {"training.synthetic_start_step": (wait, "once the decoder can translate")}
 
     def _choose_unfreezing(self) -> _Stages:
         """Chooses how much of a pretrained encoder is kept, and whether its top layers learn in a second stage."""
@@ -410,7 +414,7 @@ class _Chooser:
             self._choose_length(epochs=4, fewest=300, most=30_000)
         else:
             self._choose("training.learning_rate", shape.learning_rate, "suits a new model of this size")
-            self._choose_length(epochs=10, fewest=1500, most=100_000)
+            self._choose_length(epochs=12 if self._encoder_layers else 10, fewest=1500, most=100_000)
         if self._model is None:
             self._choose_network(shape)
 
@@ -427,7 +431,7 @@ class _Chooser:
         shapes = _DECODER_SHAPES if self._encoder_layers else _SHAPES
         if size := self._hidden_size:
             return min(shapes, key=lambda shape: abs(math.log(shape.hidden_size / size)))
-        minutes = math.inf if self._machine.device != "cpu" else self._machine.minutes or 0
+        minutes = math.inf if self._machine.device != "cpu" else self._machine.minutes or _USUAL_MINUTES
         examples = self._data.examples
         return next(each for each in shapes if examples >= each.fewest_examples and minutes >= each.fewest_cpu_minutes)
 
@@ -453,7 +457,7 @@ class _Chooser:
             return
         if half is None:
             self._choose("training.bf16", False, f"no half precision is fast and safe on this {device}", is_detail=True)
-        elif hidden_size < _SMALLEST_FOR_HALF_PRECISION:
+        elif hidden_size < _SMALLEST_FOR_HALF_PRECISION and not self._encoder_layers:
             self._choose(f"training.{half}", False, "the model is too small to gain from it", is_detail=True)
         else:
             self._choose(f"training.{half}", True, f"faster on this {device}", is_detail=True)
@@ -466,10 +470,11 @@ class _Chooser:
 
     def _choose_schedule(self) -> None:
         steps = self.steps
-        warmup = math.ceil(min(steps / 15, 1000))
+        warmup = math.ceil(min(steps / 15, 100 if self._encoder_layers else 1000))
         self._choose("training.warmup_steps", warmup, "the learning rate rises first", is_detail=True)
         if not self.checkpoint and not {"training.lr_scheduler_type", _SCHEDULE_OPTIONS} & self._given.keys():
-            decay = {"num_decay_steps": max(1, round(steps * (1 - _NEW_MODEL_WAIT))), "decay_type": "linear"}
+            falling = _DECODER_DECAY if self._encoder_layers else 1 - _NEW_MODEL_WAIT
+            decay = {"num_decay_steps": max(1, round(steps * falling)), "decay_type": "linear"}
             self._choose("training.lr_scheduler_type", "warmup_stable_decay", "then it holds", is_detail=True)
             self._choose(_SCHEDULE_OPTIONS, decay, "and falls in the last stage", is_detail=True)
         self._choose("training.adam_beta2", 0.98, "the usual value for translation", is_detail=True)

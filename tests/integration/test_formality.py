@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 
 from hf_zeroshot import Translator
+from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.models.batch import BATCH_KEY
 from hf_zeroshot.recipe.files import parse_recipe
 from hf_zeroshot.runs.arguments import training_arguments
@@ -143,3 +144,20 @@ def test_every_family_trains_on_the_marked_text_evenly_of_both_forms(name, check
     assert forms.count("formal") == forms.count("informal")
     assert trainer.model.config.zeroshot["formality"] == ["de", "fr"]
     assert loss.item() == pytest.approx(plain_synthetic_loss(trainer.model, None, family, batch, 0).item(), rel=1e-4)
+
+
+def test_over_a_pretrained_encoder_the_pairs_address_someone_and_must_keep_the_form(checkpoint, tmp_path, monkeypatch):
+    def informally(_generator, texts, direction, _formality):
+        # Every other sentence addresses nobody.
+        written = [say(direction[1], THINGS[0], "informal"), " ".join(WORDS[direction[1]])]
+        return [Translation(written[number % 2], frozenset()) for number in range(len(texts))]
+
+    monkeypatch.setattr(EngineGenerator, "generate", informally)
+    keys = recipe_keys(tmp_path, max_tokens_per_batch=None, per_device_train_batch_size=120, formality_ratio=0)
+    keys["model"] = {"name_or_path": str(checkpoint("bert")), "config": {"d_model": 64, "decoder_layers": 1}}
+    settings = ["training.distillation_ratio=1", "training.synthetic_start_step=0", "training.logging_steps=1"]
+    trainer, [(batch, _)] = first_synthetic_batches(write_recipe(tmp_path / "recipe.yaml", keys), *settings)
+    text = trainer.data_module.family.text_tokenizer.detokenize
+    assert {text(example.y.as_target).count(",") for example in batch.examples} == {1}
+    # A third are formal by choice and lost, and of the rest nearly half are kept.
+    assert 0.2 < trainer.state.log_history[0]["synthetic_kept"] < 0.35

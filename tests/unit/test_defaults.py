@@ -105,8 +105,8 @@ DIRECT = replace(CHECKPOINT, translates_directly=True)
         (DIRECT, STREAM, {"ot_relative", "agreement"}),
         (None, STREAM, {"ot_relative", "agreement"}),
         (None, NEW_TARGET, {"distillation", "back_translation", "denoising"}),
-        (ENCODER, MONOLINGUAL, {"autoencoding"}),
-        (OVER_ENCODER, NEW_TARGET, {"autoencoding", "back_translation"}),
+        (ENCODER, MONOLINGUAL, {"autoencoding", "distillation", "back_translation"}),
+        (OVER_ENCODER, NEW_TARGET, {"autoencoding", "distillation", "back_translation"}),
     ],
 )
 def test_the_cure_suits_the_model_and_the_data(model, data, expected):

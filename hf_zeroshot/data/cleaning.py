@@ -29,6 +29,7 @@ _ENTITY = re.compile(r"&(#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1
 _TAG = re.compile(r"</?[A-Za-z][\w:.-]{0,40}(?:\s[^<>]{0,500})?/?>")
 _MOST_ESCAPINGS = 4
 _WRAPPED = re.compile(r"<([A-Za-z][\w:.-]{0,40})(?:\s[^<>]{0,500})?>((?:(?!</\1>).)*+)</\1>")
+_ALL_WRAPPED = re.compile(rf"(?:{_WRAPPED.pattern}\s*)+")
 _NEARLY_EVERY, _FEWEST_WRAPPED, JUDGED_ROWS = 0.9, 3, 1000
 # ftfy registers the sloppy codecs, which decode every byte.
 _MISTAKEN_FOR = ("latin-1", "sloppy-windows-1252", "sloppy-windows-1251", "sloppy-windows-1250", "macroman", "cp437")
@@ -157,7 +158,7 @@ class Wrappers:
 
 def _wrapping_depth(texts: Sequence[str]) -> int:
     filled = [text for text in texts if _TAG.sub("", text).strip()]
-    inside = [found[2].strip() for found in map(_WRAPPED.fullmatch, filled) if found]
+    inside = [_unwrapped(text, 1) for text in filled if _ALL_WRAPPED.fullmatch(text)]
     is_wrapped = len(inside) >= max(_FEWEST_WRAPPED, _NEARLY_EVERY * len(filled))
     return 1 + _wrapping_depth(inside) if is_wrapped else 0
 
@@ -166,7 +167,8 @@ def _unwrapped(text: str, depth: int) -> str:
     for _ in range(depth):
         if not _TAG.sub("", text).strip():
             return ""
-        text = found[2].strip() if (found := _WRAPPED.fullmatch(text)) else text
+        if _ALL_WRAPPED.fullmatch(text):
+            text = " ".join(inside.strip() for _, inside in _WRAPPED.findall(text))
     return text
 
 

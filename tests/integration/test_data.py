@@ -116,6 +116,10 @@ def test_markup_around_nearly_every_line_is_not_text(tmp_path, form):
     assert data(train=[entry], filters={"wrappers": False}).text_by_language(99)["qaa"] == wrapped
 
 
+def test_a_line_may_hold_several_wrapped_sentences():
+    assert repaired_rows([{"en": '<s id="1">Go.</s> <s id="2">Now.</s>'}] * 3) == [{"en": "Go. Now."}] * 3
+
+
 def test_markup_around_a_few_lines_is_text():
     rows = [{"en": text} for text in ("<b>Save</b>", "<b>Open</b>", "<i>Quit</i>", "Close")]
     assert repaired_rows(rows) == rows

@@ -8,8 +8,6 @@ import subprocess
 import sys
 import zipfile
 
-import pytest
-
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.arguments import training_settings
 from tests.recipes import ROOT, lines_of, results_of
@@ -23,7 +21,6 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 
 
-@pytest.mark.usefixtures("without_retries")
 def test_the_readmes_examples_run(corpus, checkpoint, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()

@@ -38,7 +38,7 @@ class _Record(BaseModel):
 def digest(path: str | Path) -> str:
     """Hashes a file's content."""
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def read_record(path: Path, kind: type[_Stored]) -> _Stored | None:

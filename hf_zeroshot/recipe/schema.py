@@ -137,6 +137,8 @@ class Model(Section):
     def _size_a_new_vocabulary(self) -> Self:
         if self.name_or_path is None and self.vocab_size is None:
             self.vocab_size = NEW_VOCAB_SIZE
+            # It is a default, so `method: auto` may still choose it.
+            self.model_fields_set.discard("vocab_size")
         return self
 
 

@@ -7,11 +7,11 @@ import secrets
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -202,7 +202,8 @@ def time_stages(recipe: Recipe, data: TrainingData) -> DryRun:
         first_step, step = _step_seconds(job)
         greedy, search = _sentence_seconds(job, is_slow=step > _SLOW_STEP_SECONDS)
         first_aligned_step, aligned_step = step, step
-        steps_per_epoch = math.ceil(len(job.trainer.get_train_dataloader()) / args.gradient_accumulation_steps)
+        batches = len(cast(Sized, job.trainer.get_train_dataloader()))
+        steps_per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
         unfreezes = not job.trainer.data_module.has_frozen_encoder
         del job
         gc.collect()

@@ -177,7 +177,7 @@ def is_made_to_measure(recipe: Recipe) -> bool:
     return name is None or is_bare_encoder(load_config(name))
 
 
-def _finite(entry: dict[str, float]) -> dict[str, float]:
+def _finite(entry: dict[str, float]) -> dict[str, object]:
     """Leaves out what JSON can't hold, such as the gradient's norm after an overflow in fp16."""
     return {name: value for name, value in entry.items() if not isinstance(value, float) or math.isfinite(value)}
 

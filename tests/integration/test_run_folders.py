@@ -18,6 +18,7 @@ from tests.recipes import ROOT, assert_same_weights, fine_tuning, largest_differ
 TEST = "data.test=[{files: {en: test.en, de: test.de}, lines: ':2'}]"
 QUICK = ["evaluation.representation_sentences=0", "decoding.beams=1"]
 STORED = ["run/recipe.yaml", *QUICK, "training.max_steps=2", "training.save_steps=1", "training.save_total_limit=1"]
+STORED += ["training.alignment_start_step=1", "training.synthetic_start_step=1"]
 
 
 @pytest.fixture

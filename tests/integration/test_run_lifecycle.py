@@ -7,6 +7,7 @@ import shlex
 import shutil
 import weakref
 
+import pytest
 from transformers import GenerationConfig
 
 from hf_zeroshot import ZeroShotTrainer
@@ -127,3 +128,16 @@ def test_a_quantised_checkpoint_is_refused_before_the_data_is_read(recipe, check
     quantised = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
     (start / "config.json").write_text(json.dumps(json.loads((start / "config.json").read_bytes()) | quantised))
     assert "quanti" in command("train", recipe, *fine_tuning(start), "data.train.0.files.de=test.de", expect=2).err
+
+
+def test_the_log_is_valid_json_after_an_overflow_and_has_the_processors_time(recipe, command, tmp_path, monkeypatch):
+    train = ZeroShotTrainer.train
+
+    def overflowing(trainer, *arguments):
+        train(trainer, *arguments)
+        trainer.state.log_history.append({"step": 4, "loss": 1.0, "grad_norm": float("inf")})
+
+    monkeypatch.setattr(ZeroShotTrainer, "train", overflowing)
+    command("train", recipe)
+    log = json.loads((tmp_path / "run/training_log.json").read_bytes(), parse_constant=pytest.fail)
+    assert log["history"][-1] == {"step": 4, "loss": 1.0} and log["processor_seconds"] >= 0

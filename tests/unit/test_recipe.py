@@ -6,7 +6,7 @@ from hf_zeroshot.common.directions import direction_kind, pivot_route
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.recipe.files import TRAINING_TEXT_KEYS, declared_training_types, dump_recipe, load_recipe
 from hf_zeroshot.recipe.schema import weight_settings
-from hf_zeroshot.runs.arguments import training_arguments, training_settings
+from hf_zeroshot.runs.arguments import given_settings, training_arguments, training_settings
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 from tests.recipes import ROOT
 
@@ -191,7 +191,8 @@ def test_only_the_settings_that_decide_the_weights_are_listed(load):
 
 
 def test_an_encoder_keeps_what_was_stated_apart_from_what_was_not(load):
-    assert load("{}").model.vocab_size == 32000
+    new = load("model: {architecture: mbart}")
+    assert new.model.vocab_size == 32000 and "model.vocab_size" not in given_settings(new)
     for stated, read in (("true", True), ("false", False), ("1", 1), ("null", None)):
         model = load(dump_recipe(load("model: {name_or_path: a}", f"model.freeze_encoder={stated}"))).model
         assert model.freeze_encoder is read and model.vocab_size is None

@@ -213,7 +213,7 @@ class Step:
     @cached_property
     def translation_states(self) -> Tensor:
         """Returns the states (N,d) for p(y | x), one for each of `labels`."""
-        return self._predict_labels(self.backbone, self._x.hiding(self.batch.hidden_positions))
+        return self._predict_labels(self.backbone, self._x)
 
     def copy_states(self) -> Tensor:
         """Returns the same for p(y | y)."""
@@ -309,15 +309,8 @@ def _joined(steps: Sequence[Step]) -> Step:
     for batch, first_row in zip(batches, accumulate((batch.rows for batch in batches), initial=0), strict=False):
         own, width = batch.label_positions, batch.labels.size(1)
         positions.append((own // width + first_row) * labels.size(1) + own % width)
-    hidden = [
-        torch.zeros_like(batch.input_ids, dtype=torch.bool)
-        if batch.hidden_positions is None
-        else batch.hidden_positions
-        for batch in batches
-    ]
     batch = replace(
         batches[0],
-        hidden_positions=stacked(hidden, 0) if any(batch.hidden_positions is not None for batch in batches) else None,
         input_ids=stacked([batch.input_ids for batch in batches], family.pad_id),
         attention_mask=stacked([batch.attention_mask for batch in batches], 0),
         labels=labels,

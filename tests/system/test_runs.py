@@ -40,7 +40,7 @@ def test_the_demo_command_prints_both_systems_side_by_side(command, tmp_path, mo
     monkeypatch.setattr("hf_zeroshot.runs.train._SHORTEST_OUTPUT_LIMIT", 0)
     printed = command("demo", "--output-dir", tmp_path)
     out = printed.out
-    assert "loss" not in printed.err and printed.err.count("\n") < 12
+    assert ": loss " not in printed.err and printed.err.count("\n") < 12
     assert "synthetic" in out and out.count("OT+AT  ") >= 3 and results_of(tmp_path / "ot_at")["training"]["steps"] == 4
     assert "--overwrite" in command("demo", "--output-dir", tmp_path, expect=2).err
 

@@ -58,9 +58,6 @@ class OutputHead:
 
 # Variants of a model that share its weights, so that the user's own is never patched.
 
-# Quick copies of a larger model's weights would cost more memory than they are worth.
-_MOST_COPIED_WEIGHTS = 2**30
-
 
 def with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
     """Returns a copy of one module that has these children in place of its own."""
@@ -91,40 +88,8 @@ def with_replaced(root: nn.Module, replacement: Callable[[str, nn.Module], nn.Mo
     return root if is_managed else rebuilt(root)
 
 
-class _CastLinear(nn.Module):
-    """Keeps a linear layer's weight in autocast's type from its second use on. The encoder's are used only once."""
-
-    def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.weight, self.bias, self._dtype = linear.weight, linear.bias, dtype
-        self._cast: Tensor | None = None
-        self._was_used = False
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        cast = self.weight.detach().to(self._dtype) if self._cast is None else self._cast
-        self._cast, self._was_used = cast if self._was_used else None, True
-        return nn.functional.linear(inputs, cast, self.bias)
-
-
 def for_decoding(model: nn.Module) -> nn.Module:
-    """Returns a variant for one search under autocast, which casts each weight once and not for every token."""
-
-    def cast(name: str, part: nn.Module) -> nn.Module | None:
-        if (
-            type(part) is not nn.Linear
-            or type(part.weight) is not nn.Parameter
-            or part._forward_hooks
-            or part._forward_pre_hooks
-        ):
-            return None
-        return _CastLinear(part, dtype) if dtype != part.weight.dtype else None
-
-    device = next(model.parameters()).device.type
-    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
-        return model
-    dtype = torch.get_autocast_dtype(device)
-    is_small = sum(weight.numel() for weight in model.parameters()) <= _MOST_COPIED_WEIGHTS
-    return with_replaced(model, cast) if is_small else model
+    return model
 
 
 # What the losses, the teacher and the search need of a network, whatever its kind.

@@ -112,11 +112,13 @@ def load_tokenizer(name: str | Path, config: PretrainedConfig) -> PreTrainedToke
         return load_tokenizer(adapter.base, config)
     # Marian's tokenizer asks for a normaliser that it never calls, each time that it is loaded or copied.
     warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
+    # An export's config.json is CTranslate2's, from which transformers would suspect a faulty tokenizer of Mistral's.
+    options = {"fix_mistral_regex": False} if is_ctranslate2(name) else {}
     with opening(name):
         if get_tokenizer_config(str(name)).get("tokenizer_class") == SMALL100_TOKENIZER:
             # A stock class reads the same files. `replaces` lets the family be recognised.
             return transformers.M2M100Tokenizer.from_pretrained(str(name), replaces=SMALL100_TOKENIZER)
-        tokenizer = AutoTokenizer.from_pretrained(str(name), config=config, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(str(name), config=config, trust_remote_code=False, **options)
     # Without its files, transformers makes one with an empty vocabulary.
     files = {"tokenizer.json", *tokenizer.vocab_files_names.values()} - {"tokenizer_config.json"}
     if Path(name).is_dir() and not any(Path(name, file).is_file() for file in files):

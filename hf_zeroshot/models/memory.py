@@ -1,13 +1,16 @@
 """The one account of memory: what a model needs to train and to decode, from its config alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PretrainedConfig
 
 from hf_zeroshot.common.devices import free_bytes
 from hf_zeroshot.models.backbones import backbone_of
-from hf_zeroshot.models.family import text_config
+from hf_zeroshot.models.family import has_pretrained_encoder, text_config
 
 GIGABYTE = 10**9
 _FLOAT = 4
@@ -45,6 +48,10 @@ class ModelSize:
         layers: Of the encoder and the decoder together.
         features: The numbers that enter and leave all linear layers, for one token.
         decoding_row_bytes: The keys and values of one typical beam, in float32.
+        written: The tokens of a decoder that has fewer of them than its encoder.
+        encoder_layers: Those of a pretrained encoder, which may be frozen. The embeddings above are then its own.
+        encoder_layer_weights: The weights of one of those layers.
+        encoder_layer_features: The features of one.
         has_new_rows: Whether tokens were added. Their rows learn, so Adam then holds the whole embedding matrix.
     """
 
@@ -55,6 +62,10 @@ class ModelSize:
     layers: int
     features: int
     decoding_row_bytes: int
+    written: int = 0
+    encoder_layers: int = 0
+    encoder_layer_weights: int = 0
+    encoder_layer_features: int = 0
     has_new_rows: bool = False
 
     @classmethod
@@ -62,18 +73,23 @@ class ModelSize:
         with torch.device("meta"):
             model = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_config(config)
         backbone = backbone_of(model)
-        embeddings = backbone.embeddings()
-        lists = [part for stack in backbone.stacks() for part in stack.children() if type(part) is torch.nn.ModuleList]
-        linears = [part for layers in lists for part in layers.modules() if isinstance(part, torch.nn.Linear)]
+        pretrained = list(model.encoder.encoder.layer) if has_pretrained_encoder(config) else []
+        embeddings = [model.get_input_embeddings().weight] if pretrained else backbone.embeddings()
+        lists = [part for stack in backbone.stacks() for part in stack.children() if type(part) is nn.ModuleList]
+        layers, written = [*pretrained, *chain(*lists)], len(backbone.head.projection.weight)
         row = decoding_bytes(config, torch.float32, source=0, output=_TYPICAL_TOKENS, beams=1)
         return cls(
-            weights=sum(weight.numel() for weight in model.parameters()),
+            weights=_weights([model]),
             embedding_weights=sum(weight.numel() for weight in embeddings),
             vocabulary=embeddings[0].size(0),
-            hidden_size=embeddings[0].size(1),
-            layers=sum(map(len, lists)),
-            features=sum(part.in_features + part.out_features for part in linears),
-            decoding_row_bytes=row - _LOGIT_BYTES * embeddings[0].size(0),
+            hidden_size=backbone.head.projection.weight.size(1),
+            layers=len(layers),
+            features=_features(layers),
+            decoding_row_bytes=row - _LOGIT_BYTES * written,
+            written=written if pretrained else 0,
+            encoder_layers=len(pretrained),
+            encoder_layer_weights=_weights(pretrained[:1]),
+            encoder_layer_features=_features(pretrained[:1]),
         )
 
     def with_vocabulary(self, tokens: int) -> "ModelSize":
@@ -93,6 +109,7 @@ class ModelSize:
         mixed_precision: bool = False,
         trains_embeddings: bool = False,
         aligns: bool = False,
+        frozen_encoder: bool | int | None = None,
     ) -> int:
         """Estimates the peak memory of a whole run: its steps, and its decoding for pairs, validation and scores.
 
@@ -105,30 +122,50 @@ class ModelSize:
             mixed_precision: Whether bf16 or fp16 is on.
             trains_embeddings: Whether any row of the embeddings learns.
             aligns: Whether a term such as OT or agreement is on.
+            frozen_encoder: The recipe's `model.freeze_encoder`.
         """
         on_cpu, trains_embeddings = device == "cpu", trains_embeddings or self.has_new_rows
+        frozen, written = 0, self.written or self.vocabulary
+        if self.encoder_layers:
+            trains_embeddings = frozen_encoder is False
+            is_whole = frozen_encoder is None or frozen_encoder is True
+            frozen = self.encoder_layers if is_whole else min(frozen_encoder or 0, self.encoder_layers)
         trained = _LORA_WEIGHTS * self.layers * self.hidden_size if lora else self.weights - self.embedding_weights
-        trained += self.embedding_weights * trains_embeddings
+        trained += (self.embedding_weights if trains_embeddings else 0) - frozen * self.encoder_layer_weights
         # The weights, Adam's two moments and the teachers stay for the whole run.
         resident = _FLOAT * (self.weights + trained * (2 + teachers))
 
-        kept = self.features * (_KEPT_UNDER_LORA if lora else _KEPT_PER_FEATURE)
+        kept = (self.features - frozen * self.encoder_layer_features) * (
+            _KEPT_UNDER_LORA if lora else _KEPT_PER_FEATURE
+        )
         kept *= _KEPT_IN_MIXED_PRECISION if mixed_precision else 1
         if recomputes:
             kept = self.layers * self.hidden_size + 2 * kept / self.layers
         kept *= tokens * (_KEPT_WITH_ALIGNMENT if aligns else 1)
-        logits = max(_CPU_LOSS_POSITIONS * self.vocabulary, 0 if on_cpu else _ACCELERATOR_LOGITS)
-        logits = min(logits, tokens * self.vocabulary)
+        logits = max(_CPU_LOSS_POSITIONS * written, 0 if on_cpu else _ACCELERATOR_LOGITS)
+        logits = min(logits, tokens * written)
         # The head's gradient and the embedding's exist apart before they are added up.
-        spare_gradient = self.vocabulary * self.hidden_size * trains_embeddings
-        half_copies = 2 * self.weights * mixed_precision
+        spare_gradient = self.vocabulary * self.hidden_size if trains_embeddings else 0
+        multiplied = self.weights - (self.embedding_weights if self.encoder_layers else 0)
+        half_copies = 2 * multiplied if mixed_precision else 0
         step = _FLOAT * (trained + spare_gradient + kept + logits * (2 if mixed_precision else 1)) + half_copies
 
         # On an accelerator a decoding batch shrinks to what is free, so a small one is enough.
         rows = _CPU_DECODING_TOKENS // _TYPICAL_TOKENS if on_cpu else _FEWEST_DECODING_ROWS
-        batch = min(rows * (self.decoding_row_bytes + _LOGIT_BYTES * self.vocabulary), _CPU_DECODING_BYTES)
+        batch = min(rows * (self.decoding_row_bytes + _LOGIT_BYTES * written), _CPU_DECODING_BYTES)
         decoding = batch + half_copies
-        return int(resident + max(step, decoding) + (_CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD))
+        # An encoder's embeddings are copied once, into the order that puts the decoder's tokens first.
+        reordering = _FLOAT * self.embedding_weights if self.encoder_layers and on_cpu else 0
+        return int(resident + max(step, decoding, reordering) + (_CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD))
+
+
+def _weights(modules: Sequence[nn.Module]) -> int:
+    return sum(weight.numel() for module in modules for weight in module.parameters())
+
+
+def _features(layers: Sequence[nn.Module]) -> int:
+    linears = (part for layer in layers for part in layer.modules() if isinstance(part, nn.Linear))
+    return sum(part.in_features + part.out_features for part in linears)
 
 
 def _first_of(config: PretrainedConfig, *names: str) -> int:
@@ -141,11 +178,12 @@ def decoding_bytes(config: PretrainedConfig, dtype: torch.dtype, source: int, ou
     hidden, heads = text.hidden_size, _first_of(text, "decoder_attention_heads", "num_attention_heads") or 1
     layers = _first_of(text, "decoder_layers", "num_decoder_layers", "num_hidden_layers")
     keys = (_first_of(text, "num_key_value_heads") or heads) * (_first_of(text, "d_kv", "head_dim") or hidden // heads)
-    feed_forward = _first_of(text, "encoder_ffn_dim", "d_ff", "intermediate_size") or 4 * hidden
+    reader = config.encoder if has_pretrained_encoder(config) else text
+    feed_forward = _first_of(reader, "encoder_ffn_dim", "d_ff", "intermediate_size") or 4 * hidden
     # One more layer's worth is held while the cache grows or is reordered.
     cache = 2 * (layers + 1) * keys * dtype.itemsize * (source + output)
     logits = _LOGIT_BYTES * text.vocab_size
-    reading = source * ((3 * feed_forward + 6 * hidden) * dtype.itemsize + 2 * _FLOAT * heads * source)
+    reading = source * ((3 * feed_forward + 6 * reader.hidden_size) * dtype.itemsize + 2 * _FLOAT * heads * source)
     return beams * (cache + logits) + reading
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.models import WordPiece
 from torch import Tensor, nn
 from transformers import (
     EncoderDecoderConfig,
@@ -41,7 +42,7 @@ from hf_zeroshot.models.loading import (
     with_origin,
 )
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.models.tokenizer import writing_backend
+from hf_zeroshot.models.tokenizer import PLAIN_SIGNS, writing_backend
 from hf_zeroshot.models.vocabulary import RARE_PIECE_SCORE, new_tags, renumber_tokenizer_json
 from hf_zeroshot.recipe.schema import Model
 
@@ -126,7 +127,7 @@ def planned_family(recipe: Model, texts: Mapping[str, Sequence[str]]) -> Family:
         related = dict.fromkeys(texts) | {code: new.like for code, new in recipe.new_languages.items()}
         metadata, tags, written = family.metadata, new_tags(family, related), family.vocabulary_size
         # A new language gets as many pieces as each of the others has.
-        size = recipe.vocab_size or written + written * len(tags) // len(family.languages.tags)
+        size = max(recipe.vocab_size or 0, written + written * len(tags) // len(family.languages.tags))
         counted = {code: texts[code] for code in tags if code in texts} or texts
     spec = _tokenizer_json(tokenizer, name)
     tokens = [*tokenizer.convert_ids_to_tokens(range(written)), *_letters(tokenizer, spec, texts.values(), written)]
@@ -158,12 +159,11 @@ def _letters(
     tokenizer: PreTrainedTokenizerBase, spec: Mapping[str, Any], texts: Iterable[Sequence[str]], written: int
 ) -> list[str]:
     """Lists the tokens that it takes to spell the texts and any name in their scripts, less the first `written`."""
-    backend, vocabulary = tokenizer.backend_tokenizer, tokenizer.get_vocab()
-    normalizer = writing_backend(backend, tokenizer.unk_token_id + 1).normalizer
-    characters, scripts = set(string.printable), set()
+    vocabulary = tokenizer.get_vocab()
+    # A sign that the decoder lacked would be made plain for the encoder too.
+    characters, scripts = {*string.printable, *(sign for sign in PLAIN_SIGNS if sign in vocabulary)}, set()
     for sentences in texts:
-        text = " ".join(sentences)
-        counts = Counter(normalizer.normalize_str(text) if normalizer else text)
+        counts = Counter(unicodedata.normalize("NFC", " ".join(sentences)))
         by_script: Counter[str] = Counter()
         for character, count in counts.items():
             by_script[_script(character)] += count
@@ -186,7 +186,10 @@ def _commonest_pieces(
 ) -> list[str]:
     if count <= 0:
         return []
-    backend, counts = writing_backend(tokenizer.backend_tokenizer, len(tokenizer)), Counter[int]()
+    backend, counts = tokenizer.backend_tokenizer, Counter[int]()
+    backend.no_padding()
+    if isinstance(backend.model, WordPiece):
+        backend = writing_backend(backend, len(tokenizer))
     for sentences in texts:
         sample = list(sentences[:: len(sentences) // _COUNTED_SENTENCES + 1])
         counts.update(chain.from_iterable(row.ids for row in backend.encode_batch_fast(sample)))

@@ -22,13 +22,13 @@ NO_BREAK_SPACES = "\u00a0\u2007\u202f"
 _NO_BREAK_SPACE = re.compile(f"[{NO_BREAK_SPACES}]")
 _BREAKING_SPACES = re.compile(rf"[^\S{NO_BREAK_SPACES}]+")
 # NLLB and others were trained on text with plain punctuation, and have no token for the typographic kind.
-_PLAIN_SIGNS = {
+PLAIN_SIGNS = {
     **dict.fromkeys("’‘‚‛‹›′ʼ", "'"),
     **dict.fromkeys("“”„‟«»″「」『』《》〈〉", '"'),
     **dict.fromkeys("–—‒―‐‑−", "-"),
     **{"…": "...", "、": ",", "。": "."},
 }
-_TYPOGRAPHIC = re.compile(f"[{''.join(_PLAIN_SIGNS)}]")
+_TYPOGRAPHIC = re.compile(f"[{''.join(PLAIN_SIGNS)}]")
 # French puts a space inside its quotation marks. German turns the same marks round, and has none.
 _INNER_SPACE = re.compile(r"(?:(?<=^«)|(?<=[\s(’']«))\s+|\s+(?=»(?!\w))")
 # In a script without spaces, a whole sentence is one word.
@@ -62,18 +62,19 @@ def single_spaced(text: str) -> str:
 def writing_backend(backend: Tokenizer, size: int) -> Tokenizer:
     """Returns a tokenizer that spells text in only the first `size` tokens of an encoder's, under the same ids.
 
-    BERT's own tokenizer forgets case, accents and the spaces around punctuation, which a translation needs.
+    An encoder's own tokenizer forgets what a translation needs: XLM-R's that Chinese commas are wide, and BERT's the
+    spaces around punctuation.
     """
     saved = json.loads(backend.model.__getstate__())
     if saved["type"] == "Unigram":
         writer = Tokenizer(models.Unigram(list(map(tuple, saved["vocab"][:size])), saved["unk_id"]))
-        writer.normalizer, writer.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
-        return writer
-    vocabulary = {token: row for token, row in saved["vocab"].items() if row < size}
-    writer = Tokenizer(
-        models.WordPiece(vocabulary, unk_token=saved["unk_token"], max_input_chars_per_word=_LONGEST_WORD)
-    )
-    writer.normalizer, writer.pre_tokenizer = normalizers.NFC(), pre_tokenizers.WhitespaceSplit()
+        writer.pre_tokenizer = backend.pre_tokenizer
+    else:
+        vocabulary = {token: row for token, row in saved["vocab"].items() if row < size}
+        pieces = models.WordPiece(vocabulary, unk_token=saved["unk_token"], max_input_chars_per_word=_LONGEST_WORD)
+        writer = Tokenizer(pieces)
+        writer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    writer.normalizer = normalizers.NFC()
     return writer
 
 
@@ -190,8 +191,8 @@ class TextTokenizer:
     @cached_property
     def _plain_signs(self) -> dict[int, str]:
         """The typographic signs that the vocabulary lacks, each with its plain form, if it has that."""
-        lacking = self.unknown_characters({*_PLAIN_SIGNS, *"".join(_PLAIN_SIGNS.values())})
-        return {ord(sign): plain for sign, plain in _PLAIN_SIGNS.items() if sign in lacking and plain[0] not in lacking}
+        lacking = self.unknown_characters({*PLAIN_SIGNS, *"".join(PLAIN_SIGNS.values())})
+        return {ord(sign): plain for sign, plain in PLAIN_SIGNS.items() if sign in lacking and plain[0] not in lacking}
 
     def _plain(self, text: str) -> str:
         if text.isascii() or not _TYPOGRAPHIC.search(text):

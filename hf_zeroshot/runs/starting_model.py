@@ -112,8 +112,12 @@ def trim_to_recipe(model: PreTrainedModel, family: Family, recipe: Recipe) -> Fa
 def trimmed_vocabulary_size(family: Family, recipe: Recipe, data: TrainingData) -> int:
     """Returns how many tokens trimming would leave, judged on a sample of a large corpus. Nothing is changed."""
     if family.cannot_extend:
-        return family.vocabulary_size
-    return family.vocabulary_size - len(unneeded_tokens(family, _kept_texts(recipe, data, _ESTIMATE_SENTENCES)))
+        return _embedded_tokens(family)
+    return _embedded_tokens(family) - len(unneeded_tokens(family, _kept_texts(recipe, data, _ESTIMATE_SENTENCES)))
+
+
+def _embedded_tokens(family: Family) -> int:
+    return family.config.encoder.vocab_size if has_pretrained_encoder(family.config) else family.vocabulary_size
 
 
 def _letters_to_add(family: Family, data: TrainingData, texts: Mapping[str, Sequence[str]]) -> set[str]:
@@ -268,10 +272,10 @@ def _with_vocabulary(
 
 
 def _trimmed(model: PreTrainedModel | None, family: Family, recipe: Recipe, data: TrainingData) -> Family:
-    texts, before = _kept_texts(recipe, data, _TRIMMING_SENTENCES), family.vocabulary_size
+    texts, before = _kept_texts(recipe, data, _TRIMMING_SENTENCES), _embedded_tokens(family)
     family = trim(model, family, texts)
     if model is not None:
-        logger.info(f"Trimmed the vocabulary to {', '.join(texts)}: {family.vocabulary_size:,} of {before:,} tokens.")
+        logger.info(f"Trimmed the vocabulary to {', '.join(texts)}: {_embedded_tokens(family):,} of {before:,} tokens.")
     return family
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from itertools import pairwise
 from types import SimpleNamespace
 
 import ctranslate2
@@ -16,6 +17,7 @@ from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.freezing import freeze_encoder
 from hf_zeroshot.models.loading import load_config, load_model
+from hf_zeroshot.models.memory import ModelSize
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.train import train
 from hf_zeroshot.shipping.export import export_model
@@ -62,7 +64,7 @@ def test_a_run_is_a_stock_model_whose_encoder_reads_as_before(kind, on_encoder, 
 
     family = family_of(tmp_path / "run")
     assert (family.metadata.reads, family.metadata.license) == (("it", "nl"), "mit")
-    name = "Zoë's jüngster, Qxv-Üx (X1)!".replace("ë", "ï")
+    name = "Zoï's jüngster, Qxv-Üx (X1)!"
     ids = family.text_tokenizer.tokenize([name], as_target=True)[0]
     assert max(ids) < model.config.decoder.vocab_size < len(tokenizer)
     assert tokenizer.decode(ids) == name
@@ -153,7 +155,7 @@ def test_a_resumed_run_equals_an_unbroken_one_from_checkpoints_without_frozen_we
 
 
 def test_fine_tuning_again_adds_a_target_and_keeps_what_was_learnt(on_encoder, command, checkpoint, corpus, tmp_path):
-    (tmp_path / "new.it").write_text("".join(f"{line} Ωμ\n" for line in lines_of(corpus / "train.en-it.it")[:40]))
+    (tmp_path / "new.it").write_text("".join(f"{line} Ω，μ\n" for line in lines_of(corpus / "train.en-it.it")[:40]))
     entry = {"files": {"en": "train.en-it.en", "it": str(tmp_path / "new.it")}, "lines": ":40", "verify": False}
     (tmp_path / "old.en").write_text("".join(f"{line}\n" for line in lines_of(corpus / "train.en-it.en")[:40]))
     entry["files"]["en"] = str(tmp_path / "old.en")
@@ -162,7 +164,7 @@ def test_fine_tuning_again_adds_a_target_and_keeps_what_was_learnt(on_encoder, c
 
     family, before = family_of(tmp_path / "run"), family_of(checkpoint("encoder"))
     assert all(map(family.languages.can_write, ("en", "de", "fr", "it"))) and family.metadata.reads == ("nl",)
-    assert family.tokenizer.decode(family.text_tokenizer.tokenize(["Ωμ"], as_target=True)[0]) == "Ωμ"
+    assert family.tokenizer.decode(family.text_tokenizer.tokenize(["Ω，μ"], as_target=True)[0]) == "Ω，μ"
     logits = []
     for folder, one in ((checkpoint("encoder"), before), (tmp_path / "run", family)):
         inputs = one.tokenizer(lines_of(corpus / "test.fr")[0], return_tensors="pt")
@@ -278,3 +280,13 @@ def test_a_language_that_is_only_read_is_a_source_of_files_and_no_target(learnt,
     for source, target, message in (("de", "nl", "reads 'nl', but"), ("sw", "de", "source language 'sw'")):
         arguments = "translate", learnt / "run", tmp_path / "in.json", "--from", source, "--to", target
         assert message in command(*arguments, expect=2).err
+
+
+def test_only_the_layers_that_learn_count_towards_the_optimisers_memory(checkpoint):
+    model = tiny_models.load(checkpoint("encoder"))[0]
+    size = ModelSize.of(model.config)
+    assert (size.vocabulary, size.written) == (model.config.encoder.vocab_size, model.config.decoder.vocab_size)
+    needed = [size.training_bytes(0, frozen_encoder=frozen) for frozen in (None, True, 1, 0, False)]
+    layer = sum(weight.numel() for weight in model.encoder.encoder.layer[0].parameters())
+    moments = [2 * 4 * weights for weights in (layer, layer, size.embedding_weights)]
+    assert [after - before for before, after in pairwise(needed)] == [0, *moments]

@@ -16,8 +16,6 @@ from hf_zeroshot.models.batch import by_length, pad_rows
 from hf_zeroshot.models.family import Family, has_pretrained_encoder, text_config
 from hf_zeroshot.models.templates import IGNORED_LABEL
 
-# The projection from decoder states to logits, apart from the rest of the model.
-
 
 class OutputHead:
     """Turns decoder states into the logits that the model itself would give, with its scale, bias and soft cap.
@@ -56,43 +54,14 @@ class OutputHead:
         return (logits / self.soft_cap).tanh() * self.soft_cap if self.soft_cap else logits
 
 
-# Variants of a model that share its weights, so that the user's own is never patched.
-
-
-def with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
-    """Returns a copy of one module that has these children in place of its own."""
+def _with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
+    """Returns a copy of a module with these children in place of its own, so that the user's is never patched."""
     variant = copy.copy(module)
     variant._modules = {**module._modules, **children}
     # A patched forward is bound to the original.
     vars(variant).pop("forward", None)
     return variant
 
-
-def with_replaced(root: nn.Module, replacement: Callable[[str, nn.Module], nn.Module | None]) -> nn.Module:
-    """Returns `root` with each part swapped for what `replacement` gives for its name and itself, if anything.
-
-    A model that is sharded or offloaded comes back as it is, since its hooks know only its own parts.
-    """
-
-    def rebuilt(module: nn.Module) -> nn.Module:
-        children = {}
-        for name, child in module.named_children():
-            new = replacement(name, child)
-            if (new := rebuilt(child) if new is None else new) is not child:
-                children[name] = new
-        return with_children(module, children) if children else module
-
-    is_managed = any(
-        hasattr(part, "unshard") or (part is not root and "forward" in vars(part)) for part in root.modules()
-    )
-    return root if is_managed else rebuilt(root)
-
-
-def for_decoding(model: nn.Module) -> nn.Module:
-    return model
-
-
-# What the losses, the teacher and the search need of a network, whatever its kind.
 
 Tensors = dict[str, Tensor]
 Arguments = dict[str, object]
@@ -199,13 +168,13 @@ class Backbone(ABC):
         return list({id(module.weight): module.weight for module in modules}.values())
 
 
-# A network with an encoder and a decoder.
-
 _CROSS_ATTENTIONS = ("encoder_attn", "EncDecAttention")
 _CPU_READING_TOKENS = 1024
 
 
 class EncoderDecoderBackbone(Backbone):
+    """Runs a network that has an encoder and a decoder."""
+
     def __init__(self, model: PreTrainedModel, compiler: Compiler) -> None:
         super().__init__(model)
         self._encoder, self._decoder = map(compiler, self.stacks())
@@ -327,13 +296,25 @@ class _AmongBeams(nn.Module):
         return output.reshape(hidden_states.shape), *rest
 
 
+def _sharing_among_beams(module: nn.Module) -> nn.Module:
+    children = {
+        name: _AmongBeams(child) if name in _CROSS_ATTENTIONS else _sharing_among_beams(child)
+        for name, child in module.named_children()
+    }
+    is_same = all(child is module.get_submodule(name) for name, child in children.items())
+    return module if is_same else _with_children(module, children)
+
+
+def _is_managed(decoder: nn.Module) -> bool:
+    """Tells whether a decoder is sharded or offloaded, by hooks that know only its own parts."""
+    return any(hasattr(part, "unshard") or "forward" in vars(part) for part in decoder.modules())
+
+
 class _EncoderDecoderState:
     def __init__(self, decoder: nn.Module, head: OutputHead, encoded: EncoderOutput, tokens: Tensor) -> None:
         # Some of the attention kernels for accelerators take the queries to have the keys' padding.
-        if tokens.device.type == "cpu":
-            decoder = with_replaced(
-                decoder, lambda name, part: _AmongBeams(part) if name in _CROSS_ATTENTIONS else None
-            )
+        if tokens.device.type == "cpu" and not _is_managed(decoder):
+            decoder = _sharing_among_beams(decoder)
         self._decoder, self._head, self._tokens = decoder, head, tokens
         self._shared = [part for part in decoder.modules() if isinstance(part, _AmongBeams)]
         self._states, self._mask = encoded.states, encoded.mask
@@ -367,8 +348,6 @@ class _EncoderDecoderState:
         for attention in self._shared:
             attention.beams = len(rows) // len(cross_cache.layers[0].keys)
 
-
-# The backbone of a decoder-only model. Its encoder output is the prompt itself, which each prediction continues.
 
 # A sentence's states are those after this fraction of the layers, under the model's final norm.
 ALIGNED_DEPTH = 0.6
@@ -404,6 +383,8 @@ class PromptOutput(EncoderOutput):
 
 
 class CausalBackbone(Backbone):
+    """Runs a decoder-only model. Its encoder output is the prompt itself, which each prediction continues."""
+
     shifts_labels = True
 
     def __init__(self, model: PreTrainedModel, compiler: Compiler, family: Family | None) -> None:
@@ -441,7 +422,7 @@ class CausalBackbone(Backbone):
     def _lower_layers(self) -> Stack:
         decoder = self.model.get_decoder()
         name, layers = next((name, part) for name, part in decoder.named_children() if isinstance(part, nn.ModuleList))
-        return with_children(decoder, {name: layers[: max(1, round(ALIGNED_DEPTH * len(layers)))]})
+        return _with_children(decoder, {name: layers[: max(1, round(ALIGNED_DEPTH * len(layers)))]})
 
     def _states_at(self, stack: Stack, ids: Tensor, indices: Tensor) -> Tensor:
         # Checkpointed layers keep no cache, and shards need every process to make the same passes.
@@ -565,9 +546,6 @@ class _PromptState:
         if rows is not None:
             self._cache.reorder_cache(rows)
         self._mask = functional.pad(self._mask if rows is None else self._mask[rows], (0, 1), value=True)
-
-
-# The backbone for a model.
 
 
 def backbone_of(

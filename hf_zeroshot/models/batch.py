@@ -15,8 +15,6 @@ from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.templates import IGNORED_LABEL
 from hf_zeroshot.models.tokenizer import Example, Sentence
 
-# Rows of token ids as tensors.
-
 
 def pad_rows(rows: Sequence[Sequence[int]], value: int) -> tuple[Tensor, Tensor]:
     """Pads the rows on the right, and returns them with a mask that is true at their own tokens."""
@@ -36,8 +34,6 @@ def by_length(lengths: Sequence[int], most_tokens: int, most_rows: int) -> Itera
         yield order[start : start + size]
         start += size
 
-
-# One micro-batch.
 
 REAL = "real"
 # Where the dictionary that the stock loop hands around carries the batch.

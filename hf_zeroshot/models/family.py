@@ -483,10 +483,9 @@ MADLAD = FamilyKind(
 
 # Decoder-only models. A tag is a language's English name, or for TranslateGemma the code that its template takes.
 
-_CAUSAL_TYPES = (
-    *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gemma3_text", "hunyuan_v1_dense"),
-    *("cohere", "cohere2", "granite", "phi3", "olmo2", "smollm3", "gpt2", "gpt_neox", "mixtral", "qwen3_moe"),
-)
+_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "hunyuan_v1_dense", "granite", "phi3", "olmo2", "smollm3")
+_GEMMAS = ("gemma", "gemma2", "gemma3", "gemma3_text")
+_CAUSAL_TYPES = (*_LLAMA_LIKE, *_GEMMAS, "cohere", "cohere2", "gpt2", "gpt_neox", "mixtral", "qwen3_moe")
 # An entry of the table of names in TranslateGemma's chat template.
 _TEMPLATE_LANGUAGE = re.compile(r"""["']([a-z]{2,3}(?:-\w+)*)["']\s*:\s*["'][A-Z]""")
 

@@ -29,8 +29,6 @@ from hf_zeroshot.common.stored import (
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# Finding a model's files in a folder or on the Hub, and saying what is wrong with them.
-
 _MOST_NAMED = 3
 
 
@@ -132,8 +130,6 @@ def refuse_unfit_weights(
     if faults:
         raise UsageError(f"The weights in {origin} do not fit the model: they {', and they '.join(faults)}. {advice}")
 
-
-# A PEFT adapter's folder, which opens as its base model with the adapter merged in.
 
 _EMBEDDINGS = re.compile(r"\.(embed_tokens|embed_in|shared|wte)(\.base_layer)?\.weight$")
 

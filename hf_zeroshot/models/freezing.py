@@ -15,8 +15,6 @@ from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.family import has_pretrained_encoder
 from hf_zeroshot.recipe.schema import Model
 
-# Training only part of a model: LoRA, and frozen embeddings.
-
 
 def freeze(model: PreTrainedModel, recipe: Model, new_rows: Sequence[int]) -> Tensor | None:
     """Adds LoRA and freezes weights as the recipe says, in place.
@@ -71,18 +69,6 @@ def freeze_encoder(model: PreTrainedModel, frozen: bool | int) -> None:
     encoder.pooler.requires_grad_(False)
 
 
-def clear_frozen_gradients(model: PreTrainedModel, learning: Tensor) -> None:
-    """Zeroes the gradient of each embedding row that the mask `learning` leaves out."""
-    for weight in backbone_of(model).embeddings():
-        gradient, rows = weight.grad, learning
-        if gradient is None:
-            continue
-        if isinstance(gradient, DTensor):
-            mesh = gradient.device_mesh
-            gradient, rows = gradient.to_local(), learning.chunk(mesh.size(-1))[mesh.get_local_rank(mesh.ndim - 1)]
-        gradient.masked_fill_(~to_device(rows, gradient.device).unsqueeze(1), 0)
-
-
 def merge_lora(model: PreTrainedModel) -> None:
     """Folds LoRA's weights into the layers, which leaves a stock model."""
 
@@ -99,9 +85,6 @@ def merge_lora(model: PreTrainedModel) -> None:
     vars(model).pop("peft_config", None)
 
 
-# Embedding matrices of which only some rows may learn.
-
-
 @dataclass(frozen=True)
 class FrozenRows:
     """Keeps the other rows of the embeddings still while some learn."""
@@ -109,7 +92,15 @@ class FrozenRows:
     learning: Tensor  # true for each token whose rows may change
 
     def clear_gradients(self, model: PreTrainedModel) -> None:
-        clear_frozen_gradients(model, self.learning)
+        """Zeroes the gradient of each embedding row that may not learn."""
+        for weight in backbone_of(model).embeddings():
+            gradient, rows = weight.grad, self.learning
+            if gradient is None:
+                continue
+            if isinstance(gradient, DTensor):
+                mesh = gradient.device_mesh
+                gradient, rows = gradient.to_local(), rows.chunk(mesh.size(-1))[mesh.get_local_rank(mesh.ndim - 1)]
+            gradient.masked_fill_(~to_device(rows, gradient.device).unsqueeze(1), 0)
 
     def without_decay(self, model: PreTrainedModel, names: Sequence[str]) -> list[str]:
         """Takes the embeddings out of the names that decay, since decay would move their frozen rows too."""

@@ -1,4 +1,7 @@
-"""Loads a model, an adapter or an export, and says what a fine-tuned model inherits from it."""
+"""Loads a model, an adapter or an export, and says what a fine-tuned model inherits from it.
+
+A checkpoint's own code is never run.
+"""
 
 import copy
 import json
@@ -52,8 +55,6 @@ from hf_zeroshot.models.folders import (
 )
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.saving import FROZEN_ORIGIN, PIPELINE_KEYS
-
-# Loading a model, an adapter or an export from a folder or a Hub id. A checkpoint's own code is never run.
 
 # Constants that older versions of transformers and fairseq stored with the weights.
 _NOT_WEIGHTS = re.compile(r"(^|\.)(masked_bias|inv_freq|position_ids|version|_float_tensor|embed_positions\.weights)$")
@@ -245,8 +246,6 @@ def _loading_quietly() -> Iterator[None]:
     finally:
         transformers.logging.set_verbosity(verbosity)
 
-
-# What a fine-tuned model inherits from the checkpoint that it starts from.
 
 _LICENSE_KEYS = ("license", "license_name", "license_link")
 

@@ -18,6 +18,8 @@ _FLOAT = 4
 _LOGIT_BYTES = 2 * _FLOAT
 # What the process holds before any model: on a CPU the libraries, and on a GPU their workspaces.
 _CPU_OVERHEAD, _ACCELERATOR_OVERHEAD = 0.7 * GIGABYTE, 0.3 * GIGABYTE
+# A pretrained encoder's tokenizer and embeddings are held in two orders while the decoder's tokens are put first.
+_ENCODER_TOKEN_BYTES = 4000
 # LoRA's weights at rank 16, for each layer and unit of hidden size.
 _LORA_WEIGHTS = 16 * 24
 # Numbers kept for the backward pass, for each number that enters or leaves a linear layer.
@@ -154,9 +156,9 @@ class ModelSize:
         rows = _CPU_DECODING_TOKENS // _TYPICAL_TOKENS if on_cpu else _FEWEST_DECODING_ROWS
         batch = min(rows * (self.decoding_row_bytes + _LOGIT_BYTES * written), _CPU_DECODING_BYTES)
         decoding = batch + half_copies
-        # An encoder's embeddings are copied once, into the order that puts the decoder's tokens first.
-        reordering = _FLOAT * self.embedding_weights if self.encoder_layers and on_cpu else 0
-        return int(resident + max(step, decoding, reordering) + (_CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD))
+        if self.encoder_layers and on_cpu:
+            resident += _ENCODER_TOKEN_BYTES * self.vocabulary
+        return int(resident + max(step, decoding) + (_CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD))
 
 
 def _weights(modules: Sequence[nn.Module]) -> int:

@@ -11,10 +11,11 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import WordPiece
 from torch import Tensor, nn
 from transformers import (
@@ -43,15 +44,19 @@ from hf_zeroshot.models.loading import (
 )
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.tokenizer import PLAIN_SIGNS, writing_backend
-from hf_zeroshot.models.vocabulary import RARE_PIECE_SCORE, new_tags, renumber_tokenizer_json
+from hf_zeroshot.models.vocabulary import (
+    LEAST_SCRIPT_FRACTION,
+    RARE_PIECE_SCORE,
+    new_tags,
+    renumber_tokenizer_json,
+    script_of,
+)
 from hf_zeroshot.recipe.schema import Model
 
 DECODER_TOKENS = 6000
 _DECODER_SHAPE = {"d_model": 192, "decoder_layers": 2, "dropout": 0.05, "scale_embedding": True}
 _HEAD_SIZE = 64
 _COUNTED_SENTENCES = 50_000
-# A stray foreign name does not make its script the language's.
-_LEAST_SCRIPT_FRACTION = 0.002
 _CONTINUATION = "##"
 # Beside embeddings whose numbers have a spread of 1.
 _POSITION_SPREAD = 0.3
@@ -69,7 +74,7 @@ def planned_config(recipe: Model) -> PretrainedConfig:
         raise UsageError(f"model.encoder_layers is {layers}, but the encoder has only {encoder.num_hidden_layers}.")
     # Without dropout, a frozen layer gives the same states in training as in translation.
     encoder.update({"num_hidden_layers": layers, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0})
-    encoder.name_or_path, encoder.architectures = "", None
+    encoder.update({"name_or_path": "", "architectures": None})
     positions = encoder.max_position_embeddings - first_position(encoder)
     config = EncoderDecoderConfig(encoder=encoder, decoder=_decoder_config(recipe, positions))
     config.name_or_path = recipe.name_or_path
@@ -102,8 +107,8 @@ def _decoder_config(recipe: Model, positions: int) -> MBartConfig:
         raise UsageError(f"model.config: d_model ({hidden_size}) must be a multiple of the number of attention heads.")
     if config.max_position_embeddings > positions:
         raise UsageError(f"model.config.max_position_embeddings can be at most the encoder's {positions}.")
-    # The cache that `generate` makes is sized by the first of these.
-    config.encoder_layers, config.add_cross_attention = config.decoder_layers, True
+    # The cache that `generate` makes is sized by `encoder_layers`.
+    config.update({"encoder_layers": config.decoder_layers, "add_cross_attention": True})
     return config
 
 
@@ -150,11 +155,6 @@ def _tokenizer_json(tokenizer: PreTrainedTokenizerBase, name: str) -> dict[str, 
     return spec
 
 
-def _script(character: str) -> str:
-    """Returns the first word of a letter's or an accent's Unicode name, such as LATIN or CJK."""
-    return unicodedata.name(character, "").partition(" ")[0] if unicodedata.category(character)[0] in "LM" else ""
-
-
 def _letters(
     tokenizer: PreTrainedTokenizerBase, spec: Mapping[str, Any], texts: Iterable[Sequence[str]], written: int
 ) -> list[str]:
@@ -166,11 +166,12 @@ def _letters(
         counts = Counter(unicodedata.normalize("NFC", " ".join(sentences)))
         by_script: Counter[str] = Counter()
         for character, count in counts.items():
-            by_script[_script(character)] += count
+            by_script[script_of(character)] += count
         characters.update(counts)
-        scripts.update(name for name, count in by_script.items() if count >= _LEAST_SCRIPT_FRACTION * counts.total())
+        scripts.update(name for name, count in by_script.items() if count >= LEAST_SCRIPT_FRACTION * counts.total())
     scripts.discard("")
-    characters.update(token for token in vocabulary if len(token) == 1 and _script(token) in scripts)
+    # A script's vowel signs and accents are named after it, as its letters are.
+    characters.update(one for one in vocabulary if len(one) == 1 and unicodedata.name(one, "").split(" ")[0] in scripts)
     characters.update([other for one in characters if len(other := one.swapcase()) == 1])
     letters = sorted(one for one in characters if not one.isspace())
     if spec["model"]["type"] == "WordPiece":
@@ -213,18 +214,21 @@ def _with_first(
         scores = dict(model["vocab"])
         model["vocab"] = [[token, scores.get(token, RARE_PIECE_SCORE)] for token in new]
     renumber_tokenizer_json(spec, lambda row: new[tokenizer.convert_ids_to_tokens(row)])
-    backend = Tokenizer.from_str(json.dumps(spec | {"truncation": None}))
-    backend.add_special_tokens([AddedToken(tag, normalized=False) for tag in tags])
     roles = {role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     roles |= {"bos_token": tokenizer.cls_token, "eos_token": tokenizer.sep_token}
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        extra_special_tokens=[*(token for token in tokenizer.all_special_tokens if token not in roles.values()), *tags],
-        model_input_names=["input_ids", "attention_mask"],
-        model_max_length=tokenizer.model_max_length,
-        clean_up_tokenization_spaces=False,
-        **roles,
-    )
+    extra = [*(token for token in tokenizer.all_special_tokens if token not in roles.values()), *tags]
+    # Through a file, since a tokenizer that is handed over is copied, and XLM-R's takes 300 MB.
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "tokenizer.json")
+        path.write_text(json.dumps(spec | {"truncation": None}), encoding="utf-8")
+        return PreTrainedTokenizerFast(
+            tokenizer_file=str(path),
+            extra_special_tokens=extra,
+            model_input_names=["input_ids", "attention_mask"],
+            model_max_length=tokenizer.model_max_length,
+            clean_up_tokenization_spaces=False,
+            **roles,
+        )
 
 
 def _fit_config(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, written: int, default_tag: str) -> None:

@@ -21,8 +21,6 @@ from hf_zeroshot.models.tokenizer import Example, Sentence
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-# The wording that a decoder-only model is asked in.
-
 # Stands for the user's text while templates are filled, so that none of them ever reads it.
 SLOT = "\ue000"
 _FIELDS = {"text", "source_language", "target_language", "target_code"}
@@ -56,7 +54,9 @@ class Prompt:
             request = self.template.format(text=SLOT, **names)
         if not self.chat:
             return str(request)
-        turns = [{"role": "user", "content": request}] + [{"role": "assistant", "content": answer}] * bool(answer)
+        turns = [{"role": "user", "content": request}]
+        if answer:
+            turns.append({"role": "assistant", "content": answer})
         try:
             return tokenizer.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=not answer, enable_thinking=False
@@ -68,11 +68,11 @@ class Prompt:
         """Returns the space before an answer, if there is one, and the token that ends the answer."""
         ending = self.rendered(tokenizer, english, english, "en").rpartition(SLOT)[2]
         if not self.chat:
-            return " " * (not ending[-1:].isspace()), tokenizer.eos_token_id
+            return "" if ending[-1:].isspace() else " ", tokenizer.eos_token_id
         before, _, after = self.rendered(tokenizer, english, english, "en", SLOT).rpartition(SLOT)
         added, ids = tokenizer.added_tokens_decoder, tokenizer.encode(after, add_special_tokens=False)
         ends = [token for token in ids if token in added and added[token].content.strip()]
-        return " " * before.endswith(ending + " "), ends[0] if ends else tokenizer.eos_token_id
+        return " " if before.endswith(ending + " ") else "", ends[0] if ends else tokenizer.eos_token_id
 
 
 CHAT_PROMPT = Prompt("Translate from {source_language} to {target_language}:\n{text}", chat=True)
@@ -95,17 +95,15 @@ def checked_prompt(template: str, chat: bool) -> Prompt:
             "model.prompt needs {text} once and {target_language}, and may have {source_language} and {target_code}. "
             "Write any other brace twice."
         )
-    return Prompt(template + "\n{target_language}:" * (not chat and template.rstrip(" ").endswith("{text}")), chat)
+    if not chat and template.rstrip(" ").endswith("{text}"):
+        template += "\n{target_language}:"
+    return Prompt(template, chat)
 
-
-# Decoder-only models: a prompt around the source, and then the translation and an end token.
 
 _LONGEST_TRANSLATION = 512
 # Sampling, a length that counts the prompt, and penalties that would punish copying a name or a number from it.
-_FOR_CONVERSATION = (
-    *("temperature", "top_k", "top_p", "min_p", "typical_p", "max_length"),
-    *("repetition_penalty", "no_repeat_ngram_size"),
-)
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_FOR_CONVERSATION = (*_SAMPLING, "max_length", "repetition_penalty", "no_repeat_ngram_size")
 
 
 @dataclass(frozen=True)
@@ -177,7 +175,7 @@ class PromptTemplate(Template):
         """
         text = self._backend.decode(ids, skip_special_tokens=False).strip()
         whole, first, last = before + text + after, len(before), len(before) + len(text)
-        encoding, unknown = self._backend.encode(whole, add_special_tokens=False), self._unknown_id
+        encoding, unknown = self._backend.encode(whole, add_special_tokens=False), self.text_tokenizer.unknown_id
         tokens: list[int] = []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             is_special = token in self.text_tokenizer.control_ids or token == unknown
@@ -186,10 +184,6 @@ class PromptTemplate(Template):
             else:
                 tokens.append(token)
         return tokens
-
-    @cached_property
-    def _unknown_id(self) -> int | None:
-        return self.text_tokenizer.tokenizer.unk_token_id
 
     def _edge_ids(self, source_tag: str, target_tag: str) -> tuple[list[int], list[int]]:
         """Returns the prompt's ids before and after the source, less any that merge with it."""
@@ -217,7 +211,7 @@ class PromptTemplate(Template):
         ending = "x" + self._frame(self.languages.tag("en"), self.languages.tag(y.language, as_target=True))[1]
         context, whole = self._encode(ending), self._encode_around(ending + self.separator, y.as_target, "")
         follows = y.as_target and whole[: len(context)] == context
-        return [*(whole[len(context) :] if follows else y.as_target), self.eos_id]
+        return [*self.text_tokenizer.without_unknown(whole[len(context) :] if follows else y.as_target), self.eos_id]
 
     def stock_row(self, x: Sentence, y: Sentence) -> dict[str, list[int]]:
         prompt, labels = self.encoder_input(x, y.language) + self.prompt(y.language), self.labels(y)

@@ -1,4 +1,4 @@
-"""Saves a model whole, in the precision that its checkpoint was stored in."""
+"""Saves a model whole, in a form from which transformers 4.57 computes the same as version 5."""
 
 import json
 import shutil
@@ -13,12 +13,11 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_zeroshot.common.changes import changed
+from hf_zeroshot.common.files import write_whole
 from hf_zeroshot.common.stored import ADAPTER_CONFIG, ADAPTER_METADATA, EXPORTED_CONFIG, PROCESSOR_FILES
 from hf_zeroshot.models.family import CAUSAL, T5, has_pretrained_encoder
 from hf_zeroshot.models.folders import optional_file
 from hf_zeroshot.models.metadata import ModelMetadata
-
-# Saving a model whole, in a form from which transformers 4.57 computes the same as version 5.
 
 # What a pipeline export adds to the config. They are untrue of any model that is made from the export.
 PIPELINE_KEYS = ("custom_pipelines", "zeroshot_aliases")
@@ -55,9 +54,10 @@ def complete_saved_model(model: PreTrainedModel, folder: str | Path) -> None:
             if config.model_type in T5.model_types and not saved.get("scale_decoder_outputs"):
                 head, embeddings = model.get_output_embeddings().weight, model.get_input_embeddings().weight
                 saved["tie_word_embeddings"] = head is embeddings
-    for file in PROCESSOR_FILES if hasattr(config, "vision_config") and config.name_or_path else ():
-        if not (folder / file).exists() and (original := optional_file(config.name_or_path, file)):
-            shutil.copyfile(original, folder / file)
+    if hasattr(config, "vision_config") and config.name_or_path:
+        for file in PROCESSOR_FILES:
+            if not (folder / file).exists() and (original := optional_file(config.name_or_path, file)):
+                shutil.copyfile(original, folder / file)
 
 
 def frozen_encoder_weights(model: nn.Module) -> set[str]:
@@ -99,9 +99,7 @@ def update_metadata(folder: Path, **changes: Any) -> None:
 def _edited(path: Path) -> Iterator[dict[str, Any]]:
     saved = json.loads(path.read_bytes())
     yield saved
-    staged = path.with_name(f".{path.name}.new")
-    staged.write_text(json.dumps(saved, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    staged.replace(path)
+    write_whole(path, json.dumps(saved, indent=2, ensure_ascii=False) + "\n")
 
 
 def _add_older_tokenizer_names(folder: Path) -> None:
@@ -140,9 +138,6 @@ def _add_older_rope_names(saved: dict[str, Any]) -> None:
         # Version 4's Phi-3 refuses any other key.
         kept = ("type", "short_factor", "long_factor") if model_type == "phi3" else scaling
         saved["rope_scaling"] = {key: scaling[key] for key in kept if key in scaling}
-
-
-# Returns a trained model to the precision that its checkpoint was stored in.
 
 
 def cast_for_saving(model: PreTrainedModel, dtype: torch.dtype) -> None:

@@ -93,7 +93,7 @@ class TextTokenizer:
     ) -> None:
         self.tokenizer, self.written = tokenizer, written
         self.has_two_tokenizers = has_two_tokenizers
-        self._unknown_id = tokenizer.unk_token_id
+        self.unknown_id = tokenizer.unk_token_id
         self.control_ids = frozenset({*tokenizer.all_special_ids, *tags} - {tokenizer.unk_token_id})
         self._control_text = re.compile("|".join(map(re.escape, [*tokenizer.all_special_tokens, *tags.values()])))
         # Characters met so far, as a source's and as a target's.
@@ -164,11 +164,11 @@ class TextTokenizer:
 
     def has_unknown(self, text: str) -> bool:
         """Tells whether any of the text becomes `<unk>`."""
-        return self._unknown_id in self._encode([self._plain(text)], as_target=False)[0]
+        return self.unknown_id in self._encode([self._plain(text)], as_target=False)[0]
 
     def writes_unknown(self, ids: Sequence[int]) -> bool:
         """Tells whether an output has `<unk>`. Where that token also ends the output, the end does not count."""
-        return self._unknown_id in ids[:-1]
+        return self.unknown_id in ids[:-1]
 
     def composes_accents(self) -> bool:
         """Tells whether the tokenizer joins an accent to its letter, whichever way the text is written."""
@@ -186,7 +186,7 @@ class TextTokenizer:
         forms = [character, character * 2, f"a{character}a", "a a", f"a{folded}a"]
         alone, twice, within, as_space, as_folded = self._encode(forms, as_target)
         is_folded = folded != character and within == as_folded
-        return not (self._unknown_id in alone or alone == twice or within == as_space or is_folded)
+        return not (self.unknown_id in alone or alone == twice or within == as_space or is_folded)
 
     @cached_property
     def _plain_signs(self) -> dict[int, str]:
@@ -205,7 +205,7 @@ class TextTokenizer:
         """Picks those that have no token as a source or as a target, whether or not they have a plain form."""
         visible = [one for one in characters if not one.isspace() and one != "▁"]
         sides = [self._encode(visible, as_target) for as_target in (False, True)]
-        return {one for rows in sides for one, row in zip(visible, rows, strict=True) if self._unknown_id in row}
+        return {one for rows in sides for one, row in zip(visible, rows, strict=True) if self.unknown_id in row}
 
     def has_plain_form(self, character: str) -> bool:
         """Tells whether a sign that the vocabulary lacks reaches the model as a plainer one, such as ’ as '."""
@@ -213,7 +213,7 @@ class TextTokenizer:
 
     def without_unknown(self, ids: list[int]) -> list[int]:
         """Takes `<unk>` out of a target, since a model that learns to write it loses characters."""
-        return [token for token in ids if token != self._unknown_id] if self._unknown_id in ids else ids
+        return [token for token in ids if token != self.unknown_id] if self.unknown_id in ids else ids
 
     def _spaced(self, text: str, as_target: bool) -> str:
         if not text.isascii():

@@ -308,7 +308,7 @@ _TEXTS_AT_ONCE = 10_000
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _LONGEST_NGRAM = 4
 # A stray foreign name does not make its script the language's.
-_LEAST_SCRIPT_FRACTION = 0.002
+LEAST_SCRIPT_FRACTION = 0.002
 # How much a piece's spelling counts, beside how common it is in the tokenizer's own training text.
 _SPELLING_WEIGHT = 0.3
 # A sample with this many distinct pieces may lose this fraction of the rare ones. A richer one may lose more.
@@ -410,7 +410,7 @@ def _with_parts(kept: set[str], vocabulary: Mapping[str, int]) -> set[str]:
 
 
 @cache
-def _script_of(character: str) -> str:
+def script_of(character: str) -> str:
     """Returns the first word of a letter's Unicode name, such as LATIN or CJK, and nothing for what scripts share."""
     is_letter = unicodedata.category(character) in ("Ll", "Lu", "Lt", "Lo")
     return unicodedata.name(character, "").partition(" ")[0] if is_letter else ""
@@ -423,13 +423,13 @@ class _Scripts:
         decoder = family.tokenizer.backend_tokenizer.decoder if family.tokenizer.is_fast else None
         texts = (decoder.decode([piece]) for piece in pieces) if decoder else pieces
         numbers: dict[frozenset[str], int] = {}
-        self._kinds = np.array([numbers.setdefault(frozenset(map(_script_of, text)), len(numbers)) for text in texts])
+        self._kinds = np.array([numbers.setdefault(frozenset(map(script_of, text)), len(numbers)) for text in texts])
         self._scripts = list(numbers)
 
     def pieces_within(self, counts: np.ndarray) -> np.ndarray:
         """Marks the pieces that have no other scripts than a text with these counts of each piece is written in."""
         totals = np.bincount(self._kinds, counts)
-        usual = [self._scripts[kind] for kind in np.flatnonzero(totals >= _LEAST_SCRIPT_FRACTION * totals.sum())]
+        usual = [self._scripts[kind] for kind in np.flatnonzero(totals >= LEAST_SCRIPT_FRACTION * totals.sum())]
         used = {""}.union(*usual)
         return np.array([scripts <= used for scripts in self._scripts])[self._kinds]
 

@@ -38,8 +38,6 @@ from hf_zeroshot.recipe.schema import Model, Recipe
 logger = logging.getLogger(__name__)
 
 
-# The model that a recipe's training starts from: new, pretrained, or another run's checkpoint.
-
 # How many sentences of each language are searched for missing characters, and for the tokens to keep.
 _SPELLING_SENTENCES = 200_000
 _TRIMMING_SENTENCES = 5_000_000
@@ -262,7 +260,7 @@ def _with_vocabulary(
         *(missing_characters(family, texts[code]) for code in related)
     )
     if characters and model is not None:
-        listed = " ".join(sorted(characters)[:_MOST_LISTED]) + " …" * (len(characters) > _MOST_LISTED)
+        listed = " ".join(sorted(characters)[:_MOST_LISTED]) + (" …" if len(characters) > _MOST_LISTED else "")
         logger.info(f"The checkpoint's tokenizer can't write these characters, so they are added: {listed}")
     if added := characters.union(*family.metadata.added_letters.values()):
         family = _with_added_letters(family, added, texts)

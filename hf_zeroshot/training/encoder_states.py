@@ -191,7 +191,7 @@ class FrozenStates:
         self._packed: PackedEncoder | None = None
         self._file: StateFile | None = None
 
-    def __deepcopy__(self, memo: object) -> Self:
+    def __deepcopy__(self, _: object) -> Self:
         return self
 
     def begin_step(self, step: int) -> None:
@@ -228,8 +228,9 @@ class FrozenStates:
         """Returns the states (B,n,d) that `encoder`, the model's own or a copy of it, gives these sources."""
         if self._packed is None:
             return encoder(input_ids=ids, attention_mask=mask)[0]
-        real = mask.bool().cpu().numpy()
-        sentences = np.split(ids.cpu().numpy()[real], real.sum(1).cumsum()[:-1])
+        on_host = ids.where(mask.bool(), -1).cpu().numpy()
+        real = on_host >= 0
+        sentences = np.split(on_host[real], real.sum(1).cumsum()[:-1])
         padded = np.zeros((*real.shape, encoder.config.hidden_size), np.float16)
         padded[real] = self._states_of(sentences, self._packed)
         states = to_device(torch.from_numpy(padded), ids.device).to(encoder.dtype)

@@ -1,6 +1,7 @@
 """Gives the losses, the teacher and the search one way to run a network, whatever its kind."""
 
 import copy
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -84,10 +85,6 @@ class EncoderOutput:
 
     def detached(self) -> "EncoderOutput":
         return EncoderOutput(self.states.detach(), self.mask)
-
-    def hiding(self, positions: Tensor | None) -> "EncoderOutput":
-        """Hides the states where `positions` (B,n) is true from the decoder. Their neighbours have still read them."""
-        return self if positions is None else EncoderOutput(self.states, self.mask & ~positions)
 
 
 class DecoderState(Protocol):
@@ -271,6 +268,8 @@ class PretrainedEncoderBackbone(EncoderDecoderBackbone):
         """Moves each row's tag, which `stock_row` puts before its labels, to the start of the decoder's inputs."""
         if "labels" not in stock or "decoder_input_ids" in stock:
             return stock
+        # Given labels, the model's own forward pass warns of a change that was made in transformers 4.12.
+        warnings.filterwarnings("ignore", "Version v4.12.0 introduces", FutureWarning)
         inputs = stock["labels"][:, :-1]
         inputs = inputs.masked_fill(inputs == IGNORED_LABEL, self.model.config.pad_token_id)
         return {**stock, "decoder_input_ids": inputs, "labels": stock["labels"][:, 1:].contiguous()}
@@ -310,6 +309,16 @@ def _is_managed(decoder: nn.Module) -> bool:
     return any(hasattr(part, "unshard") or "forward" in vars(part) for part in decoder.modules())
 
 
+def _takes_ready_mask(decoder: PreTrainedModel, tokens: Tensor) -> bool:
+    """Tells whether an accelerator decodes one token, with attention that takes any mask. FlashAttention does not."""
+    return tokens.size(1) == 1 and not tokens.is_cpu and decoder.config._attn_implementation in ("sdpa", "eager")
+
+
+def _ready_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Makes a mask (B,n) additive for one query. transformers would look at it first, which makes the host wait."""
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min / 4)[:, None, None]
+
+
 class _EncoderDecoderState:
     def __init__(self, decoder: nn.Module, head: OutputHead, encoded: EncoderOutput, tokens: Tensor) -> None:
         # Some of the attention kernels for accelerators take the queries to have the keys' padding.
@@ -321,10 +330,16 @@ class _EncoderDecoderState:
         self._cache: EncoderDecoderCache = None
 
     def logits(self) -> Tensor:
+        own_mask, source_mask = None, self._mask
+        if _takes_ready_mask(self._decoder, self._tokens):
+            length = 1 + (self._cache.get_seq_length() if self._cache else 0)
+            own_mask = _ready_mask(source_mask.new_ones(len(source_mask), length), self._states.dtype)
+            source_mask = _ready_mask(source_mask, self._states.dtype)
         output = self._decoder(
             input_ids=self._tokens,
+            attention_mask=own_mask,
             encoder_hidden_states=self._states,
-            encoder_attention_mask=self._mask,
+            encoder_attention_mask=source_mask,
             cache=self._cache,
             use_cache=True,
         )
@@ -536,8 +551,12 @@ class _PromptState:
 
     def logits(self) -> Tensor:
         positions = (self._mask.cumsum(1) - 1).clamp_min(0)[:, -self._tokens.size(1) :]
+        mask = self._mask
+        # A sliding window needs a mask of its own.
+        if _takes_ready_mask(self._decoder, self._tokens) and not any(self._cache.is_sliding):
+            mask = _ready_mask(mask, self._head.projection.weight.dtype)
         states = self._decoder(
-            input_ids=self._tokens, attention_mask=self._mask, position_ids=positions, cache=self._cache, use_cache=True
+            input_ids=self._tokens, attention_mask=mask, position_ids=positions, cache=self._cache, use_cache=True
         )[0]
         return self._head(states[:, -1]).float()
 

@@ -64,7 +64,6 @@ class Batch:
     # (N,): where the real labels are, flattened. They are found ahead, as a search on a GPU makes the host wait.
     label_positions: Tensor
     decoder_attention_mask: Tensor | None = None
-    hidden_positions: Tensor | None = None  # (B,n), true where the decoder may not look at the encoded source
     examples: Sequence[Example] = ()  # each row's sentences and languages; for a user's rows, only if a term needs them
     teacher_sources: Sequence[Sentence] = ()  # what the teacher reads in place of each source
     origin: str = REAL  # or a kind of synthetic pair

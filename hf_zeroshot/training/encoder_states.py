@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Self
@@ -177,7 +177,7 @@ class FrozenStates:
     Before `alignment_start_step` every layer counts as frozen, so that a new decoder's first gradients can't harm it.
 
     Args:
-        encoder: The model's, or None for a model that has no use for this.
+        encoder: The model's, or None where its layers can't be run apart.
         args: The trainer's.
         dataset: The training data. The states of a stream are not kept, and those of a `Corpus` are sized beforehand.
     """
@@ -188,6 +188,7 @@ class FrozenStates:
         self._keeps = not isinstance(dataset, TextStream | IterableDataset | torch.utils.data.IterableDataset)
         self._tokens = sum(int(part.sum()) for part in dataset.lengths) if isinstance(dataset, Corpus) else 0
         self._depth = self._told = 0
+        self._waits = False
         self._packed: PackedEncoder | None = None
         self._file: StateFile | None = None
 
@@ -196,10 +197,11 @@ class FrozenStates:
 
     def begin_step(self, step: int) -> None:
         """Settles how many layers are frozen in this step."""
+        self._waits = step < self._first_learning_step
         if self._encoder is None:
             return
         layers = self._encoder.encoder.layer
-        if step < self._first_learning_step:
+        if self._waits:
             depth = len(layers)
         else:
             frozen = takewhile(_is_frozen, [self._encoder.embeddings, *layers])
@@ -227,7 +229,8 @@ class FrozenStates:
     def read(self, encoder: PreTrainedModel, ids: Tensor, mask: Tensor) -> Tensor:
         """Returns the states (B,n,d) that `encoder`, the model's own or a copy of it, gives these sources."""
         if self._packed is None:
-            return encoder(input_ids=ids, attention_mask=mask)[0]
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not self._waits):
+                return encoder(input_ids=ids, attention_mask=mask)[0]
         on_host = ids.where(mask.bool(), -1).cpu().numpy()
         real = on_host >= 0
         sentences = np.split(on_host[real], real.sum(1).cumsum()[:-1])
@@ -294,11 +297,10 @@ def frozen_states(
 ) -> Iterator[FrozenStates]:
     """Has the model's backbone read its sources through a `FrozenStates` while the block runs.
 
-    Another kind of model is left as it is, and so is an encoder that is sharded or has adapters in it.
+    Another kind of model is left as it is. An encoder that is sharded or has adapters in it keeps no states.
     """
-    if not has_pretrained_encoder(model.config) or is_sharded or hasattr(model, "peft_config"):
-        yield FrozenStates(None, args, dataset)
-        return
-    states = FrozenStates(model.encoder, args, dataset)
-    with changed(model.encoder, frozen_states=states):
+    is_ours = has_pretrained_encoder(model.config)
+    is_plain = is_ours and not is_sharded and not hasattr(model, "peft_config")
+    states = FrozenStates(model.encoder if is_plain else None, args, dataset)
+    with changed(model.encoder, frozen_states=states) if is_ours else nullcontext():
         yield states

@@ -75,29 +75,6 @@ class Sample:
     origin: Sentence
 
 
-def zero_shot_directions(
-    trained: Sequence[Direction],
-    family: Family | None,
-    chosen: Sequence[Sequence[str]] | None,
-    monolingual: Collection[str] = (),
-) -> list[Direction]:
-    """Lists the directions to teach: those chosen, or else every untrained one that the model has tags for.
-
-    `family` is None for a model that is not made yet, which will have every tag.
-    """
-    paired = languages_of(trained)
-    if chosen is None:
-        wanted = untrained_directions(trained)
-        wanted += [
-            (source, target) for target in dict.fromkeys(monolingual) if target not in paired for source in paired
-        ]
-    else:
-        code = family.languages.code if family else str
-        wanted = [(code(source), code(target)) for source, target in chosen]
-    untrained = [direction for direction in wanted if direction not in trained]
-    return [pair for pair in untrained if not family or NO_TAG not in map(family.languages.tag, pair)]
-
-
 def route_to(real: str, generated: str, trained: Sequence[Direction], from_real: bool = False) -> Route | None:
     """Finds the shortest chain of trained directions into `generated` from a language that is paired with `real`."""
     pivots = [other for pair in trained if real in pair for other in pair if other not in (real, generated)]
@@ -226,7 +203,12 @@ class _ZeroShotKind(Kind):
         self, trained: Sequence[Direction], monolingual: Sequence[str], family: Family | None
     ) -> list[Route]:
         """Finds the routes from the data's languages alone. `family` is None for a model that is not made yet."""
-        routes = self._plan(trained, zero_shot_directions(trained, family, self.directions, monolingual), monolingual)
+        wanted = untrained_directions(trained, dict.fromkeys(monolingual))
+        if self.directions is not None:
+            code = family.languages.code if family else str
+            wanted = [pair for s, t in self.directions if (pair := (code(s), code(t))) not in trained]
+        wanted = [pair for pair in wanted if not family or NO_TAG not in map(family.languages.tag, pair)]
+        routes = self._plan(trained, wanted, monolingual)
         return [route for route in routes if route and (not family or family.languages.can_write(route.languages[-1]))]
 
     def _plan(

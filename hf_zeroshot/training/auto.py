@@ -24,6 +24,7 @@ from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.families import MODEL_TYPES, has_pretrained_encoder, is_bare_encoder
 from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.freezing import freeze_encoder
 from hf_zeroshot.models.loading import load_config
 from hf_zeroshot.models.memory import ModelSize
 from hf_zeroshot.recipe.schema import Recipe
@@ -45,7 +46,8 @@ from hf_zeroshot.training_args import ZeroShotTrainingArguments, stock_default
 if TYPE_CHECKING:
     from hf_zeroshot.data.training_data import TrainingData
 
-_SECTION, _ROWS, _DTYPE = "training.", "per_device_train_batch_size", "model.dtype"
+_SECTION, _ROWS = "training.", "per_device_train_batch_size"
+_DTYPE, _FROZEN = "model.dtype", "model.freeze_encoder"
 # Enough rows of a matrix to tell the size of its weights.
 _SAMPLED_ROWS = 64
 _SAMPLED_SENTENCES = 2000
@@ -191,18 +193,14 @@ def _model_facts(model: PreTrainedModel, cannot_align: str | None, is_pretrained
         for name, weight in model.named_parameters()
         if weight.ndim == 2 and weight not in embeddings and "lora_" not in name
     ]
-    size, encoder_layers = ModelSize.of(model.config), 0
-    if has_pretrained_encoder(model.config):
-        size = replace(size, hidden_size=model.config.decoder.hidden_size)
-        encoder_layers = model.config.encoder.num_hidden_layers
     return ModelFacts(
-        size=size,
+        size=ModelSize.of(model.config),
         is_pretrained=is_pretrained,
         typical_weight=statistics.median(float(matrix.square().mean().sqrt()) for matrix in matrices),
         has_dropout=bool(dropout_rates(model)),
         cannot_align=cannot_align,
         is_half_precision=any(weight.requires_grad and weight.itemsize < 4 for weight in model.parameters()),
-        encoder_layers=encoder_layers,
+        encoder_layers=model.config.encoder.num_hidden_layers if has_pretrained_encoder(model.config) else 0,
     )
 
 
@@ -234,8 +232,9 @@ def chosen_arguments(
 ) -> ZeroShotTrainingArguments:
     """Returns new arguments with all that a script's `method="auto"` left open chosen, and logs the choices.
 
-    Which weights train is the script's choice, but their precision may be raised. Every process must call it: the
-    main one chooses for all, since their free memory differs.
+    Which weights train is the script's choice, but their precision may be raised, and a pretrained encoder of which
+    nothing is frozen is frozen as in a recipe. Every process must call it: the main one chooses for all, since their
+    free memory differs.
     """
     model = data.model
     if model.config.model_type not in MODEL_TYPES:
@@ -248,7 +247,7 @@ def chosen_arguments(
             facts = _model_facts(model, data.cannot_align, data.is_pretrained)
             facts_of_both = _with_routes(facts, model, data.family_if_any, summary, args, data.best_metric)
             chosen = choose_settings(*facts_of_both, machine_facts(args.device, args.world_size, model=model), given)
-            return {key: choice for key, choice in chosen.items() if key.startswith((_SECTION, _DTYPE))}
+            return {key: choice for key, choice in chosen.items() if key.startswith((_SECTION, _DTYPE, _FROZEN))}
 
         choices = on_main_process(choose)
     if choices and args.process_index == 0:
@@ -256,6 +255,8 @@ def chosen_arguments(
     values = {key.removeprefix(_SECTION): choice.value for key, choice in choices.items()}
     if values.pop(_DTYPE, None):
         model.float()
+    if _FROZEN in values:
+        freeze_encoder(model, values.pop(_FROZEN))
     # The stock arguments refuse bf16 on a CPU that was not asked for.
     values["use_cpu"] = args.use_cpu or args.device.type == "cpu"
     return replace(args, **values, method=None)
@@ -267,7 +268,8 @@ def _script_settings(args: ZeroShotTrainingArguments, data: DataModule, has_opti
     given = {key: value for key, value in values.items() if value is not None}
     given["model.lora"] = hasattr(data.model, "peft_config")
     given["model.freeze_embeddings"] = not data.model.get_input_embeddings().weight.requires_grad
-    given["model.freeze_encoder"] = data.has_frozen_encoder
+    if not (has_pretrained_encoder(data.model.config) and all(w.requires_grad for w in data.model.parameters())):
+        given[_FROZEN] = data.has_frozen_encoder
     if has_optimizer:
         given["training.optim"] = None
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":

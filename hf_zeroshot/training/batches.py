@@ -58,6 +58,7 @@ _SAMPLED_ROWS = 1000
 _STREAM_EXAMPLES = 10**9
 _FROM_A_STREAM = "those are drawn from the whole corpus, which a stream never has. Load the data without streaming."
 _WITHOUT_SOURCES = "those need each row's source language, which the rows don't say. Add a src_lang column."
+_PROMPT_TUNING = "running the model's parts one by one passes a learnt prompt by, which is not so with LoRA"
 # The terms that only an encoder learns from.
 _OF_STATES = ("ot_weight", "ot_relative_weight", "sra_weight", "cl_weight")
 
@@ -293,7 +294,7 @@ class DataModule:
     def cannot_align(self) -> str | None:
         """Says why the model can train on nothing but cross-entropy, if that is so."""
         if self._learns_a_prompt:
-            return "running its parts one by one would pass its learnt prompt by, which LoRA would not mind"
+            return _PROMPT_TUNING
         return self.family.cannot_align if self.family_if_any else "it has no language tags"
 
     @property
@@ -371,6 +372,7 @@ class DataModule:
         text = defaultdict(list)
         for row, (source, target) in zip(rows, directions, strict=False):
             example = self.family.template.read_example(row["input_ids"], row["labels"], source or target, target)
+            text[source].append(self.family.text_tokenizer.detokenize(example.x.as_source))
             text[target].append(self.family.text_tokenizer.detokenize(example.y.as_target))
         trained = list(dict.fromkeys(directions))
         if is_stream:
@@ -405,13 +407,10 @@ class DataModule:
     def refuse_impossible_terms(self) -> None:
         """Stops at a setting that this model or this data can't train with."""
         wanted, dataset = self._args.active_settings, self.dataset
-        if wanted and self._learns_a_prompt:
-            raise UsageError(
-                f"Prompt tuning can't train with {', '.join(wanted)}: those run the model's parts one by one, "
-                "which passes the learnt prompt by. Use LoRA, or set them to 0."
-            )
         if not wanted or dataset is None:
             return
+        if self._learns_a_prompt:
+            raise UsageError(f"Prompt tuning can't train with {', '.join(wanted)}: {_PROMPT_TUNING}. Set that to 0.")
         if reason := self.family.cannot_align:
             raise UsageError(
                 f"This checkpoint can't train with {', '.join(wanted)}: {reason}. Set that to 0, or use another model."

@@ -189,6 +189,7 @@ def needed_bytes(size: ModelSize, machine: MachineFacts, settings: Mapping[str, 
         mixed_precision=is_on("training.bf16", "training.fp16"),
         trains_embeddings=not is_on("model.lora", "model.freeze_embeddings"),
         aligns=is_on(*_WEIGHTS),
+        frozen_encoder=settings.get("model.freeze_encoder"),
     )
 
 
@@ -234,6 +235,8 @@ class _Chooser:
 
     def choose_all(self) -> None:
         stages = self._choose_cure()
+        if not (self._data.untrained_directions or self._data.has_monolingual_target):
+            self._choose("training.distillation_ratio", 0.0, "the data leaves no direction to teach", is_detail=True)
         if self.checkpoint and not self._encoder_layers:
             self._choose_fine_tuning(self.checkpoint)
         else:
@@ -268,8 +271,6 @@ class _Chooser:
             self._choose("training.denoising_ratio", 0.25, reason)
         elif data.untrained_directions:
             self._choose_synthetic_pairs()
-        else:
-            self._choose("training.distillation_ratio", 0.0, "the data leaves no direction to teach", is_detail=True)
         self._choose_monolingual()
         if data.has_monolingual_target and (not self.checkpoint or self._is_on("model.new_languages")):
             self._choose("training.denoising_ratio", 0.25, "teaches the model to read a language that has no pairs")

@@ -130,6 +130,14 @@ def test_one_direction_is_trained_plainly(make, family, checkpoint, corpus):
     assert not trainer.args.active_settings and trainer.train().global_step == 1
 
 
+def test_auto_freezes_a_pretrained_encoder_and_autoencodes(make):
+    trainer = make("encoder", method="auto", max_steps=3, distillation_ratio=0, back_translation_ratio=0)
+    assert trainer.args.muon and not any(weight.requires_grad for weight in trainer.model.encoder.parameters())
+    assert methods_of(trainer) == {"autoencoding"}
+    with pytest.raises(UsageError, match="ot_weight teaches only the encoder"):
+        make("encoder", method="auto", ot_weight=1).train()
+
+
 def test_one_direction_or_an_empty_list_means_the_same_in_a_recipe(recipe, command, make):
     assert not make(method="auto", zero_shot_directions=[]).args.active_settings
     settings = ["training.method=auto", "training.max_steps=1", "data.test=null", "data.validation=null", "--overwrite"]

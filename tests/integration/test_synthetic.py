@@ -8,7 +8,7 @@ from sacrebleu import corpus_chrf
 
 from hf_zeroshot import Translator
 from hf_zeroshot.data.batches import BatchSize
-from hf_zeroshot.synthetic.kinds import Distillation, damaged
+from hf_zeroshot.synthetic.kinds import Autoencoding, Denoising, Distillation, damaged
 from hf_zeroshot.synthetic.pool import Schedule, SyntheticPool
 from hf_zeroshot.synthetic.teachers import EngineGenerator
 from hf_zeroshot.training.synthetic_data import EmaTeacher
@@ -165,6 +165,44 @@ def test_monolingual_text_is_used_for(kind, first_step, small_demo, tmp_path):
             line
             in {trainer.data_module.family.text_tokenizer.detokenize(example.y.as_target) for example in batch.examples}
         ) == expected
+
+
+def test_a_language_with_only_monolingual_text_is_translated_and_trained_in_reverse(small_demo, tmp_path):
+    settings = [
+        "data.train=[{files: {qaa: train.qaa-qab.qaa, qab: train.qaa-qab.qab}}]",
+        "data.monolingual=[{files: {qac: train.qaa-qac.qac}}]",
+        *("data.test=null", "data.validation=null", "training.eval_strategy=no", "training.method=auto"),
+        *(f"model.name_or_path={small_demo}/ot_at", "evaluation.baseline=false"),
+    ]
+    trainer, [(batch, _)] = first_synthetic_batches(*from_the_baseline(small_demo, tmp_path, *settings))
+    text, translator = trainer.data_module.family.text_tokenizer.detokenize, Translator(small_demo / "ot_at")
+    assert batch.origin == "back_translation" and not batch.teacher_sources
+    assert {example.x.language for example in batch.examples} == {"qaa", "qab"}
+    for example in batch.examples[:4]:
+        real = text(example.y.as_target)
+        assert real in lines_of(small_demo / "data" / "train.qaa-qac.qac")
+        assert [text(example.x.as_source)] == translator.translate([real], "qac", example.x.language, (), beams=1)
+    assert trainer.model.config.zeroshot["monolingual"] == ["qac"]
+
+
+def test_synthetic_batches_have_the_length_of_the_real_ones_that_they_go_with(first_step):
+    corpus, kind = first_step()[0].data_module.corpus, Autoencoding(1)
+    real_lengths = np.random.default_rng(0).permutation(20).tolist()
+    pool = SyntheticPool(
+        corpus, {kind: kind.routes(corpus)}, Schedule(20, 20, 1, 1, BatchSize(200, 8), 20, 0, real_lengths.__getitem__)
+    )
+    pool.renew(0, None)
+    batches = [pool.batches(step, 0)[0] for step in np.argsort(real_lengths).tolist()]
+    lengths = [max(batch.input_ids.size(1), batch.labels.size(1)) for batch in batches]
+    assert lengths == sorted(lengths) and lengths[0] < lengths[-1]
+
+
+@pytest.mark.parametrize("kind", [Autoencoding(1), Denoising(1)])
+def test_a_rounds_rows_do_not_depend_on_how_processes_divide_it(kind, first_step):
+    corpus = first_step()[0].data_module.corpus
+    route = kind.routes(corpus)[0]
+    whole, first, second = (list(kind.real_rows(corpus, route, range(*ends), 0)) for ends in ((2, 9), (2, 5), (5, 9)))
+    assert whole == first + second and len(whole) == 7
 
 
 def test_retain_keeps_a_language_that_plain_fine_tuning_forgets(small_demo, command, tmp_path):

@@ -166,6 +166,12 @@ def test_a_term_that_would_never_run_is_refused_with_the_override_that_works(mak
     assert methods_of(make(**settings | override))
 
 
+def test_a_shortened_recipe_is_refused_before_its_folder_is_touched(recipe, command, tmp_path):
+    late = ["training.ot_weight=0.1", "training.alignment_start_step=2500", "training.max_steps=60"]
+    assert "Set training.alignment_start_step=30," in command("train", recipe, *late, expect=2).err
+    assert not list(tmp_path.glob("run/*"))
+
+
 def test_the_best_checkpoint_is_never_one_from_before_the_cure(make, capfd):
     scores = iter([9, 8, 7, 3, 4, 2])
     settings = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "max_steps": 6}

@@ -363,12 +363,6 @@ class Cleaner:
         is_on = self.settings.wrong_language is not False
         return replace(self, settings=self.settings.model_copy(update={"wrong_language": is_on}))
 
-    def clean(self, pair: TextPair) -> tuple[TextPair, str | None]:
-        """Returns the repaired pair, and the name of the filter that drops it, or None if it is kept."""
-        (source, target), _ = self.repair([pair.source, pair.target])
-        pair = TextPair(source, target, pair.direction)
-        return pair, self.dropped_as(pair)
-
     def repair(self, texts: Sequence[str]) -> tuple[list[str], list[str]]:
         """Repairs the translations of one sentence, and returns them with the names of the repairs that acted."""
         texts, names = list(texts), []

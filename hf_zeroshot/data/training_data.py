@@ -361,14 +361,6 @@ def decoded_corpus(texts: Mapping[Direction, Sequence[tuple[str, str]]], family:
     return TrainingData(Recipe(data=Data(train=entries, filters=_ONLY_WHAT_CANNOT_TRAIN)), loaded=loaded).corpus(family)
 
 
-def sentences_of(translation: object) -> dict[str, str]:
-    """Returns the sentences in a script's `translation` cell by language, without the empty ones."""
-    from hf_zeroshot.readers.columns import flattened
-
-    texts = {language: sentence_of(text) for language, text in flattened({"translation": translation}).items()}
-    return {language: text for language, text in texts.items() if text}
-
-
 @contextmanager
 def _overruled_in_a_script() -> Iterator[None]:
     """Rewords the verifier's last sentence, since a script has no entries."""
@@ -379,10 +371,12 @@ def _overruled_in_a_script() -> Iterator[None]:
 
 
 def repaired_rows(translations: Iterable[object]) -> list[dict[str, str]]:
-    """Returns the `sentences_of` a script's rows, repaired as a stored corpus's are."""
-    rows = list(map(sentences_of, translations))
+    """Returns the sentences in a script's `translation` cells by language, repaired, and without the empty ones."""
+    from hf_zeroshot.readers.columns import flattened
+
+    rows = [flattened({"translation": translation}) for translation in translations]
     languages = list(dict.fromkeys(language for row in rows for language in row))
-    cells = [[row.get(language, "") for language in languages] for row in rows]
+    cells = [[sentence_of(row.get(language)) for language in languages] for row in rows]
     cleaner = Cleaner().for_rows(cells)
     repaired = (dict(zip(languages, cleaner.repair(texts)[0], strict=True)) for texts in cells)
     return [{code: texts[code] for code in row if texts[code]} for row, texts in zip(rows, repaired, strict=True)]

@@ -32,7 +32,7 @@ from tests.recipes import lines_of, write_recipe
     ],
 )
 def test_a_repair_undoes_damage_and_nothing_else(damaged, repaired):
-    assert Cleaner().clean(TextPair("Some words", damaged, ("en", "de")))[0].target == repaired
+    assert Cleaner().repair(["Some words", damaged])[0][1] == repaired
 
 
 @pytest.mark.parametrize(

@@ -206,6 +206,11 @@ class Card(TorchDispatchMode):
                 _placed(tensor, to_card)
             return result
 
+        def grouped(lists, with_indices=False, group=torch._C._group_tensors_by_device_and_dtype):
+            groups = group(lists, with_indices)
+            return {(members[0][0][0].device, dtype): members for (_, dtype), members in groups.items()}
+
+        torch._C._group_tensors_by_device_and_dtype = grouped
         # `with torch.device(...)` lists the factories once, and must find the real ones.
         _device_constructors()
         for name in (*_FROM_DATA, *_FACTORIES, "empty_like", "full_like", "ones_like", "zeros_like"):

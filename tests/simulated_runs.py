@@ -19,6 +19,9 @@ from accelerate.state import AcceleratorState  # noqa: E402
 
 from hf_zeroshot import Translator, cli  # noqa: E402
 
+# Only the head of a tiny model is wider.
+_WIDEST_LAYER = 128
+
 
 def quietest(snapshots):
     """Returns the waits between the two snapshots that have the fewest between them. The others log, save or end."""
@@ -51,7 +54,7 @@ def translation(folder, text, source, target, beams):
     snapshots, types = [], set()
 
     def note(module, *_):
-        if isinstance(module, torch.nn.Linear) and module.out_features > 200:
+        if isinstance(module, torch.nn.Linear) and module.out_features > _WIDEST_LAYER:
             snapshots.append(card.waits.copy())
             types.add(str(module.weight.dtype))
 
@@ -63,7 +66,10 @@ def translation(folder, text, source, target, beams):
 
 if __name__ == "__main__":
     plan, output = map(Path, sys.argv[1:])
-    report = {}
+    on_card = torch.ones(2, device="cuda")
+    (on_card + torch.ones(2)).sum().item()
+    noticed = {"faults": card.faults.total(), "waits": card.waits.total()}
+    report = {"planted": {"noticed": noticed, "faults": {}}}
     for name, has_bf16, action, *arguments in json.loads(plan.read_bytes()):
         card.has_bf16 = has_bf16
         card.faults.clear()

@@ -93,7 +93,7 @@ class DryRun:
         # A model that is barely trained writes nonsense, which is dropped, so synthetic pairs can't be timed here.
         generated: dict[str, float] = defaultdict(float)
         for kind in kinds_of(args):
-            batches = kind.ratio * max(0, steps - kind.start_step)
+            batches = kind.batches_in(0, steps, steps)
             seconds += batches * timings.step
             if kind.generates:
                 # The kinds of one pool share their translations.

@@ -236,13 +236,13 @@ def choose_start(draft: Draft, languages: Sequence[str]) -> str:
     if not unknown:
         known = encoder_languages(DEFAULT_ENCODER)
         if not known:
-            return f"It trains from nothing, since the Hub gave no card for the multilingual encoder {DEFAULT_ENCODER}."
+            return f"The recipe trains from nothing, since the Hub gave no card for the encoder {DEFAULT_ENCODER}."
         unknown = [code for code in languages if base_language(code) not in known]
     if unknown:
-        return f"It trains from nothing, since the default multilingual encoder does not know {', '.join(unknown)}."
+        return f"The recipe trains from nothing, since the default encoder does not know {', '.join(unknown)}."
     draft.choose("model.name_or_path", DEFAULT_ENCODER, "a multilingual encoder, which gets a new decoder")
     return (
-        f"It starts from the encoder {DEFAULT_ENCODER}, which knows all your languages. That downloads "
+        f"The recipe starts from the encoder {DEFAULT_ENCODER}, which knows all your languages. That downloads "
         f"{DEFAULT_ENCODER_MEGABYTES} MB, once; --from-scratch needs no download."
     )
 
@@ -370,10 +370,12 @@ def write_recipe(
 
     data = TrainingData(draft.recipe())
     data.read()
-    remarks = []
+    heading = ["Written by `hf-zeroshot init`."]
     if model is None:
-        remarks.append("It trains from nothing, as asked." if from_scratch else choose_start(draft, data.languages))
-        logger.info(remarks[0])
+        heading.append(
+            "The recipe trains from nothing, as asked." if from_scratch else choose_start(draft, data.languages)
+        )
+        logger.info(heading[-1])
     if trim and draft.recipe().model.name_or_path is None:
         raise UsageError("--trim cuts a checkpoint's vocabulary down, and there is none. Add --model, or leave it out.")
     family = None if is_made_to_measure(draft.recipe()) else starting_family(draft.recipe(), data)
@@ -398,12 +400,12 @@ def write_recipe(
         if not choice.is_detail:
             draft.choose(key, choice.value, choice.reason)
 
-    remarks.append(dry_run.cost_text(facts.resolve(draft.recipe())))
+    remarks = [dry_run.cost_text(facts.resolve(draft.recipe()))]
     if family and not has_pretrained_encoder(family.config):
         remarks += _trimming_remarks(family, draft.recipe(), data)
     elif draft.recipe().model.name_or_path and not trim:
         remarks.append("--trim would make the model far smaller, but it would then read only your languages.")
-    _create(output, draft.text(" ".join(["Written by `hf-zeroshot init`.", *remarks])))
+    _create(output, draft.text(" ".join(heading + remarks)))
     return "\n".join([f"Wrote {output}.", *remarks, f"Next: hf-zeroshot train {shlex.quote(str(output))}"])
 
 

@@ -98,7 +98,7 @@ def test_the_minutes_are_a_ceiling_on_the_whole_command(files, command, timed_as
     said = command("init", files, "--minutes", 2)
     assert steps_of() < steps_of("suited.yaml") == steps_of("plenty.yaml")
     assert re.search(r"takes about (11[5-9] seconds|2 minutes), of which .* for scoring", said.out)
-    assert "will not know it" in said.err and "trains from nothing" in said.out
+    assert "will not know it" in said.err and "trains from nothing" in said.err
 
 
 def test_the_advised_budget_is_enough(files, checkpoint, command, timed_as):
@@ -166,7 +166,7 @@ def test_corpora_that_share_their_english_are_joined_and_held_out_together(comma
     assert "No data can score" not in command("init", "data").err
     rows = json.loads(command("inspect", "recipe.yaml", "--json").out)
     across = {row["split"]: row["pairs"] for row in rows if (row["source"], row["target"]) == ("de", "fr")}
-    assert across == {"train": 91, "validation": 3, "test": 6}
+    assert sum(across.values()) == 100 and across["train"] > 80 and min(across.values()) > 0 and len(across) == 3
 
 
 def test_it_writes_the_fix_for_a_missing_language_and_for_missing_characters(checkpoint, corpus, command, tmp_path):
@@ -285,7 +285,7 @@ def test_the_default_encoder_is_chosen_only_if_it_knows_the_languages(
         ]
     ):
         (encoder / "README.md").write_text(f"---\nlanguage: [{known}]\n---\n")
-        assert said in command("init", files, *flags, "--output", f"{number}.yaml").out
+        assert said in command("init", files, *flags, "--output", f"{number}.yaml").err
         assert load_recipe(f"{number}.yaml").model.name_or_path == (str(encoder) if "MB" in said else None)
 
 

@@ -4,7 +4,6 @@ import copy
 import inspect
 import logging
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
@@ -63,9 +62,6 @@ from hf_zeroshot.training.validation import ComputeMetrics, Validation, generate
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 logger = logging.getLogger(__name__)
-
-# `EncoderDecoderModel` says this whenever it is given labels.
-warnings.filterwarnings("ignore", "Version v4.12.0 introduces a better way to train", FutureWarning)
 
 
 class ZeroShotTrainer(Seq2SeqTrainer):
@@ -240,6 +236,14 @@ class ZeroShotTrainer(Seq2SeqTrainer):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
+    def _in_own_tokens(self, inputs: Inputs) -> Inputs:
+        """Spells a collator's labels anew, if the model's decoder writes only some of the tokenizer's tokens."""
+        family = self.data_module.family_if_any
+        if BATCH_KEY in inputs or not (family and family.text_tokenizer.written):
+            return inputs
+        targets = [row_direction(family, row)[1] for row in tokenised_rows(inputs, family.pad_id)]
+        return with_own_labels(family, inputs, targets)
+
     # Training
 
     def train(
@@ -296,7 +300,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Inputs], num_batches: int, device: torch.device
     ) -> tuple[list[Inputs], Tensor | float | None]:
-        micro_batches = [dict(inputs) for inputs in islice(epoch_iterator, num_batches)]
+        micro_batches = [self._in_own_tokens(dict(inputs)) for inputs in islice(epoch_iterator, num_batches)]
         if not (micro_batches and self._session):
             return micro_batches, None
         micro_batches = self._session.prepare_step(self.model, micro_batches, self.state.global_step)
@@ -332,6 +336,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         """
         if return_outputs and not torch.is_grad_enabled() and BATCH_KEY not in inputs:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        inputs = self._in_own_tokens(inputs)
         step, *others = self._steps(model, inputs)
         batch = step.batch
         tokens = batch.tokens if num_items_in_batch is None else num_items_in_batch
@@ -437,16 +442,13 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         **gen_kwargs: object,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         stock_step = partial(super().prediction_step, model, ignore_keys=ignore_keys)
-        family = self.data_module.family_if_any
-        if family and family.text_tokenizer.written:
-            targets = [row_direction(family, row)[1] for row in tokenised_rows(inputs, family.pad_id)]
-            inputs = with_own_labels(family, inputs, targets)
+        inputs = self._in_own_tokens(inputs)
         stock = backbone_of(self._base_model).completed(model_inputs(inputs))
         if prediction_loss_only or not self.args.predict_with_generate:
             return stock_step(stock, prediction_loss_only)
         loss = stock_step(stock, True)[0] if "labels" in stock else None
         asked = dict(gen_kwargs or getattr(self, "_gen_kwargs", {}))
-        return loss, *generate(self._base_model, family, inputs, asked, stock_step)
+        return loss, *generate(self._base_model, self.data_module.family_if_any, inputs, asked, stock_step)
 
     # Saving
 

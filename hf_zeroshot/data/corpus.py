@@ -17,6 +17,7 @@ from hf_zeroshot.common.directions import Direction, languages_of
 from hf_zeroshot.data.cleaning import Cleaner, TextPair, sentence_pairs
 from hf_zeroshot.data.entries import StoredEntry
 from hf_zeroshot.data.pairs import (
+    ADD_CHARACTERS,
     TOO_LONG,
     UNWRITABLE,
     Pairs,
@@ -165,10 +166,7 @@ class Corpus:
             return
         commonest = lost.most_common(1)[0][0]
         if commonest == UNWRITABLE:
-            fix = (
-                f"The tokenizer lacks characters of '{part.direction[1]}'. Add them in a recipe, with "
-                f"model.new_languages: {{{part.direction[1]}: {{}}}}, or use a checkpoint that has them."
-            )
+            fix = f"The tokenizer can't spell the '{part.direction[1]}' text. {ADD_CHARACTERS}"
         elif commonest != TOO_LONG:
             fix = "Check the files, or loosen data.filters. `hf-zeroshot inspect` shows examples."
         else:

@@ -21,6 +21,7 @@ from hf_zeroshot.recipe.schema import Entry
 
 # Reasons that no filter of single pairs can give, since they depend on the tokenizer or on the rest of the corpus.
 TOO_LONG, UNWRITABLE, DUPLICATE = "too_long", "unknown_character", "duplicate"
+ADD_CHARACTERS = "Add the missing characters with a recipe's model.new_languages, or use a checkpoint that has them."
 NO_ROWS = np.zeros(0, np.uint32)
 _KEPT = 255
 # Identifying languages takes twenty times as long as the other filters, so other processes pay sooner.
@@ -153,9 +154,10 @@ def refuse_empty(pairs: Sequence[Pairs]) -> None:
         # An entry that only repeats other entries, of any split, does no harm.
         only_repeats = any(part.dropped[DUPLICATE] or part.dropped[HeldOut.name] for part in parts)
         if not any(len(part.rows) for part in parts) and not (only_repeats and others_have_pairs):
+            dropped = parts[0].dropped
+            fix = ADD_CHARACTERS if dropped[UNWRITABLE] else "Check the files and `lines`, or loosen data.filters."
             raise UsageError(
-                f"The corpus is empty: {stored.name} leaves 0 pairs (dropped: "
-                f"{counted(parts[0].dropped) or 'none'}). Check the files and `lines`, or loosen data.filters."
+                f"The corpus is empty: {stored.name} leaves 0 pairs (dropped: {counted(dropped) or 'none'}). {fix}"
             )
 
 

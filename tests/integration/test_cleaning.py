@@ -1,6 +1,7 @@
 """Repairs and filters, in a recipe, in a stream and in a script."""
 
 import json
+import string
 
 import pytest
 from datasets import Dataset
@@ -82,8 +83,9 @@ def as_dataset(rows):
 
 
 @pytest.fixture
-def family(recipe):
-    loaded = load_recipe(recipe)
+def family(recipe, tmp_path):
+    (tmp_path / "letters").write_text(f"{string.ascii_letters}{string.punctuation}ü¼Ãx\ufffd", encoding="utf-8")
+    loaded = load_recipe(recipe, [f"data.monolingual=[{{files: {{de: {tmp_path / 'letters'}}}}}]"])
     return starting_family(loaded, TrainingData(loaded))
 
 
@@ -165,6 +167,11 @@ def test_a_corpus_that_still_loses_most_of_its_rows_stops_unless_overruled(tmp_p
         TrainingData(Recipe(data=Data(train=[entry], filters={"max_tokens": 40}))).corpus(family)
     data = Data(train=[entry | {"verify": False}], filters={"max_tokens": 40})
     assert texts(TrainingData(Recipe(data=data)).corpus(family)) == paragraphs[0][:8]
+
+
+def test_a_script_is_told_when_the_model_cannot_write_its_text(family):
+    with pytest.raises(UsageError, match=r"unknown_character.*model\.new_languages"):
+        dataset_corpus(as_dataset([("犬", "猫")]), family)
 
 
 def test_only_joined_pairs_must_agree_in_their_form_of_address(tmp_path):

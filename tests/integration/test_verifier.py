@@ -11,7 +11,7 @@ from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.training_data import TrainingData, dataset_corpus
 from hf_zeroshot.recipe.files import load_recipe
-from hf_zeroshot.recipe.schema import Data, Recipe
+from hf_zeroshot.recipe.schema import Data, Entry, Recipe
 from hf_zeroshot.runs.demo import write_corpus
 from hf_zeroshot.runs.starting_model import starting_family
 from tests.recipes import lines_of, write_recipe
@@ -151,6 +151,7 @@ def test_prepared_text_beside_plain_text_is_named(news, entry, caplog, name):
 def test_the_commands_and_a_script_meet_the_same_verifier(news, entry, recipe, command, tmp_path):
     swapped = entry(en=news["de"][:60], de=news["en"][:60])
     loaded = load_recipe(recipe, ["model.config.max_position_embeddings=512"])
+    loaded.data.train.append(Entry(**swapped, verify=False))
     family = starting_family(loaded, TrainingData(loaded))
     assert "swapped" in command("train", recipe, f"data.train=[{json.dumps(swapped)}]", expect=2).err
     assert not list(tmp_path.glob("run/checkpoint*"))

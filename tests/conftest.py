@@ -21,7 +21,6 @@ from accelerate.state import AcceleratorState, GradientState  # noqa: E402
 from filelock import FileLock  # noqa: E402
 
 from hf_zeroshot import cli  # noqa: E402
-from hf_zeroshot.decoding.text_translator import Retrier  # noqa: E402
 from hf_zeroshot.runs.demo import demo_recipes, write_corpus  # noqa: E402
 from hf_zeroshot.runs.train import train  # noqa: E402
 from tests import tiny_models  # noqa: E402
@@ -120,18 +119,6 @@ def ntrex(real_data):
 def recipe(tmp_path, corpus):
     """The file of a recipe that trains for four steps into tmp_path/run."""
     return write_recipe(tmp_path / "tiny.yaml", tiny_recipe(corpus, tmp_path / "run"))
-
-
-@pytest.fixture
-def without_retries(monkeypatch):
-    """Keeps each first attempt. A barely trained model loops, and retrying that is slow."""
-    monkeypatch.setattr(Retrier, "_may_retry", lambda *_: False)
-
-
-@pytest.fixture
-def like_generate(without_retries, monkeypatch):
-    """Also lets a loop run to the limit, so that a barely trained model's output can be compared with `generate`'s."""
-    monkeypatch.setattr("hf_zeroshot.decoding.batching.EarlyStop", lambda *_: None)
 
 
 @pytest.fixture

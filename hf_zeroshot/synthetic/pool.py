@@ -230,7 +230,7 @@ class SyntheticPool:
             for route in routes:
                 wanted[route][kind] = math.ceil(real_rows * self._ratio(kind, steps) / self._reuse(kind) / len(routes))
         made: dict[str, list[tuple[int, PlainRow]]] = {kind.name: [] for kind in self.kinds}
-        outcomes = {}
+        outcomes: dict[Route, Counter[str | None]] = {}
         for seed, (route, counts) in enumerate(wanted.items(), schedule.seed):
             most, fraction = max(counts.values()), len(steps) / schedule.refresh_steps
             first = number * most
@@ -338,5 +338,5 @@ def _batches_by_length(
     """Groups the indices of rows into batches, the shortest first. A teacher scores all the rows of a batch or none."""
     lengths, sides = np.array([length for length, _ in rows]), np.array([len(row) for _, row in rows])
     groups = [np.flatnonzero(sides == count) for count in np.unique(sides)]
-    batches = [group[batch].tolist() for group in groups for batch in size.split(lengths[group], random)]
+    batches = [group[batch].tolist() for group in groups for batch in size.split(lengths[group].tolist(), random)]
     return sorted(batches, key=lambda batch: lengths[batch[-1]])

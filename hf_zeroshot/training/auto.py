@@ -138,8 +138,9 @@ def _with_routes(
         "autoencoding": monolingual or any(target != pivot for _, target in trained),
         "formality": args.method and marked_directions(data.pairs, margin=2),
     }
-    may_ask = is_checkpoint and args.method and untrained and model and family
+    may_ask = is_checkpoint and args.method and untrained
     if may_ask and isinstance(facts, ModelFacts) and not (facts.cannot_align or facts.encoder_layers):
+        assert model and family
         facts = replace(facts, translates_directly=translates_directly(model, family, untrained, data.text))
     return facts, DataFacts(
         examples=data.examples,
@@ -211,7 +212,7 @@ def machine_facts(
     held = sum(weight.nbytes for weight in model.parameters() if weight.device.type == device.type) if model else 0
     # A model that is made here bears float16, as M2M100 does.
     half = half_precision(device, model.config.model_type if model else "m2m_100")
-    name = half and ("bf16" if half == torch.bfloat16 else "fp16")
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16", None: None}[half]
     return MachineFacts(device.type, free_bytes(device) + held, name, processes, minutes)
 
 

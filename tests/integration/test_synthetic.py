@@ -275,18 +275,21 @@ def test_a_resume_in_the_middle_of_a_round_is_exact(small_demo, command, tmp_pat
     assert renewed == [2, 4, 4]  # only the real rows of autoencoding are drawn again at step 2
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *CAUSAL_FAMILIES, "target_tag"])
+@pytest.mark.parametrize("name", [*FAMILIES, *CAUSAL_FAMILIES, "target_tag", "encoder"])
 def test_every_kind_gives_the_plain_loss_in_every_family(name, checkpoint, recipe, monkeypatch):
     # A random model writes nothing that selection would keep, so each sentence backwards stands in for that.
     monkeypatch.setattr(EngineGenerator, "generate", backwards)
     model = (
         ["model.encoder_tag=target", "model.config.dropout=0"]
         if name == "target_tag"
-        else [f"model.name_or_path={checkpoint(name)}", "model.config={}", "data.retain=[it]"]
+        else [f"model.name_or_path={checkpoint(name)}", "model.config={}"]
     )
-    trainer, seen = first_synthetic_batches(recipe, *model, *ALL_KINDS)
-    kinds = ["back_translation", "distillation", "distillation", "denoising", "retention"]
-    assert [batch.origin for batch, _ in seen] == kinds[: 4 if name == "target_tag" else 5]
+    kinds = ["back_translation", "distillation", "distillation", "denoising", "autoencoding"]
+    if name not in ("target_tag", "encoder"):
+        model.append("data.retain=[it]")
+        kinds.append("retention")
+    trainer, seen = first_synthetic_batches(recipe, *model, *ALL_KINDS, "training.autoencoding_ratio=1")
+    assert [batch.origin for batch, _ in seen] == kinds
     for batch, loss in seen:
         share = 1.0 if batch.origin == "retention" else 0.5
         expected = plain_synthetic_loss(trainer.model, trainer.model, trainer.data_module.family, batch, share)

@@ -65,6 +65,7 @@ from hf_zeroshot.evaluation.results_file import (
 from hf_zeroshot.evaluation.verdict import judge, ordinary_samples, pivots_to_take, unusable_directions
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.family import Family, is_bare_encoder
+from hf_zeroshot.models.folders import is_ctranslate2, optional_file
 from hf_zeroshot.models.loading import load_config, load_tokenizer
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.recipe.schema import Data, Entry, Recipe
@@ -533,7 +534,7 @@ class Evaluator:
                 task,
                 verdict,
                 samples=ordinary_samples(texts, verdict),
-                system=_label(name, engine) if name and not log else recipe.name,
+                system=_label(name) if name and not log else recipe.name,
                 seed=log.get("seed"),
                 settings=training_settings(model_folder) if log else None,
                 training=TrainingTime.model_validate(log),
@@ -581,12 +582,12 @@ class Evaluator:
         return score_outputs(outputs, self.judge, self._extra_metrics)
 
 
-def _label(model: str, engine: Engine) -> str:
+def _label(model: str) -> str:
     """Names a model that is not a run's own, which the recipe's name would pass it off as."""
     name = Path(model).resolve().name if Path(model).is_dir() else model
-    if not isinstance(engine, ModelEngine):
+    if is_ctranslate2(model):
         return f"{name} (CTranslate2 export)"
-    return f"{name} (pipeline export)" if hasattr(engine.family.config, "custom_pipelines") else name
+    return f"{name} (pipeline export)" if optional_file(model, "zeroshot_pipeline.py") else name
 
 
 def _beside_the_start(planned: Sequence[Output], at_start: Sequence[ScoredText]) -> list[Output]:

@@ -48,6 +48,7 @@ from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.family import Family, has_pretrained_encoder
 from hf_zeroshot.models.folders import Adapter, is_ctranslate2, local_folder
 from hf_zeroshot.models.loading import load_config, load_tokenizer
+from hf_zeroshot.models.saving import FROZEN_ORIGIN
 from hf_zeroshot.recipe.files import dump_recipe
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.text.address import FORMALITIES, with_mark
@@ -373,6 +374,11 @@ def push(
         raise UsageError(f"push_to_hub has no argument '{key}'.{guess}")
     check_access(repository, token)
     folder = local_folder(model)
+    if (folder / "config.json").is_file() and FROZEN_ORIGIN.encode() in (folder / "config.json").read_bytes():
+        raise UsageError(
+            f"{model} is a checkpoint without its encoder's frozen weights, so others could not load it. "
+            "Push the finished run, or an export of this checkpoint."
+        )
     if private is None:
         recipe = stored_recipe(folder)
         private = bool(recipe and recipe.training.get("hub_private_repo"))

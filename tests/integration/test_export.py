@@ -102,6 +102,12 @@ def test_an_int8_export_translates_and_evaluates(trained, command, tmp_path):
     assert "can't decode with language_contrast" in command("translate", tmp_path / "int8", *request, expect=2).err
 
 
+def test_a_pipeline_export_is_not_labelled_as_its_run(trained, command, tmp_path):
+    export_model(str(trained), tmp_path / "plain", "pipeline")
+    quick = "evaluation={max_sentences: 1, representation_sentences: 0}"
+    assert "plain (pipeline export)" in command("evaluate", tmp_path / "plain", trained / "recipe.yaml", quick).out
+
+
 def test_a_new_model_suits_ctranslate2s_own_converter(trained, small_demo, tmp_path):
     assert not weights(trained)["model.shared.weight"][-1].any()
     ctranslate2.converters.TransformersConverter(str(trained)).convert(str(tmp_path), force=True)

@@ -309,6 +309,17 @@ def test_an_encoders_model_and_its_export_go_up_whole_with_its_credit(hub, check
         assert {path.name for path in folder.glob("[!.]*")} | {"README.md"} == hub.files.keys()
 
 
+def test_a_checkpoint_without_its_frozen_weights_is_refused_and_its_export_is_not(
+    hub, checkpoint, recipe, command, tmp_path
+):
+    command("train", recipe, *on_encoder(checkpoint), "training.save_steps=1")
+    with pytest.raises(UsageError, match="frozen weights"):
+        push(tmp_path / "run/checkpoint-1", "me/model", token=TOKEN)
+    export_model(str(tmp_path / "run/checkpoint-1"), tmp_path / "whole", "pipeline")
+    push(tmp_path / "whole", "me/model", token=TOKEN)
+    assert "model.safetensors" in hub.files and str(checkpoint("xlm-roberta")).encode() not in hub.files["config.json"]
+
+
 def test_the_trainer_pushes_the_same_way(hub, checkpoint, tmp_path):
     model, tokenizer = load(checkpoint("nllb"))
     args = ZeroShotTrainingArguments(

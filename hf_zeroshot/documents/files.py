@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import cast
@@ -19,6 +19,7 @@ from hf_zeroshot.documents.job import Input, Job, Output, TranslateRequest, json
 from hf_zeroshot.documents.messages import MessageTranslator, TranslatedMessage, has_prose, is_same, is_unclosed
 from hf_zeroshot.formats import FORMATS, format_of
 from hf_zeroshot.formats.document import (
+    CATEGORIES,
     Conflict,
     Document,
     Draft,
@@ -36,16 +37,20 @@ from hf_zeroshot.formats.document import (
 )
 from hf_zeroshot.formats.po import Catalogue
 from hf_zeroshot.readers.source import text_lines
+from hf_zeroshot.text import identification
 from hf_zeroshot.text.checks import FAULTS
-from hf_zeroshot.text.identification import AUTO, each_language, main_language, other_language
+from hf_zeroshot.text.identification import AUTO, other_language
 from hf_zeroshot.text.segments import LINE_BREAKS
-from hf_zeroshot.text.spans import is_prose
+from hf_zeroshot.text.spans import is_prose, placeholders
 
 logger = logging.getLogger(__name__)
 
 _NEEDS_KEYS = "--source-from is for files with keys: PO, XLIFF, JSON, ARB, .properties and Android's strings."
 _TEXT_SUFFIX = re.compile(r"te?xt|src|tgt|ref|hyp|source|target|in|out|tok|train|dev|devtest|valid|test|\d+")
 _SAMPLE_TEXTS = 50
+_MOST_EQUAL_WORDS = 4  # such as `OK` and `Menu`
+# i18next gives each plural form a key, as in `files_one`, and Rails an object.
+_FORM_KEY = re.compile(f"(.+[_.])({'|'.join(CATEGORIES)})")
 # Lines are sorted by length within a block, so memory does not grow with the file.
 _BLOCK_LINES = 4096
 _BLOCK_CHARACTERS = 1_000_000
@@ -77,12 +82,16 @@ def _sample(messages: Iterable[Message]) -> str:
     return "" if sample.isascii() and len(sample.split()) < 2 else sample
 
 
-def _confirmed(guess: str | None, name: object, messages: Iterable[Message]) -> str | None:
+def _confirmed(guess: str | None, name: object, messages: Iterable[Message]) -> str:
     """Returns a guess at a file's language, unless its text says otherwise: `docs/hr/` may not mean Croatian."""
-    if guess and (other := other_language(_sample(messages), guess, ["en"])):
+    if not guess:
+        raise UsageError(f"{name} does not name its language. Pass --from CODE, or --from auto.")
+    # A wrong guess is mostly about English, so for that a few words are evidence enough.
+    sample = _sample(messages)
+    likeliest = identification.identify_language(sample, [guess, "en"]) if identification.can_identify(guess) else None
+    if (other := other_language(sample, guess, ["en"]) or likeliest) and other != guess:
         raise UsageError(f"{name} would be taken for '{guess}', but its text looks like '{other}'. Pass --from CODE.")
-    if guess:
-        logger.info(f"Taking {name} to be in '{guess}'.")
+    logger.info(f"Taking {name} to be in '{guess}'.")
     return guess
 
 
@@ -127,30 +136,29 @@ class SourceTexts:
 
     def __init__(self, document: Document, path: Path | None, language: str | None, source_from: Path | None) -> None:
         self._document = document
-        self.has_reference = False
         self._reference: dict[str, Message] = {}
         self._reference_language = ""
         if source_from:
             self._read_reference(source_from, language)
         elif language and self._holds_translations_into(language):
-            self._take_reference(document, language)
-        is_taken = self.has_reference and not names_another_language(self._reference_language, language or "")
-        self._given = None if is_taken else language
-        self._has_own_text = not (isinstance(document, Catalogue) and document.has_keys_for_ids)
-        if not (self._has_own_text or self.has_reference or self._given):
+            self._reference, self._reference_language = _finished(document), language
+        self.has_reference = bool(self._reference_language)
+        is_other = names_another_language(self._reference_language, language or "", by_region=False)
+        self._given = language if is_other or not self.has_reference else None
+        if document.has_keys_for_ids and not (self.has_reference or language):
             raise UsageError(
-                f"The msgids of {document.name} look like keys. Name a catalogue with their text, as in --source-from "
-                "en.po. If they are text, pass --from."
+                f"The sources in {document.name} look like keys. Name a file with their text, as in --source-from "
+                f"en{document.suffixes[0]}. If they are text, pass --from."
             )
-        self._has_own_text |= not self.has_reference
-        self._implied = None
-        if self._has_own_text and not (self._given or all(stated_code(x.source_language) for x in document.units)):
+        self._has_own_text = not (document.has_keys_for_ids and self.has_reference)
+        stated = None if document.is_bilingual else stated_code(document.language)
+        self._implied = stated.full if stated else None
+        if self._has_own_text and not all(map(self.own, document.units)):
             guess = "en" if isinstance(document, Catalogue) else None
             if path and not document.is_bilingual:
                 guess = language_in_name(path, isinstance(document, KeyedDocument))
-            self._implied = _confirmed(guess, document.name, (x.source for x in document.units if _has_text(x)))
-        if not self.has_reference and not all(map(self.own, document.units)):
-            raise UsageError(f"{document.name} does not name its language. Pass --from CODE, or --from auto.")
+            if guess or not self.has_reference:
+                self._implied = _confirmed(guess, document.name, (x.source for x in document.units if _has_text(x)))
 
     def detect_languages(self, languages: list[str]) -> None:
         """Settles the languages that were left to be detected. `languages` are those that the model reads."""
@@ -179,12 +187,9 @@ class SourceTexts:
 
     def _holds_translations_into(self, language: str) -> bool:
         """Says whether `--from` names the language of the document's translations, and not that of its sources."""
-        finished = (unit for unit in self._document.units if unit.state is State.FINISHED)
-        return any(
-            names_another_language(source, language) and not names_another_language(target, language)
-            for source, target in {(unit.source_language or "en", unit.target_language) for unit in finished}
-            if stated_code(target)
-        )
+        differs = partial(names_another_language, language=language, by_region=False)
+        finished = (x for x in self._document.units if x.state is State.FINISHED and stated_code(x.target_language))
+        return any(differs(x.source_language or "en") and not differs(x.target_language) for x in finished)
 
     def _read_reference(self, path: Path, given: str | None) -> None:
         kind, source = type(self._document), Input(path)
@@ -193,35 +198,34 @@ class SourceTexts:
         if format_of(source.file_name) not in (kind, None):
             raise UsageError(f"--source-from {path} is not in the format of {self._document.name}. Name one that is.")
         reference = kind.read(source.buffered(), source.name)
-        stated = (unit.target_language if kind.is_bilingual else unit.source_language for unit in reference.units)
-        code = next(filter(None, map(stated_code, stated)), None)
-        texts = [unit.target if kind.is_bilingual else unit.source for unit in reference.units if not unit.is_remark]
-        named = None if code else language_in_name(path, is_keyed=True)
-        if named and given and other_language(_sample(texts), named, ["en", given]):
-            named = None
-        language = code.full if code else _confirmed(named, path, texts) or given
-        if not language:
-            raise UsageError(f"{path} does not name its language. Pass --from CODE, or --from auto.")
-        self._take_reference(reference, language)
+        self._reference = texts = _finished(reference)
+        named = language_in_name(path, is_keyed=True)
+        if code := stated_code(reference.language):
+            self._reference_language = code.full
+        elif given and (not named or other_language(_sample(texts.values()), named, ["en", given])):
+            self._reference_language = given
+        else:
+            self._reference_language = named if named and given else _confirmed(named, path, texts.values())
         if not kind.is_bilingual:
             conflicts = cast(KeyedDocument, reference).with_entries_of(self._document)[1]
-            self._reference = {key: text for key, text in self._reference.items() if not _is_within(key, conflicts)}
+            self._reference = {key: text for key, text in texts.items() if not _is_within(key, conflicts)}
         if self._document.units and not any(unit.key in self._reference for unit in self._document.units):
             raise UsageError(
                 f"{path} has no finished translation for any entry of {self._document.name}. Check that both are of "
                 "the same program."
             )
 
-    def _take_reference(self, reference: Document, language: str) -> None:
-        self.has_reference, self._reference_language = True, language
-        for unit in reference.units:
-            message = unit.target if reference.is_bilingual else unit.source
-            if unit.state is (State.FINISHED if reference.is_bilingual else State.EMPTY) and not is_blank(message):
-                self._reference[unit.key] = message
+
+def _finished(document: Document) -> dict[str, Message]:
+    """Returns a bilingual file's finished translations, or another file's texts, by key."""
+    if document.is_bilingual:
+        return {x.key: x.target for x in document.units if x.state is State.FINISHED and not is_blank(x.target)}
+    return {unit.key: unit.source for unit in document.units if _has_text(unit)}
 
 
 def _detected(messages: Iterable[Message], languages: list[str]) -> str:
-    language = main_language([text.words for x in messages if has_prose(x) for text in texts_of(x)], languages).language
+    texts = [text.words for message in filter(has_prose, messages) for text in texts_of(message)]
+    language = identification.main_language(texts, languages).language
     logger.info(f"Detected the language '{language}'.")
     return language
 
@@ -257,15 +261,13 @@ def plan_for(document: Document, existing: KeyedDocument | None, target: str, ha
             f"file instead. To translate from its translations, pass --source-from {document.name}."
         )
     theirs = {unit.key: unit for unit in document.units if _has_text(unit)}
-    if base is document:
-        originals = {unit: unit for unit in _units_for(base, target)}
-    elif base.is_bilingual:
-        originals = {unit: theirs.get(unit.key, unit) for unit in _units_for(base, target)}
+    if base.is_bilingual:
+        originals = {x: x if base is document else theirs.get(x.key, x) for x in _units_for(base, target)}
     else:
-        originals = {unit: theirs[unit.key] for unit in base.units if unit.key in theirs}
-    if existing and not base.is_bilingual:
-        originals = {unit: old for unit, old in originals.items() if not _is_within(unit.key, conflicts)}
-        _mark_translated(base, existing)
+        conflicts = [x for x in conflicts if any(_is_within(key, [x]) for key in theirs)]
+        theirs |= _plural_keys(base, theirs, has_reference)
+        originals = {x: theirs[x.key] for x in base.units if x.key in theirs and not _is_within(x.key, conflicts)}
+        _mark_translated(base, existing.units if existing else [], target)
     needed = {unit: old for unit, old in originals.items() if unit.state is State.EMPTY and _has_text(old)}
     if isinstance(base, Catalogue) and base.language:  # where no translation is finished by mistake
         return Plan(base, needed, conflicts)
@@ -273,14 +275,32 @@ def plan_for(document: Document, existing: KeyedDocument | None, target: str, ha
     return Plan(base, needed, conflicts, kept)
 
 
-def _mark_translated(base: Document, existing: Document) -> None:
+def _mark_translated(base: Document, existing: Iterable[Unit], target: str) -> None:
     """Gives each unit of a file of one language the text that it had before, as a bilingual file's unit has."""
-    held = {unit.key: unit.source for unit in existing.units}
+    held = {unit.key: unit.source for unit in existing}
     for unit in base.units:
         if unit.state is State.EMPTY and unit.key in held:
             unit.target = held[unit.key]
-            texts = texts_of(unit.target)
-            unit.state = State.FINISHED if texts and all(text.words for text in texts) else State.EMPTY
+            lacks_form = isinstance(unit.target, Plural) and _needed_forms(target) - unit.target.forms.keys()
+            if not lacks_form and all(text.words for text in texts_of(unit.target)):
+                unit.state = State.FINISHED
+
+
+def _needed_forms(language: str) -> set[str]:
+    """Returns the plural categories of everyday numbers. People seldom write those of fractions and millions."""
+    return {name for name, numbers in cldr_rule(language).items() if numbers and min(numbers) < 1000}
+
+
+def _plural_keys(base: Document, units: dict[str, Unit], has_reference: bool) -> dict[str, Unit]:
+    """Gives the whole plural to each key such as `files_few` that the source lacks, or has only without the count."""
+    plurals = {}
+    for key in filter(None, (_FORM_KEY.fullmatch(unit.key) for unit in base.units)):
+        forms = {x: texts_of(units[key[1] + x].source)[0] for x in CATEGORIES if key[1] + x in units}
+        counts = {name: len(placeholders(text.words)) for name, text in forms.items()}
+        lacks_count = key[2] == "one" and not has_reference and counts.get("one", 0) < counts.get("other", 0)
+        if "other" in forms and (key[2] not in forms or lacks_count):
+            plurals[key[0]] = replace(units[f"{key[1]}other"], key=key[0], source=Plural(forms))
+    return plurals
 
 
 def _has_text(unit: Unit) -> bool:
@@ -307,14 +327,11 @@ class LinesJob(Job):
         super().__init__(source, request)
         if request.source_from:
             raise UsageError(_NEEDS_KEYS)
-        language = request.source or (language_in_name(source.path) if source.path else None)
-        if not language:
-            raise UsageError(f"{source.name} does not name its language. Pass --from CODE, or --from auto.")
-        self._language = language
         self._blocks = _blocks(source)
-        if not (request.source or source.is_pipe) and (first := next(self._blocks, None)):
-            _confirmed(language, source.name, map(Text, first))
-            self._blocks = chain([first], self._blocks)
+        guess = language_in_name(source.path) if source.path else None
+        first = list(islice(self._blocks, 1)) if guess and not (request.source or source.is_pipe) else []
+        self._language = request.source or _confirmed(guess, source.name, map(Text, chain(*first)))
+        self._blocks = chain(first, self._blocks)
         for output in self.outputs.values():
             if (kind := format_of(output.file_name)) and issubclass(kind, KeyedDocument) and not request.as_json:
                 raise UsageError(f"Lines can't be written to {output.path}. Pass --format {kind.format}, or rename it.")
@@ -329,7 +346,7 @@ class LinesJob(Job):
         with ExitStack() as stack, progress_bar("Translating", unit="lines", shown=not is_typed) as bar:
             files = {target: stack.enter_context(output.writing()) for target, output in self.outputs.items()}
             for block in self._blocks:
-                detected = each_language(block, translator.sources) if source == AUTO else []
+                detected = identification.each_language(block, translator.sources) if source == AUTO else []
                 for target, file in files.items():
                     if detected:
                         translations = _from_detected(translator, block, [x.language for x in detected], target)
@@ -437,11 +454,12 @@ class FileJob(Job):
             raise UsageError(f"{error} The file may hold translations, so it is never replaced.") from None
         if kind.is_bilingual:
             _label_translations(existing, path, target, self.request.source)
-            held = None if _units_for(existing, target) else next((x.target_language for x in existing.units), None)
+            stated = existing.units[0].target_language if existing.units else existing.language
+            held = None if _units_for(existing, target) else stated
         else:
             sources = {unit.key: unit.source for unit in self._document.units}
             own = [unit.source for unit in existing.units if _has_text(unit) and unit.source != sources.get(unit.key)]
-            locale = next((unit.source_language for unit in existing.units if kind.format == "arb"), None)
+            locale = existing.language if kind.format == "arb" else None
             held = locale or _held_language(own, path, target, self.request.source)
         _refuse_other_language(path, held, target)
         return existing
@@ -520,15 +538,19 @@ class FileJob(Job):
         copies = [old.line for old in self._copies(plan, target)]
         self._note_left(name, "entries only repeat these lines of the source; empty them to be translated", copies)
         self._note_left(name, f"plurals lack a key that '{target}' needs; add it", _missing_plural_keys(plan, target))
+        if other := other_language(_sample(plan.kept.values()), target):
+            sources = {text.language for old in plan.kept if (text := self._texts.of(old, target))}
+            if all(names_another_language(source, other) for source in sources):
+                self._left.append(f"{name}: the translations that it had look like '{other}', not '{target}'.")
 
     def _copies(self, plan: Plan, target: str) -> list[Unit]:
         """Finds the source's text where it passes for a translation. A few names and short words are rightly equal."""
         copies = {}
         for old, kept in plan.kept.items():
             own = self._texts.own(old) if kept == old.source else None
-            if own and names_another_language(own.language, target) and has_prose(kept):
+            if own and names_another_language(own.language, target, by_region=False) and has_prose(kept):
                 copies[old] = own.language
-        if len(copies) > max(1, len(plan.kept) / 2):
+        if len(copies) == len(plan.kept) > 1 or len(copies) > max(_MOST_EQUAL_WORDS, len(plan.kept) / 2):
             return list(copies)
         return [old for old, x in copies.items() if other_language(_sample([old.source]), target, [x])]
 
@@ -542,12 +564,13 @@ def _missing_plural_keys(plan: Plan, target: str) -> list[str]:
     """Lists the keys that i18next would look for in vain, as `files_few` beside `files_one` and `files_other`."""
     keys = dict.fromkeys(unit.key for unit in plan.base.units)
     stems = [key.removesuffix("other") for key in keys if re.search("[_.]other$", key) and f"{key[:-5]}one" in keys]
-    names = [name for name, numbers in cldr_rule(target).items() if numbers and min(numbers) < 1000]
-    return [stem + name for stem in stems for name in names if stem + name not in keys]
+    return [stem + name for stem in stems for name in sorted(_needed_forms(target)) if stem + name not in keys]
 
 
 def _completed(unit: Unit, message: Message) -> Message:
-    """Keeps the plural forms that a person has begun to fill in."""
+    """Keeps the plural forms that a person has begun to fill in, and gives a key such as `files_few` its form."""
+    if isinstance(message, Plural) and isinstance(unit.source, Text):
+        return message.forms.get(re.split("[_.]", unit.key)[-1]) or message.forms["other"]
     if isinstance(message, Plural) and isinstance(unit.target, Plural):
         return Plural({**message.forms, **{name: text for name, text in unit.target.forms.items() if text.words}})
     return message

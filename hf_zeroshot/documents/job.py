@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import zstandard
 
@@ -45,10 +45,7 @@ _UNDERSCORED = re.compile(r"\{lang\}\.(?:properties|arb)|\{lang\}/LC_MESSAGES|_l
 
 
 class Input(io.RawIOBase):
-    """A file, which may be compressed, or a pipe, or stdin. It hands on whatever has arrived, without waiting for more.
-
-    A file is read only up to the size that it had at the start, so the command ends even if its output is added to it.
-    """
+    """A file, which may be compressed, or a pipe, or stdin. It hands on what has arrived, without waiting for more."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = None if path is None or str(path) in ("-", "/dev/stdin") else path.expanduser()
@@ -87,23 +84,19 @@ class Input(io.RawIOBase):
         return len(chunk)
 
     def _read_chunks(self) -> Iterator[bytes]:
-        is_plain = self.path is None or self.file_name == self.path.name.lower()
-        left = self._status.st_size if self._status and is_plain and not self.is_pipe else sys.maxsize
         opened: AbstractContextManager[Any]
         if self._location:
             opened = self._location.open()
         else:
             opened = self.path.open("rb") if self.path else nullcontext(sys.stdin.buffer)
         with opened as file:
-            while chunk := cast(io.BufferedIOBase, file).read1(min(left, self._wanted)):
-                left -= len(chunk)
-                yield chunk
+            yield from iter(lambda: file.read1(self._wanted), b"")
 
 
 class Output:
-    """Where one language's translation goes: a file, or stdout if `path` is None."""
+    """Where one language's translation goes: a file, or stdout, for which `path` is None."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = None if str(path) in ("-", "/dev/stdout") else path
         self._status = _status(self.path) if self.path else None
         self.file_name = self.path.name.lower() if self.path else ""  # without the suffix of its compression
@@ -150,14 +143,11 @@ class Output:
                 raise RunError(f"{self.path} changed during the translation, so it is left as it is. Run again.")
 
 
-def outputs_for(pattern: str | None, targets: Sequence[str]) -> dict[str, Output]:
+def outputs_for(pattern: str, targets: Sequence[str]) -> dict[str, Output]:
     """Returns each target's output, with its code in place of `{lang}`."""
-    if len(targets) > 1 and LANGUAGE_FIELD not in (pattern or ""):
+    if len(targets) > 1 and LANGUAGE_FIELD not in pattern:
         raise UsageError("Several --to need a file each. Put {lang} in --output, as in --output 'out.{lang}.txt'.")
-    if pattern is None:
-        return {target: Output(None) for target in targets}
-    paths = {target: Path(pattern.replace(LANGUAGE_FIELD, _locale_name(target, pattern))) for target in targets}
-    return {target: Output(path.expanduser()) for target, path in paths.items()}
+    return {x: Output(Path(pattern.replace(LANGUAGE_FIELD, _locale_name(x, pattern))).expanduser()) for x in targets}
 
 
 def _locale_name(language: str, pattern: str) -> str:
@@ -206,7 +196,7 @@ class Job(ABC):
 
     def __init__(self, source: Input, request: TranslateRequest) -> None:
         self.input, self.request = source, request
-        self.outputs = outputs_for(request.output, list(dict.fromkeys(request.targets)))
+        self.outputs = outputs_for(request.output or "-", list(dict.fromkeys(request.targets)))
         self.faults = {target: FaultSummary() for target in self.outputs}
         self._left: list[str] = []
 
@@ -224,8 +214,8 @@ class Job(ABC):
 
     def _note_left(self, name: object, what: str, labels: Sequence[object]) -> None:
         """Notes text that was not translated. `labels` are its keys or its lines."""
-        if labels:
-            listed = ", ".join(map(str, labels[:_MOST_LABELS])) + (", …" if len(labels) > _MOST_LABELS else "")
+        if unique := list(dict.fromkeys(map(str, labels))):
+            listed = ", ".join(unique[:_MOST_LABELS]) + (", …" if len(unique) > _MOST_LABELS else "")
             self._left.append(f"{name}: {what} ({len(labels):,} in all): {listed}")
 
     @abstractmethod

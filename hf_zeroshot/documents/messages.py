@@ -173,11 +173,10 @@ class IcuTranslation:
         head = found[0] if (found := CHOICE.match(written)) else ""
         gap = written[len(head) : len(written) - len(written[len(head) :].lstrip())]
         options, plural = choice["options"], None if choice["type"] == "select" else choice
-        branches = [
-            f"{name} {{{self.of(_within(before, nodes, after), plural)}}}"
-            for name, nodes in options.items()
-            if not plural or name.startswith("=")
-        ]
+        # Flutter reads `zero` as `=0` in a language that has no such form.
+        is_zero_exact = not any("zero" in cldr_rule(language) for language in (self.source, self.target))
+        exact = [name for name in options if not plural or name.startswith("=") or (name == "zero" and is_zero_exact)]
+        branches = [f"{name} {{{self.of(_within(before, options[name], after), plural)}}}" for name in exact]
         for form, nodes in self._forms(choice) if plural else ():
             branches.append(f"{form.name} {{{self.of(_within(before, nodes, after), plural, form)}}}")
         return head + gap + (gap or " ").join(branches) + written[len(written.rstrip()) :] + "}"
@@ -360,16 +359,14 @@ class MessageTranslator:
         for message, source in zip(messages, sources, strict=True):
             self._assembled(message, source, target, rule, partial(_noted, wanted[source]))
         known: dict[str | None, dict[str, Translation]] = {source: {} for source in wanted}
+        known[None] = {words: Translation(words, frozenset()) for words in wanted.pop(None, ())}
         with progress_bar(title or "", sum(map(len, wanted.values())), "strings", shown=bool(title)) as bar:
             for source, strings in wanted.items():
                 ordered = sorted(strings, key=len) if title else list(strings)
                 size = min(max(_SMALLEST_BLOCK, len(ordered) // _BLOCKS), _LARGEST_BLOCK) if title else len(ordered)
                 for start in range(0, len(ordered), size or 1):
                     block = ordered[start : start + size]
-                    translations = (
-                        self._checked(block, source, target) if source else (Translation(x, frozenset()) for x in block)
-                    )
-                    known[source].update(zip(block, translations, strict=True))
+                    known[source].update(zip(block, self._checked(block, cast(str, source), target), strict=True))
                     bar.update(len(block))
         return [
             _translated(partial(self._assembled, message, source, target, rule), known[source])

@@ -1,15 +1,14 @@
 """Defines what every format has in common: units with their inline codes and plurals, and how to write them back."""
 
-import codecs
 import gettext
 import re
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, cached_property
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import IO, ClassVar, Self
 
 import langcodes
@@ -26,6 +25,8 @@ MAX_DEPTH = 100
 TAG = re.compile(r"(</?g\d{1,9}>|<x\d{1,9}/>)")
 # Chinese and Japanese are wrapped between any two signs, so their lines join without a space.
 _UNSPACED_END = regex.compile(rf"[{UNSPACED}、。，！？]")
+_KEY = re.compile(r"[A-Za-z][\w-]*+(?:[.:/][\w-]++)++|[A-Za-z0-9]++(?:_++[A-Za-z0-9]++)++")
+_SPACE_BACKWARDS = regex.compile(r"(?r)[ \t\r\n]*+")
 _PERCENT = regex.compile(f"{PRINTF.pattern}|%")
 
 
@@ -65,57 +66,45 @@ class Text:
         return "".join([*parts, *map(self.codes.__getitem__, reversed(unclosed)), *unused.values()])
 
 
-@dataclass(slots=True)
-class _Code:
-    markup: str
-    opening: "_Code | None" = None  # set on both codes of a pair
-    number: int = 0
-
-
 class TextBuilder:
     """Collects words and markup in order. An opening or closing code without a partner stands alone."""
 
     def __init__(self) -> None:
-        self._parts: list[str | _Code] = []
-        self._unclosed: list[tuple[str, _Code]] = []
+        self._parts: list[str] = []
+        self._closings: dict[int, int | None] = {}  # for the place of each code but a closing one, its partner's
+        self._unclosed: list[tuple[str, int]] = []
 
     def words(self, words: str) -> None:
         self._parts.append(words)
 
     def code(self, markup: str) -> None:
-        self._parts.append(_Code(markup))
+        self._closings[len(self._parts)] = None
+        self._parts.append(markup)
 
     def opening(self, markup: str, name: str) -> None:
-        self._parts.append(code := _Code(markup))
-        self._unclosed.append((name, code))
+        self._unclosed.append((name, len(self._parts)))
+        self.code(markup)
 
     def closing(self, markup: str, name: str) -> None:
         """Closes the last code that was opened under that name. Those opened since then stand alone."""
-        self._parts.append(code := _Code(markup))
         # The bound keeps the time linear where tags such as <br> never close.
-        for depth, (opened, opening) in enumerate(reversed(self._unclosed[-100:]), 1):
+        for depth, (opened, place) in enumerate(reversed(self._unclosed[-100:]), 1):
             if opened == name:
-                code.opening = opening.opening = opening
                 del self._unclosed[-depth:]
-                return
+                self._closings[place] = len(self._parts)
+                return self._parts.append(markup)
+        self.code(markup)
 
     def text(self) -> Text:
         """Returns what was collected. The tags are numbered past any that the words hold themselves."""
-        plain = "".join(part for part in self._parts if isinstance(part, str))
-        taken = max((int(tag.strip("</gx>")) for tag in TAG.findall(plain)), default=0)
-        words, codes, last = [], {}, {"g": taken, "x": taken}
-        for part in self._parts:
-            if isinstance(part, str):
-                words.append(part)
-                continue
-            if part.opening is None or part.opening is part:
-                letter = "g" if part.opening else "x"
-                part.number = last[letter] = last[letter] + 1
-                words.append(f"<g{part.number}>" if part.opening else f"<x{part.number}/>")
-            else:
-                words.append(f"</g{part.opening.number}>")
-            codes[words[-1]] = part.markup
-        return Text("".join(words), codes)
+        taken = max((int(tag.strip("</gx>")) for tag in TAG.findall("".join(self._parts))), default=0)
+        pairs, singles, tags = count(taken + 1), count(taken + 1), {}
+        for place, closing in self._closings.items():
+            tags[place] = f"<g{next(pairs)}>" if closing else f"<x{next(singles)}/>"
+            if closing:
+                tags[closing] = tags[place].replace("<", "</")
+        words = "".join(tags.get(place, part) for place, part in enumerate(self._parts))
+        return Text(words, {tags[place]: self._parts[place] for place in sorted(tags)})
 
 
 def with_percent_signs_doubled(translation: str, source: str) -> str:
@@ -178,15 +167,14 @@ def gettext_rule(header: str) -> PluralRule:
     Raises:
         ValueError: The header can't be read.
     """
-    count, formula = re.search(r"nplurals\s*=\s*(\d+)", header), re.search(r"\bplural\s*=([^;]+)", header)
-    if not (count and formula and 0 < int(count[1]) <= _MOST_FORMS):
+    forms, formula = re.search(r"nplurals\s*=\s*(\d+)", header), re.search(r"\bplural\s*=([^;]+)", header)
+    if not (forms and formula and 0 < int(forms[1]) <= _MOST_FORMS):
         raise ValueError(f"it needs nplurals, from 1 to {_MOST_FORMS}, and plural")
     try:
-        indices = list(map(gettext.c2py(formula[1].strip()), _EXAMPLES))
+        index = dict(zip(_EXAMPLES, map(gettext.c2py(formula[1].strip()), _EXAMPLES), strict=True))
     except ZeroDivisionError as error:
         raise ValueError(error) from None
-    numbered = list(zip(_EXAMPLES, indices, strict=True))
-    return {str(form): [number for number, index in numbered if index == form] for form in range(int(count[1]))}
+    return {str(form): [number for number in _EXAMPLES if index[number] == form] for form in range(int(forms[1]))}
 
 
 def _locale(language: str) -> Locale:
@@ -232,6 +220,11 @@ class Draft:
     message: Message
     faults: Sequence[str] = ()
 
+    @property
+    def text(self) -> Text:
+        """The translation of a unit that is no plural."""
+        return texts_of(self.message)[0]
+
 
 @dataclass(frozen=True, slots=True)
 class Edit:
@@ -247,11 +240,10 @@ class Conflict:
     """An entry that two files both have, in shapes that can't be matched. It is left as it is."""
 
     key: str
-    cause: str
+    cause: str = "entries whose source has changed are left; delete them to have them translated again"
 
 
 OTHER_LENGTH = "lists of another length are left, as items match only by position; add an empty item for each new one"
-OTHER_SOURCE = "entries whose source has changed are left; delete them to have them translated again"
 
 
 def spliced(text: str, edits: Iterable[Edit]) -> str:
@@ -261,6 +253,10 @@ def spliced(text: str, edits: Iterable[Edit]) -> str:
         parts += [text[position : edit.start], edit.text]
         position = edit.end
     return "".join([*parts, text[position:]])
+
+
+def space_before(text: str, offset: int) -> str:
+    return _SPACE_BACKWARDS.match(text, 0, offset)[0]
 
 
 def is_blank(message: Message) -> bool:
@@ -281,10 +277,12 @@ def stated_code(stated: str) -> LanguageCode | None:
         return None
 
 
-def names_another_language(stated: str, language: str) -> bool:
-    """Says whether a file's language differs from this one in more than its region. An unknown one does not."""
+def names_another_language(stated: str, language: str, by_region: bool = True) -> bool:
+    """Says whether a file's language is known to differ from this one: `pt-PT` does from `pt-BR`, and not from `pt`."""
     own, other = stated_code(stated), parse_code(language)
-    return bool(own and other and own.plain != other.plain)
+    if not (own and other):
+        return False
+    return own.full != other.full if by_region and own.variety and other.variety else own.plain != other.plain
 
 
 def language_tag(language: str) -> str:
@@ -295,8 +293,8 @@ def language_tag(language: str) -> str:
     return str(code) if code.variety else code.plain.replace("_", "-")
 
 
-def malformed(name: str, line: int, cause: str) -> UsageError:
-    return UsageError(f"{name}, line {line}: {cause}. Correct it there.")
+def malformed(name: str, line: int, cause: str, fix: str = "Correct it there") -> UsageError:
+    return UsageError(f"{name}, line {line}: {cause}. {fix}.")
 
 
 class Document(ABC):
@@ -310,6 +308,7 @@ class Document(ABC):
     format: ClassVar[str]  # its name for `--format`
     suffixes: ClassVar[tuple[str, ...]]
     is_bilingual: ClassVar[bool] = False  # a translation stands beside its source, and not in its place
+    language = ""  # that of its translations, or of its only text, as the file spells it
 
     def __init__(self, data: bytes, name: str) -> None:
         self.data, self.name = data, name
@@ -318,17 +317,13 @@ class Document(ABC):
             text = data.decode(self.encoding)
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
-            raise UsageError(
-                f"{name}, line {line}: this is not {self.encoding} text. Save the file as {self.encoding}."
-            ) from None
+            raise malformed(name, line, f"this is not {self.encoding} text", f"Save it as {self.encoding}") from None
         except LookupError:
             raise UsageError(f"{name} is in the unknown encoding '{self.encoding}'. Save it as UTF-8.") from None
         self.text = text.removeprefix("\ufeff")
         self._byte_order_mark = text[: len(text) - len(self.text)]
         if "\0" in self.text:
-            raise UsageError(
-                f"{name}, line {self.line_at(self.text.index(chr(0)))}: this is not text. Save it as UTF-8."
-            )
+            raise malformed(name, self.line_at(self.text.index("\0")), "this is not text", "Save it as UTF-8")
         self.newline = found[0] if (found := re.search(r"\r\n?|\n", self.text)) else "\n"
         self.skipped_lines: set[int] = set()  # those with prose that is in no unit
         self.units = list(self._read())
@@ -340,6 +335,12 @@ class Document(ABC):
         if len(data) > MAX_FILE_BYTES:
             raise UsageError(f"{name} is over {MAX_FILE_BYTES // 10**6} MB. Split it into smaller files.")
         return cls(data, name)
+
+    @property
+    def has_keys_for_ids(self) -> bool:
+        """Whether the sources are names such as `menu.file.open`, whose text is in another file's translations."""
+        ids = [unit.key.rpartition("\x04")[2] for unit in self.units if self.is_bilingual]
+        return sum(bool(_KEY.fullmatch(name)) for name in ids) > max(1, len(ids) / 2)
 
     def plural_rule(self, language: str) -> PluralRule:
         """Returns the forms that a plural translated into the language must have in this file."""
@@ -362,6 +363,9 @@ class Document(ABC):
     def _line_ends(self) -> list[int]:
         return [found.end() - 1 for found in re.finditer(r"\r\n?|\n", self.text)]
 
+    def _malformed(self, offset: int, cause: str) -> UsageError:
+        return malformed(self.name, self.line_at(offset), cause)
+
     def _stated_encoding(self) -> str:
         return "UTF-8"
 
@@ -372,10 +376,7 @@ class Document(ABC):
         return type(self)(self._edited(edits), self.name) if edits else self
 
     def _edited(self, edits: Iterable[Edit]) -> bytes:
-        return self._encoded(spliced(self.text, edits))
-
-    def _encoded(self, text: str) -> bytes:
-        return codecs.encode(self._byte_order_mark + text, self.encoding)
+        return (self._byte_order_mark + spliced(self.text, edits)).encode(self.encoding)
 
     def _with_own_newlines(self, text: str) -> str:
         return re.sub(r"\r\n?|\n", self.newline, text)
@@ -386,7 +387,7 @@ class Document(ABC):
         return Edit(len(self.text), len(self.text), self._with_own_newlines("\n" + text if is_open else text))
 
     @abstractmethod
-    def _read(self) -> Iterator[Unit]:
+    def _read(self) -> Iterable[Unit]:
         """Finds the units, in order, and notes where each one lies."""
 
     @abstractmethod

@@ -1,13 +1,12 @@
 """Reads and writes Markdown: CommonMark with GitHub's tables, MDX, and what site generators add."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 
 import regex
-from markdown_it import MarkdownIt, rules_inline
+from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
@@ -45,7 +44,9 @@ _LONGEST_EXTENSION = 20_000
 _CALLOUT = re.compile(r"""^([> \t]*+)(?:(?:!!!|\?\?\?\+?) [\w -]++|===[!+]? (?="))(.*)$""", re.MULTILINE)
 _DEFINITION = re.compile(r"^(?:\[\^[^\s\[\]]++\])?:[ \t]++", re.MULTILINE)
 _PROSE_FENCE = re.compile(r"\{(?:note|tip|hint|warning|important|caution|admonition|tab.*)\}|ad-\w|admonish")
-_SHOWN_ATTRIBUTE = re.compile(r"""\b(?:alt|title|label|caption|placeholder|description)=["'][^"']*?[^\W\d_]{2}""")
+_SHOWN_ATTRIBUTE = re.compile(
+    r"""\b(?:alt|title|label|caption|placeholder|description|content|text)=["'][^"']*?[^\W\d_]{2}"""
+)
 _NOT_SHOWN = regex.compile(
     rf"""<(script|style|pre|code|svg|math)\b.*?</\1>|(?={UNTRANSLATABLE_TAG.pattern}){_ELEMENT}|<!--.*?-->"""
     r"|<[^<>]*+>|\{[^{}]*+\}|&\w++;|\b(?:https?://|www\.)\S++",
@@ -56,7 +57,8 @@ _CHECK_BOX = re.compile(r"\[[ xX]\][ \t]+")
 _ANCHOR = re.compile(r" ?(?:\\?\{ ?[#:./][^{}]*+\}|(?<=\S)\[\[[\w.-]++\]\])$| \^[\w-]++$")
 _VERBATIM = regex.compile(
     r"\[\^[^\s\[\]]++\]|\[\[[^\[\]]++\]\](?!\()|\$\$[^$]++\$\$|\$(?![\s\d])[^$\n]++(?<!\s)\$(?!\w)|\\\([^\n]*?\\\)"
-    r"|\{\{[^{}]*+\}\}|\{%[^{}]*%\}|(?<!\w):[a-z][\w+-]++:(?!\w)|<[\w+.-]++[:@][^\s<>]++>"
+    r"|\{\{[^{}]*+\}\}|\{%[^{}]*%\}|(?<!\w)(?::[a-z][\w+-]++:|\+\+[\w-]++(?:\+[\w-]++)*+\+\+)(?!\w)"
+    r"|<[\w+.-]++[:@][^\s<>]++>"
     rf"|<(code|kbd|samp)\b[^<>]*+>[^<]*+</\1>|(?={UNTRANSLATABLE_TAG.pattern}){_ELEMENT}"
     rf"|(?P<component>(?=<[^<>]*=\{{){_COMPONENT})",
     regex.DOTALL,
@@ -68,27 +70,19 @@ _BLOCK_START = re.compile(r"^(\d{1,9}(?=[.)](?: |$))|(?=#{1,6}(?: |$)|[-+*](?: |
 _Rule = Callable[[StateInline, bool], bool]
 
 
-@dataclass(frozen=True, slots=True)
-class _Place:
-    start: int
-    end: int
-    is_paragraph: bool
-    is_cell: bool
-
-
 class Markdown(Document):
     """A .md file. A unit is a paragraph, a heading or a table's cell, with its inline markup as codes."""
 
     format = "markdown"
     suffixes = (".md", ".markdown", ".mdx")
 
-    def _read(self) -> Iterator[Unit]:
+    def _read(self) -> Iterable[Unit]:
         lines = re.findall(r"[^\r\n]*+(?:\r\n?|\n|$)", self.text)
         starts = list(accumulate(map(len, lines), initial=0))
         parser = _parser(is_mdx=".mdx" in self.name.lower())
         references: dict[str, object] = {}
         tokens = parser.parse(self._shown_to_parser(), references)
-        self._places: dict[Unit, _Place] = {}
+        self._places: dict[Unit, tuple[int, int, str]] = {}  # with the HTML tag of the block
         position = 0
         for block, token in pairwise([Token("start", "", 0), *tokens]):
             self.skipped_lines.update(_skipped_lines(block, token))
@@ -117,8 +111,8 @@ class Markdown(Document):
             _collect(token.children or [], builder := TextBuilder(), self.newline + margin)
             text = builder.text()
             unit = Unit(str(start), first + 1, Text(unwrapped(text.words), text.codes))
-            self._places[unit] = _Place(start, end, block.tag == "p", is_cell)
-        yield from self._places
+            self._places[unit] = start, end, block.tag
+        return self._places
 
     def _shown_to_parser(self) -> str:
         """Returns the text with CommonMark in place of the lines whose extension changes how others are read."""
@@ -131,11 +125,11 @@ class Markdown(Document):
 
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         for unit, draft in drafts.items():
-            place = self._places[unit]
-            written = _written(texts_of(draft.message)[0], TAG.sub("", texts_of(unit.source)[0].words))
-            if place.is_cell:
+            start, end, tag = self._places[unit]
+            written = _written(draft.text, TAG.sub("", texts_of(unit.source)[0].words))
+            if tag in ("th", "td"):
                 written = re.sub(r"(?<!\\)\|", r"\\|", written)
-            yield Edit(place.start, place.end, _BLOCK_START.sub(r"\1\\", written) if place.is_paragraph else written)
+            yield Edit(start, end, _BLOCK_START.sub(r"\1\\", written) if tag == "p" else written)
 
 
 def _lines_with(pattern: re.Pattern[str], text: str, first: int) -> Iterator[int]:
@@ -156,8 +150,10 @@ def _skipped_lines(previous: Token, token: Token) -> Iterator[int]:
         yield first
     if token.type in ("html_block", "extension"):
         yield from _lines_with(_SHOWN_ATTRIBUTE, token.content, first)
-    elif any(_SHOWN_ATTRIBUTE.search(child.content) for child in token.children or () if child.type == "html_inline"):
-        yield first
+    for child in token.children or ():
+        is_titled_link = _WORD.search(str(child.attrs.get("title", "")))
+        if is_titled_link or (child.type == "html_inline" and _SHOWN_ATTRIBUTE.search(child.content)):
+            yield first
 
 
 @cache
@@ -168,14 +164,9 @@ def _parser(is_mdx: bool = False) -> MarkdownIt:
     parser.block.ruler.before("fence", "extension", _extension, {"alt": ["paragraph", "reference", "blockquote"]})
     parser.validateLink = lambda _: True  # type: ignore[method-assign, assignment]
     parser.inline.ruler.before("escape", "verbatim", _verbatim)
-    rules = {
-        "backticks": rules_inline.backtick,
-        "link": rules_inline.link,
-        "image": rules_inline.image,
-        "escape": rules_inline.escape,
-    }
-    for name, rule in rules.items():
-        parser.inline.ruler.at(name, _keeping_source(rule, name))
+    rules = dict(zip(parser.inline.ruler.get_active_rules(), parser.inline.ruler.getRules(""), strict=True))
+    for name in ("backticks", "link", "image", "escape"):
+        parser.inline.ruler.at(name, _keeping_source(rules[name], name))
     return parser
 
 

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Self
@@ -10,12 +10,10 @@ from typing import Self
 import polib
 
 from hf_zeroshot.formats.document import (
-    OTHER_SOURCE,
     Conflict,
     Draft,
     Edit,
     KeyedDocument,
-    Message,
     Plural,
     PluralRule,
     State,
@@ -30,16 +28,20 @@ from hf_zeroshot.formats.document import (
 )
 
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
-_STRING = r'"((?:[^"\\]|\\.)*+)"\s*+'
-_STATEMENT = re.compile(rf"(msgctxt|msgid_plural|msgid|msgstr\[\d\]|msgstr)?\s*+((?:{_STRING})++)")
+_STRING = r'"((?:[^"\\\r\n]|\\[^\r\n])*+)"'
+# A keyword with all its strings, a comment, or a sign that is neither.
+_TOKEN = re.compile(
+    rf"(?P<obsolete>#~[ \t]*+)?(?P<keyword>msgctxt|msgid_plural|msgid|msgstr\[\d\]|msgstr)"
+    rf"(?:\s*+(?:#~\s*+)?{_STRING})++|#[^\r\n]*+|(?P<stray>\S)"
+)
 _ESCAPE = re.compile(r"(?:\\[0-7]{1,3}|\\x[0-9A-Fa-f]{1,2})++|\\(.)")
 _ESCAPED = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
 _CHARSET = re.compile(rb"Content-Type:[^\n]{0,80}?charset=([\w.-]+)", re.IGNORECASE)
 _MAY_FOLLOW = {"msgctxt": ("",), "msgid": ("", "msgctxt"), "msgid_plural": ("msgid",), "msgstr": ("msgid",)}
+_MAY_FOLLOW |= {f"msgstr[{n}]": ("msgid_plural", *(f"msgstr[{m}]" for m in range(10) if m != n)) for n in range(10)}
 _ENGLISH_RULE = "nplurals=2; plural=n != 1;"
 _CREDITS = re.compile(r"(?:.*\x04)?translator[-_]credits|(?:NAME|EMAIL) OF TRANSLATORS\x04.*")
 _PRINTF_FLAGS = {"c-format", "objc-format", "python-format", "php-format", "javascript-format", "ruby-format"}
-_KEY = re.compile(r"[A-Za-z][\w-]*+(?:[.:/][\w-]++)++|[A-Za-z0-9]++(?:_++[A-Za-z0-9]++)++")
 _UNSET = re.compile(r"|YEAR-MO-DA.*|FULL NAME.*|LANGUAGE <.*|ENCODING")
 
 
@@ -53,8 +55,12 @@ class _Entry:
     flags_start: int | None = None  # where its line of flags is, or would go
     msgstr_start: int = 0
     flags: list[str] = field(default_factory=list)
-    strings: dict[str, list[str]] = field(default_factory=dict)  # still escaped, by keyword
+    strings: dict[str, str] = field(default_factory=dict)  # by keyword
     is_obsolete: bool = False
+
+    @property
+    def key(self) -> str:
+        return "\x04".join(self.strings[keyword] for keyword in ("msgctxt", "msgid") if keyword in self.strings)
 
 
 class Catalogue(KeyedDocument):
@@ -64,12 +70,6 @@ class Catalogue(KeyedDocument):
     suffixes = (".po", ".pot")
     is_bilingual = True
 
-    @property
-    def has_keys_for_ids(self) -> bool:
-        """Whether the msgids are names such as `menu.file.open`, so that the source text is in another catalogue."""
-        ids = [unit.key.rpartition("\x04")[2] for unit in self.units]
-        return sum(bool(_KEY.fullmatch(msgid)) for msgid in ids) > max(1, len(ids) / 2)
-
     def plural_rule(self, language: str) -> PluralRule:
         return gettext_rule(self._plural_forms(language))
 
@@ -78,75 +78,57 @@ class Catalogue(KeyedDocument):
         name = stated[1].decode() if stated else "CHARSET"
         return "UTF-8" if name.upper() in ("CHARSET", "ASCII", "US-ASCII") else name
 
-    def _read(self) -> Iterator[Unit]:
-        entries = list(self._parsed())
-        self._obsolete = {self._key(entry): entry for entry in entries if entry.is_obsolete}
+    def _read(self) -> Iterable[Unit]:
+        entries = self._parsed()
+        self._obsolete = {entry.key: entry for entry in entries if entry.is_obsolete}
         entries = [entry for entry in entries if not entry.is_obsolete]
-        self._header = next((entry for entry in entries if not self._key(entry)), None)
-        lines = self._string(self._header, "msgstr").split("\n") if self._header else []
-        self._fields = {name.strip().lower(): value.strip() for name, _, value in (x.partition(":") for x in lines)}
+        self._header = next((entry for entry in entries if not entry.key), None)
+        self._header_lines = re.findall(".+", self._header.strings.get("msgstr", "")) if self._header else []
+        self._fields = {_field_name(line): line.partition(":")[2].strip() for line in self._header_lines}
         self._is_template = self.name.lower().endswith(".pot")
         self.language = "" if self._is_template else self._fields.get("language", "")
         self._own_forms = self._stated_plural_forms()
         rule = gettext_rule(self._own_forms or _ENGLISH_RULE)
-        self._entries = {self._unit(entry, rule): entry for entry in entries if self._key(entry)}
-        yield from self._entries
+        self._entries = {self._unit(entry, rule): entry for entry in entries if entry.key}
+        return self._entries
 
-    def _parsed(self) -> Iterator[_Entry]:
-        entry, keyword, number = None, "", 0
-        for number, found in enumerate(_LINE.finditer(self.text), 1):
-            line = found[0].strip()
-            is_obsolete = line.startswith("#~") and not line.startswith("#~|")
-            if not (line := line[2:].lstrip() if is_obsolete else line):
+    def _parsed(self) -> list[_Entry]:
+        entries, previous, line = [entry := _Entry(0)], "", 0
+        for token in _TOKEN.finditer(self.text):
+            keyword, line = token["keyword"] or "", self.line_at(token.start())
+            if token["stray"]:
+                raise malformed(self.name, line, "not a whole line of a .po file; check its keyword and its quotes")
+            if previous.startswith("msgstr") and not keyword.startswith("msgstr"):
+                entries.append(entry := _Entry(token.start()))
+                previous = ""
+            if entry.flags_start is None and (keyword or token[0].startswith(("#,", "#|"))):
+                entry.flags_start = token.start()
+            if token[0].startswith("#,"):
+                entry.flags += re.findall(r"[^\s,]+", token[0][2:])
+            if not keyword:
                 continue
-            statement = None if line.startswith("#") else _STATEMENT.fullmatch(line)
-            if not (statement or line.startswith("#") or is_obsolete):
-                raise malformed(self.name, number, "not a whole line of a .po file; check its keyword and its quotes")
-            if entry and keyword.startswith("msgstr") and (not statement or statement[1] in ("msgctxt", "msgid")):
-                yield entry
-                entry, keyword = None, ""
-            entry = entry or _Entry(found.start())
-            if entry.flags_start is None and (statement or line.startswith(("#,", "#|"))):
-                entry.flags_start = found.start()
-            if line.startswith("#,"):
-                entry.flags += re.findall(r"[^\s,]+", line[2:])
-            if not statement:
-                continue
-            if statement[1] or not keyword:
-                self._check_order(keyword, statement[1] or "a string", entry, number)
-                if not keyword.startswith("msgstr"):
-                    entry.msgstr_start = found.start()
-                keyword, entry.line, entry.is_obsolete = statement[1], entry.line or number, is_obsolete
-            entry.strings.setdefault(keyword, []).extend(re.findall(_STRING, statement[2]))
-            entry.end = found.start() + len(found[0].rstrip("\r\n"))
-        if entry and keyword.startswith("msgstr"):
-            yield entry
-        elif keyword:
-            raise malformed(self.name, number, "the file ends before this entry's msgstr")
+            if previous not in _MAY_FOLLOW[keyword]:
+                cause = f"can't come after {previous}" if previous else "needs a msgid before it"
+                raise malformed(self.name, line, f"{keyword} {cause}")
+            if not previous.startswith("msgstr"):
+                entry.msgstr_start = token.start()
+            entry.line, entry.end, entry.is_obsolete = entry.line or line, token.end(), bool(token["obsolete"])
+            entry.strings[keyword], previous = self._unescaped("".join(re.findall(_STRING, token[0])), line), keyword
+        if previous and not previous.startswith("msgstr"):
+            raise malformed(self.name, line, "the file ends before this entry's msgstr")
+        return [entry for entry in entries if entry.strings]
 
-    def _check_order(self, previous: str, keyword: str, entry: _Entry, line: int) -> None:
-        if keyword.startswith("msgstr["):
-            is_in_place = "msgid_plural" in entry.strings and keyword not in entry.strings
-        else:
-            is_in_place = previous in _MAY_FOLLOW.get(keyword, ())
-        if not is_in_place:
-            after = f"after {previous}" if previous else "before a msgid"
-            raise malformed(self.name, line, f"{keyword} can't come {after}")
-
-    def _string(self, entry: _Entry, keyword: str) -> str:
-        def unescaped(found: re.Match[str]) -> str:
+    def _unescaped(self, string: str, line: int) -> str:
+        def character(found: re.Match[str]) -> str:
             if found[1]:
                 return _ESCAPED.get(found[1], found[1] if found[1] in "\\\"'?" else found[0])
             numbers = [int(code[1:], 16) if code[0] == "x" else int(code, 8) for code in found[0].split("\\")[1:]]
             try:
                 return bytes(numbers).decode(self.encoding)
             except ValueError:
-                raise malformed(self.name, entry.line, f"the escapes {found[0]} are not {self.encoding}") from None
+                raise malformed(self.name, line, f"the escapes {found[0]} are not {self.encoding}") from None
 
-        return _ESCAPE.sub(unescaped, "".join(entry.strings.get(keyword, ())))
-
-    def _key(self, entry: _Entry) -> str:
-        return "\x04".join(self._string(entry, name) for name in ("msgctxt", "msgid") if name in entry.strings)
+        return _ESCAPE.sub(character, string)
 
     def _stated_plural_forms(self) -> str:
         stated = self._fields.get("plural-forms", "")
@@ -159,22 +141,20 @@ class Catalogue(KeyedDocument):
         return stated
 
     def _unit(self, entry: _Entry, rule: PluralRule) -> Unit:
-        texts = {keyword: Text(self._string(entry, keyword)) for keyword in entry.strings}
-        source: Message = texts["msgid"]
-        if "msgstr" in texts:
-            target: Message = texts["msgstr"]
-            is_empty = not texts["msgstr"].words
-        else:
-            source = Plural({"0": texts["msgid"], "1": texts["msgid_plural"]}, gettext_rule(_ENGLISH_RULE))
-            forms = {keyword[7:-1]: text for keyword, text in texts.items() if keyword.startswith("msgstr")}
-            target, is_empty = Plural(forms, rule), not all(text.words for text in forms.values())
-        key = self._key(entry)
-        state = State.EMPTY if is_empty else State.DRAFT if "fuzzy" in entry.flags else State.FINISHED
-        if is_empty and "fuzzy" in entry.flags and isinstance(target, Plural):
-            state = State.DRAFT if any(text.words for text in target.forms.values()) else state
-        state = State.LOCKED if _CREDITS.fullmatch(key) else state
-        languages = self._fields.get("x-source-language", ""), self.language
-        return Unit(key, entry.line, source, target, state, *languages, context=key.rpartition("\x04")[0])
+        texts = {keyword: Text(string) for keyword, string in entry.strings.items()}
+        forms = {keyword[7:-1]: text for keyword, text in texts.items() if keyword.startswith("msgstr")}
+        unit = Unit(entry.key, entry.line, texts["msgid"], context=entry.strings.get("msgctxt", ""))
+        unit.source_language, unit.target_language = self._fields.get("x-source-language", ""), self.language
+        unit.target = texts.get("msgstr") or Plural(forms, rule)
+        if "msgid_plural" in texts:
+            unit.source = Plural({"0": texts["msgid"], "1": texts["msgid_plural"]}, gettext_rule(_ENGLISH_RULE))
+        if _CREDITS.fullmatch(entry.key):
+            unit.state = State.LOCKED
+        elif "fuzzy" in entry.flags and any(text.words for text in forms.values()):
+            unit.state = State.DRAFT
+        elif all(text.words for text in forms.values()):
+            unit.state = State.FINISHED
+        return unit
 
     def _is_in(self, language: str) -> bool:
         """Says whether the header was written for that language. One that names none is taken to be."""
@@ -219,12 +199,10 @@ class Catalogue(KeyedDocument):
                 yield Edit(place, place, f"#, fuzzy{self.newline}")
             yield Edit(entry.msgstr_start, entry.end, self._msgstr(entry, draft.message))
 
-    def _msgstr(self, entry: _Entry, message: Message) -> str:
+    def _msgstr(self, entry: _Entry, message: Text | Plural) -> str:
         def words(text: Text) -> str:
-            if _PRINTF_FLAGS.isdisjoint(entry.flags):
-                return text.words
-            ids = " ".join(self._string(entry, keyword) for keyword in ("msgid", "msgid_plural"))
-            return with_percent_signs_doubled(text.words, ids)
+            ids = f"{entry.strings['msgid']} {entry.strings.get('msgid_plural', '')}"
+            return text.words if _PRINTF_FLAGS.isdisjoint(entry.flags) else with_percent_signs_doubled(text.words, ids)
 
         if isinstance(message, Plural):
             written = polib.POEntry(msgstr_plural={int(name): words(text) for name, text in message.forms.items()})
@@ -252,34 +230,32 @@ class Catalogue(KeyedDocument):
             wanted["Content-Type"] = "text/plain; charset=UTF-8"
         if is_new or any(isinstance(unit.source, Plural) for unit in self.units):
             wanted["Plural-Forms"] = self._plural_forms(language)
-        lines = {
-            name.lower(): f'"{name}: {value}\\n"'
-            for name, value in wanted.items()
-            if self._fields.get(name.lower()) != value
-        }
-        header = self._header
-        if header is None:
-            yield Edit(0, 0, self.newline.join(['msgid ""', 'msgstr ""', *lines.values(), "", ""]))
-        elif lines:
-            if header.flags == ["fuzzy"] and (flags := _LINE.match(self.text, header.flags_start or 0)):
-                yield Edit(flags.start(), flags.end(), "")
-            kept = [lines.pop(name, "") or self.newline.join(strings) for name, strings in _header_fields(header)]
-            yield Edit(header.msgstr_start, header.end, self.newline.join(['msgstr ""', *kept, *lines.values()]))
+        new = {x.lower(): f"{x}: {value}" for x, value in wanted.items() if self._fields.get(x.lower()) != value}
+        if not new:
+            return
+        lines = [new.pop(_field_name(line), line) for line in self._header_lines] + list(new.values())
+        msgstr = self.newline.join(['msgstr ""', *(f'"{polib.escape(line)}\\n"' for line in lines)])
+        if (header := self._header) is None:
+            yield Edit(0, 0, self.newline.join(['msgid ""', msgstr, "", ""]))
+            return
+        if header.flags == ["fuzzy"] and (flags := _LINE.match(self.text, header.flags_start or 0)):
+            yield Edit(flags.start(), flags.end(), "")
+        yield Edit(header.msgstr_start, header.end, msgstr)
 
-    def _encoded(self, text: str) -> bytes:
+    def _edited(self, edits: Iterable[Edit]) -> bytes:
         try:
-            return super()._encoded(text)
-        except UnicodeEncodeError:
+            return super()._edited(edits)
+        except UnicodeEncodeError as error:
             # The catalogue's charset lacks a letter of the translation.
-            return text.replace(f"charset={self.encoding}", "charset=UTF-8", 1).encode()
+            return error.object.replace(f"charset={self.encoding}", "charset=UTF-8", 1).encode()
 
     def _additions(self, template: Self) -> Iterator[Edit | Conflict]:
         sources = {unit.key: unit.source for unit in self.units}
         copies = []
         for unit, entry in template._entries.items():
             if unit.key in sources:
-                if type(sources[unit.key]) is not type(unit.source):
-                    yield Conflict(unit.key.replace("\x04", ": "), OTHER_SOURCE)
+                if sources[unit.key] != unit.source:
+                    yield Conflict(unit.key.replace("\x04", ": "))
             # As msgmerge does. A second entry with the key would be an error.
             elif old := self._obsolete.get(unit.key):
                 lines = re.sub(r"(?m)^#~(\|?) ?", lambda mark: "#| " if mark[1] else "", self.text[old.start : old.end])
@@ -291,13 +267,5 @@ class Catalogue(KeyedDocument):
             yield self._appended("".join(copies))
 
 
-def _header_fields(header: _Entry) -> Iterator[tuple[str, list[str]]]:
-    """Yields each field's name in lower case, with the quoted strings that hold it, one a line."""
-    strings: list[str] = []
-    pieces = [piece for string in header.strings["msgstr"] for piece in re.split(r"(?<=\\n)", string) if piece]
-    for number, piece in enumerate(pieces, 1):
-        is_unended = number == len(pieces) and not piece.endswith("\\n")
-        strings.append(f'"{piece}\\n"' if is_unended else f'"{piece}"')
-        if strings[-1].endswith('\\n"'):
-            yield strings[0][1:].partition(":")[0].strip().lower(), strings
-            strings = []
+def _field_name(line: str) -> str:
+    return line.partition(":")[0].strip().lower()

@@ -3,7 +3,7 @@
 import html
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 from xml.sax.saxutils import escape, unescape
@@ -18,7 +18,6 @@ from hf_zeroshot.formats.document import (
     Draft,
     Edit,
     KeyedDocument,
-    Message,
     Plural,
     State,
     Text,
@@ -26,7 +25,7 @@ from hf_zeroshot.formats.document import (
     Unit,
     language_tag,
     malformed,
-    texts_of,
+    space_before,
     with_percent_signs_doubled,
 )
 from hf_zeroshot.formats.xml_tree import Node, XmlDocument, children, escaped
@@ -37,7 +36,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep"
 _OTHER_KIND = "entries that hold another kind of value are left; delete them to have them translated again"
 # ARB's and MediaWiki's metadata, a schema, and what people write for want of comments.
-_REMARK = re.compile(r"@|\$schema$|(?:.*\.)?(?://|[_$]+comments?_*(?:\.|$))")
+_REMARK = re.compile(r"\$schema$|(?:.*\.)?(?:@\S*+$|//|[_$]+comments?_*(?:\.|$))")
 # A browser's extension, Docusaurus and FormatJS give each message an object.
 _MESSAGE_FIELDS = {"message", "defaultMessage"}
 _ENTRY_FIELDS = _MESSAGE_FIELDS | {"description", "placeholders", "example", "id", "hash"}
@@ -60,13 +59,13 @@ class JsonMessages(KeyedDocument):
     format = "json"
     suffixes = (".json",)
 
-    def _read(self) -> Iterator[Unit]:
+    def _read(self) -> Iterable[Unit]:
         try:
-            has_entries = _has_entries(json.loads(self.text, parse_int=str))
+            has_entries = _has_entries(json.loads(self.text, parse_int=str), self.name)
         except json.JSONDecodeError as error:
-            raise malformed(self.name, error.lineno, f"not valid JSON: {error.msg} (column {error.colno})") from None
+            raise self._malformed(error.pos, f"not valid JSON: {error.msg} (column {error.colno})") from None
         except RecursionError:
-            raise malformed(self.name, 1, _TOO_DEEP) from None
+            raise self._malformed(0, _TOO_DEEP) from None
         self._values = list(self._scanned())
         self._places: dict[Unit, _Value] = {}
         for value in self._values:
@@ -75,7 +74,7 @@ class JsonMessages(KeyedDocument):
                 is_message = value.key.rpartition(".")[2] in _MESSAGE_FIELDS or not has_entries
                 is_remark = bool(_REMARK.match(value.key)) or not is_message
                 self._places[Unit(value.key, self.line_at(value.start), text, is_remark=is_remark)] = value
-        yield from self._places
+        return self._places
 
     def _scanned(self) -> Iterator[_Value]:
         """Finds where each value lies, which the json module does not tell."""
@@ -96,14 +95,14 @@ class JsonMessages(KeyedDocument):
                 if token[0] in ("{", "["):
                     parents.append(value)
                 if len(parents) > MAX_DEPTH:
-                    raise malformed(self.name, self.line_at(value.start), _TOO_DEEP)
+                    raise self._malformed(value.start, _TOO_DEEP)
                 name = None
                 yield value
 
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         is_escaped = self.text.isascii() and "\\u" in self.text
         for unit, draft in drafts.items():
-            written = json.dumps(texts_of(draft.message)[0].words, ensure_ascii=is_escaped)
+            written = json.dumps(draft.text.words, ensure_ascii=is_escaped)
             place = self._places[unit]
             yield Edit(place.start, place.end, _SURROGATE.sub(lambda half: json.dumps(half[0])[1:-1], written))
 
@@ -124,28 +123,24 @@ class JsonMessages(KeyedDocument):
                 matched.add(value.key)
         for key, values in missing.items():
             last, theirs = own[key].last_member, values[0].parent or values[0]
-            gap = self._space_before(last.member_start) if last else template._space_before(values[0].member_start)
+            gap = space_before((self if last else template).text, (last or values[0]).member_start)
             members = f",{gap or ' '}".join(template.text[value.member_start : value.end] for value in values)
             if last:
                 yield Edit(last.end, last.end, self._with_own_newlines(f",{gap or ' '}{members}"))
             else:
-                inside = gap + members + template._space_before(theirs.end - 1)
+                inside = gap + members + space_before(template.text, theirs.end - 1)
                 yield Edit(own[key].start + 1, own[key].end - 1, self._with_own_newlines(inside))
 
     def _bracket(self, value: _Value) -> str:
         return sign if (sign := self.text[value.start]) in "{[" else ""
 
-    def _space_before(self, offset: int) -> str:
-        before = self.text[max(0, offset - 500) : offset]
-        return before[len(before.rstrip()) :]
 
-
-def _has_entries(data: object) -> bool:
+def _has_entries(data: object, name: str) -> bool:
     """Says whether each message comes in an object, with remarks for its translators."""
-    entries = list(data.values()) if isinstance(data, dict) else []
-    if not all(isinstance(entry, dict) and entry.keys() & _MESSAGE_FIELDS for entry in entries):
+    entries = [entry for key, entry in data.items() if not _REMARK.match(key)] if isinstance(data, dict) else []
+    if not entries or not all(isinstance(entry, dict) and entry.keys() & _MESSAGE_FIELDS for entry in entries):
         return False
-    return sum(entry.keys() <= _ENTRY_FIELDS for entry in entries) > len(entries) / 2
+    return "_locales" in name or sum(entry.keys() <= _ENTRY_FIELDS for entry in entries) > len(entries) / 2
 
 
 class Arb(JsonMessages):
@@ -154,38 +149,28 @@ class Arb(JsonMessages):
     format = "arb"
     suffixes = (".arb",)
 
-    def _read(self) -> Iterator[Unit]:
-        units = list(super()._read())
+    def _read(self) -> Iterable[Unit]:
+        units = super()._read()
         if self._bracket(self._values[0]) != "{":
-            raise malformed(self.name, 1, "an ARB file holds one object")
-        self._locale = next((unit for unit in units if unit.key == "@@locale"), None)
-        for unit in units:
-            unit.source_language = texts_of(self._locale.source)[0].words if self._locale else ""
-            yield unit
+            raise self._malformed(0, "an ARB file holds one object")
+        self._locale = next((value for unit, value in self._places.items() if unit.key == "@@locale"), None)
+        self.language = self.text[self._locale.start + 1 : self._locale.end - 1] if self._locale else ""
+        return units
 
     def _template_edits(self, language: str) -> Iterator[Edit]:
         locale = json.dumps(language_tag(language).replace("-", "_"))
         if self._locale:
-            yield Edit(self._places[self._locale].start, self._places[self._locale].end, locale)
+            yield Edit(self._locale.start, self._locale.end, locale)
         elif len(self._values) > 1:
             start = self._values[1].member_start
-            yield Edit(start, start, f'"@@locale": {locale},{self._space_before(start)}')
+            yield Edit(start, start, f'"@@locale": {locale},{space_before(self.text, start)}')
 
 
-_BEFORE_VALUE = re.compile(r"[ \t\f]*+(?:[^ \t\f\r\n=:\\]|\\(?:\r\n?|\n)[ \t\f]*+|\\.)*+([ \t\f]*+[=:]?[ \t\f]*+)")
+_BEFORE_VALUE = regex.compile(r"[ \t\f]*+(?:[^ \t\f\r\n=:\\]|\\(?:\r\n?|\n)[ \t\f]*+|\\.)*+([ \t\f]*+[=:]?[ \t\f]*+)")
 _NEEDS_JAVA_ESCAPE = re.compile(r"[\\\n\r\t\f]|^[ =:]")
-_JAVA_ESCAPES = {"\n": "n", "\r": "r", "\t": "t", "\f": "f"}
+_ESCAPES = {"\n": "n", "\r": "r", "\t": "t", "\f": "f"}
 _ARGUMENT = re.compile(r"\{\d+\s*[,}]")
 _BRANCHING = re.compile(r",\s*(?:plural|select|selectordinal)\s*,")
-
-
-@dataclass(frozen=True, slots=True)
-class _Line:
-    start: int
-    end: int
-    value_start: int
-    has_separator: bool
-    has_single_apostrophe: bool
 
 
 class Properties(KeyedDocument):
@@ -194,40 +179,47 @@ class Properties(KeyedDocument):
     format = "properties"
     suffixes = (".properties",)
 
-    def _read(self) -> Iterator[Unit]:
-        self._lines: dict[Unit, _Line] = {}
+    def _read(self) -> Iterable[Unit]:
+        self._lines: dict[Unit, range] = {}
+        self._unquoted: set[str] = set()  # the keys whose value shows that MessageFormat does not read it
         start = 0
         try:
             for element in javaproperties.parse(self.text):
-                if isinstance(element, javaproperties.KeyValue) and (before := _BEFORE_VALUE.match(element.source)):
-                    end = start + len(element.source.rstrip("\r\n"))
-                    value, has_single = element.value, "'" in element.value.replace("''", "")
-                    text = Text(value.replace("''", "'") if _is_pattern(value) and not has_single else value)
-                    line = _Line(start, end, min(end, start + before.end()), bool(before[1]), has_single)
-                    self._lines[Unit(element.key, self.line_at(start), text)] = line
+                if isinstance(element, javaproperties.KeyValue):
+                    if "'" in (value := element.value).replace("''", ""):
+                        self._unquoted.add(element.key)
+                    elif _is_pattern(value):
+                        value = value.replace("''", "'")
+                    unit = Unit(element.key, self.line_at(start), Text(value))
+                    self._lines[unit] = range(start, start + len(element.source.rstrip("\r\n")))
                 start += len(element.source)
         except javaproperties.InvalidUEscapeError as error:
-            raise malformed(self.name, self.line_at(start), f"{error.escape} is not a \\uXXXX escape") from None
-        yield from self._lines
+            raise self._malformed(start, f"{error.escape} is not a \\uXXXX escape") from None
+        return self._lines
 
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         encoding = "ascii" if self.text.isascii() else "utf-8"
         for unit, draft in drafts.items():
-            value, line = texts_of(draft.message)[0].words, self._lines[unit]
-            if _is_pattern(value) and not line.has_single_apostrophe:
+            value, line = draft.text.words, self._lines[unit]
+            if _is_pattern(value) and unit.key not in self._unquoted:
                 value = value.replace("'", "''")
-            value = _NEEDS_JAVA_ESCAPE.sub(lambda sign: "\\" + _JAVA_ESCAPES.get(sign[0], sign[0]), value)
+            value = _NEEDS_JAVA_ESCAPE.sub(_with_backslash, value)
             value = value.encode(encoding, "javapropertiesreplace").decode()
-            yield Edit(line.value_start, line.end, value if line.has_separator else f"={value}")
+            before = _BEFORE_VALUE.match(self.text, line.start, line.stop)
+            yield Edit(before.end(), line.stop, value if before[1] else f"={value}")
 
     def _additions(self, template: Self) -> Iterator[Edit]:
         keys = {unit.key for unit in self.units}
-        lines = [template.text[line.start : line.end] for unit, line in template._lines.items() if unit.key not in keys]
+        lines = [template.text[at.start : at.stop] for unit, at in template._lines.items() if unit.key not in keys]
         if lines:
             added = "".join(f"{line}\n" for line in lines)
             added = added.encode("ascii", "javapropertiesreplace").decode() if self.text.isascii() else added
             # A backslash at the very end would join the first new line to the last old one.
             yield self._appended("\n" + added if self.text.rstrip("\r\n").endswith("\\") else added)
+
+
+def _with_backslash(sign: re.Match[str]) -> str:
+    return "\\" + _ESCAPES.get(sign[0], sign[0])
 
 
 def _is_pattern(value: str) -> bool:
@@ -250,7 +242,6 @@ _TOKEN = regex.compile(
 )
 _REFERENCE = re.compile(r"\s*[@?][\w:+./]+\s*")
 _NEEDS_ESCAPE = re.compile(r"""[\\'"\n\t]""")
-_ESCAPES = {"\n": "n", "\t": "t"}
 _UNESCAPES = {"n": "\n", "t": "\t"}
 
 
@@ -260,10 +251,11 @@ class AndroidStrings(XmlDocument):
     format = "android"
     suffixes = (".xml",)
 
-    def _read(self) -> Iterator[Unit]:
-        *_, (self._root, _) = self._elements("XML", ["resources"])
+    def _read(self) -> Iterable[Unit]:
+        self._parse("XML", ["resources"])
         if self._root.tag != "resources":
             raise malformed(self.name, self._root.line, "Android's strings start with <resources>")
+        self.language = self._root.get("tools:locale", "")
         self._resources: dict[str, Node] = {}
         self._nodes: dict[Unit, Node] = {}
         for node in children(self._root, *_KINDS):
@@ -274,26 +266,23 @@ class AndroidStrings(XmlDocument):
             is_array = node.tag == "string-array"
             for number, holder in enumerate(children(node, "item") if is_array else [node]):
                 self._nodes[self._unit(f"{key}/{number}" if is_array else key, holder, node)] = holder
-        yield from self._nodes
+        return self._nodes
 
     def _unit(self, key: str, holder: Node, resource: Node) -> Unit:
-        message: Message
+        message: Text | Plural
         if holder.tag == "plurals":
             message = Plural({name: _text_of(self._content(item)) for name, item in _quantities(holder).items()})
         else:
             message = _text_of(self._content(holder))
         is_reference = any(_REFERENCE.fullmatch(self._content(node)) for node in children(holder, "item") or [holder])
-        state = State.LOCKED if is_reference or not self._is_translatable(resource) else State.EMPTY
-        return Unit(key, holder.line, message, state=state, source_language=self._root.get("tools:locale", ""))
-
-    def _is_translatable(self, resource: Node) -> bool:
-        return "false" not in (resource.get("translatable"), self._root.get("translatable"))
+        is_fixed = "false" in (resource.get("translatable"), self._root.get("translatable"))
+        return Unit(key, holder.line, message, state=State.LOCKED if is_reference or is_fixed else State.EMPTY)
 
     def _content(self, node: Node) -> str:
         return self._raw(self._content_start(node), node.close)
 
     def _template_edits(self, language: str) -> Iterator[Edit]:
-        if self._root.get("tools:locale"):
+        if self.language:
             yield self._with_attributes(self._root, {"tools:locale": language_tag(language)})
         # A copy of a colour or a reference would hide later changes to the original.
         texts = {node for unit, node in self._nodes.items() if unit.state is not State.LOCKED}
@@ -318,16 +307,11 @@ class AndroidStrings(XmlDocument):
                 yield Edit(other.start, other.start, "".join(item + self._space_before(other.start) for item in new))
 
     def _additions(self, template: Self) -> Iterator[Edit | Conflict]:
-        copies = []
         for key, node in template._resources.items():
-            if (old := self._resources.get(key)) is None:
-                copies.append(template._space_before(node.start) + template._outer(node))
-            elif node.tag == "string-array" and len(old) != len(node):
+            if (old := self._resources.get(key)) is not None and node.tag == "string-array" and len(old) != len(node):
                 yield Conflict(key, OTHER_LENGTH) if len(old) else self._with_content(old, template._content(node))
-        if copies:
-            theirs = template._root.attrib.items()
-            namespaces = {name: uri for name, uri in theirs if name.startswith("xmlns:") and not self._root.get(name)}
-            yield from self._with_children(self._root, "".join(copies), namespaces)
+        if missing := [node for key, node in template._resources.items() if key not in self._resources]:
+            yield from self._with_copies(self._root, template, missing)
 
 
 def _quantities(plurals: Node) -> dict[str, Node]:
@@ -359,8 +343,7 @@ def _text_of(content: str) -> Text:
 
 def _written(text: Text, node: Node) -> str:
     def escaped_words(words: str) -> str:
-        words = _NEEDS_ESCAPE.sub(lambda sign: "\\" + _ESCAPES.get(sign[0], sign[0]), words)
-        return escaped(re.sub("(?<= ) ", r"\\u0020", words))
+        return escaped(re.sub("(?<= ) ", r"\\u0020", _NEEDS_ESCAPE.sub(_with_backslash, words)))
 
     if node.get("formatted") != "false" and PRINTF.search(" ".join([text.words, *text.codes.values()])):
         text = Text(with_percent_signs_doubled(text.words, text.words), text.codes)

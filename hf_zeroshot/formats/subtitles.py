@@ -4,37 +4,25 @@ import html
 import re
 import unicodedata
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise, zip_longest
 from math import ceil
 from typing import ClassVar
 
 import regex
 
-from hf_zeroshot.formats.document import (
-    TAG,
-    Document,
-    Draft,
-    Edit,
-    Text,
-    TextBuilder,
-    Unit,
-    language_tag,
-    malformed,
-    texts_of,
-    unwrapped,
-)
+from hf_zeroshot.formats.document import TAG, Document, Draft, Edit, Text, TextBuilder, Unit, language_tag, unwrapped
 from hf_zeroshot.text.spans import UNSPACED
 
 # The usual limit of broadcasters and streaming services. A Chinese or Japanese sign takes two columns.
 LINE_COLUMNS = 42
-_LINE = re.compile(r"([^\r\n]*+)(?:\r\n?|\n|$)")
+_LINE = re.compile(r"(?<![^\r\n])(?!(?<=\r)\n)[^\r\n]*+")
 _MARKUP = r"<(?P<slash>/?)(?P<name>[A-Za-z0-9]++)[^<>]*+>|\{\\[^{}]*+\}"
 _NEW_SPEAKER = re.compile(r"(?:<[^<>]*+>|\{\\[^{}]*+\})*?\s*+(?:[-–—♪](?!\d)|<v[ .]|>>|&gt;&gt;)")
 # `JOHN:`, `Dr. Mary Smith:`, `[John]` or `(man 2)`.
 _NAME = regex.compile(
-    r"(?:<[^<>]*+>|\s)*+(?P<name>[\p{Lu}\p{Lo}][^\s:：]*+(?: [^\s:：]++){0,2} ?[:：](?![\d/])|[\[(][^\])]++[\])])"
+    r"(?:<[^<>]*+>|\{\\[^{}]*+\}|\s)*+"
+    r"(?P<name>[\p{Lu}\p{Lo}][^\s:：]*+(?: [^\s:：]++){0,2} ?[:：](?![\d/])|[\[(][^\])]++[\])])"
 )
 _SENTENCE_END = regex.compile(r"[\p{Sentence_Terminal}…]\W*$")
 # What must stay at the start: a position, a speaker, or a dash.
@@ -43,12 +31,7 @@ _CLOSER = regex.compile(r"(?r)(?:\s|</v>)*+")
 # Not before French's spaced punctuation, nor before a dash, which would read as another speaker.
 _BREAK = regex.compile(rf" (?![?!:;»\-–—])(?<!« )|(?<=[{UNSPACED}、。，！？])(?=[{UNSPACED}])(?![ー\p{{M}}])")
 
-
-@dataclass(frozen=True, slots=True)
-class Line:
-    number: int
-    start: int
-    text: str
+Line = re.Match[str]
 
 
 class Subtitles(Document):
@@ -56,7 +39,6 @@ class Subtitles(Document):
 
     times: ClassVar[re.Pattern[str]]
     example_times: ClassVar[str]
-    language = ""
 
     @abstractmethod
     def _cues(self, blocks: Sequence[list[Line]]) -> Iterator[list[Line]]:
@@ -68,24 +50,25 @@ class Subtitles(Document):
     def _escaped(self, words: str) -> str:
         return words.replace("-->", "→")
 
-    def _read(self) -> Iterator[Unit]:
+    def _read(self) -> Iterable[Unit]:
         blocks: list[list[Line]] = [[]]
-        for number, found in enumerate(_LINE.finditer(self.text), 1):
-            if found[1].strip():
-                blocks[-1].append(Line(number, found.start(), found[1]))
-            elif blocks[-1]:
+        for line in _LINE.finditer(self.text):
+            if line[0].strip():
+                blocks[-1].append(line)
+            # YouTube puts a line with just a space after a cue's times, which does not end it.
+            elif blocks[-1] and not (line[0] and "-->" in blocks[-1][-1][0]):
                 blocks.append([])
         self._places: dict[Unit, range] = {}
         for times, *lines in self._cues([block for block in blocks if block]):
-            if not self.times.match(times.text):
-                raise malformed(self.name, times.number, f"a cue's times, such as {self.example_times}, are missing")
-            starts = [n for n, line in enumerate(lines) if n == 0 or _is_new_speaker(line.text, lines[:n])]
+            if not self.times.match(times[0]):
+                raise self._malformed(times.start(), f"a cue's times, such as {self.example_times}, are missing")
+            starts = [n for n, line in enumerate(lines) if n == 0 or _is_new_speaker(line[0], lines[:n])]
             for first, after in pairwise([*starts, len(lines)]):
                 self._add(lines[first:after])
-        yield from self._places
+        return self._places
 
     def _add(self, lines: Sequence[Line]) -> None:
-        start, end = lines[0].start, lines[-1].start + len(lines[-1].text)
+        start, end = lines[0].start(), lines[-1].end()
         start += len(opener[0]) if (opener := _OPENER.match(self.text, start, end)) else 0
         end = _CLOSER.match(self.text, start, end).start()
         # Italics are often closed at the end of each line, and opened again on the next.
@@ -96,12 +79,11 @@ class Subtitles(Document):
             (builder.closing if tag["slash"] else builder.opening)(tag[0], (tag["name"] or "").lower())
             position = tag.end()
         builder.words(self._unescaped(marked[position:]))
-        unit = Unit(str(lines[0].number), lines[0].number, builder.text(), source_language=self.language)
-        self._places[unit] = range(start, end)
+        self._places[Unit(str(start), self.line_at(start), builder.text())] = range(start, end)
 
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         for unit, draft in drafts.items():
-            text, place = texts_of(draft.message)[0], self._places[unit]
+            text, place = draft.text, self._places[unit]
             # A speaker's dash takes room too.
             columns = LINE_COLUMNS - 2 * (self.text[place.start - 1] not in "\r\n>}")
             lines = _wrapped(re.sub(r"[^\S\xa0\u202f]+", " ", text.words).strip(), columns)
@@ -111,7 +93,7 @@ class Subtitles(Document):
 def _is_new_speaker(text: str, earlier: Sequence[Line]) -> bool:
     """Says whether a line starts with a dash, or with a name that is not part of the sentence before it."""
     if named := _NAME.match(text):
-        return bool(named["name"].isupper() or _NAME.match(earlier[0].text) or _SENTENCE_END.search(earlier[-1].text))
+        return bool(named["name"].isupper() or _NAME.match(earlier[0][0]) or _SENTENCE_END.search(earlier[-1][0]))
     return bool(_NEW_SPEAKER.match(text))
 
 
@@ -156,10 +138,8 @@ class SubRip(Subtitles):
         cue: list[Line] = []
         for block in blocks:
             for line, following in zip_longest(block, block[1:]):
-                is_number = (
-                    line.text.strip().isdecimal() and following and (line is block[0] or "-->" in following.text)
-                )
-                if cue and (is_number or _TIME_AND_ARROW.match(line.text)):
+                is_number = line[0].strip().isdecimal() and following and (line is block[0] or "-->" in following[0])
+                if cue and (is_number or _TIME_AND_ARROW.match(line[0])):
                     yield cue
                     cue = []
                 if not is_number:
@@ -183,21 +163,12 @@ class WebVtt(Subtitles):
 
     def _cues(self, blocks: Sequence[list[Line]]) -> Iterator[list[Line]]:
         if not self.text.startswith("WEBVTT"):
-            raise malformed(self.name, 1, "a WebVTT file starts with WEBVTT")
-        self._language_line = next((line for line in blocks[0] if line.text.startswith(_LANGUAGE)), None)
-        self.language = self._language_line.text.removeprefix(_LANGUAGE).strip() if self._language_line else ""
-        # YouTube puts a line with just a space in its cues, which does not end them.
-        joined = [blocks[0]]
-        for block in blocks[1:]:
-            last = joined[-1][-1]
-            gap = self.text[last.start + len(last.text) : block[0].start]
-            if "-->" in last.text and " " in gap and not any("-->" in line.text for line in block):
-                joined[-1] = [*joined[-1], *block]
-            else:
-                joined.append(block)
-        for block in joined:
-            starts = [number for number, line in enumerate(block) if "-->" in line.text]
-            if not starts and not _NOT_A_CUE.match(block[0].text):
+            raise self._malformed(0, "a WebVTT file starts with WEBVTT")
+        self._language_line = next((line for line in blocks[0] if line[0].startswith(_LANGUAGE)), None)
+        self.language = self._language_line[0].removeprefix(_LANGUAGE).strip() if self._language_line else ""
+        for block in blocks:
+            starts = [number for number, line in enumerate(block) if "-->" in line[0]]
+            if not starts and not _NOT_A_CUE.match(block[0][0]):
                 yield block
             yield from (block[start:end] for start, end in pairwise([*starts, len(block)]))
 
@@ -209,5 +180,5 @@ class WebVtt(Subtitles):
 
     def _edits(self, drafts: Mapping[Unit, Draft], language: str) -> Iterator[Edit]:
         if line := self._language_line:
-            yield Edit(line.start, line.start + len(line.text), _LANGUAGE + language_tag(language))
+            yield Edit(line.start(), line.end(), _LANGUAGE + language_tag(language))
         yield from super()._edits(drafts, language)

@@ -7,8 +7,6 @@ from typing import Self
 from xml.etree.ElementTree import Element
 
 from hf_zeroshot.formats.document import (
-    NO_TEXT,
-    OTHER_SOURCE,
     Conflict,
     Draft,
     Edit,
@@ -18,8 +16,6 @@ from hf_zeroshot.formats.document import (
     Unit,
     language_tag,
     malformed,
-    names_another_language,
-    texts_of,
     unwrapped,
 )
 from hf_zeroshot.formats.xml_tree import Node, XmlDocument, children, elements, escaped
@@ -81,12 +77,9 @@ def _segments(unit: Node, ancestors: Sequence[Node], name: str) -> Iterator[Segm
             if holder.find("ignorable") is None:
                 raise malformed(name, holder.line, f"<{holder.tag}> has no <source>")
             continue
-        languages = (
-            stated.get("source-language") or stated.get("srcLang") or source.get("xml:lang", ""),
-            stated.get("target-language")
-            or stated.get("trgLang")
-            or (holder if target is None else target).get("xml:lang", ""),
-        )
+        own_language = (holder if target is None else target).get("xml:lang", "")
+        source_language = stated.get("source-language") or stated.get("srcLang") or source.get("xml:lang", "")
+        target_language = stated.get("target-language") or stated.get("trgLang") or own_language
         sources, targets = _marked(_child(holder, "seg-source")), _marked(target)
         is_segmented = sources and (targets or not _content_of(target))
         for mid, own in sources.items() if is_segmented else [("", source)]:
@@ -94,13 +87,13 @@ def _segments(unit: Node, ancestors: Sequence[Node], name: str) -> Iterator[Segm
             remarks = {**stated, **holder.attrib, **({} if target is None else target.attrib), **trados.get(mid, {})}
             state = _state(own, other, remarks) if is_text else State.LOCKED
             keeps_space = source.get("xml:space", stated.get("xml:space")) == "preserve"
-            yield Segment(unit, holder, own, other, state, *languages, keeps_space)
+            yield Segment(unit, holder, own, other, state, source_language, target_language, keeps_space)
 
 
 def _state(source: Node, target: Node | None, remarks: Mapping[str, str]) -> State:
     states = [remarks.get(key, "") for key in ("state", "subState", "conf", "mq:status")]
     content = _content_of(target)
-    is_unstarted = any(state in _UNTRANSLATED for state in states)
+    is_unstarted = any(state in _UNTRANSLATED for state in states) and remarks.get("approved") != "yes"
     if target is not None and not content and not is_unstarted:
         # A person may have chosen to write only inline codes, or nothing.
         has_codes = any(node.tag not in ("target", "mrk") and not is_deleted(node) for node in target.iter())
@@ -121,9 +114,11 @@ def _all_text(node: Element) -> str:
 
 
 def _source_of(unit: Node) -> str:
-    """Returns a unit's source text without its white space, however it is segmented."""
+    """Returns a unit's source text without its white space, however it is segmented, and the ids of its codes."""
     holders = children(unit, "segment", "ignorable") or [unit]
-    return "".join("".join(_content_of(_child(holder, "source")) for holder in holders).split())
+    sources = [source for holder in holders for source in children(holder, "source")]
+    ids = [code.get("id", "") for source in sources for code in source.iter() if code.tag in ("x", "ph", "g", "pc")]
+    return " ".join(["".join("".join(map(_content_of, sources)).split()), *ids])
 
 
 def _child(node: Node, tag: str) -> Node | None:
@@ -142,27 +137,27 @@ class Xliff(XmlDocument):
     suffixes = (".xlf", ".xliff", ".sdlxliff", ".mqxliff")
     is_bilingual = True
 
-    def _read(self) -> Iterator[Unit]:
+    def _read(self) -> Iterable[Unit]:
         self._segments: dict[Unit, Segment] = {}
-        self._ancestors = dict(self._elements("XLIFF", _UNITS))
+        self._parse("XLIFF", _UNITS)
+        self._is_version_2 = self._root.get("version", "").startswith("2")
         for node, ancestors in self._ancestors.items():
+            self.language = self.language or node.get("target-language") or node.get("trgLang", "")
             for segment in _segments(node, ancestors, self.name):
                 source, target = (self._text_of(node, segment.keeps_space) for node in (segment.source, segment.target))
                 key = f"{segment.unit.get('id')}\x04{source.words}"
                 languages = segment.source_language, segment.target_language
+                self.language = self.language or segment.target_language
                 self._segments[Unit(key, segment.source.line, source, target, segment.state, *languages)] = segment
-        yield from self._segments
+        return self._segments
 
     def _text_of(self, node: Node | None, keeps_space: bool) -> Text:
-        if node is None:
-            return NO_TEXT
-        self._collect(node, builder := TextBuilder())
+        builder = TextBuilder()
+        if node is not None:
+            self._collect(node, builder)
         text = builder.text()
-        return (
-            text
-            if keeps_space
-            else Text(_WRAP.sub(lambda wrap: unwrapped(wrap[0] + wrap[1])[:-1], text.words), text.codes)
-        )
+        joined = _WRAP.sub(lambda wrap: unwrapped(wrap[0] + wrap[1])[:-1], text.words)
+        return text if keeps_space else Text(joined, text.codes)
 
     def _collect(self, node: Node, builder: TextBuilder) -> None:
         builder.words(node.text or "")
@@ -184,11 +179,15 @@ class Xliff(XmlDocument):
             builder.words(child.tail or "")
 
     def _template_edits(self, language: str) -> Iterator[Edit]:
+        yield from self._labels(language)
         for node in self._ancestors:
             if node.tag in _UNITS:
                 yield from self._without_translations(node)
-            elif names := node.attrib.keys() & {"target-language", "trgLang"}:
-                yield self._with_attributes(node, dict.fromkeys(names, language_tag(language)))
+
+    def _labels(self, language: str) -> list[Edit]:
+        """States the target language: once in XLIFF 2, and for each <file> in 1.2."""
+        tag, name = ("xliff", "trgLang") if self._is_version_2 else ("file", "target-language")
+        return [self._with_attributes(x, {name: language_tag(language)}) for x in self._ancestors if x.tag == tag]
 
     def _without_translations(self, node: Node) -> Iterator[Edit]:
         if attributes := {name: value for name, value in _UNSTARTED.items() if node.get(name)}:
@@ -203,25 +202,18 @@ class Xliff(XmlDocument):
         holders: dict[Node, dict[Segment, str]] = {}
         for unit, draft in drafts.items():
             segment = self._segments[unit]
-            content = texts_of(draft.message)[0].written(lambda words: escaped(words).replace("\n", self.newline))
+            content = draft.text.written(lambda words: escaped(words).replace("\n", self.newline))
             holders.setdefault(segment.holder, {})[segment] = content
-        tag = language_tag(language)
-        stating: dict[Node, str] = {}
+        if not self.language:
+            yield from self._labels(language)
         for holder, contents in holders.items():
-            segment = next(iter(contents))
-            ancestors = self._ancestors[segment.unit]
-            is_version_2 = segment.unit.tag == "unit"
-            if not segment.target_language or names_another_language(segment.target_language, language):
-                node = next((node for node in ancestors if node.tag == "file" and not is_version_2), ancestors[0])
-                stating[node] = "trgLang" if is_version_2 else "target-language"
-            if is_version_2:
+            if self._is_version_2:
                 yield self._with_attributes(holder, _FOR_REVIEW_2)
             elif holder.get("approved") == "yes":
                 yield self._with_attributes(holder, {"approved": "no"})
-            yield self._target(holder, contents, {} if is_version_2 else _FOR_REVIEW_1, tag)
-        yield from (self._with_attributes(node, {attribute: tag}) for node, attribute in stating.items())
+            yield self._target(holder, contents, {} if self._is_version_2 else _FOR_REVIEW_1)
 
-    def _target(self, holder: Node, contents: Mapping[Segment, str], attributes: Mapping[str, str], tag: str) -> Edit:
+    def _target(self, holder: Node, contents: Mapping[Segment, str], attributes: Mapping[str, str]) -> Edit:
         """Writes the holder's <target>, with the content of each of its segments."""
         first = next(iter(contents))
         target, segmented = _child(holder, "target"), _child(holder, "seg-source")
@@ -229,8 +221,7 @@ class Xliff(XmlDocument):
         if segmented is not None and first.source.tag == "mrk":
             content = self._marked_content(segmented, target, contents)
         if target is not None:
-            is_other = names_another_language(target.get("xml:lang", ""), tag)
-            return self._with_content(target, content, {**attributes, **({"xml:lang": tag} if is_other else {})})
+            return self._with_content(target, content, attributes)
         source = max(children(holder, "source", "seg-source"), key=lambda node: node.start)
         name = f"{source.prefix}target"
         written = {**attributes, **{key: value for key, value in source.items() if key == "xml:space"}}
@@ -254,26 +245,21 @@ class Xliff(XmlDocument):
         return self._raw(self._content_start(segmented), segmented.close, edits)
 
     def _additions(self, template: Self) -> Iterator[Edit | Conflict]:
+        if self._is_version_2 != template._is_version_2:
+            raise malformed(self.name, self._root.line, f"this is another version of XLIFF than {template.name}")
         own, theirs = self._files(), template._files()
         if len(own) == len(theirs) == 1:
             own = dict(zip(theirs, own.values(), strict=True))
-        root = list(self._ancestors)[-1]
-        if root.get("version", "")[:1] != list(template._ancestors)[-1].get("version", "")[:1]:
-            raise malformed(self.name, root.line, f"this is another version of XLIFF than {template.name}")
-        copies: dict[Node, list[str]] = {}
-        for name, (file, *units) in theirs.items():
-            parent, missing = root, [file]
-            if name in own:
-                old = {(node.get("id"), _source_of(node)) for node in own[name] if node.tag in _UNITS}
-                new = [node for node in units if node.tag in _UNITS and (node.get("id"), _source_of(node)) not in old]
-                ids = {key for key, _ in old}
-                parent = next((node for node in own[name] if node.tag == "body"), own[name][0])
-                missing = [node for node in new if node.get("id") not in ids]
-                yield from (Conflict(node.get("id", ""), OTHER_SOURCE) for node in new if node.get("id") in ids)
-            for node in missing:
-                copies.setdefault(parent, []).append(template._space_before(node.start) + template._outer(node))
-        for parent, added in copies.items():
-            yield from self._with_children(parent, "".join(added))
+        if files := [nodes[0] for name, nodes in theirs.items() if name not in own]:
+            yield from self._with_copies(self._root, template, files)
+        for name in [name for name in theirs if name in own]:
+            old = {(node.get("id"), _source_of(node)) for node in own[name] if node.tag in _UNITS}
+            new = [x for x in theirs[name] if x.tag in _UNITS and (x.get("id"), _source_of(x)) not in old]
+            ids = {key for key, _ in old}
+            yield from (Conflict(node.get("id", "")) for node in new if node.get("id") in ids)
+            if missing := [node for node in new if node.get("id") not in ids]:
+                body = next((node for node in own[name] if node.tag == "body"), own[name][0])
+                yield from self._with_copies(body, template, missing)
 
     def _files(self) -> dict[str, list[Node]]:
         """Returns each <file>, followed by the elements in it, under the name of its original."""

@@ -3,11 +3,12 @@
 import codecs
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Self
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 from xml.sax.saxutils import escape, quoteattr
 
-from hf_zeroshot.formats.document import MAX_DEPTH, Edit, KeyedDocument, malformed, spliced
+from hf_zeroshot.formats.document import MAX_DEPTH, Edit, KeyedDocument, malformed, space_before, spliced
 
 _START_TAG = re.compile(r"""<(?:[^>"']|"[^"]*+"|'[^']*+')*+>""")
 _DECLARED = re.compile(rb"""<\?xml[^>]*?encoding\s*=\s*["']([\w.-]+)""")
@@ -93,11 +94,12 @@ def escaped(text: str) -> str:
 class XmlDocument(KeyedDocument):
     """An XML file. Offsets count the bytes of its UTF-8 form, as the parser does."""
 
-    def _elements(self, kind: str, whole: Collection[str]) -> Iterator[Ended]:
+    def _parse(self, kind: str, whole: Collection[str]) -> None:
         utf8 = self.text.encode()
         # One character a byte, so that the parser's offsets index it.
         self._bytes = utf8.decode("latin-1")
-        return elements([utf8], self.name, kind, whole, "UTF-8")
+        self._ancestors = dict(elements([utf8], self.name, kind, whole, "UTF-8"))
+        *_, self._root = self._ancestors
 
     def _stated_encoding(self) -> str:
         marks = {codecs.BOM_UTF16_LE: "UTF-16-LE", codecs.BOM_UTF16_BE: "UTF-16-BE"}
@@ -130,8 +132,7 @@ class XmlDocument(KeyedDocument):
 
     def _space_before(self, offset: int) -> str:
         """Returns the white space that leads up to the offset, from its last line break on."""
-        before = self._bytes[max(0, offset - 200) : offset]
-        space = before[len(before.rstrip(" \t\r\n")) :]
+        space = space_before(self._bytes, offset)
         return self.newline + space.rpartition("\n")[2] if "\n" in space else space
 
     def _start_tag(self, node: Node, attributes: Mapping[str, str]) -> str:
@@ -145,8 +146,7 @@ class XmlDocument(KeyedDocument):
         return tag
 
     def _without(self, node: Node) -> Edit:
-        before = self._bytes[max(0, node.start - 200) : node.start]
-        return Edit(node.start - len(before) + len(before.rstrip(" \t\r\n")), self._end(node), "")
+        return Edit(node.start - len(space_before(self._bytes, node.start)), self._end(node), "")
 
     def _with_attributes(self, node: Node, attributes: Mapping[str, str]) -> Edit:
         return Edit(node.start, self._content_start(node), self._start_tag(node, attributes))
@@ -157,12 +157,18 @@ class XmlDocument(KeyedDocument):
             return Edit(node.start, node.close, f"{start_tag[:-2].rstrip()}>{content}</{node.prefix}{node.tag}>")
         return Edit(node.start, node.close, start_tag + content)
 
+    def _with_copies(self, parent: Node, template: Self, nodes: Iterable[Node]) -> Iterator[Edit]:
+        """Adds another file's elements, with the namespaces that its root declares."""
+        declared = {name: uri for name, uri in template._root.items() if name.startswith("xmlns:")}
+        added = "".join(template._space_before(node.start) + template._outer(node) for node in nodes)
+        return self._with_children(parent, added, {x: uri for x, uri in declared.items() if not self._root.get(x)})
+
     def _with_children(self, node: Node, added: str, attributes: Mapping[str, str] | None = None) -> Iterator[Edit]:
         """Adds elements, each with the white space before it, after the element's last child."""
         added = self._with_own_newlines(added)
         if self._is_self_closing(node):
             yield self._with_content(node, added + self.newline, attributes)
         else:
-            end = node.start + len(self._bytes[node.start : node.close].rstrip(" \t\r\n"))
+            end = node.close - len(space_before(self._bytes, node.close))
             yield self._with_attributes(node, attributes or {})
             yield Edit(end, end, added)

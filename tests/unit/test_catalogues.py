@@ -220,7 +220,7 @@ def test_wmt_xml_as_a_table_and_as_files(tmp_path):
     [
         ("a.po", UNNAMED, "what language its msgstr is in.*columns: {en: msgid, de: msgstr}"),
         ("a.po", 'msgid "Open"\nmsgstr "Öff', "line 2: not a whole line"),
-        ("a.po", 'msgstr "Offen"\n', "line 1: msgstr can't come before a msgid"),
+        ("a.po", 'msgstr "Offen"\n', "line 1: msgstr needs a msgid before it"),
         ("de.mo", CATALOGUE, "not a whole compiled"),
         ("de.po", KEYED_CATALOGUE, "are keys, not text"),
         ("de.po", 'msgid "Open"\nmsgstr ""\n', "no finished translation"),

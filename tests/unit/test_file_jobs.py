@@ -102,6 +102,7 @@ def android(*resources):
         ('<target><x id="DAY"/> <x id="MONTH"/></target>', ""),
         ('<target state="final"/>', ""),
         ("<target/>", ' approved="yes"'),
+        ('<target state="new"><x id="DAY"/></target>', ' approved="yes"'),
     ],
 )
 def test_an_xliff_target_without_words_may_be_a_persons_work(translate, target, attributes):
@@ -151,6 +152,10 @@ def test_a_catalogue_without_a_language_is_known_by_its_text(translate):
         ({"en.json": {"a": "b"}, "out.json": {"c": GERMAN}}, "out.json", "is for 'de'"),
         ({"en.arb": {"a": "b"}, "out.arb": {"@@locale": "de"}}, "out.arb", "is for 'de'"),
         ({"a.pot": entry("a"), "de.po": po("", entry("b", "c"))}, "de.po", "is for 'de'"),
+        ({"a.pot": entry("a"), "b.po": po("de", '#~ msgid "a"\n#~ msgstr "Weg"')}, "b.po", "is for 'de'"),
+        ({"a.xlf": xliff("", unit("a", "b")), "b.xlf": xliff("de")}, "b.xlf", "is for 'de'"),
+        ({"a.xlf": xliff("", unit("a", "door.open"), unit("b", "door.close"))}, "b.xlf", "look like keys"),
+        ({"user_id.json": {"a": "User name", "b": "Password"}}, "fr.json", "taken for 'id'"),
         ({"de.po": po("", entry("b", "c"))}, "fr.po", "--source-from de.po"),
         ({"a.po": po("", entry("b", "c"))}, "fr.po", "does not name the language of its translations"),
         ({"en.json": {"a": "b"}, "fr.json": '{"a": "c",}'}, "fr.json", "line 1: not valid JSON.*never replaced"),
@@ -171,6 +176,15 @@ def test_what_can_not_be_vouched_for_is_refused(translate, files, output, cause)
     assert all(Path(name).read_text() in (content, json.dumps(content)) for name, content in files.items())
 
 
+def test_another_region_is_another_language_but_no_region_is_not(translate):
+    files = {"a.pot": entry("house"), "b.po": po("fr_CA", entry("door", "porte"))}
+    with pytest.raises(UsageError, match="is for 'fr_CA', not 'fr-BE'"):
+        translate(files, "b.po", "fr-BE")
+    assert "HOUSE" in translate(files, "b.po", "fr").text
+    assert translate({"b.po": files["b.po"]}, "de.po", "de", "fr-FR").asked == [("fr-FR", "porte")]
+
+
+PLURAL = 'msgid "%d file"\nmsgid_plural "{}"\nmsgstr[0] "%d fichier"\nmsgstr[1] "%d fichiers"'
 ARRAY = '<string-array name="days">{}</string-array>'
 
 
@@ -194,8 +208,16 @@ ARRAY = '<string-array name="days">{}</string-array>'
             "repeat",
         ),
         ("json", '{"a": "Save",\n"b": "Open"}', '{"a": "Save",\n"b": "Open"}', "repeat.*: 1, 2"),
+        (
+            "xlf",
+            xliff("", unit("7", 'hi <x id="USER"/>')),
+            xliff("fr", unit("7", 'hi <x id="NAME"/>', '<target>salut <x id="NAME"/></target>')),
+            "changed.*: '7'",
+        ),
+        ("po", PLURAL.format("%d files in %s"), po("fr", PLURAL.format("%d files")), "changed.*: '%d file'"),
+        ("json", '{"a": "close"}', f'{{"a": "{GERMAN}"}}', "look like 'de'"),
     ],
-    ids=["list", "objects", "kind", "array", "xliff", "sentence", "copy"],
+    ids=["list", "objects", "kind", "array", "xliff", "sentence", "copy", "codes", "plural", "german"],
 )
 def test_what_can_not_be_matched_is_left_and_named(translate, suffix, source, existing, named):
     job = translate({f"en.{suffix}": source, f"fr.{suffix}": existing}, f"fr.{suffix}")
@@ -209,6 +231,18 @@ def test_an_empty_item_marks_the_place_of_a_new_one_and_a_space_is_a_translation
     }
     job = translate(files, "fr.json")
     assert json.loads(job.text) == {"a": ["NEW", "un"], "b": " ", "c": "Menu"} and not job.has_faults
+
+
+@pytest.mark.parametrize(
+    ("source", "existing"),
+    [
+        ({"@metadata": {"authors": ["a", "b"]}, "sizes": [1, 2]}, {"@metadata": {"authors": ["c"]}, "sizes": [1]}),
+        ({"a": "OK", "b": "Menu", "c": "Save"}, {"a": "OK", "b": "Menu", "c": "Enregistrer"}),
+    ],
+)
+def test_a_finished_file_has_no_fault(translate, source, existing):
+    job = translate({"en.json": source, "fr.json": existing}, "fr.json")
+    assert json.loads(job.text) == existing and not job.has_faults
 
 
 def test_source_from_does_not_use_a_list_of_another_length(translate):
@@ -229,6 +263,13 @@ def test_android_gets_only_text_and_every_plural_item(translate):
     assert job.text == android(plurals.format("%d DAY", '"%d  Tage"'))
     items = ElementTree.fromstring(translate(source, "ru.xml", "ru", "en").text).iter("item")
     assert [item.get("quantity") for item in items] == ["one", "few", "many", "other"]
+    job = translate({**source, "ru.xml": android(plurals.format("%d день", "%d дня"))}, "ru.xml", "ru", "en")
+    assert [x.text for x in ElementTree.fromstring(job.text).iter("item")] == [
+        "%d день",
+        "%d DAYS",
+        "%d DAYS",
+        "%d дня",
+    ]
 
 
 @pytest.mark.parametrize("locale", [{"@@locale": "en"}, {}])
@@ -244,6 +285,8 @@ def test_only_the_message_of_an_entry_with_remarks_is_translated(translate, fiel
     remarks = {"description": "a greeting", "placeholders": {"message": {"content": "$1", "example": "some one"}}}
     job = translate({"_locales/en/messages.json": {"hi": {field: "hello $USER$", **remarks}}}, "fr.json")
     assert json.loads(job.text) == {"hi": {field: "HELLO $USER$", **remarks}}
+    entries = {"$schema": "some", "hi": {field: "hello", "context": "some"}}
+    assert translate({"_locales/en/messages.json": entries}, "ru.json", "ru").asked == [("en", "hello")]
     job = translate({"en.json": {"error": {"title": "stop", field: "it failed"}}}, "de.json", "de")
     assert json.loads(job.text) == {"error": {"title": "STOP", field: "IT FAILED"}}
 
@@ -264,6 +307,19 @@ def test_an_elision_does_not_hide_an_argument_from_icu(translate, layout):
 def test_text_that_is_left_in_markdown_is_a_fault(translate):
     job = translate({"en.md": "words\n\n<div>\nmore words\n</div>\n"}, "fr.md")
     assert job.has_faults and re.search(r"en.md: text in HTML.*\(1 in all\): 4", job.log)
+
+
+def test_a_key_with_spaces_is_no_remark_and_a_nested_one_may_be(translate):
+    job = translate({"en.json": {"@user likes it": "@user likes it", "a": {"@b": "a remark"}}}, "fr.json")
+    assert job.asked == [("en", "@user likes it")]
+
+
+def test_each_plural_key_gets_its_form_with_the_count(translate):
+    files = {"en.json": {"f_one": "One file", "f_other": "{{count}} files"}, "ru.json": {"f_few": "", "f_many": ""}}
+    job = translate(files, "ru.json", "ru")
+    several = dict.fromkeys(["f_few", "f_many", "f_other"], "{{count}} FILES")
+    assert json.loads(job.text) == {"f_one": "{{count}} FILE", **several} and not job.has_faults
+    assert ("en", "5 files") in job.asked and json.loads(translate(files, "de.json", "de").text)["f_one"] == "ONE FILE"
 
 
 def test_plural_keys_that_the_target_lacks_are_named(translate):

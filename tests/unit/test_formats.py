@@ -494,6 +494,10 @@ some code
 
 «meet» <span translate="no">some <span>brand</span> name</span> «and» <Icon size={a + b} /> «today»
 
+«press» ++ctrl+alt++ «or» [«a link»](a.html "LEFT")
+
+{% include note.html content="LEFT" %}
+
 $$ a +
 b $$
 
@@ -523,6 +527,7 @@ def test_indented_text_is_prose_in_mdx_and_counted_after_a_tag_elsewhere():
     [
         ("JOHN: where were\nyou\nMARY: out", ["JOHN: where were you", "MARY: out"]),
         ("John: well\nDr. Mary Smith: no", ["John: well", "Dr. Mary Smith: no"]),
+        ("{\\an8}John: well\nMary: no", ["John: well", "Mary: no"]),
         ("[John] yes\n[Mary] no", ["[John] yes", "[Mary] no"]),
         ("太郎：はい\n花子：いいえ", ["太郎：はい", "花子：いいえ"]),
         ("I told\nJohn: go away", ["I told John: go away"]),
@@ -544,6 +549,11 @@ def test_each_named_speaker_is_a_unit(cue, parts):
 def test_a_wrapped_xliff_source_is_one_sentence(attribute, source, words):
     text = f"<xliff><file><trans-unit{attribute}><source>{source}</source></trans-unit></file></xliff>"
     assert opened("xliff", text).units[0].source.words == words
+
+
+def test_a_line_with_a_space_ends_a_webvtt_cue_only_after_its_text():
+    text = "WEBVTT\n\n00:01.000 --> 00:02.000\n \nfirst\n \nname\n00:03.000 --> 00:04.000\nsecond\n"
+    assert [unit.source.words for unit in opened("vtt", text).units] == ["first", "second"]
 
 
 def test_a_windows_path_in_markdown_stays_one_word():

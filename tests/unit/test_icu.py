@@ -25,6 +25,7 @@ FILES = "{n, plural, =0 {none} one {# file} other {# files}}"
         (FILES, "ja", "{n, plural, =0 {NONE} other {# FILES}}"),
         (FILES, "fr", "{n, plural, =0 {NONE} one {# FILE} many {# FILES} other {# FILES}}"),
         ("{n,plural,=1{a file}other{# files}}", "de", "{n,plural,=1 {A FILE} one {A FILE} other {# FILES}}"),
+        ("{n,plural,zero{none}other{# f}}", "ja", "{n,plural,zero {NONE} other {# F}}"),
         # French says zero in the singular, so its `one` can't be the branch for exactly 1.
         ("{n,plural,=1{a file}other{files}}", "fr", "{n,plural,=1 {A FILE} one {FILES} many {FILES} other {FILES}}"),
         ("{n,plural,one{a file}other{# f}}", "fr", "{n,plural,one {# F} many {# F} other {# F}}"),

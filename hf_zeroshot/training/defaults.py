@@ -114,7 +114,7 @@ _SHAPES = (
 _DECODER_SHAPES = (
     _Shape(2_000_000, 10_000, 512, 6, 32000, 8000, 1e-3),
     _Shape(300_000, 600, 384, 3, 16000, 4000, 2e-3),
-    _Shape(0, 15, 256, 2, 6000, 1500, 3e-3),
+    _Shape(0, 120, 256, 2, 6000, 1500, 3e-3),
     _Shape(0, 0, 192, 2, 6000, 1200, 3e-3),
 )
 
@@ -433,6 +433,8 @@ class _Chooser:
         if size := self._hidden_size:
             return min(shapes, key=lambda shape: abs(math.log(shape.hidden_size / size)))
         minutes = math.inf if self._machine.device != "cpu" else self._machine.minutes or _USUAL_MINUTES
+        if self._machine.half_precision and self._encoder_layers:
+            minutes *= 2  # such a CPU takes about twice the steps
         examples = self._data.examples
         return next(each for each in shapes if examples >= each.fewest_examples and minutes >= each.fewest_cpu_minutes)
 

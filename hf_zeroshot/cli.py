@@ -143,10 +143,11 @@ def working() -> Iterator[None]:
 
 def read_recipe(path: Path, overrides: list[str] | None) -> "Recipe":
     """Loads a recipe, and refuses the mistakes in it that can be seen without importing torch."""
-    from hf_zeroshot.recipe.files import checked_training, declared_training_types, load_recipe
+    from hf_zeroshot.recipe.files import load_recipe
+    from hf_zeroshot.recipe.schema import training_settings
 
     recipe = load_recipe(path, overrides or ())
-    checked_training(recipe, declared_training_types())
+    training_settings(recipe)
     return recipe
 
 
@@ -280,6 +281,9 @@ def train(
     """Train a recipe, or resume it, and score it if it has test data."""
     loaded = read_recipe(recipe, overrides)
     refuse_missing_files(loaded)
+    from hf_zeroshot.recipe.schema import refuse_unfit_data
+
+    refuse_unfit_data(loaded)
     from hf_zeroshot.common.devices import leave_processes
     from hf_zeroshot.evaluation.verdict import closing_text
     from hf_zeroshot.runs import train as workflow

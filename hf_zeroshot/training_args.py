@@ -1,7 +1,6 @@
 """Defines `ZeroShotTrainingArguments`, and checks their values."""
 
 import logging
-import math
 import os
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -11,7 +10,7 @@ from transformers.training_args import OptimizerNames
 
 from hf_zeroshot.common.devices import has_fast_bf16
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.losses.paper import SOLVERS
+from hf_zeroshot.recipe.schema import TRAINING_CHOICES, refuse_bad_values
 
 logger = logging.getLogger(__name__)
 
@@ -32,30 +31,6 @@ _STOCK_FIELDS = {setting.name: setting for setting in fields(Seq2SeqTrainingArgu
 # Stock settings that are None unless given, and that the stock `__post_init__` fills in.
 _FILLED_BY_STOCK = ("activation_checkpointing", "gradient_checkpointing", "eval_steps")
 
-# Every number that these do not name must be 0 or more.
-_MAY_BE_NEGATIVE = ("local_rank", "max_grad_norm")
-_ABOVE_ZERO = ("synthetic_reuse", "agreement_fraction")
-_AT_LEAST_ONE = (
-    "per_device_train_batch_size",
-    "per_device_eval_batch_size",
-    "gradient_accumulation_steps",
-    "max_steps",
-    "eval_accumulation_steps",
-    "generation_max_length",
-    "generation_num_beams",
-    "dataloader_prefetch_factor",
-    "torch_empty_cache_steps",
-    "ddp_timeout",
-    "ddp_bucket_cap_mb",
-    "max_tokens_per_batch",
-    "synthetic_refresh_steps",
-    "synthetic_beams",
-    "average_checkpoints",
-)
-_AT_MOST_ONE = ("agreement_fraction", "back_translation_teacher_share", "distillation_teacher_share")
-_BELOW = {"adam_beta1": 1, "adam_beta2": 1, "label_smoothing_factor": 1, "seed": 2**32, "data_seed": 2**32}
-_CHOICES = {"method": ("auto",), "ot_solver": SOLVERS, "back_translation_from": ("pivot", "target", "monolingual")}
-
 
 def _setting(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
@@ -74,21 +49,6 @@ def stock_default(name: str) -> Any:
     """Returns the value of a setting that is neither given nor chosen."""
     setting = ZeroShotTrainingArguments.__dataclass_fields__[name]
     return setting.metadata.get("default", setting.default)
-
-
-def _broken_rule(name: str, value: float) -> str | None:
-    if not math.isfinite(value):
-        return "a finite number"
-    if name in _MAY_BE_NEGATIVE or (name, value) == ("max_steps", -1):
-        return None
-    rules = {
-        "at least 1": value >= 1 or name not in _AT_LEAST_ONE,
-        "above 0": value > 0 or name not in _ABOVE_ZERO,
-        "0 or more": value >= 0,
-        "at most 1": value <= 1 or name not in _AT_MOST_ONE,
-        f"below {_BELOW.get(name, 2**63):,}": value < _BELOW.get(name, 2**63),
-    }
-    return next((rule for rule, holds in rules.items() if not holds), None)
 
 
 @dataclass
@@ -216,51 +176,24 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
 
     def check(self) -> None:
         """Refuses settings that can't train. The trainer calls it again, since a hyperparameter search changes them."""
-        self._check_values()
-        self._check_extra_losses()
+        refuse_bad_values({setting.name: getattr(self, setting.name, None) for setting in fields(self)})
+        for setting in fields(self):
+            name, value = setting.name, getattr(self, setting.name, None)
+            # A search casts each value that it tries to the type of the old one.
+            if type(value) is int and setting.type is float and name not in _STOCK_FIELDS:
+                setattr(self, name, float(value))
+            if name in TRAINING_CHOICES and value is not None:
+                setattr(self, name, value.strip().lower())
         if self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
             raise UsageError(
                 "DeepSpeed is not supported: it would take an optimiser step for each synthetic batch. "
                 "Remove `deepspeed`, and shard the model with FSDP instead."
             )
-        if self.num_train_epochs == 0 and self.max_steps < 1:
-            raise UsageError("num_train_epochs is 0. Raise it, or set max_steps.")
-        if self.teacher and not (self.distillation_ratio or self.back_translation_ratio or self.method):
-            raise UsageError(
-                "teacher writes synthetic pairs, and none are asked for. Set distillation_ratio, say to 1."
-            )
-        if self.average_checkpoints is not None:
-            if self.load_best_model_at_end:
-                raise UsageError(
-                    "average_checkpoints and load_best_model_at_end each choose the final weights. Keep one."
-                )
-            if self.average_checkpoints > (self.save_total_limit or math.inf) or self.save_strategy == "no":
-                raise UsageError(
-                    "average_checkpoints needs that many checkpoints. Save them, and raise save_total_limit."
-                )
-
-    def _check_values(self) -> None:
-        for setting in fields(self):
-            name, value = setting.name, getattr(self, setting.name, None)
-            if isinstance(value, int | float) and not isinstance(value, bool) and (rule := _broken_rule(name, value)):
-                raise UsageError(f"{name} is {value}. It must be {rule}.")
-            # A search casts each value that it tries to the type of the old one.
-            if type(value) is int and setting.type is float and name not in _STOCK_FIELDS:
-                setattr(self, name, float(value))
-            if name in _CHOICES and value is not None:
-                setattr(self, name, str(value).strip().lower())
-                if getattr(self, name) not in _CHOICES[name]:
-                    raise UsageError(f"{name} is '{value}'. Choose one of: {', '.join(_CHOICES[name])}.")
-
-    def _check_extra_losses(self) -> None:
-        for name, term in (self.extra_losses or {}).items():
+        for name in self.extra_losses or ():
             # A user's term may have had one of these names before there was a built-in one.
             is_newer = name in ("autoencoding", "retention", "formality")
             if name in BUILT_IN_TERMS and (not is_newer or name in self.synthetic_ratios):
                 raise UsageError(f"extra_losses: '{name}' is the name of a built-in term. Choose another.")
-            well_formed = isinstance(term, dict) and term.keys() == {"function", "weight"}
-            if not well_formed or not isinstance(term["weight"], int | float) or not math.isfinite(term["weight"]):
-                raise UsageError(f"extra_losses.{name} must be like {{function: 'pkg.mod:fn', weight: 0.1}}.")
 
     @property
     def synthetic_ratios(self) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """Reads, upgrades and writes a recipe's YAML file, and imports the functions that it names."""
 
-import ast
 import io
 import os
 import pkgutil
@@ -8,19 +7,19 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import reduce
 from importlib.util import find_spec
 from itertools import accumulate, chain
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, SafeConstructor, ScalarNode, YAMLError
 from ruamel.yaml.nodes import CollectionNode, MappingNode, Node
 
-from hf_zeroshot.common.errors import UsageError, did_you_mean
-from hf_zeroshot.recipe.schema import FORMAT, KEYS_WITHOUT_EFFECT, SPLITS, Recipe
+from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.recipe.schema import FORMAT, KEYS_WITHOUT_EFFECT, SPLITS, Recipe, training_types
 
 Keys = dict[str, Any]
 
@@ -85,12 +84,6 @@ def _from_format_1(keys: Keys) -> Keys:
     }
 
 
-# The section's types belong to transformers, which is too slow to import for reading a recipe.
-TRAINING_TEXT_KEYS = (
-    *("output_dir", "continue_from", "resume_from_checkpoint", "teacher", "run_name", "project", "optim_args"),
-    *("hub_model_id", "hub_revision", "hub_token", "trackio_space_id", "trackio_bucket_id"),
-    *("metric_for_best_model", "length_column_name"),
-)
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -138,7 +131,7 @@ def _type_inside(annotation: object, key: str) -> object:
     if annotation is Recipe and key == "training":
         return _Training
     if annotation is _Training:
-        return str if key in TRAINING_TEXT_KEYS else object
+        return training_types().get(key)
     for option in _options(annotation):
         if get_origin(option) in (dict, list, tuple):
             return get_args(option)[get_origin(option) is dict]
@@ -353,61 +346,6 @@ def _apply_override(keys: dict[str, object], override: str) -> None:
         node = node[key]
     literal = literal_override(text, [*parents, last])
     node[place(node, last)] = _parse_yaml(text, f"The value of {path}") if literal is None else literal
-
-
-_PLAIN_TYPES = {"int": int, "float": float, "bool": bool}
-
-
-@cache
-def declared_training_types() -> dict[str, object]:
-    """Reads the `training` keys from the source of their dataclasses, since importing those takes seconds.
-
-    A key's type is `object`, unless it is a number or a truth value.
-    """
-    transformers = Path(str(getattr(find_spec("transformers"), "origin", ""))).parent
-    sources = [transformers / "training_args.py", transformers / "training_args_seq2seq.py"]
-    types: dict[str, object] = {}
-    for source in (*sources, Path(__file__).parent.parent / "training_args.py"):
-        for node in ast.parse(source.read_bytes()).body:
-            if isinstance(node, ast.ClassDef) and node.name.endswith("TrainingArguments"):
-                for line in node.body:
-                    if isinstance(line, ast.AnnAssign) and isinstance(line.target, ast.Name):
-                        annotation = ast.unparse(line.annotation).removesuffix(" | None")
-                        types[line.target.id] = _PLAIN_TYPES.get(annotation, object)
-    return types
-
-
-def checked_training(recipe: Recipe, types: Mapping[str, object]) -> dict[str, Any]:
-    """Returns the `training` section, with its keys and values checked against these types, and without nulls."""
-    settings: dict[str, Any] = {}
-    for key, value in recipe.training.items():
-        if key not in types:
-            raise UsageError(f"training: unknown key '{key}'.{did_you_mean(key, types, cutoff=0)}")
-        # Resuming from the run's own last checkpoint is what `train` does anyway.
-        if value is None or (key == "resume_from_checkpoint" and str(value).lower() in ("true", "false")):
-            continue
-        if key in KEYS_WITHOUT_EFFECT:
-            raise UsageError(f"training.{key} has no effect in a recipe. {KEYS_WITHOUT_EFFECT[key]} Remove it.")
-        settings[key] = _typed(key, value, types[key])
-    return settings
-
-
-def _typed(key: str, value: object, annotation: Any) -> object:
-    kinds = set(get_args(annotation) or [annotation]) - {type(None)}
-    if isinstance(value, bool) and kinds <= {int, float}:
-        raise UsageError(f"training.{key} is {str(value).lower()}. It must be a number.")
-    # Several floats mean steps when whole and a share of the run when not, so a whole number stays one.
-    if type(value) is int and kinds == {float}:
-        return value
-    if kinds == {str} and not isinstance(value, list | dict):
-        return str(value)
-    # Transformers takes more forms than it declares for these, and checks them itself.
-    if key in ("fsdp", "debug", "parallelism_config", "generation_config"):
-        return value
-    try:
-        return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
-    except ValidationError as error:
-        raise UsageError(f"training.{key} is {value!r}. {error.errors()[0]['msg']}.") from None
 
 
 _WEIGHTS = ("*.safetensors", "*model*.bin")

@@ -1,8 +1,13 @@
 """Declares every key of a recipe, with its type and default, and says which of them decide the weights."""
 
+import ast
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,11 +20,13 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     StrictBool,
+    TypeAdapter,
+    ValidationError,
     model_validator,
 )
 
 from hf_zeroshot.common.directions import Direction
-from hf_zeroshot.common.errors import did_you_mean
+from hf_zeroshot.common.errors import UsageError, did_you_mean
 from hf_zeroshot.common.languages import CODE_SHAPE, tidy_code
 
 FORMAT = 3
@@ -257,6 +264,16 @@ class Data(Section):
             raise ValueError("join_on needs a first pass, which streaming skips. Remove one of the two.")
         return self
 
+    @property
+    def entries(self) -> list[Entry]:
+        """Lists the entries of every split."""
+        return [entry for split in SPLITS for entry in getattr(self, split)]
+
+    @property
+    def has_validation(self) -> bool:
+        """Tells whether validation data is listed or set aside."""
+        return bool(self.validation) or any(entry.holdout and entry.holdout.validation for entry in self.train)
+
 
 class Decoding(Section):
     """`decoding`: the search that scores the model, and that is saved with it."""
@@ -315,13 +332,6 @@ class Recipe(Section):
         return keys | {"data": data}
 
 
-_LEAVE_WEIGHTS_ALONE = re.compile(
-    r"(name|format|data\.workers|data\.\w+\.\d+\.verify)$|evaluation\.(?!validation_sentences)"
-    r"|training\.(output_dir|run_name|project|resume_|hub_|push_to_hub|log|report_to|trackio_|disable_tqdm|ddp_timeout)"
-)
-# These leave the weights alone too, unless the run averages its checkpoints or ends with the best of them.
-_SAVING_AND_VALIDATING = re.compile(r"training\.(save_|eval_)|decoding\.|evaluation\.validation_sentences")
-
 _GENERATION = "Validation always translates, with the recipe's `decoding`."
 _VALIDATION = "A recipe validates with its own loop, which sizes its batches by itself."
 _BATCHES = "A recipe makes its own batches, of sentences of similar length."
@@ -342,6 +352,143 @@ KEYS_WITHOUT_EFFECT = {
     "verify_data": "To train on a corpus whatever it looks like, give its entry `verify: false`.",
     "use_cache": "Training never uses the cache, and decoding always does.",
 }
+
+
+_PLAIN_TYPES = {
+    "int": int,
+    "float": float,
+    "bool": bool,
+    "str": str,
+    "dict | str": dict | str,
+    "dict[str, Any]": dict[str, Any],
+    "dict[str, str]": dict[str, str],
+    "list[str]": list[str],
+    "list[list[str]]": list[list[str]],
+}
+
+
+@cache
+def training_types() -> dict[str, Any]:
+    """Reads the `training` keys and their types from the source of the dataclasses, since importing takes seconds."""
+    transformers = Path(str(getattr(find_spec("transformers"), "origin", ""))).parent
+    sources = [transformers / name for name in ("trainer_utils.py", "training_args.py", "training_args_seq2seq.py")]
+    sources.append(Path(__file__).parent.parent / "training_args.py")
+    classes = [node for path in sources for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.ClassDef)]
+    known: dict[str, Any] = dict(_PLAIN_TYPES)
+    types = {}
+    for node in classes:
+        if "ExplicitEnum" in map(ast.unparse, node.bases):
+            values = tuple(ast.literal_eval(line.value) for line in node.body if isinstance(line, ast.Assign))
+            known[f"{node.name} | str"] = Literal[values]
+        for line in node.body:
+            if node.name.endswith("TrainingArguments") and isinstance(line, ast.AnnAssign):
+                types[ast.unparse(line.target)] = known.get(ast.unparse(line.annotation).removesuffix(" | None"), Any)
+    # Transformers takes more forms than it declares for this one.
+    return types | {"fsdp": Any}
+
+
+def training_settings(recipe: Recipe) -> dict[str, Any]:
+    """Returns the `training` section with its keys, types and ranges checked. Null stands for the default."""
+    types, settings = training_types(), {}
+    for key, value in recipe.training.items():
+        if key not in types:
+            raise UsageError(f"training: unknown key '{key}'.{did_you_mean(key, types, cutoff=0)}")
+        # Resuming from the run's own last checkpoint is what `train` does anyway.
+        if value is None or (key == "resume_from_checkpoint" and str(value).lower() in ("true", "false")):
+            continue
+        if key in KEYS_WITHOUT_EFFECT:
+            raise UsageError(f"training.{key} has no effect in a recipe. {KEYS_WITHOUT_EFFECT[key]} Remove it.")
+        settings[key] = _typed(key, value, types[key])
+    try:
+        refuse_bad_values(settings)
+    except UsageError as error:
+        raise UsageError(f"training.{error}") from None
+    return settings
+
+
+def refuse_unfit_data(recipe: Recipe) -> None:
+    """Refuses to train with settings that the data does not allow. Such a recipe can still be inspected and scored."""
+    settings = training_settings(recipe)
+    if recipe.data.streaming and settings.get("max_steps", -1) < 1:
+        raise UsageError("A stream has no epochs. Set training.max_steps.")
+    validates = settings.get("load_best_model_at_end") or settings.get("eval_strategy", "no") != "no"
+    if validates and not recipe.data.has_validation:
+        raise UsageError("Validating during training needs data. List it in data.validation, or use holdout.")
+
+
+def _typed(key: str, value: object, kind: Any) -> object:
+    if isinstance(value, bool) and kind in (int, float):
+        raise UsageError(f"training.{key} is {str(value).lower()}. It must be a number.")
+    # Several floats mean steps when whole and a fraction of the run when not, so a whole number stays one.
+    if type(value) is kind or (type(value) is int and kind is float):
+        return value
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise UsageError(f"training.{key} is {value!r}. {error.errors()[0]['msg']}.") from None
+
+
+# Every number that these do not name must be 0 or more.
+_MAY_BE_NEGATIVE = ("local_rank", "max_grad_norm")
+_ABOVE_ZERO = ("synthetic_reuse", "agreement_fraction")
+_AT_LEAST_ONE = re.compile(
+    r"per_device_\w+_batch_size|\w+_accumulation_steps|max_steps|max_tokens_per_batch|average_checkpoints"
+    r"|generation_(max_length|num_beams)|synthetic_(refresh_steps|beams)|ddp_(timeout|bucket_cap_mb)"
+    r"|dataloader_prefetch_factor|torch_empty_cache_steps"
+)
+_AT_MOST_ONE = ("agreement_fraction", "back_translation_teacher_share", "distillation_teacher_share")
+_BELOW = {"adam_beta1": 1, "adam_beta2": 1, "label_smoothing_factor": 1, "seed": 2**32, "data_seed": 2**32}
+TRAINING_CHOICES = {
+    "method": ("auto",),
+    "ot_solver": ("relaxed", "exact", "sinkhorn"),
+    "back_translation_from": ("pivot", "target", "monolingual"),
+}
+
+
+def refuse_bad_values(settings: Mapping[str, Any]) -> None:
+    """Refuses training settings, of a recipe or a script, that can't train. Each message starts with a key."""
+    for name, value in settings.items():
+        if isinstance(value, int | float) and not isinstance(value, bool) and (rule := _broken_rule(name, value)):
+            raise UsageError(f"{name} is {value}. It must be {rule}.")
+        if name in TRAINING_CHOICES and value is not None and str(value).strip().lower() not in TRAINING_CHOICES[name]:
+            raise UsageError(f"{name} is '{value}'. Choose one of: {', '.join(TRAINING_CHOICES[name])}.")
+    for name, term in (settings.get("extra_losses") or {}).items():
+        well_formed = isinstance(term, dict) and term.keys() == {"function", "weight"}
+        if not well_formed or not isinstance(term["weight"], int | float) or not math.isfinite(term["weight"]):
+            raise UsageError(f"extra_losses.{name} must be like {{function: 'pkg.mod:fn', weight: 0.1}}.")
+    if settings.get("num_train_epochs") == 0 and (settings.get("max_steps") or -1) < 1:
+        raise UsageError("num_train_epochs is 0. Raise it, or set max_steps.")
+    makes_pairs = any(map(settings.get, ("distillation_ratio", "back_translation_ratio", "method")))
+    if settings.get("teacher") and not makes_pairs:
+        raise UsageError("teacher writes synthetic pairs, and none are asked for. Set distillation_ratio, say to 1.")
+    if averaged := settings.get("average_checkpoints"):
+        if settings.get("load_best_model_at_end"):
+            raise UsageError("average_checkpoints and load_best_model_at_end each choose the final weights. Keep one.")
+        if averaged > (settings.get("save_total_limit") or math.inf) or settings.get("save_strategy") == "no":
+            raise UsageError("average_checkpoints needs that many checkpoints. Save them, and raise save_total_limit.")
+
+
+def _broken_rule(name: str, value: float) -> str | None:
+    if not math.isfinite(value):
+        return "a finite number"
+    if name in _MAY_BE_NEGATIVE or (name, value) == ("max_steps", -1):
+        return None
+    rules = {
+        "at least 1": value >= 1 or not _AT_LEAST_ONE.fullmatch(name),
+        "above 0": value > 0 or name not in _ABOVE_ZERO,
+        "0 or more": value >= 0,
+        "at most 1": value <= 1 or name not in _AT_MOST_ONE,
+        f"below {_BELOW.get(name, 2**63):,}": value < _BELOW.get(name, 2**63),
+    }
+    return next((rule for rule, holds in rules.items() if not holds), None)
+
+
+_LEAVE_WEIGHTS_ALONE = re.compile(
+    r"(name|format|data\.workers|data\.\w+\.\d+\.verify)$|evaluation\.(?!validation_sentences)"
+    r"|training\.(output_dir|run_name|project|resume_|hub_|push_to_hub|log|report_to|trackio_|disable_tqdm|ddp_timeout)"
+)
+# These leave the weights alone too, unless the run averages its checkpoints or ends with the best of them.
+_SAVING_AND_VALIDATING = re.compile(r"training\.(save_|eval_)|decoding\.|evaluation\.validation_sentences")
 
 
 def weight_settings(recipe: Recipe) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """Turns a recipe's `training` section into `ZeroShotTrainingArguments`, with a value for each open setting."""
 
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass
 from typing import Any
 
 import torch
@@ -11,14 +11,13 @@ from transformers.training_args import OptimizerNames, trainer_log_levels
 from hf_zeroshot.common.devices import on_cpu, prefer_loopback
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.recipe.files import checked_training, stated_keys, with_values
-from hf_zeroshot.recipe.schema import Recipe
+from hf_zeroshot.recipe.files import stated_keys, with_values
+from hf_zeroshot.recipe.schema import Recipe, refuse_unfit_data, training_settings, training_types
 from hf_zeroshot.runs.starting_model import StartingModel
 from hf_zeroshot.training.auto import recipe_facts
 from hf_zeroshot.training.defaults import Choice, DataFacts, EncoderFacts, MachineFacts, ModelFacts, choose_settings
 from hf_zeroshot.training_args import ZeroShotTrainingArguments, stock_default
 
-_TYPES = {setting.name: setting.type for setting in fields(ZeroShotTrainingArguments) if setting.init}
 # Their defaults belong to transformers, which may change them, so a stored recipe spells them out.
 _SPELT_OUT = (
     *("seed", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm"),
@@ -26,14 +25,9 @@ _SPELT_OUT = (
 )
 
 
-def training_settings(recipe: Recipe) -> dict[str, Any]:
-    """Returns the section with its keys and types checked. Null stands for the default, and is left out."""
-    return checked_training(recipe, _TYPES)
-
-
 def with_every_default(recipe: Recipe) -> Recipe:
     """Returns the recipe with a value for every training key, so that a default and its spelt-out value are equal."""
-    stock = {key: default for key in _TYPES if (default := stock_default(key)) is not MISSING}
+    stock = {key: default for key in training_types() if (default := stock_default(key)) is not MISSING}
     return recipe.model_copy(update={"training": stock | _with_recipe_defaults(recipe)})
 
 
@@ -53,16 +47,12 @@ def _with_recipe_defaults(recipe: Recipe) -> dict[str, Any]:
     settings, data = training_settings(recipe), recipe.data
     # Without use_cpu, processes on a CPU would quietly run as separate jobs.
     defaults: dict[str, Any] = {"output_dir": f"runs/{recipe.name}", "use_cpu": on_cpu(), "logging_steps": 100}
-    if data.validation or any(entry.holdout and entry.holdout.validation for entry in data.train):
+    if data.has_validation:
         saves_by_epoch = settings.get("save_strategy") == "epoch" and "eval_steps" not in settings
         defaults |= {
             "eval_strategy": "epoch" if saves_by_epoch else "steps",
             "eval_steps": settings.get("save_steps", 500),
         }
-    elif settings.get("load_best_model_at_end") or settings.get("eval_strategy", "no") != "no":
-        raise UsageError(
-            "Validating during training needs validation data. List it in data.validation, or use holdout."
-        )
     if settings.get("load_best_model_at_end"):
         defaults["metric_for_best_model"] = "bleu"
     if data.zero_shot_directions is not None:
@@ -73,15 +63,14 @@ def _with_recipe_defaults(recipe: Recipe) -> dict[str, Any]:
 
 def training_arguments(recipe: Recipe) -> ZeroShotTrainingArguments:
     """Makes the arguments, with a recipe's own defaults. This joins the other processes of a launch."""
+    refuse_unfit_data(recipe)
     settings = _with_recipe_defaults(recipe)
     if settings["use_cpu"]:
         prefer_loopback()
-    if recipe.data.streaming and settings.get("max_steps", -1) < 1:
-        raise UsageError("A stream has no epochs. Set training.max_steps.")
     try:
         args = ZeroShotTrainingArguments(**settings)
     except (ValueError, TypeError, ImportError, FileNotFoundError) as error:
-        names_a_key = str(error).partition(" ")[0] in _TYPES
+        names_a_key = str(error).partition(" ")[0] in training_types()
         raise UsageError(f"training{'.' if names_a_key else ': '}{error}") from None
     _check_choices(args)
     # With `method`, they are tried once it has chosen them.

@@ -16,8 +16,7 @@ from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.verdict import KIND_NAMES, figure, plain_table, printable
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import NO_BREAK_SPACES
-from hf_zeroshot.recipe.schema import Recipe
-from hf_zeroshot.runs.arguments import training_settings
+from hf_zeroshot.recipe.schema import Recipe, training_settings
 from hf_zeroshot.runs.starting_model import starting_family
 from hf_zeroshot.text.masking import training_text
 

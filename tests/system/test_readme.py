@@ -9,7 +9,7 @@ import sys
 import zipfile
 
 from hf_zeroshot.recipe.files import load_recipe
-from hf_zeroshot.runs.arguments import training_settings
+from hf_zeroshot.recipe.schema import training_settings
 from tests.recipes import ROOT, lines_of, results_of
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]

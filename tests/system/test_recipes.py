@@ -3,7 +3,8 @@
 import pytest
 
 from hf_zeroshot.recipe.files import load_recipe, with_values
-from hf_zeroshot.runs.arguments import training_arguments, training_settings
+from hf_zeroshot.recipe.schema import training_settings
+from hf_zeroshot.runs.arguments import training_arguments
 from tests import layouts
 from tests.recipes import ROOT, history_of, results_of
 

@@ -1,12 +1,14 @@
 from dataclasses import fields
+from typing import Any, Literal, get_args, get_origin
 
 import pytest
+from transformers.training_args import OptimizerNames
 
 from hf_zeroshot.common.directions import direction_kind, pivot_route
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.recipe.files import TRAINING_TEXT_KEYS, declared_training_types, dump_recipe, load_recipe
-from hf_zeroshot.recipe.schema import weight_settings
-from hf_zeroshot.runs.arguments import given_settings, training_arguments, training_settings
+from hf_zeroshot.recipe.files import dump_recipe, load_recipe
+from hf_zeroshot.recipe.schema import training_settings, training_types, weight_settings
+from hf_zeroshot.runs.arguments import given_settings, training_arguments
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 from tests.recipes import ROOT
 
@@ -109,21 +111,6 @@ def test_an_override_of_text_is_not_yaml_unless_quoted_or_null(load):
     assert (recipe.name, recipe.model.name_or_path, recipe.training) == ("null", None, {"max_steps": 1000})
 
 
-def test_every_training_setting_of_free_text_is_read_as_text():
-    choices = {
-        "ot_solver",
-        "method",
-        "back_translation_from",
-        "log_level",
-        "log_level_replica",
-        "train_sampling_strategy",
-        "fsdp",
-    }
-    choices |= {"torch_compile_backend", "torch_compile_mode", "ddp_backend", "dataloader_multiprocessing_context"}
-    texts = {setting.name for setting in fields(ZeroShotTrainingArguments) if setting.type in (str, str | None)}
-    assert texts - choices <= set(TRAINING_TEXT_KEYS)
-
-
 @pytest.mark.parametrize(
     "setting",
     [
@@ -200,9 +187,11 @@ def test_an_encoder_keeps_what_was_stated_apart_from_what_was_not(load):
 
 
 def test_the_keys_that_are_read_from_source_are_those_of_the_arguments():
-    declared, real = declared_training_types(), {each.name: each.type for each in fields(ZeroShotTrainingArguments)}
+    declared, real = training_types(), {each.name: each.type for each in fields(ZeroShotTrainingArguments)}
     assert declared.keys() == real.keys()
-    assert all(kind is object or real[key] in (kind, kind | None) for key, kind in declared.items())
+    assert set(get_args(declared["optim"])) == {name.value for name in OptimizerNames}
+    plain = {key: kind for key, kind in declared.items() if kind is not Any and get_origin(kind) is not Literal}
+    assert len(plain) > 100 and all(real[key] in (kind, kind | None) for key, kind in plain.items())
 
 
 def test_what_training_lists_is_also_scored(load):

@@ -15,9 +15,12 @@ MULTI30K := $(wildcard $(HF_ZEROSHOT_DATA)/multi30k)
 TRAIN := $(BIN)/hf-zeroshot train
 SETTINGS = $(if $(MULTI30K),data.root=$(MULTI30K)) training.output_dir=$(@D)
 ROOT := $(if $(MULTI30K),--root $(MULTI30K))
-SYSTEMS := zs sra cl ot at ot_at crossconst best
+SYSTEMS := zs sra cl ot at ot_at crossconst
+# For `make tatoeba`. MODEL names another start than init's own choice.
+MINUTES ?= 20
+TATOEBA := $(if $(wildcard $(HF_ZEROSHOT_DATA)/tatoeba-more),$(HF_ZEROSHOT_DATA),build/data)
 
-.PHONY: install demo test test-quick test-versions test-gpu gpu-check lint multi30k reproduce bench bench-scale
+.PHONY: install demo tatoeba test test-quick test-versions test-gpu gpu-check lint multi30k reproduce bench bench-scale
 .SECONDARY:
 
 install: $(READY)
@@ -30,6 +33,24 @@ $(READY): pyproject.toml
 
 demo: $(READY)
 	$(BIN)/hf-zeroshot demo --overwrite
+
+build/data/tatoeba-more:
+	.ci/fetch-data build/data tatoeba
+
+build/tatoeba: | $(READY) $(TATOEBA)/tatoeba-more
+	$(BIN)/python -m benchmarks.corpora tatoeba $(TATOEBA) $@
+
+build/encoder.yaml: | build/tatoeba
+	$(BIN)/hf-zeroshot init build/tatoeba --minutes $(MINUTES) $(if $(MODEL),--model $(MODEL)) --output $@
+
+runs/encoder/results.json: | build/encoder.yaml
+	$(TRAIN) build/encoder.yaml
+
+tatoeba: runs/encoder/results.json
+	printf '%s\n' 'Kannst du mir morgen helfen?' 'Können Sie mir morgen helfen?' 'Meine Schwester wohnt in einem kleinen Dorf.' \
+	  | $(BIN)/hf-zeroshot translate runs/encoder --from de --to fr
+	printf '%s\n' 'Ik heb vandaag geen tijd.' 'Mijn broer leest elke avond een boek.' \
+	  | $(BIN)/hf-zeroshot translate runs/encoder --from nl --to de
 
 test: $(READY)
 	.ci/install-programs || echo "Without Chromium and gettext, the tests that need them will skip."
@@ -83,12 +104,14 @@ $(EOLE)/.installed:
 	$(EOLE)/bin/pip install --quiet "$(TORCH)" eole==0.6.4 aiohttp
 	touch $@
 
-bench: $(READY) $(EOLE)/.installed $(RUNS)/zs/README.md
+bench: $(READY) $(EOLE)/.installed runs/encoder/results.json
 	$(BIN)/python -m benchmarks.training $(ROOT) --eole $(EOLE)/bin/python
-	$(BIN)/python -m benchmarks.translation $(ROOT) $(RUNS)/zs
+	$(BIN)/python -m benchmarks.training_encoder $(ROOT)
+	$(BIN)/python -m benchmarks.host_time $(ROOT)
+	$(BIN)/python -m benchmarks.translation runs/encoder build/tatoeba/test.de-fr.de build/tatoeba/test.de-fr.fr
+	$(BIN)/python -m benchmarks.serving runs/encoder build/tatoeba/test.de-fr.de --from de --to fr
 	$(BIN)/python -m benchmarks.large_model $(ROOT)
 	$(BIN)/python -m benchmarks.memory $(ROOT)
-	$(BIN)/python -m benchmarks.cpu_shortcuts $(ROOT)
 
 bench-scale: $(READY) $(RUNS)/zs/README.md
 	$(BIN)/python -m benchmarks.scale --model $(RUNS)/zs

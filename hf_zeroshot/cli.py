@@ -398,7 +398,7 @@ def serve(
     batch_size: BatchSize = None,
 ) -> None:
     """Serve a model with LibreTranslate's API, for Weblate and other tools."""
-    require_extra("serve", "The server", ("fastapi", "uvicorn", "python_multipart"))
+    require_extra("serve", "The server", ("starlette", "uvicorn", "python_multipart"))
     from hf_zeroshot.documents.server import KEY_VARIABLE, Access, bound_socket, run_server
 
     access = Access(os.environ.get(KEY_VARIABLE, "").strip(), [origin.rstrip("/") for origin in allow_origin or ()])

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from starlette.testclient import TestClient
 from transformers import pipeline
 from transformers.utils.logging import warning_once
 
@@ -14,7 +15,7 @@ from hf_zeroshot import Translator
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.decoding.hypotheses import Hypothesis
 from hf_zeroshot.documents.messages import MessageTranslator
-from hf_zeroshot.documents.server import ServedLanguages
+from hf_zeroshot.documents.server import Access, Api
 from tests.recipes import lines_of
 from tests.tiny_models import FAMILIES, load, stock_translation
 
@@ -203,7 +204,8 @@ def test_a_language_that_only_the_encoder_has_learnt_is_a_source_everywhere(chec
     assert "nl" in translator.sources and "nl" not in translator.languages
     (expected,) = translator.translate([dutch], "nl", "de", max_length=6)
     assert pipeline("translation_nl_to_de", model=str(folder))(dutch, max_length=6) == [{"translation_text": expected}]
-    listing = {entry["code"]: entry["targets"] for entry in ServedLanguages(MessageTranslator(translator)).listing()}
+    client = TestClient(Api(MessageTranslator(translator), Access("")).app(), "http://localhost")
+    listing = {entry["code"]: entry["targets"] for entry in client.get("/languages").json()}
     assert listing["nl"] == listing["de"] == ["de", "en", "fr"]
     (tmp_path / "in.txt").write_text(dutch, encoding="utf-8")
     named, detected = (

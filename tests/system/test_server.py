@@ -1,5 +1,6 @@
 """`serve` as a real process on 127.0.0.1, with libretranslatepy and requests of the shape that Weblate sends."""
 
+import asyncio
 import json
 import os
 import re
@@ -15,8 +16,8 @@ from urllib.error import HTTPError
 
 import pytest
 import requests
-from fastapi.testclient import TestClient
 from libretranslatepy import LibreTranslateAPI
+from starlette.testclient import TestClient
 
 from hf_zeroshot import Translator
 from hf_zeroshot.decoding.text_translator import TextTranslator
@@ -27,9 +28,8 @@ from hf_zeroshot.documents.server import (
     MAX_TEXTS,
     MAX_WAITING_CHARACTERS,
     Access,
-    ServedLanguages,
+    Api,
     Worker,
-    make_app,
 )
 from tests.scripted import ASCII, Scripted
 
@@ -193,7 +193,8 @@ def test_another_address_needs_a_key_and_a_taken_port_is_named(command, monkeypa
         assert "Choose another" in command("serve", "no/model", "--port", taken.getsockname()[1], expect=2).err
 
 
-def test_a_long_text_shares_the_model_and_is_dropped_when_its_client_has_gone():
+@pytest.mark.parametrize("has_gone", [False, True])
+def test_a_long_text_shares_the_model_and_is_dropped_when_its_client_has_gone(has_gone):
     started, may_go_on = threading.Event(), threading.Event()
 
     def write(text, config):
@@ -202,26 +203,56 @@ def test_a_long_text_shares_the_model_and_is_dropped_when_its_client_has_gone():
         return text
 
     engine, text = Scripted(write), " ".join(f"This is sentence {number} of many." for number in range(400))
-    with Worker(MessageTranslator(TextTranslator(engine))) as worker:
-        parts = worker.passages(text, "en", "en")
-        abandoned = worker.submit(parts, ["en"] * len(parts), "en")
-        started.wait(60)
-        abandoned.cancel()
-        short = worker.submit(["Thank you."], ["en"], "en")
+
+    async def clients():
+        worker = Worker(MessageTranslator(TextTranslator(engine)))
+        long = asyncio.create_task(worker.translate([text], ["en"], "en"))
+        await asyncio.to_thread(started.wait, 60)
+        short = asyncio.create_task(worker.translate(["Thank you."], ["en"], "en"))
+        if has_gone:
+            long.cancel()
         may_go_on.set()
-        assert short.result(60) == ["Thank you."]
-    assert "".join(parts) == text and engine.seen[-1] == "Thank you." and len(engine.seen) < 20
+        assert await short == ["Thank you."] and engine.seen.index("Thank you.") < 100
+        assert len(engine.seen) < 30 if has_gone else await long == [text]
+
+    asyncio.run(clients())
+
+
+def test_clients_share_a_batch_and_only_the_one_at_fault_fails():
+    engine = Scripted()
+
+    async def clients(sources):
+        worker = Worker(MessageTranslator(TextTranslator(engine)))
+        asked = [worker.translate([f"Client {number}."], [source], "en") for number, source in enumerate(sources)]
+        return await asyncio.gather(*asked, return_exceptions=True)
+
+    expected = [[f"Client {number}."] for number in range(16)]
+    assert asyncio.run(clients(["en"] * 16)) == expected and len(engine.directions) == 1
+    *answers, refusal = asyncio.run(clients(["en"] * 16 + ["ru"]))
+    assert answers == expected and "does not know" in str(refusal)
+
+
+def client_of(engine):
+    translator = MessageTranslator(TextTranslator(engine, warns=True))
+    return TestClient(Api(translator, Access("")).app(), "http://localhost")
 
 
 def test_auto_names_a_language_that_the_model_lacks_and_finds_a_retained_one():
-    family = ASCII.with_directions([("en", "de")]).with_metadata(retained=("fr",))
-    translator = MessageTranslator(TextTranslator(Scripted(family=family)))
+    client = client_of(Scripted(family=ASCII.with_directions([("en", "de")]).with_metadata(retained=("fr",))))
     spanish, french = "No sé dónde está la estación de tren.", "Je ne sais pas où est la gare."
-    with Worker(translator) as worker:
-        client = TestClient(make_app(worker, ServedLanguages(translator), Access("")), "http://localhost")
-        assert [entry["code"] for entry in client.get("/languages").json()] == ["de", "en", "fr"]
-        assert client.post("/detect", json={"q": spanish}).json()[0]["language"] == "es"
-        refused = client.post("/translate", json={"q": spanish, "source": "auto", "target": "fr"})
-        assert refused.status_code == 400 and "Spanish" in refused.json()["error"]
-        answer = client.post("/translate", json={"q": french, "source": "auto", "target": "en"})
-        assert answer.json()["detectedLanguage"]["language"] == "fr"
+    assert [entry["code"] for entry in client.get("/languages").json()] == ["de", "en", "fr"]
+    assert client.post("/detect", json={"q": spanish}).json()[0]["language"] == "es"
+    refused = client.post("/translate", json={"q": spanish, "source": "auto", "target": "fr"})
+    assert refused.status_code == 400 and "Spanish" in refused.json()["error"]
+    answer = client.post("/translate", json={"q": french, "source": "auto", "target": "en"})
+    assert answer.json()["detectedLanguage"]["language"] == "fr"
+
+
+def test_the_log_names_an_unusable_direction_and_a_failure_but_no_text(caplog):
+    def fail(text, config):
+        raise KeyError(text)
+
+    client = client_of(Scripted(fail, ASCII.with_metadata(unusable=(("de", "fr"),))))
+    answer = client.post("/translate", json={"q": "Geheimnis", "source": "de", "target": "fr"})
+    assert answer.status_code == 500 and "Geheimnis" not in answer.text + caplog.text
+    assert "de→fr unusable" in caplog.text and "failed with KeyError" in caplog.text

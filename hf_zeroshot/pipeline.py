@@ -1,5 +1,6 @@
 """Importing this module puts back `pipeline("translation")`, which transformers 5 removed."""
 
+from functools import cached_property
 from os import PathLike
 from typing import Any
 
@@ -21,7 +22,8 @@ class TranslationPipeline(TranslationTask):
             settings["glossary"] = load_glossary(settings["glossary"])
         return super()._sanitize_parameters(**settings)
 
-    def _make_family(self) -> Family:
+    @cached_property
+    def _family(self) -> Family:
         return detect_family(self.model.config, self.tokenizer)
 
 

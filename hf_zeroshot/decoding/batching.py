@@ -1,12 +1,13 @@
 """The one loop that batches sentences, generates their translations and survives a lack of memory."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from hf_zeroshot.common.errors import RunError, UsageError, is_out_of_memory
-from hf_zeroshot.decoding.hypotheses import EarlyStop, Generation, Hypothesis, Request, check_first_tokens, id_list
+from hf_zeroshot.decoding.hypotheses import Generation, Hypothesis, Request, id_list
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Sentence
 
@@ -57,12 +58,8 @@ def generate(
     if batch_size is not None and batch_size < 1:
         raise UsageError("The batch size must be at least 1.")
     family = engine.family
-    check_first_tokens(config, family, target)
-    least_tokens = max(config.min_length or 0, config.min_new_tokens or 0)
-    requests = [
-        Request(x, family.template.encoder_input(x, target), EarlyStop(family, x, least_tokens) if stop_early else None)
-        for x in sentences
-    ]
+    least_tokens = max(config.min_length or 0, config.min_new_tokens or 0) if stop_early else math.inf
+    requests = [Request(family, sentence, target, least_tokens) for sentence in sentences]
     groups: dict[tuple[int, ...], list[int]] = {}
     # The longest come first, so that a lack of memory shows at once.
     for index in sorted(range(len(requests)), key=lambda index: -len(requests[index].input_ids)):
@@ -89,28 +86,20 @@ def _in_batches(
     while (start := len(outputs)) < len(requests):
         planned = batch_size or engine.batch_size(requests[start], config)
         batch = requests[start : start + max(1, round(planned * fraction))]
-        if (decoded := _decode_if_it_fits(engine, batch, target, config)) is None:
-            engine.release_memory()
-            fraction = len(batch) // 2 / planned
-        else:
-            outputs += decoded
+        try:
+            outputs += engine.decode(batch, target, config)
+            continue
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if len(batch) == 1:
+                fewer_beams = f"use fewer beams than {config.num_beams}, " if config.num_beams > 1 else ""
+                raise RunError(
+                    f"Out of memory on {engine.device}: even one sentence of {len(batch[0].input_ids)} tokens does "
+                    f"not fit beside the model. Close other programs that use that memory, {fewer_beams}translate "
+                    "with --dtype bfloat16, or use a smaller model, such as one with a trimmed vocabulary."
+                ) from error
+        # Only here has the error let go of the batch's tensors.
+        engine.release_memory()
+        fraction = len(batch) // 2 / planned
     return outputs
-
-
-def _decode_if_it_fits(
-    engine: Engine, requests: Sequence[Request], target: str, config: Generation
-) -> list[Hypothesis] | None:
-    """Returns None after running out of memory, by when the error has let go of the batch's tensors."""
-    try:
-        return engine.decode(requests, target, config)
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        if len(requests) > 1:
-            return None
-        fewer_beams = f"use fewer beams than {config.num_beams}, " if config.num_beams > 1 else ""
-        raise RunError(
-            f"Out of memory on {engine.device}: even one sentence of {len(requests[0].input_ids)} tokens does not fit "
-            f"beside the model. Close other programs that use that memory, {fewer_beams}translate with --dtype "
-            "bfloat16, or use a smaller model, such as one with a trimmed vocabulary."
-        ) from error

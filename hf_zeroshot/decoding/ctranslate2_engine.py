@@ -5,7 +5,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import psutil
@@ -18,8 +18,6 @@ from hf_zeroshot.decoding.hypotheses import (
     Request,
     Search,
     forbidden_sequences,
-    id_list,
-    search_settings,
     unusual_settings,
 )
 from hf_zeroshot.models.folders import opening
@@ -125,9 +123,8 @@ class CTranslate2Engine:
         return max(1, int(tokens / (len(longest.input_ids) * config.num_beams)))
 
     def decode(self, requests: Sequence[Request], target: str, config: Generation) -> list[Hypothesis]:
-        family, settings = self.family, search_settings(self.family, target, config)
-        options = self._options(config, settings)
-        prompt, size = family.template.prompt(target), self._worker_batch_size(requests[0], config)
+        family, search = self.family, Search(self.family, target, config)
+        options, size = self._options(search), self._worker_batch_size(requests[0], config)
         # A batch for each thread beats sharing every product among the threads, once there are batches enough.
         workers = self._threads if len(requests) >= self._threads * min(size, 8) else 1
         size = min(size, math.ceil(len(requests) / workers))
@@ -139,27 +136,28 @@ class CTranslate2Engine:
         for group in groups.values():
             for start in range(0, len(group), size):
                 batch = group[start : start + size]
-                started = self._start(self._runtime(workers), [requests[n] for n in batch], prompt, settings, options)
+                started = self._start(self._runtime(workers), [requests[n] for n in batch], search, options)
                 pending.update(zip(batch, started, strict=True))
-        return [self._hypothesis(pending[index].result(), request, settings) for index, request in enumerate(requests)]
+        return [self._hypothesis(pending[index].result(), request, search) for index, request in enumerate(requests)]
 
-    def _options(self, config: Generation, settings: Search) -> dict[str, object]:
+    def _options(self, search: Search) -> dict[str, object]:
+        config = search.config
         refused = [key for key in unusual_settings(config, self.family) if key not in _PASSED_ON]
         if config.language_contrast:
             refused.append("language_contrast")
         if config.early_stopping == "never" and config.num_beams > 1:
             refused.append("early_stopping='never'")
-        if id_list(config.forced_eos_token_id) not in ([], [self.family.eos_id]):
+        if search.forced_last not in ([], [self.family.eos_id]):
             refused.append("forced_eos_token_id")
         if refused:
             raise UsageError(
                 f"A CTranslate2 export can't decode with {', '.join(dict.fromkeys(refused))}. Use the original model."
             )
         return {
-            "beam_size": settings.beams,
-            "length_penalty": settings.length_penalty,
+            "beam_size": config.num_beams,
+            "length_penalty": config.length_penalty,
             "suppress_sequences": [self._spelt(word) for word in forbidden_sequences(config)] or None,
-            "end_token": sorted(settings.end_ids),
+            "end_token": search.end_ids,
             "return_end_token": True,
             "return_scores": True,
             "asynchronous": True,
@@ -169,21 +167,13 @@ class CTranslate2Engine:
     def _spelt(self, ids: Sequence[int]) -> list[str]:
         return [self._export.target_tokens[token] for token in ids]
 
-    def _start(
-        self, runtime: Any, requests: list[Request], prompt: list[int], settings: Search, options: dict[str, object]
-    ) -> list[Any]:
+    def _start(self, runtime: Any, requests: list[Request], search: Search, options: dict[str, object]) -> list[Any]:
         """Queues one batch, and returns its future results."""
-        family = self.family
-        longest = min(settings.max_length, family.template.output_room(len(requests[0].input_ids)))
-        if settings.forced_last is not None:
-            longest -= 1
-        stops = [request.early_stop for request in requests if request.early_stop]
-        if stops and settings.beams == 1:
-            options = {**options, "callback": _stopping(requests, len(prompt) - 1)}
-        elif stops:
-            # Its beam search can't be stopped from outside.
-            most_tokens = _MOST_TOKENS_PER_CHARACTER * max(stop.most_characters for stop in stops)
-            longest = min(longest, len(prompt) + int(most_tokens))
+        family, prompt = self.family, search.prompt
+        longest = min(search.max_length, family.template.output_room(len(requests[0].input_ids)))
+        # Its search can't be stopped from outside, so an output that goes astray is cut afterwards.
+        astray = max(max(each.least_tokens, _MOST_TOKENS_PER_CHARACTER * each.most_characters) for each in requests)
+        longest = int(min(longest - len(search.forced_last), len(prompt) + astray))
         if not family.config.is_encoder_decoder:
             prompts = [self._spelt(request.input_ids + prompt) for request in requests]
             return runtime.generate_batch(
@@ -200,19 +190,18 @@ class CTranslate2Engine:
             **options,
         )
 
-    def _hypothesis(self, result: Any, request: Request, settings: Search) -> Hypothesis:
+    def _hypothesis(self, result: Any, request: Request, search: Search) -> Hypothesis:
         if self.family.config.is_encoder_decoder:
             output = [self._ids[token] for token in result.hypotheses[0]]
         else:
             output = result.sequences_ids[0]
-        forced = [] if settings.forced_last is None else [settings.forced_last]
-        room = max(0, settings.max_length - settings.prompt_length - len(forced))
-        ids = output[settings.prompt_length - 1 :][:room]
-        mean = result.scores[0] * len(output) ** settings.length_penalty / max(1, len(ids))
-        if settings.end_ids.intersection(ids[-1:]):
+        room = max(0, search.max_length - len(search.prompt) - len(search.forced_last))
+        ids = output[len(search.prompt) - 1 :][:room]
+        mean = result.scores[0] * len(output) ** search.config.length_penalty / max(1, len(ids))
+        if ids and ids[-1] in search.end_ids:
             return Hypothesis(ids, mean)
-        ids, reason = request.early_stop.cut(ids) if request.early_stop else (ids, None)
-        return Hypothesis(ids if reason else ids + forced, mean, reason or "limit")
+        ids, reason = request.cut(ids)
+        return Hypothesis(ids if reason else ids + search.forced_last, mean, reason or "limit")
 
 
 def _cpu_threads() -> int:
@@ -222,18 +211,3 @@ def _cpu_threads() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, int(asked)) if asked.isdecimal() else min(allowed, psutil.cpu_count(logical=False) or allowed)
-
-
-def _stopping(requests: Sequence[Request], forced_tokens: int) -> Callable[[Any], bool]:
-    """Returns a callback for each token of CTranslate2's greedy search, which stops a row by returning True."""
-    outputs: list[list[int]] = [[] for _ in requests]
-
-    def should_stop(step: Any) -> bool:
-        row = step.batch_id
-        outputs[row].append(step.token_id)
-        early_stop = requests[row].early_stop
-        if early_stop is None or not early_stop.is_due(len(outputs[row]) - forced_tokens):
-            return False
-        return early_stop.reason(outputs[row][forced_tokens:]) is not None
-
-    return should_stop

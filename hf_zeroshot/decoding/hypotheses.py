@@ -38,43 +38,41 @@ class Hypothesis:
     log_probability: float
     stop: Stop = "end"
 
-    @property
-    def ended(self) -> bool:
-        return self.stop == "end"
-
 
 def usual_output_tokens(source_tokens: int) -> int:
     """Returns a length that few translations exceed, unless the tokenizer serves the target's script worse."""
     return 2 * source_tokens + 16
 
 
-class EarlyStop:
-    """Tells when one source's translation loops, or has grown far longer than the source.
+class Request:
+    """Holds a source as an engine receives it, and tells when its translation loops or grows far longer than it.
 
     Length is judged on text, since a tokenizer may need five times as many tokens for one script as for another.
+    No output is stopped before `least_tokens`, which may be infinite.
     """
 
-    def __init__(self, family: Family, source: Sentence, least_tokens: int = 0) -> None:
-        self._family, self._source = family, source
-        self._least_tokens = max(least_tokens, _SHORTEST_LOOP)
+    def __init__(self, family: Family, sentence: Sentence, target: str, least_tokens: float) -> None:
+        self.sentence, self.input_ids = sentence, family.template.encoder_input(sentence, target)
+        self.least_tokens = max(least_tokens, _SHORTEST_LOOP)
+        self._detokenize = family.text_tokenizer.detokenize
 
     def is_due(self, length: int) -> bool:
         """Returns whether an output of this many tokens is checked."""
-        return length >= self._least_tokens and length % _CHECK_EVERY == 0
+        return length >= self.least_tokens and length % _CHECK_EVERY == 0
 
-    def reason(self, ids: Sequence[int]) -> Stop | None:
+    def stop_reason(self, ids: Sequence[int]) -> Stop | None:
         """Returns why the output should stop after these tokens, or None if it may go on."""
         if not self.is_due(len(ids)):
             return None
-        if (rounds := _final_rounds(ids)) and rounds >= self._source_rounds + _EXTRA_ROUNDS:
+        if (rounds := _final_rounds(ids)) and rounds >= max(rounds_in(self._source_text), 1) + _EXTRA_ROUNDS:
             return "loop"
-        is_long = len(ids) > usual_output_tokens(len(self._source.as_target))
-        return "length" if is_long and len(self._family.text_tokenizer.detokenize(ids)) > self.most_characters else None
+        is_long = len(ids) > usual_output_tokens(len(self.sentence.as_target))
+        return "length" if is_long and len(self._detokenize(ids)) > self.most_characters else None
 
     def cut(self, ids: list[int]) -> tuple[list[int], Stop | None]:
         """Returns finished output as far as it would have been allowed to go, and why no further."""
         for length in range(_SHORTEST_LOOP, len(ids) + 1, _CHECK_EVERY):
-            if reason := self.reason(ids[:length]):
+            if reason := self.stop_reason(ids[:length]):
                 return ids[:length], reason
         return ids, None
 
@@ -85,11 +83,7 @@ class EarlyStop:
 
     @cached_property
     def _source_text(self) -> str:
-        return self._family.text_tokenizer.detokenize(self._source.as_target)
-
-    @cached_property
-    def _source_rounds(self) -> int:
-        return max(rounds_in(self._source_text), 1)
+        return self._detokenize(self.sentence.as_target)
 
 
 def _final_rounds(ids: Sequence[int]) -> int:
@@ -103,15 +97,6 @@ def _final_rounds(ids: Sequence[int]) -> int:
         if span >= _SHORTEST_LOOP and span // period > _EXTRA_ROUNDS:
             return span // period
     return 0
-
-
-@dataclass(frozen=True)
-class Request:
-    """A source as an engine receives it, with the rule that may stop its translation early."""
-
-    sentence: Sentence
-    input_ids: list[int]
-    early_stop: EarlyStop | None
 
 
 DEFAULT_MAX_LENGTH = 512
@@ -182,17 +167,6 @@ def forbidden_sequences(config: Generation) -> list[list[int]]:
     return [word for word in words if word not in endings] + [[token] for token in id_list(config.suppress_tokens)]
 
 
-def check_first_tokens(config: Generation, family: Family, target: str) -> None:
-    """Refuses a setting that would start the decoder otherwise than the target language does."""
-    prompt = family.template.prompt(target)
-    expected = {"decoder_start_token_id": prompt[0]}
-    if family.template.tags_decoder:
-        expected["forced_bos_token_id"] = prompt[-1]
-    for key, token in expected.items():
-        if getattr(config, key) not in (None, token):
-            raise UsageError(f"{key} contradicts the target language '{target}', which sets it. Leave it out.")
-
-
 def unusual_settings(config: Generation, family: Family) -> list[str]:
     """Names the settings that go beyond plain greedy and beam search."""
     handled = _SEARCH_SETTINGS | _NOT_ABOUT_CHOICE | (set() if config.do_sample else _SAMPLING_SETTINGS)
@@ -209,39 +183,26 @@ def unusual_settings(config: Generation, family: Family) -> list[str]:
     return unusual
 
 
-@dataclass(frozen=True)
 class Search:
-    """The settings of one search."""
+    """Says how the outputs of a search into one language begin and end.
 
-    max_length: int  # of the decoder's whole sequence, its prompt included
-    prompt_length: int
-    end_ids: frozenset[int]
-    beams: int = 1
-    length_penalty: float = 1.0
-    early_stopping: bool | str = False
-    banned: Sequence[int] = ()
-    forced_last: int | None = None
-    renormalizes: bool = False
-    language_contrast: float = 0.0
+    `max_length` counts the decoder's whole sequence, with its prompt.
+    """
+
+    def __init__(self, family: Family, target: str, config: Generation) -> None:
+        self.config, self.target, self.max_length = config, target, config.max_length
+        self.prompt = family.template.prompt(target)
+        self.end_ids = sorted(set(family.template.end_ids(id_list(config.eos_token_id))))
+        self.forced_last = id_list(config.forced_eos_token_id)[:1]
+        first_tokens = {"decoder_start_token_id": self.prompt[0]}
+        if family.template.tags_decoder:
+            first_tokens["forced_bos_token_id"] = self.prompt[-1]
+        for key, token in first_tokens.items():
+            if getattr(config, key) not in (None, token):
+                raise UsageError(f"{key} contradicts the target language '{target}', which sets it. Leave it out.")
 
     def hypothesis(self, ids: list[int], total: float, reason: Stop | None = None) -> Hypothesis:
         """Returns the hypothesis of tokens with this total log-probability. An end token that was forced is no end."""
-        was_forced = self.forced_last is not None and self.prompt_length + len(ids) >= self.max_length
-        has_ended = bool(ids) and ids[-1] in self.end_ids and not was_forced
+        was_forced = self.forced_last and len(self.prompt) + len(ids) >= self.max_length
+        has_ended = ids and ids[-1] in self.end_ids and not was_forced
         return Hypothesis(ids, total / max(1, len(ids)), "end" if has_ended else reason or "limit")
-
-
-def search_settings(family: Family, target: str, config: Generation) -> Search:
-    """Returns what a generation config means for a plain greedy or beam search into this language."""
-    return Search(
-        max_length=config.max_length,
-        prompt_length=len(family.template.prompt(target)),
-        end_ids=frozenset(family.template.end_ids(id_list(config.eos_token_id))),
-        beams=config.num_beams,
-        length_penalty=config.length_penalty,
-        early_stopping=config.early_stopping or False,
-        banned=[word[0] for word in forbidden_sequences(config) if len(word) == 1],
-        forced_last=next(iter(id_list(config.forced_eos_token_id)), None),
-        renormalizes=config.renormalize_logits is True,
-        language_contrast=config.language_contrast,
-    )

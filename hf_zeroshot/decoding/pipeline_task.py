@@ -28,16 +28,13 @@ class TranslationTask(Pipeline):
     _load_tokenizer = True
     _load_processor = _load_image_processor = _load_video_processor = _load_feature_extractor = False
 
-    def _make_family(self) -> Family:
+    @cached_property
+    def _family(self) -> Family:
         """Makes the family from an export's config, which has the spellings of its languages worked out already."""
         config = self.model.config
         metadata = ModelMetadata.read(config)
         assert metadata is not None
         return make_family(config, self.tokenizer, metadata, config.zeroshot_aliases)
-
-    @cached_property
-    def _family(self) -> Family:
-        return self._make_family()
 
     @cached_property
     def _translator(self) -> TextTranslator:
@@ -75,7 +72,5 @@ class TranslationTask(Pipeline):
                 {"translation_text": each.text, "faults": sorted(each.faults), "confidence": each.confidence}
                 for each in translations
             ]
-        summary = FaultSummary()
-        summary.add(translations)
-        summary.log()
+        FaultSummary(translations).log()
         return [{"translation_text": translation.text} for translation in translations]

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from os import PathLike
@@ -54,7 +54,6 @@ from hf_zeroshot.text.spans import (
 
 logger = logging.getLogger(__name__)
 
-
 _RETRY_BEAMS = 3
 _UNREPEATED_TOKENS = 4
 # A source may fill this much of the output's limit, which leaves room for a longer translation.
@@ -89,13 +88,8 @@ class Attempt:
     def badness(self) -> tuple[bool, bool, int, bool, int]:
         """Orders attempts. No translation is worst, then lost words, a changed number or code, and a span's place."""
         broken = len(self.faults & {"loop", "length", "unfinished"})
-        return (
-            "empty" in self.faults,
-            bool(self.faults & OFF_TARGET),
-            broken,
-            bool(self.faults & {"numbers", "code"}),
-            self.guessed_runs,
-        )
+        has_changed = bool(self.faults & {"numbers", "code"})
+        return "empty" in self.faults, bool(self.faults & OFF_TARGET), broken, has_changed, self.guessed_runs
 
 
 def joined_attempts(texts: Sequence[Segmented], attempts: Sequence[Attempt]) -> list[Attempt]:
@@ -250,14 +244,8 @@ class Retrier:
         keys = [(number if config.do_sample else 0, source) for number, source in enumerate(sources)]
         distinct = list(dict.fromkeys(keys))
         rows = self.engine.family.text_tokenizer.tokenize([source for _, source in distinct])
-        found = generate(
-            self.engine,
-            [Sentence(self.source, ids, ids) for ids in rows],
-            self.target,
-            config,
-            batch_size=self.batch_size,
-            stop_early=not self.has_callers_limit,
-        )
+        sentences, stop_early = [Sentence(self.source, ids, ids) for ids in rows], not self.has_callers_limit
+        found = generate(self.engine, sentences, self.target, config, batch_size=self.batch_size, stop_early=stop_early)
         best = dict(zip(distinct, found, strict=True))
         return [best[key] for key in keys]
 
@@ -275,7 +263,7 @@ class Retrier:
         if "loop" in faults and self._may_retry(segment):
             parsed = read_output(without_loops(words, output), segment, style, masks)
             faults = find_faults(words, parsed.words, *languages) | {"loop"}
-        elif not hypothesis.ended:
+        elif hypothesis.stop != "end":
             faults |= {_FAULT_OF_STOP[hypothesis.stop]}
         if "empty" in faults and self._may_retry(segment):
             return Attempt(segment, faults, -math.inf, tokens=1)
@@ -307,36 +295,27 @@ def _clauses(segment: MarkedText) -> Segmented:
     return Segmented.of(segment, halves(segment.text, (0, len(segment.text)), only_at_clause=True))
 
 
-_FORMALITIES = ("formal", "informal")
+def _translate_texts(hops: Sequence[Retrier], fallback: Sequence[Retrier], texts: list[MarkedText]) -> list[Attempt]:
+    """Translates each text segment by segment, and takes the `fallback` for output in the wrong language.
 
+    Spans stay out of the text from the first hop to the last.
+    """
+    first, last = hops[0], hops[-1]
+    source, target = first.code_of(first.source), last.code_of(last.target)
+    cut = first.split(texts)
+    segments = [segment for text in cut for segment in text.segments]
+    recased = [in_ordinary_case(segment, source, first.engine.family.text_tokenizer) for segment in segments]
 
-@dataclass(frozen=True)
-class PivotPlan:
-    """The hops from a source to a target language, and those to try for output in the wrong language."""
+    best = _along(hops, recased)
+    if fallback and (astray := [n for n, attempt in enumerate(best) if first.needs_pivot(recased[n], attempt)]):
+        for number, attempt in zip(astray, _along(fallback, [recased[n] for n in astray]), strict=True):
+            if not attempt.faults & {*OFF_TARGET, "empty"}:
+                best[number] = attempt
 
-    hops: Sequence[Retrier]
-    fallback: Sequence[Retrier]
-
-    def translate(self, texts: Sequence[MarkedText]) -> list[Attempt]:
-        """Translates each text, segment by segment. Spans stay out of it from the first hop to the last."""
-        first, last = self.hops[0], self.hops[-1]
-        source, target = first.code_of(first.source), last.code_of(last.target)
-        cut = first.split(texts)
-        segments = [segment for text in cut for segment in text.segments]
-        recased = [in_ordinary_case(segment, source, first.engine.family.text_tokenizer) for segment in segments]
-
-        best = _along(self.hops, recased)
-        if self.fallback and (
-            astray := [n for n, attempt in enumerate(best) if first.needs_pivot(recased[n], attempt)]
-        ):
-            for number, attempt in zip(astray, _along(self.fallback, [recased[n] for n in astray]), strict=True):
-                if not attempt.faults & {*OFF_TARGET, "empty"}:
-                    best[number] = attempt
-
-        for number, (segment, attempt) in enumerate(zip(segments, best, strict=True)):
-            if recased[number] is not segment:
-                best[number] = replace(attempt, translation=with_case_of(segment, attempt.translation, target))
-        return joined_attempts(cut, best)
+    for number, (segment, attempt) in enumerate(zip(segments, best, strict=True)):
+        if recased[number] is not segment:
+            best[number] = replace(attempt, translation=with_case_of(segment, attempt.translation, target))
+    return joined_attempts(cut, best)
 
 
 def _along(hops: Sequence[Retrier], segments: Sequence[MarkedText]) -> list[Attempt]:
@@ -351,40 +330,26 @@ def _along(hops: Sequence[Retrier], segments: Sequence[MarkedText]) -> list[Atte
     return attempts
 
 
-def plan_pivots(direct: Retrier, via: str | Sequence[str] | None) -> PivotPlan:
-    """Works out the hops for a request, and raises a `UsageError` unless the model can take them.
-
-    Args:
-        direct: How the request would be translated without a pivot. Its formality goes to the last hop.
-        via: As in `Translator.translate`.
-    """
-    family, source, target = direct.engine.family, direct.source, direct.target
-    chain = None if via is None else [via] if isinstance(via, str) else list(via)
-    fallback: Sequence[str] = ()
-    if chain in (None, ["auto"]):
-        family.template.check(source, target)
-        direction = family.languages.code(source), family.languages.code(target)
-        pivots = _known_pivots(family, *direction)
-        # A model learns to obey the mark only in the directions that it has real pairs for.
-        needs_pivot = direct.formality and direction not in family.metadata.directions
-        if needs_pivot:
-            chain = list(pivots)
-        elif via is None:
-            chain = []
-        else:
-            chain = list(_stored_route(family, *direction))
-        fallback = () if chain else pivots
-    assert chain is not None
-    for hop in pairwise([source, *chain, target]):
-        family.template.check(*hop)
-    _check_formality(family, target, direct.formality)
-    return PivotPlan(_hops(direct, chain), _hops(direct, fallback) if fallback else ())
+def _pivots(direct: Retrier, via: str | Sequence[str] | None) -> tuple[Sequence[str], Sequence[str]]:
+    """Gives the languages in between, and those to try for output in the wrong language."""
+    chain = [via] if isinstance(via, str) else list(via or ())
+    if via is not None and chain != ["auto"]:
+        return chain, ()
+    family = direct.engine.family
+    family.template.check(direct.source, direct.target)
+    direction = family.languages.code(direct.source), family.languages.code(direct.target)
+    known = _known_pivots(family, *direction)
+    # A model learns to obey the mark only in the directions that it has real pairs for.
+    needs_pivot = direct.formality and direction not in family.metadata.directions
+    return (known, ()) if needs_pivot or (via and _stored_route(family, *direction)) else ((), known)
 
 
 def _hops(direct: Retrier, pivots: Sequence[str]) -> list[Retrier]:
-    *earlier, (last_source, _) = pairwise([direct.source, *pivots, direct.target])
-    unmarked = [replace(direct, source=source, target=target, formality=None) for source, target in earlier]
-    return [*unmarked, replace(direct, source=last_source)]
+    """Gives the hops through the pivots, if the model can take them. Only the last is told the formality."""
+    hops = [replace(direct, source=a, target=b) for a, b in pairwise([direct.source, *pivots, direct.target])]
+    for hop in hops:
+        direct.engine.family.template.check(hop.source, hop.target)
+    return [*(replace(hop, formality=None) for hop in hops[:-1]), hops[-1]]
 
 
 def _known_pivots(family: Family, source: str, target: str) -> Sequence[str]:
@@ -413,7 +378,7 @@ def _can_pass_through(family: Family, pivots: Sequence[str]) -> bool:
 def _check_formality(family: Family, target: str, formality: str | None) -> None:
     if formality is None:
         return
-    if formality not in _FORMALITIES:
+    if formality not in ("formal", "informal"):
         raise UsageError(f"'{formality}' is not a formality. Use formal or informal.")
     marked = family.metadata.formality
     if not marked:
@@ -457,6 +422,9 @@ class TextTranslator:
         batch_size: The number of sentences in a batch, or None for the engine's choice.
         warns: Whether to warn of a direction that the model's verdict found unusable.
     """
+
+    # It takes only a mapping, since a pipeline export has no readers of files.
+    _open_glossary: Callable[[Any], Glossary] = Glossary
 
     def __init__(self, engine: Engine, batch_size: int | None = None, *, warns: bool = False) -> None:
         self._unusable = set(engine.family.metadata.unusable if warns else ())
@@ -503,9 +471,7 @@ class TextTranslator:
             ['<b>Speichern</b>']
         """
         translations = self.translate_checked(texts, src_lang, tgt_lang, via, **options)
-        summary = FaultSummary()
-        summary.add(translations)
-        summary.log()
+        FaultSummary(translations).log()
         return [translation.text for translation in translations]
 
     def translate_checked(
@@ -555,8 +521,10 @@ class TextTranslator:
         has_limit = any(generation.get(key) for key in ("max_length", "max_new_tokens", "generation_config"))
         batch_size = self._batch_size if batch_size is None else batch_size
         direct = Retrier(self._engine, src_lang, tgt_lang, config, batch_size, has_limit, retries, formality)
-        plan = plan_pivots(direct, via)
-        family.warn_of_untrained([src_lang, *(hop.target for hop in plan.hops)])
+        pivots, other_pivots = _pivots(direct, via)
+        hops, fallback = _hops(direct, pivots), _hops(direct, other_pivots) if other_pivots else []
+        _check_formality(family, tgt_lang, formality)
+        family.warn_of_untrained([src_lang, *pivots, tgt_lang])
         self._warn_of_unusable(src_lang, tgt_lang, lines)
         patterns, opened = compiled_patterns(keep), self._glossary(glossary, src_lang, tgt_lang)
         terms = opened.between(src_lang, tgt_lang) if opened else None
@@ -571,7 +539,7 @@ class TextTranslator:
             else:
                 marked.append(protect(text, family.text_tokenizer, patterns, terms))
             accelerators.append(accelerator)
-        return list(map(_as_translation, marked, plan.translate(marked), accelerators))
+        return list(map(_as_translation, marked, _translate_texts(hops, fallback, marked), accelerators))
 
     def _warn_of_unusable(self, src_lang: str, tgt_lang: str, lines: Sequence[str]) -> None:
         """Says once for each direction that is asked for that the model's verdict found it unusable."""
@@ -583,11 +551,6 @@ class TextTranslator:
                 f"warning: this model's verdict found {direction[0]}→{direction[1]} unusable: when it was scored, it "
                 "was no better than copying the source."
             )
-
-    @staticmethod
-    def _open_glossary(source: Any) -> Glossary:
-        """Takes only a mapping, since a pipeline export has no readers of files."""
-        return Glossary(source)
 
     def _glossary(self, source: GlossarySource | None, src_lang: str, tgt_lang: str) -> Glossary | None:
         if source is None:
@@ -612,11 +575,12 @@ def _as_translation(source: MarkedText, attempt: Attempt, accelerator: str) -> T
 class FaultSummary:
     """Counts the faults of many translations, to warn of each kind once. It is true if any of them had a fault."""
 
-    def __init__(self) -> None:
+    def __init__(self, translations: Sequence[Translation] = ()) -> None:
         self._total = 0
         self._counts: Counter[str] = Counter()
         self._labels: dict[str, list[object]] = {}
         self._missing_characters: set[str] = set()
+        self.add(translations)
 
     def __bool__(self) -> bool:
         return bool(self._counts)

@@ -84,7 +84,7 @@ def test_a_score_is_the_mean_log_probability_of_the_tokens(name, kind, beams, en
     settings |= THROUGH_GENERATE if kind == "generate" else {}
     for text, best in zip(texts, hypotheses(engine(name, kind), texts, settings), strict=True):
         assert best.log_probability == pytest.approx(mean_log_probability(engine(name), text, best.ids), abs=5e-3)
-        assert best.ended == (best.ids[-1] == engine(name).family.eos_id)
+        assert (best.stop == "end") == (best.ids[-1] == engine(name).family.eos_id)
 
 
 @pytest.mark.parametrize("name", ["nllb", "qwen2"])

@@ -420,7 +420,7 @@ def evaluate(
     loaded = read_recipe(recipe, overrides)
     from hf_zeroshot.common.devices import join_processes, leave_processes
     from hf_zeroshot.evaluation.verdict import results_text
-    from hf_zeroshot.runs import evaluate as workflow
+    from hf_zeroshot.runs import evaluator as workflow
 
     with working():
         join_processes(loaded.training.get("ddp_timeout"))
@@ -438,7 +438,7 @@ def compare(
     output_dir: Annotated[Path, Option(metavar="DIR", help="Gets the HTML, Markdown and LaTeX.")] = Path("comparison"),
 ) -> None:
     """Put runs in one table, with confidence intervals and significance against the first."""
-    from hf_zeroshot.runs.compare import compare_runs
+    from hf_zeroshot.evaluation.report import compare_runs
 
     with redirect_stdout(sys.stderr):
         text = compare_runs(runs, output_dir)

@@ -1,8 +1,9 @@
 """Puts systems side by side: means over seeds, intervals and what got worse, as text, Markdown and LaTeX."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, product
 from pathlib import Path
 from statistics import stdev
 
@@ -18,7 +19,7 @@ from hf_zeroshot.evaluation.measures import (
     half_interval,
     paired_difference,
 )
-from hf_zeroshot.evaluation.records import Difference, Results, RowKey
+from hf_zeroshot.evaluation.records import Difference, RowKey
 from hf_zeroshot.evaluation.results import FORM_OF_ADDRESS, KINDS, ON_TARGET, PIVOTED_KINDS, mean_of, metrics_in
 from hf_zeroshot.evaluation.results_file import Run, System, keep_shared_sentences, scored_sentences
 from hf_zeroshot.evaluation.verdict import (
@@ -37,15 +38,7 @@ _Pair = tuple[SentenceStatistics, SentenceStatistics]  # a system's, and the bas
 
 
 def margin_over_pivot(run: Path, pivot_run: Path | None = None) -> dict[str, Difference]:
-    """Measures a run's direct translations against its own pivot, or another run's, over all zero-shot directions.
-
-    Args:
-        run: A folder with a `results.json` and its translations.
-        pivot_run: Another such folder, whose pivot is the rival on the sentences that the two share.
-
-    Returns:
-        Direct minus pivot, with the paired test's interval, under `bleu` and `chrf`.
-    """
+    """Measures a run's zero-shot BLEU and chrF against its own pivot, or another run's on the sentences they share."""
     direct, pivoted = Run(run), Run(pivot_run or run)
     keep_shared_sentences([direct, pivoted])
     return zero_shot_margins(list(direct.texts.values()), list(pivoted.texts.values()))
@@ -80,59 +73,44 @@ def _averaged(estimates: Sequence[Estimate]) -> Estimate | None:
     return Estimate(per_seed, np.mean(resampled, axis=0) if len(resampled) == len(estimates) else None)
 
 
-def mean_over_seeds(system: System, value: Callable[[Results], float | None]) -> float | None:
-    return mean_of(value(run.results) for run in system.runs)
+def _statistics(run: Run, metric: Metric, key: RowKey) -> SentenceStatistics | None:
+    return run.texts[key].statistics(metric) if key in run.texts else None
 
 
-@dataclass(frozen=True)
-class _Measured:
-    """One run's score in one direction."""
-
-    seed: int | None
-    score: float
-    statistics: SentenceStatistics | None
-
-
-def _measured(system: System, metric: Metric, key: RowKey) -> list[_Measured]:
-    """Collects each seed's score, or nothing unless every seed has it."""
-    found = [
-        _Measured(run.results.seed, score, text.statistics(metric))
-        for run in system.runs
-        if (text := run.texts.get(key)) and (score := text.row.score(metric.name)) is not None
-    ]
-    return found if len(found) == len(system.runs) else []
-
-
-def _paired(system: Sequence[_Measured], baseline: Sequence[_Measured]) -> list[_Pair]:
+def _paired(system: System, baseline: System, metric: Metric, key: RowKey) -> list[_Pair]:
     """Pairs each seed with a run of the baseline, or none of them where one lacks its text."""
-    by_seed = {run.seed: run for run in baseline}
-    rivals = [by_seed.get(run.seed, baseline[number % len(baseline)]) for number, run in enumerate(system) if baseline]
-    pairs = [
-        (a.statistics, b.statistics) for a, b in zip(system, rivals, strict=False) if a.statistics and b.statistics
-    ]
-    return pairs if len(pairs) == len(system) else []
+    by_seed, pairs = {run.results.seed: run for run in baseline.runs}, []
+    for run, in_turn in zip(system.runs, cycle(baseline.runs)):
+        ours, theirs = _statistics(run, metric, key), _statistics(by_seed.get(run.results.seed, in_turn), metric, key)
+        if not (ours and theirs):
+            return []
+        pairs.append((ours, theirs))
+    return pairs
 
 
-def _p_value(metric: Metric, pairs: Sequence[_Pair]) -> float | None:
-    """Tests each seed, and returns the weakest evidence."""
-    if len({ours.score > theirs.score for ours, theirs in pairs}) > 1:
-        return 1.0
-    return max((metric.paired_test(theirs, ours) for ours, theirs in pairs), default=None)
+def _p_value(metric: Metric, pair: _Pair) -> float:
+    """Tests by paired bootstrap, or by Fisher's test for a rate of which we know how many lines count but not which."""
+    from scipy.stats import fisher_exact
+
+    if metric is not ON_TARGET:
+        return paired_difference([pair]).p_value
+    return float(fisher_exact([np.bincount(side.counts[:, 0] > 0, minlength=2) for side in pair]).pvalue)
 
 
-def _estimate(metric: Metric, runs: Sequence[_Measured], baseline: Sequence[_Measured]) -> Estimate:
-    scores, mark = [run.score for run in runs], ""
-    resampled = [run.statistics.resampled for run in runs if run.statistics]
-    p_value = _p_value(metric, _paired(runs, baseline))
-    if p_value is not None and p_value < SIGNIFICANCE:
-        rose = np.mean(scores) > np.mean([run.score for run in baseline])
-        mark = BETTER if rose == metric.higher_is_better else WORSE
-    mean_resampled = np.mean(resampled, axis=0) if len(resampled) == len(runs) else None
-    return Estimate(scores, mean_resampled, metric.digits, p_value, mark)
-
-
-def _fell(estimates: dict[str, dict[RowKey, Estimate]]) -> set[RowKey]:
-    return {key for by_key in estimates.values() for key, estimate in by_key.items() if estimate.mark == WORSE}
+def _estimate(system: System, baseline: System, metric: Metric, key: RowKey) -> Estimate | None:
+    """Estimates a score that every seed has. Each seed is tested, and the weakest evidence counts."""
+    rows = [run.texts[key].row for run in system.runs if key in run.texts]
+    scores = [score for row in rows if (score := row.score(metric.name)) is not None]
+    if len(scores) < len(system.runs):
+        return None
+    each = [found.resampled for run in system.runs if (found := _statistics(run, metric, key))]
+    estimate = Estimate(scores, np.mean(each, axis=0) if len(each) == len(scores) else None, metric.digits)
+    if system is baseline or not (pairs := _paired(system, baseline, metric, key)):
+        return estimate
+    rose = {ours.score > theirs.score for ours, theirs in pairs}
+    p_value = max(_p_value(metric, pair) for pair in pairs) if len(rose) == 1 else 1.0
+    mark = "" if p_value >= SIGNIFICANCE else BETTER if metric.higher_is_better in rose else WORSE
+    return replace(estimate, p_value=p_value, mark=mark)
 
 
 class Comparison:
@@ -147,17 +125,15 @@ class Comparison:
         # One system's on-target rates are in the report's heat map. Only a comparison has something to test.
         if len(systems) > 1:
             metrics.append(ON_TARGET)
-        self._estimates: list[dict[str, dict[RowKey, Estimate]]] = [{m.name: {} for m in metrics} for _ in systems]
+        self._estimates: list[dict[tuple[Metric, RowKey], Estimate]] = [{} for _ in systems]
         with progress_bar("Resampling", len(self.rows), "directions") as bar:
             for key in self.rows:
-                for metric in metrics:
-                    measured = [_measured(system, metric, key) for system in systems]
-                    for index, runs in enumerate(measured):
-                        if runs:
-                            baseline = measured[0] if index else []
-                            self._estimates[index][metric.name][key] = _estimate(metric, runs, baseline)
+                for metric, (system, found) in product(metrics, zip(systems, self._estimates, strict=True)):
+                    if estimate := _estimate(system, systems[0], metric, key):
+                        found[metric, key] = estimate
                 bar.update()
-        self.metrics = [m for m in metrics if m is HEADLINE or any(found[m.name] for found in self._estimates)]
+        measured = {metric for found in self._estimates for metric, _ in found}
+        self.metrics = [metric for metric in metrics if metric is HEADLINE or metric in measured]
 
     def runs(self) -> dict[str, Run]:
         """Gives each run under its system's name and, among several runs, its seed."""
@@ -186,7 +162,7 @@ class Comparison:
         ahead: list[str] = []
         behind: list[str] = []
         for metric in (HEADLINE, BY_CHARACTER):
-            found = [_paired(*(_measured(s, metric, row.key) for s in (system, first))) for row in zero_shot or direct]
+            found = [_paired(system, first, metric, row.key) for row in zero_shot or direct]
             if by_seed := list(zip(*filter(None, found), strict=True)):
                 gain = paired_difference([pair for pairs in by_seed for pair in pairs])
                 figures.append(f"{gain} {metric.label}, p={gain.p_value:.3f}")
@@ -221,7 +197,8 @@ class Comparison:
 
     def _headline(self, index: int, kind: str) -> dict[RowKey, Estimate]:
         texts = self.systems[index].runs[0].texts
-        return {key: each for key, each in self._estimates[index][HEADLINE.name].items() if texts[key].row.kind == kind}
+        found = {key: each for (metric, key), each in self._estimates[index].items() if metric is HEADLINE}
+        return {key: each for key, each in found.items() if texts[key].row.kind == kind}
 
     def summary(self) -> Table:
         """Tabulates each system's means, and counts its directions that fell in any metric."""
@@ -243,9 +220,10 @@ class Comparison:
             alike = [mean_of(row.bleu for run in s.runs for row in run.results.pairwise_bleu) for s in systems]
             columns["pair-wise BLEU"] = list(map(figure, alike))
         if len(systems) > 1:
-            times = [mean_over_seeds(system, lambda results: results.training.processor_seconds) for system in systems]
+            times = [mean_of(run.results.training.processor_seconds for run in system.runs) for system in systems]
             columns["processor time"] = [f"{time / times[0]:.2f}×" if time and times[0] else "–" for time in times]
-            columns[f"directions {WORSE}"] = ["–", *(str(len(_fell(found))) for found in self._estimates[1:])]
+            fell = [{key for (_, key), each in found.items() if each.mark == WORSE} for found in self._estimates[1:]]
+            columns[f"directions {WORSE}"] = ["–", *(str(len(keys)) for keys in fell)]
         shown = {header: cells for header, cells in columns.items() if set(cells) != {"–"}}
         return Table(list(shown), list(map(list, zip(*shown.values(), strict=True))))
 
@@ -254,10 +232,10 @@ class Comparison:
         ordered = sorted(self.rows.values(), key=lambda row: (KINDS.index(row.kind), row.key))
         rows = [
             [KIND_NAMES[row.kind], direction_name(row), row.test_set, metric.label]
-            + [str(estimates[metric.name].get(row.key, "–")) for estimates in self._estimates]
+            + [str(estimates.get((metric, row.key), "–")) for estimates in self._estimates]
             for metric in ([only] if only else self.metrics)
             for row in ordered
-            if metric is HEADLINE or any(row.key in estimates[metric.name] for estimates in self._estimates)
+            if metric is HEADLINE or any((metric, row.key) in estimates for estimates in self._estimates)
         ]
         return Table(["kind", "direction", "test set", "metric", *(system.name for system in self.systems)], rows, 4)
 
@@ -274,8 +252,7 @@ class Comparison:
             )
         if errors := [metric.label for metric in self.metrics if not metric.higher_is_better]:
             text += f" Lower is better for {', '.join(errors)}."
-        estimates = (found for system in self._estimates for by_key in system.values() for found in by_key.values())
-        if any(estimate.resampled is None for estimate in estimates):
+        if any(estimate.resampled is None for found in self._estimates for estimate in found.values()):
             text += " A score without an interval lacks its translations or references, and was not tested."
         return text
 
@@ -307,13 +284,7 @@ def latex_table(table: Table, caption: str) -> str:
     """Writes a table for LaTeX's booktabs package."""
     header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in (table.headers, *table.rows))
     columns = "l" * table.text_columns + "r" * (len(table.headers) - table.text_columns)
-    return "\n".join(
-        [
-            r"\begin{table*}\centering\small",
-            rf"\begin{{tabular}}{{{columns}}}",
-            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-            r"\end{tabular}",
-            rf"\caption{{{_latex_text(caption)}}}",
-            r"\end{table*}",
-        ]
-    )
+    lines = [r"\begin{table*}\centering\small", rf"\begin{{tabular}}{{{columns}}}"]
+    lines += [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    lines += [r"\end{tabular}", rf"\caption{{{_latex_text(caption)}}}", r"\end{table*}"]
+    return "\n".join(lines)

@@ -1,10 +1,9 @@
 """Measures translations: against their references, with intervals, and by their language and form of address."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache, partial
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ import regex
 from langdetect import DetectorFactory, LangDetectException
 from langdetect.detector_factory import PROFILES_DIRECTORY
 from sacrebleu.metrics import BLEU, CHRF
-from sacrebleu.metrics.base import Metric as SacrebleuMetric
 
 from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.errors import UsageError
@@ -41,7 +39,6 @@ RESAMPLES = 1000
 SIGNIFICANCE = 0.05
 # sacreBLEU's, so that intervals and p-values are those of its `--paired-bs`.
 _SEED = 12345
-_BLOCK = 50
 
 
 def script_of(code: str) -> str | None:
@@ -81,20 +78,18 @@ class SentenceStatistics:
     @cached_property
     def resampled(self) -> np.ndarray:
         """Scores each bootstrap resample. Sets of one size get the same resamples, so they can be paired."""
-        totals = np.concatenate([block @ self.counts for block in _draws(len(self.counts))])
+        # In blocks, since the product turns the draws into floats.
+        totals = np.concatenate([block @ self.counts for block in np.array_split(_draws(len(self.counts)), 20)])
         # A small set has few different resamples.
         score = cache(lambda row: self.score_of_totals(list(row)))
         return np.array([score(tuple(row)) for row in totals.tolist()])
 
 
 @lru_cache(maxsize=4)
-def _draws(size: int) -> list[np.ndarray]:
-    """Counts how often each resample draws each sentence, in blocks that are small enough to multiply as floats."""
-    generator = np.random.default_rng(_SEED)
-    draws = [
-        np.bincount(generator.integers(size, size=size), minlength=size).astype(np.uint8) for _ in range(RESAMPLES)
-    ]
-    return [np.stack(draws[start : start + _BLOCK]) for start in range(0, RESAMPLES, _BLOCK)]
+def _draws(size: int) -> np.ndarray:
+    """Counts how often each resample draws each sentence."""
+    draw = np.random.default_rng(_SEED).integers
+    return np.stack([np.bincount(draw(size, size=size), minlength=size).astype(np.uint8) for _ in range(RESAMPLES)])
 
 
 def half_interval(resampled: np.ndarray) -> float:
@@ -116,137 +111,69 @@ def paired_difference(pairs: Sequence[tuple[SentenceStatistics, SentenceStatisti
     return Difference(first=first, second=second, low=low, high=high, p_value=p_value)
 
 
-def paired_bootstrap(baseline: SentenceStatistics, system: SentenceStatistics) -> float:
-    """Gives the p-value of the difference between two systems on one test set."""
-    return paired_difference([(system, baseline)]).p_value
-
-
-def compare_shares(baseline: SentenceStatistics, system: SentenceStatistics) -> float:
-    """Gives Fisher's p-value for two percentages, of which we know how many sentences count but not which."""
-    from scipy.stats import fisher_exact
-
-    hits = [side.counts[:, 0] > 0 for side in (baseline, system)]
-    return float(fisher_exact([[side.sum(), (~side).sum()] for side in hits]).pvalue)
-
-
-@dataclass(frozen=True)
-class Texts:
-    """One direction's translations, with what they are scored against. `language` is the target."""
-
-    outputs: Sequence[str]
-    references: Sequence[str]
-    language: str
-    sources: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        # sacreBLEU would score the shorter of the two without a word.
-        if self.references and len(self.outputs) != len(self.references):
-            raise ValueError(
-                f"Can't score {len(self.outputs)} sentences against {len(self.references)}. They must be equally many."
-            )
-
-
-# Measures each sentence, or returns None where the metric says nothing about these texts.
-Scorer = Callable[[Texts], SentenceStatistics | None]
-
-
 @dataclass(frozen=True)
 class Metric:
-    """Describes one metric to the tables, the report, the card and `compare`.
+    """Describes one measure to the tables, the report, the card and `compare`."""
 
-    Args:
-        name: Its key in `results.json` and in the validation logs.
-        label: Its heading in tables.
-        scorer: Measures each sentence. None for a metric whose sentence scores `results.json` keeps.
-        signature_key: Where `results.json` keeps the scorer's signature.
-        paired_test: Gives the p-value of the difference between two systems.
-        digits: The decimals that tables show.
-        higher_is_better: False for an error rate, such as TER.
-    """
-
-    name: str
+    name: str  # its key in `results.json` and in the validation logs
     label: str
-    scorer: Scorer | None = None
-    signature_key: str | None = None
-    paired_test: Callable[[SentenceStatistics, SentenceStatistics], float] = paired_bootstrap
     digits: int = 1
     higher_is_better: bool = True
 
 
-def sacrebleu_statistics(metric: SacrebleuMetric, texts: Texts) -> SentenceStatistics:
-    """Measures each sentence with one of sacreBLEU's metrics."""
-    # sacreBLEU's own bootstrap uses these two private methods. Its public ones hide the sentences' counts.
-    counts = np.array(metric._extract_corpus_statistics(texts.outputs, [texts.references]), np.float64)
-    return SentenceStatistics(
-        counts, lambda totals: metric._compute_score_from_stats(totals).score, str(metric.get_signature())
-    )
-
-
-def _bleu_statistics(texts: Texts) -> SentenceStatistics | None:
-    bleu = BLEU(tokenize=bleu_tokenizer(texts.language, texts.references), force=True)
-    # Without one 4-gram to match, as in a glossary, a perfect translation would get 0.
-    if all(len(bleu.tokenizer(line).split()) < bleu.max_ngram_order for line in texts.references):
-        return None
-    return sacrebleu_statistics(bleu, texts)
-
-
-METRICS = (
-    Metric("bleu", "BLEU", _bleu_statistics, "signature"),
-    Metric("chrf", "chrF", partial(sacrebleu_statistics, CHRF()), "chrf_signature"),
-    Metric("chrf++", "chrF++", partial(sacrebleu_statistics, CHRF(word_order=2)), "chrf++_signature"),
-)
+METRICS = (Metric("bleu", "BLEU"), Metric("chrf", "chrF"), Metric("chrf++", "chrF++"))
 # The first leads the tables. The second decides verdicts: it needs no word boundaries, and suits short text too.
 HEADLINE, BY_CHARACTER = METRICS[:2]
+SIGNATURE_KEYS = {"bleu": "signature", "chrf": "chrf_signature", "chrf++": "chrf++_signature"}
 
 
-def measure(metric: Metric, texts: Texts) -> SentenceStatistics | None:
-    """Measures each sentence. Returns None without references, or where the metric says nothing about them."""
-    if not (metric.scorer and texts.references):
-        return None
-    hashable = Texts(tuple(texts.outputs), tuple(texts.references), texts.language, tuple(texts.sources))
-    return _scored(metric.scorer, hashable)
+def measure(name: str, outputs: Sequence[str], references: Sequence[str], language: str) -> SentenceStatistics | None:
+    """Measures each sentence by one of `METRICS`. Returns None without references, or where it says nothing of them."""
+    return _measured(name, tuple(outputs), tuple(references), language) if references else None
 
 
 # The scores, the verdict and the report all ask for the same statistics.
 @lru_cache(maxsize=512)
-def _scored(scorer: Scorer, texts: Texts) -> SentenceStatistics | None:
-    return scorer(texts)
+def _measured(name: str, outputs: Sequence[str], references: Sequence[str], language: str) -> SentenceStatistics | None:
+    # sacreBLEU would score the shorter of the two without a word.
+    if len(outputs) != len(references):
+        raise ValueError(f"Can't score {len(outputs)} sentences against {len(references)}. They must be equally many.")
+    scorer: BLEU | CHRF = CHRF(word_order=2 if name == "chrf++" else 0)
+    if name == "bleu":
+        scorer = BLEU(tokenize=bleu_tokenizer(language, references), force=True)
+        # Without one 4-gram to match, as in a glossary, a perfect translation would get 0.
+        if all(len(scorer.tokenizer(line).split()) < scorer.max_ngram_order for line in references):
+            return None
+    # sacreBLEU's own bootstrap uses these two private methods. Its public ones hide the sentences' counts.
+    counts = np.array(scorer._extract_corpus_statistics(outputs, [references]), np.float64)
+    signature = str(scorer.get_signature())
+    return SentenceStatistics(counts, lambda totals: scorer._compute_score_from_stats(totals).score, signature)
 
 
-def floors(texts: Texts) -> tuple[SentenceStatistics | None, SentenceStatistics | None]:
-    """Measures the chrF that takes no translating: of the sources, and of the outputs against other references.
-
-    The first comes from names, placeholders and related words. The second comes from the language's common words.
-    """
-    order = np.random.default_rng(_SEED).permutation(len(texts.references)).tolist()
-    # One cycle through all the lines, so that none keeps its own reference.
+def shuffled(lines: Sequence[str]) -> list[str]:
+    """Moves the lines along one seeded cycle, so that none keeps its place."""
+    order = np.random.default_rng(_SEED).permutation(len(lines)).tolist()
     other = dict(zip(order, order[1:] + order[:1], strict=True))
-    shuffled = [texts.references[other[line]] for line in range(len(order))]
-    copying = measure(BY_CHARACTER, replace(texts, outputs=texts.sources)) if texts.sources else None
-    return copying, measure(BY_CHARACTER, replace(texts, references=shuffled))
+    return [lines[other[place]] for place in range(len(lines))]
 
 
-def corpus_score(metric: Metric, texts: Texts) -> float | None:
-    statistics = measure(metric, texts)
+def corpus_score(metric: Metric, lines: Sequence[str], references: Sequence[str], language: str) -> float | None:
+    statistics = measure(metric.name, lines, references, language)
     return statistics.score if statistics else None
 
 
-def corpus_scores(
-    lines: Sequence[str], references: Sequence[str], language: str, sources: Sequence[str] = ()
-) -> dict[str, float | str | None]:
+def corpus_scores(lines: Sequence[str], references: Sequence[str], language: str) -> dict[str, float | str | None]:
     """Gives each metric's score and signature, under their keys in `results.json`."""
     scores: dict[str, float | str | None] = {}
-    for metric in METRICS:
-        statistics = measure(metric, Texts(lines, references, language, sources))
-        scores[metric.name] = statistics.score if statistics else None
-        if metric.signature_key:
-            scores[metric.signature_key] = statistics.signature if statistics else None
+    for name, signature_key in SIGNATURE_KEYS.items():
+        statistics = measure(name, lines, references, language)
+        scores[name], scores[signature_key] = (statistics.score, statistics.signature) if statistics else (None, None)
     return scores
 
 
 def mutual_bleu(first: Sequence[str], second: Sequence[str], language: str) -> float | None:
     """Averages the BLEU of each text against the other. A text too short for BLEU counts as 0, unless both are."""
-    scores = [corpus_score(HEADLINE, Texts(a, b, language)) for a, b in ((first, second), (second, first))]
+    scores = [corpus_score(HEADLINE, first, second, language), corpus_score(HEADLINE, second, first, language)]
     return None if scores == [None, None] else sum(score or 0.0 for score in scores) / 2
 
 
@@ -319,33 +246,25 @@ class LanguageJudge:
         texts = {language: sentences for language, sentences in self._training_text().items() if sentences}
         return NgramIdentifier(texts) if len(texts) > 1 else None
 
-    def _identifier(self, direction: Direction) -> str | None:
-        if not all(map(_langdetect_reads, direction)) and self._ngrams and direction[1] in self._ngrams.languages:
-            return "char-ngram"
-        return "langdetect" if _langdetect_reads(direction[1]) else None
-
-    def _places(self, lines: Sequence[str], direction: Direction, identifier: str) -> Counter[str]:
-        if identifier == "langdetect":
-            found, (source, target) = list(map(identify, lines)), map(comparable, direction)
-        else:
-            assert self._ngrams is not None
-            found, (source, target) = self._ngrams(lines), direction
-        places = {language: "english" for language in found if language and comparable(language) == "en"}
-        places = {source: "source", **places, target: "target"}
-        return Counter(places.get(language or "", "other") for language in found)
-
     def judge(self, lines: Sequence[str], references: Sequence[str], direction: Direction) -> dict[str, Any]:
         """Gives a `Row`'s percentages of lines in each language, which are None if no identifier knows the target."""
-        identifier = self._identifier(direction)
-        if identifier is None:
-            return {"on_target": None, "off_target": None, "reference_on_target": None, "identifier": None}
-        places = self._places(lines, direction, identifier)
-        accepted = self._places(references, direction, identifier)["target"] if references else 0
+        if not all(map(_langdetect_reads, direction)) and self._ngrams and direction[1] in self._ngrams.languages:
+            name, found = "char-ngram", self._ngrams([*lines, *references])
+            source, target = direction
+        elif _langdetect_reads(direction[1]):
+            name, found = "langdetect", list(map(identify, [*lines, *references]))
+            source, target = map(comparable, direction)
+        else:
+            return dict.fromkeys(("on_target", "off_target", "reference_on_target", "identifier"))
+        english = {language: "english" for language in found if language and comparable(language) == "en"}
+        place_of = {source: "source", **english, target: "target"}
+        places = [place_of.get(language or "", "other") for language in found]
+        written, accepted = places[: len(lines)], places[len(lines) :].count("target")
         return {
-            "on_target": 100 * places["target"] / len(lines),
-            "off_target": {place: 100 * places[place] / len(lines) for place in MISSES},
+            "on_target": 100 * written.count("target") / len(lines),
+            "off_target": {place: 100 * written.count(place) / len(lines) for place in MISSES},
             "reference_on_target": 100 * accepted / len(references) if references else None,
-            "identifier": identifier,
+            "identifier": name,
         }
 
 
@@ -376,47 +295,37 @@ def share_kept(counts: Sequence[AddressCounts | None]) -> float | None:
     return 100 * sum(count.kept for count in counts if count) / pairs if pairs else None
 
 
-def extra_metrics(functions: Mapping[str, str]) -> list[Metric]:
-    """Imports each `fn(sources, outputs, references)`. Its metric is the mean of the sentence scores it returns.
+class ExtraMetric:
+    """Imports a user's `fn(sources, outputs, references)`, which scores each sentence, and checks what it returns."""
 
-    A function whose attribute `higher_is_better` is False measures errors.
-    """
-    taken = {*Row.model_fields, *(key for metric in METRICS for key in (metric.name, metric.signature_key))}
-    metrics = []
-    for name, function in functions.items():
-        setting = f"evaluation.extra_metrics.{name}"
+    def __init__(self, name: str, function: str) -> None:
+        self.name, self._setting = name, f"evaluation.extra_metrics.{name}"
         if not regex.fullmatch(r"\w[\w.+-]*", name):
-            raise UsageError(f"{setting}: a metric's name has only letters, digits and _ . + -. Rename it.")
-        if name.lower() in taken:
-            raise UsageError(f"{setting}: results.json already has '{name.lower()}'. Choose another name.")
-        taken.add(name.lower())
-        scorer = imported(setting, function)
-        higher_is_better = bool(getattr(scorer, "higher_is_better", True))
-        metrics.append(
-            Metric(name, name, partial(_checked_statistics, setting, scorer), higher_is_better=higher_is_better)
-        )
-    return metrics
+            raise UsageError(f"{self._setting}: a metric's name has only letters, digits and _ . + -. Rename it.")
+        if name.lower() in {*Row.model_fields, *SIGNATURE_KEYS, *SIGNATURE_KEYS.values()}:
+            raise UsageError(f"{self._setting}: results.json already has '{name.lower()}'. Choose another name.")
+        self._function = imported(self._setting, function)
+        self.higher_is_better = getattr(self._function, "higher_is_better", True)
 
-
-def _checked_statistics(setting: str, function: Callable, texts: Texts) -> SentenceStatistics:
-    try:
-        returned = function(list(texts.sources), list(texts.outputs), list(texts.references))
-    except Exception as error:  # The user's function may raise anything.
-        raise UsageError(
-            f"{setting} failed ({type(error).__name__}: {error}). It is called as fn(sources, outputs, references). "
-            "Correct it, and run `evaluate`."
-        ) from error
-    wanted = f"{setting} must return a finite number for each of the {len(texts.outputs)} sentences"
-    try:
-        # These would give their keys or characters, or lose the sentences' order.
-        if isinstance(returned, Mapping | set | str | bytes):
-            raise TypeError
-        scores = list(map(float, returned))
-    except (TypeError, ValueError, RuntimeError):
-        raise UsageError(f"{wanted}, and returned {returned!r:.80}.") from None
-    if len(scores) != len(texts.outputs):
-        raise UsageError(f"{wanted}, and returned {len(scores)}.")
-    for line, score in enumerate(scores, 1):
-        if not math.isfinite(score):
-            raise UsageError(f"{wanted}, and returned {score} for sentence {line}.")
-    return SentenceStatistics.of_mean(scores)
+    def __call__(self, sources: Sequence[str], outputs: Sequence[str], references: Sequence[str]) -> list[float]:
+        try:
+            returned = self._function(list(sources), list(outputs), list(references))
+        except Exception as error:  # The user's function may raise anything.
+            raise UsageError(
+                f"{self._setting} failed ({type(error).__name__}: {error}). It is called as "
+                "fn(sources, outputs, references). Correct it, and run `evaluate`."
+            ) from error
+        wanted = f"{self._setting} must return a finite number for each of the {len(outputs)} sentences"
+        try:
+            # These would give their keys or characters, or lose the sentences' order.
+            if isinstance(returned, Mapping | set | str | bytes):
+                raise TypeError
+            scores = list(map(float, returned))
+        except (TypeError, ValueError, RuntimeError):
+            raise UsageError(f"{wanted}, and returned {returned!r:.80}.") from None
+        if len(scores) != len(outputs):
+            raise UsageError(f"{wanted}, and returned {len(scores)}.")
+        for line, score in enumerate(scores, 1):
+            if not math.isfinite(score):
+                raise UsageError(f"{wanted}, and returned {score} for sentence {line}.")
+        return scores

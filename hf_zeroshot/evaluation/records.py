@@ -10,6 +10,7 @@ FORMAT = 3
 
 Scores = dict[str, float | None]  # the mean of each measure, by its name
 Summary = dict[str, Scores]  # the scores of each kind of direction
+Kind = Literal["supervised", "zero_shot", "joined", "pivot", "unseen_source", "monolingual", "retained"]
 Age = Literal["new", "old"]  # of test data, to the earlier run that a model was updated from
 
 
@@ -44,7 +45,7 @@ class Row(Record):
 
     source: str
     target: str
-    kind: Literal["supervised", "zero_shot", "joined", "pivot", "unseen_source", "monolingual", "retained"]
+    kind: Kind
     via: list[str] = []
     test_set: str
     test_hash: str

@@ -1,26 +1,28 @@
-"""Writes one HTML page, for one run or several, that works offline."""
+"""Writes the report on one run or several: an HTML page that works offline, and for `compare` two tables more."""
 
 import base64
 import io
+import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from heapq import nsmallest
 from itertools import cycle, product
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from jinja2 import Environment, PackageLoader
 from matplotlib import rc_context
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from hf_zeroshot.common.directions import Direction
+from hf_zeroshot.common.files import WrittenFiles, writing_alone
 from hf_zeroshot.common.progress import progress_bar
-from hf_zeroshot.evaluation.comparison import Comparison, mean_over_seeds
+from hf_zeroshot.evaluation.comparison import Comparison, latex_table, markdown_table, markdown_text
 from hf_zeroshot.evaluation.measures import BY_CHARACTER, HEADLINE, MISSES
 from hf_zeroshot.evaluation.records import RowKey, Sample, Verdict
 from hf_zeroshot.evaluation.results import ON_TARGET, PIVOTED_KINDS, ScoredText, mean_of
-from hf_zeroshot.evaluation.results_file import Run, System
+from hf_zeroshot.evaluation.results_file import Run, System, load_systems
 from hf_zeroshot.evaluation.verdict import (
     KIND_NAMES,
     Table,
@@ -31,8 +33,12 @@ from hf_zeroshot.evaluation.verdict import (
     means_table,
     opening,
     ordinary_samples,
+    printable,
     signatures,
+    verdict_text,
 )
+
+logger = logging.getLogger(__name__)
 
 # Text stays text, for the browser's fonts to draw, and a $ in a name is no formula.
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 9}
@@ -48,47 +54,37 @@ _FALLS_IN_ONE_DIRECTION = 4
 Part = dict[str, object]
 
 
-def _data_address(figure: Figure) -> str:
-    image = io.BytesIO()
-    figure.savefig(image, format="svg", bbox_inches="tight", dpi=150, metadata={"Date": None, "Creator": None})
+def _image(axes: Axes, labels: Sequence[str], columns: int) -> str:
+    """Puts a legend under the drawing, and returns it all as a data address."""
+    below, image = (0.5, -0.14 if axes.axison else 0), io.BytesIO()
+    handles = [*axes.lines, *axes.collections]
+    axes.legend(handles, labels, loc="upper center", bbox_to_anchor=below, ncols=columns, frameon=False)
+    canvas = cast(Figure, axes.figure)
+    canvas.savefig(image, format="svg", bbox_inches="tight", dpi=150, metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
 
 
-def _legend(axes: Axes, handles: Sequence[Artist], labels: Sequence[str], columns: int) -> None:
-    below = (0.5, -0.14 if axes.axison else 0)
-    axes.legend(handles, labels, loc="upper center", bbox_to_anchor=below, ncols=columns, frameon=False)
-
-
-def representation_map(points: Mapping[str, Sequence[Sequence[float]]]) -> str:
-    with rc_context(_STYLE):
-        figure = Figure((3.4, 3.4))
-        axes = figure.subplots()
-        axes.set_axis_off()
-        handles = []
-        for of_language, (marker, colour) in zip(points.values(), cycle(_LOOKS)):
-            xs, ys = zip(*of_language, strict=True)
-            dots = axes.scatter(xs, ys, 12, color=colour, marker=marker, alpha=0.6, linewidths=0, rasterized=True)
-            handles.append(dots)
-        _legend(axes, handles, list(points), 6)
-        return _data_address(figure)
+def _scatter(points: Mapping[str, Sequence[Sequence[float]]]) -> str:
+    axes = Figure((3.4, 3.4)).subplots()
+    axes.set_axis_off()
+    for of_language, (marker, colour) in zip(points.values(), cycle(_LOOKS)):
+        xs, ys = zip(*of_language, strict=True)
+        axes.scatter(xs, ys, 12, color=colour, marker=marker, alpha=0.6, linewidths=0, rasterized=True)
+    return _image(axes, list(points), 6)
 
 
 def _plot(systems: Sequence[System], key: str) -> str:
     """Plots one value of the training log by step. A system has the same colour in every plot."""
-    with rc_context(_STYLE):
-        figure = Figure((3.6, 2.3))
-        axes = figure.subplots()
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.set_xlabel("step", loc="right", labelpad=0)
-        handles, names = [], []
-        for system, (_, colour) in zip(systems, cycle(_LOOKS)):
-            points: dict[Any, Any] = {e["step"]: e[key] for e in system.runs[0].results.history if key in e}
-            if points:
-                marker = "." if len(points) < 10 else None
-                handles += axes.plot(list(points), list(points.values()), color=colour, linewidth=1.2, marker=marker)
-                names.append(system.name)
-        _legend(axes, handles, names, 4)
-        return _data_address(figure)
+    axes, names = Figure((3.6, 2.3)).subplots(), []
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("step", loc="right", labelpad=0)
+    for system, (_, colour) in zip(systems, cycle(_LOOKS)):
+        points: dict[Any, Any] = {e["step"]: e[key] for e in system.runs[0].results.history if key in e}
+        if points:
+            marker = "." if len(points) < 10 else None
+            axes.plot(list(points), list(points.values()), color=colour, linewidth=1.2, marker=marker)
+            names.append(system.name)
+    return _image(axes, names, 4)
 
 
 def worst_falls(before: Mapping[RowKey, ScoredText], after: Mapping[RowKey, ScoredText]) -> list[Sample]:
@@ -135,7 +131,7 @@ def report_page(comparison: Comparison) -> str:
     systems, last = comparison.systems, comparison.systems[-1].runs[0]
     is_alone = len(systems) == 1
     environment = Environment(loader=PackageLoader("hf_zeroshot.evaluation", "."), autoescape=True, trim_blocks=True)
-    with progress_bar("Drawing the report"):
+    with progress_bar("Drawing the report"), rc_context(_STYLE):
         return environment.get_template("report.html.jinja").render(
             names=[system.name for system in systems],
             results=systems[0].runs[0].results,
@@ -241,7 +237,7 @@ def _map(system: System) -> Part | None:
     return {
         "system": system.name,
         "sentences": analyses[0].sentences,
-        "image": representation_map(analyses[0].map),
+        "image": _scatter(analyses[0].map),
         "nearest_neighbour": mean_of(each.nearest_neighbour for each in analyses),
         "relative_distance": mean_of(each.relative_distance for each in analyses),
     }
@@ -257,9 +253,9 @@ def _curves(systems: Sequence[System]) -> dict[str, str]:
 def _speed(systems: Sequence[System]) -> Table:
     rows = []
     for system in systems:
-        steps = mean_over_seeds(system, lambda results: results.training.steps)
-        seconds = mean_over_seeds(system, lambda results: results.training.seconds)
-        work = mean_over_seeds(system, lambda results: results.training.processor_seconds)
+        times = [run.results.training for run in system.runs]
+        steps, seconds = mean_of(each.steps for each in times), mean_of(each.seconds for each in times)
+        work = mean_of(each.processor_seconds for each in times)
         if steps and seconds:
             rows.append([system.name, f"{steps:,.0f}", figure(work and work / 60), figure(seconds / 60)])
     return Table(["system", "steps", "processor minutes", "minutes by the clock"], rows)
@@ -275,3 +271,30 @@ def _address(systems: Sequence[System]) -> Table:
                 shares = [figure(100 * sum(part) / pairs) for part in parts]
                 rows.append([system.name, name, str(pairs // len(system.runs)), *shares])
     return Table(["system", "directions", "pairs", "formal %", "kept %", "switched %"], rows, 2)
+
+
+def compare_runs(folders: Sequence[Path], output_dir: Path) -> str:
+    """Writes the comparison as HTML, Markdown and LaTeX, and returns it as text.
+
+    Args:
+        folders: Each has a `results.json`. The first is the baseline.
+        output_dir: It may hold the user's files too.
+    """
+    with writing_alone(output_dir, "--output-dir"):
+        files = WrittenFiles(output_dir, "comparison")
+        files.refuse_replacing(("comparison.html", "comparison.md", "comparison.tex"), "--output-dir")
+        comparison = Comparison(load_systems(folders))
+        conclusions = comparison.conclusions()
+        tables, legend = (comparison.summary(), comparison.directions()), comparison.legend()
+        texts = {
+            "comparison.html": [report_page(comparison)],
+            "comparison.md": [*map(markdown_table, tables), *map(markdown_text, [legend, *conclusions])],
+            "comparison.tex": [r"% Needs \usepackage{booktabs}", *(latex_table(table, legend) for table in tables)],
+        }
+        with files.staging() as staged:
+            for name, parts in texts.items():
+                (staged / name).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    logger.info(f"Wrote comparison.html, comparison.md and comparison.tex to {output_dir}.")
+    runs = comparison.runs().items()
+    verdicts = [f"Verdict on {printable(name)}\n{verdict_text(run.results.verdict)}" for name, run in runs]
+    return "\n\n".join([*map(str, tables[::-1]), printable(legend), *verdicts, *map(printable, conclusions)])

@@ -7,21 +7,21 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations, pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import cast, get_args
 
 from hf_zeroshot.common.directions import Direction, direction_kind, pivot_route
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.data.held_out import TestSet
+from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.evaluation.measures import (
     BY_CHARACTER,
     METRICS,
+    ExtraMetric,
     LanguageJudge,
     Metric,
     SentenceStatistics,
-    Texts,
-    compare_shares,
     corpus_score,
     corpus_scores,
     count_address,
@@ -29,22 +29,19 @@ from hf_zeroshot.evaluation.measures import (
     mutual_bleu,
     share_kept,
 )
-from hf_zeroshot.evaluation.records import PairwiseRow, Row, Sample, Scores, Summary
+from hf_zeroshot.evaluation.records import Kind, PairwiseRow, Row, Sample, Scores, Summary
 from hf_zeroshot.readers.source import Location, sentence_of
 from hf_zeroshot.text.checks import FAULTS, TEXT_FAULTS, find_faults
 
-if TYPE_CHECKING:  # It brings torch, which `compare` does without.
-    from hf_zeroshot.decoding.text_translator import Translation
-
 logger = logging.getLogger(__name__)
 
-Translate = Callable[[list[str], str, str], Sequence["Translation"]]
+Translate = Callable[[list[str], str, str], Sequence[Translation]]
 
-KINDS = ("supervised", "zero_shot", "joined", "pivot", "unseen_source", "monolingual", "retained")
+KINDS = get_args(Kind)
 _KINDS_ALWAYS_LISTED = ("supervised", "zero_shot", "pivot")
 # The kinds of direction that are also translated through a pivot.
 PIVOTED_KINDS = ("zero_shot", "joined")
-ON_TARGET = Metric("on_target", "on target %", paired_test=compare_shares)
+ON_TARGET = Metric("on_target", "on target %")
 START_AGREEMENT = Metric("start_agreement", f"{BY_CHARACTER.label} against the start")
 FORM_OF_ADDRESS = Metric("form_of_address", "address kept %")
 MEASURES = (*(metric.name for metric in METRICS), ON_TARGET.name)
@@ -137,7 +134,7 @@ def translate_outputs(planned: Sequence[Output], translate: Translate) -> list[O
 
 def _translated_together(
     lines: list[str], hop: Direction, translate: Translate, count: Callable[[int], object]
-) -> Iterator[tuple[str, "Translation"]]:
+) -> Iterator[tuple[str, Translation]]:
     from accelerate import PartialState
     from accelerate.utils import gather_object
 
@@ -203,9 +200,7 @@ class ScoredText:
             return SentenceStatistics.of_mean([100.0] * hits + [0.0] * (row.sentences - hits))
         if metric.name in row.sentence_scores:
             return SentenceStatistics.of_mean(row.sentence_scores[metric.name])
-        if not self.translations:
-            return None
-        return measure(metric, Texts(self.translations, self.references, row.target, self.sources))
+        return measure(metric.name, self.translations, self.references, row.target) if self.translations else None
 
     def sample(self, index: int, label: str, columns: Mapping[str, "ScoredText | None"]) -> Sample:
         """Quotes one sentence with its reference, and with each column's translation of it."""
@@ -226,7 +221,7 @@ def metrics_in(rows: Iterable[Row]) -> list[Metric]:
 
 
 def score_outputs(
-    outputs: Sequence[Output], judge: LanguageJudge, extra_metrics: Sequence[Metric] = ()
+    outputs: Sequence[Output], judge: LanguageJudge, extra_metrics: Sequence[ExtraMetric] = ()
 ) -> list[ScoredText]:
     """Scores each output. Rows keep the sentence scores of `extra_metrics`, since `compare` can't compute those."""
     pivots = {(o.test_set.name, o.test_set.direction): o.lines for o in outputs if o.kind == "pivot"}
@@ -235,40 +230,42 @@ def score_outputs(
         for output in outputs:
             test_set = output.test_set
             pivoted = pivots.get((test_set.name, test_set.direction)) if output.kind in PIVOTED_KINDS else None
-            row = _row(output, pivoted, judge, extra_metrics)
+            row = _row(output, pivoted, judge)
             if is_update and test_set.references:
                 row = row.model_copy(update={"age": "old" if test_set.is_old else "new"})
+            texts = test_set.sources, output.lines, test_set.references
+            own = {metric.name: metric(*texts) if test_set.references else [] for metric in extra_metrics}
+            row = with_own_scores(row, own, [metric.name for metric in extra_metrics if not metric.higher_is_better])
             scored.append(ScoredText(row, test_set.sources, test_set.references, output.lines))
             bar.update()
     return scored
 
 
-def _row(output: Output, pivoted: list[str] | None, judge: LanguageJudge, extra_metrics: Sequence[Metric]) -> Row:
+def with_own_scores(row: Row, by_sentence: dict[str, list[float]], lower_is_better: list[str]) -> Row:
+    """Adds the sentence scores of the user's own metrics, and their means."""
+    means = {name: mean_of(scores) for name, scores in by_sentence.items()}
+    return row.model_copy(update={**means, "sentence_scores": by_sentence, "lower_is_better": lower_is_better})
+
+
+def _row(output: Output, pivoted: list[str] | None, judge: LanguageJudge) -> Row:
     test_set, lines = output.test_set, output.lines
     source, target = test_set.direction
-    texts = Texts(lines, test_set.references, target, test_set.sources)
-    extras = {metric.name: measure(metric, texts) for metric in extra_metrics}
     address = count_address(test_set.sources, lines, test_set.references, test_set.direction)
-    return Row.model_validate(
-        {
-            "source": source,
-            "target": target,
-            "kind": output.kind,
-            "via": output.via,
-            "test_set": test_set.name,
-            "test_hash": test_set.hash,
-            "sentences": len(lines),
-            **corpus_scores(lines, test_set.references, target, test_set.sources),
-            **{name: found.score if found else None for name, found in extras.items()},
-            **judge.judge(lines, test_set.references, test_set.direction),
-            "pivot_agreement": mutual_bleu(lines, pivoted, target) if pivoted else None,
-            "start_agreement": corpus_score(BY_CHARACTER, Texts(lines, output.lines_at_start, target)),
-            "form_of_address": share_kept([address]),
-            "address_counts": address,
-            "faults": _count_faults(output),
-            "sentence_scores": {name: found.sentence_scores if found else [] for name, found in extras.items()},
-            "lower_is_better": [metric.name for metric in extra_metrics if not metric.higher_is_better],
-        }
+    return Row(
+        source=source,
+        target=target,
+        kind=cast(Kind, output.kind),
+        via=output.via,
+        test_set=test_set.name,
+        test_hash=test_set.hash,
+        sentences=len(lines),
+        pivot_agreement=mutual_bleu(lines, pivoted, target) if pivoted else None,
+        start_agreement=corpus_score(BY_CHARACTER, lines, output.lines_at_start, target),
+        form_of_address=share_kept([address]),
+        address_counts=address,
+        faults=_count_faults(output),
+        **corpus_scores(lines, test_set.references, target),
+        **judge.judge(lines, test_set.references, test_set.direction),
     )
 
 
@@ -302,14 +299,14 @@ def by_target(rows: Sequence[Row]) -> dict[str, Summary]:
     return {target: summarise([row for row in rows if row.target == target]) for target in targets}
 
 
-def multiway_sentences(test_sets: Sequence[TestSet]) -> list[dict[str, str]]:
+def multiway_sentences(texts: Sequence[ScoredText]) -> list[dict[str, str]]:
     """Links the sentences that translate each other, and returns each group of three or more, by language."""
     from scipy.cluster.hierarchy import DisjointSet
 
     linked = DisjointSet()
-    for test_set in test_sets:
-        for pair in zip(test_set.sources, test_set.references, strict=False):
-            source, reference = zip(test_set.direction, pair, strict=True)
+    for text in texts:
+        for pair in zip(text.sources, text.references, strict=False):
+            source, reference = zip(text.row.direction, pair, strict=True)
             linked.add(source)
             linked.add(reference)
             linked.merge(source, reference)
@@ -319,13 +316,13 @@ def multiway_sentences(test_sets: Sequence[TestSet]) -> list[dict[str, str]]:
     return [meaning for meaning in meanings.values() if len(meaning) >= 3]
 
 
-def pairwise_bleu(texts: Sequence[ScoredText], meanings: Sequence[dict[str, str]]) -> list[PairwiseRow]:
+def pairwise_bleu(texts: Sequence[ScoredText]) -> list[PairwiseRow]:
     """Measures how alike the direct translations from two sources into one target are."""
     by_target: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
     for text in texts:
         if text.row.kind != "pivot":
             by_target[text.row.target][text.row.source].update(zip(text.sources, text.translations, strict=True))
-    rows: list[PairwiseRow] = []
+    meanings, rows = multiway_sentences(texts), []
     for target, translations in sorted(by_target.items()):
         for sources in combinations(sorted(translations), 2):
             shared = [meaning for meaning in meanings if all(meaning.get(s) in translations[s] for s in sources)]

@@ -5,15 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import xxhash
 
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.files import WrittenFiles
 from hf_zeroshot.common.stored import RECIPE_FILE
+from hf_zeroshot.common.stored import evaluation_files as unrecorded_files
 from hf_zeroshot.data.held_out import TestSet
-from hf_zeroshot.evaluation.measures import BY_CHARACTER, HEADLINE, LanguageJudge, Texts, bleu_tokenizer, measure
+from hf_zeroshot.evaluation.measures import BY_CHARACTER, LanguageJudge, bleu_tokenizer, measure
 from hf_zeroshot.evaluation.records import FORMAT, Results, Row, RowKey, Verdict
 from hf_zeroshot.evaluation.results import (
     Output,
@@ -23,6 +24,7 @@ from hf_zeroshot.evaluation.results import (
     score_outputs,
     summarise,
     text_path,
+    with_own_scores,
 )
 from hf_zeroshot.evaluation.verdict import judge, sound_routes
 from hf_zeroshot.recipe.files import load_recipe
@@ -56,6 +58,11 @@ def training_settings(run: Path, later_stages: tuple[Path, ...] = ()) -> str | N
         if folder not in later_stages and (digest := training_settings(folder, (*later_stages, folder))):
             settings[_FIRST_STAGE] = [digest, checkpoint.relative_to(folder).as_posix()]
     return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True, default=str).encode())
+
+
+def evaluation_files(folder: Path) -> WrittenFiles:
+    """Opens the record of what evaluations have written in the folder."""
+    return WrittenFiles(folder, "evaluation", unrecorded_files)
 
 
 def write_results(results: Results, folder: Path) -> None:
@@ -151,9 +158,9 @@ def _was_split_at_spaces(text: ScoredText) -> bool:
 
 
 def _rescored(text: ScoredText) -> ScoredText:
-    found = measure(HEADLINE, Texts(text.translations, text.references, text.row.target)) if text.translations else None
+    found = measure("bleu", text.translations, text.references, text.row.target) if text.translations else None
     changes = {"bleu": found and found.score, "signature": found and found.signature, "pivot_agreement": None}
-    return ScoredText(text.row.model_copy(update=changes), text.sources, text.references, text.translations)
+    return replace(text, row=text.row.model_copy(update=changes))
 
 
 class Run:
@@ -215,15 +222,11 @@ def _only_seed_differs(first: Run, second: Run) -> bool:
     """Says whether two runs are seeds of one system. Runs whose settings are unknown never are."""
 
     def all_but_the_seed(run: Run) -> tuple[object, ...]:
-        results = run.results
-        routes = {row.key: (row.kind, row.via) for row in results.directions}
-        return results.system, run.settings, results.decoding, results.training.steps, routes
+        routes = {row.key: (row.kind, row.via) for row in run.results.directions}
+        return run.results.system, run.settings, run.results.decoding, run.results.training.steps, routes
 
-    return (
-        first.results.seed != second.results.seed
-        and first.settings is not None
-        and all_but_the_seed(first) == all_but_the_seed(second)
-    )
+    is_other_seed = first.results.seed != second.results.seed
+    return is_other_seed and first.settings is not None and all_but_the_seed(first) == all_but_the_seed(second)
 
 
 def scored_sentences(rows: Iterable[Row]) -> int:
@@ -276,6 +279,4 @@ def _scored_again(name: str, kind: str, places: Sequence[tuple[ScoredText, int]]
     output = Output(TestSet(name, row.direction, sources, references), kind, row.via, lines)
     (scored,) = score_outputs([output], LanguageJudge())
     own = {metric: [text.row.sentence_scores[metric][line] for text, line in places] for metric in row.sentence_scores}
-    changes = {metric: fmean(scores) for metric, scores in own.items()}
-    row = scored.row.model_copy(update={**changes, "sentence_scores": own, "lower_is_better": row.lower_is_better})
-    return replace(scored, row=row)
+    return replace(scored, row=with_own_scores(scored.row, own, row.lower_is_better))

@@ -14,11 +14,12 @@ from hf_zeroshot.evaluation.measures import (
     BY_CHARACTER,
     HEADLINE,
     METRICS,
+    SIGNATURE_KEYS,
     SIGNIFICANCE,
     Metric,
-    Texts,
-    floors,
+    measure,
     paired_difference,
+    shuffled,
 )
 from hf_zeroshot.evaluation.records import Age, Difference, Quality, Results, Route, Row, Sample, Verdict
 from hf_zeroshot.evaluation.results import (
@@ -186,12 +187,16 @@ def _is_unusable(text: ScoredText) -> bool:
 
 
 def _above_floors(text: ScoredText) -> list[Difference | None]:
-    """Compares chrF with that of copying the source, and with that against shuffled references."""
+    """Compares chrF with that of copying the source, and with that against shuffled references.
+
+    The first floor comes from names, placeholders and related words, and the second from the language's common words.
+    """
     score = text.statistics(BY_CHARACTER)
     if score is None or text.row.sentences < FEWEST_SENTENCES:
         return [None, None]
-    found = floors(Texts(text.translations, text.references, text.row.target, text.sources))
-    return [paired_difference([(score, floor)]) if floor else None for floor in found]
+    copying = measure("chrf", text.sources, text.references, text.row.target) if text.sources else None
+    unrelated = measure("chrf", text.translations, shuffled(text.references), text.row.target)
+    return [paired_difference([(score, floor)]) if floor else None for floor in (copying, unrelated)]
 
 
 def _is_near_floor(lead: Difference | None) -> bool:
@@ -269,21 +274,15 @@ def opening(verdict: Verdict) -> str:
     if not fit:
         return f"No direction is fit to use{rest}."
     if len(fit) == len(named) > 1 and not any(each.unusable for each in verdict.directions):
-        return f"All {len(fit)} directions are fit to use."
+        return f"{'Both' if len(fit) == 2 else f'All {len(fit)}'} directions are fit to use."
     return f"{_listed(fit)} {'is' if len(fit) == 1 else 'are'} fit to use ({len(fit)} of {len(named)}){rest}."
 
 
 def findings(verdict: Verdict) -> list[Finding]:
     """Groups the directions by what was found, with the bad news first."""
     named = _named(verdict.directions)
-    notes = [Finding("Warning", note, is_bad=True) for note in verdict.notes]
-    found = [
-        *_of_unusable(named),
-        *_of_update(verdict.update),
-        *_of_changes(named),
-        *notes,
-        *_of_routes(verdict.routes),
-    ]
+    found = [*_of_unusable(named), *_of_update(verdict.update), *_of_changes(named)]
+    found += [*(Finding("Warning", note, is_bad=True) for note in verdict.notes), *_of_routes(verdict.routes)]
     if verdict.routes and (margins := verdict.direct_minus_pivot):
         figures = " and ".join(f"{margins[metric.name]} {metric.label}" for metric in METRICS if metric.name in margins)
         found.append(Finding("Direct minus pivot over all zero-shot directions", f"{figures}, with 95% intervals."))
@@ -338,12 +337,10 @@ def _from_to(gain: Difference) -> str:
 
 def _of_changes(named: Mapping[str, Quality]) -> Iterator[Finding]:
     gains = {name: each.after_minus_before for name, each in named.items()}
-    by_gain = sorted(gains.items(), key=lambda item: item[1].gap if item[1] else 0)
+    ordered = sorted(gains.items(), key=lambda item: item[1].gap if item[1] else 0)
+    figures = {name: f"{name} ({_from_to(gain)})" if gain else name for name, gain in ordered}
     for change, title in _CHANGE_TITLES.items():
-        items = [
-            f"{name} ({_from_to(gain)})" if gain else name for name, gain in by_gain if named[name].change == change
-        ]
-        if items:
+        if items := [text for name, text in figures.items() if named[name].change == change]:
             ending = f". {_TOO_FEW}" if change == "not_known" else f", in {BY_CHARACTER.label}."
             yield Finding(title, _listed(items) + ending, is_bad=change == "worse")
 
@@ -454,7 +451,7 @@ def columns_of(rows: Sequence[Row]) -> list[Metric]:
 
 
 def signatures(rows: Iterable[Row]) -> list[str]:
-    found = [(metric.label, dict(row).get(metric.signature_key or "")) for row in rows for metric in METRICS]
+    found = [(metric.label, dict(row).get(SIGNATURE_KEYS[metric.name])) for row in rows for metric in METRICS]
     return sorted({f"{label} signature: {signature}" for label, signature in found if signature})
 
 

@@ -1,14 +1,14 @@
-"""Translates, scores and judges a recipe's test data, and writes the evaluation's files."""
+"""Translates, scores and judges a recipe's test data for `train` and `evaluate`, and writes the files."""
 
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,11 +19,10 @@ from transformers import GenerationConfig, PreTrainedModel
 from hf_zeroshot.common.devices import is_main_process, on_main_process, release_memory
 from hf_zeroshot.common.directions import Direction, languages_of, pivot_language
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.common.files import WrittenFiles, files_in
+from hf_zeroshot.common.files import files_in, writing_alone
 from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.common.progress import progress_bar
-from hf_zeroshot.common.stored import evaluation_files as unrecorded_files
-from hf_zeroshot.common.stored import model_identity
+from hf_zeroshot.common.stored import TRAINING_LOG, model_identity
 from hf_zeroshot.data.cleaning import loose_hash
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.held_out import TestSet
@@ -33,7 +32,7 @@ from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.evaluation.comparison import Comparison
-from hf_zeroshot.evaluation.measures import LanguageJudge, Metric, extra_metrics
+from hf_zeroshot.evaluation.measures import ExtraMetric, LanguageJudge
 from hf_zeroshot.evaluation.records import Baseline, Results, SearchSettings, TrainingLog, TrainingTime, Verdict
 from hf_zeroshot.evaluation.report import report_page
 from hf_zeroshot.evaluation.representations import analyse_representations
@@ -55,9 +54,11 @@ from hf_zeroshot.evaluation.results_file import (
     BASELINE_FOLDER,
     RESULTS_FILE,
     ROLES,
+    evaluation_files,
     load_systems,
     read_results,
     read_texts,
+    stored_recipe,
     training_settings,
     write_results,
     write_texts,
@@ -69,57 +70,43 @@ from hf_zeroshot.models.folders import is_ctranslate2, optional_file
 from hf_zeroshot.models.loading import load_config, load_tokenizer
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.recipe.schema import Data, Entry, Recipe
+from hf_zeroshot.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 _REPORT = "report.html"
+_OUTPUT_DIR = "--output-dir"
 _IDENTIFIER_SENTENCES = 5000
 
 Score = Callable[[Sequence[Output]], list[ScoredText]]
-# A test set's hash, its direction and the languages in between.
-_Request = tuple[str, Direction, tuple[str, ...]]
 
 
-@dataclass(frozen=True)
 class Task:
-    """The test sets of one split, the directions that count as trained, and the search."""
+    """Holds the test sets of one split, the directions that count as trained, and the search.
 
-    recipe: Recipe
-    split: str
-    test_sets: list[TestSet]
-    trained: list[Direction]
-    joined: list[Direction]
-    wanted: list[Direction]
-    monolingual: list[str]
-    reads: list[str]
-    search: SearchSettings
+    The directions are those of the model's `family`, or else the recipe's. For the search, the recipe goes before what
+    is `saved` with the model.
+    """
 
-    @classmethod
-    def of(
-        cls,
-        recipe: Recipe,
-        data: TrainingData,
-        split: str,
-        saved: GenerationConfig | None,
-        family: Family | None = None,
-    ) -> "Task":
-        """Takes the directions from the model, or else the recipe. For the search, the recipe goes before `saved`."""
-        search = SearchSettings(**recipe.decoding.resolved(saved).model_dump())
-        test_sets = data.scorable_sets(split, family) if family else data.entries.test_sets(split)
+    def __init__(
+        self, recipe: Recipe, data: TrainingData, split: str, saved: GenerationConfig | None, family: Family | None
+    ) -> None:
+        self.recipe, self.split = recipe, split
+        self.search = SearchSettings(**recipe.decoding.resolved(saved).model_dump())
+        self.test_sets = data.scorable_sets(split, family) if family else data.entries.test_sets(split)
         if family and (metadata := family.metadata).directions:
-            languages = languages_of(each.direction for each in test_sets)
+            languages = languages_of(each.direction for each in self.test_sets)
             spelling = {family.languages.code(code): code for code in languages}
-            trained, joined = (
+            self.trained, self.joined = (
                 [(spelling.get(source, source), spelling.get(target, target)) for source, target in directions]
                 for directions in (metadata.directions, metadata.joined)
             )
-            monolingual = [spelling.get(code, code) for code in metadata.monolingual]
-            reads = [code for code in languages if base_language(code) in metadata.reads]
+            self.monolingual = [spelling.get(code, code) for code in metadata.monolingual]
+            self.reads = [code for code in languages if base_language(code) in metadata.reads]
         else:
-            joined, monolingual, reads = data.joined_directions, data.monolingual_only, []
-            trained = list(dict.fromkeys([*data.entries.declared_directions(), *joined]))
-        wanted = data.wanted_directions(trained)
-        return cls(recipe, split, test_sets, trained, joined, wanted, monolingual, reads, search)
+            self.joined, self.monolingual, self.reads = data.joined_directions, data.monolingual_only, []
+            self.trained = list(dict.fromkeys([*data.entries.declared_directions(), *self.joined]))
+        self.wanted = data.wanted_directions(self.trained)
 
     def plan(self, family: Family | None, most: int | None = None) -> list[Output]:
         """Lists the outputs, each cut to `most` sentences. Without a family, they are another tool's."""
@@ -142,6 +129,21 @@ class Task:
         """
         translate = partial(TextTranslator(engine).translate_checked, via=(), **self.search.model_dump())
         return translate_outputs(possible_for(engine.family, planned), translate)
+
+    def results(self, texts: Sequence[ScoredText], verdict: Verdict, **fields: Any) -> Results:
+        """Sums the rows up. `fields` are those of `Results` that describe the system."""
+        rows = [text.row for text in texts]
+        return Results(
+            split=self.split,
+            decoding=self.search,
+            verdict=verdict,
+            summary=summarise(rows),
+            directions=rows,
+            by_target=by_target(rows),
+            pairwise_bleu=pairwise_bleu(texts),
+            samples=ordinary_samples(texts, verdict),
+            **fields,
+        )
 
 
 def possible_for(family: Family, planned: Sequence[Output]) -> list[Output]:
@@ -206,41 +208,8 @@ def _is_at_hand(entry: Entry, data: Data) -> bool:
     return bool(entry.holdout) or not (data.streaming or entry.dataset or any("://" in place for place in places))
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """Results with the text behind each of their rows."""
-
-    results: Results
-    texts: Sequence[ScoredText]
-
-    @classmethod
-    def of(cls, texts: Sequence[ScoredText], task: Task, verdict: Verdict, **fields: Any) -> "Evaluation":
-        """Sums the rows up. `fields` are those of `Results` that describe the system."""
-        rows = [text.row for text in texts]
-        results = Results(
-            split=task.split,
-            decoding=task.search,
-            verdict=verdict,
-            summary=summarise(rows),
-            directions=rows,
-            by_target=by_target(rows),
-            pairwise_bleu=pairwise_bleu(texts, _meanings(texts)),
-            **fields,
-        )
-        return cls(results, texts)
-
-
-def _meanings(texts: Sequence[ScoredText]) -> list[dict[str, str]]:
-    return multiway_sentences([text.test_set for text in texts if text.row.kind != "pivot"])
-
-
-def evaluation_files(folder: Path) -> WrittenFiles:
-    """Opens the record of what evaluations have written in the folder."""
-    return WrittenFiles(folder, "evaluation", unrecorded_files)
-
-
 def refuse_replacing(
-    folder: Path, entries: Entries, split: str, setting: str, baseline: bool, with_translations: bool = True
+    folder: Path, entries: Entries, split: str, setting: str, baseline: bool, in_place: bool = False
 ) -> None:
     """Refuses a folder where scoring the split would replace something of the user's.
 
@@ -250,14 +219,14 @@ def refuse_replacing(
         split: `test` or `validation`.
         setting: What the user named the folder with.
         baseline: Whether the starting checkpoint is scored too, into `baseline/`.
-        with_translations: False where the translations in the folder are what is scored.
+        in_place: Whether the translations in the folder are what is scored.
     """
     test_sets = entries.test_sets(split)
     directions = [test_set.direction for test_set in test_sets] + entries.declared_directions()
     languages = {*languages_of(directions), *entries.data.retain}
     # Retained languages may be scored on any of the data, and always beside the start.
     names = ["*"] if entries.data.retain else [test_set.name for test_set in test_sets]
-    roles = ROLES if with_translations else ("sources", "references")
+    roles = ("sources", "references") if in_place else ROLES
     for place in [folder, folder / BASELINE_FOLDER] if baseline or entries.data.retain else [folder]:
         if place.is_file():
             evaluation_files(folder).refuse_replacing([place.name], setting)
@@ -272,33 +241,24 @@ def refuse_replacing(
 
 
 def write_evaluation(
-    evaluation: Evaluation, folder: Path, engine: Engine | None = None, sample: int = 0, with_translations: bool = True
-) -> Evaluation:
-    """Writes the scores and the text, and only then draws the map of representations and the report.
+    results: Results, texts: list[ScoredText], folder: Path, engine: Engine | None, sample: int, in_place: bool = False
+) -> Results:
+    """Writes the scores and the text in place of our earlier ones, and only then draws the map and the report.
 
-    So Ctrl-C or an error in the drawing loses neither. The files replace all of an earlier evaluation of ours.
-
-    Args:
-        evaluation: What to write.
-        folder: It may hold the user's files too.
-        engine: The model whose representations are analysed.
-        sample: How many sentences that analysis takes.
-        with_translations: False where the translations in the folder are what was scored.
-
-    Returns:
-        The evaluation, with its representations.
+    So Ctrl-C or an error in the drawing loses neither. The results gain the representations of `sample` sentences in
+    the `engine`. With `in_place`, the translations in the folder are those that were scored, and stay as they are.
     """
     files = evaluation_files(folder)
-    with files.staging(lambda name: with_translations or "translations/" not in name) as staged:
-        write_texts(evaluation.texts, staged, ROLES if with_translations else ("sources", "references"))
-        write_results(evaluation.results, staged)
+    with files.staging(lambda name: not (in_place and "translations/" in name)) as staged:
+        write_texts(texts, staged, ("sources", "references") if in_place else ROLES)
+        write_results(results, staged)
     try:
-        if isinstance(engine, ModelEngine) and (meanings := _meanings(evaluation.texts)[:sample]):
+        if isinstance(engine, ModelEngine) and (meanings := multiway_sentences(texts)[:sample]):
             with progress_bar("Comparing the languages"):
-                found = analyse_representations(engine, meanings, evaluation.texts[0].row.target)
-            evaluation = replace(evaluation, results=evaluation.results.model_copy(update={"representations": found}))
+                found = analyse_representations(engine, meanings, texts[0].row.target)
+            results = results.model_copy(update={"representations": found})
             with files.staging() as staged:
-                write_results(evaluation.results, staged)
+                write_results(results, staged)
         page = report_page(Comparison(load_systems([folder])))
         with files.staging() as staged:
             (staged / _REPORT).write_text(page, encoding="utf-8")
@@ -307,22 +267,19 @@ def write_evaluation(
             f"warning: the report could not be drawn ({type(error).__name__}: {error}). The scores and translations "
             f"are in {folder}, and `hf-zeroshot compare` draws a report from that folder."
         )
-    return evaluation
+    return results
 
 
 class StartingCheckpoint:
     """Scores `model.name_or_path` into a `baseline/` folder, and translates only what no such folder holds yet."""
 
     def __init__(self, name: str, recipe: Recipe, data: TrainingData, score: Score) -> None:
-        self._name = name
-        self._recipe = recipe
-        self._data = data
-        self._score = score
+        self._name, self._recipe, self._data, self._score = name, recipe, data, score
         self._engine: Engine | None = None
 
     def evaluate(
         self, task: Task, folder: Path, others: Sequence[Path], beside: PreTrainedModel | None
-    ) -> Evaluation | None:
+    ) -> list[ScoredText]:
         """Scores all directions under `evaluation.baseline`, or else the retained ones. Every process must call it.
 
         Args:
@@ -332,14 +289,8 @@ class StartingCheckpoint:
             beside: A model on the device, which waits on the CPU if the checkpoint has to be opened.
         """
         key = on_main_process(lambda: self._digest(task))
-        stored = on_main_process(lambda: [_stored(place / BASELINE_FOLDER, key) for place in (folder, *others)])
-        earlier = [each for each in stored if each]
-        known = {
-            (text.row.test_hash, text.row.direction, (*text.row.via,)): text
-            for each in earlier
-            for text in each.texts
-            if text.translations
-        }
+        stored = on_main_process(lambda: [_stored_texts(place / BASELINE_FOLDER, key) for place in (folder, *others)])
+        known = {(text.row.test_hash, *text.row.direction, *text.row.via): text for each in stored for text in each}
         with ExitStack() as held:
 
             def scored(planned: Sequence[Output]) -> list[ScoredText]:
@@ -350,16 +301,15 @@ class StartingCheckpoint:
                     known.update(zip(map(_request, outputs), new, strict=True))
                 return [_as_planned(known[_request(output)], output) for output in planned]
 
+            def write() -> None:
+                results = task.results(texts, judge(task.split, texts), system="baseline", settings=key)
+                sample = self._recipe.evaluation.representation_sentences if self._recipe.evaluation.baseline else 0
+                write_evaluation(results, texts, folder / BASELINE_FOLDER, self._engine, sample)
+
             texts = self._scored_texts(task, scored)
-            if not texts:
-                return None
-            same = next((each for each in earlier if each.texts and _has_rows_of(each, texts)), None)
-            latest = same or Evaluation.of(texts, task, judge(task.split, texts), system="baseline", settings=key)
-            if latest is not stored[0]:
-                settings = self._recipe.evaluation
-                sample = settings.representation_sentences if settings.baseline else 0
-                return on_main_process(lambda: write_evaluation(latest, folder / BASELINE_FOLDER, self._engine, sample))
-        return latest
+            if texts and [text.row for text in texts] != [text.row for text in stored[0]]:
+                on_main_process(write)
+        return texts
 
     def _scored_texts(self, task: Task, scored: Score) -> list[ScoredText]:
         """Adds each retained language to the plan, from the pivot language and back again."""
@@ -427,8 +377,8 @@ def _text_in(language: str, data: TrainingData, split: str, most: int) -> tuple[
     return "train", data.text_by_language(most).get(language, [])[:most]
 
 
-def _request(output: Output) -> _Request:
-    return output.test_set.hash, output.test_set.direction, tuple(output.via)
+def _request(output: Output) -> tuple[str, ...]:
+    return output.test_set.hash, *output.test_set.direction, *output.via
 
 
 def _as_planned(text: ScoredText, output: Output) -> ScoredText:
@@ -437,17 +387,13 @@ def _as_planned(text: ScoredText, output: Output) -> ScoredText:
     return replace(text, row=row, sources=output.test_set.sources, references=output.test_set.references)
 
 
-def _has_rows_of(evaluation: Evaluation, texts: Sequence[ScoredText]) -> bool:
-    is_whole = all(text.translations for text in evaluation.texts)
-    return is_whole and evaluation.results.directions == [text.row for text in texts]
-
-
-def _stored(folder: Path, key: str) -> Evaluation | None:
+def _stored_texts(folder: Path, key: str) -> list[ScoredText]:
+    """Reads the rows that still have their translations, if they were scored under this key."""
     with suppress(UsageError):
         results = read_results(folder)
         if results.settings == key:
-            return Evaluation(results, read_texts(results.directions, folder))
-    return None
+            return [text for text in read_texts(results.directions, folder) if text.translations]
+    return []
 
 
 class Evaluator:
@@ -459,7 +405,7 @@ class Evaluator:
     def __init__(self, recipe: Recipe, data: TrainingData) -> None:
         self._recipe = recipe
         self._data = data
-        self._extra_metrics: list[Metric] = []
+        self._extra_metrics: list[ExtraMetric] = []
         self._verdict: Verdict | None = None
         self.judge = LanguageJudge(partial(data.text_by_language, _IDENTIFIER_SENTENCES))
         name, is_wanted = recipe.model.name_or_path, recipe.evaluation.baseline or recipe.data.retain
@@ -472,7 +418,7 @@ class Evaluator:
                 f"{name} is an encoder, so it has no translations to score or to keep. "
                 "Remove evaluation.baseline and data.retain."
             )
-        self._extra_metrics = extra_metrics(self._recipe.evaluation.extra_metrics)
+        self._extra_metrics = [ExtraMetric(*each) for each in self._recipe.evaluation.extra_metrics.items()]
 
     def has(self, split: str) -> bool:
         """Says whether there is anything to score. Retained languages need no test data."""
@@ -487,22 +433,17 @@ class Evaluator:
         if not (self._start and self.has(split)):
             return None
         self.check()
-        task = Task.of(self._recipe, self._data, split, beside.generation_config if beside else None)
-        start = self._start.evaluate(task, folder, [], beside)
-        return start.results if start and is_main_process() else None
+        task = Task(self._recipe, self._data, split, beside.generation_config if beside else None, None)
+        texts = self._start.evaluate(task, folder, [], beside)
+        return read_results(folder / BASELINE_FOLDER) if texts and is_main_process() else None
 
     def of_saved_translations(self, folder: Path, split: str, output_dir: Path) -> Results:
         """Scores the files in `folder/translations`."""
-        self.check()
-        task = replace(Task.of(self._recipe, self._data, split, None), search=SearchSettings())
-        if not task.test_sets:
-            raise UsageError(f"The recipe has no {split} data. List it in data.{split}, or choose another --split.")
+        task = Task(self._recipe, self._data, split, None, None)
+        task.search = SearchSettings()
         texts = self._score(read_outputs(task.plan(None), folder, self._recipe.evaluation.max_sentences))
-        verdict = judge(split, texts, notes=self._notes(split))
-        samples = ordinary_samples(texts, verdict)
-        evaluation = Evaluation.of(texts, task, verdict, system=self._recipe.name, samples=samples)
-        in_place = output_dir.resolve() == folder.resolve()
-        return write_evaluation(evaluation, output_dir, with_translations=not in_place).results
+        results = task.results(texts, judge(split, texts, notes=self._notes(split)), system=self._recipe.name)
+        return write_evaluation(results, texts, output_dir, None, 0, in_place=output_dir.resolve() == folder.resolve())
 
     def of_model(
         self, engine: Engine, split: str, output_dir: Path, log: TrainingLog, name: str | None = None
@@ -517,31 +458,29 @@ class Evaluator:
         for output in planned:
             if output.test_set.references:
                 family.template.check(*output.test_set.direction)
-        model_folder, start = Path(name or output_dir), None
+        model_folder, at_start = Path(name or output_dir), []
         if self._start:
             runs = [model_folder, Path(str(recipe.training.get("output_dir", ".")))]
             beside = engine.model if isinstance(engine, ModelEngine) else None
-            start = self._start.evaluate(task, output_dir, runs, beside)
-        at_start = start.texts if start else []
+            at_start = self._start.evaluate(task, output_dir, runs, beside)
         validation = self._on_validation(engine, only_pivoted=True) if split == "test" else []
         outputs = task.translate(engine, _beside_the_start(planned, at_start))
 
         def score_and_write() -> Results:
             texts, history = self._score(outputs), log.get("history", [])
             verdict = judge(split, texts, at_start, score_outputs(validation, self.judge), history, self._notes(split))
-            evaluation = Evaluation.of(
+            rows_at_start = [text.row for text in at_start]
+            results = task.results(
                 texts,
-                task,
                 verdict,
-                samples=ordinary_samples(texts, verdict),
                 system=_label(name) if name and not log else recipe.name,
                 seed=log.get("seed"),
                 settings=training_settings(model_folder) if log else None,
                 training=TrainingTime.model_validate(log),
                 history=history,
-                baseline=start and Baseline(summary=start.results.summary, directions=start.results.directions),
+                baseline=Baseline(summary=summarise(rows_at_start), directions=rows_at_start) if at_start else None,
             )
-            return write_evaluation(evaluation, output_dir, engine, recipe.evaluation.representation_sentences).results
+            return write_evaluation(results, texts, output_dir, engine, recipe.evaluation.representation_sentences)
 
         results = on_main_process(score_and_write)
         self._verdict = results.verdict
@@ -565,7 +504,7 @@ class Evaluator:
         return self._verdict
 
     def _task(self, engine: Engine, split: str) -> Task:
-        return Task.of(self._recipe, self._data, split, engine.generation_config, engine.family)
+        return Task(self._recipe, self._data, split, engine.generation_config, engine.family)
 
     def _on_validation(self, engine: Engine, only_pivoted: bool) -> list[Output]:
         """Translates some validation data, in all directions or in those that have two routes."""
@@ -601,3 +540,50 @@ def _beside_the_start(planned: Sequence[Output], at_start: Sequence[ScoredText])
         else output
         for output in (*planned, *added)
     ]
+
+
+def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path | None = None) -> Results | None:
+    """Scores a model on a recipe's data. Every process must call it.
+
+    Args:
+        model: A model's folder or Hub id, or a folder with another tool's `translations/`.
+        recipe: Gives the data and the decoding.
+        split: `test` or `validation`.
+        output_dir: By default, `eval/SPLIT` in the model's folder.
+
+    Returns:
+        The results, in the main process.
+    """
+    if split not in ("test", "validation"):
+        raise UsageError(f"--split is '{split}'. Choose test or validation.")
+    folder = Path(model)
+    output = output_dir or (folder / "eval" / split if folder.is_dir() else Path("eval", folder.name, split))
+    if (output / "config.json").exists() or RunFolder(output).is_run:
+        raise UsageError(f"{output} is a run's own folder, whose results must stay. Choose another --output-dir.")
+    is_saved_text = (folder / "translations").is_dir() and not (folder / "config.json").exists()
+    with ExitStack() as held:
+        on_main_process(lambda: held.enter_context(writing_alone(output, _OUTPUT_DIR)))
+        own = stored_recipe(folder)
+        has_same_start = own is not None and own.model.name_or_path == recipe.model.name_or_path
+        data = TrainingData(recipe, run=folder if has_same_start else None)
+        evaluator = Evaluator(recipe, data)
+        evaluator.check()
+        if not (data.entries.test_sets(split) if is_saved_text else evaluator.has(split)):
+            raise UsageError(f"The recipe has no {split} data. List it in data.{split}, or choose another --split.")
+        baseline = recipe.evaluation.baseline and not is_saved_text
+        in_place = is_saved_text and output.resolve() == folder.resolve()
+        on_main_process(lambda: refuse_replacing(output, data.entries, split, _OUTPUT_DIR, baseline, in_place))
+        # Without the filter, the verdict says it.
+        if recipe.data.filters.held_out and (overlap := on_main_process(lambda: overlap_warning(data.entries, split))):
+            logger.warning(f"warning: {overlap}")
+        if is_saved_text:
+            return evaluator.of_saved_translations(folder, split, output) if is_main_process() else None
+        log = _training_log(folder / TRAINING_LOG)
+        return evaluator.of_model(open_model(recipe, model), split, output, log, model)
+
+
+def _training_log(path: Path) -> TrainingLog:
+    try:
+        return cast(TrainingLog, dict(json.loads(path.read_bytes())) if path.is_file() else {})
+    except (ValueError, TypeError):
+        raise UsageError(f"{path} is damaged. Move it away to score the model without its history.") from None

@@ -33,13 +33,12 @@ from hf_zeroshot.common.stored import (
 from hf_zeroshot.data.entries import Entries, StoredEntry
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.records import TrainingLog
-from hf_zeroshot.evaluation.results_file import BASELINE_FOLDER
+from hf_zeroshot.evaluation.results_file import BASELINE_FOLDER, evaluation_files
 from hf_zeroshot.models.saving import update_metadata
 from hf_zeroshot.readers.source import resolve
 from hf_zeroshot.recipe.files import dump_recipe, load_recipe, parse_recipe, recipe_from_text, stated_keys, upgrade
 from hf_zeroshot.recipe.schema import FORMAT, SPLITS, Entry, Recipe, weight_settings
 from hf_zeroshot.runs.arguments import resolved, with_every_default, with_stock_defaults
-from hf_zeroshot.runs.evaluator import evaluation_files
 
 logger = logging.getLogger(__name__)
 

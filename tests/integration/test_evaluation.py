@@ -132,13 +132,13 @@ def test_the_metrics_load_without_a_network():
 def test_pairwise_bleu_finds_the_sentences_that_test_sets_share():
     german = TestSet("t", ("de", "en"), ["de 1", "de 2", "de 3"], ["en 1", "en 2", "en 3"])
     french = TestSet("t", ("fr", "en"), ["fr 4", "fr 3", "fr 1"], ["en 4", "en 3", "en 1"])
-    meanings = multiway_sentences([german, french])
-    assert meanings == [{code: f"{code} {n}" for code in ("de", "en", "fr")} for n in (1, 3)]
     outputs = [
         Output(german, "supervised", [], ["a b c d", "other", "e f g h"]),
         Output(french, "supervised", [], ["unlike", "e f g h", "a b c d"]),
     ]
-    (row,) = pairwise_bleu(score_outputs(outputs, LanguageJudge()), meanings)
+    texts = score_outputs(outputs, LanguageJudge())
+    assert multiway_sentences(texts) == [{code: f"{code} {n}" for code in ("de", "en", "fr")} for n in (1, 3)]
+    (row,) = pairwise_bleu(texts)
     assert dict(row) == {"sources": ["de", "fr"], "target": "en", "bleu": pytest.approx(100), "sentences": 2}
 
 

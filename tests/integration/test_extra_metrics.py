@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.evaluation.measures import Texts, extra_metrics, measure
+from hf_zeroshot.evaluation.measures import ExtraMetric
 from tests.recipes import results_of, write_recipe
 
 EXACT = """
@@ -48,7 +48,7 @@ def test_a_users_metric_is_scored_and_then_compared_without_its_code(tmp_path, m
 @pytest.mark.parametrize("name", ["bleu", "BLEU", "chrf++", "on_target", "kind", "signature", "a | b", ""])
 def test_a_name_must_be_free_and_plain(name):
     with pytest.raises(UsageError, match="name"):
-        extra_metrics({name: "statistics:fmean"})
+        ExtraMetric(name, "statistics:fmean")
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,5 @@ def test_a_name_must_be_free_and_plain(name):
     ],
 )
 def test_a_bad_function_is_named_with_what_it_did(function, cause):
-    (metric,) = extra_metrics({"mine": function})
     with pytest.raises(UsageError, match=f"extra_metrics.mine.*{cause}"):
-        measure(metric, Texts(["a", "b"], ["a", "b"], "de", ["c", "d"]))
+        ExtraMetric("mine", function)(["c", "d"], ["a", "b"], ["a", "b"])

@@ -159,7 +159,7 @@ def test_the_opening_claims_nothing_of_a_few_sentences():
     few, many = scored(0.0, "supervised", "qad", count=5), [scored(0.1, "supervised", code) for code in ("qae", "qaf")]
     assert opening(judge("test", [few])).startswith("No direction could be judged")
     assert opening(judge("test", routes(0.1, 0.1, 8, on_target=0))).startswith("No direction could be judged")
-    assert opening(judge("test", many)) == "All 2 directions are fit to use."
+    assert opening(judge("test", many)) == "Both directions are fit to use."
     assert opening(judge("test", [few, *many])).endswith("fit to use (2 of 3), and 1 could not be judged.")
 
 

@@ -8,14 +8,13 @@ from sacrebleu.significance import PairedTest
 from hf_zeroshot.data.held_out import TestSet
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.evaluation.measures import (
-    METRICS,
     LanguageJudge,
-    Texts,
     bleu_tokenizer,
     corpus_scores,
     half_interval,
     measure,
     mutual_bleu,
+    paired_difference,
 )
 from hf_zeroshot.evaluation.results import plan_outputs, score_outputs, translate_outputs
 from hf_zeroshot.evaluation.verdict import fault_table
@@ -75,15 +74,14 @@ def test_langdetect_does_not_judge_a_script_that_it_never_saw():
 
 @pytest.mark.parametrize(("name", "theirs"), [("bleu", BLEU()), ("chrf", CHRF()), ("chrf++", CHRF(word_order=2))])
 def test_scores_intervals_and_p_values_are_sacrebleus(name, theirs):
-    (metric,) = (metric for metric in METRICS if metric.name == name)
     systems = {"first": noisy(REFERENCES, 0.2, 1), "second": noisy(REFERENCES, 0.22, 2)}
     _, found = PairedTest(list(systems.items()), {name: theirs}, [REFERENCES], "bs", 1000)()
     expected = list(found.values())[1][1]
-    first, second = (measure(metric, Texts(lines, REFERENCES, "de")) for lines in systems.values())
+    first, second = (measure(name, lines, REFERENCES, "de") for lines in systems.values())
     assert second.score == pytest.approx(expected.score)
     assert half_interval(second.resampled) == pytest.approx(expected.ci, rel=0.02)
-    assert metric.paired_test(first, second) == pytest.approx(expected.p_value) and expected.p_value > 0.01
-    assert metric.paired_test(first, first) == 1
+    assert paired_difference([(second, first)]).p_value == pytest.approx(expected.p_value) and expected.p_value > 0.01
+    assert paired_difference([(first, first)]).p_value == 1
 
 
 def routes(directions, trained, **more):

@@ -37,9 +37,8 @@ from hf_zeroshot.formats.document import (
 )
 from hf_zeroshot.formats.po import Catalogue
 from hf_zeroshot.readers.source import text_lines
-from hf_zeroshot.text import identification
 from hf_zeroshot.text.checks import FAULTS
-from hf_zeroshot.text.identification import AUTO, other_language
+from hf_zeroshot.text.identification import AUTO, each_language, likelier_language, main_language, other_language
 from hf_zeroshot.text.segments import LINE_BREAKS
 from hf_zeroshot.text.spans import is_prose, placeholders
 
@@ -47,13 +46,11 @@ logger = logging.getLogger(__name__)
 
 _NEEDS_KEYS = "--source-from is for files with keys: PO, XLIFF, JSON, ARB, .properties and Android's strings."
 _TEXT_SUFFIX = re.compile(r"te?xt|src|tgt|ref|hyp|source|target|in|out|tok|train|dev|devtest|valid|test|\d+")
+_CODE = re.compile(r"[a-z]{2}(?:[-_][A-Z]\w+)?")
 _SAMPLE_TEXTS = 50
 _MOST_EQUAL_WORDS = 4  # such as `OK` and `Menu`
 # i18next gives each plural form a key, as in `files_one`, and Rails an object.
 _FORM_KEY = re.compile(f"(.+[_.])({'|'.join(CATEGORIES)})")
-# Lines are sorted by length within a block, so memory does not grow with the file.
-_BLOCK_LINES = 4096
-_BLOCK_CHARACTERS = 1_000_000
 _MOST_MESSAGE_LINES = 200
 # Only a line feed ends a line here. Written out again, the others would be more lines to some readers.
 _STRAY_BREAK = re.compile(f"[{LINE_BREAKS}]")
@@ -86,10 +83,7 @@ def _confirmed(guess: str | None, name: object, messages: Iterable[Message]) -> 
     """Returns a guess at a file's language, unless its text says otherwise: `docs/hr/` may not mean Croatian."""
     if not guess:
         raise UsageError(f"{name} does not name its language. Pass --from CODE, or --from auto.")
-    # A wrong guess is mostly about English, so for that a few words are evidence enough.
-    sample = _sample(messages)
-    likeliest = identification.identify_language(sample, [guess, "en"]) if identification.can_identify(guess) else None
-    if (other := other_language(sample, guess, ["en"]) or likeliest) and other != guess:
+    if other := likelier_language(_sample(messages), guess):
         raise UsageError(f"{name} would be taken for '{guess}', but its text looks like '{other}'. Pass --from CODE.")
     logger.info(f"Taking {name} to be in '{guess}'.")
     return guess
@@ -197,7 +191,7 @@ class SourceTexts:
             raise UsageError(_NEEDS_KEYS)
         if format_of(source.file_name) not in (kind, None):
             raise UsageError(f"--source-from {path} is not in the format of {self._document.name}. Name one that is.")
-        reference = kind.read(source.buffered(), source.name)
+        reference = source.read_as(kind)
         self._reference = texts = _finished(reference)
         named = language_in_name(path, is_keyed=True)
         if code := stated_code(reference.language):
@@ -225,7 +219,7 @@ def _finished(document: Document) -> dict[str, Message]:
 
 def _detected(messages: Iterable[Message], languages: list[str]) -> str:
     texts = [text.words for message in filter(has_prose, messages) for text in texts_of(message)]
-    language = identification.main_language(texts, languages).language
+    language = main_language(texts, languages).language
     logger.info(f"Detected the language '{language}'.")
     return language
 
@@ -346,7 +340,7 @@ class LinesJob(Job):
         with ExitStack() as stack, progress_bar("Translating", unit="lines", shown=not is_typed) as bar:
             files = {target: stack.enter_context(output.writing()) for target, output in self.outputs.items()}
             for block in self._blocks:
-                detected = identification.each_language(block, translator.sources) if source == AUTO else []
+                detected = each_language(block, translator.sources) if source == AUTO else []
                 for target, file in files.items():
                     if detected:
                         translations = _from_detected(translator, block, [x.language for x in detected], target)
@@ -354,8 +348,8 @@ class LinesJob(Job):
                         translations = translator.translate_texts(block, [source] * len(block), target)
                     lines = list(_lines_of(block, translations))
                     self.faults[target].add(lines)
-                    write = json_line if self.request.as_json else lambda line: f"{line.text}\n"
-                    write_now(file, "".join(map(write, lines)).encode())
+                    written = (json_line(line) if self.request.as_json else f"{line.text}\n" for line in lines)
+                    write_now(file, "".join(written).encode())
                 bar.update(len(lines))
 
 
@@ -372,33 +366,25 @@ def _from_detected(
 
 
 def _blocks(source: Input) -> Iterator[list[str]]:
-    block, characters, number = [], 0, 0
-    for text in _texts(source):
-        block.append(text)
-        characters, number = characters + len(text), number + text.count("\n") + 1
-        is_awaited = source.is_pipe and number >= source.line_breaks
-        if is_awaited or len(block) == _BLOCK_LINES or characters >= _BLOCK_CHARACTERS:
-            yield block
-            block, characters = [], 0
-    if block:
-        yield block
+    """Yields the lines that have arrived, a block at a time. The lines of one ICU message are one text."""
+    with source.open() as file:
+        lines = (_STRAY_BREAK.sub(" ", line.rstrip("\r\n")) for line in text_lines(file, source.name))
+        while arrived := file.peek():
+            block = iter(list(islice(lines, arrived.count(b"\n", 0, -1) + 1)))
+            yield [text for line in block for text in _whole_message(line, chain(block, lines))]
 
 
-def _texts(source: Input) -> Iterator[str]:
-    """Yields each line, but the lines of one ICU message together."""
-    held: list[str] = []
-    depth = 0
-    for raw in text_lines(source.buffered(), source.name):
-        line = _STRAY_BREAK.sub(" ", raw.rstrip("\r\n"))
-        if not held and not is_unclosed(line):
-            yield line if line.strip() else ""
-            continue
+def _whole_message(first: str, following: Iterator[str]) -> list[str]:
+    """Joins a line that opens an ICU message with the lines up to its end. If it has none, they stay apart."""
+    if not is_unclosed(first):
+        return [first if first.strip() else ""]
+    held, depth = [], 0
+    for line in islice(chain([first], following), _MOST_MESSAGE_LINES):
         held.append(line)
         depth += line.count("{") - line.count("}")
-        if depth <= 0 or len(held) == _MOST_MESSAGE_LINES:
-            yield from ["\n".join(held)] if depth <= 0 else held
-            held, depth = [], 0
-    yield from held
+        if depth <= 0:
+            return ["\n".join(held)]
+    return held
 
 
 def _lines_of(texts: Sequence[str], translations: Sequence[Translation]) -> Iterator[Translation]:
@@ -421,10 +407,10 @@ class FileJob(Job):
 
     def __init__(self, source: Input, request: TranslateRequest, kind: type[Document]) -> None:
         super().__init__(source, request)
-        self._document = document = kind.read(source.buffered(), source.name)
+        self._document = document = source.read_as(kind)
         _label_translations(document, source.path, request.targets[0], request.source)
         is_unlabelled = any(_has_translation(x) and not x.target_language for x in document.units)
-        if is_unlabelled and not all(output.path and source.is_at(output.path) for output in self.outputs.values()):
+        if is_unlabelled and not all(source.is_at(output.path) for output in self.outputs.values()):
             raise UsageError(f"{document.name} does not name the language of its translations. State it in the file.")
         roots = {unit.key.partition(".")[0] if "." in unit.key else "" for unit in document.units}
         if kind.format == "json" and "en" in roots and all(map(parse_code, roots)):
@@ -441,15 +427,16 @@ class FileJob(Job):
         if format_of(output.file_name) not in (kind, format_of(self.input.file_name), None):
             raise UsageError(f"--output {path} names another format than that of {self.input.name}. Change its suffix.")
         # A bilingual file may be filled in where it lies.
-        is_input = path and self.input.is_at(path) and not kind.is_bilingual
+        is_input = self.input.is_at(path) and not kind.is_bilingual
         if not (path and output.exists and issubclass(kind, KeyedDocument)) or is_input:
             output.refuse_replacing(self.input, self.request.overwrite)
-            # With no text to check a guess against, only a name that is all code counts.
-            if path and re.fullmatch(r"[a-z]{2}(?:[-_][A-Z]\w+)?", path.stem):
+            # With no text to check a guess against, a name counts if it is all code, or a sibling's of a keyed input.
+            own = self.input.path if issubclass(kind, KeyedDocument) else None
+            if path and (_CODE.fullmatch(path.stem) or (own and (path.name == own.name or path.parent == own.parent))):
                 _refuse_other_language(path, _held_language([], path, target, None), target)
             return None
         try:
-            existing = kind.read(Input(path).buffered(), str(path))
+            existing = Input(path).read_as(kind)
         except UsageError as error:
             raise UsageError(f"{error} The file may hold translations, so it is never replaced.") from None
         if kind.is_bilingual:
@@ -458,9 +445,9 @@ class FileJob(Job):
             held = None if _units_for(existing, target) else stated
         else:
             sources = {unit.key: unit.source for unit in self._document.units}
-            own = [unit.source for unit in existing.units if _has_text(unit) and unit.source != sources.get(unit.key)]
+            texts = [unit.source for unit in existing.units if _has_text(unit) and unit.source != sources.get(unit.key)]
             locale = existing.language if kind.format == "arb" else None
-            held = locale or _held_language(own, path, target, self.request.source)
+            held = locale or _held_language(texts, path, target, self.request.source)
         _refuse_other_language(path, held, target)
         return existing
 
@@ -508,8 +495,7 @@ class FileJob(Job):
             faults = [f"{name}: {reason}." for name, reason in FAULTS.items() if name in result.translation.faults]
             drafts[unit] = Draft(_completed(unit, result.message), faults)
         data, output = plan.base.filled(drafts, target), self.outputs[target]
-        is_unchanged = output.exists and Input(output.path).buffered().read(len(data) + 1) == data
-        if not is_unchanged and (output.path or not self.request.as_json):
+        if not output.holds(data) and (output.path or not self.request.as_json):
             with output.writing() as file:
                 write_now(file, data)
         lines = [plan.originals[unit].line for unit in results]

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import zstandard
 
@@ -25,13 +25,14 @@ from hf_zeroshot.common.files import replacing
 from hf_zeroshot.common.progress import clear_bar
 from hf_zeroshot.decoding.text_translator import FaultSummary, Translation
 from hf_zeroshot.documents.messages import MessageTranslator
-from hf_zeroshot.formats.document import language_tag
+from hf_zeroshot.formats.document import Document, language_tag
 from hf_zeroshot.readers.source import Location
 
 logger = logging.getLogger(__name__)
 
-LANGUAGE_FIELD = "{lang}"
-_CHUNK_BYTES = 2**20
+# Lines are sorted by length within a block, so memory does not grow with the file.
+_BLOCK_BYTES = 2**18
+_Document = TypeVar("_Document", bound=Document)
 _MOST_LABELS = 10
 _COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": lambda file: gzip.GzipFile("", "wb", fileobj=file),  # or it would record the scratch file's name
@@ -44,53 +45,42 @@ _BINARY_SUFFIXES = (".zip", ".tar", ".tgz", ".7z", ".lz4", ".lzma", ".mo", ".qm"
 _UNDERSCORED = re.compile(r"\{lang\}\.(?:properties|arb)|\{lang\}/LC_MESSAGES|_locales/\{lang\}")
 
 
-class Input(io.RawIOBase):
-    """A file, which may be compressed, or a pipe, or stdin. It hands on what has arrived, without waiting for more."""
+class Input:
+    """What is to be translated: a file, which may be compressed or lie within an archive, or a pipe, or stdin."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = None if path is None or str(path) in ("-", "/dev/stdin") else path.expanduser()
         self.name = str(self.path or "stdin")
-        self.line_breaks = 0  # handed on so far
         self._status = _status(self.path or sys.stdin)
         self.is_pipe = self._status is not None and not stat.S_ISREG(self._status.st_mode)
         if self.path and self.path.is_dir():
             raise UsageError(f"{self.path} is a folder. Name a file.")
-        # A file may lie within an archive.
         if self.path and not self._status and not any(map(Path.is_file, self.path.parents)):
             raise UsageError(f"The file {self.path} does not exist. Correct its name.")
         self._location = Location(self.name, ".") if self.path and not self.is_pipe else None
         self.file_name = self._location.file_name if self._location else self.name
         if not self.is_pipe and self.is_at(sys.stdout):
             raise UsageError(f"{self.name} is also where the output goes. Write to another file.")
-        self._wanted = 0
-        self._chunks = self._read_chunks()
 
-    def is_at(self, place: Path | IO[Any]) -> bool:
+    def is_at(self, place: Path | IO[Any] | None) -> bool:
         """Says whether that path or stream is the same file."""
-        other = _status(place)
+        other = place and _status(place)
         return bool(self._status and other and os.path.samestat(self._status, other))
 
-    def readable(self) -> bool:
-        return True
-
-    def buffered(self) -> IO[bytes]:
-        return io.BufferedReader(self, _CHUNK_BYTES)
-
-    def readinto(self, buffer: Any) -> int:
-        self._wanted = len(buffer)
-        chunk = next(self._chunks, b"")
-        buffer[: len(chunk)] = chunk
-        self.line_breaks += chunk.count(b"\n")
-        return len(chunk)
-
-    def _read_chunks(self) -> Iterator[bytes]:
+    @contextmanager
+    def open(self) -> Iterator[io.BufferedReader]:
+        """Opens its bytes. `peek` gives a block of a file, and of a pipe whatever has arrived, without waiting."""
         opened: AbstractContextManager[Any]
-        if self._location:
-            opened = self._location.open()
+        if self.path:
+            opened = self._location.open() if self._location else self.path.open("rb", buffering=0)
         else:
-            opened = self.path.open("rb") if self.path else nullcontext(sys.stdin.buffer)
+            opened = nullcontext(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer))
         with opened as file:
-            yield from iter(lambda: file.read1(self._wanted), b"")
+            yield io.BufferedReader(file, _BLOCK_BYTES)
+
+    def read_as(self, kind: type[_Document]) -> _Document:
+        with self.open() as file:
+            return kind.read(file, self.name)
 
 
 class Output:
@@ -100,9 +90,8 @@ class Output:
         self.path = None if str(path) in ("-", "/dev/stdout") else path
         self._status = _status(self.path) if self.path else None
         self.file_name = self.path.name.lower() if self.path else ""  # without the suffix of its compression
-        self._compressed = _COMPRESSORS.get(Path(self.file_name).suffix, nullcontext)
-        if self._compressed is not nullcontext:
-            self.file_name = Path(self.file_name).stem
+        self._compression = next(filter(self.file_name.endswith, _COMPRESSORS), "")
+        self.file_name = self.file_name.removesuffix(self._compression)
         if self.path is None:
             return
         if self.file_name.endswith(_BINARY_SUFFIXES):
@@ -118,8 +107,12 @@ class Output:
         """Whether there is a file with something in it, which writing would replace."""
         return self._status is not None and stat.S_ISREG(self._status.st_mode) and self._status.st_size > 0
 
+    def holds(self, data: bytes) -> bool:
+        """Says whether writing these bytes would change nothing."""
+        return bool(self.path and self.exists and self.path.read_bytes() == data)
+
     def refuse_replacing(self, source: Input, overwrite: bool) -> None:
-        if self.path and self.exists and source.is_at(self.path):
+        if self.exists and source.is_at(self.path):
             raise UsageError(f"--output {self.path} is the file to translate. Write to another file.")
         if self.exists and not overwrite:
             raise UsageError(f"{self.path} exists. Choose another --output, or pass --overwrite to replace it.")
@@ -127,17 +120,14 @@ class Output:
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
         """Opens a scratch file, which takes the file's place if the block ends well and nobody has changed that."""
-        if self.path is None:
-            yield sys.stdout.buffer
-            return
-        if self._status and not stat.S_ISREG(self._status.st_mode):
-            with self.path.open("wb") as device:
-                yield device
+        if self.path is None or (self._status and not stat.S_ISREG(self._status.st_mode)):
+            with self.path.open("wb") if self.path else nullcontext(sys.stdout.buffer) as stream:
+                yield stream
             return
         path = self.path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
-            with scratch.open("wb") as file, self._compressed(file) as packed:
+            with scratch.open("wb") as file, _COMPRESSORS.get(self._compression, nullcontext)(file) as packed:
                 yield packed
             if _version(_status(path)) != _version(self._status):
                 raise RunError(f"{self.path} changed during the translation, so it is left as it is. Run again.")
@@ -145,14 +135,14 @@ class Output:
 
 def outputs_for(pattern: str, targets: Sequence[str]) -> dict[str, Output]:
     """Returns each target's output, with its code in place of `{lang}`."""
-    if len(targets) > 1 and LANGUAGE_FIELD not in pattern:
+    if len(targets) > 1 and "{lang}" not in pattern:
         raise UsageError("Several --to need a file each. Put {lang} in --output, as in --output 'out.{lang}.txt'.")
-    return {x: Output(Path(pattern.replace(LANGUAGE_FIELD, _locale_name(x, pattern))).expanduser()) for x in targets}
+    return {x: Output(Path(pattern.replace("{lang}", _locale_name(x, pattern))).expanduser()) for x in targets}
 
 
 def _locale_name(language: str, pattern: str) -> str:
     """Spells a language as the platform that the path belongs to needs it, and otherwise as it was typed."""
-    is_android = f"values-{LANGUAGE_FIELD}" in pattern
+    is_android = "values-{lang}" in pattern
     if not (is_android or _UNDERSCORED.search(pattern)):
         return language
     is_platforms = re.fullmatch(r"[a-z]{2}(?:[-_][A-Z][a-z]{3})?(?:[-_](?!XX)[A-Z]{2})?", language)

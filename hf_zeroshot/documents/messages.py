@@ -234,7 +234,7 @@ def _within(before: _Nodes, branch: _Nodes, after: _Nodes) -> _Nodes:
     return joined
 
 
-_JAVA_CHOICE_START = re.compile(r"\{\s*\w+\s*,\s*choice\s*,")
+_JAVA_CHOICE_START = re.compile(r"\{\s*\w+\s*,\s*(?i:choice)\s*,")
 _JAVA_CHOICE = regex.compile(
     rf"(?P<head>{_JAVA_CHOICE_START.pattern})(?:(?P<limit>\|?\s*-?[\d.∞]++\s*[#<≤])"
     r"(?P<words>(?:[^{}|#<≤]|\{[^{}|]*+\})*+))++\}"
@@ -320,7 +320,7 @@ class MessageTranslator:
     def has_terms(self, message: Message, source: str, target: str) -> bool:
         """Says whether the glossary has a term that stands in the message."""
         terms = self._glossary.between(source, target) if self._glossary else None
-        return bool(terms and any(terms.find(text.words, lambda _: True) for text in texts_of(message)))
+        return bool(terms and any(terms.find(text.words) for text in texts_of(message)))
 
     def recall(self, message: Message, context: str, source: str, target: str, rule: PluralRule) -> Message | None:
         """Returns the glossary's translation of the whole message, if it has one with all the forms of `rule`."""

@@ -40,30 +40,23 @@ class Text:
     def written(self, escape: Callable[[str], str] = str) -> str:
         """Returns the words, escaped, with each tag's markup in its place.
 
-        Pairs are closed in order and a tag that was lost is put at the end, so the file stays valid whatever the
-        words are.
+        If a tag was lost or pairs cross, all the markup follows the words, so the file stays valid whatever they are.
         """
-        if not self.codes:
-            return escape(self.words)
-        parts: list[str] = []
-        unclosed: list[str] = []
-        unused = dict(self.codes)
-        for part in TAG.split(self.words):
-            if part not in self.codes:
-                parts.append(escape(part))
-                continue
-            if part.startswith("</"):
-                while part in unclosed and unclosed[-1] != part:
-                    parts.append(self.codes[unclosed.pop()])
-                if unclosed[-1:] != [part]:
-                    continue
-                unclosed.pop()
-            elif part.startswith("<g"):
-                unclosed.append(f"</{part[1:]}")
-                unused.pop(unclosed[-1], None)
-            parts.append(self.codes[part])
-            unused.pop(part, None)
-        return "".join([*parts, *map(self.codes.__getitem__, reversed(unclosed)), *unused.values()])
+        parts = TAG.split(self.words) if self.codes else [self.words]
+        tags = [part for part in parts if part in self.codes]
+        if sorted(tags) != sorted(self.codes) or not _are_nested(tags):
+            parts = [*(part for part in parts if part not in self.codes), *self.codes]
+        return "".join(self.codes[part] if part in self.codes else escape(part) for part in parts)
+
+
+def _are_nested(tags: Iterable[str]) -> bool:
+    unclosed = []
+    for tag in tags:
+        if tag.startswith("<g"):
+            unclosed.append(tag.replace("<", "</"))
+        elif tag.startswith("</") and not (unclosed and unclosed.pop() == tag):
+            return False
+    return True
 
 
 class TextBuilder:

@@ -45,7 +45,8 @@ _CALLOUT = re.compile(r"""^([> \t]*+)(?:(?:!!!|\?\?\?\+?) [\w -]++|===[!+]? (?="
 _DEFINITION = re.compile(r"^(?:\[\^[^\s\[\]]++\])?:[ \t]++", re.MULTILINE)
 _PROSE_FENCE = re.compile(r"\{(?:note|tip|hint|warning|important|caution|admonition|tab.*)\}|ad-\w|admonish")
 _SHOWN_ATTRIBUTE = re.compile(
-    r"""\b(?:alt|title|label|caption|placeholder|description|content|text)=["'][^"']*?[^\W\d_]{2}"""
+    r"""\b(?:alt|title|label|caption|placeholder|description|content|text|header|summary|tab name)="""
+    r"""["'][^"']*?[^\W\d_]{2}"""
 )
 _NOT_SHOWN = regex.compile(
     rf"""<(script|style|pre|code|svg|math)\b.*?</\1>|(?={UNTRANSLATABLE_TAG.pattern}){_ELEMENT}|<!--.*?-->"""

@@ -16,7 +16,8 @@ from hf_zeroshot.text.spans import UNSPACED
 
 # The usual limit of broadcasters and streaming services. A Chinese or Japanese sign takes two columns.
 LINE_COLUMNS = 42
-_LINE = re.compile(r"(?<![^\r\n])(?!(?<=\r)\n)[^\r\n]*+")
+# WebVTT's next voice may start within a line.
+_LINE = re.compile(r"(?:(?<![^\r\n])(?!(?<=\r)\n)|(?=<v[ .]))(?:[^\r\n]*?(?:</v>|[.!?]) ?(?=<v[ .])|[^\r\n]*+)")
 _MARKUP = r"<(?P<slash>/?)(?P<name>[A-Za-z0-9]++)[^<>]*+>|\{\\[^{}]*+\}"
 _NEW_SPEAKER = re.compile(r"(?:<[^<>]*+>|\{\\[^{}]*+\})*?\s*+(?:[-–—♪](?!\d)|<v[ .]|>>|&gt;&gt;)")
 # `JOHN:`, `Dr. Mary Smith:`, `[John]` or `(man 2)`.

@@ -40,11 +40,15 @@ which holds only arrays of numbers and language codes. Its licence follows.
 
 {licence}
 
+import io
+import lzma
 from base64 import b64decode
 
+import numpy as np
 
-def ngram_model():
-    return b64decode(_NGRAM_MODEL)
+
+def ngram_arrays():
+    return np.load(io.BytesIO(lzma.decompress(b64decode(_NGRAM_MODEL))))
 
 
 def plain_code(language):

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
+from itertools import pairwise, zip_longest
 
 import regex
 
@@ -316,20 +317,23 @@ def _each_word_once(text: str) -> str:
 
 def _is_untranslated(source: str, translation: str, source_language: str, target_language: str) -> bool:
     """Tells whether the translation has just the source's words, and those are neither a name nor in the target."""
-    words = _WORD.findall(source)
-    if not words or are_alike(source_language, target_language):
+    if not _have_same_letters(source, translation) or are_alike(source_language, target_language):
         return False
-    if "".join(words).casefold() != "".join(_WORD.findall(translation)).casefold():
-        return False
-    words = set(words)
+    words = set(_WORD.findall(source))
     ordinary = sum(len(word) > 1 and word == word.lower() for word in words)
     if can_identify(target_language):
         evidence = evidence_of(_each_word_once(source))
-        if can_identify(source_language) and evidence.favours(source_language, over=target_language):
+        if words and can_identify(source_language) and evidence.favours(source_language, over=target_language):
             return ordinary > 0 or len(words) > _LONGEST_NAME or bool(_SENTENCE_END.search(source[-20:]))
         if evidence.fits(target_language):
             return False
     return ordinary > max(1, len(words) / 2)
+
+
+def _have_same_letters(one: str, other: str) -> bool:
+    # Lazily, since nearly all texts differ in their first word.
+    own, theirs = ((x for word in _WORD.finditer(text) for x in word[0].casefold()) for text in (one, other))
+    return all(a == b for a, b in zip_longest(own, theirs))
 
 
 def missing_character(before: str, after: str, language: str, tokenizer: Tokenizer) -> str:
@@ -354,17 +358,14 @@ def missing_character(before: str, after: str, language: str, tokenizer: Tokeniz
 
 def without_loops(source: str, output: str) -> str:
     """Cuts each loop in the output to as many rounds as the source has of anything."""
-    # Much faster than the pattern: a loop repeats a word, or lies within a long one.
-    words = output.split()
-    if len(set(words)) == len(words) and all(len(word) < _SHORTEST_LOOP for word in words):
+    # Much faster than the pattern: a loop repeats a pair of words, or doubles a word, or lies within a long one.
+    pairs = list(pairwise(["", *output.split()]))
+    if len(set(pairs)) == len(pairs) and all(a != b and len(b) < _SHORTEST_LOOP for a, b in pairs):
         return output
-    if all(len(run[0]) < _SHORTEST_LOOP for run in _REPEATED.finditer(f"{output} ")):
-        return output
-    rounds = rounds_in(source)
-
-    kept, position = [], 0
-    for run in _REPEATED.finditer(f"{output} "):
-        if len(run[0]) >= _SHORTEST_LOOP and _rounds_of(run) > rounds + 1:
+    runs = [run for run in _REPEATED.finditer(f"{output} ") if len(run[0]) >= _SHORTEST_LOOP]
+    kept, position, rounds = [], 0, rounds_in(source) if runs else 1
+    for run in runs:
+        if _rounds_of(run) > rounds + 1:
             kept += [output[position : run.start()], run[1] * rounds]
             # The limit on length may have ended the loop within a round.
             position = len(output) if run[1].startswith(output[run.end() :]) else run.end()

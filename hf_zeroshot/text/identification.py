@@ -4,20 +4,16 @@ A plain classifier names a language for anything, names and nonsense too. This o
 text looks like a language than like languages in general, and so can say that it does not know.
 """
 
-import io
-import lzma
-import shutil
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from tempfile import TemporaryFile
 
 import numpy as np
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.text.language_data import ngram_model, plain_code
+from hf_zeroshot.text.language_data import ngram_arrays, plain_code
 
 AUTO = "auto"
 # The fit of real sentences is about 2.3, and that of made-up words is under 1.
@@ -29,6 +25,7 @@ _LEAST_UNEXPECTED_LEAD = 16.0
 _LEAST_FOREIGN_LEAD = 12.0
 _MOST_CHARACTERS = 2000
 _SAMPLE_TEXTS = 50
+_NO_LANGUAGE = "zxx"
 _OTHER_LABELS = {"nb": "no", "fil": "tl", "gn": "gug", "ki": "kik", "ff": "fuv", "kok": "gom", "bik": "bcl"}
 # A sentence is too short to tell the members of a group apart.
 _ALIKE = (
@@ -41,17 +38,12 @@ class _NgramModel:
     """Holds py3langid's automaton, which finds n-grams, and each n-gram's evidence for each language."""
 
     def __init__(self) -> None:
-        # Through a file, since the 68 MB of arrays would otherwise be in memory twice.
-        with TemporaryFile() as file:
-            with lzma.open(io.BytesIO(ngram_model())) as compressed:
-                shutil.copyfileobj(compressed, file)
-            file.seek(0)
-            arrays = np.load(file, allow_pickle=False)
-            self.labels: list[str] = arrays["classes"].tolist()
-            self._moves = memoryview(arrays["nextmove"])
-            self._rows = (arrays["nextmove_row"].astype(np.int64) << 8).tolist()
-            self._ngrams = arrays["out_feat"].tolist()
-            self._log_rates = arrays["ptc"]
+        arrays = ngram_arrays()
+        self.labels: list[str] = arrays["classes"].tolist()
+        self._moves = memoryview(arrays["nextmove"])
+        self._rows = (arrays["nextmove_row"].astype(np.int64) << 8).tolist()
+        self._ngrams = arrays["out_feat"].tolist()
+        self._log_rates = arrays["ptc"]
         # Each n-gram's rate in languages in general, worked out when it is first met.
         self._usual = np.zeros(len(self._log_rates), np.float32)
         self.columns: dict[str, list[int]] = {}
@@ -74,7 +66,7 @@ class _NgramModel:
 
 @cache
 def _model() -> _NgramModel:
-    """Loads the model, which takes most of a second, once for the process."""
+    """Loads the model once for the process."""
     return _NgramModel()
 
 
@@ -107,9 +99,9 @@ class Evidence:
         """Gives the log-likelihood ratio of the language to languages in general."""
         return float(max(self.scores[column] for column in _model().columns[_label(language)]))
 
-    def fits(self, language: str) -> bool:
+    def fits(self, language: str, least: float = _LEAST_FIT) -> bool:
         """Tells whether the text looks like real text in the language, whatever else it looks like."""
-        return self.score(language) > _LEAST_FIT * self.weight
+        return self.score(language) > least * self.weight
 
     def favours(self, language: str, over: str) -> bool:
         """Tells whether the text is clearly in `language` and not in `over`."""
@@ -165,9 +157,16 @@ def other_language(text: str, expected: str, languages: Iterable[str] = ()) -> s
     rivals = [language for language in languages if can_identify(language) and not are_alike(language, expected)]
     if rivals and evidence.favours(rival := max(rivals, key=evidence.score), over=expected):
         return rival
-    is_clear = lead > _LEAST_UNEXPECTED_LEAD and evidence.scores.max() > _LEAST_UNEXPECTED_FIT * evidence.weight
-    # `zxx` is py3langid's label for text in no language.
-    return best if is_clear and best != "zxx" and not are_alike(best, expected) else None
+    is_clear = lead > _LEAST_UNEXPECTED_LEAD and evidence.fits(best, _LEAST_UNEXPECTED_FIT)
+    return best if is_clear and best != _NO_LANGUAGE and not are_alike(best, expected) else None
+
+
+def likelier_language(text: str, guess: str) -> str | None:
+    """Names the language that contradicts a guess. A wrong guess is mostly about English, so that needs few words."""
+    if not can_identify(guess):
+        return "en" if other_language(text, _NO_LANGUAGE) == "en" else None
+    other = other_language(text, guess, ["en"]) or identify_language(text, [guess, "en"])
+    return None if other == guess else other
 
 
 @dataclass(frozen=True)
@@ -192,9 +191,8 @@ def main_language(texts: Sequence[str], languages: Sequence[str]) -> Detection:
     if detection is None:
         return Detection(languages[0], 0.0)
     least_fit = _LEAST_FIT if detection.language in languages else _LEAST_UNEXPECTED_FIT
-    is_clear = evidence_of(sample).score(detection.language) > least_fit * evidence_of(sample).weight
     # The language that a model was tuned for is often too small for the identifier.
-    if len(unknown) == 1 and not is_clear:
+    if len(unknown) == 1 and not evidence_of(sample).fits(detection.language, least_fit):
         return Detection(unknown[0], 0.0)
     return detection
 
@@ -216,8 +214,7 @@ def _detected(text: str, likely: Sequence[str], known: Sequence[str] = ()) -> De
         return None
     evidence, best = evidence_of(text), ranked[0][0]
     labels = (_model().labels[column] for column in np.argsort(-evidence.scores))
-    # `zxx` is py3langid's label for text in no language.
-    ours = [*likely, *known, "zxx"]
+    ours = [*likely, *known, _NO_LANGUAGE]
     stranger = next((label for label in labels if not any(are_alike(label, language) for language in ours)), best)
     lead = evidence.score(stranger) - evidence.score(best)
     is_foreign = evidence.fits(stranger) and lead > _LEAST_FOREIGN_LEAD

@@ -3,16 +3,27 @@
 The pipeline export runs without those libraries, so it replaces this module with one that holds its answers.
 """
 
+import io
+import lzma
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
 from importlib.resources import files
+from pathlib import Path
+from zipfile import BadZipFile
 
+import numpy as np
 from babel import Locale, localedata
 from babel.numbers import format_compact_decimal, get_currency_name
 from babel.units import format_unit
+from huggingface_hub.constants import HF_ASSETS_CACHE
 
+from hf_zeroshot.common.errors import RunError
+from hf_zeroshot.common.files import replacing
 from hf_zeroshot.common.languages import parse_code
 
 # py3langid knows these in two scripts, and every other language only in its usual one.
@@ -40,6 +51,20 @@ _NUMBER = re.compile(r"\d+(?:[.,٫]\d+)?")
 def ngram_model() -> bytes:
     """Reads py3langid's model: NumPy arrays, compressed with LZMA."""
     return (files("py3langid") / "data" / "model.npz.xz").read_bytes()
+
+
+def ngram_arrays() -> dict[str, np.ndarray]:
+    """Reads the model's arrays. Unpacking their 68 MB takes half a second, so a copy is kept in the Hub's cache."""
+    path = Path(HF_ASSETS_CACHE, "hf_zeroshot", f"py3langid-{version('py3langid')}.npz")
+    with suppress(OSError, ValueError, EOFError, BadZipFile):
+        return dict(np.load(path))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch, scratch.open("wb") as file, lzma.open(io.BytesIO(ngram_model())) as packed:
+            shutil.copyfileobj(packed, file)
+    except (OSError, RunError):
+        return dict(np.load(io.BytesIO(lzma.decompress(ngram_model()))))
+    return dict(np.load(path))
 
 
 @cache

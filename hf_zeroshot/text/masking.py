@@ -43,6 +43,8 @@ _PLAINER = {"’": "'", "ʼ": "'", "‐": "-", "‑": "-"}
 _ENTITY = regex.compile(r"&(?:[A-Za-z]{3,8}|#[0-9]{2,6}|#[xX][0-9A-Fa-f]{2,5});")
 _SAME_MEANING = ("<wide>", "<narrow>", "<small>", "<vertical>", "<isolated>", "<initial>", "<medial>", "<final>")
 
+_Placed = tuple[int, int, Span]  # with its start and end
+
 
 def compiled_patterns(keep: Iterable[str | re.Pattern[str]] | str | None) -> list[regex.Pattern[str]]:
     """Compiles the user's patterns for `protect`, and raises a `UsageError` for one that is not valid."""
@@ -75,7 +77,7 @@ def protect(
     if keep or terms:
         text = unicodedata.normalize("NFC", text)
     matches = markup_spans(text) + [match for pattern in keep for match in _matches(pattern, text)]
-    found = [(start, start + len(span.text), span) for start, span in _without_overlaps(matches, text)]
+    found = _without_overlaps(matches, text)
     if terms:
         found = _with_terms(found, text, terms)
     parts, position = [], 0
@@ -101,17 +103,16 @@ def _with_letters_unescaped(text: str) -> str:
     return "".join([*parts, text[position:]])
 
 
-def _with_terms(found: list[tuple[int, int, Span]], text: str, terms: Terms) -> list[tuple[int, int, Span]]:
+def _with_terms(found: list[_Placed], text: str, terms: Terms) -> list[_Placed]:
     """Adds a span for each term that lies within no other span. Its translation replaces the spans within it."""
     within = {offset for start, end, _ in found for offset in range(start + 1, end)}
     others = {start: (start, end, span) for start, end, span in found}
-    for term in terms.find(text, lambda offset: offset not in within):
+    for term in terms.find(text, within):
         # A catalogue may have an entry for a lone sign or placeholder, which is no term.
         is_span = term.start in others and others[term.start][1] == term.end
         if not is_span and any(map(str.isalpha, text[term.start : term.end])):
             held = [others.pop(offset)[2] for offset in range(term.start, term.end) if offset in others]
-            keeps_order = any(span.keeps_order or span.pair is not None for span in held)
-            span = Span(term.translation, DIVIDER if term.is_whole_sentence else VALUE, keeps_order)
+            span = Span(term.translation, DIVIDER if term.is_whole_sentence else VALUE, any(x.is_bound for x in held))
             others[term.start] = term.start, term.end, span
     return [others[start] for start in sorted(others)]
 
@@ -147,20 +148,17 @@ def _matches(pattern: regex.Pattern[str], text: str) -> list[tuple[int, Span]]:
     return [(found.start(), Span(found[0], VALUE)) for found in matches if found[0]]
 
 
-def _without_overlaps(found: list[tuple[int, Span]], text: str) -> Iterator[tuple[int, Span]]:
+def _without_overlaps(found: list[tuple[int, Span]], text: str) -> list[_Placed]:
     """Drops each span that lies within another, and joins two that overlap."""
-    groups: list[list[tuple[int, Span]]] = []
-    ends: list[int] = []
+    kept: list[_Placed] = []
     for start, span in sorted(found, key=lambda item: (item[0], -len(item[1].text))):
-        if not ends or start >= ends[-1]:
-            groups.append([])
-            ends.append(start)
-        groups[-1].append((start, span))
-        ends[-1] = max(ends[-1], start + len(span.text))
-    for ((start, first), *others), end in zip(groups, ends, strict=True):
-        if any(span.keeps_order or span.pair is not None for _, span in others) or end > start + len(first.text):
-            first = Span(text[start:end], VALUE, keeps_order=True)
-        yield start, first
+        end = start + len(span.text)
+        if not kept or start >= kept[-1][1]:
+            kept.append((start, end, span))
+        elif end > kept[-1][1] or (span.is_bound and not kept[-1][2].keeps_order):
+            start, end = kept[-1][0], max(end, kept[-1][1])
+            kept[-1] = start, end, Span(text[start:end], VALUE, keeps_order=True)
+    return kept
 
 
 def _protect_spelling(text: str, tokenizer: Tokenizer) -> MarkedText:
@@ -366,7 +364,7 @@ def restore(source: MarkedText, parsed: ParsedOutput) -> tuple[MarkedText, int]:
     order = sorted(offsets, key=lambda number: (offsets[number], written.get(number, number)))
     places = [offsets[number] for number in order]
     if _structure([span for number in order for span in runs[number].spans]) != _structure(source.spans):
-        bound = [n for n, run in enumerate(runs) if any(s.keeps_order or s.pair is not None for s in run.spans)]
+        bound = [n for n, run in enumerate(runs) if any(span.is_bound for span in run.spans)]
         in_source_order = iter(bound)
         repaired = [next(in_source_order) if number in bound else number for number in order]
         guessed |= {old for old, new in zip(order, repaired, strict=True) if old != new}

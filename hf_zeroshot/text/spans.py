@@ -3,10 +3,10 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Protocol
 
 import regex
@@ -49,6 +49,11 @@ class Span:
     pair: int | None = None  # shared by an opening tag and its closing one
     is_unspelt: bool = False  # it is a span only because the tokenizer would lose some of it
 
+    @property
+    def is_bound(self) -> bool:
+        """Whether its place among the others matters."""
+        return self.keeps_order or self.pair is not None
+
 
 @dataclass(frozen=True, slots=True)
 class MarkedText:
@@ -84,8 +89,8 @@ class MarkedText:
 
 # No pattern below scans past the next place where it could start again, so that time is linear in the text's length.
 
-_PRINTF_START = r"%(?:\d++\$|\(\w++\)|<\w++>|<)?[-+#0,']{0,3}+(?:\d++|\*(?:\d\$)?)?(?:\.(?:\d++|\*(?:\d\$)?))?"
-_PRINTF_LENGTH = r"(?:hh|ll|[hlzjtL])?"
+_PRINTF_START = r"%(?:\d++\$|\(\w++\)|\[\d++\]|<\w++>|<)?[-+#0,']{0,3}+(?:\d++|\*(?:\d\$)?)?(?:\.(?:\d++|\*(?:\d\$)?))?"
+_PRINTF_LENGTH = r"(?:hh|ll|I64|I32|[hlzjtL])?"
 # One conversion, or `%%`, in a text that is known to be a format.
 PRINTF = regex.compile(
     rf"%%|%(?:\d++\$)?[-+#0']*+\d*+<PRI\w++>|%L[1-9]\d?"
@@ -114,6 +119,8 @@ PLACEHOLDERS = {
     rf"(?:[23]|(?<=\$[1-3]\D.{{0,200}})[4-9]))(?!{_AFTER_PRICE})",
     "shell and i18next": rf"(?<!{_NAME_PART}|\$)\$(?:t?\([^\s()][^()\n]*+\)|[A-Za-z_][A-Za-z0-9_]*+)",
     "Vue": r"@(?:\.[a-z]++)?:(?:\([\w.-]++\)|\{'[^'{}]++'\}|\w++(?:[.-]\w++)*+)",
+    "ERB and EJS": r"<%[=\s-][^%\n]*+%>",
+    "Swift": r"\\\([\w.]++\)",
     "Drupal": r"(?<![\w@.])@[A-Za-z_][A-Za-z0-9_]++",
     # Two letters at least, since `:D` is a face.
     "Laravel": rf"""(?<![^\s(\["'«„“>/#{UNSPACED}-]):[A-Za-z_][A-Za-z0-9_]++""",
@@ -170,7 +177,7 @@ _PATTERNS = {
     rf"|(?<!{_NAME_PART}|[.-])(?:[A-Za-z0-9_-]++\.){{1,5}}(?:{_NAME_ENDINGS})(?!{_NAME_PART}|\.\w)"
     rf"|(?<![^\s(\"'])(?:~|\.\.?|/[\w.-]++)/(?=[\w.]){_URL_REST}|{_WINDOWS_PATH}",
     "percent": "%%",
-    "placeholder": rf"(?=[$#%{{@:])(?:{_PLACEHOLDER})",
+    "placeholder": rf"(?=[$#%{{@:<\\])(?:{_PLACEHOLDER})",
     "entity": r"&(?:[A-Za-z][A-Za-z0-9]{1,30}+|#\d++|#[xX][0-9A-Fa-f]++);",
     "code": rf"{OPTION}(?:=[\w<>/-]++(?:[.:]\w++)*+)?|&&|\|\||\\(?![nrt])[A-Za-z][A-Za-z0-9]*+"
     r"|(?<![A-Za-z0-9_:])[A-Za-z0-9_]*+(?:::~?[A-Za-z_][A-Za-z0-9_]*+)++(?:\(\))?",
@@ -190,7 +197,7 @@ UNTRANSLATABLE_TAG = regex.compile(
 )
 _WRAP = regex.compile(r"(?<=\S)[ \t]*+\r?\n[ \t]*+(?=\S)")
 _FILLED_IN_ORDER = regex.compile(
-    r"%(?![%({]|\d+\$|L?\d+$|\w+%$|<(?!PRI)\w+>|-?[A-DH-RT-WYZabjkmnwyz]$)|\{[}:!%]|\{\{[#/^]|<[be]pt"
+    r"%(?![%({\[]|\d+\$|L?\d+$|\w+%$|<(?!PRI)\w+>|-?[A-DH-RT-WYZabjkmnwyz]$)|\{[}:!%]|\{\{[#/^]|<[be]pt"
 )
 _BBCODE_CLOSING = regex.compile(r"\[/(\w++)\]")
 # Any other word in square brackets is a tag only with a value or a partner: `[sic]` is prose.
@@ -274,16 +281,10 @@ def unwrapped(text: str, *, is_html: bool = False) -> str:
     """
     if "\n" not in text or not (is_html or "</" in text):
         return text
-    parts, position = [], 0
-    for start, span in markup_spans(text):
-        if span.mark == DIVIDER and span.text.startswith("<"):
-            if is_html or position:
-                parts.append((position, start))
-            position = start + len(span.text)
-    if is_html:
-        parts.append((position, len(text)))
+    tags = [(start, span) for start, span in markup_spans(text) if span.mark == DIVIDER and span.text.startswith("<")]
+    blocks = [(start, start + len(span.text)) for start, span in tags]
     hidden, kept, position = with_spans_hidden(text), [], 0
-    for start, end in parts:
+    for (_, start), (end, _) in pairwise([(0, 0), *blocks, (len(text), 0)] if is_html else blocks):
         for wrap in _WRAP.finditer(hidden[start:end]):
             kept.append(text[position : start + wrap.start()])
             position = start + wrap.end()
@@ -294,13 +295,16 @@ _DATE_LETTER = "[AaDdEeGHhKkLMmQSsXYyZzc]"
 _DATE_FIELD = rf"(?:(?:(?P<letter>{_DATE_LETTER})(?P=letter)++|[TZ])++|Do|{_DATE_LETTER})(?![A-Za-z])"
 _DATE_GAP = r"(?:'[^']*+'|\[[^\[\]]*+\]|[\s,./:()年月日년월일-])"
 _SETTING = regex.compile(
-    r"true|false|null|undefined|TRUE|FALSE|NULL|NaN|ltr|rtl|[Uu][Tt][Ff]-?8|[a-z]{2}[-_][A-Z]{2}"
+    r"true|false|null|undefined|TRUE|FALSE|NULL|NaN|ltr|rtl|utf-?8|[a-z]{2}[-_](?:[A-Z]{2}|Han[st]|Latn|Cyrl)"
     r"|#[0-9A-Fa-f]{3,8}|0x[0-9A-Fa-f]++|(?:rgb|hsl)a?\([\d\s.,%]++\)|-?[\d.]++(?:px|r?em|pt|dp|sp|v[hw])"
-    r"|(?:Ctrl|Cmd|Alt|Shift|Meta)(?:\+\w++)++|(?:application|text|image|audio|video)/[a-z0-9.+-]++"
+    r"|(?:Ctrl|Cmd|CmdOrCtrl|Alt|Shift|Meta)\+\S++|(?:application|text|image|audio|video)/[a-z0-9.+-]++"
+    # F5 and ISO-8859-1, a version, a UUID, a file's path or pattern, and a regular expression.
+    r"|[A-Z]++-?\d[\d-]*+|v\d++\.\d\S*+|[0-9a-f]{8}-[0-9a-f-]{27}|(?:\*|[\w-]++(?:/[\w-]++)++)\.[a-z]\w++|\^\S*\$"
     # Names in a program: snake_case, camelCase and a.dotted.key.
-    r"|[A-Za-z0-9]++(?:_++[A-Za-z0-9]++)++|[a-z]++(?:[A-Z][a-z0-9]++)++|[a-z]{2,}+(?:\.[a-z]\w++){2,}+"
-    # A date's pattern has a doubled letter, or is like M/d/y.
-    rf"|(?=.*?(?:\b(?P<twice>{_DATE_LETTER})(?P=twice)|\w[/.]\w[/.]\w)){_DATE_GAP}*+(?:{_DATE_FIELD}{_DATE_GAP}*+)++"
+    r"|[A-Za-z0-9]++(?:_++[A-Za-z0-9]++)++|[a-z]++(?:[A-Z][a-z0-9]++)++|[a-z]{2,}+(?:\.[A-Za-z]\w++){2,}+"
+    # A date's pattern has a doubled letter, or single ones as in `M/d/y` and `F j, Y`.
+    rf"|(?=.*?\b(?P<twice>{_DATE_LETTER})(?P=twice)){_DATE_GAP}*+(?:{_DATE_FIELD}{_DATE_GAP}*+)++"
+    r"|[A-Za-z](?:[ ,./:-]++[A-Za-z]\b){2,}+"
 )
 _LONGEST_SETTING = 80
 
@@ -396,27 +400,25 @@ class Terms:
     def __init__(self, pairs: Iterable[tuple[str, str]], *, only_sentences: bool = False) -> None:
         self._only_sentences = only_sentences
         self._entries: dict[tuple[str, ...], dict[str, str]] = {}
-        # By a term's first two units, so that time does not grow with the glossary.
-        self._lengths: dict[tuple[str, ...], set[int]] = {}
+        # By a term's first unit, so that time does not grow with the glossary.
+        self._lengths: dict[str, set[int]] = {}
         for term, translation in pairs:
             key = tuple(unit.casefold() for unit in _UNIT.findall(term))
             self._entries.setdefault(key, {}).setdefault(" ".join(term.split()), translation)
-            self._lengths.setdefault(key[:2], set()).add(len(key))
+            self._lengths.setdefault(key[0], set()).add(len(key))
 
     def __bool__(self) -> bool:
         return bool(self._entries)
 
-    def find(self, text: str, may_cut_at: Callable[[int], bool]) -> list[FoundTerm]:
-        """Finds the terms that stand in a text as whole words. Of two that overlap, the longer is taken.
+    def find(self, text: str, within_spans: Container[int] = ()) -> list[FoundTerm]:
+        """Finds the terms that stand as whole words in a text with composed accents. Of two, the longer is taken.
 
-        Args:
-            text: With its accents composed.
-            may_cut_at: Whether a term may start or end at an offset, as it may not within a tag or an address.
+        No term starts or ends at an offset `within_spans`, such as those of a tag or an address.
         """
         found: list[FoundTerm] = []
         taken = bytearray(len(text))
         for term in sorted(self._matches(text), key=lambda term: term.start - term.end):
-            if may_cut_at(term.start) and may_cut_at(term.end) and not any(taken[term.start : term.end]):
+            if not (term.start in within_spans or term.end in within_spans or any(taken[term.start : term.end])):
                 taken[term.start : term.end] = b"\1" * (term.end - term.start)
                 found.append(term)
         return sorted(found, key=lambda term: term.start)
@@ -425,20 +427,16 @@ class Terms:
         units = list(_UNIT.finditer(text))
         keys = tuple(unit[0].casefold() for unit in units)
         for first, unit in enumerate(units):
-            for length in self._lengths.get(keys[first : first + 1], set()) | self._lengths.get(
-                keys[first : first + 2], set()
-            ):
+            for length in self._lengths.get(keys[first], ()):
                 if first + length > len(units) or not (entries := self._entries.get(keys[first : first + length])):
                     continue
                 start, end = unit.start(), units[first + length - 1].end()
                 starts_sentence = bool(_SENTENCE_START.match(text, start))
                 is_whole = starts_sentence and bool(_SENTENCE_END.match(text, end))
-                if self._only_sentences and not is_whole:
+                if (self._only_sentences and not is_whole) or _WITHIN_KOREAN_WORD.match(text, start):
                     continue
                 translation = _translation(entries, " ".join(text[start:end].split()), starts_sentence)
-                if not translation or _WITHIN_KOREAN_WORD.match(text, start):
-                    continue
-                if translation.count("\n") == text.count("\n", start, end):
+                if translation and translation.count("\n") == text.count("\n", start, end):
                     yield FoundTerm(start, end, translation, is_whole)
 
 

@@ -1,7 +1,12 @@
 """The faults that can be seen in a translation, and the identifier of languages."""
 
+import io
+import lzma
+
+import numpy as np
 import pytest
 
+from hf_zeroshot.text import language_data
 from hf_zeroshot.text.checks import find_faults
 from hf_zeroshot.text.identification import (
     can_identify,
@@ -115,3 +120,15 @@ def test_the_identifier_answers_in_the_callers_spelling_and_is_silent_where_it_c
     assert identify_language("kuzy nivy sapu tymi vuka.", ["en", "de", "fr"]) is None
     assert other_language(GERMAN, "fr") == "de" and other_language(GERMAN, "qab") is None
     assert [can_identify(code) for code in ("zh-TW", "sr-Latn", "nb", "hi-Latn", "cni")] == [True] * 3 + [False] * 2
+
+
+def test_the_identifiers_arrays_are_the_same_from_a_new_damaged_or_unwritable_cache(tmp_path, monkeypatch):
+    np.savez(packed := io.BytesIO(), rates=[1, 2])
+    monkeypatch.setattr(language_data, "ngram_model", lambda: lzma.compress(packed.getvalue()))
+    monkeypatch.setattr(language_data, "HF_ASSETS_CACHE", tmp_path)
+    assert language_data.ngram_arrays()["rates"].tolist() == [1, 2]
+    (kept,) = tmp_path.rglob("*.npz")
+    kept.write_bytes(packed.getvalue()[:-30])
+    assert language_data.ngram_arrays()["rates"].tolist() == [1, 2] and kept.read_bytes() == packed.getvalue()
+    monkeypatch.setattr(language_data, "HF_ASSETS_CACHE", kept)
+    assert language_data.ngram_arrays()["rates"].tolist() == [1, 2]

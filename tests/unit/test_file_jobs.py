@@ -149,6 +149,9 @@ def test_a_catalogue_without_a_language_is_known_by_its_text(translate):
     [
         ({"en.json": {"a": "b"}, "de.json": {"c": "Ja"}}, "de.json", "de.json is for 'de', not 'fr'"),
         ({"en.json": {"a": "b"}}, "de.json", "de.json is for 'de', not 'fr'"),
+        ({"en/app.json": {"a": "b"}}, "de/app.json", "is for 'de'"),
+        ({"m_en.properties": "a=b"}, "m_de.properties", "is for 'de'"),
+        ({"src/ts/notes.md": ENGLISH}, "out.md", "taken for 'ts', but its text looks like 'en'"),
         ({"en.json": {"a": "b"}, "out.json": {"c": GERMAN}}, "out.json", "is for 'de'"),
         ({"en.arb": {"a": "b"}, "out.arb": {"@@locale": "de"}}, "out.arb", "is for 'de'"),
         ({"a.pot": entry("a"), "de.po": po("", entry("b", "c"))}, "de.po", "is for 'de'"),

@@ -530,6 +530,7 @@ def test_indented_text_is_prose_in_mdx_and_counted_after_a_tag_elsewhere():
         ("{\\an8}John: well\nMary: no", ["John: well", "Mary: no"]),
         ("[John] yes\n[Mary] no", ["[John] yes", "[Mary] no"]),
         ("太郎：はい\n花子：いいえ", ["太郎：はい", "花子：いいえ"]),
+        ("<v Ann>well</v> <v Bob>no. <v Ann>yes", ["well", "no.", "yes"]),
         ("I told\nJohn: go away", ["I told John: go away"]),
     ],
 )

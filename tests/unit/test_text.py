@@ -41,6 +41,7 @@ def without_masks(text, config):
         *("<video controls muted>", "<input required disabled/>", "%#@files@", "%1$#@files@", "[X6X]"),
         *("$1", "$LINK_START$", ":page", "@:key", "@.lower:a.b", "@count", "$t(a.b)", "%count%", "%{n}", "$(HOME)"),
         *("%,d", "%n", "%1$tY", "%'d", "%<PRIu64>", "%08<PRIx32>", "%<n>d", "%L1", "%Ln", "%Y", "%(n)s", "%,.2f"),
+        *("%[1]d", "%I64d", "<%= user.name %>", r"\(name)"),
         *("--force", "--dry-run", "--out=a.txt", "std::vector", "::", "&&", "||", r"\begin", "[[an anchor]]"),
         *('<span translate="no">a <span>b</span> c</span>', "<b class='x notranslate'>Go on</b>"),
     ],
@@ -136,6 +137,8 @@ def test_each_plural_form_between_bars_is_translated_alone(text):
 def test_values_for_a_program_stay_and_words_do_not():
     settings = ["true", "MMMM d, yyyy", "yyyy-MM-dd'T'HH:mm:ssZ", "h:mm a", "M/d/y", "yyyy年M月d日", "#ff0000", "12px"]
     settings += ["snake_key", "fontSize", "a.org/b", "%Y-%m-%d", "{name}", "Ctrl+S", "en-US", "12:30"]
+    settings += ["F j, Y", "Y-m-d H:i:s", "zh-Hans", "v1.2", "F5", "ISO-8859-1", "*.txt", "images/logo.png", "^[a-z]+$"]
+    settings += ["com.example.App", "CmdOrCtrl+,", "123e4567-e89b-12d3-a456-426614174000"]
     words = ["True", "Add", "Hmm", "A", "Yes", "I see", "Mmm", "and/or", "_File", "E_xit", "%d files", "Do", "e.g."]
     assert not any(map(is_prose, settings)) and all(map(is_prose, words))
     assert TextTranslator(Scripted(lambda *_: "Wort", BYTES)).translate(settings, "en", "de") == settings

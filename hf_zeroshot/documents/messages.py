@@ -387,11 +387,13 @@ class MessageTranslator:
         if isinstance(message, Plural):
             return _plural(message, source or target, rule, (lambda words, _: say(words, None)) if is_given else say)
         words = message.words
-        if source is None or is_given:
+        if source is None or is_given or not ("{" in words or message.codes):
             words = say(words, None)
         elif CHOICE.search(words):
             nodes = None if _JAVA_CHOICE_START.search(words) else parse(words)
             words = IcuTranslation(words, source, target, say).of(nodes) if nodes else words
+            # A branch that the target has no form for takes its codes with it.
+            return Text(words, {tag: code for tag, code in message.codes.items() if tag in words})
         elif _JAVA_CHOICE_START.search(words):
             words = _java_choices(words, say)
         elif not _UNKNOWN_CHOICE.search(words):

@@ -40,11 +40,12 @@ class Text:
     def written(self, escape: Callable[[str], str] = str) -> str:
         """Returns the words, escaped, with each tag's markup in its place.
 
-        If a tag was lost or pairs cross, all the markup follows the words, so the file stays valid whatever they are.
+        A tag may repeat, as in a plural's branches. If one was lost or pairs cross, all the markup follows the words,
+        so the file stays valid whatever they are.
         """
         parts = TAG.split(self.words) if self.codes else [self.words]
         tags = [part for part in parts if part in self.codes]
-        if sorted(tags) != sorted(self.codes) or not _are_nested(tags):
+        if set(tags) != set(self.codes) or not _are_nested(tags):
             parts = [*(part for part in parts if part not in self.codes), *self.codes]
         return "".join(self.codes[part] if part in self.codes else escape(part) for part in parts)
 
@@ -56,7 +57,7 @@ def _are_nested(tags: Iterable[str]) -> bool:
             unclosed.append(tag.replace("<", "</"))
         elif tag.startswith("</") and not (unclosed and unclosed.pop() == tag):
             return False
-    return True
+    return not unclosed
 
 
 class TextBuilder:

@@ -28,6 +28,7 @@ _EXTENSIONS = (
     r"(?:.|\n++[ \t})\]]|\n(?!\n))*+",
     rf"\{{%-? *+(?P<name>{_CODE_BODIES})\b[\s\S]*?\{{%-? *+end(?P=name) *+-?%\}}",
     rf"\{{\{{[<%] *+(?P<name>{_CODE_BODIES})\b[\s\S]*?\{{\{{[<%] *+/ ?(?P=name) *+[>%]\}}\}}",
+    rf"(?=<(?:div|section|details|blockquote)\b)(?={UNTRANSLATABLE_TAG.pattern})(?s:{_ELEMENT})",
     r"<(?P<name>Code\w*+)[^<>]*+(?<!/)>[\s\S]*?</(?P=name)>",
     rf"(?:(?:{_TEMPLATE_TAG}|{_COMPONENT})[ \t]*+)++",
     rf"(?=\{{ ?[#:./]|\{{[^}}\n]*+\n){_BRACES}",
@@ -46,7 +47,7 @@ _DEFINITION = re.compile(r"^(?:\[\^[^\s\[\]]++\])?:[ \t]++", re.MULTILINE)
 _PROSE_FENCE = re.compile(r"\{(?:note|tip|hint|warning|important|caution|admonition|tab.*)\}|ad-\w|admonish")
 _SHOWN_ATTRIBUTE = re.compile(
     r"""\b(?:alt|title|label|caption|placeholder|description|content|text|header|summary|tab name)="""
-    r"""["'][^"']*?[^\W\d_]{2}"""
+    r"""["'][^"']*?[^\W\d_]{2}|\{[%<] *+(?:tab +\w|(?:tab|notice|callout|admonition|alert|details)\b[^{}="]*+")"""
 )
 _NOT_SHOWN = regex.compile(
     rf"""<(script|style|pre|code|svg|math)\b.*?</\1>|(?={UNTRANSLATABLE_TAG.pattern}){_ELEMENT}|<!--.*?-->"""

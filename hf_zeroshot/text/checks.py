@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import cache
-from itertools import pairwise, zip_longest
+from functools import cache, cached_property
+from itertools import filterfalse, islice, pairwise, product, zip_longest
+from typing import Self
 
 import regex
 
@@ -41,42 +42,46 @@ _METRIC_SIZES = {
     **{"length-mile": 1609, "length-yard": 0.914, "length-foot": 0.305, "length-inch": 0.0254},
     **{"mass-kilogram": 1, "mass-gram": 0.001, "mass-pound": 0.454, "mass-ounce": 0.0283, "mass-stone": 6.35},
     **{"volume-liter": 1, "volume-milliliter": 0.001, "volume-gallon": 3.79, "volume-pint": 0.473},
+    **{"temperature-celsius": 1, "temperature-fahrenheit": 1 / 1.8},
 }
 _ROUNDING = 0.05
-_MOST_CONVERTED = 50  # numbers of one translation, which keeps time linear
+_MOST_COMPARED = 50  # numbers of one text that the other lacks as they are, which keeps time linear
+_Value = Decimal | tuple[int, int]  # a tuple is a time of day
 
 
 @dataclass(frozen=True)
 class _Quantity:
     """A number as written, with every way to read it."""
 
-    readings: frozenset[Decimal | tuple[int, int]]  # a tuple is a time of day
+    readings: frozenset[_Value]
     magnitude: int  # of the word after it, such as `million`
     units: frozenset[str]
     is_negative: bool
 
-    @property
-    def values(self) -> set[Decimal | tuple[int, int]]:
-        return {
-            value * self.magnitude if isinstance(value, Decimal) and self.magnitude > 1 else value
-            for value in self.readings
-        }
+    @cached_property
+    def values(self) -> set[_Value]:
+        return {x * self.magnitude if isinstance(x, Decimal) and self.magnitude > 1 else x for x in self.readings}
 
-    @property
-    def metric_sizes(self) -> set[tuple[str, float]]:
+    @cached_property
+    def metric_sizes(self) -> list[tuple[str, float]]:
         """Its dimension and its size in metric units, if it has a unit that a translator may convert."""
-        values = [float(value) for value in self.values if isinstance(value, Decimal)]
-        sizes = {
-            (unit[:4], value * _METRIC_SIZES[unit]) for unit in self.units & _METRIC_SIZES.keys() for value in values
-        }
-        for degrees in (-value if self.is_negative else value for value in values):
-            sizes |= {("heat", degrees)} if "temperature-celsius" in self.units else set()
-            sizes |= {("heat", (degrees - 32) / 1.8)} if "temperature-fahrenheit" in self.units else set()
-        return sizes
+        values = [float(-x if self.is_negative else x) for x in self.values if isinstance(x, Decimal)]
+        return [
+            (unit.partition("-")[0], (value - 32 if unit.endswith("fahrenheit") else value) * _METRIC_SIZES[unit])
+            for unit, value in product(self.units & _METRIC_SIZES.keys(), values)
+        ]
 
-    @property
-    def may_be_a_word(self) -> bool:
-        return any(value in range(_MOST_SPELT_OUT + 1) for value in self.readings)
+    def agrees_with(self, other: Self, signs_count: bool) -> bool:
+        """Tells whether the two say the same, in one unit or rightly converted."""
+        if self.units and other.units and not self.units & other.units:
+            sizes = product(self.metric_sizes, other.metric_sizes)
+            return any(kind == its and math.isclose(a, b, rel_tol=_ROUNDING) for (kind, a), (its, b) in sizes)
+        # A word such as `million` may be there in a form that CLDR does not have.
+        if 1 in (self.magnitude, other.magnitude):
+            has_same_value = bool((self.values | self.readings) & (other.values | other.readings))
+        else:
+            has_same_value = bool(self.values & other.values)
+        return has_same_value and (self.is_negative == other.is_negative or not signs_count)
 
 
 @dataclass(frozen=True)
@@ -111,35 +116,13 @@ def has_changed_quantities(source: str, translation: str, source_language: str, 
 
 
 def _differ(wanted: list[_Quantity], written: list[_Quantity], signs_count: bool) -> bool:
-    by_value: dict[object, set[_Quantity]] = {}
-    for quantity in written:
-        for value in quantity.values | quantity.readings:
-            by_value.setdefault(value, set()).add(quantity)
-    missing, added = [], set(written)
-    for quantity in set(wanted):
-        candidates = {other for value in quantity.values | quantity.readings for other in by_value.get(value, ())}
-        matches = {other for other in candidates if _agree(quantity, other, signs_count)}
-        if not matches and quantity.metric_sizes:
-            matches = {other for other in written[:_MOST_CONVERTED] if _is_converted(quantity, other)}
-        added -= matches
-        if not matches and 0 not in quantity.readings:
-            missing.append(quantity)
-    return any(added or not quantity.may_be_a_word for quantity in missing)
+    def unmatched(own: list[_Quantity], others: list[_Quantity]) -> list[_Quantity]:
+        unequal = islice(filterfalse(set(others).__contains__, own), _MOST_COMPARED)
+        return [one for one in unequal if not any(one.agrees_with(other, signs_count) for other in others)]
 
-
-def _agree(one: _Quantity, other: _Quantity, signs_count: bool) -> bool:
-    # A word such as `million` may be there in a form that CLDR does not have.
-    has_same_value = bool(one.values & other.values) or 1 in (one.magnitude, other.magnitude)
-    has_same_unit = not one.units or not other.units or bool(one.units & other.units)
-    return has_same_value and has_same_unit and (one.is_negative == other.is_negative or not signs_count)
-
-
-def _is_converted(one: _Quantity, other: _Quantity) -> bool:
-    return not one.units & other.units and any(
-        dimension == other_dimension and math.isclose(size, other_size, rel_tol=_ROUNDING)
-        for dimension, size in one.metric_sizes
-        for other_dimension, other_size in other.metric_sizes
-    )
+    missing = [quantity for quantity in unmatched(wanted, written) if 0 not in quantity.readings]
+    may_be_words = not any(quantity.readings.isdisjoint(range(_MOST_SPELT_OUT + 1)) for quantity in missing)
+    return bool(missing and (not may_be_words or unmatched(written, wanted)))
 
 
 def _normalised(text: str) -> str:
@@ -164,12 +147,12 @@ def _quantities(text: str, vocabulary: _Vocabulary, on_twelve_hour_clock: bool) 
     return quantities
 
 
-def _readings(found: re.Match[str], on_twelve_hour_clock: bool) -> list[set[Decimal | tuple[int, int]]]:
+def _readings(found: re.Match[str], on_twelve_hour_clock: bool) -> list[set[_Value]]:
     """Gives the ways to read each number in a match. A date or a version holds several numbers."""
     if found["time"]:
         return [_times(int(found["hour"]), int(found["minute"]), on_twelve_hour_clock)]
     parts = re.split("[.,]", found[0])
-    readings: set[Decimal | tuple[int, int]] = set()
+    readings: set[_Value] = set()
     if grouped := _GROUPED.fullmatch(found[0]):
         readings.add(Decimal(f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}"))
     # `1,000` is never 1, but `3.142` may be what `3.1420` is.
@@ -182,7 +165,7 @@ def _readings(found: re.Match[str], on_twelve_hour_clock: bool) -> list[set[Deci
     return [readings] if readings else [{Decimal(part)} for part in parts]
 
 
-def _times(hour: int, minute: int, on_twelve_hour_clock: bool) -> set[Decimal | tuple[int, int]]:
+def _times(hour: int, minute: int, on_twelve_hour_clock: bool) -> set[_Value]:
     hours = {hour, hour % 12 + 12} if on_twelve_hour_clock else {hour}
     return {(each, minute) if minute else Decimal(each) for each in hours}
 
@@ -190,19 +173,14 @@ def _times(hour: int, minute: int, on_twelve_hour_clock: bool) -> set[Decimal | 
 @cache
 def _vocabulary(code: str) -> _Vocabulary:
     # Symbols such as `km` are the same nearly everywhere, and a model may leave an English name as it is.
-    own = unit_names(code)
-    units = {name: meanings for name, meanings in (unit_names("en") | own).items() if name not in _NOT_UNITS}
-    units |= _CURRENCY_SIGNS | _CURRENCY_CODES
+    names = unit_names("en") | unit_names(code) | _CURRENCY_SIGNS | _CURRENCY_CODES
+    units = {name: meanings for name, meanings in names.items() if name not in _NOT_UNITS}
     # Many languages have one word for both pounds.
     pounds = {"GBP", "mass-pound"}
-    units = {
-        name: sorted({*meanings, *pounds}) if pounds & {*meanings} else meanings for name, meanings in units.items()
-    }
+    units |= {name: [*meanings, *pounds] for name, meanings in units.items() if pounds.intersection(meanings)}
     magnitudes = _MORE_MAGNITUDES | magnitude_names(code)
-    # French and its relatives say "2 millions de dollars".
-    return _Vocabulary(
-        units, magnitudes, _any_word(units, r"\.?[ -]?(?:d[ei] |d['’])?"), _any_word(magnitudes, "[ -]?")
-    )
+    lead = r"\.?[ -]?(?:d[ei] |d['’])?"  # French and its relatives say "2 millions de dollars".
+    return _Vocabulary(units, magnitudes, _any_word(units, lead), _any_word(magnitudes, "[ -]?"))
 
 
 def _any_word(names: Iterable[str], lead: str) -> re.Pattern[str]:

@@ -230,9 +230,7 @@ def _trimmed(text: str, start: int, end: int) -> Iterator[Extent]:
     if not _LETTER.search(text, start, end):
         return
     first, last = _LEADING.match(text, start, end).end(), _TRAILING.match(text, start, end).start()
-    depths = list(
-        accumulate((1 if mark == OPENING else -1 for mark in _TAG_MARK.findall(text, first, last)), initial=0)
-    )
+    depths = [0, *accumulate(1 if mark == OPENING else -1 for mark in _TAG_MARK.findall(text, first, last))]
     unopened, unclosed = -min(depths), depths[-1] - min(depths)
     for position in reversed(range(start, first)):
         if unopened and text[position] in (OPENING, CLOSING):
@@ -272,9 +270,7 @@ def in_ordinary_case(segment: MarkedText, language: str, tokenizer: Tokenizer) -
         choices = [_forms(word, language) if _is_in_capitals(word * 2) else [word] for word in words]
     elif _is_title(segment.text, language):
         words = _WORD.findall(segment.text)
-        choices = [
-            _forms(word, language)[:2] if word in (word.title(), word.capitalize()) else [word] for word in words
-        ]
+        choices = [_forms(x, language)[:2] if x in (x.title(), x.capitalize()) else [x] for x in words]
     else:
         return segment
     choices = [[form for form in forms if not tokenizer.lost_characters(form)] or forms[-1:] for forms in choices]
@@ -291,14 +287,8 @@ def in_ordinary_case(segment: MarkedText, language: str, tokenizer: Tokenizer) -
 def _with_spellable_words(segment: MarkedText, tokenizer: Tokenizer) -> MarkedText:
     """Puts back the words that are spans only because the tokenizer lacks a capital, as T5's lacks `Ö`."""
     parts = segment.cut([offset for mark in MARK.finditer(segment.text) for offset in mark.span()])
-    return MarkedText.joined(
-        [
-            MarkedText(str(part))
-            if any(span.is_unspelt and not tokenizer.lost_characters(span.text.lower()) for span in part.spans)
-            else part
-            for part in parts
-        ]
-    )
+    spellable = {span for span in segment.spans if span.is_unspelt and not tokenizer.lost_characters(span.text.lower())}
+    return MarkedText.joined([MarkedText(str(part)) if spellable.intersection(part.spans) else part for part in parts])
 
 
 def with_case_of(source: MarkedText, translation: MarkedText, language: str) -> MarkedText:

@@ -323,7 +323,7 @@ def is_prose(text: str) -> bool:
 
 # The mark before a menu's or a button's shortcut letter: `&` in Qt and Windows, `_` in GTK and `~` in LibreOffice.
 _ACCELERATOR = regex.compile(
-    r" ?\((?P<key>[&_~][A-Za-z0-9])\)"
+    r" ?\((?P<key>[&_~][A-Z0-9])\)"
     r"""|(?<![^\s("'«„“>/-])(?=(?P<key>&\p{L}|[_~]\p{Lu}))."""
     # Within a word it is told from `R&D`, `rock&roll` and `snake_case` by the case and length of both parts.
     r"|(?P<within>(?<=\b(?:\p{Lu}\p{Ll}{0,20}|\p{Ll}{1,3}(?=&..)))(?=(?P<key>[&_~]\p{Ll}))(?!.\w*+=).)"
@@ -337,13 +337,12 @@ def without_accelerator(text: str) -> tuple[str, str]:
     if not ("&" in text or "_" in text or "~" in text):
         return text, ""
     hidden = with_spans_hidden(text)
-    is_label = len(text.split()) <= _LONGEST_LABEL and (text.endswith("...") or not text.endswith("."))
-    # With a second sign, it is emphasis or a name: `_Very_ good`.
-    marks = [
-        found
-        for found in islice(_ACCELERATOR.finditer(hidden), 2)
-        if (is_label or not found["within"]) and (found["key"][0] == "&" or hidden.count(found["key"][0]) == 1)
-    ]
+    is_sentence = text.endswith(".") and not text.endswith("...")
+    is_label = len(text.split()) <= _LONGEST_LABEL and not is_sentence
+    # In a sentence, or with a second one, `_` and `~` are emphasis or part of a name: `_Very_ good`.
+    signs = ["&", *(sign for sign in "_~" if hidden.count(sign) == 1 and not is_sentence)]
+    found = islice(_ACCELERATOR.finditer(hidden), 2)
+    marks = [mark for mark in found if mark["key"][0] in signs and (is_label or not mark["within"])]
     if len(marks) != 1:
         return text, ""
     return text[: marks[0].start()] + text[marks[0].end() :], marks[0]["key"]

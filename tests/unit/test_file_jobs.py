@@ -31,7 +31,7 @@ SPANISH = "Mañana vamos a visitar a nuestros abuelos, que viven en un pueblo pe
 
 class Shouting:
     languages = ("en", "de", "fr", "ru")
-    sources = (*languages, "nl")
+    sources = (*languages, "nl", "ja")
 
     def __init__(self, change):
         self.change, self.asked = change, []
@@ -305,6 +305,14 @@ def test_values_that_are_not_prose_are_copied_and_counted(translate):
 def test_an_elision_does_not_hide_an_argument_from_icu(translate, layout):
     job = translate({"en.arb": {"a": layout.format("of {name}")}}, "fr.arb", change=lambda x: x.replace("of ", "d'"))
     assert json.loads(job.text)["a"] == layout.format("d’{name}")
+
+
+@pytest.mark.parametrize(("language", "branches"), [("ja", ["other"]), ("ru", ["one", "few", "many", "other"])])
+def test_an_inline_code_stays_within_each_branch_that_the_target_has(translate, language, branches):
+    source = '{n, plural, one {<x id="n"/> a} other {<x id="n"/> a}}'
+    written = " ".join(f'{name} {{<x id="n"/> A}}' for name in branches)
+    job = translate({"a.xlf": xliff("", unit("a", source))}, "b.xlf", language)
+    assert f">{{n, plural, {written}}}</target>" in job.text
 
 
 def test_text_that_is_left_in_markdown_is_a_fault(translate):

@@ -498,6 +498,16 @@ some code
 
 {% include note.html content="LEFT" %}
 
+<div translate="no">
+
+some names
+
+</div>
+
+{% tab LEFT %}
+«inside»
+{{% notice tip "LEFT" %}}
+
 $$ a +
 b $$
 

@@ -119,6 +119,7 @@ def test_placeholders_are_listed_without_other_markup_and_a_format_has_whole_con
             (text, text, text, text)
             for text in ("R&D is done at AT&T", "rock&roll", "Tom & Mary", "_Very_ good", "a my_name")
         ),
+        *((text, text, text, text) for text in ("Make the _Build folder.", "The bitwise NOT (~a)")),
     ],
 )
 def test_an_accelerators_word_is_translated_and_one_mark_is_put_back(text, seen, output, expected):

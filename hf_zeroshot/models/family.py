@@ -9,16 +9,15 @@ import copy
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.models.languages import NO_TAG, Aliases, LanguageTags, source_key
+from hf_zeroshot.models.languages import NO_TAG, Aliases, LanguageTags, source_aliases
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.models.prompts import Prompt, PromptTemplate
+from hf_zeroshot.models.prompts import prompt_template
 from hf_zeroshot.models.templates import EncoderTemplate, PrefixTemplate, TagTemplate, Template
 from hf_zeroshot.models.tokenizer import TextTokenizer
 
@@ -29,6 +28,88 @@ logger = logging.getLogger("hf_zeroshot.models")
 
 _DEFAULT_POSITIONS = 512
 _T5_TASK = re.compile(r"translation_(\w+?)_to_(\w+)")
+_MADLAD_MARK = re.compile(r"<2[\w-]+>")
+
+_BART_LIKE = ("marian", "mbart", "m2m_100")
+_T5_TYPES = ("t5", "mt5")
+_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "hunyuan_v1_dense", "granite", "phi3", "olmo2", "smollm3")
+_GEMMAS = ("gemma", "gemma2", "gemma3", "gemma3_text")
+_CAUSAL_TYPES = (*_LLAMA_LIKE, *_GEMMAS, "cohere", "cohere2", "gpt2", "gpt_neox", "mixtral", "qwen3_moe")
+_ENCODER_TYPES = ("bert", "xlm-roberta", "roberta", "camembert")
+
+
+@dataclass(frozen=True)
+class FamilyKind:
+    """Says how one kind of checkpoint is told its languages.
+
+    Attributes:
+        scheme: Its name in a saved model.
+        model_types: The architectures whose backbone and head are known to give the model's own logits.
+        source: The pattern of the encoder's input, with X for the sentence. A decoder-only model has a prompt instead.
+        target: The pattern of the labels, with Y for the sentence.
+        new_tag: The tag of a language that is added, from its `{code}` or its English `{name}`.
+        tags_are_tokens: Whether tags are in the vocabulary.
+        tags_are_typed: Whether users of the stock tokenizer type them before their text, so that they aren't special.
+        encoder_tag: The value of `model.encoder_tag` that makes a new model of this kind.
+    """
+
+    scheme: str
+    model_types: tuple[str, ...]
+    source: str = ""
+    target: str = "Y </s>"
+    new_tag: str = "__{code}__"
+    tags_are_tokens: bool = True
+    tags_are_typed: bool = False
+    encoder_tag: str | None = None
+
+
+# M2M100, NLLB, mBART-50 and new models.
+SOURCE_TAG = FamilyKind("source_tag", _BART_LIKE, "{src} X </s>", "{tgt} Y </s>", encoder_tag="source")
+TARGET_TAG = FamilyKind("target_tag", _BART_LIKE, "{tgt} X </s>", "{tgt} Y </s>", encoder_tag="target")
+# The first tokenizers of NLLB put a source's tag last. Its decoder must still be given the target's first.
+LEGACY_NLLB = FamilyKind("nllb_legacy", _BART_LIKE, "X </s> {src}", "{tgt} Y </s>")
+MBART25 = FamilyKind("mbart25", _BART_LIKE, "X </s> {src}", "Y </s> {tgt}")
+SMALL100 = FamilyKind("small100", _BART_LIKE, "{tgt} X </s>")
+MARIAN = FamilyKind("marian", ("marian",), "{tgt} X </s>", new_tag=">>{code}<<", tags_are_typed=True)
+ONE_TARGET_MARIAN = replace(MARIAN, scheme="marian_one_target", source="X </s>", new_tag=NO_TAG, tags_are_tokens=False)
+MADLAD = FamilyKind("madlad", _T5_TYPES, "{tgt} X </s>", new_tag="<2{code}>", tags_are_typed=True)
+T5 = replace(MADLAD, scheme="t5", source="translate {src} to {tgt}: X </s>", new_tag="{name}", tags_are_tokens=False)
+CAUSAL = FamilyKind("causal", _CAUSAL_TYPES, new_tag="{name}", tags_are_tokens=False)
+TRANSLATEGEMMA = FamilyKind("translategemma", _CAUSAL_TYPES, new_tag="{code}", tags_are_tokens=False)
+PRETRAINED_ENCODER = FamilyKind("pretrained_encoder", ("encoder-decoder",), "<s> X </s>")
+
+KINDS = (
+    SOURCE_TAG,
+    TARGET_TAG,
+    LEGACY_NLLB,
+    MBART25,
+    SMALL100,
+    MARIAN,
+    ONE_TARGET_MARIAN,
+    MADLAD,
+    T5,
+    CAUSAL,
+    TRANSLATEGEMMA,
+    PRETRAINED_ENCODER,
+)
+
+
+def kind_of(metadata: ModelMetadata) -> FamilyKind:
+    """Returns the kind that a model recorded."""
+    for kind in KINDS:
+        if kind.scheme == metadata.scheme:
+            return kind
+    raise UsageError(f"This model's family, '{metadata.scheme}', is from a newer hf-zeroshot. Upgrade to open it.")
+
+
+def is_bare_encoder(config: PretrainedConfig) -> bool:
+    """Tells whether a checkpoint is an encoder of the BERT or XLM-R kind, which training gives a new decoder."""
+    return config.model_type in _ENCODER_TYPES and not getattr(config, "is_decoder", False)
+
+
+def has_pretrained_encoder(config: PretrainedConfig) -> bool:
+    """Tells whether a model is such an encoder with the decoder that it was given here."""
+    return config.model_type == "encoder-decoder" and hasattr(config, "zeroshot")
 
 
 def text_config(config: PretrainedConfig) -> PretrainedConfig:
@@ -36,70 +117,6 @@ def text_config(config: PretrainedConfig) -> PretrainedConfig:
     if config.model_type == "encoder-decoder":
         return config.decoder
     return config if config.is_encoder_decoder else config.get_text_config()
-
-
-class LanguageResolver(Protocol):
-    """Works out the spellings of languages. It is handed in, since an exported pipeline has no library for that."""
-
-    def tagged(self, tags: Mapping[str, str]) -> Aliases:
-        """Leads the spellings of each code to its tag."""
-
-    def named(self, trained: Mapping[str, str], *, regions: bool = False) -> Aliases:
-        """Leads the spellings of the common and the trained languages to their English names."""
-
-    def untagged(self) -> Aliases:
-        """Lists every language, with no tag."""
-
-    def varieties(self, code: str) -> set[str]:
-        """Lists every code for a language or a variety of it, and none for a group such as `mul` or `roa`."""
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """What a model's files say, apart from its weights."""
-
-    config: PretrainedConfig
-    tokenizer: PreTrainedTokenizerBase
-    metadata: ModelMetadata
-
-    @property
-    def max_positions(self) -> int:
-        return getattr(text_config(self.config), "max_position_embeddings", None) or _DEFAULT_POSITIONS
-
-    @property
-    def start_id(self) -> int:
-        """The decoder's first token. mBART's own shift ignores the config, and T5 starts from padding by default."""
-        if self.config.model_type == "mbart":
-            return self.tokenizer.eos_token_id
-        start = getattr(self.config, "decoder_start_token_id", None)
-        return self.tokenizer.pad_token_id if start is None else start
-
-
-@dataclass(frozen=True)
-class FamilyKind:
-    """How to recognise one kind of checkpoint, and how to make its parts.
-
-    Attributes:
-        scheme: Its name in a saved model.
-        model_types: The architectures whose backbone and head are known to give the model's own logits.
-        recognises: Tells whether a checkpoint that hf-zeroshot has not trained is of this kind.
-        aliases: Works out what the checkpoint's languages may be called.
-        template: Makes the template, with its language tags and text tokenizer.
-        new_tag: The tag of a language that is added, from its `{code}` or its English `{name}`.
-        tags_are_tokens: Whether tags are in the vocabulary.
-        tags_are_pieces: Whether they are in the subword model itself, and not special tokens.
-        encoder_tag: The value of `model.encoder_tag` that makes a new model of this kind.
-    """
-
-    scheme: str
-    model_types: tuple[str, ...]
-    recognises: Callable[[PretrainedConfig, PreTrainedTokenizerBase], bool]
-    aliases: Callable[[Checkpoint, LanguageResolver], Aliases]
-    template: Callable[[Checkpoint, Aliases], Template]
-    new_tag: str = "__{code}__"
-    tags_are_tokens: bool = True
-    tags_are_pieces: bool = False
-    encoder_tag: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,7 +243,8 @@ class Family:
         unread = self.languages.unread(dict.fromkeys(codes))
         for code in unread:
             _warn_once(f"The checkpoint was not made to read '{code}', so it has to learn that from your data alone.")
-        return replace(self, template=replace(self.template, languages=self.languages.with_sources(unread)))
+        languages = replace(self.languages, aliases=self.languages.aliases | source_aliases(unread))
+        return replace(self, template=replace(self.template, languages=languages))
 
 
 @cache
@@ -234,397 +252,52 @@ def _warn_once(message: str) -> None:
     logger.warning(message)
 
 
-# M2M100, SMaLL-100, NLLB, mBART and new models, whose language tags are special tokens.
-
-SMALL100_TOKENIZER = "SMALL100Tokenizer"
-_SMALL100_NAME = re.compile(r"(?<![a-z])small[-_]?100(?![a-z0-9])", re.IGNORECASE)
-_SPECIAL_TAG = re.compile(r"__[a-z]{2,3}([_-]\w+)*__|[a-z]{2,3}_[A-Z][A-Za-z]{1,3}")
-# Tags that do not spell their language as everyone else does now.
-_STANDARD_CODES = {"__ns__": "nso", "sat_Beng": "sat_Olck", "ajp_Arab": "apc_Arab_sout3123"}
-_BART_LIKE = ("marian", "mbart", "m2m_100")
-
-
-def tag_template(
-    checkpoint: Checkpoint,
-    aliases: Aliases,
-    *,
-    source: str,
-    target: str,
-    needs_source: bool = True,
-    is_marian: bool = False,
-) -> TagTemplate:
-    """Makes the template of two patterns. A Marian checkpoint has two tokenizers, and its tags are typed as text."""
-    tokenizer = checkpoint.tokenizer
-    languages = LanguageTags(aliases, checkpoint.metadata, "{" in source, needs_source)
-    tags = {tokenizer.convert_tokens_to_ids(tag): tag for tag in languages.tags if languages.are_tokens}
-    return TagTemplate(
-        languages=languages,
-        text_tokenizer=TextTokenizer(tokenizer, tags, has_two_tokenizers=is_marian),
-        eos_id=tokenizer.eos_token_id,
-        max_positions=checkpoint.max_positions,
-        source=source,
-        target=target,
-        start_id=checkpoint.start_id,
-        tag_is_typed=is_marian,
-    )
-
-
-def _special_tags(tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    tokens = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab(), *getattr(tokenizer, "lang_token_to_id", ())}
-    return sorted(token for token in tokens if _SPECIAL_TAG.fullmatch(token))
-
-
-def _aliases(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
-    tags = _special_tags(checkpoint.tokenizer)
-    renamed = resolver.tagged({code: tag for tag, code in _STANDARD_CODES.items() if tag in tags})
-    # A variety that was added, such as pt-BR, leaves `pt` to the tag that had it.
-    varieties = {f"__{code}__" for code in checkpoint.metadata.languages if not code.isalpha()}
-    first = resolver.tagged({tag: tag for tag in tags if tag not in varieties}) if varieties else {}
-    return renamed | resolver.tagged({tag: tag for tag in tags}) | {key: fits for key, fits in first.items() if fits}
-
-
-def _has_special_tags(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-    return config.model_type in _BART_LIKE and bool(_special_tags(tokenizer))
-
-
-def _is_mbart25(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-    return config.model_type == "mbart" and type(tokenizer).__name__.startswith("MBartTokenizer")
-
-
-def _is_small100(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Looks for its tokenizer's code, its name or its shape, since its files name M2M100's classes."""
-    if config.model_type != "m2m_100" or not hasattr(tokenizer, "lang_token_to_id"):
-        return False
-    origin = Path(config.name_or_path)
-    return (
-        SMALL100_TOKENIZER in (type(tokenizer).__name__, tokenizer.init_kwargs.get("replaces"))
-        or (bool(config.name_or_path) and (origin / "tokenization_small100.py").is_file())
-        or bool(_SMALL100_NAME.search(origin.name))
-        or (config.encoder_layers, config.decoder_layers) == (12, 3)
-    )
-
-
-SOURCE_TAG = FamilyKind(
-    scheme="source_tag",
-    model_types=_BART_LIKE,
-    recognises=_has_special_tags,
-    aliases=_aliases,
-    template=partial(tag_template, source="{src} X </s>", target="{tgt} Y </s>"),
-    encoder_tag="source",
-)
-# Only a new model is of this kind, and says so in its metadata.
-TARGET_TAG = replace(
-    SOURCE_TAG,
-    scheme="target_tag",
-    template=partial(tag_template, source="{tgt} X </s>", target="{tgt} Y </s>"),
-    encoder_tag="target",
-)
-# The first tokenizers of NLLB put a source's tag last. Its decoder must still be given the target's first.
-LEGACY_NLLB = FamilyKind(
-    scheme="nllb_legacy",
-    model_types=_BART_LIKE,
-    recognises=lambda config, tokenizer: (
-        config.model_type in _BART_LIKE and getattr(tokenizer, "legacy_behaviour", False)
-    ),
-    aliases=_aliases,
-    template=partial(tag_template, source="X </s> {src}", target="{tgt} Y </s>"),
-)
-MBART25 = FamilyKind(
-    scheme="mbart25",
-    model_types=_BART_LIKE,
-    recognises=_is_mbart25,
-    aliases=_aliases,
-    template=partial(tag_template, source="X </s> {src}", target="Y </s> {tgt}"),
-)
-SMALL100 = FamilyKind(
-    scheme="small100",
-    model_types=_BART_LIKE,
-    recognises=_is_small100,
-    aliases=_aliases,
-    template=partial(tag_template, source="{tgt} X </s>", target="Y </s>", needs_source=False),
-)
-
-
-# Marian checkpoints, such as opus-mt. They are never told their source, and with one target they have no tags.
-
-_TAG = re.compile(r">>[\w-]+<<")
-
-
-def _tags(tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    return [token for token in tokenizer.get_vocab() if _TAG.fullmatch(token)]
-
-
-def _declared_codes(languages: str | None) -> list[str]:
-    """Splits what a converted checkpoint names: one language, several joined by `+`, a group, or a path to those."""
-    return (languages or "").rpartition("/")[2].split("+")
-
-
-def _marian_aliases(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
-    tokenizer = checkpoint.tokenizer
-    if tags := _tags(tokenizer):
-        targets = resolver.tagged({tag: tag for tag in tags})
-    else:
-        # The one "tag" names the target and is no token. If the checkpoint doesn't say which, any code will do.
-        codes = _declared_codes(tokenizer.target_lang)
-        unknown = (code for code in resolver.untagged() if len(code) == 2)
-        targets = resolver.tagged({code: code for code in (codes if all(map(resolver.varieties, codes)) else unknown)})
-    declared = [resolver.varieties(code) for code in _declared_codes(tokenizer.source_lang)]
-    trained = [{source, *resolver.varieties(source)} for source, _ in checkpoint.metadata.directions]
-    sources = {source_key(code): [NO_TAG] for codes in declared + trained for code in codes} if all(declared) else {}
-    return resolver.untagged() | targets | sources
-
-
-def _is_marian(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-    return config.model_type == "marian" and type(tokenizer).__name__.startswith("Marian")
-
-
-def _has_one_target(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-    return _is_marian(config, tokenizer) and not _tags(tokenizer)
-
-
-MARIAN = FamilyKind(
-    scheme="marian",
-    model_types=("marian",),
-    recognises=_is_marian,
-    aliases=_marian_aliases,
-    template=partial(tag_template, source="{tgt} X </s>", target="Y </s>", needs_source=False, is_marian=True),
-    new_tag=">>{code}<<",
-    tags_are_pieces=True,
-)
-ONE_TARGET_MARIAN = FamilyKind(
-    scheme="marian_one_target",
-    model_types=("marian",),
-    recognises=_has_one_target,
-    aliases=_marian_aliases,
-    template=partial(tag_template, source="X </s>", target="Y </s>", needs_source=False, is_marian=True),
-    new_tag=NO_TAG,
-    tags_are_tokens=False,
-    tags_are_pieces=True,
-)
-
-
-# T5 and mT5, whose prefix names both languages in English, and MADLAD-400, whose prefix is the target's tag.
-
-_T5_TYPES = ("t5", "mt5")
-_MADLAD_MARK = re.compile(r"<2([\w-]+)>")
-# Other marks name a script, a country or a task.
-_MADLAD_TAG = re.compile(r"<2([a-z]{2,3}([_-]\w+)*)>")
-
-
-def _is_t5(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-    return config.model_type in _T5_TYPES
-
-
-def _t5_names(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
-    return resolver.named(checkpoint.metadata.languages)
-
-
-def _t5_template(checkpoint: Checkpoint, aliases: Aliases) -> PrefixTemplate:
-    return PrefixTemplate(
-        languages=LanguageTags(aliases, checkpoint.metadata, are_tokens=False),
-        text_tokenizer=TextTokenizer(checkpoint.tokenizer, {}, has_two_tokenizers=False),
-        eos_id=checkpoint.tokenizer.eos_token_id,
-        max_positions=checkpoint.max_positions,
-        start_id=checkpoint.start_id,
-        prefix="translate {src} to {tgt}:",
-    )
-
-
-def _madlad_tags(tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
-    return {match[1]: match[0] for match in map(_MADLAD_TAG.fullmatch, tokenizer.get_vocab()) if match}
-
-
-def _is_madlad(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-    return _is_t5(config, tokenizer) and bool(_madlad_tags(tokenizer))
-
-
-def _madlad_aliases(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
-    return resolver.tagged(_madlad_tags(checkpoint.tokenizer))
-
-
-def _madlad_template(checkpoint: Checkpoint, aliases: Aliases) -> PrefixTemplate:
-    tokenizer = checkpoint.tokenizer
-    # T5Tokenizer gives an unknown character the id 2, which here ends the sentence.
-    if tokenizer.eos_token_id in tokenizer.encode("\U000f0000", add_special_tokens=False):
-        tokenizer = copy.deepcopy(tokenizer)
-        backend = tokenizer.backend_tokenizer
-        pieces = list(map(tuple, json.loads(backend.to_str())["model"]["vocab"]))
-        backend.model = type(backend.model)(pieces, tokenizer.unk_token_id)
-    marks = {row: token for token, row in tokenizer.get_vocab().items() if _MADLAD_MARK.fullmatch(token)}
-    return PrefixTemplate(
-        languages=LanguageTags(aliases, checkpoint.metadata, needs_source=False),
-        text_tokenizer=TextTokenizer(tokenizer, marks, has_two_tokenizers=False),
-        eos_id=tokenizer.eos_token_id,
-        max_positions=checkpoint.max_positions,
-        start_id=checkpoint.start_id,
-        prefix="{tgt}",
-    )
-
-
-T5 = FamilyKind(
-    scheme="t5",
-    model_types=_T5_TYPES,
-    recognises=_is_t5,
-    aliases=_t5_names,
-    template=_t5_template,
-    new_tag="{name}",
-    tags_are_tokens=False,
-)
-MADLAD = FamilyKind(
-    scheme="madlad",
-    model_types=_T5_TYPES,
-    recognises=_is_madlad,
-    aliases=_madlad_aliases,
-    template=_madlad_template,
-    new_tag="<2{code}>",
-    tags_are_pieces=True,
-)
-
-
-# Decoder-only models. A tag is a language's English name, or for TranslateGemma the code that its template takes.
-
-_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "hunyuan_v1_dense", "granite", "phi3", "olmo2", "smollm3")
-_GEMMAS = ("gemma", "gemma2", "gemma3", "gemma3_text")
-_CAUSAL_TYPES = (*_LLAMA_LIKE, *_GEMMAS, "cohere", "cohere2", "gpt2", "gpt_neox", "mixtral", "qwen3_moe")
-# An entry of the table of names in TranslateGemma's chat template.
-_TEMPLATE_LANGUAGE = re.compile(r"""["']([a-z]{2,3}(?:-\w+)*)["']\s*:\s*["'][A-Z]""")
-
-
-def _prompt_template(checkpoint: Checkpoint, aliases: Aliases) -> PromptTemplate:
-    tokenizer, metadata = checkpoint.tokenizer, checkpoint.metadata
-    if not tokenizer.is_fast or tokenizer.eos_token_id is None:
-        raise UsageError("A decoder-only model needs a tokenizer.json with an end token. Use another one.")
-    if metadata.chat and not tokenizer.chat_template:
-        raise UsageError("This model is asked through its chat template. Put chat_template.jinja in its folder.")
-    wording = Prompt(metadata.prompt, metadata.chat)
-    languages = LanguageTags(aliases, metadata, are_tokens=False, needs_source=wording.names_source)
-    separator, eos_id = wording.around_answer(tokenizer, languages.tag("en"))
-    added = tokenizer.added_tokens_decoder
-    controls = {row: token.content for row, token in added.items() if token.special or row == eos_id}
-    return PromptTemplate(
-        languages=languages,
-        text_tokenizer=TextTokenizer(tokenizer, controls, has_two_tokenizers=False),
-        eos_id=eos_id,
-        max_positions=checkpoint.max_positions,
-        wording=wording,
-        separator=separator,
-        pad_id=eos_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
-    )
-
-
-def _is_causal(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-    from transformers.models.auto import modeling_auto
-
-    is_causal = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.is_encoder_decoder
-    return is_causal and config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-
-def _names(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
-    return resolver.named(checkpoint.metadata.languages, regions=True)
-
-
-def _is_translategemma(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-    return _is_causal(config, tokenizer) and "source_lang_code" in str(tokenizer.chat_template)
-
-
-def _template_codes(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
-    codes = _TEMPLATE_LANGUAGE.findall(str(checkpoint.tokenizer.chat_template))
-    aliases = resolver.tagged({code: code for code in codes or resolver.untagged() if codes or len(code) == 2})
-    # Where several regions fit, the first will do: the template names them alike.
-    return {name: tags[:1] for name, tags in aliases.items()}
-
-
-CAUSAL = FamilyKind(
-    scheme="causal",
-    model_types=_CAUSAL_TYPES,
-    recognises=_is_causal,
-    aliases=_names,
-    template=_prompt_template,
-    new_tag="{name}",
-    tags_are_tokens=False,
-)
-TRANSLATEGEMMA = FamilyKind(
-    scheme="translategemma",
-    model_types=_CAUSAL_TYPES,
-    recognises=_is_translategemma,
-    aliases=_template_codes,
-    template=_prompt_template,
-    new_tag="{code}",
-    tags_are_tokens=False,
-)
-
-
-# A pretrained encoder with a decoder of ours.
-
-_ENCODER_TYPES = ("bert", "xlm-roberta", "roberta", "camembert")
-
-
-def is_bare_encoder(config: PretrainedConfig) -> bool:
-    """Tells whether a checkpoint is an encoder of the BERT or XLM-R kind, which training gives a new decoder."""
-    return config.model_type in _ENCODER_TYPES and not getattr(config, "is_decoder", False)
-
-
-def has_pretrained_encoder(config: PretrainedConfig) -> bool:
-    """Tells whether a model is such an encoder with the decoder that it was given here."""
-    return config.model_type == "encoder-decoder" and hasattr(config, "zeroshot")
-
-
-def _encoder_aliases(checkpoint: Checkpoint, resolver: LanguageResolver) -> Aliases:
-    metadata = checkpoint.metadata
-    targets = resolver.tagged({code: tag for code, tag in metadata.languages.items() if tag != NO_TAG})
-    # An encoder whose card lists no language may be asked to read any.
-    read = [*metadata.reads, *metadata.languages] if metadata.reads else []
-    sources = {source_key(code): [NO_TAG] for language in read for code in (language, *resolver.varieties(language))}
-    return resolver.untagged() | targets | sources
-
-
-def _encoder_template(checkpoint: Checkpoint, aliases: Aliases) -> EncoderTemplate:
-    tokenizer, written = checkpoint.tokenizer, checkpoint.config.decoder.vocab_size
-    return EncoderTemplate(
-        languages=LanguageTags(aliases, checkpoint.metadata, needs_source=False),
-        text_tokenizer=TextTokenizer(tokenizer, {}, has_two_tokenizers=True, written=written),
-        eos_id=tokenizer.eos_token_id,
-        max_positions=checkpoint.max_positions,
-        start_id=tokenizer.bos_token_id,
-    )
-
-
-PRETRAINED_ENCODER = FamilyKind(
-    scheme="pretrained_encoder",
-    model_types=("encoder-decoder",),
-    recognises=lambda config, _: has_pretrained_encoder(config),
-    aliases=_encoder_aliases,
-    template=_encoder_template,
-)
-
-
-# A checkpoint belongs to the first that recognises it.
-_IN_ORDER = (
-    SMALL100,
-    LEGACY_NLLB,
-    MBART25,
-    ONE_TARGET_MARIAN,
-    MARIAN,
-    SOURCE_TAG,
-    TARGET_TAG,
-    MADLAD,
-    T5,
-    TRANSLATEGEMMA,
-    CAUSAL,
-    PRETRAINED_ENCODER,
-)
-KINDS = {kind.scheme: kind for kind in _IN_ORDER}
-
-
-def kind_of(metadata: ModelMetadata) -> FamilyKind:
-    if metadata.scheme not in KINDS:
-        raise UsageError(f"This model's family, '{metadata.scheme}', is from a newer hf-zeroshot. Upgrade to open it.")
-    return KINDS[metadata.scheme]
-
-
 def make_family(
     config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, aliases: Aliases
 ) -> Family:
     """Puts a family together once its metadata and aliases are known, as they are in an exported pipeline."""
     kind = kind_of(metadata)
-    return Family(kind, config, tokenizer, metadata, kind.template(Checkpoint(config, tokenizer, metadata), aliases))
+    positions = getattr(text_config(config), "max_position_embeddings", None) or _DEFAULT_POSITIONS
+    if kind in (CAUSAL, TRANSLATEGEMMA):
+        return Family(kind, config, tokenizer, metadata, prompt_template(tokenizer, metadata, aliases, positions))
+    # A new model reads only the languages that it has tags for, wherever its tags go.
+    needs_source = "{src}" in kind.source or kind is TARGET_TAG
+    languages = LanguageTags(aliases, metadata, kind.tags_are_tokens, needs_source)
+    template_class = {T5: PrefixTemplate, MADLAD: PrefixTemplate, PRETRAINED_ENCODER: EncoderTemplate}
+    template = template_class.get(kind, TagTemplate)(
+        languages=languages,
+        text_tokenizer=_text_tokenizer(kind, config, tokenizer, languages),
+        eos_id=tokenizer.eos_token_id,
+        max_positions=positions,
+        source=kind.source,
+        target=kind.target,
+        fixed_start_id=None if kind in (MBART25, PRETRAINED_ENCODER) else _start_id(config, tokenizer),
+        tag_is_typed=kind.tags_are_typed,
+    )
+    return Family(kind, config, tokenizer, metadata, template)
+
+
+def _start_id(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
+    """Returns the decoder's first token. mBART's own shift ignores the config, and T5 starts from padding."""
+    if config.model_type == "mbart":
+        return tokenizer.eos_token_id
+    start = getattr(config, "decoder_start_token_id", None)
+    return tokenizer.pad_token_id if start is None else start
+
+
+def _text_tokenizer(
+    kind: FamilyKind, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, languages: LanguageTags
+) -> TextTokenizer:
+    if kind is PRETRAINED_ENCODER:
+        return TextTokenizer(tokenizer, {}, has_two_tokenizers=True, written=config.decoder.vocab_size)
+    if kind is MADLAD:
+        # T5Tokenizer gives an unknown character the id 2, which here ends the sentence.
+        if tokenizer.eos_token_id in tokenizer.encode("\U000f0000", add_special_tokens=False):
+            tokenizer = copy.deepcopy(tokenizer)
+            backend = tokenizer.backend_tokenizer
+            pieces = list(map(tuple, json.loads(backend.to_str())["model"]["vocab"]))
+            backend.model = type(backend.model)(pieces, tokenizer.unk_token_id)
+        tags = {row: token for token, row in tokenizer.get_vocab().items() if _MADLAD_MARK.fullmatch(token)}
+    else:
+        tags = {tokenizer.convert_tokens_to_ids(tag): tag for tag in languages.tags if kind.tags_are_tokens}
+    return TextTokenizer(tokenizer, tags, has_two_tokenizers=kind in (MARIAN, ONE_TARGET_MARIAN))

@@ -1,7 +1,7 @@
 """Says which languages a model has, and its tag for each."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from hf_zeroshot.common.errors import UsageError
@@ -23,9 +23,13 @@ def alias_key(code: str) -> str:
     return code.strip().lower().replace("-", "_")
 
 
-def source_key(language: str) -> str:
-    """Returns the key of `Aliases` which says that a model reads this language."""
+def _source_key(language: str) -> str:
     return _FROM + alias_key(language).split("_")[0]
+
+
+def source_aliases(languages: Iterable[str]) -> Aliases:
+    """Returns the entries of `Aliases` which say that a model reads these languages."""
+    return {_source_key(language): [NO_TAG] for language in languages}
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +162,7 @@ class LanguageTags:
         return sorted(code for code in self._sources if len(code) == 2 or code in self.recorded) or self._sources
 
     def _is_source(self, language: str) -> bool:
-        return not self._sources or source_key(language) in self.aliases
+        return not self._sources or _source_key(language) in self.aliases
 
     def can_read(self, language: str) -> bool:
         return len(self._source_tags(language)) == 1 and self._is_source(language) and self.is_kept(language)
@@ -187,9 +191,6 @@ class LanguageTags:
     def unread(self, languages: Iterable[str]) -> list[str]:
         """Picks the real languages that the model does not read, though training could teach it without a new tag."""
         return [code for code in languages if len(self._source_tags(code)) == 1 and not self._is_source(code)]
-
-    def with_sources(self, languages: Iterable[str]) -> "LanguageTags":
-        return replace(self, aliases=self.aliases | {source_key(code): [NO_TAG] for code in self.unread(languages)})
 
 
 def _unusualness(spelling: str) -> tuple[bool, bool, int]:

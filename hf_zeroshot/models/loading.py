@@ -35,15 +35,8 @@ from hf_zeroshot.common.errors import UsageError, did_you_mean
 from hf_zeroshot.common.languages import parse_code
 from hf_zeroshot.common.progress import without_library_bars
 from hf_zeroshot.common.stored import ADAPTER_METADATA, EXPORTED_CONFIG
-from hf_zeroshot.models.families import detect_family
-from hf_zeroshot.models.family import (
-    SMALL100_TOKENIZER,
-    Family,
-    has_pretrained_encoder,
-    is_bare_encoder,
-    make_family,
-    text_config,
-)
+from hf_zeroshot.models.families import SMALL100_TOKENIZER, detect_family
+from hf_zeroshot.models.family import Family, has_pretrained_encoder, is_bare_encoder, make_family, text_config
 from hf_zeroshot.models.folders import (
     Adapter,
     is_ctranslate2,

@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from string import Formatter
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.models.languages import NO_TAG
+from hf_zeroshot.models.languages import NO_TAG, Aliases, LanguageTags
+from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.templates import IGNORED_LABEL, Template
-from hf_zeroshot.models.tokenizer import Example, Sentence
+from hf_zeroshot.models.tokenizer import Example, Sentence, TextTokenizer
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedTokenizerBase
@@ -37,10 +38,6 @@ class Prompt:
 
     template: str | None
     chat: bool
-
-    @property
-    def names_source(self) -> bool:
-        return self.template is None or "{source_language}" in self.template
 
     def rendered(
         self, tokenizer: PreTrainedTokenizerBase, source: str, target: str, target_code: str, answer: str | None = None
@@ -128,16 +125,12 @@ class PromptTemplate(Template):
     Attributes:
         wording: The prompt as text.
         separator: The space before an answer, if there is one.
-        pad_id: What `generate` is to pad with.
     """
 
     wording: Prompt
     separator: str
-    pad_id: int
     _frames: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict, init=False, repr=False)
     _edges: dict[tuple[str, str], tuple[list[int], list[int]]] = field(default_factory=dict, init=False, repr=False)
-
-    prompt_length: ClassVar[int] = 40
 
     def check(self, source: str, target: str) -> None:
         super().check(source, target)
@@ -217,6 +210,9 @@ class PromptTemplate(Template):
         prompt, labels = self.encoder_input(x, y.language) + self.prompt(y.language), self.labels(y)
         return {"input_ids": prompt + labels, "labels": [IGNORED_LABEL] * len(prompt) + labels}
 
+    def framed_length(self, example: Example) -> int:
+        return len(self.stock_row(example.x, example.y)["input_ids"])
+
     def row_lengths(self, sources: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return sources + 1 + labels
 
@@ -281,9 +277,10 @@ class PromptTemplate(Template):
         longest = self._longest_translation
         generation.max_new_tokens = min(generation.max_new_tokens or longest, longest)
         ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        ends = [self.eos_id, self.text_tokenizer.tokenizer.eos_token_id, *ends]
+        tokenizer = self.text_tokenizer.tokenizer
+        ends = [self.eos_id, tokenizer.eos_token_id, *ends]
         generation.eos_token_id = list(dict.fromkeys(token for token in ends if token is not None))
-        generation.pad_token_id = self.pad_id
+        generation.pad_token_id = self.eos_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
     @cached_property
     def _line_ends(self) -> dict[int, str]:
@@ -313,3 +310,27 @@ class PromptTemplate(Template):
             "tokenize": "" if self._lead else ", add_special_tokens=False",
             "generate": f", do_sample=False, eos_token_id={self.eos_id}, max_new_tokens={self._longest_translation}",
         }
+
+
+def prompt_template(
+    tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, aliases: Aliases, max_positions: int
+) -> PromptTemplate:
+    """Makes the template of a decoder-only model, from the prompt in its metadata."""
+    if not tokenizer.is_fast or tokenizer.eos_token_id is None:
+        raise UsageError("A decoder-only model needs a tokenizer.json with an end token. Use another one.")
+    if metadata.chat and not tokenizer.chat_template:
+        raise UsageError("This model is asked through its chat template. Put chat_template.jinja in its folder.")
+    wording = Prompt(metadata.prompt, metadata.chat)
+    names_source = wording.template is None or "{source_language}" in wording.template
+    languages = LanguageTags(aliases, metadata, are_tokens=False, needs_source=names_source)
+    separator, eos_id = wording.around_answer(tokenizer, languages.tag("en"))
+    added = tokenizer.added_tokens_decoder
+    controls = {row: token.content for row, token in added.items() if token.special or row == eos_id}
+    return PromptTemplate(
+        languages=languages,
+        text_tokenizer=TextTokenizer(tokenizer, controls, has_two_tokenizers=False),
+        eos_id=eos_id,
+        max_positions=max_positions,
+        wording=wording,
+        separator=separator,
+    )

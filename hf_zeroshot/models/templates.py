@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from transformers import GenerationConfig
 
 IGNORED_LABEL = -100
+_LONGEST_PREFIX = 64  # tokens
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,14 +29,14 @@ class Framing(ABC):
     Attributes:
         eos_id: The token that ends a translation.
         max_positions: The longest row that the model can hold.
+        fixed_start_id: The token that the decoder starts with, if it is the same for every target.
     """
 
     languages: LanguageTags
     text_tokenizer: TextTokenizer
     eos_id: int
     max_positions: int
-
-    prompt_length: ClassVar[int] = 0  # about how many tokens of instruction surround each source
+    fixed_start_id: int | None = None
 
     def check(self, source: str, target: str) -> None:
         """Raises a `UsageError` unless the model can be asked for this direction."""
@@ -67,7 +68,7 @@ class Lengths(Framing):
 
     def framed_length(self, example: Example) -> int:
         """Counts the model's positions that an example needs."""
-        return max(map(len, self.stock_row(example.x, example.y).values()))
+        return max(len(self.encoder_input(example.x, example.y.language)), len(self.labels(example.y)))
 
     def overhead(self, source: str, target: str) -> tuple[int, int]:
         """Counts the tokens that framing adds to the encoder's input and to the labels."""
@@ -107,11 +108,6 @@ class Generating(Framing):
         """Tells whether `prompt` ends with the target's tag."""
         return False
 
-    @property
-    def fixed_start_id(self) -> int | None:
-        """The token that the decoder starts with, if it is the same for every target."""
-        return None
-
     def prompt_arguments(self, targets: Sequence[str], device: torch.device) -> dict[str, object]:
         """Returns the arguments that make `generate` decode each row into its own language."""
         return {}
@@ -149,31 +145,28 @@ class TagTemplate(Template):
 
     Attributes:
         source: The encoder's input, with X for the sentence. A tag stands first or last.
-        target: The labels, with Y for the sentence. If a tag stands last, the shift rotates it to the front.
-        start_id: The decoder's first token, unless a tag is.
+        target: The labels, with Y for the sentence. Without a `fixed_start_id`, the target's tag starts the decoder.
         tag_is_typed: Whether users of the stock tokenizer type the tag before their text, or else set `src_lang`.
     """
 
     source: str
     target: str
-    start_id: int
-    tag_is_typed: bool = False
+    tag_is_typed: bool
     _frames: dict[tuple[str, str, str], _Frame] = field(default_factory=dict, init=False, repr=False)
 
     def tag_id(self, language: str) -> int:
         return self.text_tokenizer.tokenizer.convert_tokens_to_ids(self.languages.tag(language, as_target=True))
 
-    def _ids(self, word: str, source: str, target: str) -> list[int]:
-        """Returns the ids that one word of a pattern stands for."""
-        return [self.eos_id if word == "</s>" else self.tag_id(source if word == "{src}" else target)]
+    def _ids(self, words: str, source: str, target: str) -> list[int]:
+        """Returns the ids that the words of a pattern stand for."""
+        languages = {"{src}": source, "{tgt}": target}
+        ends = {"<s>": self.text_tokenizer.tokenizer.bos_token_id, "</s>": self.eos_id}
+        return [ends[word] if word in ends else self.tag_id(languages[word]) for word in words.split()]
 
     def _frame(self, pattern: str, source: str, target: str) -> _Frame:
         if (pattern, source, target) not in self._frames:
-            before, after = (
-                [token for word in half.split() for token in self._ids(word, source, target)]
-                for half in pattern.replace("Y", "X").split("X")
-            )
-            self._frames[pattern, source, target] = before, after
+            before, after = re.split("[XY]", pattern)
+            self._frames[pattern, source, target] = self._ids(before, source, target), self._ids(after, source, target)
         return self._frames[pattern, source, target]
 
     def encoder_input(self, x: Sentence, target: str) -> list[int]:
@@ -185,16 +178,12 @@ class TagTemplate(Template):
         return [*before, *self.text_tokenizer.without_unknown(y.as_target), *after]
 
     def prompt(self, target: str) -> list[int]:
-        before, after = self._frame(self.target, target, target)
-        return [after[-1] if self.fixed_start_id is None else self.start_id, *before]
+        before, _ = self._frame(self.target, target, target)
+        return [self.tag_id(target) if self.fixed_start_id is None else self.fixed_start_id, *before]
 
     @property
     def tags_decoder(self) -> bool:
-        return "{tgt}" in self.target
-
-    @property
-    def fixed_start_id(self) -> int | None:
-        return None if self.target.endswith("{tgt}") else self.start_id
+        return self.fixed_start_id is None or "{tgt}" in self.target
 
     def prompt_arguments(self, targets: Sequence[str], device: torch.device) -> dict[str, object]:
         import torch
@@ -222,44 +211,39 @@ class TagTemplate(Template):
             return None, in_labels if self.tags_decoder else in_source
         return in_source if "{src}" in self.source else None, in_labels if self.tags_decoder else None
 
+    def _typed_prefix(self, source: str, target: str) -> str:
+        """Returns the text that a user of the stock tokenizer puts before the source."""
+        source_tag = self.languages.tag(source) if "{src}" in self.source else ""
+        return self.source.partition("X")[0].format(src=source_tag, tgt=self.languages.tag(target, as_target=True))
+
     def stock_call(self, source: str, target: str) -> dict[str, str]:
-        tag = self.languages.tag(source if "{src}" in self.source else target)
+        call, numbered = {}, self.text_tokenizer.numbered_tags
         if self.tag_is_typed:
-            return {"prefix": f"{tag} " if "{" in self.source else ""}
-        # The tokenizer places whatever it takes for the source's tag, and M2M100's wants the bare code.
-        call = {"src_lang": tag.strip("_") if self.text_tokenizer.numbered_tags else tag}
-        if self.text_tokenizer.numbered_tags and tag not in self.text_tokenizer.numbered_tags:
-            # Its class has a fixed list of languages, which no saved file can add to.
-            call["setup"] = (
-                f'tokenizer.lang_code_to_token["{call["src_lang"]}"] = "{tag}"\n'
-                f'tokenizer.lang_token_to_id["{tag}"] = tokenizer.convert_tokens_to_ids("{tag}")\n'
-            )
+            call["prefix"] = self._typed_prefix(source, target)
+        elif "{" in self.source:
+            # The tokenizer places whatever it takes for the source's tag, and M2M100's wants the bare code.
+            tag = self.languages.tag(source if "{src}" in self.source else target)
+            call["src_lang"] = tag.strip("_") if numbered else tag
+            if numbered and tag not in numbered:
+                # Its class has a fixed list of languages, which no saved file can add to.
+                call["setup"] = (
+                    f'tokenizer.lang_code_to_token["{call["src_lang"]}"] = "{tag}"\n'
+                    f'tokenizer.lang_token_to_id["{tag}"] = tokenizer.convert_tokens_to_ids("{tag}")\n'
+                )
         if self.tags_decoder:
             setting = "decoder_start_token_id" if self.fixed_start_id is None else "forced_bos_token_id"
             call["generate"] = f', {setting}=tokenizer.convert_tokens_to_ids("{self.languages.tag(target)}")'
         return call
 
 
-_LONGEST_PREFIX = 64
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
 class PrefixTemplate(TagTemplate):
-    """Tokenises a prefix, such as `translate {src} to {tgt}:`, and puts it before the source."""
+    """Tokenises what stands before the source as text, such as `translate {src} to {tgt}:`."""
 
-    prefix: str
-    source: str = "{prefix} X </s>"
-    target: str = "Y </s>"
-
-    def _prefix_text(self, source: str, target: str) -> str:
-        tag = self.languages.tag
-        return self.prefix.format(src=tag(source) if "{src}" in self.prefix else "", tgt=tag(target, as_target=True))
-
-    def _ids(self, word: str, source: str, target: str) -> list[int]:
-        if word != "{prefix}":
-            return super()._ids(word, source, target)
+    def _ids(self, words: str, source: str, target: str) -> list[int]:
+        if "{tgt}" not in words:
+            return super()._ids(words, source, target)
         # Encoding a text leaves the fast tokenizer set to spell tags out, so the setting is given.
-        text = self._prefix_text(source, target)
+        text = self._typed_prefix(source, target).rstrip()
         return self.text_tokenizer.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
 
     def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
@@ -267,7 +251,7 @@ class PrefixTemplate(TagTemplate):
             # The tokenizer may put a lone space before the tag.
             return None, self._language_among(input_ids[:2])
         text = self.text_tokenizer.tokenizer.decode(input_ids[:_LONGEST_PREFIX])
-        names = re.match(self.prefix.format(src="(.+?)", tgt="(.+?)"), text, re.IGNORECASE)
+        names = re.match(self.source.partition(" X")[0].format(src="(.+?)", tgt="(.+?)"), text, re.IGNORECASE)
         fits = [self.languages.aliases.get(alias_key(name), []) for name in names.groups()] if names else [[]]
         if any(len(tags) != 1 for tags in fits):
             return None, None
@@ -279,38 +263,10 @@ class PrefixTemplate(TagTemplate):
         words = input_ids[len(prefix) :] if input_ids[: len(prefix)] == prefix else input_ids
         return super().read_example(words, labels, source, target)
 
-    def stock_call(self, source: str, target: str) -> dict[str, str]:
-        return {"prefix": f"{self._prefix_text(source, target)} "}
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
 class EncoderTemplate(TagTemplate):
-    """Frames a source as a pretrained encoder knows it, with no tag. The target's tag starts the decoder."""
-
-    source: str = "<s> X </s>"
-    target: str = "Y </s>"
-
-    def _ids(self, word: str, source: str, target: str) -> list[int]:
-        return [self.start_id] if word == "<s>" else super()._ids(word, source, target)
-
-    def prompt(self, target: str) -> list[int]:
-        return [self.tag_id(target)]
+    """Frames rows for a pretrained encoder's model, whose own forward pass can't start its decoder from a tag."""
 
     def stock_row(self, x: Sentence, y: Sentence) -> dict[str, list[int]]:
         """Puts the tag before the labels, from where the backbone moves it to the decoder's inputs."""
         return {"input_ids": self.encoder_input(x, y.language), "labels": self.prompt(y.language) + self.labels(y)}
-
-    def framed_length(self, example: Example) -> int:
-        return max(len(self.encoder_input(example.x, example.y.language)), len(self.labels(example.y)))
-
-    @property
-    def tags_decoder(self) -> bool:
-        return True
-
-    @property
-    def fixed_start_id(self) -> int | None:
-        return None
-
-    def stock_call(self, source: str, target: str) -> dict[str, str]:
-        tag = self.languages.tag(target, as_target=True)
-        return {"generate": f', decoder_start_token_id=tokenizer.convert_tokens_to_ids("{tag}")'}

@@ -50,7 +50,7 @@ def edited_tokenizer(
     family.tokenizer.save_pretrained(folder)
     vocabulary = family.text_tokenizer.vocabulary()
     gone = sorted(vocabulary[token] for token in dropped)
-    pieces = list(tags) if family.kind.tags_are_pieces else []
+    pieces = list(tags) if family.kind.tags_are_typed else []
 
     def moved(row: int) -> int:
         return row - bisect_left(gone, row)

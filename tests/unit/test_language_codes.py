@@ -12,7 +12,7 @@ from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import parse_code, tidy_code
-from hf_zeroshot.models.families import LangcodesResolver, detect_family
+from hf_zeroshot.models.families import detect_family, name_aliases
 from hf_zeroshot.models.languages import LanguageTags
 from hf_zeroshot.models.metadata import ModelMetadata
 
@@ -190,7 +190,7 @@ def test_marian_finds_the_variety(tags, expected):
 
 def test_a_prompt_names_varieties_as_training_did():
     def names(**trained):
-        languages = LanguageTags(LangcodesResolver().named(trained, regions=True), ModelMetadata("causal", trained))
+        languages = LanguageTags(name_aliases(trained, regions=True), ModelMetadata("causal", trained))
         return [languages.tag(code) for code in ("pt", "pt-BR", "pt_PT", "de-DE", "es-AR", "zh-TW")]
 
     others = ["German", "Spanish (Argentina)", "Traditional Chinese"]

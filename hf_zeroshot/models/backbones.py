@@ -2,8 +2,8 @@
 
 import copy
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Protocol
 
@@ -66,22 +66,16 @@ def _with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Modu
 
 Tensors = dict[str, Tensor]
 Arguments = dict[str, object]
-Compiler = Callable[[nn.Module], Callable[..., tuple[Tensor, ...]]]
+Stack = Callable[..., tuple[Tensor, ...]]
+Compiler = Callable[[nn.Module], Stack]
 
 
+@dataclass(eq=False)
 class EncoderOutput:
-    """Holds the states (B,n,d) of a batch of sources, and a mask (B,n) that is true at real tokens."""
+    """Holds what the encoder made of a batch of sources."""
 
-    def __init__(self, states: Tensor, mask: Tensor) -> None:
-        self._states, self._mask = states, mask
-
-    @property
-    def states(self) -> Tensor:
-        return self._states
-
-    @property
-    def mask(self) -> Tensor:
-        return self._mask
+    states: Tensor  # (B,n,d)
+    mask: Tensor  # (B,n), true at real tokens
 
     def detached(self) -> "EncoderOutput":
         return EncoderOutput(self.states.detach(), self.mask)
@@ -100,63 +94,23 @@ class DecoderState(Protocol):
         """
 
 
-class Backbone(ABC):
-    """Runs a model's encoder, decoder and head apart, in the same way for every kind of network."""
+_CROSS_ATTENTIONS = ("encoder_attn", "EncDecAttention")
+_CPU_READING_TOKENS = 1024
+
+
+class Backbone:
+    """Runs a model's encoder, decoder and head apart. Its subclasses make other kinds of network look the same."""
 
     shifts_labels: ClassVar[bool] = False  # whether its own loss takes each label from the next position
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, compiler: Compiler) -> None:
         self.model = model
         self.head = OutputHead(model)
+        self._compiled = list(map(compiler, self.stacks()))
 
-    @abstractmethod
-    def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
-        """Encodes sources (B,n), framed by the template's `encoder_input`."""
-
-    @abstractmethod
-    def predict(self, encoded: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Returns the states (B,k,d) that the head turns into the token after each of `ids` (B,k)."""
-
-    @abstractmethod
-    def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
-        """Joins the given rows of two encoder outputs, so that one decoder pass predicts from both."""
-
-    @abstractmethod
-    def split_inputs(self, stock: Tensors) -> Tensors:
-        """Turns a collator's batch into the tensors of a `Batch`: sources, decoder inputs and labels."""
-
-    def stock_inputs(self, split: Tensors) -> Tensors:
-        """Turns the tensors of a `Batch` into arguments of the model's own forward pass."""
-        return split
-
-    def completed(self, stock: Tensors) -> Tensors:
-        """Adds to a collator's batch what the forward pass needs once its labels are taken away."""
-        return stock
-
-    @abstractmethod
-    def generation_inputs(self, stock: Tensors) -> Tensors:
-        """Takes the answers out of a collator's batch, for `generate`."""
-
-    def written(self, generated: Tensor, inputs: Tensors) -> Tensor:
-        """Takes any of the source out of what `generate` gave for `generation_inputs`."""
-        return generated
-
-    @abstractmethod
-    def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> DecoderState:
-        """Starts to translate, from the template's `encoder_input` of each source and its `prompt`."""
-
-    @abstractmethod
-    def generate_arguments(
-        self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, settings: Arguments
-    ) -> tuple[Arguments, int]:
-        """Returns the arguments that make the model's `generate` do the same, and where its output's new tokens start.
-
-        `max_length` counts the prompt and not the source. `settings` are more arguments of `generate`.
-        """
-
-    @abstractmethod
     def stacks(self) -> list[nn.Module]:
         """Lists the parts that text passes through before the head."""
+        return [self.model.get_encoder(), self.model.get_decoder()]
 
     def embeddings(self) -> list[Tensor]:
         """Lists every matrix with a row for each token, once."""
@@ -164,23 +118,13 @@ class Backbone(ABC):
         modules += [stack.embed_tokens for stack in self.stacks() if hasattr(stack, "embed_tokens")]
         return list({id(module.weight): module.weight for module in modules}.values())
 
-
-_CROSS_ATTENTIONS = ("encoder_attn", "EncDecAttention")
-_CPU_READING_TOKENS = 1024
-
-
-class EncoderDecoderBackbone(Backbone):
-    """Runs a network that has an encoder and a decoder."""
-
-    def __init__(self, model: PreTrainedModel, compiler: Compiler) -> None:
-        super().__init__(model)
-        self._encoder, self._decoder = map(compiler, self.stacks())
-
     def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
-        return EncoderOutput(self._encoder(input_ids=ids, attention_mask=mask)[0], mask)
+        """Encodes sources (B,n), framed by the template's `encoder_input`."""
+        return EncoderOutput(self._compiled[0](input_ids=ids, attention_mask=mask)[0], mask)
 
     def predict(self, encoded: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self._decoder(
+        """Returns the states (B,k,d) that the head turns into the token after each of `ids` (B,k)."""
+        return self._compiled[-1](
             input_ids=ids,
             attention_mask=mask,
             encoder_hidden_states=self._attended(encoded.states),
@@ -189,10 +133,11 @@ class EncoderDecoderBackbone(Backbone):
         )[0]
 
     def _attended(self, states: Tensor) -> Tensor:
-        """Returns what the decoder's cross-attention reads of the encoder's states."""
-        return states
+        """Gives the encoder's states the decoder's width, where the two differ."""
+        return self.model.enc_to_dec_proj(states) if hasattr(self.model, "enc_to_dec_proj") else states
 
     def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
+        """Joins the given rows of two encoder outputs, so that one decoder pass predicts from both."""
         width = max(first.mask.size(1), second.mask.size(1))
         states, masks = [], []
         for encoded in (first, second):
@@ -201,27 +146,39 @@ class EncoderDecoderBackbone(Backbone):
             masks.append(functional.pad(encoded.mask[rows], (0, padding)))
         return EncoderOutput(torch.cat(states), torch.cat(masks))
 
-    def split_inputs(self, stock: Tensors) -> Tensors:
-        return {"attention_mask": torch.ones_like(stock["input_ids"])} | self.completed(stock)
-
     def completed(self, stock: Tensors) -> Tensors:
+        """Adds to a collator's batch what the forward pass needs once its labels are taken away."""
         if "decoder_input_ids" in stock or "labels" not in stock:
             return stock
-        return {**stock, "decoder_input_ids": self._decoder_inputs(stock["labels"])}
+        return {**stock, **self._for_decoder(stock["labels"])}
+
+    def _for_decoder(self, labels: Tensor) -> Tensors:
+        model = self.model
+        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            return {"decoder_input_ids": model.prepare_decoder_input_ids_from_labels(labels)}
+        shifted = labels.roll(1, 1)
+        shifted[:, 0] = model.config.decoder_start_token_id
+        return {"decoder_input_ids": shifted.masked_fill(shifted == IGNORED_LABEL, model.config.pad_token_id)}
+
+    def split_inputs(self, stock: Tensors) -> Tensors:
+        """Turns a collator's batch into the tensors of a `Batch`: sources, decoder inputs and labels."""
+        return {"attention_mask": torch.ones_like(stock["input_ids"])} | self.completed(stock)
+
+    def stock_inputs(self, split: Tensors) -> Tensors:
+        """Turns the tensors of a `Batch` into arguments of the model's own forward pass."""
+        return split
 
     def generation_inputs(self, stock: Tensors) -> Tensors:
+        """Takes the answers out of a collator's batch, for `generate`."""
         answers = ("labels", "decoder_input_ids", "decoder_attention_mask") if "labels" in stock else ()
         return {name: value for name, value in stock.items() if name not in answers}
 
-    def _decoder_inputs(self, labels: Tensor) -> Tensor:
-        model = self.model
-        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
-            return model.prepare_decoder_input_ids_from_labels(labels)
-        shifted = labels.roll(1, 1)
-        shifted[:, 0] = model.config.decoder_start_token_id
-        return shifted.masked_fill(shifted == IGNORED_LABEL, model.config.pad_token_id)
+    def written(self, generated: Tensor, inputs: Tensors) -> Tensor:
+        """Takes any of the source out of what `generate` gave for `generation_inputs`."""
+        return generated
 
     def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> DecoderState:
+        """Starts to translate, from the template's `encoder_input` of each source and its `prompt`."""
         ids, mask = (part.to(self.model.device) for part in pad_rows(sources, pad_id))
         encoded = self._read_in_groups(ids, mask) if ids.device.type == "cpu" else self.read(ids, mask)
         tokens = torch.tensor(prompt, device=self.model.device).expand(len(sources), -1)
@@ -242,18 +199,19 @@ class EncoderDecoderBackbone(Backbone):
     def generate_arguments(
         self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int, max_length: int, settings: Arguments
     ) -> tuple[Arguments, int]:
+        """Returns the arguments that make the model's `generate` do the same, and where its output's new tokens start.
+
+        `max_length` counts the prompt and not the source. `settings` are more arguments of `generate`.
+        """
         ids, mask = (part.to(self.model.device) for part in pad_rows(sources, pad_id))
         arguments = settings | {"decoder_start_token_id": prompt[0], "max_length": max_length, "max_new_tokens": None}
         if len(prompt) > 1:
             arguments["forced_bos_token_id"] = prompt[1]
         return arguments | {"input_ids": ids, "attention_mask": mask}, len(prompt)
 
-    def stacks(self) -> list[nn.Module]:
-        return [self.model.get_encoder(), self.model.get_decoder()]
 
-
-class PretrainedEncoderBackbone(EncoderDecoderBackbone):
-    """Runs a pretrained encoder and the decoder that it was given here, which may be of another width."""
+class PretrainedEncoderBackbone(Backbone):
+    """Runs a pretrained encoder and the decoder that it was given here."""
 
     def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
         # Training lends the encoder the states that its frozen layers have given before.
@@ -261,18 +219,12 @@ class PretrainedEncoderBackbone(EncoderDecoderBackbone):
             return EncoderOutput(kept.read(self.model.encoder, ids, mask), mask)
         return super().read(ids, mask)
 
-    def _attended(self, states: Tensor) -> Tensor:
-        return self.model.enc_to_dec_proj(states) if hasattr(self.model, "enc_to_dec_proj") else states
-
-    def completed(self, stock: Tensors) -> Tensors:
+    def _for_decoder(self, labels: Tensor) -> Tensors:
         """Moves each row's tag, which `stock_row` puts before its labels, to the start of the decoder's inputs."""
-        if "labels" not in stock or "decoder_input_ids" in stock:
-            return stock
         # Given labels, the model's own forward pass warns of a change that was made in transformers 4.12.
         warnings.filterwarnings("ignore", "Version v4.12.0 introduces", FutureWarning)
-        inputs = stock["labels"][:, :-1]
-        inputs = inputs.masked_fill(inputs == IGNORED_LABEL, self.model.config.pad_token_id)
-        return {**stock, "decoder_input_ids": inputs, "labels": stock["labels"][:, 1:].contiguous()}
+        inputs = labels.masked_fill(labels == IGNORED_LABEL, self.model.config.pad_token_id)
+        return {"decoder_input_ids": inputs[:, :-1], "labels": labels[:, 1:].contiguous()}
 
     def stacks(self) -> list[nn.Module]:
         return [self.model.encoder, self.model.decoder.model.decoder]
@@ -369,8 +321,6 @@ ALIGNED_DEPTH = 0.6
 # A shorter opening that all prompts share is not worth a pass of its own.
 _LEAST_SHARED = 8
 
-Stack = Callable[..., tuple[Tensor, ...]]
-
 
 class PromptOutput(EncoderOutput):
     """Holds prompts (B,n), padded on the right. Their sentences' states cost a pass, which runs on first use."""
@@ -388,7 +338,7 @@ class PromptOutput(EncoderOutput):
         with torch.set_grad_enabled(self._tracks_gradients):
             return self._backbone.aligned_states(self.ids, self._indices[0])
 
-    @property
+    @cached_property
     def mask(self) -> Tensor:
         return self._indices[1]
 
@@ -403,9 +353,8 @@ class CausalBackbone(Backbone):
     shifts_labels = True
 
     def __init__(self, model: PreTrainedModel, compiler: Compiler, family: Family | None) -> None:
-        super().__init__(model)
+        super().__init__(model, compiler)
         self._family = family
-        self._decoder = compiler(model.get_decoder())
 
     def read(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
         real_first = (~mask.bool()).int().argsort(dim=1, stable=True)
@@ -414,7 +363,7 @@ class CausalBackbone(Backbone):
     def predict(self, encoded: EncoderOutput, ids: Tensor, mask: Tensor | None = None) -> Tensor:
         assert isinstance(encoded, PromptOutput)
         whole, indices = _continued(encoded.ids, encoded.lengths, ids)
-        return self._states_at(self._decoder, whole, indices)
+        return self._states_at(self._compiled[-1], whole, indices)
 
     def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
         assert isinstance(first, PromptOutput) and isinstance(second, PromptOutput)
@@ -449,6 +398,9 @@ class CausalBackbone(Backbone):
         cache = {"cache": _opening_cache(stack, ids, shared)} if shared else {}
         states = stack(input_ids=ids[:, shared:], use_cache=bool(shared), **cache)[0]
         return states.gather(1, (indices - shared).unsqueeze(2).expand(-1, -1, states.size(2)))
+
+    def completed(self, stock: Tensors) -> Tensors:
+        return stock
 
     def split_inputs(self, stock: Tensors) -> Tensors:
         """Cuts each row at its first label. Labels may be left out after that too, as in a conversation."""
@@ -580,5 +532,5 @@ def backbone_of(
     if has_pretrained_encoder(model.config):
         return PretrainedEncoderBackbone(model, compiler)
     if model.config.is_encoder_decoder:
-        return EncoderDecoderBackbone(model, compiler)
+        return Backbone(model, compiler)
     return CausalBackbone(model, compiler, family)

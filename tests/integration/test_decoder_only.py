@@ -131,7 +131,7 @@ def test_a_padded_batch_translates_as_generate_does_each_row_alone(name, setting
     config = resolved_config(model.generation_config, family, {"max_new_tokens": 12, "eos_token_id": ends, **settings})
     sentences = family.text_tokenizer.sentences(texts, "de")
     rows = generate(ModelEngine(model, family), sentences, "fr", config, stop_early=False)
-    assert any(expected) and [family.text_tokenizer.detokenize(best.ids) for (best,) in rows] == expected
+    assert any(expected) and [family.text_tokenizer.detokenize(best.ids) for best in rows] == expected
 
 
 def test_what_ends_a_translation(checkpoint):

@@ -11,9 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HFValidationError
-from huggingface_hub.utils import validate_repo_id
+import huggingface_hub  # Its client takes 0.2 seconds to import, and comes only when one of its names is used.
 from safetensors import SafetensorError, safe_open
 
 from hf_zeroshot.common.errors import UsageError, causes, is_out_of_memory, require_extra
@@ -37,8 +35,8 @@ def optional_file(name: str | Path, file: str) -> Path | None:
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
     # Whatever is wrong with the id or the connection is reported when the model is opened.
-    with suppress(EntryNotFoundError, OSError, ValueError):
-        return Path(hf_hub_download(str(name), file))
+    with suppress(OSError, ValueError):
+        return Path(huggingface_hub.hf_hub_download(str(name), file))
     return None
 
 
@@ -50,14 +48,16 @@ def is_ctranslate2(name: str | Path) -> bool:
 def local_folder(name: str | Path) -> Path:
     """Returns the model's own folder, or downloads its Hub repository."""
     with opening(name):
-        return Path(name) if Path(name).is_dir() else Path(snapshot_download(str(name)))
+        return Path(name) if Path(name).is_dir() else Path(huggingface_hub.snapshot_download(str(name)))
 
 
 def is_hub_id(name: str | Path) -> bool:
     """Tells whether a name has the form of a repository's id, and is no path on this machine."""
+    from huggingface_hub.utils import validate_repo_id
+
     try:
         validate_repo_id(str(name))
-    except HFValidationError:
+    except ValueError:
         return False
     return not Path(name).exists()
 
@@ -84,7 +84,7 @@ def opening(name: str | Path) -> Iterator[None]:
 
 def _explanation(name: str | Path, error: Exception) -> str:
     reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-    if any(isinstance(cause, GatedRepoError) for cause in causes(error)):
+    if any(type(cause).__name__ == "GatedRepoError" for cause in causes(error)):
         return ": it is gated. Accept its terms on its page on the Hub, and then sign in here with: hf auth login"
     if isinstance(error, ImportError):
         return f": it needs a package that is not installed. ({reason})"

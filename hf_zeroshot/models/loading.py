@@ -32,7 +32,7 @@ from transformers import (
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from hf_zeroshot.common.errors import UsageError, did_you_mean
-from hf_zeroshot.common.languages import parse_code
+from hf_zeroshot.common.languages import parse_code, varieties
 from hf_zeroshot.common.progress import without_library_bars
 from hf_zeroshot.common.stored import ADAPTER_METADATA, EXPORTED_CONFIG
 from hf_zeroshot.models.families import SMALL100_TOKENIZER, detect_family
@@ -46,7 +46,7 @@ from hf_zeroshot.models.folders import (
     refuse_damaged,
     refuse_unfit_weights,
 )
-from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.models.metadata import LICENSE_KEYS, ModelMetadata
 from hf_zeroshot.models.saving import FROZEN_ORIGIN, PIPELINE_KEYS
 
 # Constants that older versions of transformers and fairseq stored with the weights.
@@ -240,9 +240,6 @@ def _loading_quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-_LICENSE_KEYS = ("license", "license_name", "license_link")
-
-
 def inherited(family: Family, name: str | Path, checkpoint: Path | None = None) -> Family:
     """Returns the family with the metadata that a new training starts with, and writes that into its config.
 
@@ -271,7 +268,7 @@ def with_origin(metadata: ModelMetadata, name: str | Path) -> ModelMetadata:
     if adapter := Adapter.find(name):
         metadata = with_origin(metadata, adapter.base)
     card = _card(name)
-    terms: dict[str, Any] = {key: _single(card.get(key)) for key in _LICENSE_KEYS} if card.get("license") else {}
+    terms: dict[str, Any] = {key: _single(card.get(key)) for key in LICENSE_KEYS} if card.get("license") else {}
     base_model = _hub_id(name) or metadata.base_model or _hub_id(_single(card.get("base_model")) or "")
     return replace(metadata, base_model=base_model, **terms)
 
@@ -285,7 +282,9 @@ def encoder_languages(name: str | Path) -> list[str]:
         listed += value if isinstance(value, list) else [value]
     # YAML reads Norwegian's code as false.
     codes = ("no" if code is False else str(code).lower().partition("-")[0] for code in listed)
-    return sorted({code for code in codes if len(code) <= 3 and parse_code(code)})
+    # A group, such as `roa`, has no varieties. `aze` is listed as `az`.
+    languages = {code: parse_code(code) for code in codes if len(code) <= 3 and varieties(code)}
+    return sorted({min(code, parsed.language, key=len) for code, parsed in languages.items() if parsed})
 
 
 def _hub_id(name: str | Path) -> str | None:

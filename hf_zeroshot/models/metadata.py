@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from hf_zeroshot.common.errors import UsageError
@@ -13,8 +14,8 @@ if TYPE_CHECKING:
 
 # Format 1 has the same keys, for fewer families. A key that a format lacks takes its default.
 FORMAT = 2
-_PLAIN_KEYS = ("prompt", "chat", "added_letters", "from_scratch", "license", "license_name", "license_link")
-_LIST_KEYS = ("formality", "reads", "retained", "monolingual", "methods", "trimmed_to")
+_REQUIRED_KEYS = ("scheme", "languages", "directions", "base_model")
+LICENSE_KEYS = ("license", "license_name", "license_link")
 _DIRECTION_KEYS = ("directions", "joined", "unusable")
 
 
@@ -76,16 +77,13 @@ class ModelMetadata:
 
     def with_languages(self, tags: Mapping[str, str]) -> ModelMetadata:
         """Returns a copy that is trained on these languages too, each under its tag."""
-        reads = tuple(code for code in self.reads if code not in tags)
         trimmed_to = tuple(dict.fromkeys([*self.trimmed_to, *tags])) if self.trimmed_to else ()
-        return replace(self, languages={**self.languages, **tags}, reads=reads, trimmed_to=trimmed_to)
+        return replace(self, languages={**self.languages, **tags}, trimmed_to=trimmed_to)
 
     def before_training(self) -> ModelMetadata:
         """Returns a copy without what described the last training."""
-        cleared: dict[str, Any] = dict.fromkeys(
-            (*_DIRECTION_KEYS, "formality", "retained", "monolingual", "methods"), ()
-        )
-        return replace(self, routes={}, from_scratch=False, **cleared)
+        kept = ("base_model", "prompt", "chat", "reads", "added_letters", "trimmed_to", *LICENSE_KEYS)
+        return ModelMetadata(self.scheme, self.languages, **{key: getattr(self, key) for key in kept})
 
     def keeping(self, is_kept: Callable[[str], bool]) -> ModelMetadata:
         """Returns a copy that offers no direction, route or source that needs a language which is not kept."""
@@ -104,28 +102,15 @@ class ModelMetadata:
             raise UsageError(
                 f"This model is in format {saved['format']}, from a newer hf-zeroshot. Upgrade to open it."
             )
-        return cls(
-            scheme=saved["scheme"],
-            languages=dict(saved["languages"]),
-            base_model=saved["base_model"],
-            routes={(route["source"], route["target"]): tuple(route["via"]) for route in saved.get("routes", ())},
-            **{key: tuple(map(tuple, saved[key])) for key in _DIRECTION_KEYS if key in saved},
-            **{key: tuple(saved[key]) for key in _LIST_KEYS if key in saved},
-            **{key: saved[key] for key in _PLAIN_KEYS if key in saved},
-        )
+        values = {key.name: _with_tuples(saved[key.name]) for key in fields(cls) if key.name in saved}
+        routes = {(route["source"], route["target"]): tuple(route["via"]) for route in saved.get("routes", ())}
+        return cls(**values | {"routes": routes})
 
     def to_dict(self) -> dict[str, Any]:
-        optional = {
-            **{key: list(map(list, getattr(self, key))) for key in _DIRECTION_KEYS},
-            **{key: list(getattr(self, key)) for key in _LIST_KEYS},
-            "routes": [{"source": s, "target": t, "via": list(via)} for (s, t), via in self.routes.items()],
-            **{key: getattr(self, key) for key in _PLAIN_KEYS},
-        }
-        return {
-            "format": FORMAT,
-            "scheme": self.scheme,
-            "languages": dict(self.languages),
-            "directions": list(map(list, self.directions)),
-            "base_model": self.base_model,
-            **{key: value for key, value in optional.items() if value},
-        }
+        routes = [{"source": source, "target": target, "via": via} for (source, target), via in self.routes.items()]
+        values = {"format": FORMAT, **vars(self), "routes": routes}
+        return json.loads(json.dumps({key: value for key, value in values.items() if value or key in _REQUIRED_KEYS}))
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

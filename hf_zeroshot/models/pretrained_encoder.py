@@ -10,6 +10,7 @@ import string
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -30,6 +31,7 @@ from transformers import (
 )
 
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.family import PRETRAINED_ENCODER, Family, is_bare_encoder
 from hf_zeroshot.models.loading import (
@@ -142,7 +144,8 @@ def planned_family(recipe: Model, texts: Mapping[str, Sequence[str]]) -> Family:
     tokens += _commonest_pieces(tokenizer, counted.values(), set(tokens), room)
     if len(tokens) > written:
         tokenizer = _with_first(tokenizer, spec, tokens, written, list(tags.values()))
-    metadata = metadata.with_languages(tags)
+    reads = tuple(code for code in metadata.reads if base_language(code) not in map(base_language, tags))
+    metadata = replace(metadata.with_languages(tags), reads=reads)
     metadata.write(config)
     _fit_config(config, tokenizer, len(tokens), min(filter(None, metadata.languages.values())))
     return detect_family(config, tokenizer, prompt=recipe.prompt)

@@ -5,9 +5,10 @@ import logging
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import starmap
 from pathlib import Path, PureWindowsPath
 from typing import Any
 from urllib.parse import urlsplit
@@ -46,8 +47,9 @@ from hf_zeroshot.evaluation.results_file import RESULTS_FILE, read_results, stor
 from hf_zeroshot.evaluation.verdict import KIND_NAMES, findings, means_table, opening
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.family import Family, has_pretrained_encoder
-from hf_zeroshot.models.folders import Adapter, is_ctranslate2, local_folder
+from hf_zeroshot.models.folders import Adapter, is_ctranslate2, is_hub_id, local_folder
 from hf_zeroshot.models.loading import load_config, load_tokenizer
+from hf_zeroshot.models.metadata import LICENSE_KEYS
 from hf_zeroshot.models.saving import FROZEN_ORIGIN
 from hf_zeroshot.recipe.files import dump_recipe
 from hf_zeroshot.recipe.schema import Recipe
@@ -96,25 +98,17 @@ def stored_results(folder: Path) -> Results | None:
 def has_local_base(folder: Path) -> bool:
     """Says whether the folder holds a PEFT adapter whose base model has no Hub id."""
     adapter = Adapter.find(folder)
-    return adapter is not None and is_local(adapter.base)
-
-
-def is_local(name: str) -> bool:
-    """Tells a path from a Hub id, even where the path has gone or was written on another system."""
-    return _looks_like_a_path(name) or name.count("/") > 1 or Path(name).exists()
-
-
-def _looks_like_a_path(text: str) -> bool:
-    return bool(PureWindowsPath(text).anchor) or text.startswith(("~", "./", "../", ".\\", "..\\", "file:"))
+    return adapter is not None and not is_hub_id(adapter.base)
 
 
 def _without_path_settings(settings: object) -> object:
+    """Takes the names of folders and of files within them out of a config, at any depth."""
     if not isinstance(settings, dict):
         return settings
     public = {}
     for key, value in settings.items():
         if key == "base_model_name_or_path":
-            public[key] = None if is_local(value or ".") else value
+            public[key] = value if is_hub_id(value or ".") else None
         elif not _is_path_setting(key, value):
             public[key] = _without_path_settings(value)
     return public
@@ -148,16 +142,16 @@ def _without_places(value: object, key: str = "") -> object:
         # A password or a signed query is as secret as a token.
         address = urlsplit(value)
         return address._replace(netloc=address.netloc.rpartition("@")[2], query="", fragment="").geturl()
-    is_path = key == "table" or (is_local(value) if key in _HUB_IDS else _looks_like_a_path(value))
-    return PureWindowsPath(value).name if is_path else value
+    is_path = PureWindowsPath(value).anchor or value.startswith(("~", "./", "../", ".\\", "..\\", "file:"))
+    if is_path or key == "table" or (key in _HUB_IDS and not is_hub_id(value)):
+        return PureWindowsPath(value).name
+    return value
 
 
 EXAMPLE_TEXT = "Your sentence here."
 _NAME_IN_CODE = re.compile(r'(from_pretrained\(|Translator\(|model=)"([^"\n]+)"')
 # PEFT writes its blank form beside every adapter that it saves.
 _BLANK_FORM = "# Model Card for Model ID"
-
-_LICENSE_KEYS = ("license", "license_name", "license_link")
 
 # The arguments of `Trainer.create_model_card`, and their keys in the card's metadata.
 _CARD_KEYS = {
@@ -181,7 +175,7 @@ def _with_fields(data: Mapping[str, Any], given: Mapping[str, Names]) -> dict[st
     """Returns a card's metadata with a caller's fields. Tags and tasks are added to its tags, and the rest replace."""
     data = dict(data)
     if given.get("license") not in (None, data.get("license")):
-        data = {key: value for key, value in data.items() if key not in _LICENSE_KEYS}
+        data = {key: value for key, value in data.items() if key not in LICENSE_KEYS}
     for argument, key in _CARD_KEYS.items():
         if (value := given.get(argument)) and key == "tags":
             data[key] = list(dict.fromkeys([*_as_list(data.get(key)), *_as_list(value)]))
@@ -205,9 +199,9 @@ def card_to_upload(folder: Path, repository: str, given: Mapping[str, Names]) ->
         raise UsageError(f"The metadata at the top of {folder / CARD} is not valid. Correct it. ({error})") from None
     data = card.data.to_dict()
     # PEFT writes its base model's path into any README.md that it finds.
-    data["base_model"] = [name for name in _as_list(data.get("base_model")) if not is_local(name)]
+    data["base_model"] = [name for name in _as_list(data.get("base_model")) if is_hub_id(name)]
     data["tags"] = [tag for tag in _as_list(data.get("tags")) if not tag.startswith("base_model:")]
-    missing = [] if data.get("license") else list(_LICENSE_KEYS)
+    missing = [] if data.get("license") else list(LICENSE_KEYS)
     if not data["base_model"]:
         missing.append("base_model")
     inherited = {key: ModelCard(ours).data.get(key) for key in missing}
@@ -250,7 +244,7 @@ def model_card(folder: Path, name: str, given: Mapping[str, Names] | None = None
     is_export, is_adapter = is_ctranslate2(folder), Adapter.find(folder) is not None
     ours = {
         "language": sorted({base_language(code) for code in languages}) or None,
-        **{key: getattr(metadata, key) for key in _LICENSE_KEYS},
+        **{key: getattr(metadata, key) for key in LICENSE_KEYS},
         "base_model": metadata.base_model,
         "library_name": "ctranslate2" if is_export else "peft" if is_adapter else "transformers",
         "pipeline_tag": "translation",
@@ -384,45 +378,45 @@ def push(
         private = bool(recipe and recipe.training.get("hub_private_repo"))
     files = public_files(folder) | {CARD: card_to_upload(folder, repository, card).encode()}
 
-    api = HfApi(token=token)
-    options = ["--private"] if private else []
-    for option, value in (("--revision", revision), ("--license", card.get("license"))):
-        if value:
-            options += [option, str(value)]
-    with _reporting_failure(model, ["hf-zeroshot", "push", str(model), repository, *options]):
-        address = api.create_repo(repository, private=private or None, exist_ok=True)
-        found = api.model_info(address.repo_id)
-        if private and not found.private:
-            raise _public_error(address.repo_id)
-        if address.repo_id != repository:
-            files[CARD] = card_to_upload(folder, address.repo_id, card).encode()
-        branch = f", on the branch {revision}" if revision else ""
-        logger.info(f"Uploading to {address}{branch}. The repository is {'private' if found.private else 'public'}.")
-        if revision not in (None, "main"):
-            if not revision.startswith("refs/"):
-                api.create_branch(address.repo_id, branch=revision, exist_ok=True)
-            found = api.model_info(address.repo_id, revision=revision)
-        stale = [file.rfilename for file in found.siblings or () if file.rfilename not in files]
-        operations: list[CommitOperationAdd | CommitOperationDelete] = [
-            *(CommitOperationAdd(name, content) for name, content in sorted(files.items())),
-            *(CommitOperationDelete(name) for name in stale if _is_ours(name)),
-        ]
+    try:
+        api = HfApi(token=token)
+        # A name without its owner gains one.
+        whole_name, present = _open_repository(api, repository, private, revision)
+        if whole_name != repository:
+            files[CARD] = card_to_upload(folder, whole_name, card).encode()
+        stale = [name for name in present if name not in files and _is_ours(name)]
+        operations = [*starmap(CommitOperationAdd, sorted(files.items())), *map(CommitOperationDelete, stale)]
         return api.create_commit(
-            address.repo_id, operations, commit_message=message or "Upload the model", revision=revision
+            whole_name, operations, commit_message=message or "Upload the model", revision=revision
         )
+    except UsageError:
+        raise
+    except Exception as error:  # The client's errors and those of its transport share no base class.
+        retry = ["hf-zeroshot", "push", str(model), repository]
+        if private:
+            retry.append("--private")
+        for option, value in (("--revision", revision), ("--license", card.get("license"))):
+            if value:
+                retry += [option, str(value)]
+        raise RunError(
+            f"The upload failed: {error}\nThe model is safe in {model}. To try again: {shlex.join(retry)}"
+        ) from None
+
+
+def _open_repository(api: HfApi, repository: str, private: bool, revision: str | None) -> tuple[str, list[str]]:
+    """Creates the repository and the branch where they are absent, and returns its whole name and its files."""
+    address = api.create_repo(repository, private=private or None, exist_ok=True)
+    found = api.model_info(address.repo_id)
+    if private and not found.private:
+        raise _public_error(address.repo_id)
+    branch = f", on the branch {revision}" if revision else ""
+    logger.info(f"Uploading to {address}{branch}. The repository is {'private' if found.private else 'public'}.")
+    if revision not in (None, "main"):
+        if not revision.startswith("refs/"):
+            api.create_branch(address.repo_id, branch=revision, exist_ok=True)
+        found = api.model_info(address.repo_id, revision=revision)
+    return address.repo_id, [file.rfilename for file in found.siblings or ()]
 
 
 def _is_ours(name: str) -> bool:
     return "/" not in name and any(fnmatchcase(name, pattern) for pattern in _OUR_FILES)
-
-
-@contextmanager
-def _reporting_failure(model: str | Path, retry: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:  # The client's errors and those of its transport share no base class.
-        raise RunError(
-            f"The upload failed: {error}\nThe model is safe in {model}. To try again: {shlex.join(retry)}"
-        ) from None

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import product
-from pathlib import PurePath
 from string import ascii_lowercase
 
 import langcodes
@@ -35,13 +34,6 @@ _SCRIPT_WORDS |= {"arabic": "Arab", "devanagari": "Deva", "shaw": "Shaw", "chs":
 # OPUS made these up.
 _OTHER_SPELLINGS = {"pob": "pt-BR", "zhs": "zh-Hans", "zht": "zh-Hant"}
 _NO_VARIETY = ("xx", "euro")  # mBART's region for "any", and a currency
-_QUALIFIERS = r"(?:[-_](?:[A-Z][a-z]{3}|r?[A-Z]{2}|\d{3})){0,2}(?:@[a-z]+)?"
-# Nearly any three letters are some language's code, as `app`, `doc` and `run` are. So are a few common names.
-_TAG = rf"(?!(?:in|my|to)$)(?:[a-z]{{2}}|q[a-t][a-z]|[a-z]{{3}}(?=_[A-Z][a-z]{{3}})){_QUALIFIERS}"
-_SUFFIX = re.compile(rf"\.([a-z]{{2,3}}{_QUALIFIERS})$")
-_STEM = re.compile(rf"^({_TAG})$")
-_BUNDLE = re.compile(rf"[_-]({_TAG})$")
-_ANDROID_FOLDER = re.compile(rf"^values-([a-z]{{2}}{_QUALIFIERS}|b\+[\w+]+)$")
 
 
 @dataclass(frozen=True)
@@ -152,28 +144,6 @@ def tidy_code(text: str) -> str:
 def is_language(text: str) -> bool:
     """Tells whether the text is a real language's code."""
     return parse_code(text) is not None
-
-
-def language_in_name(path: PurePath, is_keyed: bool = False) -> str | None:
-    """Finds the language in `de.json`, `film.de.srt`, `test.de`, `de/common.json` or `values-de/strings.xml`.
-
-    Args:
-        is_keyed: Whether it is a localisation file, whose name may end as `messages_de.properties` does.
-    """
-    if path.suffix in (".gz", ".bz2", ".xz", ".zst"):
-        path = path.with_suffix("")
-    if path.parent.name == "LC_MESSAGES" and (code := parse_code(path.parent.parent.name)):
-        return code.full
-    found = [
-        None if is_keyed else _SUFFIX.search(path.name),
-        _SUFFIX.search(path.stem),
-        _STEM.search(path.stem),
-        _BUNDLE.search(path.stem) if is_keyed else None,
-        _STEM.search(path.parent.name) or _ANDROID_FOLDER.search(path.parent.name),
-    ]
-    codes = (parse_code(match[1]) for match in found if match)
-    is_likely = re.compile("[a-z]{2}|q[a-t][a-z]").fullmatch
-    return next((code.full for code in codes if code and (is_likely(code.base) or code.script)), None)
 
 
 def base_language(text: str) -> str:

@@ -3,11 +3,11 @@
 import html.entities
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice, pairwise
-from typing import ClassVar, Protocol
+from typing import NamedTuple
 
 import ftfy
 import numpy as np
@@ -40,6 +40,9 @@ _FILLER_SIGNS = re.compile(r"[-–—]|[-–—?@*_#]{2,}")
 # Added to both lengths, since the ratio of two short strings says little.
 _LENGTH_SLACK = 10
 _COMPARED_FIRST = 8
+# The reasons for dropping a pair that other modules ask about. The last three depend on more than the pair itself.
+EMPTY, FILLER, HELD_OUT = "empty", "filler", "held_out"
+TOO_LONG, UNWRITABLE, DUPLICATE = "too_long", "unknown_character", "duplicate"
 
 
 class _WordCharacters(dict[int, str | None]):
@@ -74,6 +77,11 @@ def loose_hash(text: str) -> int:
     return xxhash.xxh3_64_intdigest(bare.encode()) if bare else sentence_hash(text)
 
 
+def loose_hashes(texts: Iterable[str]) -> np.ndarray:
+    """Returns each text's `loose_hash`."""
+    return np.fromiter(map(loose_hash, texts), np.uint64)
+
+
 def combined_hash(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Hashes ordered pairs, given the hashes of their sides."""
     return first * np.uint64(0x9E3779B97F4A7C15) + second
@@ -92,45 +100,19 @@ def among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     return ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes
 
 
-class Repair(Protocol):
+class Repair(NamedTuple):
     """Rewrites the translations of one sentence together, so that they stay alike."""
 
-    name: ClassVar[str]
-    # A pattern, valid in both `re` and Arrow, that any text to be repaired has. It spares most rows the call.
-    trigger: ClassVar[str]
-
-    def repaired(self, texts: Sequence[str]) -> list[str]: ...
+    trigger: str  # a pattern, valid in both `re` and Arrow, that any text to be repaired has
+    repaired: Callable[[Sequence[str]], list[str]]
 
 
-def _two_bytes_misread(encoding: str) -> str:
-    """Returns a pattern for the first two bytes of a UTF-8 character, as this encoding shows them."""
-    first, second = (bytes(values).decode(encoding) for values in (range(0xC2, 0xF5), range(0x80, 0xC0)))
-    return f"[{first}][{second}]"
-
-
-class Mojibake:
-    """Decodes UTF-8 that was read in another encoding, as in `TÃ¼r`."""
-
-    name: ClassVar[str] = "mojibake"
-    # The second byte of `à` is a no-break space, which often became a plain one or was stripped.
-    trigger: ClassVar[str] = "|".join([*map(_two_bytes_misread, _MISTAKEN_FOR), "[ÂÃ] "])
-
-    def repaired(self, texts: Sequence[str]) -> list[str]:
-        return [ftfy.fix_encoding(text) for text in texts]
-
-
-class Entities:
+def _without_entities(texts: Sequence[str]) -> list[str]:
     """Undoes entities that only escape the text, as in `L&apos;eau`. In a row with tags they are markup, and stay."""
-
-    name: ClassVar[str] = "entities"
-    trigger: ClassVar[str] = "&#?[0-9A-Za-z]{1,31};"
-
-    def repaired(self, texts: Sequence[str]) -> list[str]:
-        for _ in range(_MOST_ESCAPINGS):
-            if any(map(_TAG.search, texts)):
-                break
+    for _ in range(_MOST_ESCAPINGS):
+        if not any(map(_TAG.search, texts)):
             texts = [_ENTITY.sub(_character, text) for text in texts]
-        return list(texts)
+    return list(texts)
 
 
 def _character(entity: re.Match[str]) -> str:
@@ -139,24 +121,23 @@ def _character(entity: re.Match[str]) -> str:
     return html.unescape(entity[0]) if is_known else entity[0]
 
 
-@dataclass(frozen=True)
-class Wrappers:
-    """Removes markup that encloses nearly every line of a side, as in `<s id="1">…</s>`, and lines of markup alone."""
+def _two_bytes_misread(encoding: str) -> str:
+    """Returns a pattern for the first two bytes of a UTF-8 character, as this encoding shows them."""
+    first, second = (bytes(values).decode(encoding) for values in (range(0xC2, 0xF5), range(0x80, 0xC0)))
+    return f"[{first}][{second}]"
 
-    name: ClassVar[str] = "wrappers"
-    trigger: ClassVar[str] = "<"
-    depths: tuple[int, ...] = ()  # for each side, how many such elements there are, one inside another
 
-    @classmethod
-    def of(cls, rows: Iterable[Iterable[str]]) -> "Wrappers":
-        """Judges each side by the first rows of a corpus."""
-        return cls(tuple(map(_wrapping_depth, zip(*islice(rows, JUDGED_ROWS), strict=True))))
-
-    def repaired(self, texts: Sequence[str]) -> list[str]:
-        return [_unwrapped(text, depth) for text, depth in zip(texts, self.depths, strict=True)]
+# The second byte of `à` is a no-break space, which often became a plain one or was stripped.
+_MOJIBAKE = "|".join([*map(_two_bytes_misread, _MISTAKEN_FOR), "[ÂÃ] "])
+_REPAIRS = {
+    "entities": Repair("&#?[0-9A-Za-z]{1,31};", _without_entities),
+    "mojibake": Repair(_MOJIBAKE, lambda texts: list(map(ftfy.fix_encoding, texts))),
+    "byte_order_mark": Repair("\ufeff", lambda texts: [text.replace("\ufeff", "") for text in texts]),
+}
 
 
 def _wrapping_depth(texts: Sequence[str]) -> int:
+    """Counts the elements, one inside another, that enclose nearly every line, as `<s id="1">…</s>` does."""
     filled = [text for text in texts if _TAG.sub("", text).strip()]
     inside = [_unwrapped(text, 1) for text in filled if _ALL_WRAPPED.fullmatch(text)]
     is_wrapped = len(inside) >= max(_FEWEST_WRAPPED, _NEARLY_EVERY * len(filled))
@@ -172,16 +153,6 @@ def _unwrapped(text: str, depth: int) -> str:
     return text
 
 
-class ByteOrderMarks:
-    """Removes the byte order marks that joining or pasting files leaves inside text."""
-
-    name: ClassVar[str] = "byte_order_mark"
-    trigger: ClassVar[str] = "\ufeff"
-
-    def repaired(self, texts: Sequence[str]) -> list[str]:
-        return [text.replace("\ufeff", "") for text in texts]
-
-
 @dataclass(frozen=True, slots=True)
 class TextPair:
     """A sentence and its translation, with their two languages."""
@@ -191,114 +162,39 @@ class TextPair:
     direction: Direction
 
 
-class Filter(Protocol):
-    """Decides whether a pair is dropped. The answer is the same for the pair's reverse."""
-
-    name: ClassVar[str]  # under which `inspect` counts what it drops
-
-    def drops(self, pair: TextPair) -> bool: ...
-
-
-@dataclass(frozen=True)
-class Empty:
-    """Drops a pair without text, and one that lacks a side unless `keeps_one_side`."""
-
-    name: ClassVar[str] = "empty"
-    keeps_one_side: bool = False
-
-    def drops(self, pair: TextPair) -> bool:
-        return not (pair.source or pair.target) if self.keeps_one_side else not (pair.source and pair.target)
+def _has_filler(pair: TextPair) -> bool:
+    """Tells whether something stands in for a missing translation, such as `<range>` or `???`."""
+    if pair.source in _FILLER_WORDS or pair.target in _FILLER_WORDS:
+        return True
+    is_signs = _FILLER_SIGNS.fullmatch(pair.source) or _FILLER_SIGNS.fullmatch(pair.target)
+    return bool(is_signs) and any(map(str.isalpha, pair.source + pair.target))
 
 
-@dataclass(frozen=True)
-class Filler:
-    """Drops a pair in which something stands in for a missing translation, such as `<range>` or `???`."""
-
-    name: ClassVar[str] = "filler"
-
-    def drops(self, pair: TextPair) -> bool:
-        source, target = pair.source, pair.target
-        if source in _FILLER_WORDS or target in _FILLER_WORDS:
-            return True
-        is_signs = _FILLER_SIGNS.fullmatch(source) or _FILLER_SIGNS.fullmatch(target)
-        return bool(is_signs) and any(map(str.isalpha, source + target))
+def _differs_in_length(pair: TextPair, most: float) -> bool:
+    first, second = length_in_letters(pair.source) + _LENGTH_SLACK, length_in_letters(pair.target) + _LENGTH_SLACK
+    return first > most * second or second > most * first
 
 
-@dataclass(frozen=True)
-class LostCharacters:
-    """Drops a pair with U+FFFD, which a program writes in place of bytes that it could not decode."""
-
-    name: ClassVar[str] = "lost_characters"
-
-    def drops(self, pair: TextPair) -> bool:
-        return "\ufffd" in pair.source or "\ufffd" in pair.target
-
-
-@dataclass(frozen=True)
-class LengthRatio:
-    """Drops a pair whose one side is over `most` times as long as the other."""
-
-    name: ClassVar[str] = "length_ratio"
-    most: float
-
-    def drops(self, pair: TextPair) -> bool:
-        first, second = length_in_letters(pair.source) + _LENGTH_SLACK, length_in_letters(pair.target) + _LENGTH_SLACK
-        return first > self.most * second or second > self.most * first
+def _is_untranslated(pair: TextPair) -> bool:
+    """Tells whether the sides have the same words. A number is its own translation."""
+    first, second = pair.source[:_COMPARED_FIRST], pair.target[:_COMPARED_FIRST]
+    # Most pairs differ in their first letter, which is much quicker to see.
+    if first[:1].isalnum() and second[:1].isalnum() and bare_text(first)[:1] != bare_text(second)[:1]:
+        return False
+    words = bare_text(pair.source)
+    return words == bare_text(pair.target) and any(map(str.isalpha, words))
 
 
-@dataclass(frozen=True)
-class Untranslated:
-    """Drops a pair whose sides have the same words. A number is its own translation, and stays."""
-
-    name: ClassVar[str] = "untranslated"
-
-    def drops(self, pair: TextPair) -> bool:
-        first, second = pair.source[:_COMPARED_FIRST], pair.target[:_COMPARED_FIRST]
-        # Most pairs differ in their first letter, which is much quicker to see.
-        if first[:1].isalnum() and second[:1].isalnum() and bare_text(first)[:1] != bare_text(second)[:1]:
-            return False
-        words = bare_text(pair.source)
-        return words == bare_text(pair.target) and any(map(str.isalpha, words))
+def _has_other_language(pair: TextPair, likely: Sequence[str]) -> bool:
+    """Tells whether a side is clearly in another language. One that is not `likely` needs stronger evidence."""
+    sides = zip((pair.source, pair.target), pair.direction, strict=True)
+    return any(other_language(text, language, (*pair.direction, *likely)) for text, language in sides)
 
 
-@dataclass(frozen=True)
-class WrongLanguage:
-    """Drops a pair with a side that is clearly in another language."""
-
-    name: ClassVar[str] = "wrong_language"
-    languages: tuple[str, ...] = ()  # of the run; any other needs stronger evidence
-
-    def drops(self, pair: TextPair) -> bool:
-        sides = zip((pair.source, pair.target), pair.direction, strict=True)
-        return any(other_language(text, language, (*pair.direction, *self.languages)) for text, language in sides)
-
-
-@dataclass(frozen=True)
-class OtherFormOfAddress:
-    """Drops a pair that says `du` on one side and `vous` on the other, as joining through English often makes."""
-
-    name: ClassVar[str] = "form_of_address"
-
-    def drops(self, pair: TextPair) -> bool:
-        source = form_of_address(pair.source, pair.direction[0])
-        return source is not None and form_of_address(pair.target, pair.direction[1]) not in (source, None)
-
-
-@dataclass(frozen=True, eq=False)
-class HeldOut:
-    """Drops a pair that shares a sentence with validation or test data, whatever its case, punctuation or spacing."""
-
-    name: ClassVar[str] = "held_out"
-    hashes: np.ndarray = field(default_factory=NO_HASHES.copy)  # each `loose_hash`, sorted
-
-    @classmethod
-    def of(cls, sentences: Iterable[str]) -> "HeldOut":
-        """Builds the filter for these validation and test sentences."""
-        return cls(np.unique(np.fromiter(map(loose_hash, filter(None, sentences)), np.uint64)))
-
-    def drops(self, pair: TextPair) -> bool:
-        hashes = np.array([loose_hash(pair.source), loose_hash(pair.target)], np.uint64)
-        return bool(among(hashes, self.hashes).any())
+def _differs_in_address(pair: TextPair) -> bool:
+    """Tells whether it says `du` on one side and `vous` on the other, as joining through English often makes."""
+    source = form_of_address(pair.source, pair.direction[0])
+    return source is not None and form_of_address(pair.target, pair.direction[1]) not in (source, None)
 
 
 def sentence_pairs(pair: TextPair) -> list[TextPair]:
@@ -314,49 +210,55 @@ def _sentences(text: str, language: str) -> list[str]:
     return [text[start:end].strip() for start, end in pairwise([0, *ends[:-1], len(text)])]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cleaner:
     """Repairs a pair's text, and then finds the first filter that drops it.
 
     Attributes:
         settings: A recipe's `data.filters`.
-        held_out: The filter for the validation and test sentences. Without any, it drops nothing.
+        held_out: The `loose_hash` of each validation and test sentence, sorted. No training pair may have one.
         languages: All those of the run, for the language filter.
         for_joined: Whether the pairs were made by `join_on`, and not by a translator.
-        wrappers: The markup that encloses one corpus's lines. `for_rows` finds it.
+        wrapping: For each side of one corpus, how many elements enclose its lines. `for_rows` finds it.
     """
 
     settings: Filters = field(default_factory=Filters)
-    held_out: HeldOut = field(default_factory=HeldOut)
+    held_out: np.ndarray = field(default_factory=NO_HASHES.copy)
     languages: tuple[str, ...] = ()
     for_joined: bool = False
-    wrappers: Wrappers = field(default_factory=Wrappers)
+    wrapping: tuple[int, ...] = ()
 
     @cached_property
-    def repairs(self) -> list[Repair]:
-        """The repairs that are on, in order."""
-        always: list[Repair] = [Entities(), Mojibake(), ByteOrderMarks()] if self.settings.repair else []
-        return [self.wrappers, *always] if any(self.wrappers.depths) else always
+    def repairs(self) -> dict[str, Repair]:
+        """The repairs that are on, by name and in order."""
+        if not any(self.wrapping):
+            return _REPAIRS if self.settings.repair else {}
+        return {"wrappers": Repair("<", lambda texts: list(map(_unwrapped, texts, self.wrapping))), **_REPAIRS}
 
     @cached_property
-    def filters(self) -> list[Filter]:
-        """The filters that are on, in order. A pair that several would drop counts under the first."""
-        settings = self.settings
-        filters: list[tuple[Filter, object]] = [
-            (Empty(keeps_one_side=not settings.empty), True),
-            (Filler(), settings.damaged),
-            (LostCharacters(), settings.damaged),
-            (LengthRatio(settings.max_length_ratio or 1), settings.max_length_ratio),
-            (Untranslated(), settings.untranslated),
-            (WrongLanguage(self.languages), settings.wrong_language),
-            (OtherFormOfAddress(), self.for_joined),
-            (self.held_out, settings.held_out and len(self.held_out.hashes)),
+    def filters(self) -> dict[str, Callable[[TextPair], bool]]:
+        """The filters that are on, by name and in order. Each gives the same answer for a pair's reverse."""
+        settings, needs = self.settings, all if self.settings.empty else any
+        filters: list[tuple[str, object, Callable[[TextPair], bool]]] = [
+            (EMPTY, True, lambda pair: not needs((pair.source, pair.target))),
+            (FILLER, settings.damaged, _has_filler),
+            ("lost_characters", settings.damaged, lambda pair: "\ufffd" in pair.source or "\ufffd" in pair.target),
+            (
+                "length_ratio",
+                settings.max_length_ratio,
+                partial(_differs_in_length, most=settings.max_length_ratio or 1),
+            ),
+            ("untranslated", settings.untranslated, _is_untranslated),
+            ("wrong_language", settings.wrong_language, partial(_has_other_language, likely=self.languages)),
+            ("form_of_address", self.for_joined, _differs_in_address),
         ]
-        return [step for step, is_on in filters if is_on]
+        return {name: drops for name, is_on, drops in filters if is_on}
 
     def for_rows(self, rows: Iterable[Iterable[str]]) -> "Cleaner":
         """Returns a cleaner for the corpus that starts with these rows, which removes its wrappers too."""
-        return replace(self, wrappers=Wrappers.of(rows)) if self.settings.wrappers and self.settings.repair else self
+        if not (self.settings.wrappers and self.settings.repair):
+            return self
+        return replace(self, wrapping=tuple(map(_wrapping_depth, zip(*islice(rows, JUDGED_ROWS), strict=True))))
 
     def for_mixed_languages(self) -> "Cleaner":
         """Returns a cleaner with the language filter on, unless the settings turn it off."""
@@ -366,12 +268,16 @@ class Cleaner:
     def repair(self, texts: Sequence[str]) -> tuple[list[str], list[str]]:
         """Repairs the translations of one sentence, and returns them with the names of the repairs that acted."""
         texts, names = list(texts), []
-        for repair in self.repairs:
+        for name, repair in self.repairs.items():
             if re.search(repair.trigger, "\n".join(texts)) and (repaired := repair.repaired(texts)) != texts:
                 texts = list(map(sentence_of, repaired))
-                names.append(repair.name)
+                names.append(name)
         return texts, names
 
     def dropped_as(self, pair: TextPair) -> str | None:
         """Returns the name of the first filter that drops a pair, which is already repaired, or None."""
-        return next((step.name for step in self.filters if step.drops(pair)), None)
+        for name, drops in self.filters.items():
+            if drops(pair):
+                return name
+        is_held_out = len(self.held_out) and among(loose_hashes((pair.source, pair.target)), self.held_out).any()
+        return HELD_OUT if is_held_out else None

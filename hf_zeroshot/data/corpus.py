@@ -1,6 +1,5 @@
 """Holds the training pairs as token ids, which are tokenised once and read from disk."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,34 +13,27 @@ from datasets import Features, List, Value
 
 from hf_zeroshot.common.cache import Columns, cached_map, fingerprint
 from hf_zeroshot.common.directions import Direction, languages_of
-from hf_zeroshot.data.cleaning import Cleaner, TextPair, sentence_pairs
-from hf_zeroshot.data.entries import StoredEntry
-from hf_zeroshot.data.pairs import (
-    ADD_CHARACTERS,
+from hf_zeroshot.data.cleaning import (
+    DUPLICATE,
+    EMPTY,
+    HELD_OUT,
     TOO_LONG,
     UNWRITABLE,
-    Pairs,
-    cleaned_pairs,
-    counted,
-    evenly_spaced,
-    lost_rows,
-    monolingual_only,
-    refuse_empty,
-    shares,
+    Cleaner,
+    TextPair,
+    sentence_pairs,
 )
+from hf_zeroshot.data.entries import StoredEntry
+from hf_zeroshot.data.pairs import ADD_CHARACTERS, Pairs, cleaned_pairs, counted, refuse_empty, rows_by_entry, shares
 from hf_zeroshot.data.verification import Problem, report
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Example, Sentence
 from hf_zeroshot.readers.source import Source
 from hf_zeroshot.recipe.schema import Entry
 
-logger = logging.getLogger(__name__)
-
-UNKNOWN_WARNING_RATE = 0.02
 # No model here takes a sentence of this many characters, so it is not worth tokenising.
 MAX_SENTENCE_CHARACTERS = 20_000
 _MAX_ROW_TOKENS = np.iinfo(np.uint16).max
-_RATE_SAMPLE = 1000
 # Of fewer rows, losing half says little.
 _FEWEST_ROWS_JUDGED = 10
 
@@ -62,6 +54,7 @@ class Corpus:
         cleaner: The one that cleaned the pairs. The sentences of split rows pass it too.
         temperature: Above 1, small directions get more than their share of batches.
         monolingual: Sentences as pairs with themselves.
+        strict: False to warn of an entry that loses most of its rows, and go on.
 
     Attributes:
         pairs: The parts that have rows. An example is one of these with a position in its rows.
@@ -75,8 +68,9 @@ class Corpus:
         pairs: Sequence[Pairs],
         family: Family,
         cleaner: Cleaner,
-        temperature: float = 1.0,
-        monolingual: Sequence[Pairs] = (),
+        temperature: float,
+        monolingual: Sequence[Pairs],
+        strict: bool,
     ) -> None:
         self.family = family
         self.cleaner = cleaner
@@ -89,8 +83,9 @@ class Corpus:
         for part in pairs:
             self._add(self._trainable(part), pairs)
         self.pairs = [part for part in self.all_pairs if len(part.rows)]
+        for name, problem in self._heavy_losses.items():
+            report(name, [problem], strict or not self.pairs)
         if not self.pairs:
-            self.report_losses()
             refuse_empty(self.all_pairs)
         self.lengths = [self._row_lengths(part).astype(np.uint16) for part in self.pairs]
         self.shares = shares(self.pairs, temperature)
@@ -107,7 +102,8 @@ class Corpus:
     @property
     def monolingual_only(self) -> list[str]:
         """The languages that have monolingual text and no pairs."""
-        return monolingual_only(self.monolingual, self.directions)
+        paired = languages_of(self.directions)
+        return [code for code in languages_of(part.direction for part in self.monolingual) if code not in paired]
 
     @property
     def dropped(self) -> Counter[str]:
@@ -151,7 +147,7 @@ class Corpus:
             if can_split.any():
                 split = _sentences_of(part, long_rows[can_split], self.cleaner)
                 sentences = self._trainable(cleaned_pairs([split], self.cleaner, earlier=cleaned)[0])
-                rescued = can_split.sum() * (1 - lost_rows(sentences).total() / len(split.text))
+                rescued = can_split.sum() * (1 - _lost_rows(sentences).total() / len(split.text))
                 whole = replace(part, dropped_rows={**part.dropped_rows, TOO_LONG: long_rows[~can_split]})
                 parts = [whole, replace(sentences, joined=part.joined)]
                 self.split_rows[part.direction] = self.split_rows.get(part.direction, 0) + int(can_split.sum())
@@ -160,7 +156,7 @@ class Corpus:
         self.all_pairs += parts
 
     def _note_heavy_loss(self, part: Pairs, rescued: float) -> None:
-        lost = lost_rows(part)
+        lost = _lost_rows(part)
         total = len(part.rows) + lost.total()
         if not part.stored.entry.verify or total < _FEWEST_ROWS_JUDGED or 2 * (lost.total() - rescued) <= total:
             return
@@ -181,26 +177,16 @@ class Corpus:
         )
         self._heavy_losses.setdefault(part.stored.name, Problem(evidence, fix, is_certain=True))
 
-    def report_losses(self, strict: bool = True) -> None:
-        """Stops at an entry that loses most of its rows, or, if not `strict`, warns of each."""
-        for name, problem in self._heavy_losses.items():
-            report(name, [problem], strict)
-
-    def sentence(self, stored: StoredEntry, language: str, row: int) -> Sentence:
-        """Returns the ids of one side of one of an entry's rows."""
+    def _sentence(self, stored: StoredEntry, language: str, row: int) -> Sentence:
         table = self._table(stored, language)
         as_source = table["as_source"][row].values.to_numpy().tolist()
-        as_target = (
-            table["as_target"][row].values.to_numpy().tolist()
-            if self.family.text_tokenizer.has_two_tokenizers
-            else as_source
-        )
-        return Sentence(language, as_source, as_target)
+        has_own_target = self.family.text_tokenizer.has_two_tokenizers
+        return Sentence(language, as_source, table["as_target"][row].as_py() if has_own_target else as_source)
 
     def example(self, part: Pairs, position: int) -> Example:
         """Returns the ids of the pair at this position among the part's rows."""
         row = int(part.rows[position])
-        return Example(*(self.sentence(part.stored, language, row) for language in part.direction))
+        return Example(*(self._sentence(part.stored, language, row) for language in part.direction))
 
     def draw(self, parts: Sequence[Pairs], start: int, count: int, seed: int) -> list[Example]:
         """Returns examples `start` to `start + count` of an endless walk that meets each row once in every round."""
@@ -213,27 +199,10 @@ class Corpus:
         texts = [part.text_pairs(part.rows[positions[owners == n]]) for n, part in enumerate(parts)]
         return [next(texts[n]) for n in owners.tolist()]
 
-    def text_pairs(self, direction: Direction) -> Iterator[TextPair]:
-        """Yields the cleaned text, without masks, of every row of one direction."""
-        for part in self.pairs:
-            if part.direction == direction:
-                yield from part.text_pairs()
 
-    def language_sample(self, language: str, count: int) -> list[Sentence]:
-        """Takes about `count` sentences of a language, spread over the corpus."""
-        parts = [part for part in self.pairs if language in part.direction]
-        return [
-            self.sentence(part.stored, language, row)
-            for part in parts
-            for row in evenly_spaced(part.rows, min(len(part.rows), count // len(parts) + 1)).tolist()
-        ]
-
-    def unknown_rates(self) -> dict[str, float]:
-        """Measures each language's `unknown_rate` on a sample."""
-        return {
-            language: unknown_rate(self.family, self.language_sample(language, _RATE_SAMPLE))
-            for language in languages_of(self.directions)
-        }
+def _lost_rows(part: Pairs) -> Counter[str]:
+    """Counts the rows that were dropped for a fault of their own, and not for lacking a side or being repeats."""
+    return Counter({reason: n for reason, n in part.dropped.items() if reason not in (EMPTY, HELD_OUT, DUPLICATE)})
 
 
 def _walk(parts: Sequence[Pairs], start: int, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -265,28 +234,15 @@ def unknown_rate(family: Family, sentences: Sequence[Sentence]) -> float:
     return unknown / max(1, sum(len(sentence.as_source) for sentence in sentences))
 
 
-def warn_of_unknown_tokens(rates: dict[str, float]) -> None:
-    """Names each language that the tokenizer spells badly, and the fix."""
-    for language, rate in rates.items():
-        if rate > UNKNOWN_WARNING_RATE:
-            logger.warning(
-                f"{rate:.0%} of the tokens of '{language}' are <unk>: the tokenizer lacks its characters, and the "
-                f"model can't write them. For a checkpoint, add them with model.new_languages: {{{language}: {{}}}}."
-            )
-
-
 def unsampled_characters(parts: Sequence[Pairs], sample: Sequence[str]) -> list[str]:
     """Finds the characters of the parts' text that a sample of it lacks, so that a new tokenizer can have them too."""
     known = {" "}.union(*sample)
     any_other = "[^" + "".join(f"\\x{{{ord(character):x}}}" for character in known) + "]"
-    has_other: dict[tuple[StoredEntry, str], np.ndarray] = {}
     found: set[str] = set()
-    for part in parts:
-        for language in part.direction:
-            if (part.stored, language) not in has_other:
-                column = part.stored.text.data.table[language]
-                has_other[part.stored, language] = pyarrow.compute.match_substring_regex(column, any_other).to_numpy()
-            found.update(*part.stored.sentences(language, part.rows[has_other[part.stored, language][part.rows]]))
+    for language in languages_of(part.direction for part in parts):
+        for stored, is_kept in rows_by_entry(part for part in parts if language in part.direction).items():
+            has_other = pyarrow.compute.match_substring_regex(stored.text.data.table[language], any_other).to_numpy()
+            found.update(*stored.sentences(language, np.flatnonzero(is_kept & has_other)))
     return sorted(found - known)
 
 

@@ -5,9 +5,11 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations, permutations
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from tabulate import tabulate
@@ -15,29 +17,14 @@ from tabulate import tabulate
 from hf_zeroshot.common.directions import pivot_language
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language, parse_code
-from hf_zeroshot.data.cleaning import Cleaner, Empty, distinct_hashes
+from hf_zeroshot.data.cleaning import EMPTY, Cleaner, distinct_hashes
 from hf_zeroshot.data.entries import Entries, StoredEntry
 from hf_zeroshot.data.held_out import distinct_rows, in_fraction
 from hf_zeroshot.data.pairs import cleaned_pairs, refuse_empty
 from hf_zeroshot.data.verification import report
-from hf_zeroshot.readers import TABLE_SUFFIXES, WORKBOOKS, open_entry
-from hf_zeroshot.readers.columns import code_without_variety, merged_varieties
-from hf_zeroshot.readers.proposals import (
-    Listing,
-    Proposal,
-    SideGrouping,
-    is_named_monolingual,
-    is_table,
-    list_files,
-    reason_from,
-    splits_of,
-    suffix_of,
-    table_proposals,
-    uncompressed,
-    words_of,
-)
-from hf_zeroshot.readers.sheets import filled_sheets
-from hf_zeroshot.readers.source import Location
+from hf_zeroshot.readers import TABLE_SUFFIXES, open_entry
+from hf_zeroshot.readers.names import code_without_variety, merged_varieties, splits_of, uncompressed, words_of
+from hf_zeroshot.readers.proposals import Listing, Proposal, is_named_monolingual, propose
 from hf_zeroshot.recipe.schema import SPLITS, Entry, Holdout
 
 # Words that mark a copy of a corpus that was prepared for another toolkit, and those that mark the original.
@@ -50,10 +37,12 @@ _HELD_OUT = {"validation": (0.03, 200), "test": (0.06, 500)}
 _FEWEST_ROWS_TO_HOLD_OUT = 10
 # Of the sentences that corpora share, which alone give test pairs in the zero-shot directions.
 _FEWEST_SHARED, _ENOUGH_SHARED = 20, 100
+# An update with few new rows tests on more of them, since a verdict takes 20 sentences.
+_FEWEST_NEW_TEST_ROWS = 25
+_LARGER_FRACTIONS = (0.09, 0.12, 0.15, 0.2, 0.25, 0.3)
 
 
-@dataclass(frozen=True)
-class UsedFile:
+class UsedFile(NamedTuple):
     """One line of the plan."""
 
     name: str
@@ -114,142 +103,108 @@ def discover(paths: Sequence[Path]) -> Discovered:
     paths = [Path(os.path.abspath(path.expanduser())) for path in paths]
     if missing := [path for path in paths if not os.path.lexists(path)]:
         raise UsageError(f"{missing[0]} does not exist. Name a file or a folder of parallel text.")
-    return _Discovery(list_files(paths)).result()
+    listing = Listing(paths)
+    proposals = _without_prepared_copies(propose(listing), listing)
+    codes, notes = _plain_codes(proposals), list[str]()
+    corpora = [
+        _verified(proposal, codes, split, listing) for proposal, split in _with_splits(proposals, listing, notes)
+    ]
+    kept = _without_misnamed_sides([corpus for corpus in corpora if corpus], listing)
+    if not any(corpus.split == "train" for corpus in kept):
+        alone = [corpus.proposal.path for corpus in kept if corpus.split == "monolingual"]
+        listing.skip(alone, "monolingual text is used only beside parallel text.")
+        lines = [f"- {line}" for line in _skipped_lines(listing.skipped)[:_SHOWN_PROBLEMS]]
+        if all(len(proposal.tags) == 1 for proposal in proposals):
+            lines.append("Name line-aligned files as in train.en and train.de, or head a table's columns en and de.")
+        raise UsageError("\n".join([f"Found no parallel text to train on in {listing.root}.", *lines]))
+    kept.sort(key=lambda corpus: SPLITS.index(corpus.split))
+    notes += [note.replace(f"{listing.root}/", "") for corpus in kept for note in corpus.proposal.notes]
+    notes += _merges([corpus.proposal for corpus in kept], codes)
+    entries = {split: _entries([c.proposal for c in kept if c.split == split], codes, split) for split in SPLITS}
+    used = [file for corpus in kept for file in _used(corpus, codes)]
+    return Discovered(listing.root, **entries, used=used, skipped=listing.skipped, notes=list(dict.fromkeys(notes)))
 
 
-class _Discovery:
-    def __init__(self, listing: Listing) -> None:
-        self._listing, self._root = listing, listing.root
-        self._skipped = dict(listing.skipped)
-        self._notes: list[str] = []
+class _Verified(NamedTuple):
+    proposal: Proposal
+    split: str
+    rows: int
 
-    def result(self) -> Discovered:
-        proposals = self._without_prepared_copies(sorted(self._proposals(), key=lambda proposal: proposal.path))
-        parallel = [proposal for proposal in proposals if len(proposal.tags) > 1]
-        alone = self._without_scored_text([proposal for proposal in proposals if len(proposal.tags) == 1])
-        proposals, splits = parallel + alone, self._splits(parallel) + ["monolingual"] * len(alone)
-        codes = _plain_codes(proposals)
-        kept: dict[str, list[tuple[Proposal, int]]] = {split: [] for split in SPLITS}
-        for proposal, split in zip(proposals, splits, strict=True):
-            if verified := self._verified(proposal, codes, split):
-                kept[split].append(verified)
-        if not kept["train"]:
-            self._skipped |= {p.path: "monolingual text is used only beside parallel text." for p in alone}
-            listed = "".join(f"\n- {line}" for line in _skipped_lines(self._skipped)[:_SHOWN_PROBLEMS])
-            advice = "\nName line-aligned files as in train.en and train.de, or head a table's columns en and de."
-            raise UsageError(f"Found no parallel text to train on in {self._root}.{listed}{'' if parallel else advice}")
-        kept["monolingual"] = self._without_misnamed_sides(kept["monolingual"])
-        chosen = [proposal for split in SPLITS for proposal, _ in kept[split]]
-        notes = [*self._notes, *(note for proposal in chosen for note in proposal.notes), *_merges(chosen, codes)]
-        train, validation, test, monolingual = (
-            _entries([proposal for proposal, _ in kept[s]], codes, s) for s in SPLITS
-        )
-        used = [file for s in SPLITS for proposal, rows in kept[s] for file in _used(proposal, codes, s, rows)]
-        notes = list(dict.fromkeys(note.replace(f"{self._root}/", "") for note in notes))
-        return Discovered(self._root, train, validation, test, monolingual, used, self._skipped, notes)
 
-    def _proposals(self) -> list[Proposal]:
-        proposals, sides = [], []
-        for file in self._listing.files:
-            try:
-                if not is_table(file, self._root):
-                    sides.append(file)
-                elif suffix_of(file) in WORKBOOKS and len(sheets := filled_sheets(Location(file, self._root))) > 1:
-                    proposals += [proposal for sheet in sheets for proposal in self._sheet_proposals(file, sheet)]
-                else:
-                    proposals += table_proposals(file, None, self._root)
-            except UsageError as error:
-                self._skipped[file] = reason_from(error, self._root, file)
-        grouping = SideGrouping(sides, self._listing)
-        self._skipped |= grouping.skipped
-        return proposals + grouping.proposals + grouping.monolingual
-
-    def _sheet_proposals(self, file: str, sheet: str) -> list[Proposal]:
-        try:
-            return table_proposals(file, sheet, self._root)
-        except UsageError as error:
-            self._skipped[f"{file} (sheet {sheet})"] = reason_from(error, self._root)
-            return []
-
-    def _without_prepared_copies(self, proposals: Sequence[Proposal]) -> list[Proposal]:
-        """Keeps, of train.de and train.bpe.de, the one that the fewest steps have changed."""
-        copies = defaultdict(list)
-        for proposal in proposals:
-            copies[_unprepared(proposal)].append(proposal)
-        kept = []
-        for proposal in proposals:
-            originals = [
-                other
-                for other in copies[_unprepared(proposal)]
-                if _preparations(other) < _preparations(proposal)
-                and {*proposal.tags.values()} <= {*other.tags.values()}
-            ]
-            if originals:
-                original = min(originals, key=_preparations)
-                self._skipped |= dict.fromkeys(proposal.files, f"by its name it is a prepared copy of {original.path}.")
-            else:
-                kept.append(proposal)
-        return kept
-
-    def _without_scored_text(self, alone: Sequence[Proposal]) -> list[Proposal]:
-        """Skips test.it where it has no other side, since someone means to score on it."""
-        for proposal, split in zip(alone, splits_of([proposal.path for proposal in alone]), strict=True):
-            if split != "train":
-                self._skipped[proposal.path] = f"by its name it is {split} data, but it has no other side."
-        return [proposal for proposal in alone if proposal.path not in self._skipped]
-
-    def _without_misnamed_sides(self, alone: Sequence[tuple[Proposal, int]]) -> list[tuple[Proposal, int]]:
-        """Skips files in different languages that are equally long, as train.de and training.en may be."""
-        for (first, rows), (second, other_rows) in permutations(alone, 2):
-            is_other_language = {*first.tags.values()} != {*second.tags.values()}
-            is_named = is_named_monolingual(first.path) or is_named_monolingual(second.path)
-            if rows == other_rows and is_other_language and not is_named:
-                self._skipped[first.path] = (
-                    f"it has as many lines as {second.path}. If that is its translation, name the two alike. If not, "
-                    "put `mono` in its name."
-                )
-        return [(proposal, rows) for proposal, rows in alone if proposal.path not in self._skipped]
-
-    def _splits(self, proposals: Sequence[Proposal]) -> list[str]:
-        by_name = splits_of([proposal.path for proposal in proposals])
-        splits = [proposal.split or split for proposal, split in zip(proposals, by_name, strict=True)]
-        has_skipped_training = any("train" in word for file in self._skipped for word in words_of(file))
-        if not splits or "train" in splits or has_skipped_training:
-            return splits
+def _with_splits(proposals: Sequence[Proposal], listing: Listing, notes: list[str]) -> list[tuple[Proposal, str]]:
+    """Gives each corpus its split. It skips a lone test.it, since someone means to score on it."""
+    parallel, alone = [p for p in proposals if len(p.tags) > 1], [p for p in proposals if len(p.tags) == 1]
+    splits = [p.split or split for p, split in zip(parallel, splits_of([p.path for p in parallel]), strict=True)]
+    has_skipped_training = any("train" in word for file in listing.skipped for word in words_of(file))
+    if splits and "train" not in splits and not has_skipped_training:
         if len(set(splits)) > 1:
-            raise UsageError(f"{self._root} has only validation and test files, by their names. Add files to train on.")
-        self._notes.append(f"Every file is named as {splits[0]} data, so all are used for training.")
-        return ["train"] * len(splits)
+            raise UsageError(
+                f"{listing.root} has only validation and test files, by their names. Add files to train on."
+            )
+        notes.append(f"Every file is named as {splits[0]} data, so all are used for training.")
+        splits = ["train"] * len(splits)
+    corpora = list(zip(parallel, splits, strict=True))
+    for proposal, split in zip(alone, splits_of([proposal.path for proposal in alone]), strict=True):
+        if split == "train":
+            corpora.append((proposal, "monolingual"))
+        else:
+            listing.skip(proposal.files, f"by its name it is {split} data, but it has no other side.")
+    return corpora
 
-    def _verified(self, proposal: Proposal, codes: Mapping[str, str], split: str) -> tuple[Proposal, int] | None:
-        """Reads a corpus, and returns it with its number of rows, or notes why it is skipped.
 
-        A corpus of several files that fails is tried again without each of them, so that one bad side costs no other.
-        """
-        try:
-            return proposal, self._checked_rows(_entry(proposal, codes), split)
-        except UsageError as error:
-            reason = reason_from(error, self._root, " and ".join(proposal.files))
-        removable = proposal.files if len(proposal.files) > 2 and not proposal.source else []
-        for odd in reversed(removable):
+def _verified(proposal: Proposal, codes: Mapping[str, str], split: str, listing: Listing) -> _Verified | None:
+    """Reads and verifies a corpus, or notes why it is skipped.
+
+    A corpus of several files that fails is tried again without each of them, so that one bad side costs no other.
+    """
+    try:
+        return _Verified(proposal, split, _checked_rows(_entry(proposal, codes), listing.root, split))
+    except UsageError as error:
+        listing.skip(proposal.files, error)
+    if len(proposal.files) > 2 and not proposal.source:
+        for odd in reversed(proposal.files):
             rest = replace(proposal, tags={file: tag for file, tag in proposal.tags.items() if file != odd})
-            try:
-                rows = self._checked_rows(_entry(rest, codes), split)
-            except UsageError:
-                continue
-            self._skipped[odd] = reason
-            return rest, rows
-        self._skipped |= dict.fromkeys(_shown_names(proposal), reason)
-        return None
+            with suppress(UsageError):
+                rows = _checked_rows(_entry(rest, codes), listing.root, split)
+                listing.skipped = {name: why for name, why in listing.skipped.items() if name not in rest.tags}
+                return _Verified(rest, split, rows)
+    return None
 
-    def _checked_rows(self, entry: Entry, split: str) -> int:
-        stored = StoredEntry(entry, open_entry(entry, self._root, split), Cleaner())
-        # Close calls are warned of when the recipe's data is read.
-        report(stored.name, [problem for problem in stored.findings.problems if problem.is_certain])
-        parts = cleaned_pairs([stored], Cleaner())
-        if split == "train" or all(part.dropped.keys() == {Empty.name} for part in parts):
-            refuse_empty(parts)
-        return len(stored.text)
+
+def _checked_rows(entry: Entry, root: str, split: str) -> int:
+    stored = StoredEntry(entry, open_entry(entry, root, split), Cleaner())
+    # Close calls are warned of when the recipe's data is read.
+    report(stored.name, [problem for problem in stored.findings.problems if problem.is_certain])
+    parts = cleaned_pairs([stored], Cleaner())
+    if split == "train" or all(part.dropped.keys() == {EMPTY} for part in parts):
+        refuse_empty(parts)
+    return len(stored.text)
+
+
+def _without_misnamed_sides(corpora: list[_Verified], listing: Listing) -> list[_Verified]:
+    """Skips lone files in different languages that are equally long, as train.de and training.en may be."""
+    alone = [c for c in corpora if c.split == "monolingual" and not is_named_monolingual(c.proposal.path)]
+    for first, second in permutations(alone, 2):
+        if first.rows == second.rows and {*first.proposal.tags.values()} != {*second.proposal.tags.values()}:
+            listing.skipped[first.proposal.path] = (
+                f"it has as many lines as {second.proposal.path}. If that is its translation, name the two alike. If "
+                "not, put `mono` in its name."
+            )
+    return [corpus for corpus in corpora if corpus.proposal.path not in listing.skipped]
+
+
+def _without_prepared_copies(proposals: Sequence[Proposal], listing: Listing) -> list[Proposal]:
+    """Keeps, of train.de and train.bpe.de, the one that the fewest steps have changed."""
+    copies = defaultdict(list)
+    for proposal in proposals:
+        copies[_unprepared(proposal)].append(proposal)
+    for proposal in proposals:
+        whole = [
+            other for other in copies[_unprepared(proposal)] if {*proposal.tags.values()} <= {*other.tags.values()}
+        ]
+        if _preparations(original := min(whole, key=_preparations)) < _preparations(proposal):
+            listing.skip(proposal.files, f"by its name it is a prepared copy of {original.path}.")
+    return [proposal for proposal in proposals if proposal.files[0] not in listing.skipped]
 
 
 def _preparations(proposal: Proposal) -> int:
@@ -309,13 +264,10 @@ def _set_name(proposal: Proposal) -> str | None:
     return name[-100:].strip("_") or None
 
 
-def _shown_names(proposal: Proposal) -> list[str]:
-    return [f"{file} (sheet {proposal.sheet})" if proposal.sheet else file for file in proposal.files]
-
-
-def _used(proposal: Proposal, codes: Mapping[str, str], split: str, rows: int) -> list[UsedFile]:
+def _used(corpus: _Verified, codes: Mapping[str, str]) -> list[UsedFile]:
+    proposal, split, rows = corpus
     if proposal.table:
-        return [UsedFile(_shown_names(proposal)[0], [codes[tag] for tag in proposal.tags.values()], split, rows)]
+        return [UsedFile(proposal.files[0], [codes[tag] for tag in proposal.tags.values()], split, rows)]
     return [UsedFile(file, [codes[tag]], split, rows) for file, tag in proposal.tags.items()]
 
 
@@ -326,55 +278,58 @@ def with_holdouts(entries: Entries, splits: Sequence[str]) -> list[Entry] | None
     zero-shot directions with few, it is a number of rows from the largest corpus of each set of languages.
     """
     stored, pivot = entries.stored("train"), pivot_language(entries.declared_directions())
-    rows = {entry: distinct_rows(entry) for entry in stored}
-    giving = [entry for entry in stored if len(rows[entry]) >= _FEWEST_ROWS_TO_HOLD_OUT]
-    if not giving:
+    rows = {entry: its for entry in stored if len(its := distinct_rows(entry)) >= _FEWEST_ROWS_TO_HOLD_OUT}
+    if not rows:
         return None
-    by = {entry: pivot if len(giving) > 1 and pivot in entry.languages else None for entry in giving}
-    groups: dict[frozenset[str], list[StoredEntry]] = defaultdict(list)
-    for entry in giving:
-        groups[frozenset(entry.languages)].append(entry)
-    new = {entry: rows[entry][entries.history.is_new(entry)[rows[entry]]] for entry in giving}
-
-    def new_keys(entry: StoredEntry) -> np.ndarray:
-        return (entry.loose_hashes[by[entry]].to_numpy() if by[entry] else entry.row_keys)[new[entry]]
-
-    keys = {languages: distinct_hashes(map(new_keys, group)) for languages, group in groups.items()}
-    fractions = {languages: _fractions(len(its), splits) for languages, its in keys.items()}
-    sizes: dict[StoredEntry, Mapping[str, float]]
-    if _are_enough(keys, fractions):
-        sizes = {entry: fractions[frozenset(entry.languages)] for entry in giving}
-    else:
-        largest = [max(group, key=lambda entry: len(new[entry])) for group in groups.values()]
-        sizes = {entry: {split: _count(len(rows[entry]), split) for split in splits} for entry in largest}
-    return [
-        entry.entry.model_copy(update={"holdout": Holdout(**sizes[entry], by=by[entry]) if entry in sizes else None})
-        for entry in stored
+    by = {entry: pivot if len(rows) > 1 and pivot in entry.languages else None for entry in rows}
+    new_keys = {
+        entry: entry.row_keys(by[entry])[its[entries.history.is_new(entry)[its]]] for entry, its in rows.items()
+    }
+    groups = [
+        [entry for entry in rows if set(entry.languages) == languages]
+        for languages in {frozenset(entry.languages) for entry in rows}
     ]
+    keys = [distinct_hashes(new_keys[entry] for entry in group) for group in groups]
+    fractions = [_fractions(its, splits, is_update=len(entries.history.trained) > 0) for its in keys]
+    are_enough = _are_enough(keys, fractions)
+    holdouts = {}
+    for group, sizes in zip(groups, fractions, strict=True):
+        if are_enough:
+            holdouts |= {entry: Holdout(**sizes, by=by[entry]) for entry in group}
+        else:
+            largest = max(group, key=lambda entry: len(new_keys[entry]))
+            counts = {
+                split: _count(len(rows[largest]), len(new_keys[largest]), split, sizes[split]) for split in splits
+            }
+            holdouts[largest] = Holdout(**counts, by=by[largest])
+    return [entry.entry.model_copy(update={"holdout": holdouts.get(entry)}) for entry in stored]
 
 
-def _fractions(rows: int, splits: Sequence[str]) -> dict[str, float]:
+def _fractions(new_keys: np.ndarray, splits: Sequence[str], is_update: bool) -> dict[str, float]:
     """Halves the usual fractions for a large corpus. They change in steps, so a corpus can grow and keep them."""
-    fraction, enough = _HELD_OUT["test"]
-    halvings = round(math.log2(max(1, fraction * rows / enough)))
-    return {split: _HELD_OUT[split][0] / 2**halvings for split in splits}
+    usual, enough = _HELD_OUT["test"]
+    halvings = round(math.log2(max(1, usual * len(new_keys) / enough)))
+    fractions = {split: _HELD_OUT[split][0] / 2**halvings for split in splits}
+    if is_update and "test" in splits:
+        tried = (fractions["test"], *_LARGER_FRACTIONS)
+        large_enough = (size for size in tried if in_fraction(new_keys, "test", size).sum() >= _FEWEST_NEW_TEST_ROWS)
+        fractions["test"] = next(large_enough, usual)
+    return fractions
 
 
-def _count(rows: int, split: str) -> int:
-    fraction, enough = _HELD_OUT[split]
-    return max(1, min(enough, int(fraction * rows)))
+def _count(rows: int, new_rows: int, split: str, fraction: float) -> int:
+    """Returns the number of all rows to ask for. An update holds out only the new rows' part of it."""
+    usual, enough = _HELD_OUT[split]
+    return max(1, min(enough * rows // max(new_rows, 1), int(max(usual, fraction) * rows)))
 
 
-def _are_enough(
-    keys: Mapping[frozenset[str], np.ndarray], fractions: Mapping[frozenset[str], dict[str, float]]
-) -> bool:
+def _are_enough(keys: Sequence[np.ndarray], fractions: Sequence[Mapping[str, float]]) -> bool:
     """Tells whether the fractions give each split some of the new rows, and enough of those that corpora share."""
-    shared = int((np.unique(np.concatenate(list(keys.values())), return_counts=True)[1] > 1).sum())
-    for languages, its in keys.items():
-        for split, fraction in fractions[languages].items():
-            if len(its) and not in_fraction(its, split, fraction).any():
-                return False
-            by_count = min(shared, _count(len(its), split), _ENOUGH_SHARED)
-            if by_count >= _FEWEST_SHARED and 2 * fraction * shared < by_count:
+    shared = int((np.unique(np.concatenate(keys), return_counts=True)[1] > 1).sum())
+    for its, sizes in zip(keys, fractions, strict=True):
+        for split, fraction in sizes.items():
+            by_count = min(shared, _count(len(its), len(its), split, fraction), _ENOUGH_SHARED)
+            shares_few = by_count >= _FEWEST_SHARED and 2 * fraction * shared < by_count
+            if shares_few or (len(its) and not in_fraction(its, split, fraction).any()):
                 return False
     return True

@@ -1,12 +1,12 @@
 """Stores a recipe's entries in the data cache, and says which rows are for training, validation and testing."""
 
 import json
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import permutations
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow
@@ -28,24 +28,12 @@ from hf_zeroshot.common.directions import Direction, languages_of
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.common.progress import progress_bar
-from hf_zeroshot.data.cleaning import (
-    JUDGED_ROWS,
-    MERGED_VERSE,
-    Cleaner,
-    HeldOut,
-    distinct_hashes,
-    loose_hash,
-    sentence_hash,
-)
-from hf_zeroshot.data.held_out import SCORED_SPLITS, History, ScoredPair, ScoredPairs, held_out_rows
-from hf_zeroshot.data.held_out import TestSet as TestSet
-from hf_zeroshot.data.verification import Findings, Preprocessing, report, verify, warn_of_preprocessing
+from hf_zeroshot.data.cleaning import JUDGED_ROWS, MERGED_VERSE, Cleaner, distinct_hashes, loose_hash, sentence_hash
+from hf_zeroshot.data.held_out import SCORED_SPLITS, History, ScoredPair, ScoredPairs, TestSet, held_out_rows
+from hf_zeroshot.data.verification import Findings, report, verify, warn_of_preprocessing
 from hf_zeroshot.readers import open_entry
 from hf_zeroshot.readers.source import Source
 from hf_zeroshot.recipe.schema import Data, Entry
-
-logger = logging.getLogger(__name__)
-
 
 # Below this many rows, hashing and filtering end before other processes would have started.
 QUICK_PASS_ROWS = 500_000
@@ -60,12 +48,6 @@ Row = dict[str, str]  # a sentence for each language
 def entry_directions(entry: Entry, source: Source) -> list[Direction]:
     """Returns the directions that the entry lists, or else every ordered pair of its languages."""
     return list(dict.fromkeys(entry.directions or permutations(source.languages, 2)))
-
-
-@dataclass(frozen=True)
-class _Text:
-    table: Dataset  # one column a language
-    key: str
 
 
 class StoredEntry:
@@ -84,16 +66,49 @@ class StoredEntry:
         self.languages = source.languages
         self.directions = entry_directions(entry, source)
         self.workers = workers
+        self.warn = source.warn
         self._run_languages = cleaner.languages
-        self._whole = _read(source)
-        self.positions = range(len(self._whole.table))[entry.line_slice]
+        self._hashes: dict[object, pyarrow.Table] = {}
+        self.key = fingerprint(source.version, source.languages)
+        self.text = _read(source, self.key)
+        self._whole = self.text.data.table
+        self.positions = range(len(self._whole))[entry.line_slice]
         if not self.positions:
-            count = len(self._whole.table)
+            count = len(self._whole)
             raise UsageError(f"The corpus is empty: `lines` leaves 0 of the {count:,} rows of {self.name}. Widen it.")
-        self._original = _cut(self._whole, self.positions)
-        start = (row.values() for row in self._whole.table.data.table.slice(0, JUDGED_ROWS).to_pylist())
-        repaired, self.repaired = _repair(self._original, cleaner.for_rows(start))
-        self.text, self.key = repaired.table, repaired.key
+        cleaner = cleaner.for_rows(row.values() for row in self._whole.slice(0, JUDGED_ROWS).to_pylist())
+        key = fingerprint(self.key, self.positions, list(cleaner.repairs), cleaner.wrapping)
+        folder = cached_folder(key, partial(self._write_repaired, cleaner))
+        with np.load(folder / "repaired.npz") as arrays:
+            self.repaired: dict[str, np.ndarray] = dict(arrays)
+        if self.repaired or len(self.positions) < len(self._whole):
+            self.text, self.key = text_in(folder), key
+
+    def _write_repaired(self, cleaner: Cleaner, folder: Path) -> None:
+        """Stores each repair's rows, and the text too unless it is just as it was read."""
+        changed: dict[str, list[int]] = {}
+        with progress_bar("Repairing"):
+            if len(self.positions) < len(self._whole) or any(changed for _ in self._repaired_chunks(cleaner, changed)):
+                changed.clear()
+                write_text(folder, self.languages, self._repaired_chunks(cleaner, changed))
+        np.savez(folder / "repaired.npz", allow_pickle=False, **{n: np.array(r, np.uint32) for n, r in changed.items()})
+
+    def _repaired_chunks(self, cleaner: Cleaner, changed: dict[str, list[int]]) -> Iterator[list[Any]]:
+        trigger = "|".join(repair.trigger for repair in cleaner.repairs.values())
+        for start in range(0, len(self.positions), CHUNK_ROWS):
+            rows = np.array(self.positions[start : start + CHUNK_ROWS])
+            columns = [gathered(column, rows) for column in self._whole.columns]
+            # Arrow finds the few rows that may need a repair far sooner than Python would.
+            matches = [pyarrow.compute.match_substring_regex(column, trigger) for column in columns if trigger]
+            if suspects := np.flatnonzero(np.any(matches, axis=0)).tolist():
+                columns = [column.to_pylist() for column in columns]
+            for position in suspects:
+                texts, names = cleaner.repair([column[position] for column in columns])
+                for column, text in zip(columns, texts, strict=True):
+                    column[position] = text
+                for name in names:
+                    changed.setdefault(name, []).append(start + position)
+            yield columns
 
     def rows(self) -> np.ndarray:
         """Returns the number of every row."""
@@ -105,11 +120,13 @@ class StoredEntry:
 
     def original(self, language: str, rows: np.ndarray) -> list[str]:
         """Returns the text of these rows as it was before any repair."""
-        return gathered(self._original.table.data.table[language], rows).to_pylist()
+        return gathered(
+            self._whole[language], self.positions.start + self.positions.step * rows.astype(int)
+        ).to_pylist()
 
     def has_merged_verse(self, language: str) -> np.ndarray:
         """Tells for each row whether `<range>` follows it, so that it also holds the text of the next."""
-        is_merged = pyarrow.compute.equal(self._whole.table.data.table[language], MERGED_VERSE).to_numpy()
+        is_merged = pyarrow.compute.equal(self._whole[language], MERGED_VERSE).to_numpy()
         return np.append(is_merged[1:], False)[self.entry.line_slice]
 
     @cached_property
@@ -125,39 +142,40 @@ class StoredEntry:
         folder = cached_folder(fingerprint(self.key, "findings", self.directions, self._run_languages), fill)
         return Findings.model_validate_json((folder / "findings.json").read_bytes())
 
-    @cached_property
-    def hashes(self) -> pyarrow.Table:
-        """Each sentence's `sentence_hash`, one column a language."""
-        return self._hashed(sentence_hash)
+    def hashes(self, language: str) -> np.ndarray:
+        """Returns the `sentence_hash` of each of a language's sentences."""
+        return self._hashed(sentence_hash)[language].to_numpy()
 
-    @cached_property
-    def loose_hashes(self) -> pyarrow.Table:
-        """Each sentence's `loose_hash`, one column a language."""
-        return self._hashed(loose_hash)
+    def loose_hashes(self, language: str) -> np.ndarray:
+        """Returns the `loose_hash` of each of a language's sentences."""
+        return self._hashed(loose_hash)[language].to_numpy()
 
-    @cached_property
-    def row_keys(self) -> np.ndarray:
-        """The `loose_hash` of the sentence that stands for each row, so that correcting another changes no choice."""
+    def row_keys(self, by: str | None = None) -> np.ndarray:
+        """Hashes one sentence of each row, in `by` or else English, so that correcting another changes no choice."""
         keys = np.zeros(len(self.text), np.uint64)
-        for language in _english_first(self.languages):
-            keys = np.where(keys == 0, self.loose_hashes[language].to_numpy(), keys)
+        for language in [by] if by else _english_first(self.languages):
+            keys = np.where(keys == 0, self.loose_hashes(language), keys)
         return keys
 
     def _hashed(self, hash_of: Callable[[str], int]) -> pyarrow.Table:
-        features = Features({language: Value("uint64") for language in self.languages})
-        function, key = partial(_hash_columns, hash_of=hash_of), fingerprint(self.key, hash_of.__name__)
-        return cached_map(self.text, function, features, key, self.workers, "Hashing", parallel_from=QUICK_PASS_ROWS)
+        def hashed(batch: Columns) -> dict[str, np.ndarray]:
+            return {language: np.fromiter(map(hash_of, batch[language]), np.uint64) for language in batch}
+
+        if hash_of not in self._hashes:
+            features, key = (
+                Features(dict.fromkeys(self.languages, Value("uint64"))),
+                fingerprint(self.key, hash_of.__name__),
+            )
+            table = cached_map(self.text, hashed, features, key, self.workers, "Hashing", parallel_from=QUICK_PASS_ROWS)
+            self._hashes[hash_of] = table
+        return self._hashes[hash_of]
 
 
 def _english_first(languages: Iterable[str]) -> list[str]:
     return sorted(languages, key=lambda language: (base_language(language) != "en", language))
 
 
-def _hash_columns(batch: Columns, hash_of: Callable[[str], int]) -> dict[str, np.ndarray]:
-    return {language: np.fromiter(map(hash_of, batch[language]), np.uint64) for language in batch}
-
-
-def _read(source: Source) -> _Text:
+def _read(source: Source, key: str) -> Dataset:
     """Stores all the source's rows. Its reader's warnings are stored too, and given again on every run."""
 
     def fill(folder: Path) -> None:
@@ -166,62 +184,13 @@ def _read(source: Source) -> _Text:
         warnings = [warning.replace(source.name, _NAME) for warning in source.warnings]
         (folder / "warnings.json").write_text(json.dumps(warnings))
 
-    key = fingerprint(source.version, source.languages)
     folder = cached_folder(key, fill)
     for warning in json.loads((folder / "warnings.json").read_text()):
         source.warn(warning.replace(_NAME, source.name))
     table = text_in(folder)
     if not len(table):
         raise UsageError(f"The corpus is empty: {source.name} gave 0 rows. Check that these are the right files.")
-    return _Text(table, key)
-
-
-def _cut(whole: _Text, positions: range) -> _Text:
-    if len(positions) == len(whole.table):
-        return whole
-
-    def fill(folder: Path) -> None:
-        blocks = (np.array(positions[start : start + CHUNK_ROWS]) for start in range(0, len(positions), CHUNK_ROWS))
-        columns = whole.table.data.table.columns
-        with progress_bar("Taking `lines`"):
-            write_text(folder, whole.table.column_names, ([gathered(c, rows) for c in columns] for rows in blocks))
-
-    key = fingerprint(whole.key, positions)
-    return _Text(text_in(cached_folder(key, fill)), key)
-
-
-def _repair(original: _Text, cleaner: Cleaner) -> tuple[_Text, dict[str, np.ndarray]]:
-    """Returns the repaired text, which is the original itself if no row changes, and each repair's rows."""
-    if not cleaner.repairs:
-        return original, {}
-    trigger = "|".join(repair.trigger for repair in cleaner.repairs)
-
-    def chunks(changed: dict[str, list[int]]) -> Iterator[list[object]]:
-        for number, chunk in enumerate(original.table.data.table.to_batches()):
-            matches = [pyarrow.compute.match_substring_regex(column, trigger) for column in chunk.columns]
-            suspects = np.flatnonzero(np.any([found.to_numpy(zero_copy_only=False) for found in matches], axis=0))
-            columns = [column.to_pylist() for column in chunk.columns] if len(suspects) else chunk.columns
-            for position in suspects.tolist():
-                texts, names = cleaner.repair([column[position] for column in columns])
-                for column, text in zip(columns, texts, strict=True):
-                    column[position] = text
-                for name in names:
-                    changed.setdefault(name, []).append(number * CHUNK_ROWS + position)
-            yield columns
-
-    def fill(folder: Path) -> None:
-        changed: dict[str, list[int]] = {}
-        with progress_bar("Repairing"):
-            if any(changed for _ in chunks(changed)):
-                changed.clear()
-                write_text(folder, original.table.column_names, chunks(changed))
-        np.savez(folder / "changed.npz", allow_pickle=False, **{n: np.array(r, np.uint32) for n, r in changed.items()})
-
-    key = fingerprint(original.key, [repair.name for repair in cleaner.repairs], cleaner.wrappers)
-    folder = cached_folder(key, fill)
-    with np.load(folder / "changed.npz") as stored:
-        changed = dict(stored)
-    return (_Text(text_in(folder), key) if changed else original), changed
+    return table
 
 
 class Entries:
@@ -247,7 +216,6 @@ class Entries:
         self._test_sets: dict[str, list[TestSet]] = {}
         self._sources: dict[tuple[object, ...], Source] = {}
         self._stored: dict[tuple[str, int], StoredEntry] = {}
-        self._warned_of: set[tuple[str, ...]] = set()
         self._compared: set[str] = set()
         # Only the languages that the recipe spells out, since finding the others could mean a download.
         entries = (*data.train, *data.validation, *data.test, *data.monolingual)
@@ -283,13 +251,10 @@ class Entries:
 
     def compare_preprocessing(self, splits: Sequence[str]) -> None:
         """Warns of text in these splits that is less plain than what it will be scored with. Each is compared once."""
-        training: dict[str, Preprocessing] = {}
-        scored: dict[str, Preprocessing] = {}
-        for split in splits:
-            if split not in self._compared:
-                self._compared.add(split)
-                found = {stored.name: stored.findings.preprocessing for stored in self.stored(split)}
-                (training if split == "train" else scored).update(found)
+        entries = [(split, stored) for split in splits if split not in self._compared for stored in self.stored(split)]
+        self._compared.update(splits)
+        training = {stored.name: stored.findings.preprocessing for split, stored in entries if split == "train"}
+        scored = {stored.name: stored.findings.preprocessing for split, stored in entries if split != "train"}
         warn_of_preprocessing(training, scored)
 
     def declared_directions(self) -> list[Direction]:
@@ -353,7 +318,7 @@ class Entries:
                 ]
                 if pairs:
                     scored.setdefault((name, (source, target)), []).extend(pairs)
-                    self._warn_of_copies(split, stored.name, (source, target), pairs)
+                    _warn_of_copies(split, stored, (source, target), pairs)
                     found = True
             if not found:
                 raise UsageError(f"The corpus is empty: {stored.name} gave 0 {split} pairs. Check it, and `lines`.")
@@ -367,29 +332,26 @@ class Entries:
             self._test_sets[split] = sets if self.data.stable_splits else [replace(each, keys=None) for each in sets]
         return list(self._test_sets[split])
 
-    def _warn_of_copies(self, split: str, origin: str, direction: Direction, pairs: list[ScoredPair]) -> None:
-        copies = sum(pair.source == pair.reference for pair in pairs)
-        key = (split, origin, *sorted(direction))
-        if 2 * copies >= len(pairs) and key not in self._warned_of:
-            self._warned_of.add(key)
-            logger.warning(
-                f"warning: in {copies:,} of the {len(pairs):,} {'–'.join(direction)} {split} pairs of {origin}, the "
-                "source is the same as its reference, so copying would score well. Is one side given twice?"
-            )
-
     def held_out_hashes(self, split: str) -> np.ndarray:
         """Returns the `loose_hash` of every sentence of `validation` or `test`, sorted."""
-        return distinct_hashes(
-            stored.loose_hashes[language].to_numpy()[rows]
-            for stored, rows in self._scored_rows(split)
-            for language in stored.languages
-        )
+        scored = self._scored_rows(split)
+        return distinct_hashes(stored.loose_hashes(code)[rows] for stored, rows in scored for code in stored.languages)
 
     @cached_property
     def cleaner(self) -> Cleaner:
         """The recipe's repairs and filters, which also drop whatever shares a sentence with validation or test data."""
-        own = map(self.held_out_hashes, SCORED_SPLITS)
-        return replace(self._plain_cleaner, held_out=HeldOut(distinct_hashes([*own, *self.history.held_out.values()])))
+        if not self.data.filters.held_out:
+            return self._plain_cleaner
+        hashes = distinct_hashes([*map(self.held_out_hashes, SCORED_SPLITS), *self.history.held_out.values()])
+        return replace(self._plain_cleaner, held_out=hashes)
+
+
+def _warn_of_copies(split: str, stored: StoredEntry, direction: Direction, pairs: list[ScoredPair]) -> None:
+    if 2 * (copies := sum(pair.source == pair.reference for pair in pairs)) >= len(pairs):
+        stored.warn(
+            f"in {copies:,} of the {len(pairs):,} {'–'.join(sorted(direction))} {split} pairs of {stored.name}, the "
+            "source is the same as its reference, so copying would score well. Is one side given twice?"
+        )
 
 
 def _directions_across(group: Sequence[StoredEntry]) -> list[Direction]:

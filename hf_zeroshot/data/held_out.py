@@ -11,7 +11,7 @@ import math
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import compress, product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,7 +21,7 @@ import xxhash
 from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.files import PREFIX
-from hf_zeroshot.data.cleaning import NO_HASHES, among, combined_hash, distinct_hashes, loose_hash
+from hf_zeroshot.data.cleaning import NO_HASHES, among, combined_hash, distinct_hashes, loose_hash, loose_hashes
 
 if TYPE_CHECKING:
     from hf_zeroshot.data.entries import StoredEntry
@@ -44,7 +44,7 @@ class ScoredPair(NamedTuple):
 
 
 ScoredPairs = dict[tuple[str, Direction], list[ScoredPair]]  # by the set's name and the direction
-SplitRows = dict[str, np.ndarray]  # by split
+HeldOutRows = dict["StoredEntry", dict[str, np.ndarray]]  # by entry and split
 
 
 @dataclass
@@ -114,7 +114,7 @@ class History:
         is_new = np.ones(len(stored.text), bool)
         for hashes in filter(len, (self.trained, *self.held_out.values())):
             for language in stored.languages:
-                is_new &= ~among(stored.loose_hashes[language].to_numpy(), hashes)
+                is_new &= ~among(stored.loose_hashes(language), hashes)
         return is_new
 
     def sets_to_score(self, pairs: ScoredPairs, split: str) -> list[TestSet]:
@@ -123,44 +123,24 @@ class History:
         pairs = _updated(earlier, pairs) if earlier else pairs
         old_sources, sets, left_out = _sources(earlier), [], 0
         for (name, direction), listed in pairs.items():
-            kept = self._untrained(listed)
-            left_out += len(listed) - len(kept)
-            by_age: dict[bool, list[ScoredPair]] = {}
-            for pair in kept:
-                by_age.setdefault(bool(earlier) and (direction, loose_hash(pair.source)) in old_sources, []).append(
-                    pair
-                )
-            for is_old, part in sorted(by_age.items(), reverse=True):
-                keys, sources, references = map(list, zip(*part, strict=True))
-                sets.append(TestSet(name, direction, sources, references, keys, is_old))
+            is_trained = among(loose_hashes(pair.source for pair in listed), self.trained)
+            is_trained |= among(loose_hashes(pair.reference for pair in listed), self.trained)
+            left_out += int(is_trained.sum())
+            by_age: dict[bool, list[ScoredPair]] = {True: [], False: []}
+            for pair in compress(listed, ~is_trained):
+                by_age[(direction, loose_hash(pair.source)) in old_sources].append(pair)
+            for is_old, part in by_age.items():
+                if part:
+                    keys, sources, references = map(list, zip(*part, strict=True))
+                    sets.append(TestSet(name, direction, sources, references, keys, is_old))
         if left_out:
             logger.warning(f"{left_out:,} {split} pairs are not scored, since the starting model was trained on them.")
         taken = {each.name for each in sets if each.is_old}
         return [replace(s, name=f"{s.name}-new") if s.name in taken and not s.is_old else s for s in sets]
 
-    def _untrained(self, pairs: list[ScoredPair]) -> list[ScoredPair]:
-        if not len(self.trained):
-            return pairs
-        hashes = np.array([loose_hash(text) for pair in pairs for text in (pair.source, pair.reference)], np.uint64)
-        is_trained = among(hashes[::2], self.trained) | among(hashes[1::2], self.trained)
-        return [pair for pair, was_seen in zip(pairs, is_trained, strict=True) if not was_seen]
-
-
-def _sources(pairs: ScoredPairs) -> set[tuple[Direction, int]]:
-    return {(direction, loose_hash(pair.source)) for (_, direction), listed in pairs.items() for pair in listed}
-
-
-def _updated(earlier: ScoredPairs, later: ScoredPairs) -> ScoredPairs:
-    """Adds the earlier pairs whose source the later ones lack. So a corrected reference replaces the old one."""
-    present, merged = _sources(later), dict(later)
-    for (name, direction), listed in earlier.items():
-        if missing := [pair for pair in listed if (direction, loose_hash(pair.source)) not in present]:
-            merged[name, direction] = [*later.get((name, direction), ()), *missing]
-    return merged
-
 
 def write_history(run: Path, inherited: History, own: History) -> None:
-    """Stores a run's history beside that of its ancestors, so that it outlives their folders and all the files."""
+    """Stores it in its run's folder beside the ancestors', so that it outlives their folders and all files."""
     arrays = {"format": np.array(_HISTORY_FORMAT)}
     for part, history in (("inherited", inherited), ("own", own)):
         text = json.dumps(list(history.test_sets.items()), ensure_ascii=False).encode()
@@ -189,24 +169,34 @@ def read_history(run: Path, part: str) -> History:
         ) from None
 
 
-def held_out_rows(entries: Sequence[StoredEntry], history: History) -> dict[StoredEntry, SplitRows]:
+def _sources(pairs: ScoredPairs) -> set[tuple[Direction, int]]:
+    return {(direction, loose_hash(pair.source)) for (_, direction), listed in pairs.items() for pair in listed}
+
+
+def _updated(earlier: ScoredPairs, later: ScoredPairs) -> ScoredPairs:
+    """Adds the earlier pairs whose source the later ones lack. So a corrected reference replaces the old one."""
+    present, merged = _sources(later), dict(later)
+    for (name, direction), listed in earlier.items():
+        if missing := [pair for pair in listed if (direction, loose_hash(pair.source)) not in present]:
+            merged[name, direction] = [*later.get((name, direction), ()), *missing]
+    return merged
+
+
+def held_out_rows(entries: Sequence[StoredEntry], history: History) -> HeldOutRows:
     """Chooses the validation and test rows of entries that each have a `holdout`.
 
     They are the rows that the history has held out, and as many of the new ones as `holdout` asks for.
     """
-    held_out: dict[StoredEntry, SplitRows] = {}
+    held_out: HeldOutRows = {}
     sharing: dict[str, list[StoredEntry]] = {}
     for stored in entries:
         assert stored.entry.holdout is not None
         if stored.entry.holdout.by:
             sharing.setdefault(stored.entry.holdout.by, []).append(stored)
         else:
-            counted = {stored: _counted_rows(stored, history)}
-            held_out |= _with_fractions(counted, {stored: stored.row_keys}, history)
+            held_out |= _with_fractions({stored: _counted_rows(stored, history)}, None, history)
     for language, group in sharing.items():
-        counted = _counted_sentences(group, language, history)
-        keys = {stored: stored.loose_hashes[language].to_numpy() for stored in group}
-        held_out |= _with_fractions(counted, keys, history)
+        held_out |= _with_fractions(_counted_sentences(group, language, history), language, history)
     return held_out
 
 
@@ -215,13 +205,11 @@ def in_fraction(keys: np.ndarray, split: str, fraction: float) -> np.ndarray:
     return (keys != 0) & ((keys if split == "test" else ~keys) < np.uint64(fraction * 2**64))
 
 
-def _with_fractions(
-    counted: Mapping[StoredEntry, SplitRows], keys: Mapping[StoredEntry, np.ndarray], history: History
-) -> dict[StoredEntry, SplitRows]:
+def _with_fractions(held_out: HeldOutRows, by: str | None, history: History) -> HeldOutRows:
     """Adds the rows whose key the history holds out, or the fraction of any of these entries takes."""
-    held_out = {stored: dict(rows) for stored, rows in counted.items()}
+    keys = {stored: stored.row_keys(by) for stored in held_out}
     chosen = {split: [history.held_out[split]] for split in SCORED_SPLITS}
-    for stored, split in product(counted, SCORED_SPLITS):
+    for stored, split in product(held_out, SCORED_SPLITS):
         if (size := getattr(stored.entry.holdout, split)) < 1:
             chosen[split].append(keys[stored][in_fraction(keys[stored], split, size) & history.is_new(stored)])
     for split in SCORED_SPLITS:
@@ -237,7 +225,7 @@ def distinct_rows(stored: StoredEntry) -> np.ndarray:
     """Lists the rows that have two sides or more, each text once, in the order of their hashes."""
     keys, filled = np.zeros(len(stored.text), np.uint64), np.zeros(len(stored.text), np.int16)
     for language in sorted(stored.languages):
-        hashes = stored.hashes[language].to_numpy()
+        hashes = stored.hashes(language)
         keys = combined_hash(keys, hashes)
         filled += hashes != 0
     return stored.rows()[filled >= 2][np.unique(keys[filled >= 2], return_index=True)[1]]
@@ -254,14 +242,14 @@ def _counts(stored: StoredEntry, distinct: int, new: int) -> tuple[int, int]:
     return math.ceil(test * new / distinct), math.ceil(validation * new / distinct)
 
 
-def _counted_rows(stored: StoredEntry, history: History) -> SplitRows:
+def _counted_rows(stored: StoredEntry, history: History) -> dict[str, np.ndarray]:
     rows = distinct_rows(stored)
     new = rows[history.is_new(stored)[rows]]
     test, validation = _counts(stored, len(rows), len(new))
     return {"test": np.sort(new[:test]), "validation": np.sort(new[test : test + validation])}
 
 
-def _counted_sentences(group: Sequence[StoredEntry], language: str, history: History) -> dict[StoredEntry, SplitRows]:
+def _counted_sentences(group: Sequence[StoredEntry], language: str, history: History) -> HeldOutRows:
     """Chooses sentences of one language for all the entries, first those that most of them have.
 
     Only such sentences give test pairs between the entries' other languages.
@@ -272,7 +260,7 @@ def _counted_sentences(group: Sequence[StoredEntry], language: str, history: His
             raise UsageError(
                 f"holdout.by is '{language}', but {stored.name} has only {', '.join(stored.languages)}. Correct it."
             )
-        rows, hashes = distinct_rows(stored), stored.hashes[language].to_numpy()
+        rows, hashes = distinct_rows(stored), stored.hashes(language)
         translated[stored] = distinct_hashes([hashes[rows[history.is_new(stored)[rows]]]])
         sizes[stored] = _counts(stored, len(distinct_hashes([hashes[rows]])), len(translated[stored]))
     chosen = _chosen_sentences(translated, sizes, spares_smaller=False)
@@ -280,12 +268,7 @@ def _counted_sentences(group: Sequence[StoredEntry], language: str, history: His
     if any(_is_drained(translated[s], asked[s], chosen) for s in group if asked[s] < max(asked.values())):
         smallest_first = {stored: translated[stored] for stored in sorted(group, key=asked.__getitem__)}
         chosen = _chosen_sentences(smallest_first, sizes, spares_smaller=True)
-    return {
-        stored: {
-            split: stored.rows()[among(stored.hashes[language].to_numpy(), hashes)] for split, hashes in chosen.items()
-        }
-        for stored in group
-    }
+    return {s: {split: s.rows()[among(s.hashes(language), its)] for split, its in chosen.items()} for s in group}
 
 
 def _chosen_sentences(

@@ -1,29 +1,36 @@
 """Finds the training pairs that survive cleaning, and those that corpora share through a third language."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import combinations
+from itertools import chain, combinations, cycle, islice, product
 
 import numpy as np
 import xxhash
 from datasets import Features, Value
 
-from hf_zeroshot.common.cache import CHUNK_ROWS, Columns, cached_map, fingerprint, gathered
-from hf_zeroshot.common.directions import Direction, languages_of
+from hf_zeroshot.common.cache import CHUNK_ROWS, Columns, cached_map, fingerprint, in_chunks
+from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.progress import progress_bar
-from hf_zeroshot.data.cleaning import Cleaner, Empty, Filler, Filter, HeldOut, TextPair, among, combined_hash
+from hf_zeroshot.data.cleaning import (
+    DUPLICATE,
+    FILLER,
+    HELD_OUT,
+    NO_HASHES,
+    UNWRITABLE,
+    Cleaner,
+    TextPair,
+    among,
+    combined_hash,
+)
 from hf_zeroshot.data.entries import QUICK_PASS_ROWS, StoredEntry
 from hf_zeroshot.readers.source import Source
 from hf_zeroshot.recipe.schema import Entry
 
-# Reasons that no filter of single pairs can give, since they depend on the tokenizer or on the rest of the corpus.
-TOO_LONG, UNWRITABLE, DUPLICATE = "too_long", "unknown_character", "duplicate"
 ADD_CHARACTERS = "Add the missing characters with a recipe's model.new_languages, or use a checkpoint that has them."
 NO_ROWS = np.zeros(0, np.uint32)
-_KEPT = 255
 # Identifying languages takes twenty times as long as the other filters, so other processes pay sooner.
 _IDENTIFIED_ALONE = 50_000
 
@@ -57,10 +64,6 @@ class Pairs:
             sides = (self.stored.sentences(language, rows[start : start + CHUNK_ROWS]) for language in self.direction)
             yield from (TextPair(source, target, self.direction) for source, target in zip(*sides, strict=True))
 
-    def pair_hashes(self) -> np.ndarray:
-        """Returns a hash of each kept pair, which is equal for duplicates."""
-        return combined_hash(*(self.stored.hashes[language].to_numpy()[self.rows] for language in self.direction))
-
 
 def cleaned_pairs(
     entries: Sequence[StoredEntry],
@@ -90,55 +93,50 @@ def _filtered(part: Pairs, cleaner: Cleaner) -> Pairs:
     if stored.findings.mixes_languages:
         cleaner = cleaner.for_mixed_languages()
     # The held-out sentences are looked up by stored hashes, so that other test data does not repeat this pass.
-    steps = [step for step in cleaner.filters if step is not cleaner.held_out]
-    first, second = sorted(part.direction)
-    judge = partial(_first_failures, steps=steps, direction=(first, second))
-    key, features = fingerprint(stored.key, first, second, steps), Features({"step": Value("uint8")})
-    parallel_from = _IDENTIFIED_ALONE if cleaner.settings.wrong_language else QUICK_PASS_ROWS
+    rules, names, (first, second) = cleaner.settings, list(cleaner.filters), sorted(part.direction)
+    judge = partial(_first_filters, cleaner=replace(cleaner, held_out=NO_HASHES), direction=(first, second))
+    likely = rules.wrong_language and cleaner.languages
+    key = fingerprint(stored.key, first, second, names, rules.empty, rules.max_length_ratio, likely)
+    parallel_from = _IDENTIFIED_ALONE if rules.wrong_language else QUICK_PASS_ROWS
+    features = Features(filter=Value("uint8"))
     table = cached_map(stored.text, judge, features, key, stored.workers, "Cleaning", parallel_from=parallel_from)
-    failures = table["step"].to_numpy()
-    for number, step in enumerate(steps):
-        is_dropped = failures[part.rows] == number
-        if isinstance(step, Filler):
-            is_dropped |= (stored.has_merged_verse(first) | stored.has_merged_verse(second))[part.rows]
-        part = part.without(is_dropped, step.name)
-    if cleaner.held_out in cleaner.filters:
-        sides = [stored.loose_hashes[language].to_numpy()[part.rows] for language in part.direction]
-        part = part.without(np.any([among(side, cleaner.held_out.hashes) for side in sides], axis=0), HeldOut.name)
+    for number, name in enumerate(names):
+        is_dropped = table["filter"].to_numpy() == number
+        if name == FILLER:
+            is_dropped |= stored.has_merged_verse(first) | stored.has_merged_verse(second)
+        part = part.without(is_dropped[part.rows], name)
+    for language in part.direction:
+        if len(cleaner.held_out):
+            part = part.without(among(stored.loose_hashes(language)[part.rows], cleaner.held_out), HELD_OUT)
     return part
 
 
-def _first_failures(batch: Columns, steps: Sequence[Filter], direction: Direction) -> dict[str, np.ndarray]:
-    pairs = [TextPair(x, y, direction) for x, y in zip(batch[direction[0]], batch[direction[1]], strict=True)]
-    failures = np.full(len(pairs), _KEPT, np.uint8)
-    for number, step in reversed(list(enumerate(steps))):
-        failures[np.fromiter(map(step.drops, pairs), bool, len(pairs))] = number
-    return {"step": failures}
+def _first_filters(batch: Columns, cleaner: Cleaner, direction: Direction) -> dict[str, list[int]]:
+    """Gives each pair the position of the first filter that drops it, or else the number of filters."""
+    pairs = (TextPair(x, y, direction) for x, y in zip(batch[direction[0]], batch[direction[1]], strict=True))
+    names = [*cleaner.filters, None]
+    return {"filter": [names.index(cleaner.dropped_as(pair)) for pair in pairs]}
 
 
 def _without_duplicates(parts: Sequence[Pairs], earlier: Sequence[Pairs]) -> list[Pairs]:
     """Keeps the first of each pair in each direction."""
-    seen: dict[Direction, np.ndarray] = {}
-    distinct_parts = []
-    for part in parts:
-        hashes = part.pair_hashes()
+    is_duplicate: dict[Pairs, np.ndarray] = {}
+    for source, target in {part.direction for part in parts}:
         with progress_bar("Finding duplicates"):
-            if part.direction not in seen:
-                before = [other.pair_hashes() for other in earlier if other.direction == part.direction]
-                seen[part.direction] = np.sort(np.concatenate([np.zeros(0, np.uint64), *before]))
-            distinct, first = np.unique(hashes, return_index=True)
-            is_new = ~among(distinct, seen[part.direction])
-            is_duplicate = np.ones(len(hashes), bool)
-            is_duplicate[first[is_new]] = False
-            seen[part.direction] = np.sort(np.concatenate([seen[part.direction], distinct[is_new]]), kind="stable")
-        distinct_parts.append(part.without(is_duplicate, DUPLICATE))
-    return distinct_parts
+            group = [part for part in (*earlier, *parts) if part.direction == (source, target)]
+            hashes = [combined_hash(p.stored.hashes(source), p.stored.hashes(target))[p.rows] for p in group]
+            is_later = np.ones(sum(map(len, hashes)), bool)
+            is_later[np.unique(np.concatenate(hashes), return_index=True)[1]] = False
+        is_duplicate |= zip(group, np.split(is_later, np.cumsum(list(map(len, hashes)))), strict=False)
+    return [part.without(is_duplicate[part], DUPLICATE) for part in parts]
 
 
-def monolingual_only(monolingual: Sequence[Pairs], trained: Sequence[Direction]) -> list[str]:
-    """Lists the languages that have monolingual text, and are in no trained direction."""
-    with_text = languages_of(part.direction for part in monolingual if len(part.rows))
-    return [language for language in with_text if language not in languages_of(trained)]
+def rows_by_entry(parts: Iterable[Pairs]) -> dict[StoredEntry, np.ndarray]:
+    """Marks, for each of the parts' entries, the rows that any of them keeps."""
+    kept: dict[StoredEntry, np.ndarray] = {}
+    for part in parts:
+        kept.setdefault(part.stored, np.zeros(len(part.stored.text), bool))[part.rows] = True
+    return kept
 
 
 def counted(dropped: Mapping[str, int]) -> str:
@@ -152,19 +150,13 @@ def refuse_empty(pairs: Sequence[Pairs]) -> None:
     for stored in dict.fromkeys(part.stored for part in pairs if not part.joined):
         parts = [part for part in pairs if part.stored is stored]
         # An entry that only repeats other entries, of any split, does no harm.
-        only_repeats = any(part.dropped[DUPLICATE] or part.dropped[HeldOut.name] for part in parts)
+        only_repeats = any(part.dropped[DUPLICATE] or part.dropped[HELD_OUT] for part in parts)
         if not any(len(part.rows) for part in parts) and not (only_repeats and others_have_pairs):
             dropped = parts[0].dropped
             fix = ADD_CHARACTERS if dropped[UNWRITABLE] else "Check the files and `lines`, or loosen data.filters."
             raise UsageError(
                 f"The corpus is empty: {stored.name} leaves 0 pairs (dropped: {counted(dropped) or 'none'}). {fix}"
             )
-
-
-def lost_rows(part: Pairs) -> Counter[str]:
-    """Counts the rows that were dropped for a fault of their own, and not for lacking a side or being repeats."""
-    harmless = (Empty.name, HeldOut.name, DUPLICATE)
-    return Counter({reason: count for reason, count in part.dropped.items() if reason not in harmless})
 
 
 def shares(pairs: Sequence[Pairs], temperature: float) -> np.ndarray:
@@ -203,6 +195,19 @@ def sample_text(pairs: Sequence[Pairs], temperature: float, most: int) -> list[s
     return texts
 
 
+def text_by_language(pairs: Sequence[Pairs], most: int) -> dict[str, list[str]]:
+    """Takes up to about `most` different sentences of each language, spread over the parts."""
+    holding, texts = defaultdict(list), defaultdict(list)
+    for part in pairs:
+        for language in part.direction:
+            holding[language].append(part)
+    for language, parts in holding.items():
+        for part in parts:
+            rows = evenly_spaced(part.rows, min(len(part.rows), 2 * most // len(parts) + 1))
+            texts[language] += part.stored.sentences(language, rows)
+    return {language: list(dict.fromkeys(sentences)) for language, sentences in texts.items()}
+
+
 def evenly_spaced(rows: np.ndarray, count: int) -> np.ndarray:
     """Takes `count` of the rows, from first to last. Some repeat if there are fewer."""
     return rows[np.arange(count) * len(rows) // max(count, 1)]
@@ -212,28 +217,54 @@ def evenly_spaced(rows: np.ndarray, count: int) -> np.ndarray:
 
 # A sentence with m and n translations gives all m × n pairs up to this many. Beyond, it gives max(m, n).
 _ALL_PAIRS_UP_TO = 16
-_BLOCK_PAIRS = 100_000
 
 
-@dataclass(frozen=True)
 class _Translations:
-    """One language's distinct translations of the shared language's sentences."""
+    """One language's distinct translations of the shared language's sentences, grouped by the sentence.
 
-    language: str
-    entries: list[StoredEntry]
-    places: np.ndarray  # rows of the entries laid end to end, grouped by the shared sentence
-    shared: np.ndarray  # each group's hash, ascending
-    bounds: np.ndarray  # where each group starts in `places`, and where the last ends
+    Attributes:
+        shared: The hash of each group's sentence, ascending.
+        version: Changes whenever the translations may have.
+    """
 
-    def sentences(self, places: np.ndarray) -> np.ndarray:
-        texts = np.empty(len(places), object)
-        start = 0
-        for stored in self.entries:
+    def __init__(self, parts: Sequence[Pairs], language: str, shared: str) -> None:
+        self.language = language
+        kept = rows_by_entry(parts)
+        self._entries = list(kept)
+        keys, texts = (np.concatenate([stored.hashes(code) for stored in kept]) for code in (shared, language))
+        # A place is a row of the entries laid end to end.
+        places = np.flatnonzero(np.concatenate(list(kept.values())) & (keys != 0) & (texts != 0)).astype(np.uint32)
+        places = places[np.unique(combined_hash(keys[places], texts[places]), return_index=True)[1]]
+        self._places = places[np.argsort(keys[places], kind="stable")]
+        self.shared, starts = np.unique(keys[self._places], return_index=True)
+        self._bounds = np.append(starts, len(places)).astype(np.uint32)
+        self.version = [stored.key for stored in kept], shared, xxhash.xxh3_128_hexdigest(self._places.data)
+
+    def joined_with(self, other: "_Translations") -> Iterator[tuple[str, str]]:
+        """Yields the pairs of translations, in the order of this corpus, which is then read from start to end."""
+        groups = np.flatnonzero(among(self.shared, other.shared))
+        groups = groups[np.argsort(self._places[self._bounds[groups]])]
+        others = np.searchsorted(other.shared, self.shared[groups])
+        places = chain.from_iterable(map(_combined, map(self._group, groups), map(other._group, others)))
+        for ours, theirs in in_chunks(places):
+            yield from zip(self._sentences(np.array(ours)), other._sentences(np.array(theirs)), strict=True)
+
+    def _group(self, number: int) -> list[int]:
+        return self._places[self._bounds[number] : self._bounds[number + 1]].tolist()
+
+    def _sentences(self, places: np.ndarray) -> np.ndarray:
+        texts, start = np.empty(len(places), object), 0
+        for stored in self._entries:
             inside = (start <= places) & (places < start + len(stored.text))
-            column = stored.text.data.table[self.language]
-            texts[inside] = gathered(column, places[inside] - start).to_numpy(zero_copy_only=False)
+            texts[inside] = stored.sentences(self.language, places[inside] - start)
             start += len(stored.text)
         return texts
+
+
+def _combined(xs: list[int], ys: list[int]) -> Iterator[tuple[int, int]]:
+    if len(xs) * len(ys) <= _ALL_PAIRS_UP_TO:
+        return product(xs, ys)
+    return islice(zip(cycle(xs), cycle(ys)), max(len(xs), len(ys)))
 
 
 def joined_entries(pairs: Sequence[Pairs], shared: str, cleaner: Cleaner, workers: int | None) -> list[StoredEntry]:
@@ -243,63 +274,21 @@ def joined_entries(pairs: Sequence[Pairs], shared: str, cleaner: Cleaner, worker
         pairs: The cleaned training pairs. A row that was dropped or held out joins nothing.
         shared: The language to join on.
     """
-    parts: dict[str, list[Pairs]] = {}
+    parts = defaultdict(list)
     for part in pairs:
         if shared in part.direction and len(part.rows):
-            parts.setdefault(part.direction[part.direction[0] == shared], []).append(part)
+            parts[part.direction[part.direction[0] == shared]].append(part)
     if len(parts) < 2:
         return []
     with progress_bar(f"Joining on {shared}"):
-        sides = [_translations(parts[language], language, shared) for language in parts]
+        sides = [_Translations(parts[language], language, shared) for language in parts]
     entries = []
     for first, second in combinations(sides, 2):
         if among(first.shared, second.shared).any():
-            name = f"{first.language}–{second.language} joined on {shared}"
-            version = repr([_version(first), _version(second)])
-            source = Source(name, [first.language, second.language], version, partial(_rows, first, second))
+            name, version = (
+                f"{first.language}–{second.language} joined on {shared}",
+                repr([first.version, second.version]),
+            )
+            source = Source(name, [first.language, second.language], version, partial(first.joined_with, second))
             entries.append(StoredEntry(Entry(dataset=name, verify=False), source, cleaner, workers))
     return entries
-
-
-def _translations(parts: Sequence[Pairs], language: str, shared: str) -> _Translations:
-    entries = list(dict.fromkeys(part.stored for part in parts))
-    kept = {stored: np.zeros(len(stored.text), bool) for stored in entries}
-    for part in parts:
-        kept[part.stored][part.rows] = True
-    keys, texts = (
-        np.concatenate([stored.hashes[code].to_numpy() for stored in entries]) for code in (shared, language)
-    )
-    places = np.flatnonzero(np.concatenate(list(kept.values())) & (keys != 0) & (texts != 0)).astype(np.uint32)
-    places = places[np.unique(combined_hash(keys[places], texts[places]), return_index=True)[1]]
-    del texts
-    places = places[np.argsort(keys[places], kind="stable")]
-    groups, starts = np.unique(keys[places], return_index=True)
-    return _Translations(language, entries, places, groups, np.append(starts, len(places)).astype(np.uint32))
-
-
-def _version(side: _Translations) -> tuple[list[str], str]:
-    digest = xxhash.xxh3_128(side.places.data)
-    digest.update(side.shared.data)
-    return [stored.key for stored in side.entries], digest.hexdigest()
-
-
-def _rows(first: _Translations, second: _Translations) -> Iterator[tuple[str, str]]:
-    groups = np.flatnonzero(among(first.shared, second.shared))
-    # In the order of the first corpus, which is then read from start to end.
-    groups = groups[np.argsort(first.places[first.bounds[groups]])]
-    for start in range(0, len(groups), _BLOCK_PAIRS):
-        left = groups[start : start + _BLOCK_PAIRS]
-        right = np.searchsorted(second.shared, first.shared[left])
-        m = (first.bounds[left + 1] - first.bounds[left]).astype(np.int64)
-        n = (second.bounds[right + 1] - second.bounds[right]).astype(np.int64)
-        every_pair = m * n <= _ALL_PAIRS_UP_TO
-        counts = np.where(every_pair, m * n, np.maximum(m, n))
-        ends = np.cumsum(counts)
-        for first_pair in range(0, int(ends[-1]), _BLOCK_PAIRS):
-            numbers = np.arange(first_pair, min(first_pair + _BLOCK_PAIRS, ends[-1]))
-            group = np.searchsorted(ends, numbers, side="right")
-            rank = numbers - (ends - counts)[group]
-            i = np.where(every_pair[group], rank // n[group], rank % m[group])
-            xs = first.sentences(first.places[first.bounds[left[group]] + i])
-            ys = second.sentences(second.places[second.bounds[right[group]] + rank % n[group]])
-            yield from zip(xs, ys, strict=True)

@@ -10,10 +10,9 @@ from hf_zeroshot.common.cache import CHUNK_ROWS, text_table
 from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.batches import BatchSize
-from hf_zeroshot.data.cleaning import MERGED_VERSE, TextPair, sentence_pairs
+from hf_zeroshot.data.cleaning import MERGED_VERSE, TOO_LONG, UNWRITABLE, TextPair, sentence_pairs
 from hf_zeroshot.data.corpus import token_limit
 from hf_zeroshot.data.entries import Entries, entry_directions
-from hf_zeroshot.data.pairs import TOO_LONG, UNWRITABLE
 from hf_zeroshot.data.verification import report, verify
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Example

@@ -1,9 +1,7 @@
 """Takes a recipe's entries or a script's text to the corpus that the trainer draws from."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -15,31 +13,32 @@ from hf_zeroshot.common.cache import fingerprint
 from hf_zeroshot.common.directions import Direction, languages_of, untrained_directions
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.stored import RECIPE_FILE, TRAINING_LOG
-from hf_zeroshot.data.cleaning import NO_HASHES, Cleaner, HeldOut, among, distinct_hashes, loose_hash
-from hf_zeroshot.data.corpus import Corpus, unknown_rate, unsampled_characters, warn_of_unknown_tokens
-from hf_zeroshot.data.entries import Entries, StoredEntry
-from hf_zeroshot.data.held_out import (
-    HISTORY_FILE,
-    SCORED_SPLITS,
-    History,
-    ScoredPair,
-    ScoredPairs,
-    TestSet,
-    read_history,
-    write_history,
+from hf_zeroshot.data import held_out
+from hf_zeroshot.data.cleaning import (
+    EMPTY,
+    HELD_OUT,
+    NO_HASHES,
+    Cleaner,
+    among,
+    distinct_hashes,
+    loose_hash,
+    loose_hashes,
 )
+from hf_zeroshot.data.corpus import Corpus, unknown_rate, unsampled_characters
+from hf_zeroshot.data.entries import Entries
+from hf_zeroshot.data.held_out import HISTORY_FILE, SCORED_SPLITS, History, ScoredPair, ScoredPairs, TestSet
 from hf_zeroshot.data.pairs import (
     Pairs,
     cleaned_pairs,
     counted,
     evenly_spaced,
     joined_entries,
-    monolingual_only,
     refuse_empty,
+    rows_by_entry,
     sample_text,
+    text_by_language,
 )
 from hf_zeroshot.data.streaming import TextStream
-from hf_zeroshot.data.verification import OVERRULING
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.readers.source import Source, sentence_of
 from hf_zeroshot.recipe.files import load_recipe
@@ -47,9 +46,9 @@ from hf_zeroshot.recipe.schema import SPLITS, Data, Entry, Filters, Recipe
 
 logger = logging.getLogger(__name__)
 
-
 TOKENIZER_SENTENCES = 1_000_000
 _STREAMED_TOKENIZER_ROWS = 200_000
+_UNKNOWN_WARNING_RATE, _RATE_SAMPLE = 0.02, 1000
 _ONLY_WHAT_CANNOT_TRAIN = Filters(
     max_tokens=None, max_length_ratio=None, untranslated=False, duplicates=False, repair=False, damaged=False
 )
@@ -76,29 +75,29 @@ class TrainingData:
     @cached_property
     def _inherited(self) -> History:
         if self._run and (self._run / HISTORY_FILE).exists():
-            return read_history(self._run, "inherited")
+            return held_out.read_history(self._run, "inherited")
         return _history_of_ancestors(self._recipe)
 
     def history(self) -> History:
         """Notes what this recipe trains on and holds out. A stream is never read whole, so its rows are not noted."""
         parts = self.monolingual if self.settings.streaming else [*self._listed_pairs, *self.monolingual]
-        trained: dict[tuple[StoredEntry, str], np.ndarray] = {}
-        for part in parts:
-            for language in part.direction:
-                trained.setdefault((part.stored, language), np.zeros(len(part.stored.text), bool))[part.rows] = True
-        hashes = distinct_hashes(stored.loose_hashes[code].to_numpy()[rows] for (stored, code), rows in trained.items())
-        held_out = {split: self.entries.held_out_hashes(split) for split in SCORED_SPLITS}
-        return History(hashes, held_out, self.entries.scored_pairs("test"))
+        hashes = distinct_hashes(
+            stored.loose_hashes(language)[is_kept]
+            for language in languages_of(part.direction for part in parts)
+            for stored, is_kept in rows_by_entry(part for part in parts if language in part.direction).items()
+        )
+        scored = {split: self.entries.held_out_hashes(split) for split in SCORED_SPLITS}
+        return History(hashes, scored, self.entries.scored_pairs("test"))
 
     def write_history(self, run: Path) -> None:
         """Stores in a run's folder what a later run needs, to update its model. That includes the test text."""
-        write_history(run, self._inherited, self.history())
+        held_out.write_history(run, self._inherited, self.history())
 
     def read(self) -> None:
         """Reads everything, so that any fault shows before training. Cheap checks come first."""
         if not self.settings.train:
             raise UsageError("The recipe has no training data. List it in data.train.")
-        for split in ("train", "validation", "test", "monolingual"):
+        for split in SPLITS:
             self.entries.sources(split)
         stored = ["validation", "test"] if self.settings.streaming else ["validation", "test", "train"]
         self.entries.compare_preprocessing(stored)
@@ -108,7 +107,7 @@ class TrainingData:
             self.stream.verify_start()
         else:
             refuse_empty(self.pairs)
-            for name in dict.fromkeys(p.stored.name for p in self.pairs if p.dropped[HeldOut.name] > len(p.rows)):
+            for name in dict.fromkeys(p.stored.name for p in self.pairs if p.dropped[HELD_OUT] > len(p.rows)):
                 logger.warning(f"warning: most of {name} is also validation or test data, and is not trained on.")
 
     @cached_property
@@ -160,10 +159,9 @@ class TrainingData:
         parts = []
         for stored in self.entries.stored("monolingual"):
             for language in stored.languages:
-                rows = stored.rows()
-                hashes = stored.loose_hashes[language].to_numpy()
-                held_out = among(hashes, self.entries.cleaner.held_out.hashes) & self.settings.filters.held_out
-                parts.append(Pairs(stored, (language, language), rows[(hashes != 0) & ~held_out]))
+                hashes = stored.loose_hashes(language)
+                is_kept = (hashes != 0) & ~among(hashes, self.entries.cleaner.held_out)
+                parts.append(Pairs(stored, (language, language), stored.rows()[is_kept]))
         return parts
 
     @property
@@ -181,7 +179,8 @@ class TrainingData:
     @property
     def monolingual_only(self) -> list[str]:
         """The languages that have monolingual text and no pairs. Without such text, none is read."""
-        return monolingual_only(self.monolingual, self.entries.declared_directions()) if self.monolingual else []
+        with_text = languages_of(part.direction for part in self.monolingual if len(part.rows))
+        return [code for code in with_text if code not in languages_of(self.entries.declared_directions())]
 
     def wanted_directions(self, trained: Sequence[Direction]) -> list[Direction]:
         """Returns the zero-shot directions: those that the recipe lists, or else all that are not `trained`."""
@@ -194,22 +193,7 @@ class TrainingData:
             return {}
         if self.settings.streaming:
             return self.stream.first_text(most * len(self.settings.train))
-        parts = defaultdict(list)
-        for part in (*self.pairs, *self.monolingual):
-            for language in part.direction:
-                parts[language].append(part)
-        return {
-            language: list(
-                dict.fromkeys(
-                    sentence
-                    for part in holding
-                    for sentence in part.stored.sentences(
-                        language, evenly_spaced(part.rows, min(len(part.rows), 2 * most // len(holding) + 1))
-                    )
-                )
-            )
-            for language, holding in parts.items()
-        }
+        return text_by_language([*self.pairs, *self.monolingual], most)
 
     def tokenizer_text(self) -> list[str]:
         """Takes sentences to learn a new tokenizer from, and adds each character that only the others have."""
@@ -223,16 +207,18 @@ class TrainingData:
 
     def corpus(self, family: Family) -> Corpus:
         """Tokenises the pairs for the family's model, and stops if an entry then has lost most of its rows."""
-        corpus = Corpus(self.pairs, family, self.entries.cleaner, self.settings.temperature, self.monolingual)
-        corpus.report_losses(self.entries.strict)
-        return corpus
+        cleaner, strict = self.entries.cleaner, self.entries.strict
+        return Corpus(self.pairs, family, cleaner, self.settings.temperature, self.monolingual, strict)
 
-    def unknown_rates(self, family: Family) -> dict[str, float]:
-        """Measures the fraction of each language's tokens that are <unk>, on a sample."""
-        return {
-            code: unknown_rate(family, family.text_tokenizer.encode_side([[text] for text in texts], 0, code))
-            for code, texts in self.text_by_language(1000).items()
-        }
+    def warn_of_unknown_tokens(self, family: Family) -> None:
+        """Names each language that the tokenizer spells badly, and the fix."""
+        for code, texts in self.text_by_language(_RATE_SAMPLE).items():
+            rate = unknown_rate(family, family.text_tokenizer.encode_side([[text] for text in texts], 0, code))
+            if rate > _UNKNOWN_WARNING_RATE:
+                logger.warning(
+                    f"{rate:.0%} of the tokens of '{code}' are <unk>: the tokenizer lacks its characters, and the "
+                    f"model can't write them. For a checkpoint, add them with model.new_languages: {{{code}: {{}}}}."
+                )
 
     def scorable_sets(self, split: str, family: Family) -> list[TestSet]:
         """Returns a split's sets, less those into a language that is only read, and old ones that the model lost."""
@@ -272,7 +258,7 @@ def _history_of_ancestors(recipe: Recipe) -> History:
     while (run := _starting_run(recipe)) and run not in visited:
         visited.add(run)
         if (run / HISTORY_FILE).exists():
-            return read_history(run, "inherited").then(read_history(run, "own")).then(history)
+            return held_out.read_history(run, "inherited").then(held_out.read_history(run, "own")).then(history)
         try:
             recipe = load_recipe(run / RECIPE_FILE)
             own = TrainingData(Recipe(data=_without_downloads(recipe.data)), strict=False).history()
@@ -305,7 +291,7 @@ def _scored_in(run: Path) -> History:
             lines = zip(*(side.read_text("utf-8", "replace").splitlines() for side in sides), strict=False)
             sets[path.parent.name, (source, target)] = [ScoredPair(loose_hash(x), x, y) for x, y in lines]
     texts = (text for pairs in sets.values() for pair in pairs for text in (pair.source, pair.reference))
-    return History(held_out={"test": HeldOut.of(texts).hashes, "validation": NO_HASHES}, test_sets=sets)
+    return History(held_out={"test": distinct_hashes([loose_hashes(texts)]), "validation": NO_HASHES}, test_sets=sets)
 
 
 def _starting_run(recipe: Recipe) -> Path | None:
@@ -336,17 +322,16 @@ def dataset_corpus(dataset: Dataset, family: Family, scored: Sequence[Dataset] =
     train, *validation = (Entry(dataset=name, verify=verify) for name in datasets)
     loaded = {name: _opened(name, each) for name, each in datasets.items()}
     data = TrainingData(Recipe(data=Data(train=[train], validation=validation)), loaded=loaded)
-    with _overruled_in_a_script():
-        data.entries.compare_preprocessing(["train", "validation"])
-        if sum(part.dropped[HeldOut.name] for part in data.pairs) > sum(len(part.rows) for part in data.pairs):
-            logger.warning("warning: most of train_dataset is also in eval_dataset, so the scores will be too high.")
-            data = TrainingData(Recipe(data=Data(train=[train])), loaded=loaded)
-        for direction in data.directions:
-            family.template.check(*direction)
-        corpus = data.corpus(family)
-    if dropped := counted({reason: count for reason, count in corpus.dropped.items() if reason != "empty"}):
+    data.entries.compare_preprocessing(["train", "validation"])
+    if sum(part.dropped[HELD_OUT] for part in data.pairs) > sum(len(part.rows) for part in data.pairs):
+        logger.warning("warning: most of train_dataset is also in eval_dataset, so the scores will be too high.")
+        data = TrainingData(Recipe(data=Data(train=[train])), loaded=loaded)
+    for direction in data.directions:
+        family.template.check(*direction)
+    corpus = data.corpus(family)
+    if dropped := counted({reason: count for reason, count in corpus.dropped.items() if reason != EMPTY}):
         logger.warning(f"Left out of train_dataset, counting each direction: {dropped}.")
-    warn_of_unknown_tokens(corpus.unknown_rates())
+    data.warn_of_unknown_tokens(family)
     return corpus
 
 
@@ -361,18 +346,9 @@ def decoded_corpus(texts: Mapping[Direction, Sequence[tuple[str, str]]], family:
     return TrainingData(Recipe(data=Data(train=entries, filters=_ONLY_WHAT_CANNOT_TRAIN)), loaded=loaded).corpus(family)
 
 
-@contextmanager
-def _overruled_in_a_script() -> Iterator[None]:
-    """Rewords the verifier's last sentence, since a script has no entries."""
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(str(error).replace(OVERRULING, "pass verify_data=False in the training arguments")) from None
-
-
 def repaired_rows(translations: Iterable[object]) -> list[dict[str, str]]:
     """Returns the sentences in a script's `translation` cells by language, repaired, and without the empty ones."""
-    from hf_zeroshot.readers.columns import flattened
+    from hf_zeroshot.readers.records import flattened
 
     rows = [flattened({"translation": translation}) for translation in translations]
     languages = list(dict.fromkeys(language for row in rows for language in row))

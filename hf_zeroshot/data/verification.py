@@ -4,8 +4,8 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow
@@ -22,13 +22,12 @@ from hf_zeroshot.text.identification import are_alike, can_identify, identify_la
 
 logger = logging.getLogger(__name__)
 
-
-OVERRULING = "set verify: false on its entry"
 _SAMPLED_ROWS, _SAMPLED_CHARACTERS, _QUOTED_CHARACTERS = 400, 300, 60
 
+Lines = dict[int, str]  # text from all over one side of a corpus, in order, by its line from 1
 
-@dataclass(frozen=True)
-class Problem:
+
+class Problem(NamedTuple):
     """One finding, as sentences that follow the corpus's name."""
 
     evidence: str
@@ -47,27 +46,13 @@ def report(name: str, problems: Sequence[Problem], strict: bool = True) -> None:
     fixes = dict.fromkeys(problem.fix for problem in shown)
     message = " ".join([f"{name}:", *(problem.evidence for problem in shown), *fixes])
     if certain and strict:
-        raise UsageError(f"{message} To use it as it is, {OVERRULING}.")
+        raise UsageError(
+            f"{message} To use it as it is, set verify: false on its entry, or verify_data=False in a script."
+        )
     if certain:
         logger.warning(f"warning: {message} Training would stop here, unless the entry has verify: false.")
     elif problems:
         logger.warning(f"warning: {message}")
-
-
-@dataclass(frozen=True)
-class SampledText:
-    """One language's text in one row, or in a few short rows together."""
-
-    line: int  # of the first row, from 1
-    text: str
-
-    def quoted(self) -> str:
-        """Shows the line and the start of its text, for a message."""
-        return f"line {self.line:,}: {self.text[:_QUOTED_CHARACTERS]!r}"
-
-
-# For each language, sentences from all over the corpus, in order.
-Sample = dict[str, list[SampledText]]
 
 
 # Finds stretches of a corpus whose sides do not translate each other, from their lengths alone.
@@ -91,15 +76,14 @@ _CERTAIN_FRACTION = 0.2
 _MOST_MISMATCH = 0.5
 
 
-@dataclass(frozen=True)
-class _Stretch:
+class _Stretch(NamedTuple):
     start: int
     end: int
     correlation: float
     shift: int  # how many rows later the second side has the translation; 0 if no shift explains it
 
 
-def alignment_problem(text: pyarrow.Table, direction: Direction, positions: range) -> Problem | None:
+def _alignment_problem(text: pyarrow.Table, direction: Direction, positions: range) -> Problem | None:
     """Checks all the rows of two languages, and names the line where the first misaligned stretch starts.
 
     Args:
@@ -201,9 +185,9 @@ _IDENTIFIED_SENTENCES = 20
 Preprocessing = Mapping[str, Sequence[str]]
 
 
-def preprocessing_of(texts: Sequence[SampledText], language: str) -> list[str] | None:
+def _preprocessing_of(lines: Lines, language: str) -> list[str] | None:
     """Names what was done to one side's text, or returns None if it has too few sentences to tell."""
-    sentences = [sampled.text for sampled in texts if sampled.text.count(" ") >= _FEWEST_WORDS - 1]
+    sentences = [text for text in lines.values() if text.count(" ") >= _FEWEST_WORDS - 1]
     if len(sentences) < _FEWEST_SENTENCES:
         return None
     with_stops = list(filter(_STOP.search, sentences))
@@ -216,13 +200,8 @@ def preprocessing_of(texts: Sequence[SampledText], language: str) -> list[str] |
     }
     names = [name for name, is_found in found.items() if is_found]
     # Nobody can say how a language that the identifier does not recognise is usually written.
-    if (
-        names
-        and SUBWORDS not in names
-        and not identify_language(" ".join(sentences[:_IDENTIFIED_SENTENCES]), [language])
-    ):
-        return None
-    return names
+    is_in_doubt, start = names and SUBWORDS not in names, " ".join(sentences[:_IDENTIFIED_SENTENCES])
+    return None if is_in_doubt and not identify_language(start, [language]) else names
 
 
 def warn_of_preprocessing(training: Mapping[str, Preprocessing], scored: Mapping[str, Preprocessing]) -> None:
@@ -262,90 +241,69 @@ _CERTAIN = 0.3
 _FEW, _NEARLY_ALL = 5, 0.8
 
 
-@dataclass(frozen=True)
-class _Strays:
-    """The passages of one side that are in one other language."""
-
-    language: str
-    passages: list[SampledText]
-    among: list[SampledText]
-
-    @property
-    def fraction(self) -> float:
-        return len(self.passages) / len(self.among)
-
-
-def language_problems(sample: Sample, languages: Sequence[str]) -> tuple[list[Problem], bool]:
+def _language_problems(sample: dict[str, Lines], languages: Sequence[str]) -> tuple[list[Problem], bool]:
     """Returns a problem for each side with text that is clearly in another language, and whether to filter by it.
 
     Args:
         languages: All those of the run, which a side is the likeliest to be in by mistake.
     """
-    sides = {code: kept for code, texts in sample.items() if len(kept := _passages(texts)) >= _FEWEST_PASSAGES}
-    strays = {code: side for code in sides if (side := _strays(code, sides, languages))}
-    problems = []
-    for code, found in strays.items():
-        if found.fraction < _WORTH_A_WARNING or len(found.passages) < _FEWEST_PASSAGES:
+    sides = {code: passages for code, lines in sample.items() if len(passages := _passages(lines)) >= _FEWEST_PASSAGES}
+    problems, has_strays = [], False
+    for code, passages in sides.items():
+        found = _other_languages(code, sides, languages)
+        if len(found) < max(_FEWEST_PASSAGES, _WORTH_FILTERING * len(passages)):
             continue
-        first, last = found.passages[0].line, found.passages[-1].line
-        between = sum(first <= passage.line <= last for passage in found.among)
-        is_one_stretch = between < _NEARLY_ALL * len(found.among) and 2 * len(found.passages) > between
-        where = f", from about line {first:,} to {last:,}" if is_one_stretch else ""
+        has_strays, language = True, Counter(found.values()).most_common(1)[0][0]
+        strays = [line for line in found if found[line] == language]
+        if len(strays) < max(_FEWEST_PASSAGES, _WORTH_A_WARNING * len(passages)):
+            continue
+        between, middle = sum(strays[0] <= line <= strays[-1] for line in passages), strays[len(strays) // 2]
+        is_one_stretch = between < _NEARLY_ALL * len(passages) and 2 * len(strays) > between
+        where = f", from about line {strays[0]:,} to {strays[-1]:,}" if is_one_stretch else ""
         evidence = (
-            f"{len(found.passages)} of {len(found.among)} samples of the '{code}' text are in "
-            f"{english_name(found.language)}{where} "
-            f"({found.passages[len(found.passages) // 2].quoted()})."
+            f"{len(strays)} of {len(passages)} samples of the '{code}' text are in {english_name(language)}{where} "
+            f"(line {middle:,}: {passages[middle][:_QUOTED_CHARACTERS]!r})."
         )
-        is_certain = found.fraction >= (_CERTAIN if len(found.passages) >= _FEW else _NEARLY_ALL)
+        is_certain = len(strays) / len(passages) >= (_CERTAIN if len(strays) >= _FEW else _NEARLY_ALL)
         if not is_certain:
             fix = "Training leaves such pairs out unless data.filters.wrong_language is false, and scoring keeps them."
-        elif is_one_stretch or found.fraction < 0.5:
+        elif is_one_stretch or 2 * len(strays) < len(passages):
             fix = "Remove those rows, or leave them out with `lines`."
-        elif found.language in sample:
+        elif language in sample:
             fix = "The sides seem to be swapped or given twice: correct `files` or `columns`."
         else:
             fix = "Correct the language's code, or name another file."
         problems.append(Problem(evidence, fix, is_certain))
     # A corpus that is plainly mislabelled needs another entry, not a filter.
-    return problems, bool(strays) and not any(problem.is_certain for problem in problems)
+    return problems, has_strays and not any(problem.is_certain for problem in problems)
 
 
-def _passages(texts: Sequence[SampledText]) -> list[SampledText]:
-    passages, unfinished = [], None
+def _passages(lines: Lines) -> Lines:
+    passages, start, words = {}, 0, ""
     # Rows that differ only in their numbers are one piece of evidence, not many.
-    distinct = {_NUMBER.sub("", sampled.text): sampled for sampled in texts}
-    for sampled in sorted(distinct.values(), key=lambda sampled: sampled.line):
-        passage = SampledText(unfinished.line, f"{unfinished.text} {sampled.text}") if unfinished else sampled
-        unfinished = passage if length_in_letters(passage.text) < _SHORTEST_PASSAGE else None
-        if unfinished is None:
-            passages.append(passage)
+    for line in sorted({_NUMBER.sub("", text): line for line, text in lines.items()}.values()):
+        start, words = (start, f"{words} {lines[line]}") if words else (line, lines[line])
+        if length_in_letters(words) >= _SHORTEST_PASSAGE:
+            passages[start], words = words, ""
     return passages
 
 
-def _strays(code: str, sides: Sample, languages: Sequence[str]) -> _Strays | None:
-    """Returns the commonest other language of a side, if all the others together are worth filtering."""
-    passages = sides[code]
-    if not can_identify(code):
-        return _swapped_with_known(code, sides)
-    found = [other_language(passage.text, code, languages) for passage in passages]
-    counts = Counter(filter(None, found))
-    if counts.total() < max(_FEWEST_PASSAGES, _WORTH_FILTERING * len(passages)):
-        return None
-    language = counts.most_common(1)[0][0]
-    return _Strays(language, [p for p, its in zip(passages, found, strict=True) if its == language], passages)
+def _other_languages(code: str, sides: dict[str, Lines], languages: Sequence[str]) -> dict[int, str]:
+    """Returns, by line, the language of each of a side's passages that is in another.
 
-
-def _swapped_with_known(code: str, sides: Sample) -> _Strays | None:
-    """Judges a language that the identifier lacks: is its side in a known language, whose own side is not?
-
-    The second condition spares a creole or a dialect, which may well look like the language beside it.
+    A language that the identifier lacks is judged only if its side is in a known language, whose own side is not. The
+    second condition spares a creole or a dialect, which may well look like the language beside it.
     """
+    if can_identify(code):
+        return {line: other for line, text in sides[code].items() if (other := other_language(text, code, languages))}
     for known in sides:
         if can_identify(known) and not are_alike(known, code):
-            here, there = ([p for p in sides[side] if identify_language(p.text, [known])] for side in (code, known))
+            here, there = (
+                [n for n, text in sides[s].items() if identify_language(text, [known])] for s in (code, known)
+            )
             if len(here) >= _NEARLY_ALL * len(sides[code]) and len(there) < _CERTAIN * len(sides[known]):
-                return _Strays(known, here, sides[code])
-    return None
+                return dict.fromkeys(here, known)
+    return {}
 
 
 class Findings(BaseModel):
@@ -368,27 +326,27 @@ def verify(
         languages: All those of the run.
     """
     sample = _sample(text, languages_of(directions) or text.column_names, positions)
-    problems, mixes_languages = language_problems(sample, list(dict.fromkeys([*text.column_names, *languages])))
+    problems, mixes_languages = _language_problems(sample, list(dict.fromkeys([*text.column_names, *languages])))
     # A side that is out of line is so with every other, so one partner for each is enough.
     partners = {frozenset(pair): pair for code in sample for pair in [d for d in directions if code in d][:1]}
-    misaligned = (alignment_problem(text, direction, positions) for direction in partners.values())
+    misaligned = (_alignment_problem(text, direction, positions) for direction in partners.values())
     if problem := max(filter(None, misaligned), key=lambda problem: problem.is_certain, default=None):
         problems.append(problem)
-    done = {code: found for code, texts in sample.items() if (found := preprocessing_of(texts, code)) is not None}
+    done = {code: found for code, texts in sample.items() if (found := _preprocessing_of(texts, code)) is not None}
     return Findings(problems=problems, mixes_languages=mixes_languages, preprocessing=done)
 
 
-def _sample(text: pyarrow.Table, languages: Sequence[str], positions: range) -> Sample:
+def _sample(text: pyarrow.Table, languages: Sequence[str], positions: range) -> dict[str, Lines]:
     """Takes one row from each of many equal stretches. Text that two sides share is left out, as it is in neither."""
     count = min(len(text), _SAMPLED_ROWS)
     bounds = np.arange(count + 1) * len(text) // max(count, 1)
     # Not at even steps, which could fall in with a pattern in the corpus.
     rows = np.random.default_rng(0).integers(bounds[:-1], bounds[1:])
-    sample: Sample = {code: [] for code in languages}
+    sample: dict[str, Lines] = {code: {} for code in languages}
     columns = [gathered(text[code], rows).to_pylist() for code in languages]
     for row, texts in zip(rows.tolist(), zip(*columns, strict=True), strict=True):
         words = [bare_text(sentence[:_SAMPLED_CHARACTERS]) for sentence in texts]
         for code, sentence, bare in zip(languages, texts, words, strict=True):
             if bare and words.count(bare) == 1:
-                sample[code].append(SampledText(positions[row] + 1, sentence[:_SAMPLED_CHARACTERS]))
+                sample[code][positions[row] + 1] = sentence[:_SAMPLED_CHARACTERS]
     return sample

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import cast
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.common.languages import language_in_name, parse_code
+from hf_zeroshot.common.languages import parse_code
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.documents.job import Input, Job, Output, TranslateRequest, json_line, write_now
@@ -36,6 +36,7 @@ from hf_zeroshot.formats.document import (
     texts_of,
 )
 from hf_zeroshot.formats.po import Catalogue
+from hf_zeroshot.readers.names import language_in_name
 from hf_zeroshot.readers.source import text_lines
 from hf_zeroshot.text.checks import FAULTS
 from hf_zeroshot.text.identification import AUTO, each_language, likelier_language, main_language, other_language

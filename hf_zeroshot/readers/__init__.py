@@ -19,26 +19,29 @@ _CATALOGUES = (".po", ".mo")
 TABLE_SUFFIXES = (*DELIMITED, *WORKBOOKS, *_RECORDS, *_XML, *_CATALOGUES)
 
 
-def _open_table(location: Location, entry: Entry, fewest: int) -> Source:
+def _open_table(location: Location, entry: Entry, split: str, fewest: int) -> Source:
     """Opens the entry's `table`, which must have at least `fewest` languages."""
     from hf_zeroshot.readers import catalogues, columns, records, sheets
 
-    if location.suffix in DELIMITED:
-        return sheets.open_delimited(location, entry.columns, fewest)
-    if location.suffix in WORKBOOKS:
-        return sheets.open_workbook(location, entry.sheet, entry.columns, fewest)
-    if location.suffix in _RECORDS:
-        rows = partial(records.RECORD_READERS[location.suffix], location)
-        return records.open_records(location.name, location.version, rows, entry.columns, fewest)
-    if location.suffix in _XML:
+    if location.suffix in (*_XML, *_CATALOGUES):
+        columns.refuse_split(location.name, entry.split)
+        if location.suffix in _CATALOGUES:
+            return catalogues.open_catalogue(location, entry.columns)
         units = partial(catalogues.xml_units, location)
         return columns.open_units(location.name, location.version, units, entry.columns)
-    if location.suffix in _CATALOGUES:
-        return catalogues.open_catalogue(location, entry.columns)
-    raise UsageError(
-        f"Can't tell what {location.name} is. A table ends in .tsv, .csv, .xlsx, .jsonl, .parquet, .tmx, .xlf, .xml, "
-        ".po or .mo. List files of one language each under `files`."
-    )
+    if location.suffix in DELIMITED:
+        table = sheets.delimited_table(location, entry.columns, fewest)
+    elif location.suffix in WORKBOOKS:
+        table = sheets.workbook_table(location, entry.sheet, entry.columns, fewest)
+    elif location.suffix in _RECORDS:
+        rows = partial(records.RECORD_READERS[location.suffix], location)
+        table = records.record_table(location.name, location.version, rows, entry.columns, fewest)
+    else:
+        raise UsageError(
+            f"Can't tell what {location.name} is. A table ends in .tsv, .csv, .xlsx, .jsonl, .parquet, .tmx, .xlf, "
+            ".xml, .po or .mo. List files of one language each under `files`."
+        )
+    return columns.open_table(table, entry.split, split)
 
 
 def open_entry(entry: Entry, root: str, split: str, streaming: bool = False) -> Source:
@@ -47,15 +50,14 @@ def open_entry(entry: Entry, root: str, split: str, streaming: bool = False) -> 
     Args:
         split: The list of the recipe's `data` that the entry is in.
     """
-    from hf_zeroshot.readers import columns, lines, records
+    from hf_zeroshot.readers import lines, records
 
     fewest, wanted_split = (1, "train") if split == "monolingual" else (2, split)
     if entry.files:
         sides = {language: Location(name, root, streaming) for language, name in entry.files.items()}
         source = records.open_keyed(sides) if any(map(records.has_keys, sides.values())) else lines.open_lines(sides)
     elif entry.table:
-        table = _open_table(Location(entry.table, root, streaming), entry, fewest)
-        source = columns.rows_of_split(table, entry.split, wanted_split)
+        source = _open_table(Location(entry.table, root, streaming), entry, wanted_split, fewest)
     else:
         source = records.open_dataset(entry, root, wanted_split, streaming, fewest)
     if len(source.languages) < fewest:

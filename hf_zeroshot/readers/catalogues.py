@@ -11,21 +11,20 @@ from xml.etree.ElementTree import Element, ParseError, iterparse
 import polib
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.common.languages import language_in_name
 from hf_zeroshot.formats import format_of
 from hf_zeroshot.formats.document import MAX_FILE_BYTES, SEVERAL, Document, Message, State, Text, TextBuilder, is_blank
 from hf_zeroshot.formats.po import Catalogue
 from hf_zeroshot.formats.xliff import CLOSING_CODES, OPENING_CODES, is_deleted, read_segments
-from hf_zeroshot.readers.columns import Side, coded_language, named_language, open_units
-from hf_zeroshot.readers.source import Doubt, Location, Source, Wanted
+from hf_zeroshot.readers.columns import Side, open_units
+from hf_zeroshot.readers.names import coded_language, language_in_name, named_language
+from hf_zeroshot.readers.source import Location, RowWarning, Source, Wanted
 
-KEYED_SUFFIXES = (".json", ".properties", ".xml", ".po")
 _STANDALONE_CODES = ("ph", "x", "it", "ut")
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _CHUNK_BYTES = 2**18
 _COMPILED_STARTS = (b"\xde\x12\x04\x95", b"\x95\x04\x12\xde")
 
-Units = Iterator[list[Side] | Doubt]
+Units = Iterator[list[Side] | RowWarning]
 
 
 def _local_name(element: Element) -> str:
@@ -141,7 +140,7 @@ def _xliff_units(file: IO[bytes], name: str) -> Units:
             unit = segment.unit
             native = {data.get("id", ""): next(_unit_texts([data], {})) for data in unit.iterfind("originalData/data")}
         if segment.state is State.DRAFT:
-            yield Doubt(f"line {segment.source.line}", "a translation whose state is unfinished is left out.")
+            yield RowWarning(f"line {segment.source.line}", "a translation whose state is unfinished is left out.")
         elif segment.state is State.FINISHED and segment.target is not None:
             source, target = _unit_texts([segment.source, segment.target], native)
             yield [Side("source", segment.source_language, source), Side("target", segment.target_language, target)]
@@ -176,10 +175,10 @@ def open_catalogue(location: Location, wanted: Wanted) -> Source:
     source = source if coded_language(source) else "en"
     target = _tag(catalogue.language) or language_in_name(PurePosixPath(location.name)) or ""
 
-    def units() -> Iterator[list[Side] | Doubt]:
+    def units() -> Iterator[list[Side] | RowWarning]:
         for unit in catalogue.units:
             if unit.state is State.DRAFT:
-                yield Doubt(f"line {unit.line}", "a translation marked fuzzy is left out.")
+                yield RowWarning(f"line {unit.line}", "a translation marked fuzzy is left out.")
             elif unit.state is not State.LOCKED and not is_blank(unit.target):
                 for msgid, msgstr in zip(_sentences(unit.source), _sentences(unit.target), strict=True):
                     if msgid.strip() and msgstr.strip():
@@ -226,8 +225,7 @@ def texts_by_key(location: Location, language: str = "en") -> dict[str, str]:
 
 def _document(location: Location) -> Document:
     kind = format_of(location.file_name)
-    if kind is None:
-        raise UsageError(f"{location.name} has no keys. Only {', '.join(KEYED_SUFFIXES)} files are paired by key.")
+    assert kind is not None
     with location.open() as file:
         return kind.read(file, location.name)
 

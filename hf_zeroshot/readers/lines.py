@@ -8,8 +8,9 @@ from itertools import zip_longest
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import parse_code
 from hf_zeroshot.readers.catalogues import xml_units
-from hf_zeroshot.readers.source import Doubt, Location, Source
+from hf_zeroshot.readers.source import Location, RowWarning, Source
 
+_IWSLT_PREFIX = "train.tags."
 _IWSLT_METADATA = re.compile(r"\s*</?(doc|url|talkid|keywords|speaker|reviewer|translator|title|description)\b")
 _SEGMENT_START = re.compile(r"<seg\b[^<>]*>")
 _WMT_SIDE = re.compile(r"""<(?:src|ref)\s[^<>]*\blang=["']([^"']*)""")
@@ -20,7 +21,7 @@ def open_lines(sides: Mapping[str, Location]) -> Source:
     return Source(
         name=" and ".join(dict.fromkeys(side.name for side in sides.values())),
         languages=list(sides),
-        version=repr([side.version for side in sides.values()]),
+        version=repr([(side.version, side.file_name.startswith(_IWSLT_PREFIX)) for side in sides.values()]),
         cells=lambda: _aligned(sides),
     )
 
@@ -28,7 +29,7 @@ def open_lines(sides: Mapping[str, Location]) -> Source:
 def _sentences(language: str, side: Location) -> Iterator[str]:
     if side.file_name.endswith((".xml", ".sgm")):
         return _segments(language, side)
-    if side.is_tagged_iwslt:
+    if side.file_name.startswith(_IWSLT_PREFIX):
         return (line for line in side.lines() if not _IWSLT_METADATA.match(line))
     return side.lines()
 
@@ -50,11 +51,11 @@ def _wmt_side(language: str, side: Location, tags: list[str]) -> Iterator[str]:
         raise UsageError(f"{side.name} has no '{language}' text, only {', '.join(tags)}. Correct `files`.")
     tag = language if language in fitting else fitting[0]
     for unit in xml_units(side):
-        if not isinstance(unit, Doubt):
+        if not isinstance(unit, RowWarning):
             yield next((segment.text for segment in unit if segment.tag == tag), "")
 
 
-def _aligned(sides: Mapping[str, Location]) -> Iterator[tuple[str | None, ...] | Doubt]:
+def _aligned(sides: Mapping[str, Location]) -> Iterator[tuple[str | None, ...] | RowWarning]:
     """Zips the files' lines. The files may differ in length only by blank lines after text that lines up."""
     whole_rows, extra_lines, blanks = 0, [0] * len(sides), [0] * len(sides)
     first_gap = last_gap = last_text = 0
@@ -80,7 +81,7 @@ def _aligned(sides: Mapping[str, Location]) -> Iterator[tuple[str | None, ...] |
             f"Line {first_gap} is the first that only some of them have."
         )
     if shifted:
-        yield Doubt(
+        yield RowWarning(
             f"line {first_gap}",
             "the files have equally many sentences, but blank lines in different places. If those are not missing "
             "translations, they have shifted the pairs: remove them.",

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
 
@@ -12,29 +12,20 @@ from datasets import Dataset, IterableDataset, load_dataset, load_dataset_builde
 from pyarrow import parquet
 
 from hf_zeroshot.common.cache import cache_path, fingerprint
-from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.errors import UsageError, is_full_disk
 from hf_zeroshot.readers.catalogues import is_keyed, texts_by_key
 from hf_zeroshot.readers.columns import (
+    ONLY_LATE,
+    SPLIT_HEADERS,
+    Table,
     choose_columns,
-    flattened,
     header_language,
     holds_text,
     language_labels,
-    open_labelled,
+    open_table,
     plain_name,
-    split_column,
-    split_label,
 )
-from hf_zeroshot.readers.source import (
-    FIRST_RECORDS,
-    Location,
-    Source,
-    SplitLabel,
-    Wanted,
-    resolve,
-    sentence_of,
-    stop_if_disk_is_full,
-)
+from hf_zeroshot.readers.source import FIRST_RECORDS, Location, Source, Wanted, resolve, sentence_of
 from hf_zeroshot.recipe.schema import Entry
 
 Record = Mapping[str, object]
@@ -43,59 +34,44 @@ TEXT_COLUMNS = ("text", "sentence")
 _LABELLED_SAMPLE = 1000
 
 
-def open_records(
+def record_table(
     name: str, version: str, records: Callable[[], Iterable[Record]], wanted: Wanted, fewest: int
-) -> Source:
-    """Opens the records' languages. A key is the same in any case."""
-    first = list(islice(records(), FIRST_RECORDS))
-    keys = dict.fromkeys(key for record in first for key in flattened(record))
-    if not keys:
+) -> Table:
+    """Takes the records' keys for a table's columns. A key is the same in any case."""
+    first, plain = list(islice(records(), FIRST_RECORDS)), cache(plain_name)
+    spelt = {plain(key): key for record in first for key in flattened(record)}
+    if not spelt:
         raise UsageError(f"{name} is empty. Check that it is the right file.")
-    plain = cache(plain_name)
-    spelt = {plain(key): key for key in keys}
+    keys, header = list(spelt), list(spelt.values())
 
     def by_plain_key(record: Record) -> dict[str, object]:
         return {plain(key): value for key, value in flattened(record).items()}
 
-    def values_of(record: Record) -> list[object]:
-        return list(map(by_plain_key(record).get, spelt))
-
-    sample = [] if wanted else list(map(values_of, first))
-    nested = all(flattened(record) is not record for record in first)
-    names = list(spelt.values())
-    split_key = next((key for key in first[0] if split_column([key], [[r.get(key)] for r in first]) is not None), None)
-    if not (wanted or nested) and (labels := language_labels([names, *sample[:_LABELLED_SAMPLE]])):
-        split_at = None if split_key is None else list(spelt).index(plain(split_key))
-        return open_labelled(name, version, lambda: map(values_of, records()), labels, split_at)
-    columns = choose_columns(names, sample, wanted, fewest, name, all_languages=nested)
-    headers = {language: names[position] for language, position in columns.positions.items()}
-    chosen = list(map(plain, headers.values()))
-
-    def cells() -> Iterator[list[object] | SplitLabel]:
-        for number, record in enumerate(records(), 1):
-            values = by_plain_key(record)
+    def cells_at(positions: Sequence[int]) -> Iterator[list[object]]:
+        for number, values in enumerate(map(by_plain_key, records()), 1):
             for key in values.keys() - spelt.keys():
                 if not wanted and header_language(key) and holds_text([sentence_of(values[key])]):
-                    raise UsageError(
-                        f"{name} has '{key}' only after row {FIRST_RECORDS:,}. List the languages to read in `columns`."
-                    )
-            row = list(map(values.get, chosen))
+                    raise UsageError(f"{name} has '{key}' {ONLY_LATE}")
+            row = [values.get(keys[position]) for position in positions]
             if any(isinstance(cell, list | dict | bytes) for cell in row):
                 raise UsageError(f"{name}, row {number}: a language's cell holds a list or an object. Make it text.")
-            if split_key is not None:
-                yield split_label([record.get(split_key)], 0)
             yield row
 
-    return Source(
-        name,
-        list(headers),
-        f"{version}{headers}",
-        cells,
-        headers,
-        columns.guesses,
-        split_key is not None,
-        columns.unknown,
-    )
+    sample = [list(map(values.get, keys)) for values in map(by_plain_key, first)]
+    is_nested = all(flattened(record) is not record for record in first)
+    labels = None if wanted or is_nested else language_labels([header, *sample[:_LABELLED_SAMPLE]])
+    layout = labels or choose_columns(name, header, sample, wanted, fewest, all_languages=is_nested)
+    return Table(name, f"{version}{keys}", header, sample, layout, cells_at)
+
+
+def flattened(record: Record) -> Record:
+    """Returns a record with the languages of its `translation` column as columns of their own, beside its split."""
+    nested = next((value for key, value in record.items() if key.strip().casefold() == "translation"), None)
+    if not isinstance(nested, Mapping):
+        return record
+    if isinstance(nested.get("language"), list) and isinstance(nested.get("translation"), list):
+        nested = dict(zip(nested["language"], nested["translation"], strict=False))
+    return {**nested, **{key: value for key, value in record.items() if key.strip().casefold() in SPLIT_HEADERS}}
 
 
 def json_lines(location: Location) -> Iterator[Record]:
@@ -157,21 +133,21 @@ def open_keyed(sides: Mapping[str, Location]) -> Source:
     if lines := [side.name for side in sides.values() if not has_keys(side)]:
         raise UsageError(f"{lines[0]} has lines of text, and another side has keys. Give all sides in one format.")
 
-    def texts_of(language: str, side: Location) -> Mapping[object, object]:
+    def texts_of(language: str, side: Location) -> Mapping[str, object]:
         if column := text_column(side):
-            return texts_by_id(RECORD_READERS[side.suffix](side), column, side.name)
+            return _texts_by_id(RECORD_READERS[side.suffix](side), column, side.name)
         if side.suffix in RECORD_READERS and side.suffix != ".json":
             raise UsageError(f"{side.name} has no column `text`. If it holds several languages, list it as a `table`.")
-        return dict(texts_by_key(side, language).items())
+        return texts_by_key(side, language)
 
     name = " and ".join(side.name for side in sides.values())
     version = repr(["by key", *(side.version for side in sides.values())])
-    return Source(name, list(sides), version, lambda: paired_by_key(list(map(texts_of, sides, sides.values())), name))
+    return Source(name, list(sides), version, lambda: _paired_by_key(list(map(texts_of, sides, sides.values())), name))
 
 
-def texts_by_id(records: Iterable[Record], column: str, name: str) -> dict[object, object]:
+def _texts_by_id(records: Iterable[Record], column: str, name: str) -> dict[str, object]:
     """Maps each record's `id`, or else its number, to its text."""
-    texts: dict[object, object] = {}
+    texts: dict[str, object] = {}
     for number, record in enumerate(records):
         if (key := str(record.get("id", number))) in texts:
             raise UsageError(f"{name} repeats an id, {key}, so its rows can't be aligned. Give each row its own.")
@@ -179,7 +155,7 @@ def texts_by_id(records: Iterable[Record], column: str, name: str) -> dict[objec
     return texts
 
 
-def paired_by_key(sides: list[Mapping[object, object]], name: str) -> Iterator[list[object]]:
+def _paired_by_key(sides: list[Mapping[str, object]], name: str) -> Iterator[list[object]]:
     """Yields a row for each key that any side has, in the order of the first side."""
     keys = dict.fromkeys(key for texts in sides for key in texts)
     if len(sides) > 1 and len(keys) == sum(map(len, sides)):
@@ -202,7 +178,8 @@ def open_dataset(entry: Entry, root: str, split: str, streaming: bool, fewest: i
 
 def open_loaded(name: str, dataset: Dataset | IterableDataset, wanted: Wanted = None, fewest: int = 2) -> Source:
     """Opens a dataset that is already loaded."""
-    return open_records(name, getattr(dataset, "_fingerprint", name), lambda: _records(dataset), wanted, fewest)
+    table = record_table(name, getattr(dataset, "_fingerprint", name), lambda: _records(dataset), wanted, fewest)
+    return open_table(table, "all", "train")
 
 
 def _records(dataset: Dataset | IterableDataset) -> Iterator[Record]:
@@ -218,7 +195,8 @@ def _load(
             return load_dataset(name, config, split=split, revision=revision, streaming=streaming)
         return _load_alone(name, config, split, revision)
     except Exception as error:  # network, access, format and naming errors share no base class
-        stop_if_disk_is_full(error)
+        if is_full_disk(error):
+            raise
         version = f", revision {revision}" if revision else ""
         raise UsageError(
             f"Can't open the dataset {name} (config {config}, split {split}{version}): "
@@ -255,6 +233,6 @@ def _joined_by_id(name: str, sides: Mapping[str, Dataset], columns: Mapping[str,
         text_columns[language] = present[0]
 
     def cells() -> Iterator[list[object]]:
-        return paired_by_key([texts_by_id(_records(sides[code]), text_columns[code], name) for code in sides], name)
+        return _paired_by_key([_texts_by_id(_records(sides[code]), text_columns[code], name) for code in sides], name)
 
     return Source(name, list(sides), repr([text_columns, [side._fingerprint for side in sides.values()]]), cells)

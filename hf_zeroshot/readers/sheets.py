@@ -6,11 +6,11 @@ import io
 import re
 import zipfile
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import dropwhile, islice, pairwise, repeat
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import dropwhile, islice, pairwise
 from typing import Any
 
 import openpyxl
@@ -22,19 +22,17 @@ from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.readers.columns import (
     Columns,
     LanguageLabels,
+    Table,
     choose_columns,
     find_columns,
     header_language,
     holds_text,
     is_header,
     language_labels,
-    open_labelled,
     plain_name,
-    split_column,
-    split_label,
     texts_at,
 )
-from hf_zeroshot.readers.source import MAX_LINE_BYTES, Doubt, Location, Source, SplitLabel, Wanted, sentence_of
+from hf_zeroshot.readers.source import MAX_LINE_BYTES, Cells, Location, RowWarning, Wanted, sentence_of
 from hf_zeroshot.text.identification import identify_language
 
 HEADER_WITHIN = 30
@@ -61,9 +59,10 @@ class Row:
     """One row of a grid."""
 
     line: int
-    cells: Sequence[object]
+    cells: Cells
     split_at: int | None = None  # the first cell that looks like the rest of the one before
     may_be_several: bool = False  # whether each of its lines looks like a row
+    is_delimited: bool = True  # whether a separator parts its cells, which a sentence may hold too
 
     @property
     def is_filled(self) -> bool:
@@ -78,20 +77,20 @@ class Row:
 Grid = Callable[[], Iterator[Row]]
 
 
-def wanted_positions(wanted: Wanted) -> dict[str, int] | None:
+def _wanted_positions(wanted: Wanted) -> dict[str, int] | None:
     """Returns each language's position from 0, if `columns` holds nothing but numbers from 1."""
     if wanted and all(column.isdecimal() and int(column) > 0 for column in wanted.values()):
         return {language: int(column) - 1 for language, column in wanted.items()}
     return None
 
 
-def find_header(top: Sequence[Row], wanted: Wanted, fewest: int) -> Row | None:
+def _find_header(top: Sequence[Row], wanted: Wanted, fewest: int) -> Row | None:
     """Finds the first of the top rows that names the columns, or the first of rows that name their own languages."""
     top = [row for row in top if row.line <= HEADER_WITHIN and row.is_filled]
     labelled, labels = _labelled_rows(top)
     if labels and not wanted:
         return labelled[0]
-    positions = wanted_positions(wanted)
+    positions = _wanted_positions(wanted)
     if positions and any(len(row.cells) > max(positions.values()) for row in top):
         # Numbers are names only in the table's first full row, and only above text: else they are row numbers.
         top = [row for row in top if sum(map(bool, map(sentence_of, row.cells))) >= len(wanted or ())]
@@ -103,31 +102,19 @@ def find_header(top: Sequence[Row], wanted: Wanted, fewest: int) -> Row | None:
     return next((row for row in top if is_header(row.cells, wanted, fewest)), None)
 
 
-def open_grid(
-    name: str,
-    version: str,
-    grid: Grid,
-    wanted: Wanted,
-    fewest: int,
-    *,
-    titles: Sequence[Row] = (),
-    refuses_extra_cells: bool = False,
-) -> Source:
-    """Opens the grid's languages.
-
-    Args:
-        titles: Rows above the header that the grid already leaves out.
-        refuses_extra_cells: Whether a row wider than the header means that a sentence holds the separator.
-    """
+def _grid_table(name: str, version: str, grid: Grid, wanted: Wanted, fewest: int, titles: Sequence[Row] = ()) -> Table:
+    """Finds a grid's header and its languages. `titles` are rows above the header that the grid leaves out."""
     top = [row for row in islice(grid(), SAMPLE_ROWS) if row.is_filled]
     if not top:
         raise UsageError(f"{name} is empty. Check that it is the right file.")
-    if not wanted and (labelled := _open_if_labelled(name, version, grid, top)):
-        return labelled
-    header = find_header(top, wanted, fewest)
-    if header is None and (positions := wanted_positions(wanted)):
-        columns, headers = Columns(positions), dict(wanted or {})
-        width = _usual_width(top, max(positions.values()) + 1, name)
+    labelled, labels = _labelled_rows(top)
+    header = _find_header(top, wanted, fewest)
+    if labels and not wanted:
+        header = labelled[0] if labels.has_header else Row(labelled[0].line - 1, ())
+        sample = [row.cells for row in top if row.line > header.line]
+        return Table(name, version, header.cells, sample, labels, partial(_cells_at, name, grid, header, None))
+    if header is None and (positions := _wanted_positions(wanted)):
+        layout, width = Columns(positions), _usual_width(top, max(positions.values()) + 1, name)
         header = top[0] if _names_these_columns(top[0], positions, name) else Row(0, ())
     else:
         header = header or max(top[:HEADER_WITHIN], key=lambda row: len(row.cells))
@@ -136,62 +123,46 @@ def open_grid(
         if not wanted and languages and below and find_columns(below[0].cells, None).keys() == languages:
             # A header of two rows: names, and then codes.
             header = below.pop(0)
-        columns = choose_columns(header.cells, [row.cells for row in below], wanted, fewest, name)
-        headers = {language: sentence_of(header.cells[n]) for language, n in columns.positions.items()}
-        width = len(header.cells)
+        layout, width = (
+            choose_columns(name, header.cells, [row.cells for row in below], wanted, fewest),
+            len(header.cells),
+        )
         if not wanted:
             above = [*titles, *(row for row in top if row.line < header.line)]
-            columns.guesses.extend(_check_rows_above(name, above, header, below, columns))
-    chosen = list(columns.positions.values())
-    split_at = split_column(header.cells, [row.cells for row in top if row.line > header.line])
+            layout.guesses.extend(_check_rows_above(name, above, header, below, layout))
+    sample = [row.cells for row in top if row.line > header.line]
+    cells_at = partial(_cells_at, name, grid, header, width)
+    return Table(name, f"{version}{header.line}", header.cells, sample, layout, cells_at)
 
-    def cells() -> Iterator[list[str] | Doubt | SplitLabel]:
-        for row in grid():
-            if row.line <= header.line or row.cells == header.cells:
-                continue
-            if split_at is not None and row.is_filled:
-                yield split_label(row.cells, split_at)
-            if refuses_extra_cells and len(row.cells) > width and any(map(sentence_of, row.cells[width:])):
-                raise UsageError(
-                    f"{name}, line {row.line}: {len(row.cells)} cells in a table of {width} columns. "
-                    "A sentence there holds the separator: quote it in a CSV, or remove the tab in a TSV."
-                )
-            if row.split_at is not None and row.split_at <= max(chosen) + 1:
-                yield Doubt(f"line {row.line}", _SHIFTED)
-            if row.may_be_several:
-                yield Doubt(f"line {row.line}", _MERGED)
-            texts = row.texts(chosen)
-            if errors := [text for text in texts if text in _NOT_TEXT]:
-                yield Doubt(f"line {row.line}", _NOT_TEXT[errors[0]])
-                texts = ["" if text in _NOT_TEXT else text for text in texts]
-            if any(texts) or row.is_filled:
-                yield texts
 
-    version = f"{version}{header.line}{columns.positions}"
-    return Source(
-        name, list(columns.positions), version, cells, headers, columns.guesses, split_at is not None, columns.unknown
-    )
+def _cells_at(
+    name: str, grid: Grid, header: Row, width: int | None, positions: Sequence[int]
+) -> Iterator[list[str] | RowWarning]:
+    """Reads some columns of the rows below the header, and stops at a row that is split into over `width` cells."""
+    for row in grid():
+        if row.line <= header.line or row.cells == header.cells:
+            continue
+        if width and row.is_delimited and any(map(sentence_of, row.cells[width:])):
+            raise UsageError(
+                f"{name}, line {row.line}: {len(row.cells)} cells in a table of {width} columns. "
+                "A sentence there holds the separator: quote it in a CSV, or remove the tab in a TSV."
+            )
+        if row.split_at is not None and row.split_at <= max(positions) + 1:
+            yield RowWarning(f"line {row.line}", _SHIFTED)
+        if row.may_be_several:
+            yield RowWarning(f"line {row.line}", _MERGED)
+        texts = row.texts(positions)
+        if errors := [text for text in texts if text in _NOT_TEXT]:
+            yield RowWarning(f"line {row.line}", _NOT_TEXT[errors[0]])
+            texts = ["" if text in _NOT_TEXT else text for text in texts]
+        if any(texts) or row.is_filled:
+            yield texts
 
 
 def _labelled_rows(top: Sequence[Row]) -> tuple[Sequence[Row], LanguageLabels | None]:
     """Recognises rows that name their own languages, and returns them less any narrower title rows above."""
     rows = list(dropwhile(lambda row: sum(map(bool, row.cells)) < _LABELLED_WIDTH, top))
     return rows, language_labels([row.cells for row in rows]) if rows else None
-
-
-def _open_if_labelled(name: str, version: str, grid: Grid, top: Sequence[Row]) -> Source | None:
-    top, labels = _labelled_rows(top)
-    if labels is None:
-        return None
-    first_line = top[0].line + labels.has_header
-    split_at = split_column(top[0].cells, [row.cells for row in top[1:]]) if labels.has_header else None
-    return open_labelled(
-        name,
-        version,
-        lambda: (row.cells for row in grid() if row.line >= first_line and row.is_filled),
-        labels,
-        split_at,
-    )
 
 
 def _usual_width(top: Sequence[Row], needed: int, name: str) -> int:
@@ -253,8 +224,9 @@ _QUOTED_BETWEEN_TABS = re.compile(r"(?<![^\t\n])" + _QUOTED_CELL.pattern + r"(?!
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*')
 
 
-def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
+def delimited_table(location: Location, wanted: Wanted, fewest: int) -> Table:
     """Opens a TSV or CSV. Its separator is the one under which a header appears, or else that gives even rows."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     top = [line.rstrip("\r\n").replace("\r", " ") for line in islice(location.lines(), SAMPLE_ROWS)]
     usual = "," if location.file_name.endswith(".csv") else "\t"
     declared = _SEPARATOR_LINE.fullmatch(top[0]) if top else None
@@ -263,7 +235,7 @@ def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
         delimiter: [_loose_row(n, line, delimiter) for n, line in enumerate(top[:HEADER_WITHIN], 1)][bool(declared) :]
         for delimiter in ([declared[1]] if declared else delimiters)
     }
-    headers = {delimiter: row for delimiter, rows in split.items() if (row := find_header(rows, wanted, fewest))}
+    headers = {delimiter: row for delimiter, rows in split.items() if (row := _find_header(rows, wanted, fewest))}
     if headers:
         # A title such as "English, German" is no header in a file of tabs.
         delimiter = min(
@@ -272,7 +244,7 @@ def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
         skipped, width = headers[delimiter].line - 1, len(headers[delimiter].cells)
         quoted = '"' in top[skipped]
     else:
-        needed = max((wanted_positions(wanted) or {"": 1}).values()) + 1
+        needed = max((_wanted_positions(wanted) or {"": 1}).values()) + 1
         evenness = {delimiter: _evenness(top, delimiter, needed) for delimiter in split}
         has_tabs = usual == "\t" and evenness.get("\t", (0, 0))[0]
         delimiter = "\t" if has_tabs else max(split, key=lambda sign: (evenness[sign][0], -evenness[sign][1]))
@@ -289,30 +261,24 @@ def open_delimited(location: Location, wanted: Wanted, fewest: int) -> Source:
         # A space follows the header's commas too, so it does not mark a title.
         titles = [Row(row.line, row.cells) for row in titles]
     version = f"{location.version}{delimiter}{quoted}"
-    return open_grid(location.name, version, grid, wanted, fewest, titles=titles, refuses_extra_cells=True)
-
-
-def _reader(lines: Iterable[str], delimiter: str, **dialect: bool) -> Iterator[list[str]]:
-    """Parses rows of CSV. The limit on a cell's size is the whole process's, so it is raised only meanwhile."""
-    reader = csv.reader(lines, delimiter=delimiter, **{"skipinitialspace": delimiter != "\t", **dialect})  # type: ignore[arg-type]
-    while True:
-        limit = csv.field_size_limit(MAX_LINE_BYTES)
-        try:
-            cells = next(reader, None)
-        finally:
-            csv.field_size_limit(limit)
-        if cells is None:
-            return
-        yield cells
+    return _grid_table(location.name, version, grid, wanted, fewest, titles)
 
 
 def _loose_row(number: int, line: str, delimiter: str) -> Row:
-    return Row(number, next(_reader([line], delimiter), []), _split_sentence(line, delimiter))
+    return Row(
+        number,
+        next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t"), []),
+        _split_sentence(line, delimiter),
+    )
 
 
-def _evenness(lines: Sequence[str], delimiter: str, needed: int, **dialect: bool) -> tuple[int, int]:
+def _evenness(
+    lines: Sequence[str], delimiter: str, needed: int, strict: bool = False, skips_spaces: bool = True
+) -> tuple[int, int]:
     """Counts the rows that have the commonest width of at least `needed` cells, and returns that width too."""
-    parsed = _reader((f"{line.rstrip()}\n" for line in lines), delimiter, **dialect)
+    parsed = csv.reader(
+        (f"{line.rstrip()}\n" for line in lines), delimiter=delimiter, strict=strict, skipinitialspace=skips_spaces
+    )
     widths: Counter[int] = Counter()
     # The lines may end inside a cell.
     with suppress(csv.Error):
@@ -349,7 +315,7 @@ def _tab_rows(location: Location, skipped: int, width: int, from_spreadsheet: bo
 def _quoted_row(lines: Sequence[str], width: int, needs_quotes: re.Pattern[str]) -> list[str] | None:
     """Returns the first row as `csv` reads it, if it fits the table and each quoted cell needed its quotes."""
     try:
-        cells = next(_reader((f"{line}\n" for line in lines), "\t", strict=True))
+        cells = next(csv.reader((f"{line}\n" for line in lines), delimiter="\t", strict=True))
     except csv.Error:
         return None
     text = "\n".join(lines[: 1 + sum(cell.count("\n") for cell in cells)])
@@ -360,11 +326,10 @@ def _quoted_row(lines: Sequence[str], width: int, needs_quotes: re.Pattern[str])
 
 def _skips_spaces(top: Sequence[str], delimiter: str) -> bool:
     """Tells whether a quote after a separator and a space opens a cell, as in `a, "b, c"`. To `csv` it is text."""
-
     has_such_quotes = any(re.search(f'(^|{re.escape(delimiter)}) +"', line) for line in top)
     if delimiter == "\t" or not has_such_quotes:
         return False
-    skipping, plain = (_evenness(top, delimiter, 1, strict=True, skipinitialspace=skips)[0] for skips in (True, False))
+    skipping, plain = (_evenness(top, delimiter, 1, strict=True, skips_spaces=skips)[0] for skips in (True, False))
     return skipping >= plain
 
 
@@ -378,7 +343,7 @@ def _csv_rows(location: Location, skipped: int, delimiter: str, width: int, skip
 
     number, spaced = skipped + 1, None
     try:
-        for cells in _reader(lines(), delimiter, strict=True, skipinitialspace=skips_spaces):
+        for cells in csv.reader(lines(), delimiter=delimiter, strict=True, skipinitialspace=skips_spaces):
             text = "".join(row_lines)
             # Whether the file has a space after each separator, as its first row shows.
             if spaced is None and len(cells) > 1:
@@ -404,7 +369,7 @@ def _split_sentence(text: str, delimiter: str) -> int | None:
         return None
     # A quoted cell is whole, whatever it starts with.
     text = re.sub(rf"(?<![^{re.escape(delimiter)}]){_QUOTED_CELL.pattern}", ".", text)
-    cells = next(_reader([text.replace("\n", " ")], delimiter, skipinitialspace=False))
+    cells = next(csv.reader([text.replace("\n", " ")], delimiter=delimiter))
     for position, (before, cell) in enumerate(pairwise(cells), 1):
         goes_on = re.match(r' +[^\s"]', cell) and any(map(str.isalpha, before)) and before[-1] not in ".!?"
         if goes_on or (delimiter == "," and re.match(r"\d\d\d\D", cell) and re.search(r"\s\D?\d{1,3}$", before)):
@@ -419,9 +384,6 @@ _MAX_UNPACKED_BYTES = 1_000_000_000
 _MAX_PACKING, _SMALL_BYTES = 100, 10_000_000
 _MAX_COLUMNS = 500
 _MAX_ROWS = 1_048_576  # Excel's own limit
-# Programs that write formulas without computing them store no value, or 0.
-_FORMULA_WITHOUT_VALUE = re.compile(rb"(?:</f>|<f [^<>]{0,200}/>)\s{0,20}(?:</c>|<v ?/>|<v>0?</v>)")
-_SCANNED_AT_ONCE, _OVERLAP = 1 << 20, 300
 
 
 class _Workbook:
@@ -430,23 +392,23 @@ class _Workbook:
     def __init__(self, location: Location) -> None:
         self._name = location.name
         with location.open() as file, self._reading():
-            packed = file.read(_MAX_UNPACKED_BYTES + 1)
-            archive = zipfile.ZipFile(io.BytesIO(packed))
-            size = sum(member.file_size for member in archive.infolist())
-            if size > min(_MAX_UNPACKED_BYTES, max(_SMALL_BYTES, _MAX_PACKING * len(packed))):
+            self._packed = file.read(_MAX_UNPACKED_BYTES + 1)
+            size = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(self._packed)).infolist())
+            if size > min(_MAX_UNPACKED_BYTES, max(_SMALL_BYTES, _MAX_PACKING * len(self._packed))):
                 raise UsageError(
                     f"{location.name} unpacks to {size / 1e6:,.0f} MB, and a workbook may unpack to 1,000 MB and "
                     f"{_MAX_PACKING} times its size. Save the sheet as CSV."
                 )
-            self._values = openpyxl.load_workbook(io.BytesIO(packed), read_only=True, data_only=True, keep_links=False)
-            # The library shows either values or formulas, so finding the missing values takes a second reading.
-            self._formulas = None
-            if _may_lack_values(archive):
-                self._formulas = openpyxl.load_workbook(io.BytesIO(packed), read_only=True, keep_links=False)
+            self._book = openpyxl.load_workbook(io.BytesIO(self._packed), read_only=True, keep_links=False)
         self.tops = {
             sheet.title: list(islice(self.rows(sheet.title, _MAX_COLUMNS, SAMPLE_ROWS), HEADER_WITHIN))
-            for sheet in self._values.worksheets
+            for sheet in self._book.worksheets
         }
+
+    @cached_property
+    def _results(self) -> openpyxl.Workbook:
+        """The same with the formulas' results, since the library shows either those or the formulas."""
+        return openpyxl.load_workbook(io.BytesIO(self._packed), read_only=True, data_only=True, keep_links=False)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -461,14 +423,21 @@ class _Workbook:
     def rows(self, title: str, width: int, last: int = _MAX_ROWS) -> Iterator[Row]:
         """Yields the rows up to `last` that are not blank, each cut after its last filled cell within `width`."""
         # Given bounds, the library ignores the size that the file records, which is often wrong.
-        bounds, blank = {"max_col": width, "max_row": last}, None
+        bounds, blank, results = {"max_col": width, "max_row": last}, None, None
         with self._reading():
-            formula_rows = self._formulas[title].iter_rows(**bounds) if self._formulas else repeat(None)
-            rows = zip(self._values[title].iter_rows(**bounds), formula_rows, strict=False)
-            for number, (cells, formulas) in enumerate(rows, 1):
+            for number, cells in enumerate(self._book[title].iter_rows(**bounds), 1):
                 # One object stands for every row of a gap, of which there may be a million.
-                if cells is not blank and (values := _shown(cells, formulas)):
-                    yield Row(number, values)
+                if cells is blank:
+                    continue
+                computed = cells
+                if any(cell.data_type == "f" for cell in cells):
+                    results = results or enumerate(self._results[title].iter_rows(**bounds), 1)
+                    computed = next(row for its_number, row in results if its_number == number)
+                values = list(map(_cell_value, cells, computed))
+                while values and values[-1] is None:
+                    values.pop()
+                if values:
+                    yield Row(number, values, is_delimited=False)
                 else:
                     blank = cells
 
@@ -490,13 +459,13 @@ def filled_sheets(location: Location) -> list[str]:
     return [title for title, top in _load(location).tops.items() if top]
 
 
-def open_workbook(location: Location, sheet: str | None, wanted: Wanted, fewest: int) -> Source:
+def workbook_table(location: Location, sheet: str | None, wanted: Wanted, fewest: int) -> Table:
     """Opens the sheet of that name, or else the only one that has the columns, with a warning of the others."""
-    tops, positions = _load(location).tops, list((wanted_positions(wanted) or {}).values())
+    tops, positions = _load(location).tops, list((_wanted_positions(wanted) or {}).values())
 
     def fits(title: str) -> bool:
         by_position = positions and any(all(row.texts(positions)) for row in tops[title])
-        return bool(by_position or find_header(tops[title], wanted, fewest))
+        return bool(by_position or _find_header(tops[title], wanted, fewest))
 
     if sheet is None:
         fitting = list(filter(fits, tops)) or filled_sheets(location)[:1] or list(tops)[:1]
@@ -507,37 +476,19 @@ def open_workbook(location: Location, sheet: str | None, wanted: Wanted, fewest:
     title = fitting[0]
     width = min(_MAX_COLUMNS, max([1, *(len(row.cells) for row in tops[title]), *(n + 1 for n in positions)]))
     name = location.name if sheet is None else f"{location.name} (sheet {title})"
-    source = open_grid(name, location.version + title, partial(_rows, location, title, width), wanted, fewest)
-    if sheet is None and (others := [other for other in filled_sheets(location) if other != title]):
-        guess = f"{name}: only the sheet {title} is read, and not {', '.join(others)}. Name each to read in `sheet`."
-        return replace(source, guesses=[*source.guesses, guess])
-    return source
+    table = _grid_table(name, location.version + title, lambda: _load(location).rows(title, width), wanted, fewest)
+    if sheet is None and (others := ", ".join(other for other in filled_sheets(location) if other != title)):
+        table.layout.guesses.append(
+            f"{name}: only the sheet {title} is read, and not {others}. Name each to read in `sheet`."
+        )
+    return table
 
 
-def _rows(location: Location, title: str, width: int) -> Iterator[Row]:
-    return _load(location).rows(title, width)
-
-
-def _may_lack_values(archive: zipfile.ZipFile) -> bool:
-    for name in archive.namelist():
-        if "worksheets/" in name:
-            with archive.open(name) as sheet:
-                block = b""
-                while more := sheet.read(_SCANNED_AT_ONCE):
-                    if _FORMULA_WITHOUT_VALUE.search(block := block[-_OVERLAP:] + more):
-                        return True
-    return False
-
-
-def _shown(cells: Sequence[Any], formulas: Sequence[Any] | None) -> list[object]:
-    values = [None if cell.value is None else _as_shown(cell.value, cell.number_format) for cell in cells]
-    for position, formula in enumerate(formulas or ()):
-        # A formula that was computed to empty text has another type.
-        if formula.data_type == "f" and cells[position].data_type == "n" and not cells[position].value:
-            values[position] = UNCOMPUTED
-    while values and values[-1] is None:
-        values.pop()
-    return values
+def _cell_value(cell: Any, computed: Any) -> object:
+    # Programs that write formulas without computing them store no value, or 0. Empty text has another type.
+    if cell.data_type == "f" and computed.data_type == "n" and not computed.value:
+        return UNCOMPUTED
+    return None if computed.value is None else _as_shown(computed.value, computed.number_format)
 
 
 def _as_shown(value: object, number_format: str | None) -> object:

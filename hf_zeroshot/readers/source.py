@@ -3,7 +3,6 @@
 `translate` reads its input through this module, so `datasets` and the cache are imported only where they are used.
 """
 
-import errno
 import io
 import logging
 import lzma
@@ -26,16 +25,16 @@ import zstandard
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
-from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.errors import UsageError, is_full_disk
 
 logger = logging.getLogger(__name__)
-
 
 MAX_LINE_BYTES = 1_000_000
 # How far to look for the languages of records or units.
 FIRST_RECORDS = 10_000
 _BREAKING_SPACE = re.compile(r"[^\S\u00a0\u2007\u202f]+")
 
+Cells = Sequence[object]
 Wanted = Mapping[str, str] | None  # an entry's `columns`
 
 
@@ -52,18 +51,11 @@ def sentence_of(cell: object) -> str:
 
 
 @dataclass(frozen=True)
-class Doubt:
+class RowWarning:
     """What a reader yields among its rows to have the user warned. Those of one problem make one warning."""
 
     place: str  # such as "line 7"
     problem: str
-
-
-@dataclass(frozen=True)
-class SplitLabel:
-    """What a reader yields before each row of a table that has a `split` column."""
-
-    name: str
 
 
 @dataclass(frozen=True)
@@ -73,10 +65,10 @@ class Source:
     name: str
     languages: list[str]
     version: str  # changes whenever the text may have
-    cells: Callable[[], Iterable[Sequence[object] | Doubt | SplitLabel]]
+    cells: Callable[[], Iterable[Cells | RowWarning]]
     headers: Mapping[str, str] = field(default_factory=dict)  # what a table itself calls each language
     guesses: Sequence[str] = ()  # made in opening it, which the user should hear of
-    has_splits: bool = False  # whether `cells` yields split labels
+    splits: Callable[[], set[str]] = set  # lists the labels in a table's `split` column
     unknown_columns: Sequence[str] = ()  # those that hold text under a header that is no language
     warnings: list[str] = field(default_factory=list)  # given so far
 
@@ -87,14 +79,12 @@ class Source:
             logger.warning(f"warning: {message}")
 
     def rows(self, keep_line_breaks: bool = False) -> Iterator[list[str]]:
-        """Yields one sentence a language, which is empty where a row lacks it, and warns of doubts at the end."""
+        """Yields one sentence a language, which is empty where a row lacks it, and warns at the end."""
         first_places: dict[str, str] = {}
         counts: Counter[str] = Counter()
         number = 0
         for cells in self.cells():
-            if isinstance(cells, SplitLabel):
-                continue
-            if isinstance(cells, Doubt):
+            if isinstance(cells, RowWarning):
                 first_places.setdefault(cells.problem, cells.place)
                 counts[cells.problem] += 1
                 continue
@@ -118,15 +108,6 @@ class Source:
 _IN_ARCHIVE = re.compile(r"(?P<archive>.+?\.(?P<kind>zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz))/(?P<member>.+)", re.I)
 _CHAINED = re.compile(r"(?P<kind>zip|tar)://(?P<member>.+?)::(?P<archive>.+)")
 _DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, zstandard.ZstdError)
-
-
-def stop_if_disk_is_full(error: BaseException) -> None:
-    """Keeps a full cache from being reported as a wrong name or address."""
-    from hf_zeroshot.common.cache import cache_error
-
-    for cause in (error, error.__cause__):
-        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise cache_error(cause) from None
 
 
 def resolve(name: str, root: str) -> str:
@@ -157,7 +138,8 @@ class Location:
             try:
                 outer = DownloadManager().download(outer)
             except Exception as error:  # each file system raises its own kinds
-                stop_if_disk_is_full(error)
+                if is_full_disk(error):
+                    raise
                 raise UsageError(f"Can't download {outer}: {error}. Check the address, or use a local copy.") from None
         if "://" not in outer and not os.path.isfile(outer):
             raise UsageError(f"The file {outer} does not exist. Correct its name, or data.root.")
@@ -166,7 +148,7 @@ class Location:
 
     @cached_property
     def version(self) -> str:
-        """Changes when the file's content does, or the part of its name that says how to read it."""
+        """Changes when the file's content or its format does."""
         from hf_zeroshot.common.cache import content_hash
 
         if self._streaming:
@@ -175,12 +157,7 @@ class Location:
             content = content_hash(self._outer)
         except OSError as error:
             raise UsageError(f"Can't read {self.name}: {error.strerror}. Check its permissions.") from None
-        return f"{content}:{self._member}:{self.suffix}:{self.is_tagged_iwslt}"
-
-    @property
-    def is_tagged_iwslt(self) -> bool:
-        """Whether it is named as IWSLT's training files are, which have lines of metadata among the text."""
-        return self.file_name.startswith("train.tags.")
+        return f"{content}:{self._member}:{self.suffix}"
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:

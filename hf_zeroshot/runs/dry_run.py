@@ -274,7 +274,7 @@ def _sentence_seconds(job: TrainingJob, is_slow: bool) -> tuple[float, float]:
 
 def _distinct_sources(data: TrainingData) -> int:
     parts = [*data.pairs, *data.monolingual]
-    hashes = [part.stored.hashes[part.direction[0]].to_numpy()[part.rows] for part in parts]
+    hashes = [part.stored.hashes(part.direction[0])[part.rows] for part in parts]
     return len(np.unique(np.concatenate(hashes)))
 
 

@@ -191,7 +191,7 @@ def overlap_warning(entries: Entries, split: str) -> str | None:
         for set_aside in training.holdouts.get(stored, {}).values():
             is_trained[set_aside] = False
         for language in hashes.keys() & stored.languages:
-            found[language] |= np.isin(hashes[language], stored.loose_hashes[language].to_numpy()[is_trained])
+            found[language] |= np.isin(hashes[language], stored.loose_hashes(language)[is_trained])
     count, total = sum(int(each.sum()) for each in found.values()), sum(map(len, found.values()))
     if not count:
         return None

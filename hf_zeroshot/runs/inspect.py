@@ -10,7 +10,7 @@ from typing import NotRequired, TypedDict
 import numpy as np
 
 from hf_zeroshot.common.directions import Direction, direction_kind
-from hf_zeroshot.data.corpus import unknown_rate, warn_of_unknown_tokens
+from hf_zeroshot.data.corpus import unknown_rate
 from hf_zeroshot.data.pairs import Pairs, counted, evenly_spaced
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.verdict import KIND_NAMES, figure, plain_table, printable
@@ -69,7 +69,7 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[InspectedDirection]:
     family = starting_family(recipe, data)
     data.check_languages(family)
     corpus = data.corpus(family)
-    warn_of_unknown_tokens(corpus.unknown_rates())
+    data.warn_of_unknown_tokens(family)
 
     shares: dict[Direction, float] = defaultdict(float)
     for part, share in zip(corpus.pairs, corpus.shares.tolist(), strict=True):

@@ -14,7 +14,7 @@ from hf_zeroshot.common.devices import inference_dtype, on_main_process, release
 from hf_zeroshot.common.errors import Diverged, UsageError
 from hf_zeroshot.common.files import writing_alone
 from hf_zeroshot.common.stored import newest_whole_checkpoint, refuse_partial
-from hf_zeroshot.data.corpus import Corpus, warn_of_unknown_tokens
+from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.pairs import counted
 from hf_zeroshot.data.streaming import STREAMING_NOTICE, TextStream
 from hf_zeroshot.data.training_data import TrainingData
@@ -119,7 +119,7 @@ class TrainingJob:
             dataset = data.stream if recipe.data.streaming else data.corpus(self.family)
         if args.process_index == 0:
             _describe(dataset)
-            warn_of_unknown_tokens(data.unknown_rates(start.family))
+            data.warn_of_unknown_tokens(start.family)
         generation = start.model.generation_config
         decoding = recipe.decoding.resolved(None if is_made_to_measure(recipe) else generation)
         self.recipe = recipe = recipe.model_copy(update={"decoding": decoding})

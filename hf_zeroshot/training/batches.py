@@ -34,7 +34,7 @@ from hf_zeroshot.data.batches import (
 )
 from hf_zeroshot.data.cleaning import Cleaner, TextPair
 from hf_zeroshot.data.corpus import Corpus
-from hf_zeroshot.data.pairs import Pairs
+from hf_zeroshot.data.pairs import Pairs, text_by_language
 from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.models.backbones import IGNORED_LABEL, backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs, StepShare
@@ -556,11 +556,7 @@ class DataModule:
         return Validation.of_rows(rows, self.family, trained, self._sampled_text if has_text else dict)
 
     def _sampled_text(self) -> dict[str, list[str]]:
-        corpus, detokenize = self.corpus, self.family.text_tokenizer.detokenize
-        return {
-            language: [detokenize(each.as_source) for each in corpus.language_sample(language, _SAMPLED_ROWS)]
-            for language in languages_of(corpus.directions)
-        }
+        return text_by_language(self.corpus.pairs, _SAMPLED_ROWS)
 
     def batch_of(self, inputs: Inputs) -> Batch:
         """Returns the inputs as a `Batch`. A user's rows are read back, and their directions noted as trained."""

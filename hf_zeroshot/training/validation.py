@@ -16,7 +16,7 @@ from hf_zeroshot.common.changes import changed, evaluating
 from hf_zeroshot.common.directions import Direction, languages_of, untrained_directions
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.batches import collate, model_inputs, row_direction, tokenised_rows
-from hf_zeroshot.data.entries import TestSet
+from hf_zeroshot.data.held_out import TestSet
 from hf_zeroshot.decoding.hypotheses import id_list, resolved_config
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator

@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.batches import BatchSize
-from hf_zeroshot.data.cleaning import Cleaner, HeldOut, TextPair
+from hf_zeroshot.data.cleaning import Cleaner, TextPair, distinct_hashes, loose_hashes
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.training_data import TrainingData, dataset_corpus
 from hf_zeroshot.recipe.files import load_recipe
@@ -54,7 +54,7 @@ def test_a_repair_undoes_damage_and_nothing_else(damaged, repaired):
     ],
 )
 def test_filters_see_through_case_punctuation_and_accelerators(source, target, reason):
-    cleaner = Cleaner(held_out=HeldOut.of(["Rename", "It's here, isn't it?", "कम", "?!"]))
+    cleaner = Cleaner(held_out=distinct_hashes([loose_hashes(["Rename", "It's here, isn't it?", "कम", "?!"])]))
     assert cleaner.dropped_as(TextPair(source, target, ("en", "de"))) == reason
     assert cleaner.dropped_as(TextPair(target, source, ("de", "en"))) == reason
 
@@ -90,7 +90,8 @@ def family(recipe, tmp_path):
 
 
 def texts(corpus):
-    return [(pair.source, pair.target) for pair in corpus.text_pairs(("en", "de"))]
+    parts = [part for part in corpus.pairs if part.direction == ("en", "de")]
+    return [(pair.source, pair.target) for part in parts for pair in part.text_pairs()]
 
 
 def test_a_recipe_a_stream_and_a_script_keep_the_same_pairs(tmp_path, family):

@@ -10,6 +10,7 @@ from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.discovery import discover, with_holdouts
 from hf_zeroshot.data.held_out import HISTORY_FILE
 from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.evaluation.verdict import FEWEST_SENTENCES
 from hf_zeroshot.recipe.files import dump_recipe, load_recipe
 from hf_zeroshot.recipe.schema import Recipe
 
@@ -65,6 +66,15 @@ def test_init_counts_rows_where_a_fraction_would_give_few_zero_shot_pairs(tmp_pa
     entries = with_holdouts(TrainingData(recipe_of(tmp_path)).entries, ["test"])
     sets = TrainingData(Recipe(data={"root": str(tmp_path), "train": entries})).entries.test_sets("test")
     assert len(next(each for each in sets if each.direction == ("qab", "qac")).sources) == 50
+
+
+@pytest.mark.parametrize(("old", "new"), [(0, 110), (0, 250), (600, 150)])
+def test_a_small_update_holds_out_enough_new_rows_for_a_verdict(tmp_path, old, new):
+    as_run(recipe_of(write_rows(tmp_path / "1", range(600)), FRACTIONS | {"by": "en"}), tmp_path / "a")
+    recipe = recipe_of(write_rows(tmp_path / "2", range(600 - old, 600 + new)), start=tmp_path / "a")
+    recipe.data.train = with_holdouts(TrainingData(recipe).entries, list(COUNTS))
+    sizes = [len(each.sources) for each in TrainingData(recipe).entries.test_sets("test") if not each.is_old]
+    assert len(sizes) == 6 and FEWEST_SENTENCES <= min(sizes) <= max(sizes) < 45
 
 
 @pytest.mark.parametrize("holdout", [FRACTIONS, COUNTS, FRACTIONS | {"by": "en"}, COUNTS | {"by": "en"}])

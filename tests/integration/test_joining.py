@@ -43,11 +43,10 @@ def test_joining_gives_what_a_double_loop_gives(tmp_path_factory, german, more_g
     assert data.joined_directions == ([("de", "fr"), ("fr", "de")] if expected else [])
 
 
-def test_a_thousand_translations_give_a_thousand_pairs(tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_zeroshot.data.pairs._BLOCK_PAIRS", 300)
-    tables = {code: [("Yes.", f"{code} {n}") for n in range(count)] for code, count in (("de", 1000), ("fr", 900))}
+def test_thousands_of_translations_give_as_many_pairs(tmp_path):
+    tables = {code: [("Yes.", f"{code} {n}") for n in range(count)] for code, count in (("de", 5100), ("fr", 900))}
     pairs = pairs_of(training_data(tmp_path, tables, join_on="en"), ("de", "fr"))
-    assert [len(pairs), *(len(set(side)) for side in zip(*pairs, strict=True))] == [1000, 1000, 900]
+    assert [len(pairs), *(len(set(side)) for side in zip(*pairs, strict=True))] == [5100, 5100, 900]
 
 
 def test_joined_pairs_pass_the_filters_and_can_be_counted_without_join_on(tmp_path):

@@ -120,7 +120,7 @@ _PAIR = re.compile(
 )
 # Valid codes that in a file's name mean something else.
 _NOT_LANGUAGES = re.compile(
-    "ids|bak|log|tmp|bpe|spm|tok|bin|out|xml|sgm|csv|tsv|tab|yml|ini|cfg|png|jpg|pdf|zip|tar|all|wmt|ted|tst|npy|pkl|sh"
+    "ids|bak|log|tmp|bpe|spm|tok|bin|out|xml|sgm|csv|tsv|tab|yml|ini|cfg|png|jpg|pdf|zip|tar|all|wmt|ted|tst|npy|pkl"
 )
 # In `ENG_no_tag` and `de_at_home`, the second word is neither a language nor a region.
 _PHRASE = re.compile(r"(no|in|at|to|is|as|be|by|my|so)[-_][^\W\d_]")
@@ -130,8 +130,8 @@ _AS_SUFFIX = re.compile(r"\.\*(?P<format>\.[^./]+)?$")
 _AS_NAME = re.compile(r"/\*(\.[^./]+)?$|^/(values-)?\*/")
 _AS_BUNDLE = re.compile(r"[-_]\*(\.[^./]+)?$")
 _SHORT_CODE = re.compile(r"[a-z]{2,3}(?![a-z])")
-# Nearly any three letters are some language's code, as `app`, `doc` and `run` are. So are a few common words.
-_PLAIN_CODE = re.compile(r"(?!(in|my|to)$)(b\+\w+|[a-z]{2}|q[a-t][a-z]|[a-z]{3}_[A-Z][a-z]{3})(?![a-z])")
+# Nearly any three letters are some language's code, as `app`, `doc` and `run` are.
+_PLAIN_CODE = re.compile(r"(b\+\w+|[a-z]{2}|q[a-t][a-z]|[a-z]{3}_[A-Z][a-z]{3})(?![a-z])")
 
 
 class SideName(NamedTuple):
@@ -165,10 +165,12 @@ def language_in_name(path: PurePath, is_keyed: bool = False) -> str | None:
     for place, tag in _languages_in(name, pairs=()):
         word, pattern = name[place.start : place.stop], _pattern(name, [place])
         if suffix := _AS_SUFFIX.search(pattern):
-            fits = _SHORT_CODE.match(word) and (suffix["format"] or not is_keyed)
+            fits = bool(_SHORT_CODE.match(word) and (suffix["format"] or not is_keyed))
         else:
-            fits = _PLAIN_CODE.match(word) and (_AS_NAME.search(pattern) or (is_keyed and _AS_BUNDLE.search(pattern)))
-        if fits and (code := parse_code(tag)) and (code.script or _PLAIN_CODE.match(code.base) or is_major(tag)):
+            is_placed = _AS_NAME.search(pattern) or (is_keyed and _AS_BUNDLE.search(pattern))
+            is_word = word in ("in", "my", "to") and not pattern.startswith("/values-*")
+            fits = bool(is_placed and _PLAIN_CODE.match(word) and not is_word)
+        if fits and (code := parse_code(tag)) and (code.script or _PLAIN_CODE.match(code.base)):
             return code.full
     return None
 

@@ -39,7 +39,7 @@ _SAMPLE_ROWS = 100
 _HIDDEN = (".", "__", "~$")
 _DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|notice|changelog|citation)(\..*|[-_][a-z]{2}(\..*)?)?", re.I)
 _OTHER_SUFFIXES = re.compile(
-    r"\.(md|rst|ya?ml|toml|ini|cfg|log|py|ipynb|js|css|html?|pdf|docx?|odt|srt|vtt|pot|"
+    r"\.(md|rst|ya?ml|toml|ini|cfg|log|py|sh|ipynb|js|css|html?|pdf|docx?|odt|srt|vtt|pot|"
     r"png|jpe?g|gif|svg|webp|ico|mp[34]|wav|flac|ogg|ttf|bin|idx|npy|pkl|model|safetensors|arrow)"
 )
 _NOT_IN_CORPORA = ("trainer_state.json", "training_log.json", "tokenizer_config.json", "pyvenv.cfg")

@@ -3,6 +3,7 @@ import json
 import os
 import re
 import zipfile
+from pathlib import PurePath
 
 import openpyxl
 import polib
@@ -12,6 +13,7 @@ from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.discovery import discover
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.readers.names import language_in_name
 from hf_zeroshot.recipe.schema import Data, Recipe
 from tests.recipes import lines_of
 
@@ -56,6 +58,23 @@ def write(folder, files):
 def test_sides_are_found_by_their_names(tmp_path, sides):
     found = discover([write(tmp_path, list(sides.values()))])
     assert ([entry.files for entry in found.train], found.skipped, found.root) == ([sides], {}, str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "plain", "keyed"),
+    [
+        ("film.de.srt", "de", "de"),
+        ("test.deu.gz", "de", None),
+        ("es-419/common.json", "es_419", "es_419"),
+        ("messages_pt_BR.properties", None, "pt_BR"),
+        ("values-in/strings.xml", "id", "id"),
+        ("values-b+zh+Hant/strings.xml", "zh_Hant", "zh_Hant"),
+        ("sr@latin/LC_MESSAGES/app.po", "sr_Latn", "sr_Latn"),
+        *((name, None, None) for name in ("in/app.json", "my_de_notes.txt", "de/docs/run.md", "Polish.md")),
+    ],
+)
+def test_a_lone_file_has_a_language_only_where_its_name_plainly_says_so(name, plain, keyed):
+    assert [language_in_name(PurePath(name), is_keyed) for is_keyed in (False, True)] == [plain, keyed]
 
 
 def test_splits_come_from_names_and_folders_and_what_is_not_data_is_passed_over(tmp_path):

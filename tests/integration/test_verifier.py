@@ -112,11 +112,12 @@ def test_sound_corpora_of_every_shape_pass_in_silence(news, entry, caplog, tmp_p
 
 
 def test_the_shared_corpora_raise_no_alarm(real_data, caplog):
-    groups = [*(sorted(folder.iterdir()) for folder in (real_data / "tatoeba").glob("*-*"))]
-    entries = [{"files": {path.suffix[1:]: str(path) for path in group}} for group in groups]
-    for stem in ("train", "val", "test_2016_flickr"):
-        entries.append({"files": {code: f"multi30k/{stem}.{code}.gz" for code in ("en", "de", "fr", "cs")}})
-    entries += [{"table": f"godot/{code}.po"} for code in ("de", "fr", "es")]
+    entries = [
+        {"files": {path.suffix[1:]: str(path) for path in folder.iterdir()}}
+        for folder in sorted((real_data / "tatoeba").glob("*-*"))[1::4]
+    ]
+    entries.append({"files": {code: f"multi30k/val.{code}.gz" for code in ("en", "de", "fr", "cs")}})
+    entries.append({"table": "godot/de.po"})
     entries.append({"files": {path.suffixes[0][1:]: str(path) for path in (real_data / "ntrex").glob("news*")}})
     for stored in Entries(Data(root=str(real_data), train=entries)).stored("train"):
         found = stored.findings

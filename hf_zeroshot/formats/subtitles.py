@@ -73,7 +73,7 @@ class Subtitles(Document):
         start += len(opener[0]) if (opener := _OPENER.match(self.text, start, end)) else 0
         end = _CLOSER.match(self.text, start, end).start()
         # Italics are often closed at the end of each line, and opened again on the next.
-        marked = unwrapped(re.sub(r"</([ibu])>(\s*\n\s*)<\1>", r"\2", self.text[start:end]))
+        marked = unwrapped(re.sub(r"</([ibu])>(\s*[\r\n]\s*)<\1>", r"\2", self.text[start:end]))
         builder, position = TextBuilder(), 0
         for tag in re.finditer(_MARKUP, marked):
             builder.words(self._unescaped(marked[position : tag.start()]))

@@ -59,13 +59,14 @@ def measured(folder: Path, plan: Plan, root: str | None, tokens: int, lines: lis
             training=training | {"output_dir": scratch},
         )
         job = TrainingJob(recipe, training_arguments(recipe))
-        trained, device = job.run(), job.args.device
+        job.run()
+        device = job.args.device
     after_training = peak_bytes(device)
-    translator = TextTranslator(ModelEngine(trained.model, trained.family))
+    translator = TextTranslator(ModelEngine(job.model, job.family))
     # A GPU's batch grows to what is free, which says nothing of what is needed.
     settings = {"beams": 5, "max_new_tokens": 20, "retries": False, "batch_size": 16 if on_gpu else None}
     translator.translate_checked(lines, "de", "en", **settings)
-    estimate = ModelSize.of(trained.model.config).training_bytes(
+    estimate = ModelSize.of(job.model.config).training_bytes(
         tokens, device=device.type, mixed_precision=on_gpu, **vars(plan)
     )
     return estimate, after_training, peak_bytes(device)

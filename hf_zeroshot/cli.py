@@ -13,7 +13,6 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
-from enum import StrEnum
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -23,106 +22,84 @@ import typer
 from typer import Argument, Exit, Option
 from typer.core import TyperCommand
 
-from hf_zeroshot.common.errors import RunError, UsageError, causes, reporting_system_failures, require_extra
-from hf_zeroshot.common.progress import surviving_lost_output, without_library_bars, write_line
+from hf_zeroshot.common.changes import handling
+from hf_zeroshot.common.errors import UsageError, causes, explained, require_extra
+from hf_zeroshot.common.progress import silence, surviving_lost_output, without_library_bars, write_line
 
 if TYPE_CHECKING:
     from hf_zeroshot.documents.messages import MessageTranslator
     from hf_zeroshot.recipe.schema import Recipe
 
-
-class _FirstWarnings(logging.Filter):
-    """Lets each warning through once."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._seen: set[str] = set()
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno != logging.WARNING:
-            return True
-        message = record.getMessage()
-        is_new = message not in self._seen
-        self._seen.add(message)
-        return is_new
-
-
-class MessageHandler(logging.Handler):
-    """Writes the package's log to stderr as plain lines, above any progress bar."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.addFilter(_FirstWarnings())
-
-    def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record)
-        write_line(f"warning: {text.removeprefix('warning: ')}" if record.levelno == logging.WARNING else text)
-
-
-@contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """Hides the bars of datasets and transformers, and repeated warnings. Downloads keep their bar."""
-    import datasets
-
-    with without_library_bars(), ExitStack() as restoring:
-        for handler in logging.getLogger("transformers").handlers:
-            once = _FirstWarnings()
-            handler.addFilter(once)
-            restoring.callback(handler.removeFilter, once)
-        if datasets.is_progress_bar_enabled():
-            datasets.disable_progress_bars()
-            restoring.callback(datasets.enable_progress_bars)
-        yield
-
+app = typer.Typer(
+    help="Zero-shot translation for Hugging Face models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A model's folder or Hub id.")]
-
 RecipePath = Annotated[Path, Argument(metavar="RECIPE", help="A YAML file.")]
-
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as training.max_steps=100.")]
+GlossaryPath = Annotated[
+    Path | None,
+    Option("--glossary", metavar="FILE", help="A table of terms, or a catalogue or TMX of approved translations."),
+]
+Beams = Annotated[int | None, Option(min=1, help="By default, the model's own.")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:0. By default, a GPU if there is one.")]
+Dtype = Annotated[str | None, Option(help="Such as float32 or bfloat16. By default, what suits the device.")]
+BatchSize = Annotated[int | None, Option(min=1, help="The most sentences in a batch. By default, what fits.")]
+FormatName = Literal["lines", "po", "xliff", "json", "arb", "properties", "android", "srt", "vtt", "markdown"]
 
-SMALLER_BATCHES = (
+# What to do when a command runs out of memory.
+_MORE_MEMORY = "Close other programs, or use a machine with more."
+_SMALLER_DECODING = "Lower --batch-size or --beams, or use --dtype bfloat16, --device cpu or an int8 export."
+_SMALLER_TRAINING = (
     "Lower training.max_tokens_per_batch (or per_device_train_batch_size), and raise "
     "training.gradient_accumulation_steps to match. If that is not enough, set training.activation_checkpointing or "
     "model.lora. If it happened while translating, lower decoding.beams."
 )
 
-MORE_MEMORY = "Close other programs, or use a machine with more."
+
+class MessageHandler(logging.Handler):
+    """Writes the package's log to stderr as plain lines, above any progress bar, and each warning only once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record)
+        if record.levelno != logging.WARNING:
+            write_line(text)
+        elif text not in self._warned:
+            self._warned.add(text)
+            write_line(f"warning: {text.removeprefix('warning: ')}")
 
 
 @contextmanager
 def without_tracebacks(memory_advice: str) -> Iterator[None]:
     """Wraps a command, so that whatever the machine or the keyboard does to it ends in one line and an exit status."""
-    with _ending_on_interrupt(), reporting_system_failures(memory_advice):
-        try:
-            yield
-        finally:
-            _flush_results()
-
-
-@contextmanager
-def _ending_on_interrupt() -> Iterator[None]:
-    """Exits 130 after Ctrl-C. It notes the signal itself, since an import may swallow it and fail later otherwise."""
     interrupted = False
 
     def interrupt(*_: object) -> None:
+        # An import may swallow the exception, and fail later in another way.
         nonlocal interrupted
         interrupted = True
         raise KeyboardInterrupt
 
-    previous = signal.getsignal(signal.SIGINT)
-    # A shell starts a background job with the signal ignored.
-    if previous is signal.default_int_handler:
-        signal.signal(signal.SIGINT, interrupt)
     try:
-        yield
+        with handling(signal.SIGINT, interrupt), ExitStack() as ending:
+            ending.callback(_flush_results)
+            yield
     except (Exception, KeyboardInterrupt) as error:
-        if not (interrupted or any(isinstance(cause, KeyboardInterrupt) for cause in causes(error))):
+        if interrupted or any(isinstance(cause, KeyboardInterrupt) for cause in causes(error)):
+            write_line("Interrupted.")
+            raise SystemExit(130) from None
+        if not (ours := explained(error, memory_advice)):
             raise
-        write_line("Interrupted.")
-        raise SystemExit(130) from None
-    finally:
-        signal.signal(signal.SIGINT, previous)
+        write_line(f"error: {ours}")
+        raise SystemExit(2 if isinstance(ours, UsageError) else 1) from None
 
 
 def _flush_results() -> None:
@@ -130,14 +107,16 @@ def _flush_results() -> None:
     try:
         sys.stdout.flush()
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        silence(sys.stdout)
         raise
 
 
 @contextmanager
 def working() -> Iterator[None]:
-    """Sends what libraries print to stderr, since stdout is for results, and lets the work outlive its terminal."""
-    with surviving_lost_output(), redirect_stdout(sys.stderr), quiet_libraries():
+    """Sends what libraries print to stderr, without their bars, and lets the work outlive its terminal."""
+    from hf_zeroshot.common.cache import without_bars_of_datasets
+
+    with surviving_lost_output(), redirect_stdout(sys.stderr), without_library_bars(), without_bars_of_datasets():
         yield
 
 
@@ -155,27 +134,13 @@ def refuse_missing_files(recipe: "Recipe") -> None:
     """Looks for the model's folder and the data's files, so that a misspelt path need not wait for torch."""
     from hf_zeroshot.models.folders import opening
     from hf_zeroshot.readers.source import Location
-    from hf_zeroshot.recipe.schema import SPLITS
 
     if name := recipe.model.name_or_path:
         with opening(name):
             pass
-    for split in SPLITS:
-        for entry in getattr(recipe.data, split):
-            for file in entry.file_names:
-                Location(file, recipe.data.root, streaming=True)  # A stream downloads nothing yet.
-
-
-GlossaryPath = Annotated[
-    Path | None,
-    Option("--glossary", metavar="FILE", help="A table of terms, or a catalogue or TMX of approved translations."),
-]
-Beams = Annotated[int | None, Option(min=1, help="By default, the model's own.")]
-Device = Annotated[str | None, Option(help="Such as cpu or cuda:0. By default, a GPU if there is one.")]
-Dtype = Annotated[str | None, Option(help="Such as float32 or bfloat16. By default, what suits the device.")]
-BatchSize = Annotated[int | None, Option(min=1, help="The most sentences in a batch. By default, what fits.")]
-
-MEMORY_ADVICE = "Lower --batch-size or --beams, or use --dtype bfloat16, --device cpu or an int8 export."
+    for entry in recipe.data.entries:
+        for file in entry.file_names:
+            Location(file, recipe.data.root, streaming=True)  # A stream downloads nothing yet.
 
 
 def open_translator(
@@ -221,6 +186,7 @@ class InitCommand(TyperCommand):
         return super().parse_args(ctx, [word for words in spelt_out for word in words])
 
 
+@app.command(cls=InitCommand)
 @without_tracebacks("Choose a smaller --model, or close other programs.")
 def init(
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Your data: files, or folders of them.")],
@@ -258,7 +224,8 @@ def init(
     print(text)
 
 
-@without_tracebacks(MORE_MEMORY)
+@app.command()
+@without_tracebacks(_MORE_MEMORY)
 def demo(
     output_dir: Annotated[Path, Option(metavar="DIR", help="Gets the corpus, zs/ and ot_at/.")] = Path("runs/demo"),
     seed: Annotated[int, Option(min=0, help="For the corpus and the training.")] = 42,
@@ -272,18 +239,19 @@ def demo(
     print(text)
 
 
-@without_tracebacks(SMALLER_BATCHES)
+@app.command()
+@without_tracebacks(_SMALLER_TRAINING)
 def train(
     recipe: RecipePath,
     overrides: Overrides = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, and replace the run in output_dir.")] = False,
 ) -> None:
     """Train a recipe, or resume it, and score it if it has test data."""
-    loaded = read_recipe(recipe, overrides)
-    refuse_missing_files(loaded)
     from hf_zeroshot.recipe.schema import refuse_unfit_data
 
+    loaded = read_recipe(recipe, overrides)
     refuse_unfit_data(loaded)
+    refuse_missing_files(loaded)
     from hf_zeroshot.common.devices import leave_processes
     from hf_zeroshot.evaluation.verdict import closing_text
     from hf_zeroshot.runs import train as workflow
@@ -302,6 +270,7 @@ def train(
         print(closing_text(results))
 
 
+@app.command()
 @without_tracebacks("Lower data.workers, or read part of each entry with `lines`.")
 def inspect(
     recipe: RecipePath,
@@ -312,23 +281,20 @@ def inspect(
     """Show what training would read, and how much time and memory it would take."""
     loaded = read_recipe(recipe, overrides)
     refuse_missing_files(loaded)
-    from hf_zeroshot.runs.inspect import inspect_recipe, inspection_text, without_verifying
+    from hf_zeroshot.runs.dry_run import forecast_text
+    from hf_zeroshot.runs.inspect import inspect_recipe, inspection_text
 
     with working():
         rows = inspect_recipe(loaded, examples)
     print(json.dumps(rows, ensure_ascii=False, indent=1) if as_json else inspection_text(rows), flush=True)
     if not as_json:
-        from hf_zeroshot.runs.dry_run import forecast_text
-
         with working():
-            forecast = forecast_text(without_verifying(loaded))
+            forecast = forecast_text(loaded)
         print(f"\n{forecast}")
 
 
-FormatName = Literal["lines", "po", "xliff", "json", "arb", "properties", "android", "srt", "vtt", "markdown"]
-
-
-@without_tracebacks(MEMORY_ADVICE)
+@app.command()
+@without_tracebacks(_SMALLER_DECODING)
 def translate(
     model: ModelName,
     targets: Annotated[list[str], Option("--to", metavar="CODE", help="The language wanted. Repeatable.")],
@@ -383,7 +349,8 @@ def translate(
         raise Exit(1)
 
 
-@without_tracebacks(MEMORY_ADVICE)
+@app.command()
+@without_tracebacks(_SMALLER_DECODING)
 def serve(
     model: ModelName,
     host: Annotated[str, Option(help="Any but this machine's own needs a key in HF_ZEROSHOT_API_KEY.")] = "127.0.0.1",
@@ -406,6 +373,7 @@ def serve(
         run_server(open_translator(model, device, dtype, batch_size, glossary, ["auto"], beams=beams), listener, access)
 
 
+@app.command()
 @without_tracebacks("Lower decoding.beams or evaluation.representation_sentences.")
 def evaluate(
     model: Annotated[
@@ -430,6 +398,7 @@ def evaluate(
         print(results_text(results))
 
 
+@app.command()
 @without_tracebacks("Compare fewer runs at once.")
 def compare(
     runs: Annotated[
@@ -445,18 +414,12 @@ def compare(
     print(text)
 
 
-class ExportFormat(StrEnum):
-    """What `export --format` takes."""
-
-    ctranslate2 = "ctranslate2"
-    pipeline = "pipeline"
-
-
-@without_tracebacks(MORE_MEMORY)
+@app.command()
+@without_tracebacks(_MORE_MEMORY)
 def export(
     model: ModelName,
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
-    export_format: Annotated[ExportFormat, Option("--format")],
+    export_format: Annotated[Literal["ctranslate2", "pipeline"], Option("--format")],
     quantization: Annotated[str | None, Option(help="For ctranslate2: int8, float16 and so on.")] = None,
     trim: Annotated[
         Path | None, Option(metavar="RECIPE", help="Keep only the tokens that this recipe's languages need.")
@@ -469,11 +432,12 @@ def export(
 
     edit = partial(trim_to_recipe, recipe=recipe) if recipe else None
     with working():
-        export_model(model, folder, export_format.value, quantization, edit)
+        export_model(model, folder, export_format, quantization, edit)
     print(folder)
 
 
-@without_tracebacks(MORE_MEMORY)
+@app.command()
+@without_tracebacks(_MORE_MEMORY)
 def push(
     model: ModelName,
     repo_id: Annotated[str, Argument(help="Such as my-name/my-model.")],
@@ -495,39 +459,15 @@ def push(
     print(commit.repo_url)
 
 
-app = typer.Typer(
-    help="Zero-shot translation for Hugging Face models.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command(cls=InitCommand)(init)
-for command in (
-    demo,
-    train,
-    inspect,
-    translate,
-    serve,
-    evaluate,
-    compare,
-    export,
-    push,
-):
-    app.command()(command)
-
-
 def _print_version(is_asked: bool) -> None:
     if is_asked:
         print(f"hf-zeroshot {version('hf-zeroshot')}")
-        raise typer.Exit
+        raise Exit
 
 
 @app.callback()
 def _options(
-    _: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
+    _: Annotated[bool, Option("--version", help="Print the version.", callback=_print_version, is_eager=True)] = False,
 ) -> None:
     """Declares the options that come before a command."""
 
@@ -541,8 +481,4 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The tables have arrows, which not every locale's encoding has.
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="hf-zeroshot")
-    except (UsageError, RunError) as error:
-        write_line(f"error: {error}")
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+    app(prog_name="hf-zeroshot")

@@ -22,6 +22,7 @@ from filelock import FileLock  # noqa: E402
 
 from hf_zeroshot import cli  # noqa: E402
 from hf_zeroshot.runs.demo import demo_recipes, write_corpus  # noqa: E402
+from hf_zeroshot.runs.dry_run import DryRun  # noqa: E402
 from hf_zeroshot.runs.train import train  # noqa: E402
 from tests import tiny_models  # noqa: E402
 from tests.recipes import ROOT, tiny_recipe, write_recipe  # noqa: E402
@@ -119,6 +120,22 @@ def ntrex(real_data):
 def recipe(tmp_path, corpus):
     """The file of a recipe that trains for four steps into tmp_path/run."""
     return write_recipe(tmp_path / "tiny.yaml", tiny_recipe(corpus, tmp_path / "run"))
+
+
+@pytest.fixture
+def timed_as(monkeypatch):
+    """Fixes the machine's speed for `init` and `inspect`, in place of timing it. A step has 20 rows."""
+
+    def fix(step, sentence=1e-4, reading=0.0):
+        def time_stages(recipe, data):
+            steps_per_epoch = sum(len(part.rows) for part in data.pairs) // 20
+            return DryRun(data, steps_per_epoch, 5, step, 2 * step, reading, 0, sentence, sentence)
+
+        for module in ("init", "dry_run"):
+            monkeypatch.setattr(f"hf_zeroshot.runs.{module}.time_stages", time_stages)
+        return time_stages
+
+    return fix
 
 
 @pytest.fixture

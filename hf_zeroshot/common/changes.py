@@ -1,7 +1,9 @@
-"""Changes an object for the length of a call, and leaves it as it was found."""
+"""Changes an object or a signal's handler for the length of a call, and leaves it as it was found."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -53,3 +55,13 @@ def evaluating(model: "nn.Module") -> Iterator[None]:
     finally:
         for module in training:
             vars(module)["training"] = True
+
+
+@contextmanager
+def handling(number: int, handler: Callable[[int, object], None] | signal.Handlers) -> Iterator[None]:
+    """Handles a signal until the block ends, unless someone else handles or ignores it."""
+    with ExitStack() as restoring:
+        is_free = signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)
+        if is_free and threading.current_thread() is threading.main_thread():
+            restoring.callback(signal.signal, number, signal.signal(number, handler))
+        yield

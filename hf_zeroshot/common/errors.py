@@ -65,30 +65,21 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-@contextmanager
-def reporting_system_failures(memory_advice: str) -> Iterator[None]:
-    """Turns a full disk, a forbidden path or a lack of memory, anywhere in a command, into one of our errors.
-
-    Args:
-        memory_advice: Which setting of this command to lower.
-    """
-    try:
-        yield
-    except (UsageError, RunError):
-        raise
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise RunError(f"Out of memory. {memory_advice}") from error
-        if is_full_disk(error):
-            raise RunError(
-                f"The disk is full: {error}. Free some space and run the same command again. "
-                "The data's cache is in HF_DATASETS_CACHE, and downloaded models are in HF_HOME."
-            ) from error
-        if isinstance(error, OSError) and error.errno in _WRONG_PATH:
-            raise UsageError(
-                f"Can't use {error.filename or 'a file'}: {error.strerror}. Check that path and its permissions."
-            ) from error
-        raise
+def explained(error: BaseException, memory_advice: str) -> UsageError | RunError | None:
+    """Returns the error if it is ours, one of ours for a full disk, a forbidden path or a lack of memory, or None."""
+    if isinstance(error, UsageError | RunError):
+        return error
+    if is_out_of_memory(error):
+        return RunError(f"Out of memory. {memory_advice}")
+    if is_full_disk(error):
+        return RunError(
+            f"The disk is full: {error}. Free some space and run the same command again. "
+            "The data's cache is in HF_DATASETS_CACHE, and downloaded models are in HF_HOME."
+        )
+    if isinstance(error, OSError) and error.errno in _WRONG_PATH:
+        path = error.filename or "a file"
+        return UsageError(f"Can't use {path}: {error.strerror}. Check that path and its permissions.")
+    return None
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import logging
 import os
 import shutil
 import signal
-import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +18,7 @@ import xxhash
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
+from hf_zeroshot.common.changes import handling
 from hf_zeroshot.common.errors import UsageError, is_full_disk, reporting_failed_write
 
 logger = logging.getLogger(__name__)
@@ -69,17 +69,9 @@ def _flush_to_disk(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """Turns SIGTERM into an exit that runs `finally` blocks, unless someone else handles the signal."""
-
-    def leave(number: int, _: object) -> None:
-        raise SystemExit(128 + number)
-
-    with ExitStack() as restoring:
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            restoring.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, leave))
-        yield
+def _unwind(number: int, _: object) -> None:
+    """Turns a signal into an exit that runs `finally` blocks."""
+    raise SystemExit(128 + number)
 
 
 @contextmanager
@@ -90,7 +82,7 @@ def replacing(path: Path) -> Iterator[Path]:
     and until then only its owner can read it.
     """
     scratch = path.with_name(f"{PREFIX}scratch.{uuid.uuid4().hex}")
-    with _unwinding_on_sigterm():
+    with handling(signal.SIGTERM, _unwind):
         try:
             scratch.touch(0o600 if path.exists() else 0o666, exist_ok=False)
             yield scratch
@@ -124,10 +116,10 @@ class WrittenFiles:
     Args:
         folder: It may hold the user's files too, and files of other kinds.
         kind: Names the record, such as `run` or `evaluation`.
-        unrecorded: Finds our files in a folder from the release that kept no record.
+        unrecorded: The names that count as ours if there is no record, since version 0.1 kept none.
     """
 
-    def __init__(self, folder: Path, kind: str, unrecorded: Callable[[Path], Iterable[str]] = lambda _: ()) -> None:
+    def __init__(self, folder: Path, kind: str, unrecorded: Iterable[str] = ()) -> None:
         self.folder = folder
         self.record_path = folder / f"{PREFIX}{kind}.json"
         self._unrecorded = unrecorded
@@ -135,8 +127,7 @@ class WrittenFiles:
     @cached_property
     def _digests(self) -> dict[str, list[str]]:
         if not self.record_path.exists():
-            names = self._unrecorded(self.folder)
-            return {name: [digest(self.folder / name)] for name in names if self._is_plain_file(name)}
+            return {name: [digest(self.folder / name)] for name in self._unrecorded if self._is_plain_file(name)}
         record = read_record(self.record_path, _Record)
         return record.files if record else {}
 
@@ -192,7 +183,7 @@ class WrittenFiles:
         staged = self.folder / f"{PREFIX}staging"
         shutil.rmtree(staged, ignore_errors=True)
         try:
-            with _unwinding_on_sigterm(), reporting_failed_write(f"to {self.folder}"):
+            with handling(signal.SIGTERM, _unwind), reporting_failed_write(f"to {self.folder}"):
                 staged.mkdir(parents=True)
                 yield staged
                 self.move_in(staged, outdated)
@@ -228,10 +219,7 @@ class WrittenFiles:
 
     def delete(self) -> None:
         """Deletes our files, and the subfolders that this empties. An empty record says that the rest is the user's."""
-        owned = self.owned()
-        if not self.record_path.exists():
-            self._save(self._digests)
-        self._unlink(owned)
+        self._unlink(self.owned())
         self._save({})
 
     def _unlink(self, names: Iterable[str]) -> None:

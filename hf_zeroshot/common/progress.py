@@ -3,12 +3,13 @@
 import os
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
 from tqdm import tqdm
+
+from hf_zeroshot.common.changes import handling
 
 _SECONDS_BETWEEN_LOG_LINES = 60.0
 
@@ -17,6 +18,9 @@ class ProgressBar(tqdm):
     """A bar that is drawn only when work is counted, so that it needs no thread."""
 
     monitor_interval = 0
+
+
+_drawn: list[ProgressBar] = []
 
 
 class _Log:
@@ -41,9 +45,6 @@ def clear_bar() -> None:
     """Erases the bars until they are next drawn, to make room for output on stdout."""
     for bar in list(_drawn):
         bar.clear()
-
-
-_drawn: list[ProgressBar] = []
 
 
 @contextmanager
@@ -112,24 +113,23 @@ class _ForgivingStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._forgiving():
+        try:
             self._stream.write(text)
+        except OSError:
+            silence(self._stream)
         return len(text)
 
     def flush(self) -> None:
-        with self._forgiving():
-            self._stream.flush()
-
-    @contextmanager
-    def _forgiving(self) -> Iterator[None]:
         try:
-            yield
-        except (OSError, ValueError) as error:
-            if isinstance(error, UnicodeError):
-                raise
-            # Otherwise Python fails on what is left in the buffer when it exits.
-            with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
+            self._stream.flush()
+        except OSError:
+            silence(self._stream)
+
+
+def silence(stream: TextIO) -> None:
+    """Points a broken stream at nothing. Otherwise Python fails on what is left in its buffer when it exits."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextmanager
@@ -139,8 +139,6 @@ def surviving_lost_output() -> Iterator[None]:
         for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
             if stream is not None:
                 stack.enter_context(redirect(cast(TextIO, _ForgivingStream(stream))))
-        hangup = getattr(signal, "SIGHUP", None)
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        if hangup and is_main_thread and signal.getsignal(hangup) == signal.SIG_DFL:
-            stack.callback(signal.signal, hangup, signal.signal(hangup, signal.SIG_IGN))
+        if hasattr(signal, "SIGHUP"):
+            stack.enter_context(handling(signal.SIGHUP, signal.SIG_IGN))
         yield

@@ -16,7 +16,15 @@ from hf_zeroshot.common.files import WrittenFiles, digest, files_in, make_way
 
 logger = logging.getLogger(__name__)
 
-
+RECIPE_FILE = "recipe.yaml"
+TRAINING_LOG = "training_log.json"
+CARD = "README.md"
+# Present from the start of a run until its last file is written.
+UNFINISHED = ".unfinished"
+# The folder in which a run's next checkpoint is written.
+STAGING = ".saving"
+STATE_FILE = "zeroshot_state.json"
+STATE_FORMAT = 1
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # With a config.json beside it, transformers would take an adapter for a whole model.
@@ -33,15 +41,25 @@ TOKENIZER_FILES = (
     *("source.spm", "target.spm", "sentencepiece.bpe.model", "spiece.model", "tokenizer.model"),
 )
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_SAVED_MODEL = ("config.json", "generation_config.json", *WEIGHT_FILES, *TOKENIZER_FILES)
 # All that saving a model or an adapter may write.
-MODEL_FILES = (
-    *("config.json", "generation_config.json", *WEIGHT_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES),
-    *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_METADATA),
-)
+MODEL_FILES = (*_SAVED_MODEL, *PROCESSOR_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_METADATA)
 EXPORT_FILES = (
     *(EXPORTED_CONFIG, "model.bin", "zeroshot_export.json", "zeroshot_*.py"),
     *(f"{side}vocabulary.json" for side in ("", "shared_", "source_", "target_")),
 )
+_CHECKPOINT_FILES = (
+    *(*MODEL_FILES, STATE_FILE, "trainer_state.json", "training_args.bin", "teacher.pt", "scheduler.pt", "scaler.pt"),
+    *("optimizer.pt", "optimizer.bin", "rng_state.pth", "rng_state_[0-9]*.pth"),
+    *("pytorch_model_fsdp.bin", "*_[0-9]/*.distcp", "*_[0-9]/.metadata"),
+)
+# What every checkpoint needs, and the forms that it may take.
+_NEEDED = {
+    "trainer_state.json": ["trainer_state.json"],
+    "optimizer.pt": ["optimizer*"],
+    "scheduler.pt": ["scheduler.pt"],
+    "model.safetensors": ["*.safetensors", "pytorch_model*"],
+}
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -68,93 +86,29 @@ def model_identity(name: str | Path) -> dict[str, str]:
     return {file: digest(folder / file) for file in ("config.json", *weights)}
 
 
-# Version 0.1 kept no record of its files, so they are recognised by name.
-_SAVED_MODEL = ("config.json", "generation_config.json", *WEIGHT_FILES, *TOKENIZER_FILES)
-CHECKPOINT_FILES = (
-    *_SAVED_MODEL,
-    *("adapter_config.json", "adapter_model.safetensors", "trainer_state.json", "zeroshot_state.json", "teacher.pt"),
-    *("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state.pth", "rng_state_[0-9]*.pth"),
-    *("training_args.bin", "pytorch_model_fsdp.bin", "*_[0-9]/*.distcp", "*_[0-9]/.metadata"),
-)
-
-
-def _text(path: Path) -> str:
-    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+def run_files(folder: Path) -> WrittenFiles:
+    """Returns the record of the model, recipe, log and card that `train` wrote in the folder."""
+    return WrittenFiles(folder, "run", unrecorded_run_files(folder))
 
 
 def unrecorded_run_files(folder: Path) -> list[str]:
-    """Lists a run's model, recipe and log. Its card may have been edited, so that counts as the user's."""
-    has_log = _text(folder / "training_log.json").startswith('{"seed": ')
-    if not (has_log or ((folder / ".unfinished").exists() and (folder / "recipe.yaml").exists())):
-        return []
-    return files_in(folder, *_SAVED_MODEL, "recipe.yaml", "training_log.json")
-
-
-def checkpoint_files(folder: Path) -> list[str]:
-    """Lists a checkpoint's files, or nothing for one of another trainer."""
-    return files_in(folder, *CHECKPOINT_FILES) if (folder / "zeroshot_state.json").exists() else []
-
-
-def evaluation_files(folder: Path) -> list[str]:
-    """Lists the results, and the text of each direction in them."""
-    try:
-        results = json.loads(_text(folder / "results.json"))
-        if results["format"] != 1:
-            return []
-        roles = ["sources", "references"]
-        # Without beams, the translations came from another tool.
-        if results["decoding"]["beams"]:
-            roles.append("translations")
-        texts = [
-            f"{role}/{row['test_set']}/{row['source']}-{row['target']}"
-            + (".pivot.txt" if (role, row["kind"]) == ("translations", "pivot") else ".txt")
-            for row in results["directions"]
-            for role in roles
-        ]
-    except (ValueError, KeyError, TypeError):
-        return []
-    return ["results.json", *texts]
-
-
-def demo_corpus_files(folder: Path) -> list[str]:
-    """Lists the made-up corpus, where the demo's first run is beside it."""
-    is_demo = "train.qaa-qab.qaa" in _text(folder.parent / "zs" / "recipe.yaml")
-    return files_in(folder, "test.qa[a-d]", "train.qaa-qa[b-d].qa[a-d]") if is_demo else []
-
-
-RECIPE_FILE = "recipe.yaml"
-TRAINING_LOG = "training_log.json"
-CARD = "README.md"
-
-
-def run_files(folder: Path) -> WrittenFiles:
-    """Returns the record of the model, recipe, log and card that `train` wrote in the folder."""
-    return WrittenFiles(folder, "run", unrecorded_run_files)
-
-
-STAGING = ".saving"
-STATE_FILE = "zeroshot_state.json"
-STATE_FORMAT = 1
-_NEEDED = {
-    "trainer_state.json": ["trainer_state.json"],
-    "optimizer.pt": ["optimizer*"],
-    "scheduler.pt": ["scheduler.pt"],
-    "model.safetensors": ["*.safetensors", "pytorch_model*"],
-}
+    """Lists by name the model, recipe and log of a run of version 0.1, which kept no record."""
+    log = folder / TRAINING_LOG
+    has_log = log.is_file() and log.read_bytes().startswith(b'{"seed": ')
+    is_run = has_log or ((folder / UNFINISHED).exists() and (folder / RECIPE_FILE).exists())
+    return files_in(folder, *_SAVED_MODEL, RECIPE_FILE, TRAINING_LOG) if is_run else []
 
 
 def _inventory(checkpoint: Path) -> WrittenFiles:
-    return WrittenFiles(checkpoint, "checkpoint", checkpoint_files)
+    # Version 0.1 kept no record, and another trainer writes no state of ours.
+    unrecorded = files_in(checkpoint, *_CHECKPOINT_FILES) if (checkpoint / STATE_FILE).exists() else []
+    return WrittenFiles(checkpoint, "checkpoint", unrecorded)
 
 
 def checkpoints_in(folder: str | Path) -> list[Path]:
     """Lists a run's checkpoints, oldest first. A folder where only the user's files are left is not one."""
-    found = [
-        path
-        for path in Path(folder).glob("checkpoint-*")
-        if re.fullmatch(r"checkpoint-\d+", path.name) and path.is_dir() and _holds_checkpoint(path)
-    ]
-    return sorted(found, key=step_of)
+    named = (path for path in Path(folder).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
+    return sorted(filter(_holds_checkpoint, filter(Path.is_dir, named)), key=step_of)
 
 
 def step_of(checkpoint: Path) -> int:
@@ -164,18 +118,13 @@ def step_of(checkpoint: Path) -> int:
 
 def _holds_checkpoint(folder: Path) -> bool:
     recorded = _inventory(folder).recorded
-    return bool(files_in(folder, *CHECKPOINT_FILES) if recorded is None else recorded)
+    return bool(files_in(folder, *_CHECKPOINT_FILES) if recorded is None else recorded)
 
 
 def is_ours(checkpoint: Path) -> bool:
     """Tells whether hf-zeroshot wrote a checkpoint. A link to one does not count."""
     marks = (_inventory(checkpoint).record_path, checkpoint / STATE_FILE)
     return not checkpoint.is_symlink() and any(mark.exists() for mark in marks)
-
-
-def missing_part(checkpoint: Path) -> str | None:
-    """Names a part that every checkpoint needs and that this one lacks."""
-    return next((name for name, forms in _NEEDED.items() if not any(any(checkpoint.glob(f)) for f in forms)), None)
 
 
 def _opens(path: Path) -> bool:
@@ -198,21 +147,21 @@ def _fault(checkpoint: Path, settings_may_differ: bool = False) -> str | None:
     recorded = inventory.recorded
     if recorded is None and inventory.record_path.exists():
         return f"a damaged {inventory.record_path.name}"
-    for name in recorded or files_in(checkpoint, *CHECKPOINT_FILES):
+    for name in recorded or files_in(checkpoint, *_CHECKPOINT_FILES):
         path = checkpoint / name
         if not path.exists():
             return f"no {name}"
         by_digest = recorded and not (settings_may_differ and path.suffix == ".json")
         if not (inventory.matches(name) if by_digest else _opens(path)):
             return f"a damaged or changed {name}"
-    part = missing_part(checkpoint)
-    return part and f"no {part}"
+    lacking = (name for name, forms in _NEEDED.items() if not any(any(checkpoint.glob(form)) for form in forms))
+    return next((f"no {name}" for name in lacking), None)
 
 
 def _lost_since(earlier: Path, checkpoint: Path) -> str | None:
     """Names a file that the checkpoint before has and this one lacks, where there is no inventory to go by."""
     record = _inventory(checkpoint).record_path
-    expected = [] if record.exists() else files_in(earlier, *CHECKPOINT_FILES, record.name)
+    expected = [] if record.exists() else files_in(earlier, *_CHECKPOINT_FILES, record.name)
     return next((f"no {name}" for name in expected if not (checkpoint / name).exists()), None)
 
 

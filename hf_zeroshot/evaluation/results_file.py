@@ -12,7 +12,6 @@ import xxhash
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.files import WrittenFiles
 from hf_zeroshot.common.stored import RECIPE_FILE
-from hf_zeroshot.common.stored import evaluation_files as unrecorded_files
 from hf_zeroshot.data.held_out import TestSet
 from hf_zeroshot.evaluation.measures import BY_CHARACTER, LanguageJudge, bleu_tokenizer, measure
 from hf_zeroshot.evaluation.records import FORMAT, Results, Row, RowKey, Verdict
@@ -62,7 +61,7 @@ def training_settings(run: Path, later_stages: tuple[Path, ...] = ()) -> str | N
 
 def evaluation_files(folder: Path) -> WrittenFiles:
     """Opens the record of what evaluations have written in the folder."""
-    return WrittenFiles(folder, "evaluation", unrecorded_files)
+    return WrittenFiles(folder, "evaluation")
 
 
 def write_results(results: Results, folder: Path) -> None:

@@ -6,15 +6,12 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
 from importlib.util import find_spec
 from itertools import accumulate, chain
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from ruamel.yaml import YAML, SafeConstructor, ScalarNode, YAMLError
 from ruamel.yaml.nodes import CollectionNode, MappingNode, Node
 
@@ -32,7 +29,7 @@ _ALWAYS_STORED = {
 }
 
 
-def stored_format(keys: Keys) -> int | None:
+def _stored_format(keys: Keys) -> int | None:
     """Returns the format of a recipe's keys, or None for a hand-written recipe that names none.
 
     A recipe without `format` counts as stored by version 0.1 or 0.2 if it has nearly all the keys that those always
@@ -49,18 +46,13 @@ def upgrade(keys: Keys, from_format: int) -> Keys:
     if from_format == 1:
         keys = _from_format_1(keys)
     if from_format <= 2:
-        keys = _from_format_2(keys)
+        model, data = dict(keys.get("model") or {}), {"stable_splits": False, **(keys.get("data") or {})}
+        if model.get("name_or_path"):
+            # It was stored with every checkpoint, and did nothing there.
+            model.pop("vocab_size", None)
+        data["filters"] = {"wrappers": False} | (data.get("filters") or {})
+        keys = keys | {"model": model, "data": data}
     return keys | {"format": FORMAT}
-
-
-def _from_format_2(keys: Keys) -> Keys:
-    model = dict(keys.get("model") or {})
-    if model.get("name_or_path"):
-        # It was stored with every checkpoint, and did nothing there.
-        model.pop("vocab_size", None)
-    data: Keys = {"stable_splits": False} | (keys.get("data") or {})
-    data["filters"] = {"wrappers": False} | (data.get("filters") or {})
-    return keys | {"model": model, "data": data}
 
 
 def _from_format_1(keys: Keys) -> Keys:
@@ -84,86 +76,14 @@ def _from_format_1(keys: Keys) -> Keys:
     }
 
 
-_TAG = "tag:yaml.org,2002:"
-
-
-@dataclass(frozen=True)
-class Spelt:
-    """A number or a truth value, with the text that YAML made it from."""
-
-    value: object
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
-
-
-class SpellingConstructor(SafeConstructor):
-    """Gives each number and truth value as `Spelt`, and dates, which no key takes, as text."""
-
-    def construct_spelt(self, node: ScalarNode) -> object:
-        """Reads a number or a truth value. Text that only looks like one, such as `0x_`, stays text."""
-        try:
-            return Spelt(SafeConstructor.yaml_constructors[node.tag](self, node), node.value)
-        except (ValueError, KeyError, IndexError):
-            return node.value
-
-
-for _name in ("int", "float", "bool"):
-    SpellingConstructor.add_constructor(_TAG + _name, SpellingConstructor.construct_spelt)
-for _name in ("timestamp", "value"):
-    SpellingConstructor.add_constructor(_TAG + _name, SafeConstructor.construct_yaml_str)
-
-
-class _Training:
-    """Stands for the type of the `training` section."""
-
-
-def _options(annotation: object) -> list[object]:
-    if get_origin(annotation) is Annotated:
-        return _options(get_args(annotation)[0])
-    if get_origin(annotation) in (Union, UnionType):
-        return [option for member in get_args(annotation) for option in _options(member)]
-    return [] if annotation is NoneType else [annotation]
-
-
-def _type_inside(annotation: object, key: str) -> object:
-    if annotation is Recipe and key == "training":
-        return _Training
-    if annotation is _Training:
-        return training_types().get(key)
-    for option in _options(annotation):
-        if get_origin(option) in (dict, list, tuple):
-            return get_args(option)[get_origin(option) is dict]
-        if isinstance(option, type) and issubclass(option, BaseModel) and key in option.model_fields:
-            return option.model_fields[key].annotation
-    return object
-
-
-def settled(value: object, annotation: object = Recipe) -> object:
-    """Replaces each `Spelt` by its text or its value, as the key's type asks, so that a name like 2024_01 stays."""
-    if isinstance(value, dict):
-        return {key: settled(item, _type_inside(annotation, key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [settled(item, _type_inside(annotation, "")) for item in value]
-    if not isinstance(value, Spelt):
-        return value
-    options = _options(annotation)
-    # Where both are allowed, as for a column, 7 is a number and 007 a name.
-    is_plain_value = type(value.value) in options and str(value.value) == value.text
-    return value.text if str in options and not is_plain_value else value.value
-
-
-def literal_override(text: str, path: Sequence[str]) -> str | None:
-    """Returns the text itself if the key takes text, which may hold `: `, ` #` or braces, and None if it is YAML."""
-    annotation: object = Recipe
-    options = _options(reduce(_type_inside, path, annotation))
-    is_yaml = re.fullmatch(r"""|~|null|Null|NULL|\d+|'.*'|".*\"""", text.strip(), re.DOTALL)
-    return text.strip() if str in options and all(kind in (str, int) for kind in options) and not is_yaml else None
-
-
 MAX_RECIPE_BYTES = 1_000_000
 MAX_RECIPE_VALUES = 200_000
+_TAG = "tag:yaml.org,2002:"
+# The keys outside `training` that take any text, so that a name like 2024_01 is no number there.
+_TEXT_KEY = re.compile(
+    r"name|extends|model\.(name_or_path|prompt|languages\..+)|evaluation\.extra_metrics\..+|data\.root"
+    r"|data\.\w+\.\d+\.((files|columns|configs)\..+|table|dataset|sheet|config|split|revision|lines|name)"
+)
 
 
 def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -198,7 +118,7 @@ def recipe_from_text(text: str, origin: str) -> Recipe:
 def parse_recipe(keys: Mapping[str, object], origin: str) -> Recipe:
     """Checks a recipe's keys and values. `origin` names them in a message."""
     try:
-        recipe = Recipe.model_validate(settled({key: value for key, value in keys.items() if value is not None}))
+        recipe = Recipe.model_validate({key: value for key, value in keys.items() if value is not None})
     except ValidationError as error:
         problems = [
             f"{'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg'].removeprefix('Value error, ')}"
@@ -251,16 +171,57 @@ def yaml_text(keys: object, inline: bool = False) -> str:
     return text.getvalue()
 
 
-def _parse_yaml(text: str | bytes, origin: str) -> object:
-    # YAML 1.2: `no` is Norwegian and 2e-3 is a number.
+class _Scalar(NamedTuple):
+    """A number or a truth value, with the text that YAML made it from."""
+
+    value: object
+    text: str
+
+
+class _Constructor(SafeConstructor):
+    """Gives each number and truth value as a `_Scalar`, and dates, which no key takes, as text."""
+
+    def construct_with_text(self, node: ScalarNode) -> object:
+        try:
+            return _Scalar(SafeConstructor.yaml_constructors[node.tag](self, node), node.value)
+        except (ValueError, KeyError, IndexError):  # It only looks like a number, as `0x_` does.
+            return node.value
+
+
+for _name in ("int", "float", "bool"):
+    _Constructor.add_constructor(_TAG + _name, _Constructor.construct_with_text)
+for _name in ("timestamp", "value"):
+    _Constructor.add_constructor(_TAG + _name, SafeConstructor.construct_yaml_str)
+
+
+def _takes_text(path: Sequence[str]) -> bool:
+    if len(path) == 2 and path[0] == "training":
+        return training_types().get(path[1]) is str
+    return bool(_TEXT_KEY.fullmatch(".".join(path)))
+
+
+def _settled(value: object, path: Sequence[str]) -> object:
+    """Gives each `_Scalar` the type of its key, and copies what aliases share, so an override changes one place."""
+    if isinstance(value, _Scalar):
+        return value.text if _takes_text(path) else value.value
+    if isinstance(value, dict):
+        named = {key.text if isinstance(key, _Scalar) else str(key): item for key, item in value.items()}
+        return {key: _settled(item, [*path, key]) for key, item in named.items()}
+    if isinstance(value, list):
+        return [_settled(item, [*path, str(index)]) for index, item in enumerate(value)]
+    return value
+
+
+def _parse_yaml(text: str | bytes, origin: str, path: Sequence[str] = ()) -> object:
+    """Parses a recipe, or the value of the key at `path`, as YAML 1.2: `no` is Norwegian and 2e-3 is a number."""
     reader = YAML(typ="safe", pure=True)
-    reader.Constructor = SpellingConstructor
+    reader.Constructor = _Constructor
     try:
         document = reader.compose(text)
         if document is None:
             return None
         _refuse_explosion(document, origin)
-        return _unshared(reader.constructor.construct_document(document))
+        return _settled(reader.constructor.construct_document(document), path)
     except YAMLError as error:
         raise UsageError(f"{origin} is not valid YAML in UTF-8: {error}") from None
     except RecursionError:
@@ -279,20 +240,13 @@ def _refuse_explosion(document: Node, origin: str) -> None:
             raise UsageError(f"{origin} expands to more than {MAX_RECIPE_VALUES:,} values. Use fewer YAML aliases.")
 
 
-def _unshared(value: object) -> object:
-    """Copies what aliases share, so that an override changes one place."""
-    if isinstance(value, dict):
-        return {str(key): _unshared(item) for key, item in value.items()}
-    return [_unshared(item) for item in value] if isinstance(value, list) else value
-
-
 def _recipe_keys(text: str | bytes, origin: str) -> dict[str, Any]:
     """Parses one file's keys, and upgrades them if an older version stored them."""
-    keys = settled(_parse_yaml(text, origin))
+    keys = _parse_yaml(text, origin)
     if not isinstance(keys, dict):
         raise UsageError(f"{origin} is not a recipe. It should hold the keys model, data and training.")
     try:
-        stored = stored_format(keys)
+        stored = _stored_format(keys)
         if isinstance(stored, int) and stored > FORMAT:
             raise UsageError(f"{origin} is in format {stored}, from a newer hf-zeroshot. Upgrade to use it.")
         return upgrade(keys, stored) if stored and stored in range(1, FORMAT) else keys
@@ -344,8 +298,12 @@ def _apply_override(keys: dict[str, object], override: str) -> None:
         if isinstance(node, dict) and node.get(key) is None:
             node[key] = {}
         node = node[key]
-    literal = literal_override(text, [*parents, last])
-    node[place(node, last)] = _parse_yaml(text, f"The value of {path}") if literal is None else literal
+    # Text may hold `: `, ` #` or braces, so it is YAML only if it is quoted or null.
+    is_yaml = re.fullmatch(r"""|~|null|Null|NULL|'.*'|".*\"""", text.strip(), re.DOTALL)
+    if _takes_text([*parents, last]) and not is_yaml:
+        node[place(node, last)] = text.strip()
+    else:
+        node[place(node, last)] = _parse_yaml(text, f"The value of {path}", [*parents, last])
 
 
 _WEIGHTS = ("*.safetensors", "*model*.bin")

@@ -30,7 +30,9 @@ from hf_zeroshot.common.errors import UsageError, did_you_mean
 from hf_zeroshot.common.languages import CODE_SHAPE, tidy_code
 
 FORMAT = 3
+SECTIONS = ("model", "data", "decoding", "evaluation", "training")
 SPLITS = ("train", "validation", "test", "monolingual")
+SCORED_SPLITS = ("validation", "test")
 NEW_VOCAB_SIZE = 32000
 
 
@@ -38,10 +40,6 @@ def _checked_code(code: str) -> str:
     if not CODE_SHAPE.fullmatch(tidy_code(code)):
         raise ValueError(f"'{code}' is not a language code. Write one like de, quy or zho_Hans.")
     return tidy_code(code)
-
-
-def _split_direction(direction: object) -> object:
-    return direction.split("-") if isinstance(direction, str) else direction
 
 
 def _checked_direction(direction: Direction) -> Direction:
@@ -71,8 +69,9 @@ def _unquoted_number(value: object) -> object:
 
 
 AnyCase = BeforeValidator(lambda choice: choice.strip().lower() if isinstance(choice, str) else choice)
+Hyphenated = BeforeValidator(lambda direction: direction.split("-") if isinstance(direction, str) else direction)
 Code = Annotated[str, AfterValidator(_checked_code)]
-Pair = Annotated[tuple[Code, Code], BeforeValidator(_split_direction), AfterValidator(_checked_direction)]
+Pair = Annotated[tuple[Code, Code], Hyphenated, AfterValidator(_checked_direction)]
 RowsOrFraction = NonNegativeInt | Annotated[float, Field(gt=0, lt=0.5)]
 
 
@@ -128,9 +127,11 @@ class Model(Section):
     trim_vocabulary: bool = False
 
     @model_validator(mode="after")
-    def _refuse_contradictions(self) -> Self:
+    def _check_and_size_the_vocabulary(self) -> Self:
         if self.name_or_path is None and (self.new_languages or self.lora):
             raise ValueError("new_languages and lora adapt a checkpoint. Set name_or_path, or remove them.")
+        if self.name_or_path is None and self.trim_vocabulary:
+            raise ValueError("trim_vocabulary is for a pretrained checkpoint. For a new model, set vocab_size.")
         if self.name_or_path is not None and self.encoder_tag == "target":
             raise ValueError("encoder_tag is for new models: a checkpoint keeps its own tags. Remove it.")
         if self.name_or_path is None and (self.encoder_layers or self.freeze_encoder):
@@ -138,10 +139,6 @@ class Model(Section):
                 "encoder_layers and freeze_encoder are for a pretrained encoder. Set name_or_path, or remove them. "
                 "A new model's depth is config.encoder_layers."
             )
-        return self
-
-    @model_validator(mode="after")
-    def _size_a_new_vocabulary(self) -> Self:
         if self.name_or_path is None and self.vocab_size is None:
             self.vocab_size = NEW_VOCAB_SIZE
             # It is a default, so `method: auto` may still choose it.

@@ -12,7 +12,7 @@ from hf_zeroshot.common.devices import on_cpu, prefer_loopback
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.recipe.files import stated_keys, with_values
-from hf_zeroshot.recipe.schema import Recipe, refuse_unfit_data, training_settings, training_types
+from hf_zeroshot.recipe.schema import SECTIONS, Recipe, refuse_unfit_data, training_settings, training_types
 from hf_zeroshot.runs.starting_model import StartingModel
 from hf_zeroshot.training.auto import recipe_facts
 from hf_zeroshot.training.defaults import Choice, DataFacts, EncoderFacts, MachineFacts, ModelFacts, choose_settings
@@ -149,7 +149,7 @@ def given_settings(recipe: Recipe) -> dict[str, Any]:
     stated = stated_keys(recipe) | {"training": training_settings(recipe)}
     return {
         f"{section}.{key}": value
-        for section in ("model", "data", "decoding", "evaluation", "training")
+        for section in SECTIONS
         for key, value in stated.get(section, {}).items()
         # `lora: null` says that every weight is to be trained. Any other null stands for the default.
         if key == "lora" or value not in (None, {})

@@ -2,11 +2,10 @@
 
 import logging
 import random
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hf_zeroshot.common.files import WrittenFiles, writing_alone
-from hf_zeroshot.common.stored import demo_corpus_files
 from hf_zeroshot.evaluation.results import MEASURES, read_lines, text_path
 from hf_zeroshot.evaluation.verdict import KIND_NAMES, MEASURE_NAMES, figure, plain_table
 from hf_zeroshot.recipe.files import parse_recipe
@@ -23,8 +22,9 @@ _LEXICON = {"noun": 50, "adjective": 16, "verb": 20, "place": 6}
 _GENDERS = 2
 
 
-@dataclass(frozen=True)
-class Grammar:
+class Grammar(NamedTuple):
+    """Gives a made-up language its sounds and its word order."""
+
     consonants: str
     vowels: str
     order: str  # of Subject, Verb, Object and Place
@@ -40,30 +40,28 @@ GRAMMARS = {
 }
 
 
-@dataclass(frozen=True)
-class Phrase:
+class _Phrase(NamedTuple):
     noun: int
     adjective: int | None
     definite: bool
 
 
-@dataclass(frozen=True)
-class Meaning:
-    subject: Phrase
+class _Meaning(NamedTuple):
+    subject: _Phrase
     verb: int
-    object: Phrase | None
-    place: tuple[int, Phrase] | None
+    object: _Phrase | None
+    place: tuple[int, _Phrase] | None
 
 
-def _meaning(generator: random.Random) -> Meaning:
+def _meaning(generator: random.Random) -> _Meaning:
     def word(kind: str) -> int:
         # A few words are common and most are rare, as in real text.
         return generator.choices(range(_LEXICON[kind]), [1 / (rank + 4) for rank in range(_LEXICON[kind])])[0]
 
-    def phrase() -> Phrase:
-        return Phrase(word("noun"), word("adjective") if generator.random() < 0.5 else None, generator.random() < 0.5)
+    def phrase() -> _Phrase:
+        return _Phrase(word("noun"), word("adjective") if generator.random() < 0.5 else None, generator.random() < 0.5)
 
-    return Meaning(
+    return _Meaning(
         phrase(),
         word("verb"),
         phrase() if generator.random() < 0.8 else None,
@@ -91,13 +89,13 @@ class _MadeUpLanguage:
         self._genders = [generator.randrange(_GENDERS) for _ in range(_LEXICON["noun"])]
         self._articles = [[coin(1), coin(1)] for _ in range(_GENDERS)]
 
-    def _phrase(self, phrase: Phrase) -> list[str]:
+    def _phrase(self, phrase: _Phrase) -> list[str]:
         words = [self._words["noun"][phrase.noun]]
         if phrase.adjective is not None:
             words.insert(0 if self._grammar.adjective_first else 1, self._words["adjective"][phrase.adjective])
         return [self._articles[self._genders[phrase.noun]][phrase.definite], *words]
 
-    def say(self, meaning: Meaning) -> str:
+    def say(self, meaning: _Meaning) -> str:
         parts = {"S": self._phrase(meaning.subject), "V": [self._words["verb"][meaning.verb]], "O": [], "P": []}
         if meaning.object:
             parts["O"] = self._phrase(meaning.object)
@@ -135,16 +133,10 @@ _EXAMPLES = 3
 def demo_recipes(folder: Path, seed: int, languages: list[str], stage_steps: tuple[int, int]) -> dict[str, Recipe]:
     """Returns the recipes of two systems that share stage one and differ only in the loss of stage two."""
     first, second = stage_steps
+    shape = {"layers": 2, "ffn_dim": 128, "attention_heads": 4}
+    config = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in shape.items()}
     shared = {
-        "model": {
-            "vocab_size": 700,
-            "config": {"d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "init_std": 0.06, "dropout": 0.1}
-            | {
-                f"{side}_{key}": n
-                for side in ("encoder", "decoder")
-                for key, n in (("ffn_dim", 128), ("attention_heads", 4))
-            },
-        },
+        "model": {"vocab_size": 700, "config": {"d_model": 64, "init_std": 0.06, "dropout": 0.1, **config}},
         "data": {
             "root": str(folder / "data"),
             "train": [{"files": {code: f"train.{HUB}-{other}.{code}" for code in (HUB, other)}} for other in languages],
@@ -165,21 +157,11 @@ def demo_recipes(folder: Path, seed: int, languages: list[str], stage_steps: tup
         "label_smoothing_factor": 0.1,
         "save_steps": first,
     }
-    second_stage: dict[str, dict[str, object]] = {
-        "zs": {},
-        "ot_at": {
-            "ot_weight": 0.5,
-            "agreement_weight": 0.5,
-            "agreement_fraction": 0.5,
-            "continue_from": str(folder / "zs" / f"checkpoint-{first}"),
-        },
-    }
+    terms = {"ot_weight": 0.5, "agreement_weight": 0.5, "agreement_fraction": 0.5}
+    systems = {"zs": training, "ot_at": {**training, **terms, "continue_from": f"{folder}/zs/checkpoint-{first}"}}
     return {
-        name: parse_recipe(
-            {"name": name, **shared, "training": {**training, **second_stage[name], "output_dir": str(folder / name)}},
-            "the demo",
-        )
-        for name in SYSTEMS
+        name: parse_recipe({"name": name, **shared, "training": {**keys, "output_dir": str(folder / name)}}, "the demo")
+        for name, keys in systems.items()
     }
 
 
@@ -193,54 +175,43 @@ def run_demo(folder: Path, seed: int, overwrite: bool) -> str:
     """
     others = [code for code in GRAMMARS if code != HUB]
     recipes = demo_recipes(folder, seed, others, _STAGE_STEPS)
-    notice = (
-        f"This corpus is synthetic: {len(GRAMMARS)} made-up languages with their own words and word orders. "
-        f"Training pairs {', '.join(others)} only with {HUB}."
-    )
     results = {}
     with writing_alone(folder, "--output-dir"), writing_alone(folder / "data", "--output-dir"):
         for name, recipe in recipes.items():
             RunFolder(folder / name).checkpoint_to_resume(recipe, overwrite)
-        corpus = WrittenFiles(folder / "data", "corpus", demo_corpus_files)
-        entries = (*recipes["zs"].data.train, *recipes["zs"].data.test)
-        corpus.refuse_replacing([name for entry in entries for name in entry.file_names], "--output-dir")
+        corpus = WrittenFiles(folder / "data", "corpus")
+        corpus.refuse_replacing(
+            [name for entry in recipes["zs"].data.entries for name in entry.file_names], "--output-dir"
+        )
         with corpus.staging() as staged:
             write_corpus(staged, seed, _PAIRS, _TEST_SENTENCES)
         for name, recipe in recipes.items():
             logger.info(f"Training {SYSTEMS[name]}.")
             with only_errors_logged():
                 results[name] = train(recipe, overwrite)
+    summaries = [result.summary for result in results.values() if result]
     scores = [
-        [
-            KIND_NAMES[kind],
-            MEASURE_NAMES[measure],
-            *(figure(result.summary[kind][measure]) for result in results.values() if result),
-        ]
+        [KIND_NAMES[kind], MEASURE_NAMES[measure], *(figure(summary[kind][measure]) for summary in summaries)]
         for kind in ("supervised", "zero_shot", "pivot")
         for measure in MEASURES
     ]
-    steps = recipes["zs"].training["max_steps"]
-    return "\n\n".join(
-        [
-            notice,
-            f"Both systems trained for {steps} steps. OT+AT adds its two terms in the second stage.",
-            plain_table(scores, ["", "", *SYSTEMS.values()], 2),
-            _examples(folder, (others[0], others[1])),
-            f"The models and their reports are in {folder / 'zs'} and {folder / 'ot_at'}.",
-        ]
-    )
+    blocks = [
+        f"This corpus is synthetic: {len(GRAMMARS)} made-up languages with their own words and word orders. "
+        f"Training pairs {', '.join(others)} only with {HUB}.",
+        f"Both systems trained for {sum(_STAGE_STEPS)} steps. OT+AT adds its two terms in the second stage.",
+        plain_table(scores, ["", "", *SYSTEMS.values()], 2),
+        f"The first test sentences from {others[0]} to {others[1]}, which were never paired:",
+        *_examples(folder, (others[0], others[1])),
+        f"The models and their reports are in {folder / 'zs'} and {folder / 'ot_at'}.",
+    ]
+    return "\n\n".join(blocks)
 
 
-def _examples(folder: Path, direction: tuple[str, str]) -> str:
+def _examples(folder: Path, direction: tuple[str, str]) -> list[str]:
     places = {"source": ("zs", "sources"), "reference": ("zs", "references")}
     places |= {title: (name, "translations") for name, title in SYSTEMS.items()}
-    texts = {
-        title: read_lines(text_path(folder / run, role, "synthetic", direction))
+    columns = [
+        [f"  {title:<10}{line}" for line in read_lines(text_path(folder / run, role, "synthetic", direction))]
         for title, (run, role) in places.items()
-    }
-    blocks = [
-        "\n".join(f"  {title:<10}{lines[number]}" for title, lines in texts.items()) for number in range(_EXAMPLES)
     ]
-    return "\n\n".join(
-        [f"The first test sentences from {direction[0]} to {direction[1]}, which were never paired:", *blocks]
-    )
+    return ["\n".join(lines) for lines in zip(*columns, strict=True)][:_EXAMPLES]

@@ -8,14 +8,14 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
 import torch
-from transformers import PrinterCallback, TrainerCallback, TrainerControl
+from transformers import PrinterCallback, TrainerCallback, TrainerState
 
 from hf_zeroshot.common.devices import peak_bytes
 from hf_zeroshot.common.errors import RunError, UsageError, is_out_of_memory
@@ -28,7 +28,7 @@ from hf_zeroshot.models.families import has_pretrained_encoder
 from hf_zeroshot.models.loading import load_config
 from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.recipe.files import with_values
-from hf_zeroshot.recipe.schema import Recipe
+from hf_zeroshot.recipe.schema import SPLITS, Recipe
 from hf_zeroshot.runs.arguments import Facts, given_settings, training_arguments
 from hf_zeroshot.runs.starting_model import starting_model
 from hf_zeroshot.runs.train import TrainingJob, is_made_to_measure
@@ -37,10 +37,10 @@ from hf_zeroshot.training.auto import machine_facts
 from hf_zeroshot.training.defaults import MachineFacts, ModelFacts, needed_bytes
 from hf_zeroshot.training_args import SYNTHETIC_RATIOS, ZeroShotTrainingArguments
 
-# A stage is timed for this long or for so many steps. Its first step allocates, and is not counted.
+# A stage is timed for this long or for so many steps.
 _STAGE_SECONDS, _MOST_STEPS = 4.0, 12
-# One step that is this slow says enough.
-_SLOW_STEP_SECONDS = 1.2
+# With so many weights in its layers, a model's steps on a CPU are too slow to spend one on warming up.
+_SLOW_WEIGHTS = 30_000_000
 # Enough for a batch that keeps a processor, or a GPU, busy.
 _CPU_SENTENCES, _GPU_SENTENCES = 32, 256
 # Starting Python, saving the model, working out the scores and drawing the report.
@@ -55,28 +55,30 @@ _ZERO_SHOT_TRANSLATIONS = 3
 
 
 @dataclass(frozen=True)
-class Timings:
-    """Holds the seconds that each piece of a run takes."""
+class DryRun:
+    """Multiplies timings in seconds, for resolved recipes that differ only in schedule and in what they score."""
 
+    data: TrainingData
+    steps_per_epoch: int
     setup: float  # reading the data and making the model
     step: float  # of real pairs alone
     aligned_step: float  # from `alignment_start_step` on
-    reading: float  # what a row adds to a step while a frozen encoder's states for it are not in the cache
+    reading: float  # what a step takes more while a frozen encoder's states for its rows are not in the cache
     rereading: float  # the same in the second stage, if that leaves fewer layers frozen
     greedy: float  # translating one sentence, as validation and synthetic pairs do
     search: float  # the same with the recipe's beams
 
+    @cached_property
+    def rows_per_step(self) -> float:
+        """Counts the real pairs of an average step."""
+        return sum(len(part.rows) for part in self.data.pairs) / self.steps_per_epoch
 
-@dataclass(frozen=True)
-class DryRun:
-    """Multiplies the timings. Its methods take resolved recipes that differ only in schedule and in what they score."""
-
-    timings: Timings
-    data: TrainingData
-    rows_per_step: float
-    steps_per_epoch: int
-    distinct_sources: int
-    peak_bytes: int
+    @cached_property
+    def _reading_steps(self) -> float:
+        """Counts the steps that it takes to read each distinct source once."""
+        parts = [*self.data.pairs, *self.data.monolingual]
+        hashes = [part.stored.hashes(part.direction[0])[part.rows] for part in parts]
+        return len(np.unique(np.concatenate(hashes))) / self.rows_per_step
 
     def steps(self, recipe: Recipe) -> int:
         """Counts the run's steps."""
@@ -85,20 +87,19 @@ class DryRun:
 
     def training_seconds(self, recipe: Recipe) -> float:
         """Estimates the time of training, with its validation."""
-        args, steps, timings = _arguments(recipe), self.steps(recipe), self.timings
-        first_stage = min(steps, args.alignment_start_step)
-        seconds = first_stage * timings.step + (steps - first_stage) * timings.aligned_step
-        seconds += timings.reading * min(self.distinct_sources, steps * self.rows_per_step)
-        seconds += timings.rereading * min(self.distinct_sources, (steps - first_stage) * self.rows_per_step)
+        args, steps = _arguments(recipe), self.steps(recipe)
+        aligned = max(0, steps - args.alignment_start_step)
+        seconds = (steps - aligned) * self.step + aligned * self.aligned_step
+        seconds += self.reading * min(self._reading_steps, steps) + self.rereading * min(self._reading_steps, aligned)
         # A model that is barely trained writes nonsense, which is dropped, so synthetic pairs can't be timed here.
         generated: dict[str, float] = defaultdict(float)
         for kind in kinds_of(args):
             batches = kind.batches_in(0, steps, steps)
-            seconds += batches * timings.step
+            seconds += batches * self.step
             if kind.generates:
                 # The kinds of one pool share their translations.
-                generated[kind.pool] = max(generated[kind.pool], batches * self.rows_per_step / args.synthetic_reuse)
-        seconds += sum(generated.values()) * (timings.greedy + timings.reading)
+                generated[kind.pool] = max(generated[kind.pool], batches / args.synthetic_reuse)
+        seconds += sum(generated.values()) * (self.rows_per_step * self.greedy + self.reading)
         if args.eval_strategy != "no":
             every = self.steps_per_epoch if args.eval_strategy == "epoch" else args.eval_steps
             seconds += math.ceil(1 / every if every < 1 else steps / every) * self.validation_seconds(recipe)
@@ -108,7 +109,7 @@ class DryRun:
         """Estimates the time of validating once during training."""
         most = recipe.evaluation.validation_sentences
         rows = sum(min(most, len(test_set.sources)) for test_set in self.data.entries.test_sets("validation"))
-        return rows * self.timings.greedy
+        return rows * self.greedy
 
     def scoring_seconds(self, recipe: Recipe) -> float:
         """Estimates the time of scoring: the test data, and the validation data that chooses each direction's route."""
@@ -121,12 +122,11 @@ class DryRun:
         for test_set in data.entries.test_sets("validation"):
             if test_set.direction not in trained:
                 count += len(test_set.sources[:most][: settings.validation_sentences]) * _ZERO_SHOT_TRANSLATIONS
-        return count * self.timings.search
+        return count * self.search
 
-    @property
-    def other_seconds(self) -> float:
-        """Estimates the time of all that is neither training nor translating."""
-        return self.timings.setup + _FIXED_SECONDS
+    def seconds(self, recipe: Recipe) -> float:
+        """Estimates the time of the whole command."""
+        return self.setup + _FIXED_SECONDS + self.training_seconds(recipe) + self.scoring_seconds(recipe)
 
     def cost_text(self, recipe: Recipe) -> str:
         """Says how long the run takes, how much of the data it sees, and how much memory it needs."""
@@ -138,8 +138,8 @@ class DryRun:
             parts += f" and {duration_text(scoring)} for scoring"
         return (
             f"The run's {steps:,} steps see {seen}. In one process, with this machine to itself, it takes about "
-            f"{duration_text(training + scoring + self.other_seconds)}, of which {parts}. "
-            f"Its peak memory is {self.peak_bytes / GIGABYTE:.1f} GB."
+            f"{duration_text(self.seconds(recipe))}, of which {parts}. "
+            f"Its peak memory is {peak_bytes(_arguments(recipe).device) / GIGABYTE:.1f} GB."
         )
 
 
@@ -156,18 +156,25 @@ def _clock(device: torch.device) -> Callable[[], float]:
     return elapsed
 
 
+class _Timed(Exception):
+    """Ends training at once, without the checks that follow a last step."""
+
+
 class _StepTimer(TrainerCallback):
-    """Stops training once enough steps have been timed."""
+    """Times the steps after the first few, and ends training once it has seen enough of them."""
 
-    def __init__(self, device: torch.device, most_steps: int) -> None:
-        self._clock, self._most_steps = _clock(device), most_steps
-        self.ends: list[float] = []
+    def __init__(self, skipped: int, most: int) -> None:
+        self._skipped, self._most = skipped, most
 
-    def on_step_end(self, args: object, state: object, control: TrainerControl, **_: object) -> None:
-        self.ends.append(self._clock())
-        steps, seconds = len(self.ends), self.ends[-1] - self.ends[0]
-        is_enough = steps >= self._most_steps or seconds > min(_STAGE_SECONDS, (steps - 1) * _SLOW_STEP_SECONDS)
-        control.should_training_stop |= is_enough
+    def on_step_begin(self, args: ZeroShotTrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        if state.global_step == self._skipped:
+            self._clock = _clock(args.device)
+
+    def on_step_end(self, args: object, state: TrainerState, *_: object, **__: object) -> None:
+        if state.global_step > self._skipped:
+            self.steps, self.seconds = state.global_step - self._skipped, self._clock()
+            if self.steps == self._most or self.seconds > _STAGE_SECONDS:
+                raise _Timed
 
 
 def _alone(recipe: Recipe, **changes: object) -> Recipe:
@@ -196,24 +203,21 @@ def time_stages(recipe: Recipe, data: TrainingData) -> DryRun:
     args = _arguments(recipe)
     with tempfile.TemporaryDirectory() as scratch, only_errors_logged(), progress_bar("Timing a few steps"):
         clock = _clock(args.device)
-        job = _short_job(recipe, data, scratch, alignment_start_step=_MOST_STEPS)
+        job = _short_job(recipe, data, scratch, alignment_start_step=_MOST_STEPS + 1)
         setup = clock()
         job.trainer.data_module.with_arguments(args).refuse_idle_terms()
-        first_step, step = _step_seconds(job)
-        greedy, search = _sentence_seconds(job, is_slow=step > _SLOW_STEP_SECONDS)
-        first_aligned_step, aligned_step = step, step
+        step, reading = _step_seconds(job)
+        greedy, search = _sentence_seconds(job)
         batches = len(cast(Sized, job.trainer.get_train_dataloader()))
-        steps_per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
-        unfreezes = not job.trainer.data_module.has_frozen_encoder
+        stays_frozen = job.trainer.data_module.has_frozen_encoder
         del job
         gc.collect()
+        aligned_step, rereading = step, 0.0
         if args.uses_terms or args.alignment_start_step:
-            first_aligned_step, aligned_step = _step_seconds(_short_job(recipe, data, scratch, alignment_start_step=0))
-    rows_per_step = sum(len(part.rows) for part in data.pairs) / steps_per_epoch
-    reading = max(0, first_step - step) / rows_per_step
-    rereading = max(0, first_aligned_step - aligned_step) / rows_per_step if unfreezes else 0.0
-    timings = Timings(setup, step, aligned_step, reading, rereading, greedy, search)
-    return DryRun(timings, data, rows_per_step, steps_per_epoch, _distinct_sources(data), peak_bytes(args.device))
+            aligned_step, rereading = _step_seconds(_short_job(recipe, data, scratch, alignment_start_step=0))
+    steps_per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
+    rereading = 0.0 if stays_frozen else rereading
+    return DryRun(data, steps_per_epoch, setup, step, aligned_step, reading, rereading, greedy, search)
 
 
 def _short_job(recipe: Recipe, data: TrainingData, scratch: str, alignment_start_step: int) -> TrainingJob:
@@ -224,7 +228,7 @@ def _short_job(recipe: Recipe, data: TrainingData, scratch: str, alignment_start
         alignment_start_step=alignment_start_step,
         data_seed=secrets.randbits(31),  # The states of the last dry run's rows are in the cache.
         output_dir=scratch,
-        max_steps=_MOST_STEPS + 1,
+        max_steps=_MOST_STEPS + 2,
         warmup_steps=1000,  # so that the weights hardly move
         lr_scheduler_type="linear",
         lr_scheduler_kwargs=None,
@@ -239,24 +243,29 @@ def _short_job(recipe: Recipe, data: TrainingData, scratch: str, alignment_start
     return job
 
 
+def _is_slow(job: TrainingJob) -> bool:
+    size = ModelSize.of(job.model.config)
+    return job.args.device.type == "cpu" and size.weights - size.embedding_weights > _SLOW_WEIGHTS
+
+
 def _step_seconds(job: TrainingJob) -> tuple[float, float]:
-    """Times a step of the first epoch and one of a later epoch, which finds a frozen encoder's states in the cache."""
+    """Times a step, and what it takes more in the first epoch, which lacks a frozen encoder's states in the cache."""
     steps, means = _MOST_STEPS, []
     for _ in range(2 if has_pretrained_encoder(job.model.config) else 1):
-        job.trainer.add_callback(timer := _StepTimer(job.args.device, steps))
-        job.trainer.train()
+        job.trainer.add_callback(timer := _StepTimer(skipped=0 if _is_slow(job) else 1, most=steps))
+        with suppress(_Timed):
+            job.trainer.train()
         job.trainer.remove_callback(timer)
-        steps = len(timer.ends)
-        means.append((timer.ends[-1] - timer.ends[0]) / (steps - 1))
-    return means[0], means[-1]
+        steps = timer.steps
+        means.append(timer.seconds / steps)
+    return means[-1], max(0.0, means[0] - means[-1])
 
 
-def _sentence_seconds(job: TrainingJob, is_slow: bool) -> tuple[float, float]:
+def _sentence_seconds(job: TrainingJob) -> tuple[float, float]:
     """Times greedy search and the recipe's search, each for one sentence of a batch."""
     device, part = job.args.device, max(job.data.pairs, key=lambda part: len(part.rows))
-    count = _CPU_SENTENCES if device.type == "cpu" else _GPU_SENTENCES
-    count = min(len(part.rows), count // 2 if is_slow else count)
-    sources = part.stored.sentences(part.direction[0], evenly_spaced(part.rows, count))
+    count = _GPU_SENTENCES if device.type != "cpu" else _CPU_SENTENCES // 2 if _is_slow(job) else _CPU_SENTENCES
+    sources = part.stored.sentences(part.direction[0], evenly_spaced(part.rows, min(len(part.rows), count)))
     # The limit makes a model that can't translate yet stop about where it later will.
     tokens = round(np.concatenate(job.data.corpus(job.family).lengths).mean())
     translator = TextTranslator(ModelEngine(job.model.eval(), job.family))
@@ -264,18 +273,13 @@ def _sentence_seconds(job: TrainingJob, is_slow: bool) -> tuple[float, float]:
     # The first call loads what the checks need.
     translate(sources[:1], *part.direction, beams=1, max_new_tokens=2)
 
-    def seconds(beams: int | None) -> float:
+    def seconds(sentences: list[str], beams: int | None) -> float:
         clock = _clock(device)
-        translate(sources, *part.direction, beams=beams, max_new_tokens=tokens)
-        return clock() / count
+        translate(sentences, *part.direction, beams=beams, max_new_tokens=tokens)
+        return clock() / len(sentences)
 
-    return seconds(1), seconds(job.recipe.decoding.beams)
-
-
-def _distinct_sources(data: TrainingData) -> int:
-    parts = [*data.pairs, *data.monolingual]
-    hashes = [part.stored.hashes(part.direction[0])[part.rows] for part in parts]
-    return len(np.unique(np.concatenate(hashes)))
+    # The beams fill a batch with fewer sentences.
+    return seconds(sources, 1), seconds(sources[::2], job.recipe.decoding.beams)
 
 
 def duration_text(seconds: float) -> str:
@@ -288,7 +292,9 @@ def duration_text(seconds: float) -> str:
 def forecast_text(recipe: Recipe) -> str:
     """Says what the recipe's run will cost, or why that can't be told: `inspect` may well run on a smaller machine."""
     uncounted = [f"training.{key}" for key in ("teacher", "extra_losses") if recipe.training.get(key)]
-    recipe = with_values(recipe, {"data.streaming": False})
+    # `inspect` has warned of what verifying found, and goes on.
+    splits = {split: [dict(entry) | {"verify": False} for entry in getattr(recipe.data, split)] for split in SPLITS}
+    recipe = with_values(recipe, {"data.streaming": False} | {f"data.{split}": each for split, each in splits.items()})
     try:
         data = TrainingData(recipe)
         recipe = measure(recipe, data).resolve(recipe)

@@ -2,9 +2,9 @@
 
 import json
 import logging
+import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 import xxhash
 from pydantic import BaseModel
+from transformers import PreTrainedModel
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.files import PREFIX, files_in, read_record, write_whole
@@ -21,6 +22,7 @@ from hf_zeroshot.common.stored import (
     RECIPE_FILE,
     STAGING,
     TRAINING_LOG,
+    UNFINISHED,
     WEIGHT_FILES,
     checkpoints_in,
     discard,
@@ -34,15 +36,23 @@ from hf_zeroshot.data.entries import Entries, StoredEntry
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.records import TrainingLog
 from hf_zeroshot.evaluation.results_file import BASELINE_FOLDER, evaluation_files
-from hf_zeroshot.models.saving import update_metadata
+from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.saving import save_model, update_metadata
 from hf_zeroshot.readers.source import resolve
 from hf_zeroshot.recipe.files import dump_recipe, load_recipe, parse_recipe, recipe_from_text, stated_keys, upgrade
-from hf_zeroshot.recipe.schema import FORMAT, SPLITS, Entry, Recipe, weight_settings
+from hf_zeroshot.recipe.schema import FORMAT, SCORED_SPLITS, SPLITS, Entry, Recipe, weight_settings
 from hf_zeroshot.runs.arguments import resolved, with_every_default, with_stock_defaults
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 logger = logging.getLogger(__name__)
 
-
+SETTING = "training.output_dir"
+_INPUTS = f"{PREFIX}inputs.json"
+_WAY_OUT = f"Choose another {SETTING}, or pass --overwrite to replace that run."
+# These may differ when a run is resumed, since the content behind them is compared.
+_PLACES = re.compile(
+    r"data\.root|data\.\w+\.\d+\.(files\.|table)|model\.name_or_path|training\.(continue_from|teacher)$"
+)
 _ROWS_AT_ONCE = 10_000
 _STREAMED_ROWS = 10_000
 
@@ -78,40 +88,35 @@ class RunInputs(BaseModel):
         return changes
 
 
-def input_contents(recipe: Recipe, entries: Entries) -> dict[str, Content]:
+def _input_contents(recipe: Recipe, entries: Entries) -> dict[str, Content]:
     """Hashes the data and the models that a recipe reads. The models must have been downloaded."""
-    contents = dict(_data_contents(entries))
-    for role, name in starting_points(recipe).items():
+    contents = {}
+    for split in SPLITS:
+        for index, (entry, source) in enumerate(zip(getattr(recipe.data, split), entries.sources(split), strict=True)):
+            paths = _entry_paths(entry, recipe.data.root)
+            if split == "train" and recipe.data.streaming:
+                # A stream is never read whole.
+                start = [*islice(source.rows(), _STREAMED_ROWS)], [path.stat().st_size for path in paths]
+                digest = xxhash.xxh3_128_hexdigest(repr(start).encode())
+            else:
+                digest = _text_digest(entries.stored(split)[index])
+            contents[f"data.{split}.{index}"] = Content(origin=", ".join(map(str, paths)) or source.name, digest=digest)
+    for role, name in _starting_points(recipe).items():
         for file, digest in model_identity(name).items():
             contents[f"{role}'s {file}"] = Content(origin=name, digest=digest)
     return contents
 
 
-def starting_points(recipe: Recipe) -> dict[str, str]:
+def _starting_points(recipe: Recipe) -> dict[str, str]:
     """Returns the models that the recipe reads, by the setting that names each."""
     named = {f"training.{key}": recipe.training.get(key) for key in ("continue_from", "teacher")}
-    return {
-        role: str(name) for role, name in {"model.name_or_path": recipe.model.name_or_path, **named}.items() if name
-    }
+    named["model.name_or_path"] = recipe.model.name_or_path
+    return {role: str(name) for role, name in named.items() if name}
 
 
-def entry_paths(entry: Entry, root: str) -> list[Path]:
+def _entry_paths(entry: Entry, root: str) -> list[Path]:
     """Returns the entry's local files."""
     return [path for name in entry.file_names if (path := Path(resolve(name, root))).is_file()]
-
-
-def _data_contents(entries: Entries) -> Iterator[tuple[str, Content]]:
-    for split in SPLITS:
-        for index, source in enumerate(entries.sources(split)):
-            entry = getattr(entries.data, split)[index]
-            paths = entry_paths(entry, entries.data.root)
-            if split == "train" and entries.data.streaming:
-                # A stream is never read whole.
-                start = [*islice(source.rows(), _STREAMED_ROWS)], [path.stat().st_size for path in paths]
-                text = xxhash.xxh3_128_hexdigest(repr(start).encode())
-            else:
-                text = _text_digest(entries.stored(split)[index])
-            yield f"data.{split}.{index}", Content(origin=", ".join(map(str, paths)) or source.name, digest=text)
 
 
 def _text_digest(stored: StoredEntry) -> str:
@@ -122,17 +127,6 @@ def _text_digest(stored: StoredEntry) -> str:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             hasher.update("\n".join([*stored.original(language, rows[start : start + _ROWS_AT_ONCE]), ""]).encode())
     return hasher.hexdigest()
-
-
-SETTING = "training.output_dir"
-_INPUTS = f"{PREFIX}inputs.json"
-# Present from the start of a run until its last file is written.
-_UNFINISHED = ".unfinished"
-_WAY_OUT = f"Choose another {SETTING}, or pass --overwrite to replace that run."
-# These may differ when a run is resumed, since the content behind them is compared.
-_PLACES = re.compile(
-    r"data\.root|data\.\w+\.\d+\.(files\.|table)|model\.name_or_path|training\.(continue_from|teacher)$"
-)
 
 
 class RunFolder:
@@ -148,7 +142,7 @@ class RunFolder:
     @property
     def is_run(self) -> bool:
         """Tells whether `train` has begun here."""
-        marks = (self.path / _UNFINISHED, self._files.record_path)
+        marks = (self.path / UNFINISHED, self._files.record_path)
         return any(mark.exists() for mark in marks) or bool(unrecorded_run_files(self.path))
 
     @property
@@ -158,31 +152,30 @@ class RunFolder:
     def _inputs(self) -> RunInputs | None:
         return read_record(self.path / _INPUTS, RunInputs)
 
-    # Deciding
-
     def was_stopped_in(self, recipe: Recipe, processes: int) -> bool:
         """Tells whether this is an unfinished run of the same recipe and inputs, with a checkpoint to go on from."""
         inputs = self._inputs()
-        if not (inputs and (self.path / _UNFINISHED).exists() and newest_whole_checkpoint(self.path)):
+        if not (inputs and (self.path / UNFINISHED).exists() and newest_whole_checkpoint(self.path)):
             return False
         if self._other_settings(recipe):
             return False
         recipe = self.as_begun(recipe)
         # A model that is yet to be downloaded again has not changed.
-        return not inputs.changes(processes, inputs.contents | input_contents(recipe, TrainingData(recipe).entries))
+        return not inputs.changes(processes, inputs.contents | _input_contents(recipe, TrainingData(recipe).entries))
 
     def checkpoint_to_resume(self, recipe: Recipe, overwrite: bool) -> Path | None:
         """Returns None for a new start. Refuses a folder that this recipe can neither resume nor start in."""
         checkpoints = checkpoints_in(self.path)
+        names = files_in(self.path, *MODEL_FILES, TRAINING_LOG)
         if not self.is_run:
-            taken = [*self._model_names(), *files_in(self.path, RECIPE_FILE, CARD, "results.json", "report.html")]
-            if taken := [*taken, *(path.name for path in checkpoints)]:
+            others = files_in(self.path, RECIPE_FILE, CARD, "results.json", "report.html")
+            if taken := [*names, *others, *(path.name for path in checkpoints)]:
                 raise UsageError(
                     f"{self.path} is not a run's folder, and a run would replace its {taken[0]}. "
                     f"Choose another {SETTING}."
                 )
             return None
-        is_unfinished = (self.path / _UNFINISHED).exists()
+        is_unfinished = (self.path / UNFINISHED).exists()
         resuming = bool(checkpoints) and not overwrite and (is_unfinished or not self._has_model)
         if overwrite:
             self._refuse_deleting(recipe, checkpoints)
@@ -193,7 +186,6 @@ class RunFolder:
             )
         elif not resuming and (self._has_model or not is_unfinished):
             raise UsageError(f"{self.path} holds a finished run. {_WAY_OUT}")
-        names = self._model_names()
         if overwrite:
             names.append(CARD)
         if not self._has_users_copy_of(recipe):
@@ -222,10 +214,6 @@ class RunFolder:
             return resolved(recipe, decoding) if inputs.method else recipe
         return resolved(recipe, chosen)
 
-    def _model_names(self) -> list[str]:
-        """Lists what is here already, of the files that saving any model might write or loading it might read."""
-        return sorted(path.name for pattern in (*MODEL_FILES, TRAINING_LOG) for path in self.path.glob(pattern))
-
     def _has_users_copy_of(self, recipe: Recipe) -> bool:
         """Tells whether the user has edited the run's own recipe and trains from it. Then it stays."""
         with suppress(UsageError):
@@ -246,11 +234,10 @@ class RunFolder:
 
     def _refuse_deleting(self, recipe: Recipe, checkpoints: list[Path]) -> None:
         """Refuses an `--overwrite` that would delete what the new run reads, or that can't clear the checkpoints."""
-        entries = [entry for split in SPLITS for entry in getattr(recipe.data, split)]
-        models = [*starting_points(recipe).values(), recipe.training.get("resume_from_checkpoint")]
+        models = [*_starting_points(recipe).values(), recipe.training.get("resume_from_checkpoint")]
         needed = [Path(name) for name in models if isinstance(name, str)]
-        needed += [path for entry in entries for path in entry_paths(entry, recipe.data.root)]
-        scored = [self.path, self.path / BASELINE_FOLDER, *self._later_evaluations(self.path, *checkpoints)]
+        needed += [path for entry in recipe.data.entries for path in _entry_paths(entry, recipe.data.root)]
+        scored = [self.path, self.path / BASELINE_FOLDER, *_later_evaluations(self.path, *checkpoints)]
         doomed = {(folder / name).resolve() for folder in scored for name in evaluation_files(folder).owned()}
         doomed |= {path.resolve() for path in (self.path, *checkpoints)}
         for path in needed:
@@ -273,15 +260,12 @@ class RunFolder:
                 + (" --overwrite starts that run again." if is_here else "")
             )
 
-    # Writing
-
     def begin(
         self,
         recipe: Recipe,
-        method: str | None,
-        chosen: dict[str, object],
+        args: ZeroShotTrainingArguments,
+        chosen: dict[str, Any],
         data: TrainingData,
-        processes: int,
         resumed: Path | None,
     ) -> None:
         """Records what the run starts from, and deletes the checkpoints that it can't use.
@@ -290,20 +274,17 @@ class RunFolder:
 
         Args:
             recipe: The resolved recipe.
-            method: That of the user's recipe.
-            chosen: The values in it that the user's recipe left open.
-            data: The recipe's.
-            processes: How many train.
+            args: Those of the user's recipe.
+            chosen: The values that the user's recipe left open.
             resumed: The checkpoint to go on from, which may be another run's.
         """
-        text, contents = dump_recipe(with_stock_defaults(recipe)), input_contents(recipe, data.entries)
         inputs = RunInputs(
-            recipe=text,
-            method=method or "",
+            recipe=dump_recipe(with_stock_defaults(recipe)),
+            method=args.method or "",
             chosen=chosen,
             recipe_format=FORMAT,
-            processes=processes,
-            contents=contents,
+            processes=args.world_size,
+            contents=_input_contents(recipe, data.entries),
         )
         if resumed:
             begun = RunFolder(resumed.parent)
@@ -315,43 +296,32 @@ class RunFolder:
             elif begun.is_run:
                 inputs.recipe_format = 1  # Only the releases of that format kept no record.
         checkpoints = checkpoints_in(self.path)
-        (self.path / _UNFINISHED).touch()
+        (self.path / UNFINISHED).touch()
         # Any after the resumed one are damaged, and would be averaged or counted among those to keep.
         for checkpoint in checkpoints[checkpoints.index(resumed) + 1 :] if resumed in checkpoints else checkpoints:
-            self._delete_evaluations(self._later_evaluations(checkpoint))
+            self._delete_evaluations(_later_evaluations(checkpoint))
             discard(checkpoint)
         if not self._has_model:
             with self._files.staging() as staged:
-                self._stage_recipe(staged, text)
-                data.write_history(staged)
+                self._stage_origin(staged, inputs.recipe, data)
         write_whole(self.path / _INPUTS, inputs.model_dump_json(indent=1))
 
-    def _stage_recipe(self, staged: Path, text: str) -> None:
+    def _stage_origin(self, staged: Path, recipe_text: str, data: TrainingData) -> None:
+        """Writes the recipe, and what the data held, which a later update has to know."""
+        data.write_history(staged)
         if not self._files.obstacle(RECIPE_FILE):
-            (staged / RECIPE_FILE).write_text(text, encoding="utf-8")
+            (staged / RECIPE_FILE).write_text(recipe_text, encoding="utf-8")
 
     def save_model(
-        self, write: Callable[[Path], None], data: TrainingData, log: TrainingLog, keeps_baseline: bool
+        self, model: PreTrainedModel, family: Family, recipe: Recipe, data: TrainingData, log: TrainingLog
     ) -> None:
-        """Puts the trained model in place of any earlier one, whose scores and card go with it.
-
-        Args:
-            write: Saves the model and its tokenizer in the folder that it is given.
-            data: What it was trained on, which a later update has to know.
-            log: For `training_log.json`.
-            keeps_baseline: Whether the scores in `baseline/` are those of this run's starting checkpoint.
-        """
-        inputs = self._inputs()
+        """Puts the trained model in place of any earlier one, whose scores and card go with it."""
         with self._files.staging(outdated=lambda _: True) as staged:
-            write(staged)
-            data.write_history(staged)
+            save_model(model, family.tokenizer, staged)
+            self._stage_origin(staged, dump_recipe(with_stock_defaults(recipe)), data)
             (staged / TRAINING_LOG).write_text(json.dumps(log, allow_nan=False), encoding="utf-8")
-            if inputs:
-                self._stage_recipe(staged, inputs.recipe)
-        if (scores := evaluation_files(self.path)).owned():
-            scores.delete()
-        baseline = [] if keeps_baseline else [self.path / BASELINE_FOLDER]
-        self._delete_evaluations([*baseline, *self._later_evaluations(self.path)])
+        baseline = [] if recipe.evaluation.baseline or recipe.data.retain else [self.path / BASELINE_FOLDER]
+        self._delete_evaluations([self.path, *baseline, *_later_evaluations(self.path)])
 
     def store_verdict(self, **metadata: Any) -> None:
         """Stores in the saved model what scoring found, such as the routes that `--via auto` takes."""
@@ -359,23 +329,15 @@ class RunFolder:
             shutil.copy(self.path / "config.json", staged)
             update_metadata(staged, **metadata)
 
-    def _later_evaluations(self, *models: Path) -> list[Path]:
-        """Lists the folders that `evaluate` writes by default for these models, innermost first."""
-        scored = [model / "eval" / split for model in models for split in ("test", "validation")]
-        return [*(folder / BASELINE_FOLDER for folder in scored), *scored]
-
     def _delete_evaluations(self, folders: list[Path]) -> None:
         for folder in folders:
             files = evaluation_files(folder)
             is_linked = folder.resolve() != self.path.resolve() / folder.relative_to(self.path)
-            if not is_linked and files.owned():
+            if not is_linked and files.record_path.exists():
                 files.delete()
-                if list(folder.iterdir()) == [files.record_path]:
-                    files.record_path.unlink()
-                    # It stops at the run's folder, which is not empty.
-                    with suppress(OSError):
-                        for emptied in (folder, *folder.parents):
-                            emptied.rmdir()
+                files.record_path.unlink()
+                with suppress(OSError):
+                    os.removedirs(folder)  # It stops at the first folder that is not empty.
 
     def finish(self, card: str) -> None:
         """Writes the model card and marks the run as finished. From here on, the same command is refused."""
@@ -385,7 +347,13 @@ class RunFolder:
             with self._files.staging() as staged:
                 (staged / CARD).write_text(card, encoding="utf-8")
         shutil.rmtree(self.path / STAGING, ignore_errors=True)
-        (self.path / _UNFINISHED).unlink()
+        (self.path / UNFINISHED).unlink()
+
+
+def _later_evaluations(*models: Path) -> list[Path]:
+    """Lists the folders that `evaluate` writes by default for these models, innermost first."""
+    scored = [model / "eval" / split for model in models for split in SCORED_SPLITS]
+    return [*(folder / BASELINE_FOLDER for folder in scored), *scored]
 
 
 def _changed(before: Recipe, now: Recipe) -> dict[str, tuple[object, object]]:

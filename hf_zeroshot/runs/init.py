@@ -19,23 +19,24 @@ from hf_zeroshot.common.files import write_whole
 from hf_zeroshot.common.languages import bare_code, base_language, is_language
 from hf_zeroshot.data.discovery import Discovered, discover, with_holdouts
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.models.families import DEFAULT_ENCODER, DEFAULT_ENCODER_MEGABYTES, has_pretrained_encoder
+from hf_zeroshot.models.families import DEFAULT_ENCODER, DEFAULT_ENCODER_MEGABYTES
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import encoder_languages, refuse_untrainable
 from hf_zeroshot.models.memory import ModelSize
 from hf_zeroshot.recipe.files import recipe_from_text, with_values, yaml_text
-from hf_zeroshot.recipe.schema import FORMAT, Entry, Recipe
+from hf_zeroshot.recipe.schema import FORMAT, SCORED_SPLITS, SECTIONS, Entry, Recipe
 from hf_zeroshot.runs.arguments import Facts
 from hf_zeroshot.runs.dry_run import DryRun, duration_text, measure, time_stages
 from hf_zeroshot.runs.folder import RunFolder
-from hf_zeroshot.runs.starting_model import starting_family, trimmed_vocabulary_size
+from hf_zeroshot.runs.starting_model import starting_family
 from hf_zeroshot.runs.train import is_made_to_measure
 
 logger = logging.getLogger(__name__)
 
-_SECTIONS = ("model", "data", "decoding", "evaluation", "training")
 _COMMENT_COLUMN = 36
 _WIDTH = 118
+# `init` suggests trimming where the embeddings are this fraction of the weights.
+_LARGE_EMBEDDINGS = 0.3
 
 
 class Draft:
@@ -63,19 +64,16 @@ class Draft:
         """Returns the YAML, with the heading and the warnings as comments above it."""
         lines = [f"# {line}" for text in (heading, *self._warnings) for line in textwrap.wrap(_printable(text), _WIDTH)]
         lines.append(f"format: {FORMAT}")
-        for section in _SECTIONS:
+        for section in SECTIONS:
             chosen = {key.split(".")[1]: made for key, made in self._choices.items() if key.startswith(f"{section}.")}
             if chosen:
                 lines.append(f"{section}:")
             for key, (value, reason) in chosen.items():
                 entries = value if isinstance(value, list) and value and isinstance(value[0], Entry) else ()
                 head = f"  {key}:" if entries else f"  {key}: {_inline(value)}"
-                lines += [f"{head:{_COMMENT_COLUMN}}  # {_printable(reason)}", *_entry_lines(entries)]
+                lines.append(f"{head:{_COMMENT_COLUMN}}  # {_printable(reason)}")
+                lines += [f"    - {_inline(entry.model_dump(mode='json', exclude_defaults=True))}" for entry in entries]
         return "\n".join(lines) + "\n"
-
-
-def _entry_lines(entries: Sequence[Entry]) -> list[str]:
-    return [f"    - {_inline(entry.model_dump(mode='json', exclude_defaults=True))}" for entry in entries]
 
 
 def _printable(text: str) -> str:
@@ -88,24 +86,21 @@ def _inline(value: object) -> str:
     return yaml_text({"v": value}, inline=True).strip().removeprefix("{v: ").removesuffix("}")
 
 
-_SCORED_SPLITS = ("validation", "test")
 # Of the pairs of an average direction. Fewer would rarely be drawn, and would cost the zero-shot scores their meaning.
 _WORTH_JOINING = 0.2
 _UNEVEN = 4
-_NAMED_DIRECTIONS = 6
 
 
 def choose_entries(draft: Draft, found: Discovered) -> None:
     """Lists the entries that were found, and sets rows aside for a split that has no files."""
     draft.choose("data.root", found.root, "the files below are in this folder")
     draft.choose("data.train", found.train, "each is trained in all its directions")
-    missing = [split for split in _SCORED_SPLITS if not getattr(found, split)]
-    for split in _SCORED_SPLITS:
-        if split not in missing:
-            draft.choose(f"data.{split}", getattr(found, split), f"named as {split} data; never trained on")
+    for split in SCORED_SPLITS:
+        if entries := getattr(found, split):
+            draft.choose(f"data.{split}", entries, f"named as {split} data; never trained on")
     if found.monolingual:
         draft.choose("data.monolingual", found.monolingual, "text without translations, which is trained on too")
-    if not missing:
+    if not (missing := [split for split in SCORED_SPLITS if not getattr(found, split)]):
         return
     lacking = f"no {' or '.join(missing)} files"
     if train := with_holdouts(TrainingData(draft.recipe()).entries, missing):
@@ -126,7 +121,7 @@ def leave_out_unscorable(draft: Draft, family: Family | None, trained: Sequence[
         return can_write(code) or (family.languages.can_read(code) if family else base_language(code) in only_read)
 
     data = TrainingData(draft.recipe())
-    for split in _SCORED_SPLITS:
+    for split in SCORED_SPLITS:
         stored = data.entries.stored(split)
         languages = dict.fromkeys(code for entry in stored for code in entry.languages)
         if unknown := [code for code in languages if not can_read(code)]:
@@ -171,9 +166,7 @@ def _say_what_is_not_scored(draft: Draft, data: TrainingData) -> None:
         draft.warn("The data has only two languages, so there is no zero-shot direction to train or to score.")
     tested = {test_set.direction for test_set in data.entries.test_sets("test")}
     if unscored := [direction for direction in wanted if direction not in tested]:
-        named = ", ".join(map("→".join, unscored[:_NAMED_DIRECTIONS]))
-        if len(unscored) > _NAMED_DIRECTIONS:
-            named += ", …"
+        named = textwrap.shorten(", ".join(map("→".join, unscored)), _WIDTH // 2, placeholder=" …")
         source, target = unscored[0]
         draft.warn(
             f"No data can score the zero-shot directions {named}: you will see only whether they answer in the right "
@@ -250,12 +243,12 @@ def choose_start(draft: Draft, languages: Sequence[str]) -> str:
 _FEWEST_STEPS = 10
 # Validation takes this fraction of the time, in so many rounds. Each round is also a checkpoint.
 _VALIDATION_FRACTION, _FEWEST_VALIDATIONS, _MOST_VALIDATIONS = 0.04, 4, 12
-# A run of several epochs may overfit, and has to find its best checkpoint.
-_EPOCHS_THAT_OVERFIT, _OVERFITTING_VALIDATION_FRACTION = 3, 0.1
+# A run of many epochs may overfit, and has to find its best checkpoint.
+_EPOCHS_THAT_OVERFIT, _OVERFITTING_VALIDATION_FRACTION = 6, 0.1
 # Fewer real examples than these teach a checkpoint, or a new model, nothing that scores would show.
 _FEWEST_TO_FINE_TUNE, _FEWEST_FOR_A_NEW_MODEL = 500, 20_000
 # Test sentences of each direction, and the largest fraction of the time that scoring so many may take.
-_SCORED = {None: 0.2, 2000: 0.2, 1000: 0.2, 500: 0.2, 200: 0.2, 100: 0.4, 50: 0.4, 20: 0.4}
+_SCORED = {None: 0.1, 2000: 0.1, 1000: 0.1, 500: 0.1, 200: 0.2, 100: 0.4, 50: 0.4, 20: 0.4}
 _FEWEST_TELLING_SENTENCES = 100
 # Without --minutes, scoring that takes no longer than this is never cut short.
 _QUICK_SCORING_SECONDS = 120
@@ -270,17 +263,15 @@ def choose_schedule(draft: Draft, facts: Facts, dry_run: DryRun, minutes: float 
 
     def with_steps(steps: int) -> Recipe:
         tried = with_values(recipe, {"training.max_steps": steps})
-        validation = _validation(facts.resolve(tried), dry_run)
-        return facts.resolve(with_values(tried, {key: value for key, value, _ in validation}))
+        return facts.resolve(with_values(tried, _validation(facts.resolve(tried), dry_run)))
 
     def seconds(steps: int) -> float:
-        tried = with_steps(steps)
-        return dry_run.training_seconds(tried) + dry_run.scoring_seconds(tried) + dry_run.other_seconds
+        return dry_run.seconds(with_steps(steps))
 
     most = steps = dry_run.steps(suited)
     if minutes and seconds(most) > 60 * minutes:
         steps = max(_FEWEST_STEPS, bisect_right(range(1, most), 60 * minutes, key=seconds))
-        draft.choose("training.max_steps", steps, f"fits {minutes:g} minutes; this much data could use {most:,}")
+        draft.choose("training.max_steps", steps, f"for {minutes:g} minutes; this much data could use {most:,}")
         examples = _FEWEST_FOR_A_NEW_MODEL if is_made_to_measure(recipe) else _FEWEST_TO_FINE_TUNE
         needed = min(most, max(_FEWEST_STEPS, math.ceil(examples / dry_run.rows_per_step)))
         if steps < needed or seconds(steps) > 60 * minutes:
@@ -288,37 +279,33 @@ def choose_schedule(draft: Draft, facts: Facts, dry_run: DryRun, minutes: float 
                 f"--minutes {minutes:g} is too little to learn anything and to score it. Allow at least "
                 f"{_minutes_for(with_steps(needed), dry_run)} minutes, and many more for a useful model."
             )
-    for choice in _validation(facts.resolve(draft.recipe()), dry_run):
-        draft.choose(*choice)
+    for key, value in _validation(facts.resolve(draft.recipe()), dry_run).items():
+        draft.choose(key, value, "keeps validating to a small part of the run")
 
 
 def _minutes_for(recipe: Recipe, dry_run: DryRun) -> int:
     """Returns a budget that leaves room for the recipe's training, whichever amount of scoring it is then given."""
     least = dry_run.scoring_seconds(with_values(recipe, {"evaluation.max_sentences": _FEWEST_TELLING_SENTENCES}))
     # A tenth more, since the next timing will differ.
-    rest = 1.1 * (dry_run.training_seconds(recipe) + dry_run.other_seconds)
-    seconds = max(rest / (1 - _SCORED[None]), rest + least, least / _SCORED[_FEWEST_TELLING_SENTENCES])
+    rest = 1.1 * (dry_run.seconds(recipe) - dry_run.scoring_seconds(recipe))
+    seconds = max(rest / (1 - _SCORED[200]), rest + least, least / _SCORED[_FEWEST_TELLING_SENTENCES])
     return math.ceil(seconds / 60)
 
 
-def _validation(recipe: Recipe, dry_run: DryRun) -> list[tuple[str, object, str]]:
-    """Returns the keys, values and reasons that keep validation to a small part of the run."""
+def _validation(recipe: Recipe, dry_run: DryRun) -> dict[str, object]:
+    """Returns the settings that keep validation to a small part of the run."""
     if not dry_run.validation_seconds(recipe):
-        return []
+        return {}
     steps = dry_run.steps(recipe)
     overfits = steps >= _EPOCHS_THAT_OVERFIT * dry_run.steps_per_epoch
     allowed = dry_run.training_seconds(with_values(recipe, {"training.eval_strategy": "no"}))
     allowed *= _OVERFITTING_VALIDATION_FRACTION if overfits else _VALIDATION_FRACTION
-    reason = "so that validating costs little"
     for sentences in (recipe.evaluation.validation_sentences, 100, 50):
         fewer = with_values(recipe, {"evaluation.validation_sentences": sentences})
         rounds = min(_MOST_VALIDATIONS, int(allowed / dry_run.validation_seconds(fewer)))
         if rounds >= _FEWEST_VALIDATIONS:
-            choices: list[tuple[str, object, str]] = [("training.eval_steps", math.ceil(steps / rounds), reason)]
-            if sentences != recipe.evaluation.validation_sentences:
-                choices.append(("evaluation.validation_sentences", sentences, f"for each direction, {reason}"))
-            return choices
-    return [("training.eval_strategy", "no", "validating would take too much of so short a run")]
+            return {"training.eval_steps": math.ceil(steps / rounds), "evaluation.validation_sentences": sentences}
+    return {"training.eval_strategy": "no"}
 
 
 def _limit_scoring(draft: Draft, recipe: Recipe, dry_run: DryRun, seconds: float) -> None:
@@ -333,12 +320,6 @@ def _limit_scoring(draft: Draft, recipe: Recipe, dry_run: DryRun, seconds: float
             draft.choose("evaluation.baseline", False, "there is no time to score the checkpoint too")
     if capped < whole:
         draft.choose("evaluation.max_sentences", most, f"for each direction; all would take {duration_text(whole)}")
-
-
-# The fraction of a checkpoint's weights that trimming must save for `init` to suggest it.
-_WORTH_TRIMMING = 0.1
-# Finding that out takes seconds, so it is tried only where the embeddings are this much of the weights.
-_LARGE_EMBEDDINGS = 0.3
 
 
 def write_recipe(
@@ -392,20 +373,21 @@ def write_recipe(
         draft.choose("evaluation.baseline", True, "compares with the earlier run, on its test data and on the new")
     draft.choose("training.method", "auto", "chooses the other settings, and lists them when the run starts")
     facts = measure(draft.recipe(), data, minutes)
-    if facts.resolve(draft.recipe()).model.lora:
+    suited = facts.resolve(draft.recipe())
+    if suited.model.lora:
         require_extra("peft", "Training this model in the free memory")
-    dry_run = time_stages(facts.resolve(draft.recipe()), data)
+    dry_run = time_stages(suited, data)
     choose_schedule(draft, facts, dry_run, minutes)
     for key, choice in facts.choices(draft.recipe()).items():
         if not choice.is_detail:
             draft.choose(key, choice.value, choice.reason)
 
     remarks = [dry_run.cost_text(facts.resolve(draft.recipe()))]
-    if family and not has_pretrained_encoder(family.config):
-        remarks += _trimming_remarks(family, draft.recipe(), data)
-    elif draft.recipe().model.name_or_path and not trim:
-        remarks.append("--trim would make the model far smaller, but it would then read only your languages.")
-    _create(output, draft.text(" ".join(heading + remarks)))
+    if suited.model.name_or_path and not trim and (family is None or _has_large_vocabulary(family)):
+        remarks.append("Much of this model is its vocabulary. --trim would shrink that, but lose all other languages.")
+    _check_output(output)  # Again, since the dry run took a while.
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(output, draft.text(" ".join(heading + remarks)))
     return "\n".join([f"Wrote {output}.", *remarks, f"Next: hf-zeroshot train {shlex.quote(str(output))}"])
 
 
@@ -427,17 +409,9 @@ def _choose_folder(draft: Draft, output: Path, model: str | None) -> None:
         draft.warn(f"{folder} is not empty. Change training.output_dir, or train with --overwrite.")
 
 
-def _trimming_remarks(family: Family, recipe: Recipe, data: TrainingData) -> list[str]:
-    """Says what trimming the vocabulary saves, if it was asked for or would be worth asking for."""
-    size, is_asked = ModelSize.of(family.config), recipe.model.trim_vocabulary
-    if not is_asked and size.embedding_weights < _LARGE_EMBEDDINGS * size.weights:
-        return []
-    trimmed = size.with_vocabulary(trimmed_vocabulary_size(family, recipe, data))
-    saved = 1 - trimmed.weights / size.weights
-    effect = f"about {trimmed.vocabulary:,} of {size.vocabulary:,} tokens, which saves {saved:.0%} of the weights"
-    if is_asked:
-        return [f"Trimming keeps {effect}."]
-    return [f"--trim would keep {effect} but loses all other languages."] if saved >= _WORTH_TRIMMING else []
+def _has_large_vocabulary(family: Family) -> bool:
+    size = ModelSize.of(family.config)
+    return size.embedding_weights > _LARGE_EMBEDDINGS * size.weights
 
 
 def _check_output(output: Path) -> None:
@@ -446,10 +420,3 @@ def _check_output(output: Path) -> None:
     folder = next(parent for parent in output.absolute().parents if parent.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise UsageError(f"Can't write {output}: {folder} is not a folder that you may write in. Change --output.")
-
-
-def _create(output: Path, text: str) -> None:
-    # The dry run took a while.
-    _check_output(output)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(output, text)

@@ -16,7 +16,8 @@ from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.verdict import KIND_NAMES, figure, plain_table, printable
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import NO_BREAK_SPACES
-from hf_zeroshot.recipe.schema import Recipe, training_settings
+from hf_zeroshot.recipe.files import with_values
+from hf_zeroshot.recipe.schema import SCORED_SPLITS, Recipe
 from hf_zeroshot.runs.starting_model import starting_family
 from hf_zeroshot.text.masking import training_text
 
@@ -27,14 +28,7 @@ _SHOWN_CHARACTERS = 100
 _NAMED_CHARACTERS = 8
 
 
-class _Cleaning(TypedDict):
-    dropped: dict[str, int]
-    dropped_examples: dict[str, list[list[str]]]  # by reason, each a source and a target
-    repaired: dict[str, int]
-    repaired_examples: dict[str, list[list[str]]]  # by repair, each a text before and after
-
-
-class InspectedDirection(_Cleaning):
+class InspectedDirection(TypedDict):
     """One direction of one split, as `--json` prints it. The measures by side have `source` and `target`."""
 
     split: str
@@ -42,6 +36,10 @@ class InspectedDirection(_Cleaning):
     target: str
     kind: str
     pairs: int
+    dropped: dict[str, int]
+    dropped_examples: dict[str, list[list[str]]]  # by reason, each a source and a target
+    repaired: dict[str, int]
+    repaired_examples: dict[str, list[list[str]]]  # by repair, each a text before and after
     split_rows: int  # rows that were too long, and are trained on as sentences
     examples: list[list[str]]
     example_tokens: list[list[list[str]]]
@@ -60,10 +58,9 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[InspectedDirection]:
 
     It warns of a corpus that training would stop at, and goes on, so that the user can look at it.
     """
-    training_settings(recipe)
     if streams := recipe.data.streaming:
         logger.warning("The recipe streams, but counting needs a full pass. These are the figures without streaming.")
-        recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"streaming": False})})
+        recipe = with_values(recipe, {"data.streaming": False})
     data = TrainingData(recipe, strict=False)
     data.read()
     family = starting_family(recipe, data)
@@ -93,11 +90,12 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[InspectedDirection]:
             chosen = np.union1d(part.rows[:examples], evenly_spaced(part.rows, wanted))
             sample += zip(*(part.stored.sentences(language, chosen) for language in direction), strict=True)
         row = _row("train", direction, kind_of(direction), count, sample, family, examples)
-        row.update(_cleaning_of(parts, examples))
+        for part in parts:
+            _add_cleaning(row, part, examples)
         row["split_rows"], row["share"] = corpus.split_rows.get(direction, 0), shares[direction]
         rows.append(row)
     rows[0]["joinable_pairs"] = {} if streams else _joinable_pairs(data)
-    for split in ("validation", "test"):
+    for split in SCORED_SPLITS:
         for test_set in data.scorable_sets(split, family):
             pairs, direction = list(zip(test_set.sources, test_set.references, strict=True)), test_set.direction
             measured = pairs[: max(examples, _MEASURED_PAIRS)]
@@ -106,36 +104,19 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[InspectedDirection]:
     return rows
 
 
-def without_verifying(recipe: Recipe) -> Recipe:
-    """Returns the recipe with `verify: false` on every entry, for work that follows `inspect_recipe`'s warnings."""
-    splits = {
-        split: [entry.model_copy(update={"verify": False}) for entry in getattr(recipe.data, split)]
-        for split in ("train", "validation", "test", "monolingual")
-    }
-    return recipe.model_copy(update={"data": recipe.data.model_copy(update=splits)})
-
-
-def _cleaning_of(parts: Sequence[Pairs], examples: int) -> _Cleaning:
-    """Counts what each filter dropped from one direction and what each repair changed, with a few rows of each."""
-    report: _Cleaning = {"dropped": {}, "dropped_examples": {}, "repaired": {}, "repaired_examples": {}}
-    for part in parts:
-        for reason, count in part.dropped.items():
-            rows = part.dropped_rows[reason]
-            report["dropped"][reason] = report["dropped"].get(reason, 0) + count
-            shown = report["dropped_examples"].setdefault(reason, [])
-            chosen = evenly_spaced(rows, min(count, examples - len(shown)))
-            shown += [[pair.source, pair.target] for pair in part.text_pairs(chosen)]
-        for name, rows in part.stored.repaired.items():
-            report["repaired"][name] = report["repaired"].get(name, 0) + len(rows)
-            shown = report["repaired_examples"].setdefault(name, [])
-            for language in part.direction:
-                texts = zip(
-                    part.stored.original(language, rows[:examples]),
-                    part.stored.sentences(language, rows[:examples]),
-                    strict=True,
-                )
-                shown += [[before, after] for before, after in texts if before != after][: examples - len(shown)]
-    return report
+def _add_cleaning(row: InspectedDirection, part: Pairs, examples: int) -> None:
+    """Counts what each filter dropped from the part and what each repair changed, with a few rows of each."""
+    for reason, count in part.dropped.items():
+        row["dropped"][reason] = row["dropped"].get(reason, 0) + count
+        shown = row["dropped_examples"].setdefault(reason, [])
+        chosen = evenly_spaced(part.dropped_rows[reason], min(count, examples - len(shown)))
+        shown += [[pair.source, pair.target] for pair in part.text_pairs(chosen)]
+    for name, rows in part.stored.repaired.items():
+        row["repaired"][name] = row["repaired"].get(name, 0) + len(rows)
+        shown, first = row["repaired_examples"].setdefault(name, []), rows[:examples]
+        for language in part.direction:
+            texts = zip(part.stored.original(language, first), part.stored.sentences(language, first), strict=True)
+            shown += [[before, after] for before, after in texts if before != after][: examples - len(shown)]
 
 
 def _joinable_pairs(data: TrainingData) -> dict[str, dict[str, int]]:
@@ -158,19 +139,14 @@ def _row(
     family: Family,
     examples: int,
 ) -> InspectedDirection:
-    sides = {
-        name: family.text_tokenizer.sentences(
-            [training_text(pair, n, family.text_tokenizer) for pair in sample], direction[n]
-        )
-        for n, name in enumerate(("source", "target"))
-    }
+    tokenizer = family.text_tokenizer
+    sources, targets = ([training_text(pair, side, tokenizer) for pair in sample] for side in (0, 1))
+    sides = {"source": tokenizer.sentences(sources, direction[0]), "target": tokenizer.sentences(targets, direction[1])}
     lengths = {name: [len(sentence.as_source) for sentence in side] or [0] for name, side in sides.items()}
     lost = Counter(
         character
-        for pair in sample
-        for character in sorted(
-            family.text_tokenizer.lost_characters(training_text(pair, 1, family.text_tokenizer), as_target=True)
-        )
+        for text in targets
+        for character in sorted(tokenizer.lost_characters(text, as_target=True))
         if character in NO_BREAK_SPACES or not character.isspace()
     )
     framed = [
@@ -218,11 +194,10 @@ def _notes_on_characters(rows: Sequence[InspectedDirection]) -> Iterator[str]:
             )
 
 
-def _notes_on_joining(rows: Sequence[InspectedDirection]) -> Iterator[str]:
-    for row in rows:
-        for language, counts in row.get("joinable_pairs", {}).items():
-            listed = ", ".join(f"{count:,} {direction}" for direction, count in counts.items())
-            yield f"data.join_on: {language} gives {sum(counts.values()):,} pairs: {listed}."
+def _notes_on_joining(first: InspectedDirection) -> Iterator[str]:
+    for language, counts in first["joinable_pairs"].items():
+        listed = ", ".join(f"{count:,} {direction}" for direction, count in counts.items())
+        yield f"data.join_on: {language} gives {sum(counts.values()):,} pairs: {listed}."
 
 
 def _notes_on_cleaning(rows: Sequence[InspectedDirection]) -> Iterator[str]:
@@ -271,7 +246,7 @@ def inspection_text(rows: Sequence[InspectedDirection]) -> str:
         plain_table(table, headers, 4),
         f"Lengths and <unk> are for source / target, on up to {_MEASURED_PAIRS:,} pairs.",
         *_notes_on_characters(rows),
-        *_notes_on_joining(rows),
+        *_notes_on_joining(rows[0]),
         *_notes_on_cleaning(rows),
     ]
     for row in rows:

@@ -1,21 +1,20 @@
 """Prepares the model that a recipe's training starts from: new, pretrained, or another run's."""
 
 import logging
+import textwrap
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
 from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModelForSeq2SeqLM, NllbTokenizer, PretrainedConfig, PreTrainedModel
 
 from hf_zeroshot.common.cache import cached_folder, fingerprint
 from hf_zeroshot.common.changes import evaluating
-from hf_zeroshot.common.devices import is_main_process
+from hf_zeroshot.common.devices import on_main_process
 from hf_zeroshot.common.directions import languages_of
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.batches import collate
@@ -32,17 +31,14 @@ from hf_zeroshot.models.loading import inherited, load_config, load_model, load_
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.pretrained_encoder import assembled, planned_config, planned_family
 from hf_zeroshot.models.tokenizer import Example
-from hf_zeroshot.models.vocabulary import grow, missing_characters, missing_letters, trim, unneeded_tokens
-from hf_zeroshot.recipe.schema import Model, Recipe
+from hf_zeroshot.models.vocabulary import grow, missing_characters, missing_letters, trim
+from hf_zeroshot.recipe.schema import SCORED_SPLITS, SPLITS, Model, Recipe
 
 logger = logging.getLogger(__name__)
-
 
 # How many sentences of each language are searched for missing characters, and for the tokens to keep.
 _SPELLING_SENTENCES = 200_000
 _TRIMMING_SENTENCES = 5_000_000
-_ESTIMATE_SENTENCES = 20_000
-_MOST_LISTED = 40
 # Changes whenever a tokenizer is learnt otherwise, so that none is taken from an older cache.
 _TOKENIZER_VERSION = 2
 
@@ -74,29 +70,26 @@ def starting_model(recipe: Recipe, data: TrainingData, checkpoint: Path | None) 
     name = recipe.model.name_or_path
     if name is None:
         start = _new(recipe, data, checkpoint)
-    elif _starts_from_encoder(recipe):
-        start = _on_encoder(recipe, data, checkpoint)
+    elif _starts_from_encoder(name, recipe.model):
+        start = _on_encoder(name, recipe, data, checkpoint)
     else:
-        start = _pretrained(recipe, data, name, checkpoint)
+        start = _pretrained(name, recipe, data, checkpoint)
     return replace(start, family=_with_languages(start.family, recipe, data))
 
 
 def starting_family(recipe: Recipe, data: TrainingData) -> Family:
     """Returns the family of `starting_model`, without loading any weights."""
-    settings, earlier = recipe.model, recipe.training.get("continue_from")
-    if _starts_from_encoder(recipe):
-        family = _encoder_family(recipe, data, earlier and Path(earlier))
+    settings, name = recipe.model, recipe.model.name_or_path
+    earlier = Path(recipe.training["continue_from"]) if recipe.training.get("continue_from") else None
+    if name is None:
+        family = _new_family(recipe, data, earlier)
+    elif _starts_from_encoder(name, settings):
+        family = _encoder_family(name, recipe, data, earlier)
         if settings.trim_vocabulary and not earlier:
             family = _trimmed(None, family, recipe, data)
-        return _with_languages(family, recipe, data)
-    if name := settings.name_or_path or earlier:
-        config = load_config(name, settings.config)
-        family = detect_family(config, load_tokenizer(name, config), settings.languages, settings.prompt)
-        if settings.name_or_path:
-            family = _with_vocabulary(None, family, recipe, data, earlier and Path(earlier))
-        return _with_languages(family, recipe, data)
-    tokenizer = _shared_tokenizer(recipe, data)
-    return detect_family(new_config(settings, tokenizer, data.languages), tokenizer, prompt=settings.prompt)
+    else:
+        family = _with_vocabulary(None, _checkpoint_family(name, settings), recipe, data, earlier)
+    return _with_languages(family, recipe, data)
 
 
 def trim_to_recipe(model: PreTrainedModel, family: Family, recipe: Recipe) -> Family:
@@ -105,13 +98,6 @@ def trim_to_recipe(model: PreTrainedModel, family: Family, recipe: Recipe) -> Fa
     data.read()
     data.check_languages(family)
     return _trimmed(model, family, recipe, data)
-
-
-def trimmed_vocabulary_size(family: Family, recipe: Recipe, data: TrainingData) -> int:
-    """Returns how many tokens trimming would leave, judged on a sample of a large corpus. Nothing is changed."""
-    if family.cannot_extend:
-        return _embedded_tokens(family)
-    return _embedded_tokens(family) - len(unneeded_tokens(family, _kept_texts(recipe, data, _ESTIMATE_SENTENCES)))
 
 
 def _embedded_tokens(family: Family) -> int:
@@ -139,34 +125,50 @@ def _with_added_letters(family: Family, added: set[str], texts: Mapping[str, Seq
 
 
 def _new(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
-    settings = recipe.model
-    if settings.trim_vocabulary:
-        raise UsageError("model.trim_vocabulary is for a pretrained checkpoint. For a new model, set model.vocab_size.")
-    if checkpoint is None:
-        tokenizer = _shared_tokenizer(recipe, data)
-        model = AutoModelForSeq2SeqLM.from_config(new_config(settings, tokenizer, data.languages))
+    family = _new_family(recipe, data, checkpoint)
+    if checkpoint:
+        model = load_model(checkpoint, family.config, torch.float32)
     else:
+        model = AutoModelForSeq2SeqLM.from_config(family.config)
+    return StartingModel(model, detect_family(model.config, family.tokenizer, prompt=recipe.model.prompt), [])
+
+
+def _new_family(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> Family:
+    settings = recipe.model
+    if checkpoint:
         config = _continued_config(checkpoint, settings)
-        tokenizer, model = load_tokenizer(checkpoint, config), load_model(checkpoint, config, torch.float32)
-    family = detect_family(model.config, tokenizer, prompt=settings.prompt)
+        tokenizer = load_tokenizer(checkpoint, config)
+    else:
+        tokenizer = on_main_process(lambda: _learnt_tokenizer(recipe, data))
+        config = new_config(settings, tokenizer, data.languages)
+    family = detect_family(config, tokenizer, prompt=settings.prompt)
     if family.kind.encoder_tag not in (None, settings.encoder_tag):
         raise UsageError(
             f"model.encoder_tag is {settings.encoder_tag}, and {checkpoint} was trained otherwise. Make them agree."
         )
-    return StartingModel(model, family, [])
+    return family
 
 
-def _starts_from_encoder(recipe: Recipe) -> bool:
-    """Tells whether the recipe names an encoder or a model that was made from one, and refuses keys that don't fit."""
-    settings = recipe.model
-    if settings.name_or_path is None:
-        return False
-    config = load_config(settings.name_or_path)
+def _learnt_tokenizer(recipe: Recipe, data: TrainingData) -> NllbTokenizer:
+    """Learns a tokenizer, and keeps it with the data's cache so that a second start need not."""
+    versions = [source.version for split in SPLITS for source in data.entries.sources(split)]
+    size = recipe.model.vocab_size
+
+    def learn(folder: Path) -> None:
+        learn_tokenizer(data.tokenizer_text(), data.languages, size).save_pretrained(folder)
+
+    key = fingerprint(versions, recipe.data.model_dump(exclude={"workers"}), size, _TOKENIZER_VERSION)
+    return NllbTokenizer.from_pretrained(cached_folder(key, learn))
+
+
+def _starts_from_encoder(name: str, settings: Model) -> bool:
+    """Tells whether that is an encoder or a model that was made from one, and refuses keys that don't fit."""
+    config = load_config(name)
     if not (is_bare_encoder(config) or has_pretrained_encoder(config)):
         if settings.encoder_layers or settings.freeze_encoder not in (None, False):
             raise UsageError(
                 "model.encoder_layers and model.freeze_encoder are for an encoder of the BERT or XLM-R kind, and "
-                f"{settings.name_or_path} is a {config.model_type}. Remove them."
+                f"{name} is a {config.model_type}. Remove them."
             )
         return False
     if settings.lora:
@@ -176,14 +178,14 @@ def _starts_from_encoder(recipe: Recipe) -> bool:
         )
     if has_pretrained_encoder(config) and settings.encoder_layers not in (None, config.encoder.num_hidden_layers):
         raise UsageError(
-            f"model.encoder_layers is {settings.encoder_layers}, but the decoder of {settings.name_or_path} has "
+            f"model.encoder_layers is {settings.encoder_layers}, but the decoder of {name} has "
             f"learnt to read layer {config.encoder.num_hidden_layers}. Remove it."
         )
     return True
 
 
-def _on_encoder(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
-    family = _encoder_family(recipe, data, checkpoint)
+def _on_encoder(name: str, recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
+    family = _encoder_family(name, recipe, data, checkpoint)
     model = assembled(recipe.model, family)
     family.metadata.write(model.config)
     family = detect_family(model.config, family.tokenizer)
@@ -192,23 +194,27 @@ def _on_encoder(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> 
     return StartingModel(model, family, [])
 
 
-def _encoder_family(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> Family:
+def _encoder_family(name: str, recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> Family:
     """Chooses the decoder's tokens from the data, or takes those of the checkpoint."""
     settings = recipe.model
-    assert settings.name_or_path
     if checkpoint is None:
-        texts = data.text_by_language(_SPELLING_SENTENCES)
-        if absent := settings.new_languages.keys() - texts.keys():
-            raise UsageError(f"model.new_languages has '{absent.pop()}', and the training data does not.")
+        texts = _spelling_text(settings, data)
         if texts and not recipe.data.streaming:
             sample = [text for sentences in texts.values() for text in sentences]
             next(iter(texts.values())).extend(unsampled_characters([*data.pairs, *data.monolingual], sample))
-        return inherited(planned_family(settings, texts), settings.name_or_path)
+        return inherited(planned_family(settings, texts), name)
     config, planned = _continued_config(checkpoint, settings), planned_config(settings)
     if not has_pretrained_encoder(config) or config.encoder.num_hidden_layers != planned.encoder.num_hidden_layers:
         raise UsageError(f"{checkpoint} was trained on another encoder, or other layers of it. Use its run's settings.")
-    config.name_or_path = settings.name_or_path
-    return inherited(detect_family(config, load_tokenizer(checkpoint, config)), settings.name_or_path)
+    config.name_or_path = name
+    return inherited(detect_family(config, load_tokenizer(checkpoint, config)), name)
+
+
+def _spelling_text(settings: Model, data: TrainingData) -> dict[str, list[str]]:
+    texts = data.text_by_language(_SPELLING_SENTENCES)
+    if absent := settings.new_languages.keys() - texts.keys():
+        raise UsageError(f"model.new_languages has '{absent.pop()}', and the training data does not. Correct the code.")
+    return texts
 
 
 def _continued_config(checkpoint: Path, settings: Model) -> PretrainedConfig:
@@ -222,15 +228,18 @@ def _continued_config(checkpoint: Path, settings: Model) -> PretrainedConfig:
     return config
 
 
-def _pretrained(recipe: Recipe, data: TrainingData, name: str, checkpoint: Path | None) -> StartingModel:
-    settings = recipe.model
+def _checkpoint_family(name: str, settings: Model) -> Family:
     config = load_config(name, settings.config)
-    tokenizer, is_bf16 = load_tokenizer(name, config), config.dtype == torch.bfloat16
-    # Refuses an unknown family or tag before the weights are fetched.
-    detect_family(config, tokenizer, settings.languages, settings.prompt)
+    return detect_family(config, load_tokenizer(name, config), settings.languages, settings.prompt)
+
+
+def _pretrained(name: str, recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
+    settings = recipe.model
+    family = _checkpoint_family(name, settings)
+    is_bf16 = family.config.dtype == torch.bfloat16
     # Adam's small steps would vanish in half-precision weights.
-    model = load_model(name, config, torch.float32)
-    family = detect_family(model.config, tokenizer, settings.languages, settings.prompt)
+    model = load_model(name, family.config, torch.float32)
+    family = detect_family(model.config, family.tokenizer, settings.languages, settings.prompt)
     family = inherited(family, name, None if settings.prompt else checkpoint)
     before = family.text_tokenizer.vocabulary()
     family = _with_vocabulary(model, family, recipe, data, checkpoint)
@@ -253,14 +262,12 @@ def _with_vocabulary(
         replace(family.metadata, trimmed_to=saved.trimmed_to, added_letters=saved.added_letters).write(family.config)
         return detect_family(family.config, family.tokenizer)
 
-    texts = data.text_by_language(_SPELLING_SENTENCES)
-    if absent := related.keys() - texts.keys():
-        raise UsageError(f"model.new_languages has '{absent.pop()}', and the training data does not. Correct the code.")
+    texts = _spelling_text(recipe.model, data)
     characters = _letters_to_add(family, data, texts).union(
         *(missing_characters(family, texts[code]) for code in related)
     )
     if characters and model is not None:
-        listed = " ".join(sorted(characters)[:_MOST_LISTED]) + (" …" if len(characters) > _MOST_LISTED else "")
+        listed = textwrap.shorten(" ".join(sorted(characters)), 80, placeholder=" …")
         logger.info(f"The checkpoint's tokenizer can't write these characters, so they are added: {listed}")
     if added := characters.union(*family.metadata.added_letters.values()):
         family = _with_added_letters(family, added, texts)
@@ -270,20 +277,15 @@ def _with_vocabulary(
 
 
 def _trimmed(model: PreTrainedModel | None, family: Family, recipe: Recipe, data: TrainingData) -> Family:
-    texts, before = _kept_texts(recipe, data, _TRIMMING_SENTENCES), _embedded_tokens(family)
+    """Keeps the tokens of every language that the recipe names, even of those without training text."""
+    tested = [pairs.direction for split in SCORED_SPLITS for pairs in data.entries.test_sets(split)]
+    named = [*languages_of([*tested, *(recipe.data.zero_shot_directions or ())]), *recipe.data.retain]
+    texts = data.text_by_language(_SPELLING_SENTENCES if recipe.data.streaming else _TRIMMING_SENTENCES)
+    texts, before = texts | {code: [] for code in named if code not in texts}, _embedded_tokens(family)
     family = trim(model, family, texts)
     if model is not None:
         logger.info(f"Trimmed the vocabulary to {', '.join(texts)}: {_embedded_tokens(family):,} of {before:,} tokens.")
     return family
-
-
-def _kept_texts(recipe: Recipe, data: TrainingData, most: int) -> dict[str, list[str]]:
-    """Returns the training text of every language that the recipe names, which for some is none."""
-    tested = [pairs.direction for split in ("validation", "test") for pairs in data.entries.test_sets(split)]
-    retained = [*recipe.data.retain, *(recipe.training.get("retain") or ())]
-    named = [*languages_of([*tested, *(recipe.data.zero_shot_directions or ())]), *retained]
-    texts = data.text_by_language(min(most, _SPELLING_SENTENCES) if recipe.data.streaming else most)
-    return texts | {code: [] for code in named if code not in texts}
 
 
 def _with_languages(family: Family, recipe: Recipe, data: TrainingData) -> Family:
@@ -300,32 +302,6 @@ def _with_languages(family: Family, recipe: Recipe, data: TrainingData) -> Famil
     return family
 
 
-def _shared_tokenizer(recipe: Recipe, data: TrainingData) -> NllbTokenizer:
-    box = [_cached_tokenizer(recipe, data) if is_main_process() else None]
-    return (broadcast_object_list(box) if PartialState._shared_state else box)[0]
-
-
-def _cached_tokenizer(recipe: Recipe, data: TrainingData) -> NllbTokenizer:
-    """Learns a tokenizer, and keeps it with the data's cache so that a second start need not."""
-    settings = recipe.data
-    versions = [
-        source.version
-        for split in ("train", "validation", "test", "monolingual")
-        for source in data.entries.sources(split)
-    ]
-
-    def learn(folder: Path) -> None:
-        learn_tokenizer(data.tokenizer_text(), data.languages, recipe.model.vocab_size).save_pretrained(folder)
-
-    key = fingerprint(versions, settings.model_dump(exclude={"workers"}), recipe.model.vocab_size, _TOKENIZER_VERSION)
-    return NllbTokenizer.from_pretrained(cached_folder(key, learn))
-
-
-# Teaches a checkpoint to tell apart the characters that were added to its vocabulary, before training starts.
-#
-# They all start near `<unk>`, so the model knows where one belongs but not which. They are too rare for a short run to
-# teach that: t5-small wrote "sčur" for "sœur".
-
 _ROWS_SEARCHED, _MOST_EXAMPLES, _MOST_TOKENS, _BATCH_ROWS = 200_000, 128, 128, 16
 # Keeps the rows near where they started. It applies to states that are scaled to a norm of 1.
 _PENALTY = 1e-4
@@ -334,7 +310,11 @@ _LEAD, _WEIGHT_OF_LEAD = 2, 0.1
 
 
 def fit_new_characters(start: StartingModel, parts: Sequence[Pairs]) -> None:
-    """Fits the output rows of the new characters, in place, to the decoder's states where real targets have them."""
+    """Fits the output rows of the new characters, in place, to the decoder's states where real targets have them.
+
+    They all start near `<unk>`, so the model knows where one belongs but not which. They are too rare for a short run
+    to teach that: t5-small wrote "sčur" for "sœur".
+    """
     family, backbone = start.family, backbone_of(start.model, family=start.family)
     row_of = _character_rows(start)
     can_fit = len(row_of) > 1 and family.tokenizer.unk_token_id is not None

@@ -5,10 +5,10 @@ import math
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from transformers import GenerationConfig, PreTrainedModel, set_seed
+from transformers import GenerationConfig, set_seed
 
 from hf_zeroshot.common.devices import inference_dtype, on_main_process, release_memory
 from hf_zeroshot.common.errors import Diverged, UsageError
@@ -22,11 +22,10 @@ from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.evaluation.records import Results, TrainingLog
 from hf_zeroshot.evaluation.verdict import start_text
 from hf_zeroshot.models.families import is_bare_encoder
-from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.freezing import freeze, merge_lora
 from hf_zeroshot.models.loading import load_config, refuse_untrainable
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.models.saving import cast_for_saving, save_model
+from hf_zeroshot.models.saving import cast_for_saving
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import Facts, resolved, training_arguments
 from hf_zeroshot.runs.evaluator import Evaluator, refuse_replacing
@@ -42,25 +41,8 @@ from hf_zeroshot.training_args import ZeroShotTrainingArguments
 logger = logging.getLogger(__name__)
 
 _SHORTEST_OUTPUT_LIMIT = 64
-
-
-@dataclass(frozen=True)
-class TrainedModel:
-    """Holds the model as anyone would load it, with its family and its training log."""
-
-    model: PreTrainedModel
-    family: Family
-    log: TrainingLog
-
-    def save(self, folder: Path) -> None:
-        """Writes the model and its tokenizer."""
-        save_model(self.model, self.family.tokenizer, folder)
-
-    def into_engine(self) -> ModelEngine:
-        """Casts the model to the precision that `translate` would use here, so it must have been saved first."""
-        model = self.model
-        cast_for_saving(model, inference_dtype(model.device, model.dtype, model_type=model.config.model_type))
-        return ModelEngine(model, self.family)
+# A learning rate above this breaks any model, so a tenth of it would be no advice.
+_HIGHEST_ADVISED_RATE = 1e-3
 
 
 class TrainingJob:
@@ -87,7 +69,10 @@ class TrainingJob:
     ) -> None:
         self._resumed = resumed
         checkpoint = resumed or (Path(args.continue_from) if args.continue_from else None)
-        _check_settings(recipe, args, checkpoint)
+        if checkpoint:
+            refuse_partial(checkpoint)
+        if recipe.model.name_or_path:
+            refuse_untrainable(recipe.model.name_or_path)
         self.data = data = data or TrainingData(recipe)
         with args.main_process_first(local=False, desc="reading the data"):
             data.read()
@@ -101,8 +86,12 @@ class TrainingJob:
             return start
 
         # The rules measure a model that exists, and choose the shape of one that doesn't.
-        start = make_model() if checkpoint or not is_made_to_measure(recipe) else None
-        self.choices = on_main_process(lambda: _choices(recipe, args, data, start))
+        is_new = is_made_to_measure(recipe)
+        start = make_model() if checkpoint or not is_new else None
+        self.choices: dict[str, Choice] = {}
+        # Without `method`, only the settings of synthetic pairs are chosen.
+        if args.method or args.uses_synthetic_data:
+            self.choices = on_main_process(lambda: Facts.gather(recipe, data, start, args).choices(recipe))
         recipe = resolved(recipe, {key: choice.value for key, choice in self.choices.items()})
         args = training_arguments(recipe)
         if recipe.data.monolingual and not args.uses_monolingual_text:
@@ -121,7 +110,7 @@ class TrainingJob:
             _describe(dataset)
             data.warn_of_unknown_tokens(start.family)
         generation = start.model.generation_config
-        decoding = recipe.decoding.resolved(None if is_made_to_measure(recipe) else generation)
+        decoding = recipe.decoding.resolved(None if is_new else generation)
         self.recipe = recipe = recipe.model_copy(update={"decoding": decoding})
         _set_decoding(generation, recipe, dataset, start.family.max_positions)
         self.evaluator = Evaluator(recipe, data)
@@ -145,8 +134,8 @@ class TrainingJob:
         if not resumed:
             self.trainer.data_module.refuse_idle_terms()
 
-    def run(self) -> TrainedModel:
-        """Trains, and frees all that training held but the model. Every process must call it."""
+    def run(self) -> TrainingLog:
+        """Trains, and leaves only `model`, as anyone would load it, and its `family`. Every process must call it."""
         trainer = self.trainer
         trainer.train(str(self._resumed) if self._resumed else None)
         times = trainer.stopwatch.times()
@@ -158,17 +147,18 @@ class TrainingJob:
             "history": [_finite(entry) for entry in trainer.state.log_history if "train_runtime" not in entry],
         }
         # Training adds to the metadata, such as the languages that it has taught a form of address in.
-        family = self.family.with_metadata(**vars(ModelMetadata.read(self.model.config)))
+        self.family = self.family.with_metadata(**vars(ModelMetadata.read(self.model.config)))
         with trainer.whole_model() as model:
             merge_lora(model)
         # Mixed precision wraps it.
         vars(model).pop("forward", None)
-        family.metadata.write(model.config)
+        self.family.metadata.write(model.config)
         trainer.release_optimizer()
         del trainer, self.trainer, self.model
         cast_for_saving(model, self._saved_dtype)
         release_memory(self.args.device)
-        return TrainedModel(model.to(self.args.device), family, log)
+        self.model = model.to(self.args.device)
+        return log
 
 
 def is_made_to_measure(recipe: Recipe) -> bool:
@@ -180,29 +170,6 @@ def is_made_to_measure(recipe: Recipe) -> bool:
 def _finite(entry: dict[str, float]) -> dict[str, object]:
     """Leaves out what JSON can't hold, such as the gradient's norm after an overflow in fp16."""
     return {name: value for name, value in entry.items() if not isinstance(value, float) or math.isfinite(value)}
-
-
-def repository_name(args: ZeroShotTrainingArguments) -> str:
-    """Returns the name that the run has on the Hub, and in its card."""
-    return (args.push_to_hub and args.hub_model_id) or Path(args.output_dir).resolve().name
-
-
-def _choices(
-    recipe: Recipe, args: ZeroShotTrainingArguments, data: TrainingData, start: StartingModel | None
-) -> dict[str, Choice]:
-    """Chooses the open settings. Without `method` only those of synthetic pairs are, if there are any pairs."""
-    if not (args.method or args.uses_synthetic_data):
-        return {}
-    return Facts.gather(recipe, data, start, args).choices(recipe)
-
-
-def _check_settings(recipe: Recipe, args: ZeroShotTrainingArguments, checkpoint: Path | None) -> None:
-    if checkpoint:
-        refuse_partial(checkpoint)
-    if recipe.model.name_or_path:
-        refuse_untrainable(recipe.model.name_or_path)
-    if args.push_to_hub:
-        check_access(repository_name(args), args.hub_token, bool(args.hub_private_repo))
 
 
 def _describe(dataset: Corpus | TextStream) -> None:
@@ -240,10 +207,6 @@ def _set_decoding(
         generation.max_length = max_positions
 
 
-# A learning rate above this breaks any model, so a tenth of it would be no advice.
-_HIGHEST_ADVISED_RATE = 1e-3
-
-
 def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] = logger.info) -> Results | None:
     """Trains a recipe or resumes it, and scores it. Every process must call it.
 
@@ -256,13 +219,16 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
         The results, in the main process of a recipe that has test data.
     """
     args = training_arguments(recipe)
-    for key, is_set in (("evaluation.baseline", recipe.evaluation.baseline), ("data.retain", recipe.data.retain)):
-        if is_set and is_made_to_measure(recipe):
-            raise UsageError(
-                f"{key} needs a starting checkpoint that translates, and there is none. "
-                "Remove it, or name one in model.name_or_path."
-            )
+    if (recipe.evaluation.baseline or recipe.data.retain) and is_made_to_measure(recipe):
+        raise UsageError(
+            f"{'data.retain' if recipe.data.retain else 'evaluation.baseline'} needs a starting checkpoint that "
+            "translates, and there is none. Remove it, or name one in model.name_or_path."
+        )
     Evaluator(recipe, TrainingData(recipe)).check()
+    # The run has this name on the Hub, and in its card.
+    name = (args.push_to_hub and args.hub_model_id) or Path(args.output_dir).resolve().name
+    if args.push_to_hub:
+        check_access(name, args.hub_token, bool(args.hub_private_repo))
     folder = RunFolder(args.output_dir)
     with ExitStack() as held:
         on_main_process(lambda: held.enter_context(writing_alone(folder.path, SETTING)))
@@ -272,19 +238,23 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
         elif start := job.evaluator.score_start("test", folder.path, beside=job.model):
             show(start_text(start))
         try:
-            trained = job.run()
+            log = job.run()
         except Diverged as error:
             raise Diverged(f"{error}\n{_after_divergence(folder.path, job.args)}") from None
-        has_baseline = job.recipe.evaluation.baseline or bool(job.recipe.data.retain)
-        on_main_process(lambda: folder.save_model(trained.save, job.data, trained.log, has_baseline))
+        model, evaluator = job.model, job.evaluator
+        on_main_process(lambda: folder.save_model(model, job.family, job.recipe, job.data, log))
 
-        engine, results = trained.into_engine(), None
-        if job.evaluator.has("test"):
-            results = job.evaluator.of_model(engine, "test", folder.path, trained.log)
-        routes, unusable = job.evaluator.choose_routes(engine), job.evaluator.unusable(engine)
+        # It is scored in the precision that `translate` would use here.
+        cast_for_saving(model, inference_dtype(model.device, model.dtype, model_type=model.config.model_type))
+        engine = ModelEngine(model, job.family)
+        results = evaluator.of_model(engine, "test", folder.path, log) if evaluator.has("test") else None
+        routes, unusable = evaluator.choose_routes(engine), evaluator.unusable(engine)
         if args.process_index == 0:
             folder.store_verdict(routes=routes, unusable=unusable)
-            _finish(folder, job.args)
+            folder.finish(model_card(folder.path, name))
+            logger.info(f"The model is in {folder.path}.")
+            if args.push_to_hub:
+                push(folder.path, name, bool(args.hub_private_repo), args.hub_token, args.hub_revision)
     return results
 
 
@@ -300,20 +270,16 @@ def _begin(
     if resumed is None and args.resume_from_checkpoint:
         resumed = Path(args.resume_from_checkpoint)
     if resumed:
-        begun = RunFolder(resumed.parent)
-        recipe = on_main_process(lambda: begun.as_begun(recipe))
+        recipe = on_main_process(partial(RunFolder(resumed.parent).as_begun, recipe))
         args = training_arguments(recipe)
     job = TrainingJob(recipe, args, resumed)
 
     def check_and_begin() -> None:
-        entries, resolved = job.data.entries, job.recipe
         if job.evaluator.has("test"):
-            refuse_replacing(folder.path, entries, "test", SETTING, resolved.evaluation.baseline)
-        chosen = {key: choice.value for key, choice in job.choices.items()}
-        chosen |= {
-            f"decoding.{key}": value for key, value in resolved.decoding if getattr(recipe.decoding, key) is None
-        }
-        folder.begin(resolved, args.method, chosen, job.data, args.world_size, resumed)
+            refuse_replacing(folder.path, job.data.entries, "test", SETTING, job.recipe.evaluation.baseline)
+        chosen = {f"decoding.{key}": value for key, value in job.recipe.decoding if dict(recipe.decoding)[key] is None}
+        chosen |= {key: choice.value for key, choice in job.choices.items()}
+        folder.begin(job.recipe, args, chosen, job.data, resumed)
 
     on_main_process(check_and_begin)
     if args.method and job.choices:
@@ -330,11 +296,3 @@ def _after_divergence(run: Path, args: ZeroShotTrainingArguments) -> str:
         onwards = [rate, f"training.continue_from={checkpoint}", f"{SETTING}={run.resolve()}-continued"]
         advice += f"\nTo go on from {checkpoint.name} instead, add: {shlex.join(onwards)}"
     return advice
-
-
-def _finish(folder: RunFolder, args: ZeroShotTrainingArguments) -> None:
-    name = repository_name(args)
-    folder.finish(model_card(folder.path, name))
-    logger.info(f"The model is in {folder.path}.")
-    if args.push_to_hub:
-        push(folder.path, name, bool(args.hub_private_repo), args.hub_token, args.hub_revision)

@@ -15,7 +15,6 @@ from hf_zeroshot.runs import dry_run
 from hf_zeroshot.runs.arguments import Facts, given_settings
 from hf_zeroshot.runs.init import Draft
 from hf_zeroshot.training.defaults import DataFacts, MachineFacts, ModelFacts
-from tests import tiny_models
 from tests.layouts import sentences
 from tests.recipes import fine_tuning, lines_of, results_of
 
@@ -32,23 +31,6 @@ SHAPES = {"nllb-600m": nllb_shape(1024, 12, 4096), "nllb-3.3b": nllb_shape(2048,
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def timed_as(monkeypatch):
-    """Fixes the machine's speed, in place of timing it."""
-
-    def fix(step, sentence=1e-4, reading=0.0):
-        def time_stages(recipe, data):
-            rows = sum(len(part.rows) for part in data.pairs)
-            timings = dry_run.Timings(5, step, 2 * step, reading, 0, sentence, sentence)
-            return dry_run.DryRun(timings, data, 20, rows // 20, rows, peak_bytes=0)
-
-        for module in ("init", "dry_run"):
-            monkeypatch.setattr(f"hf_zeroshot.runs.{module}.time_stages", time_stages)
-        return time_stages
-
-    return fix
 
 
 def facts_of(recipe):
@@ -111,7 +93,7 @@ def test_the_advised_budget_is_enough(files, checkpoint, command, timed_as):
 def test_a_frozen_encoder_is_paid_for_once_and_each_stage_at_its_own_rate(recipe, timed_as):
     def seconds(*overrides):
         loaded = load_recipe(recipe, overrides)
-        return timed_as(step=1, reading=10)(loaded, TrainingData(loaded)).training_seconds(loaded)
+        return timed_as(step=1, reading=200)(loaded, TrainingData(loaded)).training_seconds(loaded)
 
     # 160 examples make 8 steps an epoch.
     for steps, read in ((4, 80), (8, 160), (80, 160)):
@@ -169,7 +151,8 @@ def test_corpora_that_share_their_english_are_joined_and_held_out_together(comma
     assert sum(across.values()) == 100 and across["train"] > 80 and min(across.values()) > 0 and len(across) == 3
 
 
-def test_it_writes_the_fix_for_a_missing_language_and_for_missing_characters(checkpoint, corpus, command, tmp_path):
+def test_it_writes_the_fix_for_a_missing_language_or_letter(checkpoint, corpus, command, tmp_path, timed_as):
+    timed_as(step=1)
     english, german = (lines_of(corpus / f"train.en-de.{side}")[:60] for side in ("en", "de"))
     write_pairs(tmp_path / "data", "cni", english[:30], german[:30])
     write_pairs(
@@ -182,16 +165,11 @@ def test_it_writes_the_fix_for_a_missing_language_and_for_missing_characters(che
     assert "are <unk>" not in command("inspect", "recipe.yaml", "--json").err
 
 
-def test_trimming_is_suggested_and_written_only_on_request(files, corpus, command, timed_as):
+def test_trimming_is_suggested_and_written_only_on_request(files, checkpoint, command, timed_as):
     timed_as(step=1)
-    texts = tiny_models.training_text(corpus)
-    cyrillic = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопчрстувшжыз")
-    texts += [text.translate(cyrillic) for text in texts] * 3
-    tokenizer = tiny_models.causal_tokenizer("qwen2", texts)
-    tokenizer.save_pretrained("start")
-    tiny_models.causal_model("llama", len(tokenizer)).save_pretrained("start")
-    assert "--trim would keep about" in command("init", files, "--model", "start").out
-    assert "Trimming keeps about" in command("init", files, "--model", "start", "--trim", "--output", "small.yaml").out
+    arguments = ["init", files, "--model", checkpoint("nllb")]
+    assert "--trim would" in command(*arguments).out
+    assert "--trim would" not in command(*arguments, "--trim", "--output", "small.yaml").out
     assert [load_recipe(name).model.trim_vocabulary for name in ("recipe.yaml", "small.yaml")] == [False, True]
 
 
@@ -322,5 +300,5 @@ def test_the_first_epoch_of_an_encoder_is_timed_apart(recipe, checkpoint):
     loaded = load_recipe(recipe, [*fine_tuning(checkpoint("bert")), "model.config={d_model: 16}"])
     loaded = with_values(loaded, {"model.freeze_encoder": 1, "training.alignment_start_step": 2})
     timed = dry_run.time_stages(loaded, TrainingData(loaded))
-    assert min(timed.timings.step, timed.timings.aligned_step, timed.timings.search) > 0
-    assert timed.distinct_sources == 160 and timed.steps(loaded) == 4
+    assert min(timed.step, timed.aligned_step, timed.search) > 0
+    assert timed.steps(loaded) == 4 and timed.rows_per_step * timed.steps_per_epoch == pytest.approx(160)

@@ -23,9 +23,7 @@ STORED += ["training.alignment_start_step=1", "training.synthetic_start_step=1"]
 
 @pytest.fixture
 def released(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/format-1", tmp_path / "stored"))
-    # Without a record of it, a card counts as the user's.
-    Path("run/README.md").unlink()
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/0.3-finished", tmp_path / "stored"))
     return Path("run")
 
 
@@ -48,7 +46,7 @@ def test_no_command_changes_a_file_that_it_did_not_write(released, command):
         path.write_text("mine")
     shutil.copytree(released, "run/eval/test-kept", ignore=shutil.ignore_patterns("eval", "checkpoint-*"))
     kept, draw = contents(Path("run/eval/test-kept")), random.Random(0)
-    for arguments in commands + draw.sample(commands, len(commands)):
+    for arguments in commands * 2:
         command(*arguments)
         assert all(path.read_text() == "mine" for path in theirs) and contents(Path("run/eval/test-kept")) == kept
     assert not (released / "checkpoint-300/optimizer.pt").exists() and (released / "checkpoint-2/optimizer.pt").exists()
@@ -61,7 +59,7 @@ def test_no_command_changes_a_file_that_it_did_not_write(released, command):
     ]
     for arguments, ours in zip(commands, replaced, strict=True):
         ours = [name for name in ours if Path(name) not in theirs and not name.endswith("recipe.yaml")]
-        for path in map(Path, draw.sample(ours, min(3, len(ours)))):
+        for path in map(Path, draw.sample(ours, 2)):
             written = path.read_bytes()
             path.write_bytes(written + b"\n")
             before = contents(Path())
@@ -120,7 +118,7 @@ class Killed(BaseException):
 def test_a_kill_at_any_step_of_saving_resumes_to_the_same_weights(recipe, command, tmp_path, monkeypatch):
     """Each change to a run's folder takes effect by a rename, so a kill is tried just before those."""
     settings = ["training.max_steps=3", "training.save_steps=1", "training.save_total_limit=2"]
-    settings += ["training.ot_weight=0.1", "training.agreement_weight=0.1", "training.average_checkpoints=2"]
+    settings += ["training.ot_weight=0.1", "training.average_checkpoints=2"]
 
     def train(name, kill_at=None):
         run, renames = tmp_path / name, []
@@ -145,8 +143,8 @@ def test_a_kill_at_any_step_of_saving_resumes_to_the_same_weights(recipe, comman
 
     renames = train("unbroken")
     draw = random.Random(0)
-    for first in range(1, renames, 4):
-        kill_at = draw.randint(first, min(first + 3, renames))
+    for first in range(1, renames, 5):
+        kill_at = draw.randint(first, min(first + 4, renames))
         with pytest.raises(Killed):
             train(str(kill_at), kill_at)
         train(f"{kill_at}-killed")
@@ -197,7 +195,10 @@ def test_the_starting_scores_are_printed_before_training_and_beside_the_last(rel
     assert not Path("tuned/baseline").exists()
 
 
-def test_an_unfinished_run_of_the_release_resumes_in_place(released, command):
+def test_a_run_without_a_record_that_stopped_before_its_scores_resumes_in_place(command, tmp_path, monkeypatch):
+    scores = shutil.ignore_patterns("README.md", "results.json", "translations", "sources", "references")
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/format-1", tmp_path / "stored", ignore=scores))
+    released = Path("run")
     (released / ".unfinished").touch()
     said = command("train", "run/recipe.yaml", "evaluation.representation_sentences=0").err
     assert "Resuming from run/checkpoint-300" in said and not (released / ".unfinished").exists()

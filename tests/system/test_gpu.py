@@ -174,9 +174,9 @@ def test_a_step_that_runs_out_of_memory_is_split_and_gives_the_same_loss(recipe,
     settings = ["model.config.d_model=512", "model.config.dropout=0", "training.max_tokens_per_batch=30000"]
     settings += [f"data.train.{n}.lines=null" for n in (0, 1)]
     settings += ["training.max_steps=2", "training.logging_steps=1", "training.save_strategy=no"]
-    whole = job_of(recipe, *settings).run().log["history"]
+    whole = job_of(recipe, *settings).run()["history"]
     job = job_of(recipe, *settings, f"training.output_dir={tmp_path}/split")
     with only_free(4 * 10**8) as failures:
-        split = job.run().log["history"]
+        split = job.run()["history"]
         assert failures()
     assert [step["loss"] for step in split] == pytest.approx([step["loss"] for step in whole], rel=0.01)

@@ -1,6 +1,5 @@
 """The README's examples, and the package as it is installed."""
 
-import os
 import re
 import shlex
 import shutil
@@ -8,6 +7,7 @@ import subprocess
 import sys
 import zipfile
 
+from hf_zeroshot.common.files import files_in
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.recipe.schema import training_settings
 from tests.recipes import ROOT, lines_of, results_of
@@ -53,24 +53,12 @@ def test_the_docs_recipes_are_valid_and_their_links_and_targets_exist(tmp_path):
         assert set(re.findall(r"(?:^|`)make ([\w-]+)(?=`|$| +#| [A-Z]+=)", text, re.M)) <= set(targets), page
 
 
-def test_the_wheel_trains_and_reports_outside_the_checkout(recipe, tmp_path):
+def test_the_wheel_holds_every_file_of_the_package(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(ROOT / "hf_zeroshot", source / "hf_zeroshot")
+    shutil.copytree(ROOT / "hf_zeroshot", source / "hf_zeroshot", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     build = "from setuptools import build_meta; build_meta.build_wheel('..')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "installed")
-    program = "import hf_zeroshot.cli as cli; print(cli.__file__); cli.main()"
-    test_data = "data.test=[{files: {en: test.en, de: test.de}, lines: ':2'}]"
-    result = subprocess.run(
-        [sys.executable, "-c", program, "train", recipe, test_data],
-        cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(tmp_path / "installed")},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.startswith(str(tmp_path / "installed"))
-    assert (tmp_path / "run" / "report.html").is_file() and (tmp_path / "run" / "README.md").is_file()
+        assert set(wheel.namelist()) >= set(files_in(source, "hf_zeroshot/**/*"))

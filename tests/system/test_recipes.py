@@ -1,5 +1,8 @@
 """One recipe of each kind runs for a few steps, and the others are checked up to their training arguments."""
 
+import json
+import re
+
 import pytest
 
 from hf_zeroshot.recipe.files import load_recipe, with_values
@@ -29,23 +32,28 @@ SMALL = [
     "model.vocab_size=300",
     "model.config={d_model: 16, encoder_layers: 1, decoder_layers: 1, max_position_embeddings: 24}",
 ]
-# How many directions of each kind the results must hold.
-KINDS = {
-    "iwslt17": (8, 12),
-    "iwslt_b": (8, 12),
-    "pc6": (10, 20),
-    "opus7": (12, 30),
-    "multi30k": (6, 6),
-    "finetune": (4, 2),
-    "godot": (6, 6),
-    "tatoeba": (8, 12),
+# How to write each corpus's layout, and how many supervised and zero-shot directions its test data has.
+CORPORA = {
+    "iwslt17": (layouts.write_iwslt, 8, 12),
+    "iwslt_b": (layouts.write_iwslt, 8, 12),
+    "pc6": (layouts.write_pc6, 10, 20),
+    "opus7": (layouts.write_opus, 12, 30),
+    "multi30k": (layouts.write_multi30k, 6, 6),
+    "godot": (layouts.write_godot, 6, 6),
+    "tatoeba": (layouts.write_tatoeba, 8, 12),
 }
 
 
-TRAINED = [
-    *("multi30k/ot_at.yaml", "multi30k/best.yaml", "godot/best.yaml", "tatoeba/zs.yaml", "finetune/nllb.yaml"),
-    *("iwslt_b/ot_at.yaml", "pc6/ot_at.yaml", "opus7/ot_at.yaml"),
-]
+def small_run(group, tmp_path):
+    (tmp_path / "data").mkdir()
+    settings = [f"data.root={CORPORA[group][0](tmp_path / 'data')}", f"training.output_dir={tmp_path}/run", *SMALL]
+    if group == "godot":
+        settings += [f"data.train.{n}.holdout.{split}=3" for n in range(3) for split in ("validation", "test")]
+    return settings
+
+
+def counted_kinds(rows):
+    return tuple(sum(row["kind"] == kind for row in rows) for kind in ("supervised", "zero_shot"))
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -58,38 +66,34 @@ def test_the_recipe_is_valid_and_reaches_its_terms(name):
     training_arguments(with_values(recipe, {"training.bf16": None, "training.fp16": None}))
 
 
-def test_a_shortened_run_that_would_never_reach_its_terms_is_refused_with_the_fix(command, tmp_path):
-    (tmp_path / "data").mkdir()
-    settings = [f"data.root={layouts.write_multi30k(tmp_path / 'data')}", f"training.output_dir={tmp_path}/run", *SMALL]
-    said = command("train", ROOT / "recipes/multi30k/ot_at.yaml", *settings, "training.max_steps=60", expect=2).err
-    assert "training.alignment_start_step=30" in said and not (tmp_path / "run").exists()
+def test_a_shortened_run_that_would_never_reach_its_terms_is_refused_with_a_fix_that_works(command, tmp_path):
+    settings = ["train", ROOT / "recipes/multi30k/ot_at.yaml", *small_run("multi30k", tmp_path), *SHORT]
+    settings += ["training.alignment_start_step=2500", "training.synthetic_start_step=null"]
+    said = command(*settings, expect=2).err
+    assert not (tmp_path / "run").exists()
+    command(*settings, *re.findall(r"training\.\w+=\d+", said))
+    assert history_of(tmp_path / "run")[1].keys() >= {"ot_loss", "agreement_loss"}
+    assert counted_kinds(results_of(tmp_path / "run")["directions"]) == CORPORA["multi30k"][1:]
 
 
-@pytest.mark.parametrize("name", TRAINED)
-def test_the_recipe_runs(name, checkpoint, corpus, command, tmp_path):
-    path, data = ROOT / "recipes" / name, tmp_path / "data"
-    group = path.parent.name
-    data.mkdir()
-    if group == "finetune":
-        root, model = corpus, [f"model.name_or_path={checkpoint(path.stem)}", "data.test.0.lines=:2"]
-    else:
-        write = {
-            "iwslt17": layouts.write_iwslt,
-            "iwslt_b": layouts.write_iwslt,
-            "pc6": layouts.write_pc6,
-            "opus7": layouts.write_opus,
-            "multi30k": layouts.write_multi30k,
-            "godot": layouts.write_godot,
-            "tatoeba": layouts.write_tatoeba,
-        }
-        root, model = write[group](data), SMALL
-    if group == "godot":
-        model = model + [f"data.train.{n}.holdout.{split}=3" for n in range(3) for split in ("validation", "test")]
-    command("train", path, f"data.root={root}", f"training.output_dir={tmp_path}/run", *SHORT, *model)
+@pytest.mark.parametrize("name", ["godot/best", "tatoeba/zs", "iwslt17/ot_at", "pc6/ot_at", "opus7/ot_at"])
+def test_the_recipe_finds_its_corpus(name, command, tmp_path):
+    group = name.partition("/")[0]
+    rows = json.loads(command("inspect", ROOT / f"recipes/{name}.yaml", *small_run(group, tmp_path), "--json").out)
+    assert counted_kinds([row for row in rows if row["split"] == "test"]) == CORPORA[group][1:]
 
+
+def test_a_chain_of_languages_is_pivoted_along(command, tmp_path):
+    command("train", ROOT / "recipes/iwslt_b/ot_at.yaml", *small_run("iwslt_b", tmp_path), *SHORT)
     rows = results_of(tmp_path / "run")["directions"]
-    assert tuple(sum(row["kind"] == kind for row in rows) for kind in ("supervised", "zero_shot")) == KINDS[group]
-    weighted = [key for key, value in load_recipe(path).training.items() if key.endswith("_weight") and value]
-    assert history_of(tmp_path / "run")[1].keys() >= {key.replace("_weight", "_loss") for key in weighted}
-    if group == "iwslt_b":
-        assert ["de", "en", "it"] in [row["via"] for row in rows]
+    assert counted_kinds(rows) == CORPORA["iwslt_b"][1:] and ["de", "en", "it"] in [row["via"] for row in rows]
+
+
+def test_fine_tuning_scores_what_training_retains(checkpoint, corpus, command, tmp_path):
+    settings = [f"model.name_or_path={checkpoint('nllb')}", f"data.root={corpus}", "data.test.0.lines=:2"]
+    settings += ["training.retain=[it]", "evaluation.baseline=false", "evaluation.validation_sentences=2"]
+    settings += [f"training.output_dir={tmp_path}/run"]
+    command("train", ROOT / "recipes/finetune/nllb.yaml", *SHORT, *settings)
+    results = results_of(tmp_path / "run")
+    assert counted_kinds(results["directions"]) == (4, 2)
+    assert "retained" in results["summary"].keys() & results["baseline"]["summary"].keys()

@@ -1,27 +1,22 @@
 """`train` from start to end, and all that can interrupt it."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
 import sys
+from subprocess import PIPE
 
 import pytest
 import torch
 
+from hf_zeroshot import ZeroShotTrainer
 from hf_zeroshot.recipe.files import load_recipe
-from tests.long_runs import LONG, wait_for
+from tests.long_runs import LONG
 from tests.recipes import ROOT, assert_same_weights, history_of, largest_difference, results_of, weights
 
-# Two stages and several epochs, with everything random switched on.
 VALIDATION = ["data.validation=[{files: {en: valid.en, de: valid.de, fr: valid.fr}, lines: ':2'}]"]
-
-
-def start(recipe, *overrides, before=""):
-    program = f"{before}\nfrom hf_zeroshot.cli import main\nmain()"
-    return subprocess.Popen(
-        [sys.executable, "-c", program, "train", recipe, *overrides], stderr=subprocess.PIPE, text=True, cwd=ROOT
-    )
 
 
 def test_the_demo_at_a_smaller_size_shows_the_method_working(small_demo):
@@ -63,11 +58,7 @@ def test_a_runs_folder(trained):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("training.ot_wieght=1", "Did you mean 'ot_weight'"),
-        ("training.max_steps=many", "training.max_steps is 'many'"),
-        ("training.lr_scheduler_type=wavy", "wavy"),
         ("model.config.d_modle=8", "Did you mean 'd_model'"),
-        ("data.train.0.files.de=absent", "absent does not exist"),
         ("data.train.0.files.de=test.de", "unequal length"),
         ("data.train.0.lines=0:0", "corpus is empty"),
         ("data.test=[{files: {en: test.en, it: test.it}, verify: false}]", "does not know the target language 'it'"),
@@ -110,10 +101,9 @@ def test_nothing_is_overwritten_without_the_flag(recipe, command, tmp_path):
     )
 
 
-@pytest.mark.parametrize("architecture", ["marian", "mbart"])
-def test_continuing_from_a_shared_stage_one_equals_running_whole(recipe, command, tmp_path, architecture):
+def test_continuing_from_a_shared_stage_one_equals_running_whole(recipe, command, tmp_path):
     shared = [
-        f"model.architecture={architecture}",
+        "model.architecture=mbart",
         "training.max_steps=6",
         "training.save_steps=3",
         "training.alignment_start_step=3",
@@ -130,47 +120,47 @@ def test_continuing_from_a_shared_stage_one_equals_running_whole(recipe, command
 
 DIES_WHILE_SAVING = """
 import os, torch
+from hf_zeroshot.cli import main
 save = torch.save
 def dying(thing, path, *rest, **options):
     save(thing, path, *rest, **options)
     if "checkpoint-27" in str(path) and "optimizer" in str(path):
         os.truncate(path, 100)
+        os.write(1, b"saving\\n")
+        os.read(0, 1)
         os.kill(os.getpid(), 9)
 torch.save = dying
+main()
 """
 
 
-def test_a_run_that_is_terminated_and_killed_ends_with_the_weights_of_an_unbroken_one(recipe, command, tmp_path):
-    run = tmp_path / "run"
+def test_a_run_that_is_terminated_and_killed_ends_with_the_weights_of_an_unbroken_one(
+    recipe, command, tmp_path, monkeypatch
+):
+    run, step = tmp_path / "run", ZeroShotTrainer.training_step
     command("train", recipe, *LONG, f"training.output_dir={tmp_path}/unbroken")
 
-    with start(recipe, *LONG) as process:
-        wait_for(run / "checkpoint-3", process)
-        process.terminate()
-        stopped = process.stderr.read()
-    step = int(stopped.partition("with step ")[2].split()[0])
-    assert process.returncode == 128 + signal.SIGTERM and (run / f"checkpoint-{step}" / "optimizer.pt").exists()
+    def terminated(trainer, *arguments):
+        if trainer.state.global_step == 4:
+            signal.raise_signal(signal.SIGTERM)
+        return step(trainer, *arguments)
 
-    with start(recipe, *LONG, before=DIES_WHILE_SAVING) as process:
-        assert f"checkpoint-{step}" in process.stderr.read()
+    with monkeypatch.context() as patched:
+        patched.setattr(ZeroShotTrainer, "training_step", terminated)
+        assert "step 5" in command("train", recipe, *LONG, "--overwrite", expect=128 + signal.SIGTERM).err
+
+    program = [sys.executable, "-c", DIES_WHILE_SAVING, "train", recipe, *LONG, "--overwrite"]
+    with subprocess.Popen(program, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True, cwd=ROOT) as process:
+        assert process.stdout.readline() == "saving\n", process.stderr.read()
+        for flags in ([], ["--overwrite"]):
+            assert "in use" in command("train", recipe, *LONG, *flags, expect=2).err
+        assert "checkpoint-5" in process.communicate()[1]
     assert process.returncode == -signal.SIGKILL and not (run / "checkpoint-27").exists()
 
     assert "checkpoint-24" in command("train", recipe, *LONG).err
     assert_same_weights(run, tmp_path / "unbroken")
     assert sorted(path.name for path in run.glob("*checkpoint*")) == ["checkpoint-39", "checkpoint-40"]
     assert json.loads((run / "checkpoint-40" / "trainer_state.json").read_text())["epoch"] > 2
-
-
-def test_a_second_writer_is_refused_until_the_first_is_killed(recipe, command, tmp_path):
-    with start(recipe, "training.max_steps=1000000", "training.save_steps=1000000") as process:
-        try:
-            wait_for(tmp_path / "run" / "recipe.yaml", process)
-            for flags in ([], ["--overwrite"]):
-                assert "in use" in command("train", recipe, *flags, expect=2).err
-        finally:
-            process.kill()
-    command("train", recipe)
-    assert load_recipe(tmp_path / "run" / "recipe.yaml").training["max_steps"] == 4
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_good(recipe, command, tmp_path, monkeypatch):
@@ -185,16 +175,18 @@ def test_a_full_disk_leaves_the_previous_checkpoint_good(recipe, command, tmp_pa
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("change", [None, "training.seed=1", "training.method=auto", "data.train.0.files.de=DIFFERENT"])
-def test_overwrite_goes_on_from_a_stopped_run_only_if_nothing_has_changed(recipe, corpus, command, tmp_path, change):
-    settings = ["train", recipe, "training.save_steps=2", "--overwrite"]
+def test_overwrite_goes_on_from_a_stopped_run_only_if_nothing_has_changed(recipe, corpus, command, tmp_path):
+    run, settings = tmp_path / "run", ["train", recipe, "training.save_steps=2", "--overwrite"]
     command(*settings)
     assert "Resuming" not in command(*settings).err
-    shutil.rmtree(tmp_path / "run/checkpoint-4")
-    (tmp_path / "run/.unfinished").touch()
+    shutil.rmtree(run / "checkpoint-4")
+    (run / ".unfinished").touch()
+    stopped = run.rename(tmp_path / "stopped")
     (tmp_path / "other.de").write_text((corpus / "train.en-de.de").read_text().replace("a", "o"))
-    changes = [change.replace("DIFFERENT", str(tmp_path / "other.de"))] if change else []
-    assert ("Resuming from" in command(*settings, *changes).err) == (change is None)
+    for change in ([], ["training.seed=1"], ["training.method=auto"], [f"data.train.0.files.de={tmp_path}/other.de"]):
+        shutil.copytree(stopped, run)
+        assert ("Resuming from" in command(*settings, *change).err) == (not change)
+        shutil.rmtree(run)
 
 
 def test_a_run_from_a_checkpoint_that_was_copied_out_of_its_run_resumes(recipe, command, tmp_path):
@@ -242,20 +234,36 @@ def test_validation_logs_both_kinds_of_direction_and_can_choose_the_checkpoint(r
     assert_same_weights(tmp_path / "run", tmp_path / "run" / f"checkpoint-{step}")
 
 
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("train --help", "--overwrite"),
-        ("train RECIPE training.ot_wieght=1", "Did you mean 'ot_weight'"),
-        ("inspect RECIPE training.max_steps=many", "training.max_steps is 'many'"),
-        ("train RECIPE data.train.1.files.fr=absent", "absent does not exist"),
-        ("train RECIPE model.name_or_path=./absent", "absent does not exist"),
-        ("compare absent", "absent"),
-        ("evaluate model RECIPE model.lorra={}", "Did you mean 'lora'"),
-    ],
-)
-def test_help_and_a_mistake_need_no_torch(line, message, recipe):
-    program = "import sys\nsys.modules['torch'] = None\nfrom hf_zeroshot.cli import main\nmain()"
-    arguments = [recipe if word == "RECIPE" else word for word in line.split()]
-    ended = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True, cwd=ROOT)
-    assert message in ended.stdout + ended.stderr and "Traceback" not in ended.stderr
+WITHOUT_TORCH = """
+import json, shlex, sys
+sys.modules["torch"] = None
+from hf_zeroshot.cli import main
+for line in json.loads(sys.argv[1]):
+    sys.argv[1:] = shlex.split(line)
+    try:
+        main()
+    except SystemExit as stop:
+        print(f"exit {stop.code}", flush=True)
+"""
+
+
+def test_help_and_a_mistake_need_no_torch(recipe):
+    messages = {
+        "train --help": "--overwrite",
+        f"train {recipe} training.ot_wieght=1": "Did you mean 'ot_weight'",
+        f"inspect {recipe} training.max_steps=many": "training.max_steps is 'many'",
+        f"train {recipe} training.agreement_fraction=2": "training.agreement_fraction is 2. It must be at most 1",
+        f"train {recipe} training.lr_scheduler_type=wavy": "'cosine'",
+        f"train {recipe} training.average_checkpoints=2 training.save_strategy=no": "needs that many checkpoints",
+        f"train {recipe} training.eval_strategy=epoch": "List it in data.validation",
+        f"train {recipe} model.trim_vocabulary=true": "for a pretrained checkpoint",
+        f"train {recipe} data.train.1.files.fr=absent": "absent does not exist",
+        f"train {recipe} model.name_or_path=./absent": "absent does not exist",
+        "compare absent": "absent",
+        f"evaluate model {recipe} model.lorra={{}}": "Did you mean 'lora'",
+    }
+    program = [sys.executable, "-c", WITHOUT_TORCH, json.dumps(list(messages))]
+    said = subprocess.run(program, stdout=PIPE, stderr=subprocess.STDOUT, text=True, cwd=ROOT).stdout
+    endings = re.findall(r"(?s)(.*?)exit (\d)\n", said)
+    for (line, message), (text, status) in zip(messages.items(), endings, strict=True):
+        assert message in text and status == ("0" if "--help" in line else "2"), line

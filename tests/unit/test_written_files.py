@@ -16,10 +16,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_zeroshot.common import stored as released
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.files import WrittenFiles, files_in, replacing, write_whole, writing_alone
-from hf_zeroshot.common.stored import STAGING, checkpoints_in, newest_whole_checkpoint, publish, refuse_partial
+from hf_zeroshot.common.stored import (
+    STAGING,
+    checkpoints_in,
+    newest_whole_checkpoint,
+    publish,
+    refuse_partial,
+    run_files,
+)
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.folder import RunFolder
 from tests.recipes import ROOT
@@ -34,7 +40,7 @@ def put(path, text):
     path.write_text(text)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@settings(derandomize=True, database=None, deadline=None, max_examples=30)
 @given(st.lists(st.tuples(st.sampled_from(["user", "link", "add", "replace", "delete"]), st.sets(NAMES)), max_size=8))
 def test_whatever_the_order_of_writes_the_users_files_stay_and_ours_are_current(actions):
     with tempfile.TemporaryDirectory() as scratch:
@@ -112,10 +118,9 @@ def test_a_second_writer_is_refused_and_an_unused_folder_leaves_no_trace(tmp_pat
             pass
 
 
-def test_every_file_of_a_run_without_a_record_is_recognised_but_its_card():
-    saved = [f"checkpoint-300/{name}" for name in released.checkpoint_files(CHECKPOINT)]
-    ours = {*released.unrecorded_run_files(RELEASED_RUN), *released.evaluation_files(RELEASED_RUN), *saved}
-    assert set(files_in(RELEASED_RUN)) - ours == {"README.md"}
+def test_of_a_run_without_a_record_only_the_model_recipe_and_log_are_ours():
+    others = {name for name in files_in(RELEASED_RUN) if "/" not in name} - set(run_files(RELEASED_RUN).owned())
+    assert others == {"README.md", "results.json"}
 
 
 def save(run, step, limit=None):

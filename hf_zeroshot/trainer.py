@@ -4,7 +4,7 @@ import copy
 import inspect
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -23,13 +23,16 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 from transformers import (
     DataCollator,
+    DataCollatorForSeq2Seq,
     DataCollatorWithPadding,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    PrinterCallback,
+    ProgressCallback,
     Seq2SeqTrainer,
     TrainerCallback,
 )
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 
 from hf_zeroshot.common.changes import changed, kept, kept_modes
 from hf_zeroshot.common.devices import release_memory, without_cudnn_attention
@@ -52,12 +55,12 @@ from hf_zeroshot.models.batch import BATCH_KEY, Inputs, StepShare, with_own_labe
 from hf_zeroshot.models.freezing import FrozenRows
 from hf_zeroshot.models.saving import complete_saved_model, without_frozen_weights
 from hf_zeroshot.training import auto, sharding
-from hf_zeroshot.training import batches as user_data
-from hf_zeroshot.training.batches import DataModule, Rows, StreamLoader, without_peft
-from hf_zeroshot.training.callbacks import Monitor, Progress, Stopwatch, in_our_words
+from hf_zeroshot.training.batches import DataModule, PlannedLoader, Rows, is_text, tokenised, without_peft
+from hf_zeroshot.training.callbacks import LogLines, Progress, Stopwatch
 from hf_zeroshot.training.checkpoints import load_weights, refuse_non_finite, without_secrets
 from hf_zeroshot.training.muon import MuonWithAdamW
 from hf_zeroshot.training.session import SHARING_KEY, Session, inside_wrapper, own_pass, step_of, unwrapped
+from hf_zeroshot.training.synthetic_data import snapshot
 from hf_zeroshot.training.validation import ComputeMetrics, Validation, generate, make_decodable, on_decodable
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
@@ -117,12 +120,15 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         if not isinstance(args, ZeroShotTrainingArguments):
             raise UsageError("ZeroShotTrainer needs ZeroShotTrainingArguments. Change that class name too.")
         self._data_module: DataModule | None = None
-        is_auto = args.method == "auto"
-        if is_auto and (first := model or (model_init and _call(model_init))):
+        self._chosen: dict[str, Any] = {}
+        self.model_init, is_auto = model_init, args.method == "auto"
+        if is_auto and (first := model or (model_init and self.call_model_init())):
             tokenizer = processing_class or getattr(data_collator, "tokenizer", None)
-            data_module = DataModule(train_dataset, first, tokenizer, args, eval_dataset)
-            args = auto.chosen_arguments(args, data_module, has_optimizer=optimizers[0] is not None)
-            self._data_module = data_module.with_arguments(args)
+            data = DataModule(train_dataset, first, tokenizer, args, eval_dataset)
+            self._chosen = auto.script_choices(args, data, has_optimizer=optimizers[0] is not None)
+            auto.adapt_model(data.model, self._chosen)
+            args = auto.chosen_arguments(args, self._chosen)
+            self._data_module = data.with_arguments(args)
         if args.n_gpu > 1:
             logger.warning("Using one GPU: DataParallel is not supported. Start with `accelerate launch` for all.")
             args = copy.copy(args)
@@ -144,14 +150,14 @@ class ZeroShotTrainer(Seq2SeqTrainer):
                 preprocess_logits_for_metrics=preprocess_logits_for_metrics,
             )
         self.loss_is_scaled_for_ga = True
-        self._signature_columns = [*user_data.used_columns(self._base_model, self.label_names), *LANGUAGE_COLUMNS]
+        taken = inspect.signature(type(self._base_model).forward).parameters
+        self._signature_columns = [*taken, "label", "label_ids", *self.label_names, *LANGUAGE_COLUMNS]
         if self.is_fsdp_enabled:
             sharding.refuse_unsupported(self.accelerator)
         if type(self.data_collator) is DataCollatorWithPadding:
-            self.data_collator = user_data.default_collator(self.data_collator.tokenizer)
+            self.data_collator = _default_collator(self.data_collator.tokenizer)
 
-        self.stopwatch, self._monitor = Stopwatch(), Monitor(self.accelerator)
-        self._progress, self._stages = Progress(), auto.Stages()
+        self.stopwatch, self._progress = Stopwatch({}), Progress()
         compiler = partial(torch.compile, dynamic=True, backend=args.torch_compile_backend)
         self._compiler = cache(compiler) if args.torch_compile else lambda stack: stack
         self._frozen_rows: FrozenRows | None = None
@@ -161,8 +167,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         self._session: Session | None = None
         self._take_arguments()
 
-        callbacks = self.callback_handler.callbacks
-        callbacks[:] = [*(in_our_words(each, self._progress) for each in callbacks), self._stages, self._monitor]
+        ours = {ProgressCallback: self._progress, PrinterCallback: LogLines()}
+        self.callback_handler.callbacks[:] = [ours.get(type(each), each) for each in self.callback_handler.callbacks]
         if not (is_auto or args.active_settings or isinstance(train_dataset, Corpus | TextStream)):
             logger.warning('Every zero-shot weight is 0, so this trains on cross-entropy alone. Try method="auto".')
 
@@ -188,6 +194,11 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         self.data_module.refuse_impossible_terms()
         objective.users_terms(self.args)
         self._multiplied_weights = self._base_model.num_parameters(exclude_embeddings=True)
+
+    def call_model_init(self, trial: object = None) -> nn.Module:
+        model = super().call_model_init(trial)
+        auto.adapt_model(without_peft(model), self._chosen)
+        return model
 
     def train_only_rows(self, learning: Tensor) -> None:
         """Freezes the embeddings of every token that is false in the mask."""
@@ -220,7 +231,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
     def _batch_size(self) -> BatchSize:
         return BatchSize(self.args.max_tokens_per_batch, self._train_batch_size)
 
-    def get_train_dataloader(self) -> DataLoader | StreamLoader:
+    def get_train_dataloader(self) -> Iterable[Inputs]:
         if self.train_dataset is not None and not self.data_module.uses_stock_loader:
             columns = self._signature_columns if self.args.remove_unused_columns else None
             collator = KeepingLanguages(self.data_collator, columns)
@@ -231,8 +242,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
             loader.device = None
         return loader
 
-    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader | StreamLoader:
-        if isinstance(dataloader, StreamLoader):
+    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> Iterable[Inputs]:
+        if isinstance(dataloader, PlannedLoader | Generator):  # Ours find their own place.
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
@@ -265,29 +276,19 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         Raises:
             Diverged: If the loss or a weight is not finite, or the loss is far above that of guessing.
         """
-        session = self._session = Session(
-            self.args, resume_from_checkpoint, self.accelerator, self._monitor, self.stopwatch, self.whole_model
-        )
+        session = Session(self, resume_from_checkpoint)
         start = session.checkpoints.start
-        try:
-            with session.running(self.model_init and partial(self.call_model_init, trial), self._not_retained):
-                output = super().train(start and str(start), trial, ignore_keys_for_eval)
-            session.finish(unwrapped(self.model), self.optimizer, self.state.global_step)
-        finally:
-            self._progress.end_training()
-            self._session = None
-        return output
+        with changed(self, _session=session), session.running(trial, self._not_retained), self._progress.open_bars:
+            return super().train(start and str(start), trial, ignore_keys_for_eval)
 
     def set_initial_training_values(
-        self, args: ZeroShotTrainingArguments, dataloader: DataLoader | StreamLoader
+        self, args: ZeroShotTrainingArguments, dataloader: Iterable[Inputs]
     ) -> tuple[int, ...]:
         """Also begins the session: only now have `model_init` and a hyperparameter search had their say."""
         values = super().set_initial_training_values(args, dataloader)
         self._take_arguments()
         if self._session:
-            self._session.begin(self.data_module, self._batch_size, dataloader, steps=values[-1])
-            synthetic = self._session.synthetic
-            self._stages.begin(synthetic.args if synthetic else self.args, self.data_module)
+            self._session.begin(self._batch_size, dataloader, steps=values[-1])
         if self.is_fsdp_enabled and not sharding.is_sharded(self.model):
             self._whole_copy = sharding.WholeCopy(self._base_model)
             sharding.shard(self.model, self.accelerator.state.fsdp_plugin)
@@ -297,13 +298,18 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         """Lends a model that each process can decode with at its own pace. Every process must call it."""
         return self._whole_copy.on(self.args.device) if self._whole_copy else nullcontext(self._base_model)
 
+    def copy_of_model(self) -> PreTrainedModel:
+        """Copies the model as it is now, to be a teacher. Every process must call it."""
+        with self.whole_model() as model:
+            return copy.deepcopy(model).eval() if self.is_fsdp_enabled else snapshot(model)
+
     def get_batch_samples(
         self, epoch_iterator: Iterator[Inputs], num_batches: int, device: torch.device
     ) -> tuple[list[Inputs], Tensor | float | None]:
         micro_batches = [self._in_own_tokens(dict(inputs)) for inputs in islice(epoch_iterator, num_batches)]
         if not (micro_batches and self._session):
             return micro_batches, None
-        micro_batches = self._session.prepare_step(self.model, micro_batches, self.state.global_step)
+        micro_batches = self._session.prepare_step(micro_batches)
         return micro_batches, micro_batches[0][BATCH_KEY].share.tokens
 
     def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | None = None) -> Tensor:
@@ -312,8 +318,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
             return backward(inputs)
         # A `compute_loss` of the user's own expects one batch at a time.
         is_ours = getattr(self.compute_loss, "__func__", None) is ZeroShotTrainer.compute_loss
-        may_share = is_ours and not self.compute_loss_func
-        loss = self._session.accumulate(model, inputs, self.state.global_step, backward, may_share)
+        loss = self._session.accumulate(model, inputs, backward, may_share=is_ours and not self.compute_loss_func)
         if self._frozen_rows:
             self._frozen_rows.clear_gradients(self._base_model)
         return loss
@@ -351,8 +356,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
                 for term in objective.terms(each, self.args):
                     parts.append(term.weighted(share))
                     if self._session:
-                        count = each.tokens if term.per == "token" else each.pairs
-                        self._monitor.record(term.name, term.total.detach(), count)
+                        self._session.record(term, each)
             return sum(parts[1:], parts[0]), stock_pass()
 
         if self._session:
@@ -387,8 +391,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         # fp16 skips a step whose gradient overflows, and JSON has no infinity.
         if not math.isfinite(logs.get("grad_norm", 0)):
             del logs["grad_norm"]
-        if "train_runtime" in logs:
-            logs |= self.stopwatch.speeds(logs["train_runtime"])
+        if "train_runtime" in logs and self._session:
+            logs |= self._session.speeds(logs["train_runtime"])
         super().log(logs, start_time)
 
     # Predicting
@@ -421,15 +425,22 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         generates, metrics, data = self.args.predict_with_generate, self.compute_metrics, self.data_module
         pad_id = data.family.pad_id if data.family_if_any else data.model.config.pad_token_id
         metrics = on_decodable(metrics, pad_id) if generates and metrics else metrics
-        with changed(self, compute_metrics=metrics), kept_modes(self.model), without_cudnn_attention():
-            try:
-                output = super().evaluation_loop(dataloader, description, *arguments, **keywords)
-            finally:
-                self._progress.end_predicting()
+        total = len(dataloader) if has_length(dataloader) else None
+        bar = progress_bar("Evaluating", total, "batches", shown=self._progress in self.callback_handler.callbacks)
+        with (
+            changed(self, compute_metrics=metrics),
+            kept_modes(self.model),
+            without_cudnn_attention(),
+            bar as self._progress.prediction_bar,
+        ):
+            output = super().evaluation_loop(dataloader, description, *arguments, **keywords)
         if generates:
             make_decodable(output.predictions, pad_id)
         if generates and description == "Evaluation" and dataloader in self._text_of_loader:
-            validation, prefix = data.validation(self._text_of_loader[dataloader]), keywords["metric_key_prefix"]
+            validation, prefix = (
+                Validation.of_text(self._text_of_loader[dataloader], data),
+                keywords["metric_key_prefix"],
+            )
             output.metrics.update(self._scores(validation, prefix, **self._gen_kwargs) | output.metrics)
         return output
 
@@ -512,27 +523,19 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     def _get_dataloader(self, dataset: Rows, *arguments: object, **keywords: object) -> DataLoader:
         """Tokenises text for the stock loader, and carries each row's languages around the user's collator."""
-        rows, is_text = dataset, user_data.is_text(dataset)
-        if is_text:
-            rows = user_data.tokenised(dataset, self.data_module.family, bool(keywords.get("is_training")))
+        has_text, is_training = is_text(dataset), bool(keywords.get("is_training"))
+        rows = tokenised(dataset, self.data_module.family, is_training) if has_text else dataset
         with changed(self, data_collator=KeepingLanguages(self.data_collator, None)):
             loader = super()._get_dataloader(rows, *arguments, **keywords)
-        if is_text:
+        if has_text:
             self._text_of_loader[loader] = dataset
         return loader
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         """Writes a checkpoint whole or not at all. The stock method writes in place, so a kill leaves half of one."""
-        stock_save, session = super()._save_checkpoint, self._session
-        if session is None:
-            return stock_save(model, trial)
-
-        def save_with(args: ZeroShotTrainingArguments) -> None:
-            with changed(self, args=args), without_frozen_weights(self._base_model):
-                stock_save(model, trial)
-
-        session.refuse_diverged(self.model, self.optimizer, self.state.global_step)
-        session.save_checkpoint(save_with, self.state)
+        saving = self._session.saving() if self._session else nullcontext(self.args)
+        with saving as args, changed(self, args=args), without_frozen_weights(self._base_model):
+            super()._save_checkpoint(model, trial)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """Loads every weight or raises. The stock method skips those that saving renamed, with at most a warning."""
@@ -559,6 +562,9 @@ class ZeroShotTrainer(Seq2SeqTrainer):
             super()._run_epoch(*arguments, **keywords)
 
 
-def _call(model_init: Callable[..., PreTrainedModel]) -> PreTrainedModel:
-    """Makes a model outside any trial of a search."""
-    return model_init(*[None] * len(inspect.signature(model_init).parameters))
+def _default_collator(tokenizer: PreTrainedTokenizerBase) -> DataCollatorForSeq2Seq:
+    """Returns the stock collator, with a copy of the tokenizer if that needs a padding token."""
+    if tokenizer.pad_token is None:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.pad_token = tokenizer.eos_token
+    return DataCollatorForSeq2Seq(tokenizer)

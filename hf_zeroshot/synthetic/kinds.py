@@ -188,7 +188,7 @@ class Kind:
 class _ZeroShotKind(Kind):
     """A kind that teaches `directions`, by default every untrained one."""
 
-    lack: ClassVar[str] = (
+    lack = (
         "there is no untrained direction that it could make pairs for. "
         "Train on three or more languages, or set zero_shot_directions"
     )
@@ -221,7 +221,7 @@ class _ZeroShotKind(Kind):
 class BackTranslation(_ZeroShotKind):
     """Pairs a generated source with a real target, from a pair (Zhang et al., 2020) or from monolingual text."""
 
-    name: ClassVar[str] = "back_translation"
+    name = "back_translation"
     generated_from: str = "pivot"
 
     def _plan(
@@ -239,11 +239,10 @@ class BackTranslation(_ZeroShotKind):
         return [(sample.generated, sample.real, sample.pivot)]
 
 
-@dataclass(frozen=True, eq=False)
 class Distillation(_ZeroShotKind):
     """Pairs a real source with a generated target."""
 
-    name: ClassVar[str] = "distillation"
+    name = "distillation"
 
     def _plan(
         self, trained: Sequence[Direction], wanted: Sequence[Direction], monolingual: Collection[str]
@@ -260,9 +259,8 @@ class Distillation(_ZeroShotKind):
 class Retention(Kind):
     """Keeps `languages` by training on the starting checkpoint's translations of the pivot's sentences into them."""
 
-    name: ClassVar[str] = "retention"
-    pool: ClassVar[str] = "retention"
-    uses_starting_model: ClassVar[bool] = True
+    name = pool = "retention"
+    uses_starting_model = True
     languages: Sequence[str] = ()
 
     def routes(self, corpus: Corpus) -> list[Route]:
@@ -292,10 +290,9 @@ class FormalityMarks(Kind):
         first_marked_step: Where that start is. It is not 0 in a run that continues one without marks.
     """
 
-    name: ClassVar[str] = "formality"
-    pool: ClassVar[str] = "formality"
-    generates: ClassVar[bool] = False
-    lack: ClassVar[str] = (
+    name = pool = "formality"
+    generates = False
+    lack = (
         "no language in the data shows both forms of address often enough, or has a rule to read them. Add such pairs"
     )
     first_marked_step: int = 0
@@ -309,10 +306,8 @@ class FormalityMarks(Kind):
         return [Route(source, target) for source, target in marked_directions(corpus.pairs)]
 
     def real_rows(self, corpus: Corpus, route: Route, numbers: range, seed: int) -> Iterator[Row]:
-        target, found = (
-            route.pivot,
-            pairs_by_form(corpus, route.parts(corpus), route.pivot, numbers, seed, _MARKED_FORMS),
-        )
+        target = route.pivot
+        found = pairs_by_form(corpus, route.parts(corpus), target, numbers, seed, _MARKED_FORMS)
         marked = [
             (with_mark(pair.source, FORMALITIES[number % 2], target), pair.target)
             for number, (pair, has_form) in zip(numbers, found, strict=True)
@@ -322,14 +317,12 @@ class FormalityMarks(Kind):
             yield example.x, example.y
 
 
-@dataclass(frozen=True, eq=False)
 class Autoencoding(Kind):
     """Makes each sentence its own target, so that the decoder learns to write from states that are not the pivot's."""
 
-    name: ClassVar[str] = "autoencoding"
-    pool: ClassVar[str] = "autoencoding"
-    generates: ClassVar[bool] = False
-    lack: ClassVar[str] = "the data has no target language but the pivot. Train in the other direction too"
+    name = pool = "autoencoding"
+    generates = False
+    lack = "the data has no target language but the pivot. Train in the other direction too"
 
     def parts(self, corpus: Corpus) -> list[Pairs]:
         """Lists the parts of the corpus whose targets are used."""
@@ -346,12 +339,11 @@ class Autoencoding(Kind):
             yield example.y, example.y
 
 
-@dataclass(frozen=True, eq=False)
 class Denoising(Autoencoding):
     """Rebuilds a sentence of any language from a damaged copy of its ids (Wang et al., 2021)."""
 
-    name: ClassVar[str] = "denoising"
-    pool: ClassVar[str] = "synthetic"
+    name = "denoising"
+    pool = "synthetic"
 
     def parts(self, corpus: Corpus) -> list[Pairs]:
         return [*corpus.pairs, *corpus.monolingual]
@@ -383,3 +375,9 @@ def kinds_of(args: ZeroShotTrainingArguments, first_marked_step: int = 0) -> lis
         FormalityMarks(args.formality_ratio, first_marked_step=first_marked_step),
     ]
     return [kind for kind in kinds if kind.ratio]
+
+
+def start_steps(args: ZeroShotTrainingArguments) -> dict[str, int]:
+    """Returns the step at which each weight and each ratio that is on joins the loss."""
+    terms = dict.fromkeys(args.active_terms, args.alignment_start_step)
+    return terms | {f"{kind.name}_ratio": kind.start_step for kind in kinds_of(args)}

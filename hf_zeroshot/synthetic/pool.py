@@ -4,10 +4,10 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import chain
-from typing import NotRequired, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -33,6 +33,7 @@ from hf_zeroshot.text.address import (
     with_mark,
 )
 from hf_zeroshot.text.identification import can_identify
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 logger = logging.getLogger(__name__)
 
@@ -155,47 +156,29 @@ def _generate(
     return [found[index] for index in range(len(texts))]
 
 
-class SavedPool(TypedDict):
-    """A pool in a checkpoint."""
+class RealBatches(NamedTuple):
+    """Describes a run's real micro-batches, which the synthetic ones are made to match."""
 
-    round: int | None
-    pool: dict[str, list[PlainRow]]
-    kept: NotRequired[dict[str, float]]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """How a run's steps use a pool.
-
-    Attributes:
-        max_steps: The run's length.
-        refresh_steps: The length of a round.
-        reuse: How often each generated sentence is trained on.
-        micro_batches: The real ones of a step, over all processes.
-        batch_size: Of a real micro-batch.
-        rows_per_batch: How many rows one holds on average.
-        seed: The run's.
-        real_length: Gives the length of the rows of a real micro-batch, by its number in the run.
-    """
-
-    max_steps: int
-    refresh_steps: int
-    reuse: float
-    micro_batches: int
-    batch_size: BatchSize
-    rows_per_batch: float
-    seed: int
-    real_length: Callable[[int], int]
+    size: BatchSize
+    rows: float  # how many one holds on average
+    row_length: Callable[[int], int] = lambda _: 0  # by a batch's number in the run; 0 unless they are sorted by it
 
 
 class SyntheticPool:
-    """Renews the rows of some kinds once a round. A step's batches depend only on its number, as the real ones do."""
+    """Renews the rows of some kinds once a round. A step's batches depend only on its number, as the real ones do.
 
-    def __init__(self, corpus: Corpus, routes: Mapping[Kind, Sequence[Route]], schedule: Schedule) -> None:
-        self.kinds = list(routes)
-        self.generates = any(kind.generates for kind in routes)
-        self._corpus, self._routes, self._schedule, self._sampler = corpus, routes, schedule, Sampler(corpus)
-        self._steps = range(self.kinds[0].start_step, schedule.max_steps)
+    `args` must have values for `max_steps` and `synthetic_refresh_steps`.
+    """
+
+    def __init__(
+        self, corpus: Corpus, kinds: Sequence[Kind], args: ZeroShotTrainingArguments, real: RealBatches
+    ) -> None:
+        self.kinds, self.routes = kinds, {kind: kind.routes(corpus) for kind in kinds}
+        self.generates = any(kind.generates for kind in kinds)
+        self._corpus, self._args, self._real, self._sampler = corpus, args, real, Sampler(corpus)
+        self._steps = range(kinds[0].start_step, args.max_steps)
+        self._round_steps = args.synthetic_refresh_steps or args.max_steps
+        self._per_step = args.gradient_accumulation_steps * args.world_size
         self._round: int | None = None
         self._rows: dict[str, list[PlainRow]] = {}
         self._dealt: dict[int, list[tuple[Kind, list[int]]]] = {}  # by the number of a real micro-batch
@@ -207,32 +190,31 @@ class SyntheticPool:
         return step in self._steps and self._round_of(step) != self._round
 
     def _round_of(self, step: int) -> int:
-        return (step - self._steps.start) // self._schedule.refresh_steps
+        return (step - self._steps.start) // self._round_steps
 
     def _steps_of(self, number: int) -> range:
         """Returns a round's steps. The last round may be cut short."""
-        return self._steps[number * self._schedule.refresh_steps : (number + 1) * self._schedule.refresh_steps]
+        return self._steps[number * self._round_steps : (number + 1) * self._round_steps]
 
     def _ratio(self, kind: Kind, steps: range) -> float:
-        return round(kind.batches_in(steps.start, steps.stop, self._schedule.max_steps) / len(steps), 9)
+        return round(kind.batches_in(steps.start, steps.stop, self._args.max_steps) / len(steps), 9)
 
     def _reuse(self, kind: Kind) -> float:
-        return self._schedule.reuse if kind.generates else 1
+        return self._args.synthetic_reuse if kind.generates else 1
 
     def renew(self, step: int, generator: Generator | None, student_marks: Collection[str] = ()) -> None:
         """Makes the rows of the round that this step is in. Every process must call it, and makes its part of them."""
-        schedule, number = self._schedule, self._round_of(step)
-        steps = self._steps_of(number)
-        real_rows = schedule.rows_per_batch * schedule.micro_batches * schedule.refresh_steps
+        steps = self._steps_of(number := self._round_of(step))
+        real_rows = self._real.rows * self._per_step * self._round_steps
         # One translation serves every kind that has its route.
         wanted: dict[Route, dict[Kind, int]] = defaultdict(dict)
-        for kind, routes in self._routes.items():
+        for kind, routes in self.routes.items():
             for route in routes:
                 wanted[route][kind] = math.ceil(real_rows * self._ratio(kind, steps) / self._reuse(kind) / len(routes))
         made: dict[str, list[tuple[int, PlainRow]]] = {kind.name: [] for kind in self.kinds}
         outcomes: dict[Route, Counter[str | None]] = {}
-        for seed, (route, counts) in enumerate(wanted.items(), schedule.seed):
-            most, fraction = max(counts.values()), len(steps) / schedule.refresh_steps
+        for seed, (route, counts) in enumerate(wanted.items(), self._args.seed):
+            most, fraction = max(counts.values()), len(steps) / self._round_steps
             first = number * most
             numbers = own_part(range(first, first + math.ceil(most * fraction)))
             if route.hops:
@@ -286,30 +268,28 @@ class SyntheticPool:
 
         If selection left too few rows for the round, some steps get none, so that no row is repeated much.
         """
-        schedule, steps, per_step = self._schedule, self._steps_of(number), self._schedule.micro_batches
+        steps, per_step = self._steps_of(number), self._per_step
         self._round, self._dealt = number, defaultdict(list)
         self._rows = {name: [row for _, row in rows] for name, rows in made.items()}
-        real_lengths = {
-            real: schedule.real_length(real) for real in range(steps.start * per_step, steps.stop * per_step)
-        }
+        lengths = {real: self._real.row_length(real) for real in range(steps.start * per_step, steps.stop * per_step)}
         for kind in self.kinds:
             ratio = self._ratio(kind, steps)
             each = math.ceil(ratio)
-            random = np.random.default_rng([schedule.seed, number, xxhash.xxh32_intdigest(kind.name.encode())])
-            batches = _batches_by_length(made[kind.name], schedule.batch_size.scaled(ratio / each), random)
+            random = np.random.default_rng([self._args.seed, number, xxhash.xxh32_intdigest(kind.name.encode())])
+            batches = _batches_by_length(made[kind.name], self._real.size.scaled(ratio / each), random)
             # Counted in whole steps, since under FSDP every process must make the same passes.
             served = min(len(steps), len(batches) * (math.ceil(self._reuse(kind)) + 1) // (each * per_step))
             reals = [
                 steps[n * len(steps) // served] * per_step + place for n in range(served) for place in range(per_step)
             ]
-            ranked = np.repeat(sorted(random.permutation(reals).tolist(), key=real_lengths.__getitem__), each).tolist()
+            ranked = np.repeat(sorted(random.permutation(reals).tolist(), key=lengths.__getitem__), each).tolist()
             for rank, real in enumerate(ranked):
                 self._dealt[real].append((kind, batches[(2 * rank + 1) * len(batches) // (2 * len(ranked))]))
 
     def batches(self, step: int, place: int) -> list[Batch]:
         """Returns the synthetic batches that go with the step's real micro-batch number `place`."""
         batches = []
-        for kind, indices in self._dealt.get(step * self._schedule.micro_batches + place, ()):
+        for kind, indices in self._dealt.get(step * self._per_step + place, ()):
             rows = [_sentences(self._rows[kind.name][index]) for index in indices]
             batch = collate(self._corpus.family, [Example(*row[:2]) for row in rows])
             teachers = [source for row in rows for source in row[2:]]
@@ -317,10 +297,10 @@ class SyntheticPool:
             batches.append(replace(batch, origin=kind.name, teacher_sources=teachers, soft_target_weight=weight))
         return batches
 
-    def state(self) -> SavedPool:
+    def state(self) -> dict[str, Any]:
         return {"round": self._round, "pool": self._rows, "kept": self.kept}
 
-    def restore(self, state: SavedPool) -> None:
+    def restore(self, state: Mapping[str, Any]) -> None:
         """Takes up a checkpoint's round, unless that was made for other kinds or another schedule."""
         number, rows = state["round"], state["pool"]
         if number is not None and self._steps_of(number) and rows.keys() == {kind.name for kind in self.kinds}:

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from accelerate import PartialState
@@ -16,6 +15,7 @@ from hf_zeroshot.common.cache import cache_path, content_hash, fingerprint
 from hf_zeroshot.common.devices import release_memory
 from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.errors import RunError, UsageError
+from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.decoding.batching import Engine
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator, Translation
@@ -23,7 +23,9 @@ from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.folders import optional_file
 from hf_zeroshot.models.loading import load_config, load_tokenizer
+from hf_zeroshot.synthetic.kinds import kinds_of
 from hf_zeroshot.text.address import Formality
+from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 # A stopped run loses at most this many of each process's translations by an external teacher.
 _KEPT_AT_ONCE = 1024
@@ -35,17 +37,6 @@ def own_part(numbers: range) -> range:
     return numbers[len(numbers) * index // count : len(numbers) * (index + 1) // count]
 
 
-class Generator(Protocol):
-    """Takes text, and gives a scored candidate for each."""
-
-    @property
-    def formality(self) -> Collection[str]:
-        """The languages in which it obeys a mark for the form of address."""
-
-    def generate(self, texts: Sequence[str], direction: Direction, formality: Formality | None) -> list[Translation]:
-        """Translates this process's texts. Every process must call it, even with none."""
-
-
 @dataclass(frozen=True)
 class EngineGenerator:
     """Translates as `translate` does, but directly and with one attempt, since a faulty sentence can be dropped."""
@@ -55,6 +46,7 @@ class EngineGenerator:
 
     @property
     def formality(self) -> Collection[str]:
+        """The languages in which it obeys a mark for the form of address."""
         return self.engine.family.metadata.formality
 
     def generate(self, texts: Sequence[str], direction: Direction, formality: Formality | None) -> list[Translation]:
@@ -73,7 +65,7 @@ class EngineGenerator:
 
 
 class ExternalTeacher:
-    """A `Generator` with any vocabulary, whose translations are kept on disk. It loads only for a new sentence.
+    """Generates with a model of any vocabulary, and keeps its translations on disk. It loads only for a new sentence.
 
     Args:
         name: A folder, a Hub id or a CTranslate2 export.
@@ -91,12 +83,16 @@ class ExternalTeacher:
             self._tags = {code: tag for code, tag in tags.items() if own.can_write(tag) or tag in own.tags}
             self._family = detect_family(config, tokenizer, self._tags)
         key = fingerprint("teacher", _revision(name), sorted(self._tags.items()), beams)
-        self._store = _Store(cache_path(f"{key}.sqlite"))
+        self._path, self.formality = cache_path(f"{key}.sqlite"), self._family.metadata.formality
         self._engine: Engine | None = None
 
-    @property
-    def formality(self) -> Collection[str]:
-        return self._family.metadata.formality
+    @classmethod
+    def of_run(cls, args: ZeroShotTrainingArguments, corpus: Corpus) -> "ExternalTeacher":
+        """Opens `args.teacher`, and stops unless it has the languages of every route that it is to generate on."""
+        teacher = cls(str(args.teacher), args.teacher_languages or {}, args.synthetic_beams, args.device)
+        routes = (route for kind in kinds_of(args) if not kind.uses_starting_model for route in kind.routes(corpus))
+        teacher.check_languages([hop for route in routes for hop in route.hops])
+        return teacher
 
     def check_languages(self, directions: Iterable[Direction]) -> None:
         with _naming_the_setting():
@@ -105,29 +101,52 @@ class ExternalTeacher:
 
     def check_weights(self) -> None:
         """Loads the weights now, unless they have generated before, since the first round may come hours into a run."""
-        if not self._store.path.exists():
+        if not self._path.exists():
             with _naming_the_setting():
                 self._on_device()
             self.leave_device()
 
     def generate(self, texts: Sequence[str], direction: Direction, formality: Formality | None) -> list[Translation]:
+        """Translates this process's texts. Every process must call it, even with none."""
         processes = PartialState()
         keys = {text: json.dumps([*direction, formality, text]) for text in gather_object(list(texts))}
         # Other nodes may not see the same disk, so only the main process uses the store.
-        known = dict(gather_object(self._store.find(keys.values()) if processes.is_main_process else []))
+        known = dict(gather_object(self._find(keys.values()) if processes.is_main_process else []))
         missing = sorted((text for text, key in keys.items() if key not in known), key=len)
         at_once = _KEPT_AT_ONCE * processes.num_processes
         for start in range(0, len(missing), at_once):
             part = missing[start : start + at_once]
             own = [part[index] for index in own_part(range(len(part)))]
-            with _naming_the_setting(), torch.autocast(self._device.type, enabled=False):
+            with _naming_the_setting():
                 generator = EngineGenerator(self._on_device(), self._beams)
                 translations = gather_object(generator.generate(own, direction, formality))
             found = dict(zip(map(keys.__getitem__, part), translations, strict=True))
             if processes.is_main_process:
-                self._store.add(found)
+                rows = [(key, one.text, " ".join(one.faults), one.confidence) for key, one in found.items()]
+                with self._store() as database:
+                    database.executemany("INSERT OR REPLACE INTO candidates VALUES (?, ?, ?, ?)", rows)
             known |= found
         return [known[keys[text]] for text in texts]
+
+    def _find(self, keys: Iterable[str]) -> list[tuple[str, Translation]]:
+        query = "SELECT text, faults, confidence FROM candidates WHERE key = ?"
+        with self._store() as database:
+            return [
+                (key, Translation(text, frozenset(faults.split()), confidence))
+                for key in keys
+                for text, faults, confidence in database.execute(query, [key])
+            ]
+
+    @contextmanager
+    def _store(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self._path, timeout=600)) as database, database:
+                database.execute("CREATE TABLE IF NOT EXISTS candidates (key PRIMARY KEY, text, faults, confidence)")
+                yield database
+        except sqlite3.DatabaseError as error:
+            raise RunError(
+                f"Can't keep the teacher's translations in {self._path}: {error}. Free some space, or delete that file."
+            ) from None
 
     def leave_device(self) -> None:
         """Gives an accelerator's memory back to training until the next round."""
@@ -149,6 +168,9 @@ class ExternalTeacher:
         return self._engine
 
 
+Generator = EngineGenerator | ExternalTeacher
+
+
 @contextmanager
 def _naming_the_setting() -> Iterator[None]:
     try:
@@ -165,33 +187,3 @@ def _revision(name: str) -> object:
         return name, config and config.parent.name
     files = sorted(path for path in Path(name).iterdir() if path.is_file() and path.suffix not in (".md", ".html"))
     return [(path.name, content_hash(str(path))) for path in files if not path.name.startswith(".")]
-
-
-class _Store:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    @contextmanager
-    def _opened(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(sqlite3.connect(self.path, timeout=600)) as database, database:
-                database.execute("CREATE TABLE IF NOT EXISTS candidates (key PRIMARY KEY, text, faults, confidence)")
-                yield database
-        except sqlite3.DatabaseError as error:
-            raise RunError(
-                f"Can't keep the teacher's translations in {self.path}: {error}. Free some space, or delete that file."
-            ) from None
-
-    def find(self, keys: Iterable[str]) -> list[tuple[str, Translation]]:
-        query = "SELECT text, faults, confidence FROM candidates WHERE key = ?"
-        with self._opened() as database:
-            return [
-                (key, Translation(text, frozenset(faults.split()), confidence))
-                for key in keys
-                for text, faults, confidence in database.execute(query, [key])
-            ]
-
-    def add(self, found: Mapping[str, Translation]) -> None:
-        rows = [(key, one.text, " ".join(one.faults), one.confidence) for key, one in found.items()]
-        with self._opened() as database:
-            database.executemany("INSERT OR REPLACE INTO candidates VALUES (?, ?, ?, ?)", rows)

@@ -3,35 +3,40 @@
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from itertools import permutations
 from typing import TYPE_CHECKING, Any
 
 import torch
 from sacrebleu import corpus_chrf
 from torch import nn
-from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState
+from transformers import PreTrainedModel
 from transformers.trainer_utils import has_length
 
-from hf_zeroshot.common.changes import changed, evaluating
+from hf_zeroshot.common.changes import evaluating
 from hf_zeroshot.common.devices import free_bytes, half_precision, on_main_process
-from hf_zeroshot.common.directions import Direction, languages_of, pivot_language
+from hf_zeroshot.common.directions import Direction, languages_of, pivot_language, untrained_directions
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.progress import write_line
+from hf_zeroshot.data.batches import row_direction
+from hf_zeroshot.data.corpus import Corpus
+from hf_zeroshot.data.pairs import Pairs
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.models.backbones import backbone_of
+from hf_zeroshot.models.batch import Inputs
 from hf_zeroshot.models.families import MODEL_TYPES, has_pretrained_encoder, is_bare_encoder
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.freezing import freeze_encoder
+from hf_zeroshot.models.languages import NO_TAG
 from hf_zeroshot.models.loading import load_config
 from hf_zeroshot.models.memory import ModelSize
 from hf_zeroshot.recipe.schema import Recipe
-from hf_zeroshot.synthetic.kinds import BackTranslation, Distillation, Route, kinds_of, marked_directions
+from hf_zeroshot.synthetic.kinds import BackTranslation, Distillation, Route, marked_directions
 from hf_zeroshot.synthetic.teachers import EngineGenerator
+from hf_zeroshot.text.address import has_address_rule
 from hf_zeroshot.text.checks import OFF_TARGET
-from hf_zeroshot.training.batches import DataModule, DataSummary
+from hf_zeroshot.training.batches import FROM_A_STREAM, SAMPLED_ROWS, WITHOUT_SOURCES, DataModule, is_text, row_length
 from hf_zeroshot.training.defaults import (
     WITHOUT_A_CURE,
     Choice,
@@ -49,19 +54,42 @@ if TYPE_CHECKING:
 _SECTION, _ROWS = "training.", "per_device_train_batch_size"
 _DTYPE, _FROZEN = "model.dtype", "model.freeze_encoder"
 # Enough rows of a matrix to tell the size of its weights.
-_SAMPLED_ROWS = 64
+_MATRIX_ROWS = 64
 _SAMPLED_SENTENCES = 2000
+# What a stream is taken to hold, since it can't be counted.
+_STREAM_EXAMPLES = 10**9
 # For text that no tokenizer has seen yet.
 _CHARACTERS_PER_TOKEN, _TAGS = 3.5, 2
 _PROBED_DIRECTIONS, _PROBED_SENTENCES, _MOST_OFF_TARGET = 4, 8, 2
 # The chrF by which a direct translation must be nearer to the pivot's of its own sentence than to that of another.
 _CLEARLY_NEARER = 20
-# The fraction of the last stage that must pass before a checkpoint can be the best.
-_TIME_TO_TAKE_EFFECT = 0.25
 # Transformers keeps many rates as plain numbers on its layers.
 _RATES = ("dropout", "attention_dropout", "activation_dropout", "attn_dropout", "layerdrop")
 
 Facts = tuple[ModelFacts | EncoderFacts | None, DataFacts, MachineFacts]
+Text = Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """Describes training data of any form."""
+
+    directions: Sequence[Direction]  # less the joined ones; a source that is not known is the empty string
+    examples: int
+    tokens_per_example: float
+    text: Text  # some sentences of each language
+    cannot_draw: str | None = None  # why no synthetic batch can be drawn, and the fix
+    pairs: Sequence[Pairs] = ()
+    monolingual: Sequence[Pairs] = ()
+
+
+def _text_summary(data: "Corpus | TrainingData", text: Text, tokens: float = 0.0) -> _Summary:
+    """Describes text that has been read whole. `tokens` stands in for the length of rows that are not tokenised."""
+    directions = list(dict.fromkeys(part.direction for part in data.pairs if len(part.rows) and not part.joined))
+    examples = sum(len(part.rows) for part in data.pairs)
+    if isinstance(data, Corpus):
+        tokens = sum(int(lengths.sum()) for lengths in data.lengths) / examples
+    return _Summary(directions, examples, tokens, text, pairs=data.pairs, monolingual=data.monolingual)
 
 
 def recipe_facts(
@@ -84,11 +112,9 @@ def recipe_facts(
     text = data.text_by_language(_SAMPLED_SENTENCES)
     tokens = statistics.fmean(len(each) for texts in text.values() for each in texts) / _CHARACTERS_PER_TOKEN + _TAGS
     if recipe.data.streaming:
-        summary = DataSummary.of_stream(data.directions, tokens, text)
-    elif family:
-        summary = DataSummary.of_corpus(data.corpus(family), text)
+        summary = _Summary(data.directions, _STREAM_EXAMPLES, tokens, text, FROM_A_STREAM)
     else:
-        summary = DataSummary.of_pairs(data.pairs, data.monolingual, tokens, text)
+        summary = _text_summary(data.corpus(family) if family else data, text, tokens)
     config = load_config(name) if (name := recipe.model.name_or_path) else None
     facts: ModelFacts | EncoderFacts | None = None
     if model and family:
@@ -105,7 +131,7 @@ def _with_routes(
     facts: ModelFacts | EncoderFacts | None,
     model: PreTrainedModel | None,
     family: Family | None,
-    data: DataSummary,
+    data: _Summary,
     args: ZeroShotTrainingArguments,
     metric: str | None,
 ) -> tuple[ModelFacts | EncoderFacts | None, DataFacts]:
@@ -157,7 +183,7 @@ def _with_routes(
 
 
 def translates_directly(
-    model: PreTrainedModel, family: Family, untrained: Mapping[Direction, Route], text: Mapping[str, Sequence[str]]
+    model: PreTrainedModel, family: Family, untrained: Mapping[Direction, Route], text: Text
 ) -> bool:
     """Asks a checkpoint for a few sentences in some untrained directions, and tells whether it translates them all.
 
@@ -190,7 +216,7 @@ def translates_directly(
 def _model_facts(model: PreTrainedModel, cannot_align: str | None, is_pretrained: bool) -> ModelFacts:
     embeddings = set(backbone_of(model).embeddings())
     matrices = [
-        weight.detach()[:_SAMPLED_ROWS].float()
+        weight.detach()[:_MATRIX_ROWS].float()
         for name, weight in model.named_parameters()
         if weight.ndim == 2 and weight not in embeddings and "lora_" not in name
     ]
@@ -228,39 +254,101 @@ def _plain(value: object) -> str:
     return str(getattr(value, "value", value))
 
 
-def chosen_arguments(
-    args: ZeroShotTrainingArguments, data: DataModule, has_optimizer: bool
-) -> ZeroShotTrainingArguments:
-    """Returns new arguments with all that a script's `method="auto"` left open chosen, and logs the choices.
+def script_choices(args: ZeroShotTrainingArguments, data: DataModule, has_optimizer: bool) -> dict[str, Any]:
+    """Chooses and logs all that a script's `method="auto"` left open, and returns the values by recipe key.
 
-    Which weights train is the script's choice, but their precision may be raised, and a pretrained encoder of which
-    nothing is frozen is frozen as in a recipe. Every process must call it: the main one chooses for all, since their
-    free memory differs.
+    Every process must call it: the main one chooses for all, since their free memory differs.
     """
-    model = data.model
+    model, family = data.model, data.family_if_any
     if model.config.model_type not in MODEL_TYPES:
         raise UsageError(f"method='auto' has no rules for a '{model.config.model_type}' model. Leave it out.")
-    choices: dict[str, Choice] = {}
-    if data.dataset is not None:
-        given, summary = _script_settings(args, data, has_optimizer), data.summary()
+    if data.dataset is None:
+        return {}
+    given, summary = _script_settings(args, data, has_optimizer), _script_summary(args, data)
 
-        def choose() -> dict[str, Choice]:
-            facts = _model_facts(model, data.cannot_align, data.is_pretrained)
-            facts_of_both = _with_routes(facts, model, data.family_if_any, summary, args, data.best_metric)
-            chosen = choose_settings(*facts_of_both, machine_facts(args.device, args.world_size, model=model), given)
-            return {key: choice for key, choice in chosen.items() if key.startswith((_SECTION, _DTYPE, _FROZEN))}
+    def choose() -> dict[str, Any]:
+        facts = _model_facts(model, data.cannot_align if family else "it has no language tags", data.is_pretrained)
+        facts_of_both = _with_routes(facts, model, family, summary, args, _script_metric(args, data.scored))
+        chosen = choose_settings(*facts_of_both, machine_facts(args.device, args.world_size, model=model), given)
+        chosen = {key: choice for key, choice in chosen.items() if key.startswith((_SECTION, _DTYPE, _FROZEN))}
+        write_line(choices_text(chosen))
+        return {key: choice.value for key, choice in chosen.items()}
 
-        choices = on_main_process(choose)
-    if choices and args.process_index == 0:
-        write_line(choices_text(choices))
-    values = {key.removeprefix(_SECTION): choice.value for key, choice in choices.items()}
-    if values.pop(_DTYPE, None):
-        model.float()
-    if _FROZEN in values:
-        freeze_encoder(model, values.pop(_FROZEN))
+    return on_main_process(choose)
+
+
+def chosen_arguments(args: ZeroShotTrainingArguments, chosen: Mapping[str, Any]) -> ZeroShotTrainingArguments:
+    """Returns new arguments that hold the chosen values."""
+    values = {key.removeprefix(_SECTION): value for key, value in chosen.items() if key.startswith(_SECTION)}
     # The stock arguments refuse bf16 on a CPU that was not asked for.
-    values["use_cpu"] = args.use_cpu or args.device.type == "cpu"
-    return replace(args, **values, method=None)
+    return replace(args, **values, use_cpu=args.use_cpu or args.device.type == "cpu", method=None)
+
+
+def adapt_model(model: PreTrainedModel, chosen: Mapping[str, Any]) -> None:
+    """Raises a model's precision and freezes its pretrained encoder, as chosen. The rest is the script's to freeze."""
+    if _DTYPE in chosen:
+        model.float()
+    if _FROZEN in chosen:
+        freeze_encoder(model, chosen[_FROZEN])
+
+
+def _script_metric(args: ZeroShotTrainingArguments, scored: object) -> str | None:
+    """Names what evaluation logs that can choose among checkpoints."""
+    if scored is None:
+        return None
+    name, rows = next(iter(scored.items())) if isinstance(scored, dict) else ("", scored)
+    return f"{name}_{'chrf' if args.predict_with_generate and is_text(rows) else 'loss'}".removeprefix("_")
+
+
+def _script_summary(args: ZeroShotTrainingArguments, data: DataModule) -> _Summary:
+    """Describes a script's dataset, by a sample of its rows unless synthetic batches could be drawn from it."""
+    if data.is_whole_text:
+        return _text_summary(data.corpus, data.sampled_text())
+    rows, text = data.sampled_rows(), defaultdict(list)
+    tokens, directions = statistics.fmean(list(map(row_length, rows)) or [1]), _directions_of(rows, args, data)
+    for row, (source, target) in zip(rows, directions, strict=False):
+        example = data.family.template.read_example(row["input_ids"], row["labels"], source or target, target)
+        text[source].append(data.family.text_tokenizer.detokenize(example.x.as_source))
+        text[target].append(data.family.text_tokenizer.detokenize(example.y.as_target))
+    trained = list(dict.fromkeys(directions))
+    if not has_length(data.dataset):
+        if args.zero_shot_directions != [] and not untrained_directions(trained):
+            _refuse_sorted_stream(data.dataset, languages_of(trained))
+        return _Summary(trained, _STREAM_EXAMPLES, tokens, text, FROM_A_STREAM)
+    has_sources = all(source for source, _ in trained)
+    # Decoding every row takes long, and is of no use where no synthetic batch could follow.
+    may_draw = len(languages_of(trained)) > 2 or any(has_address_rule(target) for _, target in trained)
+    if has_sources and may_draw and not data.cannot_align:
+        return _text_summary(data.corpus, data.sampled_text())
+    return _Summary(trained, len(data.dataset), tokens, text, None if has_sources else WITHOUT_SOURCES)
+
+
+def _refuse_sorted_stream(stream: object, met: Sequence[str]) -> None:
+    """Stops at a stream that has one corpus after another, whose first rows would show no direction to teach."""
+    feature = (getattr(stream, "features", None) or {}).get("translation", ())
+    if met and len(declared := getattr(feature, "languages", feature) or ()) > len(met):
+        raise UsageError(
+            f"The stream is of {', '.join(declared)}, but its first {SAMPLED_ROWS:,} rows have only {', '.join(met)}, "
+            f"so method='auto' can't tell which directions it lacks. Use interleave_datasets. {WITHOUT_A_CURE}"
+        )
+
+
+def _directions_of(rows: Sequence[Inputs], args: ZeroShotTrainingArguments, data: DataModule) -> list[Direction]:
+    """Reads each row's languages, and gives none where the model could not be asked for another direction."""
+    family, wants_cure = data.family_if_any, args.zero_shot_directions != []
+    if wants_cure and data.tokenizer is None:
+        raise UsageError(f"method='auto' reads the rows' languages. Pass processing_class=tokenizer. {WITHOUT_A_CURE}")
+    if family is None or family.kind.new_tag == NO_TAG:
+        return []
+    directions = [row_direction(family, row) for row in rows]
+    if directions and all(target for _, target in directions):
+        return directions
+    if wants_cure:
+        raise UsageError(
+            "method='auto' can't tell which directions the data lacks, since the rows have no input_ids with language "
+            f"tags. Add src_lang and tgt_lang columns, or give text in a `translation` column. {WITHOUT_A_CURE}"
+        )
+    return []
 
 
 def _script_settings(args: ZeroShotTrainingArguments, data: DataModule, has_optimizer: bool) -> dict[str, Any]:
@@ -283,42 +371,6 @@ def _script_settings(args: ZeroShotTrainingArguments, data: DataModule, has_opti
     return given
 
 
-class Stages(TrainerCallback):
-    """Says when terms join the loss, notes in the model those that have run, and forgets an earlier best checkpoint.
-
-    Without that, a run could end with weights from before its cure, since these score best in the trained directions.
-    """
-
-    def __init__(self) -> None:
-        self._waiting: dict[int, list[str]] = {}
-        self._last_start = 0
-
-    def begin(self, args: ZeroShotTrainingArguments, data: DataModule) -> None:
-        """Takes a run's final arguments."""
-        self._data, self._waiting, self._begun = data, defaultdict(list), list[str]()
-        for name in args.active_terms:
-            self._waiting[args.alignment_start_step].append(name.removesuffix("_weight").removesuffix("_relative"))
-        for kind in kinds_of(args):
-            self._waiting[kind.start_step].append(kind.name)
-        self._last_start = max(self._waiting, default=0)
-        # An earlier training's terms are forgotten at the first step, even if this one has none.
-        self._waiting.setdefault(0, [])
-
-    def on_step_begin(self, args: object, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        step, last = state.global_step, self._last_start
-        for start in [start for start in self._waiting if start <= step]:
-            names = self._waiting.pop(start)
-            self._begun += names
-            self._data.record_methods([name for name in self._begun if not name.startswith("extra_losses")])
-            if step == start > 0 and state.is_world_process_zero:
-                write_line(
-                    f"Step {step:,} of {state.max_steps:,}: the loss now includes {', '.join(names)}, so it rises. "
-                    "ce is still that of the real pairs alone."
-                )
-        if last and step in (last, last + int(_TIME_TO_TAKE_EFFECT * (state.max_steps - last))):
-            state.best_metric = state.best_model_checkpoint = state.best_global_step = None
-
-
 def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
     """Returns each module with the name of a rate above 0. An adapter's own dropout is not among them."""
     return [
@@ -328,12 +380,3 @@ def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
         for name in (("p",) if isinstance(module, nn.Dropout) else _RATES)
         if isinstance(rate := vars(module).get(name), float) and rate > 0
     ]
-
-
-@contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Sets the model's dropout and LayerDrop to 0 until the block ends, without changing its config."""
-    with ExitStack() as restoring:
-        for module, name in dropout_rates(model):
-            restoring.enter_context(changed(module, **{name: 0.0}))
-        yield

@@ -4,7 +4,7 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,67 +19,45 @@ from transformers import (
     TrainerState,
     TrainingArguments,
 )
-from transformers.trainer_utils import has_length
 
-from hf_zeroshot.common.progress import ProgressBar, progress_bar, write_line
+from hf_zeroshot.common.progress import progress_bar, write_line
 from hf_zeroshot.training.checkpoints import diverged
 
 logger = logging.getLogger(__name__)
 
-
-class Stopwatch:
-    """Times one call of `train`, and counts what it has trained on."""
-
-    def __init__(self) -> None:
-        self.begin({})
-
-    def begin(self, saved: Mapping[str, Any]) -> None:
-        """Starts afresh, from the times in the state of the checkpoint that training starts from."""
-        self._origins = {
-            "seconds": time.monotonic() - saved.get("seconds", 0.0),
-            # A checkpoint of 0.3 has only the first.
-            "processor_seconds": time.process_time() - saved.get("processor_seconds", saved.get("seconds", 0.0)),
-        }
-        self._rows: Tensor | float = 0
-        self._tokens: Tensor | float = 0
-
-    def times(self) -> dict[str, float]:
-        """Returns the `seconds` so far, and the `processor_seconds`, which a busy machine does not change."""
-        now = {"seconds": time.monotonic(), "processor_seconds": time.process_time()}
-        return {name: round(now[name] - origin, 1) for name, origin in self._origins.items()}
-
-    def count(self, rows: Tensor | float, tokens: Tensor | float) -> None:
-        """Notes a step's real rows and target tokens."""
-        self._rows, self._tokens = self._rows + rows, self._tokens + tokens
-
-    def speeds(self, seconds: float) -> dict[str, float]:
-        """Returns real rows and target tokens a second. The stock figure takes all batches to be of one size."""
-        counts = {"samples": self._rows, "tokens": self._tokens}
-        return {f"train_{name}_per_second": round(float(n) / max(seconds, 1e-9), 3) for name, n in counts.items()}
-
-
 # Looking makes the host wait for an accelerator, so there it happens less often than every step.
 _ACCELERATOR_CHECK_STEPS = 10
 _NEVER = 2**62
+# The loss gets a line this often in a run, and more often in a long one. `log_history` has every value.
+_LINES_IN_A_RUN = 5
+_SECONDS_BETWEEN_LINES = 300
+_TIMINGS = ("epoch", "_runtime", "_per_second", "_time", "num_input_tokens_seen")
+
+
+class Stopwatch:
+    """Times a run, on from the times in the `saved` state of the checkpoint that it starts from."""
+
+    def __init__(self, saved: Mapping[str, Any]) -> None:
+        self._began = time.monotonic() - saved.get("seconds", 0.0)
+        # A checkpoint of 0.3 has only the first.
+        self._processor_began = time.process_time() - saved.get("processor_seconds", saved.get("seconds", 0.0))
+
+    def times(self) -> dict[str, float]:
+        """Returns the `seconds` so far, and the `processor_seconds`, which a busy machine does not change."""
+        seconds, processor_seconds = time.monotonic() - self._began, time.process_time() - self._processor_began
+        return {"seconds": round(seconds, 1), "processor_seconds": round(processor_seconds, 1)}
 
 
 class Monitor(TrainerCallback):
-    """Keeps its sums on the device, and agrees with the other processes on when to stop."""
+    """Sums the named terms on the device, and agrees with the other processes on when to stop."""
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
-        self._signal = 0
-        self.begin(())
-
-    def begin(self, names: Sequence[str]) -> None:
-        """Starts afresh, with the names of all the terms that a run may have."""
-        device = self._accelerator.device
-        self._names = list(dict.fromkeys(names))
+    def __init__(self, accelerator: Accelerator, names: Iterable[str]) -> None:
+        self._accelerator, self._names = accelerator, list(dict.fromkeys(names))
         self._this_step: list[tuple[str, Tensor, int]] = []
-        self._totals = torch.zeros(len(self._names), device=device)
+        self._totals = torch.zeros(len(self._names), device=accelerator.device)
         self._counts = [0] * len(self._names)
-        self._first_bad_step = torch.full((len(self._names),), _NEVER, device=device)
-        self._stopped_by = self._last_step = 0
+        self._first_bad_step = torch.full((len(self._names),), _NEVER, device=accelerator.device)
+        self._signal = self._stopped_by = self._last_step = 0
         self.is_extra_save = False  # whether the checkpoint that is due is one that only a signal asked for
 
     def record(self, name: str, total: Tensor, count: int) -> None:
@@ -101,7 +79,6 @@ class Monitor(TrainerCallback):
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Lets a step end and be saved after SIGTERM or Ctrl-C, and then ends the block as the signal would have."""
-        self._signal = 0
         handled = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._note_signal) for number in handled}
         try:
@@ -152,17 +129,10 @@ class Monitor(TrainerCallback):
             control.should_evaluate = False
 
 
-# The loss gets a line this often in a run, and more often in a long one. `log_history` has every value.
-_LINES_IN_A_RUN = 5
-_SECONDS_BETWEEN_LINES = 300
-_TIMINGS = ("epoch", "_runtime", "_per_second", "_time", "num_input_tokens_seen")
-
-
 class LogLines(PrinterCallback):
     """Prints a line for some of the logged losses, and for every evaluation."""
 
-    def __init__(self) -> None:
-        self._last_step, self._last_time = 0, time.monotonic()
+    _last_step, _last_time = 0, 0.0
 
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         self._last_step, self._last_time = state.global_step, time.monotonic()
@@ -191,57 +161,20 @@ def _listed(values: Mapping[str, object]) -> str:
 
 
 class Progress(ProgressCallback):
-    """Adds a bar to those lines."""
+    """Adds a bar to those lines. No callback hears of a run that fails, so the trainer closes `open_bars`."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._lines = LogLines()
-        self._training, self._predicting = ExitStack(), ExitStack()
-        self._bar: ProgressBar | None = None
-        self._prediction_bar: ProgressBar | None = None
+        self._lines, self.open_bars = LogLines(), ExitStack()
 
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         self._lines.on_train_begin(args, state, control)
         bar = progress_bar("Training", state.max_steps, "steps", state.is_world_process_zero, state.global_step)
-        self._bar = self._training.enter_context(bar)
-
-    def on_step_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
-        if self._bar is not None:
-            self._bar.update()
+        self.training_bar, self.current_step = self.open_bars.enter_context(bar), state.global_step
 
     def on_log(
         self, args: object, state: TrainerState, control: object, logs: Mapping[str, float] | None = None, **_: object
     ) -> None:
-        if self._bar is not None and logs and "loss" in logs:
-            self._bar.set_postfix_str(f"loss {logs['loss']:.3f}", refresh=False)
+        if self.training_bar is not None and logs and "loss" in logs:
+            self.training_bar.set_postfix_str(f"loss {logs['loss']:.3f}", refresh=False)
         self._lines.on_log(args, state, control, logs)
-
-    def on_prediction_step(self, *_: object, eval_dataloader: Any = None, **__: object) -> None:
-        if self._prediction_bar is None:
-            total = len(eval_dataloader) if has_length(eval_dataloader) else None
-            self._prediction_bar = self._predicting.enter_context(progress_bar("Evaluating", total, "batches"))
-        self._prediction_bar.update()
-
-    def on_evaluate(self, *_: object, **__: object) -> None:
-        self.end_predicting()
-
-    def on_predict(self, *_: object, **__: object) -> None:
-        self.end_predicting()
-
-    def on_train_end(self, *_: object, **__: object) -> None:
-        self.end_training()
-
-    def end_predicting(self) -> None:
-        """Closes the bar of an evaluation. No callback is told of one that fails, so the trainer calls this too."""
-        self._predicting.close()
-        self._prediction_bar = None
-
-    def end_training(self) -> None:
-        """Closes the bar of the run."""
-        self._training.close()
-        self._bar = None
-
-
-def in_our_words(callback: TrainerCallback, progress: Progress) -> TrainerCallback:
-    """Returns our counterpart of a stock callback that prints, and any other callback as it is."""
-    return {ProgressCallback: progress, PrinterCallback: LogLines()}.get(type(callback), callback)

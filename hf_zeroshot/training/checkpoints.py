@@ -2,13 +2,12 @@
 
 import copy
 import json
-import math
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypedDict
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -26,7 +25,6 @@ from hf_zeroshot.common.errors import Diverged, UsageError, reporting_failed_wri
 from hf_zeroshot.common.stored import ADAPTER_WEIGHTS, PICKLED_WEIGHT_FILES, WEIGHT_FILES
 from hf_zeroshot.models.folders import refuse_unfit_weights
 from hf_zeroshot.models.saving import frozen_encoder_weights
-from hf_zeroshot.synthetic.pool import SavedPool
 from hf_zeroshot.training import sharding
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
@@ -34,8 +32,6 @@ Weights = dict[str, Tensor]
 
 _PEFT_PREFIX = "base_model.model."
 _ADVICE = "Use the model and the LoRA settings of the run that wrote them, or another checkpoint."
-# A loss must exceed both of these multiples to count as diverged. Some models start far above guessing.
-_TIMES_GUESSING, _TIMES_FIRST = 3, 2
 
 
 def diverged(cause: str) -> Diverged:
@@ -56,16 +52,6 @@ def refuse_non_finite(tensors: Iterable[object], step: int, sharded_over: Accele
         count = int(sharded_over.reduce(torch.tensor(count, device=sharded_over.device), "sum"))
     if count:
         raise diverged(f"after step {step}, some weights or their optimiser's state are not finite")
-
-
-def refuse_high_loss(loss: float, first_loss: float, vocabulary: int, step: int) -> None:
-    """Stops at a cross-entropy that is far above both that of guessing and that of the run's first step."""
-    guessing = math.log(vocabulary)
-    if not loss <= max(_TIMES_GUESSING * guessing, _TIMES_FIRST * first_loss):
-        raise diverged(
-            f"after step {step} the loss is {loss:.3g}, where it began at {first_loss:.3g} and guessing gives "
-            f"{guessing:.3g}"
-        )
 
 
 def load_weights(model: nn.Module, checkpoints: Sequence[Path]) -> None:
@@ -160,21 +146,6 @@ def _load_adapter(model: nn.Module, saved: Weights, checkpoint: Path) -> None:
     refuse_unfit_weights(checkpoint, _ADVICE, missing=missing, unexpected=unexpected)
 
 
-class SavedState(TypedDict, total=False):
-    """Holds what the trainer's parts keep in a checkpoint."""
-
-    seconds: float
-    processor_seconds: float
-    synthetic: SavedPool
-    retention: SavedPool
-    formality: SavedPool
-    first_marked_step: int
-    synthetic_start_step: int
-    rows_read: list[int]
-    first_loss: float
-    scheduled: list[int]
-
-
 def without_secrets(args: ZeroShotTrainingArguments) -> ZeroShotTrainingArguments:
     """Returns a copy that is fit to be pickled beside the model."""
     args = copy.copy(args)
@@ -199,13 +170,10 @@ class Checkpoints:
         if self.start:
             stored.refuse_partial(self.start)
         self.saved = self._saved_state()
+        # The folder's name may not say how many steps were done before this call, as users rename them.
+        self.start_step = TrainerState.load_from_json(self.start / TRAINER_STATE_NAME).global_step if self.start else 0
         # The steps that this run has saved on its schedule. A folder may also hold a signal's, or another run's.
         self._scheduled = [] if self.continues_another_run else self.saved.get("scheduled", self._steps_so_far())
-
-    @property
-    def start_step(self) -> int:
-        """Counts the steps that were done before this call. The folder's name may not say, as users rename them."""
-        return TrainerState.load_from_json(str(self.start / TRAINER_STATE_NAME)).global_step if self.start else 0
 
     def _steps_so_far(self) -> list[int]:
         """Stands in for the schedule, with a checkpoint that does not list it."""
@@ -213,7 +181,8 @@ class Checkpoints:
         count = found.index(self.start.resolve()) + 1 if self.start and self.start.resolve() in found else 0
         return [stored.step_of(path) for path in found[:count]]
 
-    def _saved_state(self) -> SavedState:
+    def _saved_state(self) -> dict[str, Any]:
+        """Reads what the trainer's parts have kept in the checkpoint."""
         if not (self.start and (self.start / stored.STATE_FILE).is_file()):
             return {}
         state = json.loads((self.start / stored.STATE_FILE).read_bytes())
@@ -261,15 +230,11 @@ class Checkpoints:
                 group.update(wanted, lr=wanted["initial_lr"] * shape(scheduler.last_epoch))
             scheduler._last_lr = [group["lr"] for group in optimizer.param_groups]
 
-    def save(
-        self,
-        stock_save: Callable[[ZeroShotTrainingArguments], None],
-        save_parts: Callable[[Path], Mapping[str, object]],
-        state: TrainerState,
-        accelerator: Accelerator,
-        is_extra: bool,
-    ) -> None:
-        """Lets the stock trainer write to a staging folder, and renames that into place. Every process must call it.
+    @contextmanager
+    def saving(
+        self, state: TrainerState, accelerator: Accelerator, is_extra: bool, save_parts: Callable[[Path], dict]
+    ) -> Iterator[ZeroShotTrainingArguments]:
+        """Gives arguments that name a staging folder, and renames that into place. Every process must call it.
 
         An extra checkpoint, which a signal asked for, is neither averaged nor allowed to push out one that will be.
         So a run that was stopped ends with the weights of one that was not.
@@ -284,7 +249,7 @@ class Checkpoints:
             shutil.rmtree(staging, ignore_errors=True)
         accelerator.wait_for_everyone()
         with reporting_failed_write(str(output_dir / name), staging):
-            stock_save(staging_args)
+            yield staging_args
             accelerator.wait_for_everyone()
             # A trial of a hyperparameter search has a folder of its own.
             staged = next(staging.rglob(name), staging / name)

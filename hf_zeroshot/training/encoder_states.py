@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, nullcontext
 from itertools import groupby, takewhile
 from pathlib import Path
@@ -12,18 +12,17 @@ from typing import Self
 import numpy as np
 import torch
 import xxhash
-from datasets import IterableDataset
 from filelock import FileLock
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import PreTrainedModel
 from transformers.masking_utils import create_bidirectional_mask
+from transformers.trainer_utils import has_length
 
 from hf_zeroshot.common.cache import cache_path, fingerprint
 from hf_zeroshot.common.changes import changed
 from hf_zeroshot.common.devices import to_device
 from hf_zeroshot.data.corpus import Corpus
-from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.models.family import has_pretrained_encoder
 from hf_zeroshot.models.memory import GIGABYTE
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
@@ -144,6 +143,13 @@ class StateFile:
             self.rows = np.memmap(self._states_path, np.float16, "r", shape=(entries["end"][-1], self.rows.shape[1]))
             self._entries += count
 
+    def find(self, sentences: Mapping[int, Sized]) -> dict[int, np.ndarray]:
+        """Returns the states that the file has of these sentences, by their keys."""
+        if not sentences.keys() <= self.starts.keys():
+            self.refresh()
+        rows, starts = np.asarray(self.rows), self.starts
+        return {key: rows[starts[key] : starts[key] + len(ids)] for key, ids in sentences.items() if key in starts}
+
     def add(self, keys: Sequence[int], lengths: Sequence[int], states: np.ndarray) -> None:
         """Stores the sentences, if there is room."""
         if self.rows.nbytes + states.nbytes > self.limit:
@@ -184,8 +190,8 @@ class FrozenStates:
 
     def __init__(self, encoder: PreTrainedModel | None, args: ZeroShotTrainingArguments, dataset: object) -> None:
         self._encoder, self._first_learning_step = encoder, args.alignment_start_step
-        self._dtype = _product_dtype(args)
-        self._keeps = not isinstance(dataset, TextStream | IterableDataset | torch.utils.data.IterableDataset)
+        self._dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+        self._keeps = has_length(dataset)
         self._tokens = sum(int(part.sum()) for part in dataset.lengths) if isinstance(dataset, Corpus) else 0
         self._depth = self._told = 0
         self._waits = False
@@ -246,27 +252,16 @@ class FrozenStates:
     def _states_of(self, sentences: Sequence[np.ndarray], packed: PackedEncoder) -> np.ndarray:
         """Returns the sentences' states end to end: from the file if it has them, and else computed and added to it."""
         keys, file = packed.keys(sentences), self._file
-        if file and not all(map(file.starts.__contains__, keys)):
-            file.refresh()
-        stored = file.starts if file else {}
-        lengths = np.fromiter(map(len, sentences), np.int64)
-        unread = {key: sentence for key, sentence in zip(keys, sentences, strict=True) if key not in stored}
-        if file and not unread:
-            return file.rows[_spans([stored[key] for key in keys], lengths)]
-
-        new_keys = sorted(unread, key=lambda key: len(unread[key]))
-        new_lengths = [len(unread[key]) for key in new_keys]
-        computed = packed.states([unread[key] for key in new_keys])
-        new_starts = dict(zip(new_keys, np.cumsum(new_lengths) - new_lengths, strict=True))
-        rows = _spans([new_starts[key] if key in unread else stored[key] for key in keys], lengths)
-        is_new = np.repeat([key in unread for key in keys], lengths)
-        states = np.empty((len(rows), computed.shape[1]), np.float16)
-        states[is_new] = computed[rows[is_new]]
-        if file:
-            states[~is_new] = file.rows[rows[~is_new]]
-            file.add(new_keys, new_lengths, computed)
-            self._tell_progress(file)
-        return states
+        by_key = dict(zip(keys, sentences, strict=True))
+        found = file.find(by_key) if file else {}
+        if unread := sorted((key for key in by_key if key not in found), key=lambda key: len(by_key[key])):
+            lengths = [len(by_key[key]) for key in unread]
+            computed = packed.states([by_key[key] for key in unread])
+            found.update(zip(unread, np.split(computed, np.cumsum(lengths)[:-1]), strict=True))
+            if file:
+                file.add(unread, lengths, computed)
+                self._tell_progress(file)
+        return np.concatenate([found[key] for key in keys])
 
     def _tell_progress(self, file: StateFile) -> None:
         if self._tokens and len(file.rows) >= self._told + self._tokens / 4:
@@ -274,17 +269,8 @@ class FrozenStates:
             logger.info(f"The encoder has read {len(file.starts):,} sentences, in {_size(file.rows.nbytes)} of states.")
 
 
-def _spans(starts: Sequence[int], lengths: np.ndarray) -> np.ndarray:
-    """Lists the rows of spans that have these starts and lengths, one span after another."""
-    return np.arange(lengths.sum()) + np.repeat(np.array(starts) - (lengths.cumsum() - lengths), lengths)
-
-
 def _is_frozen(module: nn.Module) -> bool:
     return not any(weight.requires_grad for weight in module.parameters())
-
-
-def _product_dtype(args: TrainingArguments) -> torch.dtype:
-    return torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
 
 
 def _size(size: float) -> str:

@@ -1,15 +1,14 @@
 """Holds what lasts for one call of `train`, and runs its steps."""
 
-import copy
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import partial
 from itertools import chain, count, pairwise
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 import torch
@@ -18,27 +17,32 @@ from accelerate.utils import AutocastKwargs
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel, TrainerState
-from transformers.trainer_utils import has_length
 
 from hf_zeroshot.common.changes import changed, evaluating, kept_modes
 from hf_zeroshot.common.devices import free_bytes, release_memory, without_cudnn_attention
 from hf_zeroshot.common.errors import RunError, is_out_of_memory
-from hf_zeroshot.common.progress import progress_bar, surviving_lost_output
+from hf_zeroshot.common.progress import surviving_lost_output, write_line
 from hf_zeroshot.data.batches import BatchSize, model_inputs
-from hf_zeroshot.losses.objective import Step, StepSeed, StockStep
+from hf_zeroshot.data.streaming import TextStream
+from hf_zeroshot.losses.objective import Step, StepSeed, StockStep, Term
 from hf_zeroshot.models.backbones import IGNORED_LABEL, Backbone, backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, REAL, Batch, Inputs
-from hf_zeroshot.training import auto, sharding
-from hf_zeroshot.training.batches import DataModule, PlannedLoader, without_peft
+from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.synthetic.kinds import start_steps
+from hf_zeroshot.training import sharding
+from hf_zeroshot.training.auto import dropout_rates
+from hf_zeroshot.training.batches import DataModule, without_peft
 from hf_zeroshot.training.callbacks import Monitor, Stopwatch
-from hf_zeroshot.training.checkpoints import Checkpoints, load_weights, refuse_high_loss, refuse_non_finite
+from hf_zeroshot.training.checkpoints import Checkpoints, diverged, load_weights, refuse_non_finite
 from hf_zeroshot.training.encoder_states import frozen_states
-from hf_zeroshot.training.synthetic_data import SyntheticData, WholeModel, snapshot
+from hf_zeroshot.training.synthetic_data import SyntheticData, snapshot
 from hf_zeroshot.training_args import BUILT_IN_TERMS, ZeroShotTrainingArguments
+
+if TYPE_CHECKING:
+    from hf_zeroshot.trainer import ZeroShotTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +59,10 @@ _DROPOUT_LEVELS = 2**16
 _CPU_PASS_COST, _ACCELERATOR_PASS_COST = 1e6, 2e9
 # An upper bound of what the backward pass keeps, for each token and each number that enters or leaves a linear layer.
 _BYTES_PER_FEATURE = 6
+# A loss must exceed both of these multiples to count as diverged. Some models start far above guessing.
+_TIMES_GUESSING, _TIMES_FIRST = 3, 2
+# The fraction of the last stage that must pass before a checkpoint can be the best.
+_TIME_TO_TAKE_EFFECT = 0.25
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -204,7 +212,7 @@ class GradientAccumulator:
         self._spare_tokens = (_CPU_PASS_COST if device.type == "cpu" else _ACCELERATOR_PASS_COST) / width**2
 
     def pieces(
-        self, micro_batches: Sequence[Inputs], sharing: Callable[[Batch], bool] | None = None
+        self, micro_batches: Sequence[Inputs], sharing: Callable[[Batch], bool] = lambda _: False
     ) -> Iterator[Inputs]:
         """Yields the inputs of each pass. The last micro-batch is in the last.
 
@@ -212,17 +220,15 @@ class GradientAccumulator:
             micro_batches: One real micro-batch, after the synthetic ones that go with it.
             sharing: Tells whether a batch may share its passes. By default none does.
         """
-        groups: list[list[Batch]] = []
-        leaders = []
+        groups: list[tuple[Inputs, list[Batch]]] = []
         for inputs in reversed(micro_batches):
             batch = inputs[BATCH_KEY]
-            open_groups = [group for group in groups if sharing and sharing(batch) and sharing(group[0])]
+            open_groups = (group for _, group in groups if sharing(batch) and sharing(group[0]))
             if group := next((group for group in open_groups if self._pays(group, batch)), None):
                 group.append(batch)
             else:
-                groups.append([batch])
-                leaders.append(inputs)
-        for inputs, group in zip(reversed(leaders), reversed(groups), strict=True):
+                groups.append((inputs, [batch]))
+        for inputs, group in reversed(groups):
             if len(group) > 1:
                 self._running = group
                 yield {**inputs, SHARING_KEY: group[1:]}
@@ -305,81 +311,117 @@ def _rows_of(inputs: Inputs, rows: slice) -> Inputs:
     return {name: cut(value) for name, value in inputs.items()} | {BATCH_KEY: replace(batch, **parts)}
 
 
+class Stages:
+    """Says when terms join the loss, notes in the model those that have run, and forgets an earlier best checkpoint.
+
+    Without that, a run could end with weights from before its cure, since these score best in the trained directions.
+    """
+
+    def __init__(self, args: ZeroShotTrainingArguments, data: DataModule, checkpoints: Checkpoints) -> None:
+        starts = sorted(start_steps(args).items(), key=lambda item: item[1])
+        self._data = data
+        self._starts = {name.removesuffix("_weight").removesuffix("_ratio"): start for name, start in starts}
+        # For a checkpoint that does not list them, those that were due are taken to have run.
+        done = 0 if checkpoints.continues_another_run else checkpoints.start_step
+        self.have_run = checkpoints.saved.get("have_run", [name for name, at in self._starts.items() if at < done])
+        if ModelMetadata.read(data.model.config):
+            self._write()
+
+    def note(self, name: str) -> None:
+        """Notes that a term has run. A kind of pair may never do so, if none of its sentences is fit to train on."""
+        if name in self._starts and name not in self.have_run:
+            self.have_run.append(name)
+            self._write()
+
+    def _write(self) -> None:
+        built_in = (name for name in self._starts if name in self.have_run and name in BUILT_IN_TERMS)
+        self._data.note(methods=(name.removesuffix("_relative") for name in built_in))
+
+    def begin_step(self, state: TrainerState) -> None:
+        step, last = state.global_step, max(self._starts.values(), default=0)
+        joining = [name for name, start in self._starts.items() if step == start > 0]
+        if joining and state.is_world_process_zero:
+            write_line(
+                f"Step {step:,} of {state.max_steps:,}: the loss now includes {', '.join(joining)}, so it rises. "
+                "ce is still that of the real pairs alone."
+            )
+        if last and step in (last, last + int(_TIME_TO_TAKE_EFFECT * (state.max_steps - last))):
+            state.best_metric = state.best_model_checkpoint = state.best_global_step = None
+
+
 class Session:
     """Starts a run's parts, feeds each step its real and synthetic batches, and tests the weights that they leave.
 
     Args:
-        args: The trainer's.
-        resume: What `train` was given as `resume_from_checkpoint`.
-        accelerator: The trainer's.
-        monitor: Gets the values of the terms.
-        stopwatch: Gets the work that is done.
-        whole_model: Lends the model without its shards.
+        trainer: Whose `train` was called.
+        resume: What that was given as `resume_from_checkpoint`.
     """
 
-    def __init__(
-        self,
-        args: ZeroShotTrainingArguments,
-        resume: str | bool | None,
-        accelerator: Accelerator,
-        monitor: Monitor,
-        stopwatch: Stopwatch,
-        whole_model: WholeModel,
-    ) -> None:
-        self.checkpoints = Checkpoints(args, resume)
+    def __init__(self, trainer: "ZeroShotTrainer", resume: str | bool | None) -> None:
+        self._trainer, self._args, self._accelerator = trainer, trainer.args, trainer.accelerator
+        self.checkpoints = Checkpoints(trainer.args, resume)
         self.synthetic: SyntheticData | None = None
-        self._args, self._accelerator, self._whole_model = args, accelerator, whole_model
-        self._monitor, self._stopwatch = monitor, stopwatch
-        self._accumulator = GradientAccumulator(args, monitor.forget_step)
-        self._is_sharded = getattr(accelerator.state, "fsdp_plugin", None) is not None
+        self._monitor = Monitor(trainer.accelerator, [*BUILT_IN_TERMS, *(trainer.args.extra_losses or ())])
+        self._accumulator = GradientAccumulator(trainer.args, self._monitor.forget_step)
         self._starting_model: PreTrainedModel | None = None
         self._last_step: list[Inputs] = []
         self._first_loss = self.checkpoints.saved.get("first_loss")
+        self._work: dict[str, Tensor | float] = {"samples": 0, "tokens": 0}
         self._cleanup = ExitStack()
 
     @contextmanager
-    def running(self, new_model: Callable[[], nn.Module] | None, not_retained: Sequence[int]) -> Iterator[None]:
-        """Surrounds the stock loop.
+    def running(self, trial: object, not_retained: Sequence[int]) -> Iterator[None]:
+        """Surrounds the stock loop, and then averages the last checkpoints if that is asked for.
 
         Args:
-            new_model: Makes the model, where the trainer has a `model_init`.
+            trial: That of a hyperparameter search.
             not_retained: The tokens that the teacher of the retained languages may not write.
         """
+        trainer = self._trainer
         if self._args.retain:
             # Before a checkpoint's weights replace those of the start.
-            with nullcontext(without_peft(new_model())) if new_model else self._whole_model() as start:
-                self._starting_model = copy.deepcopy(start).eval() if self._is_sharded else snapshot(start)
+            new = trainer.model_init and without_peft(trainer.call_model_init(trial))
+            self._starting_model = snapshot(new) if new else trainer.copy_of_model()
             generation = self._starting_model.generation_config
             generation.suppress_tokens = [*(generation.suppress_tokens or ()), *not_retained] or None
+        trainer.add_callback(self._monitor)
+        self._cleanup.callback(trainer.remove_callback, self._monitor)
         # With a limit, the stock trainer ends by deleting whatever is named like a checkpoint.
         unlimited = changed(self._args, save_total_limit=None)
         with self._cleanup, surviving_lost_output(), without_cudnn_attention(), unlimited, self._monitor.watching():
             yield
+        if averaged := list(filter(Path.is_dir, self.checkpoints.to_average())):
+            load_weights(unwrapped(trainer.model), averaged)
+        self._refuse_diverged()
 
-    def begin(self, data: DataModule, size: BatchSize, loader: object, steps: int) -> None:
+    def begin(self, size: BatchSize, loader: object, steps: int) -> None:
         """Starts the parts that need the final model and the run's length."""
-        args, model, self._data = self._args, data.model, data
-        rows = loader.rows_per_batch if isinstance(loader, PlannedLoader) else size.rows
+        args, saved, is_sharded = self._args, self.checkpoints.saved, self._trainer.is_fsdp_enabled
+        data = self._data = self._trainer.data_module
+        model, lasting = data.model, self._cleanup.enter_context
         if not self.checkpoints.start or self.checkpoints.continues_another_run:
             data.refuse_idle_terms(steps)
-        data.restore(self.checkpoints.saved.get("rows_read", ()))
-        text = data.corpus if data.is_text and has_length(data.dataset) else data.dataset
-        self._states = self._cleanup.enter_context(frozen_states(model, args, text, self._is_sharded))
+        self._rows_read = data.dataset.rows_read if isinstance(data.dataset, TextStream) else []
+        if len(saved.get("rows_read", ())) == len(self._rows_read):
+            self._rows_read[:] = saved.get("rows_read", ())
+        text = data.corpus if data.is_whole_text else data.dataset
+        self._states = lasting(frozen_states(model, args, text, is_sharded))
         if args.uses_synthetic_data:
-            self.synthetic = SyntheticData(data, args, steps, size, rows, self.checkpoints, self._starting_model)
+            self.synthetic = SyntheticData(self._trainer, steps, size, loader, self.checkpoints, self._starting_model)
             # Under FSDP every process must make the same passes.
-            if not self._is_sharded:
+            if not is_sharded:
                 self._accumulator.allow_sharing(backbone_of(model))
         if args.disable_dropout:
-            self._cleanup.enter_context(auto.without_dropout(model))
-        self._cleanup.enter_context(kept_modes(model))
+            for module, name in dropout_rates(model):
+                lasting(changed(module, **{name: 0.0}))
+        lasting(kept_modes(model))
         # A model that is in eval mode as a whole was only loaded so.
         self._kept_in_eval = [part for part in model.modules() if model.training and not part.training]
-        if args.world_size > 1 and not self._is_sharded:
+        if args.world_size > 1 and not is_sharded:
             self._prepare_for_ddp(model)
         self._stacks = backbone_of(model).stacks() if data.has_known_passes else []
-        self._monitor.begin([*BUILT_IN_TERMS, *(args.extra_losses or ())])
-        self._stopwatch.begin(self.checkpoints.saved)
+        self._stages = Stages(self.synthetic.args if self.synthetic else args, data, self.checkpoints)
+        self._trainer.stopwatch = Stopwatch(saved)
 
     def _prepare_for_ddp(self, model: nn.Module) -> None:
         """Lets DDP's reducer cope with weights that a step leaves out, or uses in more than one pass."""
@@ -390,37 +432,32 @@ class Session:
             if checkpoint := vars(layer).get(_CHECKPOINT):
                 self._cleanup.enter_context(changed(layer, **{_CHECKPOINT: partial(checkpoint, use_reentrant=False)}))
 
-    def prepare_step(self, model: nn.Module, micro_batches: Sequence[Inputs], step: int) -> list[Inputs]:
+    def prepare_step(self, micro_batches: Sequence[Inputs]) -> list[Inputs]:
         """Renews the synthetic pairs that are due, and readies the real micro-batches. Every process must call it."""
-        self._states.begin_step(step)
+        state = self._trainer.state
+        self._stages.begin_step(state)
+        self._states.begin_step(state.global_step)
         if self.synthetic:
-            self.synthetic.prepare(step, self._data.model, self._whole_model, self._generating)
+            self.synthetic.prepare(state.global_step)
         self._last_step = self._data.prepare_step(micro_batches, self._accelerator)
-        share = self._last_step[0][BATCH_KEY].share
-        self._stopwatch.count(share.rows, share.tokens)
+        self._work["samples"] += self._last_step[0][BATCH_KEY].share.rows
+        self._work["tokens"] += self._last_step[0][BATCH_KEY].share.tokens
         if self._first_loss is None:
-            self._first_loss = self._cross_entropy(model)
+            self._first_loss = self._cross_entropy()
         return self._last_step
 
-    @contextmanager
-    def _generating(self) -> Iterator[None]:
-        bar = progress_bar("Generating synthetic pairs", shown=not self._args.disable_tqdm)
-        with self._accelerator.autocast(), bar:
-            yield
-
     def accumulate(
-        self, model: nn.Module, inputs: Inputs, step: int, backward: Callable[[Inputs], Tensor], may_share: bool
+        self, model: nn.Module, inputs: Inputs, backward: Callable[[Inputs], Tensor], may_share: bool
     ) -> Tensor:
         """Adds the gradient of a real micro-batch and of the synthetic ones that go with it, and returns their loss.
 
         Args:
             model: As the stock loop has wrapped it.
             inputs: The real micro-batch.
-            step: The steps done so far.
             backward: Runs one pass, forward and backward.
             may_share: Whether `backward` also trains on the batches under `SHARING_KEY`.
         """
-        args, share = self._args, inputs[BATCH_KEY].share
+        args, share, step = self._args, inputs[BATCH_KEY].share, self._trainer.state.global_step
         synthetic = self.synthetic.batches(step, share.place) if self.synthetic else []
         batches = [*(replace(batch, share=share).to(args.device).as_inputs() for batch in synthetic), inputs]
         is_aligning = args.uses_terms and step >= args.alignment_start_step
@@ -449,35 +486,46 @@ class Session:
         for part in self._kept_in_eval:
             part.eval()
 
+    def record(self, term: Term, step: Step) -> None:
+        """Notes a term's value for the log."""
+        self._monitor.record(term.name, term.total.detach(), step.tokens if term.per == "token" else step.pairs)
+        self._stages.note(term.name)
+
     def logs(self) -> dict[str, float]:
         """Returns what is logged beside the loss. Every process must call it."""
-        logs = self._monitor.take_means() | {"seconds": self._stopwatch.times()["seconds"]}
+        logs = self._monitor.take_means() | {"seconds": self._trainer.stopwatch.times()["seconds"]}
         return logs | (self.synthetic.logs() if self.synthetic else {})
 
-    def finish(self, model: nn.Module, optimizer: Optimizer, step: int) -> None:
-        """Averages the last checkpoints if that is asked for, and tests the final weights."""
-        if averaged := list(filter(Path.is_dir, self.checkpoints.to_average())):
-            load_weights(model, averaged)
-        self.refuse_diverged(model, optimizer, step)
+    def speeds(self, seconds: float) -> dict[str, float]:
+        """Returns real rows and target tokens a second. The stock figure takes all batches to be of one size."""
+        return {f"train_{name}_per_second": round(float(n) / max(seconds, 1e-9), 3) for name, n in self._work.items()}
 
-    def refuse_diverged(self, model: nn.Module, optimizer: Optimizer, step: int) -> None:
+    def _refuse_diverged(self) -> None:
         """Stops unless the present weights are fit to be saved. Every process must call it.
 
         A step's own loss says nothing of the weights that its update leaves, so they are tried on its batches.
         """
-        state = (value for values in optimizer.state.values() if isinstance(values, dict) for value in values.values())
-        trained = (weight for weight in model.parameters() if weight.requires_grad)
-        refuse_non_finite(chain(trained, state), step, self._accelerator if self._is_sharded else None)
+        trainer, step, first = self._trainer, self._trainer.state.global_step, self._first_loss
+        state = (each for kept in trainer.optimizer.state.values() if isinstance(kept, dict) for each in kept.values())
+        trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
+        refuse_non_finite(chain(trained, state), step, self._accelerator if trainer.is_fsdp_enabled else None)
         vocabulary = getattr(self._data.model.get_output_embeddings(), "out_features", None)
-        if self._last_step and vocabulary and self._first_loss is not None:
-            refuse_high_loss(self._cross_entropy(model), self._first_loss, vocabulary, step)
+        if not (self._last_step and vocabulary):
+            return
+        loss, guessing = self._cross_entropy(), math.log(vocabulary)
+        if not loss <= max(_TIMES_GUESSING * guessing, _TIMES_FIRST * first):
+            raise diverged(
+                f"after step {step} the loss is {loss:.3g}, where it began at {first:.3g} and guessing gives "
+                f"{guessing:.3g}"
+            )
 
     @torch.no_grad()
-    def _cross_entropy(self, model: nn.Module) -> float:
+    def _cross_entropy(self) -> float:
         """Returns the mean over the last step's real tokens, without dropout."""
+        model, data = self._trainer.model, self._data
 
         def mean(inputs: Inputs) -> Tensor:
-            step = step_of(model, inputs, self._data, backbone_of(self._data.model, family=self._data.family_if_any))
+            step = step_of(model, inputs, data, backbone_of(data.model, family=data.family_if_any))
             return inside_wrapper(model, self._accelerator, step.cross_entropy).float() / inputs[BATCH_KEY].share.tokens
 
         # LayerDrop draws numbers even in eval mode.
@@ -486,13 +534,16 @@ class Session:
         sharding.reshard(model)
         return float(self._accelerator.reduce(loss, "sum"))
 
-    def save_checkpoint(self, stock_save: Callable[[ZeroShotTrainingArguments], None], state: TrainerState) -> None:
-        """Writes a checkpoint with the state of the run's parts. Every process must call it."""
-        self.checkpoints.save(stock_save, self._save_parts, state, self._accelerator, self._monitor.is_extra_save)
+    def saving(self) -> AbstractContextManager[ZeroShotTrainingArguments]:
+        """Surrounds the stock trainer's writing of a checkpoint, and gives it arguments. Every process must call it."""
+        self._refuse_diverged()
+        is_extra = self._monitor.is_extra_save
+        return self.checkpoints.saving(self._trainer.state, self._accelerator, is_extra, self._save_parts)
 
     def _save_parts(self, checkpoint: Path) -> dict[str, object]:
         """Writes the parts' own files into a checkpoint, and returns the rest of their state."""
         state = self.synthetic.save(checkpoint) if self.synthetic else {}
         if self._first_loss is not None and math.isfinite(self._first_loss):
             state["first_loss"] = self._first_loss
-        return {**state, **self._stopwatch.times(), "rows_read": self._data.rows_read}
+        state |= {"have_run": self._stages.have_run, "rows_read": self._rows_read}
+        return state | self._trainer.stopwatch.times()

@@ -1,7 +1,7 @@
 """Validates a model by translating, and makes `evaluate` and `predict` decode each row into its own language."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import permutations
 from typing import Any, cast
@@ -17,6 +17,7 @@ from hf_zeroshot.common.directions import Direction, languages_of, untrained_dir
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.batches import collate, model_inputs, row_direction, tokenised_rows
 from hf_zeroshot.data.held_out import TestSet
+from hf_zeroshot.data.training_data import repaired_rows
 from hf_zeroshot.decoding.hypotheses import id_list, resolved_config
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
@@ -34,7 +35,7 @@ from hf_zeroshot.losses.objective import Step
 from hf_zeroshot.models.backbones import IGNORED_LABEL, backbone_of
 from hf_zeroshot.models.batch import Inputs
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.readers.source import sentence_of
+from hf_zeroshot.training.batches import DataModule, Rows
 
 ComputeMetrics = Callable[..., dict[str, float]]
 
@@ -70,26 +71,23 @@ class Validation:
         return cls(direct, judge, family)
 
     @classmethod
-    def of_rows(
-        cls,
-        rows: Iterable[Mapping[str, str | None]],
-        family: Family,
-        trained: Sequence[Direction],
-        training_text: Callable[[], Mapping[str, Sequence[str]]] = dict,
-    ) -> "Validation":
-        """Validates on a script's rows of {language: text}, in every direction of each row and every untrained one."""
-        test_sets: dict[Direction, TestSet] = {}
-        for row in rows:
-            texts = {language: sentence for language, text in row.items() if text and (sentence := sentence_of(text))}
+    def of_text(cls, rows: Rows, data: DataModule) -> "Validation":
+        """Validates on a script's text, in every direction of each row and every untrained one.
+
+        A direction counts as trained if the model or the training text has it.
+        """
+        family, test_sets = data.family, dict[Direction, TestSet]()
+        for texts in repaired_rows(row["translation"] for row in rows):
             for source, target in permutations(texts, 2):
                 test_set = test_sets.setdefault((source, target), TestSet("validation", (source, target)))
                 test_set.sources.append(texts[source])
                 test_set.references.append(texts[target])
+        trained = [*(data.corpus.directions if data.is_whole_text else ()), *data.metadata.directions]
         # The rows may spell a language otherwise than training did.
         spelling = {family.languages.code(code): code for code in languages_of(test_sets)}
         spelt = {code: spelling.get(family.languages.code(code), code) for code in languages_of(trained)}
-        trained = [(spelt[source], spelt[target]) for source, target in trained]
-        judge = LanguageJudge(training_text)
+        trained = list(dict.fromkeys((spelt[source], spelt[target]) for source, target in trained))
+        judge = LanguageJudge(data.sampled_text if data.is_whole_text else dict)
         return cls.of_test_sets(list(test_sets.values()), family, trained, untrained_directions(trained), [], judge)
 
     def __len__(self) -> int:

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 from transformers import AutoModelForSeq2SeqLM, HfArgumentParser, Seq2SeqTrainingArguments
 
 from hf_zeroshot import ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.synthetic.teachers import EngineGenerator
 from tests.recipes import lines_of
 from tests.tiny_models import load, stock_row
 from tests.training import QUIET, pairs
@@ -100,6 +102,31 @@ def test_a_new_model_on_a_stream_gets_the_papers_losses_and_a_checkpoint_is_refu
         on_stream(given.model, max_steps=2)
     assert not on_stream(given.model, max_steps=2, zero_shot_directions=[]).args.active_settings
     assert methods_of(on_stream(new(given.model), max_steps=2)) == {"ot", "agreement"}
+
+
+def test_a_stream_that_starts_with_one_corpus_alone_is_refused(make, tmp_path):
+    given = make()
+    stream = concatenate_datasets([given.train_dataset.select([0] * 1000), given.train_dataset]).to_iterable_dataset()
+    args = ZeroShotTrainingArguments(str(tmp_path), method="auto", max_steps=2, **QUIET)
+    with pytest.raises(UsageError, match=r"have only en, de.*interleave_datasets"):
+        ZeroShotTrainer(new(given.model), args, None, stream, processing_class=given.processing_class)
+
+
+def test_a_kind_whose_sentences_were_all_dropped_is_not_among_the_methods(make, monkeypatch):
+    monkeypatch.setattr(EngineGenerator, "generate", lambda _, texts, *__: [Translation("", {"empty"})] * len(texts))
+    assert methods_of(make(distillation_ratio=1, denoising_ratio=1, synthetic_start_step=0)) == {"denoising"}
+
+
+def test_each_model_from_model_init_is_frozen_as_auto_chose(make, checkpoint, tmp_path):
+    given = make("encoder")
+    trainer = ZeroShotTrainer(
+        args=ZeroShotTrainingArguments(str(tmp_path), method="auto", max_steps=1, **QUIET),
+        train_dataset=given.train_dataset,
+        processing_class=given.processing_class,
+        model_init=lambda: load(checkpoint("encoder"))[0],
+    )
+    trainer.train()
+    torch.testing.assert_close(trainer.model.encoder.state_dict(), given.model.encoder.state_dict(), rtol=0, atol=0)
 
 
 def test_rows_that_do_not_say_their_source_get_the_papers_losses_or_are_refused(make, checkpoint, corpus):

@@ -117,7 +117,7 @@ def test_prompt_tuning_trains_as_in_the_stock_trainer_and_refuses_our_terms(make
     assert [name for name in ours if not ours[name].equal(untrained[name])] == [
         "prompt_encoder.default.embedding.weight"
     ]
-    with pytest.raises(UsageError, match=r"Prompt tuning can't train with ot_weight"):
+    with pytest.raises(UsageError, match=r"can't train with ot_weight.*prompt tuning"):
         make("t5", wrap=prompted, ot_weight=0.1)
 
 

@@ -1,17 +1,16 @@
 import shutil
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from sacrebleu import corpus_chrf
 
-from hf_zeroshot import Translator
+from hf_zeroshot import Translator, ZeroShotTrainingArguments
 from hf_zeroshot.data.batches import BatchSize
 from hf_zeroshot.synthetic.kinds import Autoencoding, Denoising, Distillation, damaged
-from hf_zeroshot.synthetic.pool import Schedule, SyntheticPool
+from hf_zeroshot.synthetic.pool import RealBatches, SyntheticPool
 from hf_zeroshot.synthetic.teachers import EngineGenerator
-from hf_zeroshot.training.synthetic_data import EmaTeacher
+from hf_zeroshot.training.synthetic_data import EmaTeacher, snapshot
 from tests.recipes import assert_same_weights, largest_difference, lines_of, results_of
 from tests.reference import plain_synthetic_loss
 from tests.synthetic_runs import ALL_KINDS, backwards, first_synthetic_batches, from_the_baseline
@@ -65,6 +64,11 @@ def test_output_in_a_wrong_language_is_dropped_even_where_no_identifier_knows_it
         assert sum(word in words[source.language] for word in written) > len(written) / 3
 
 
+def pool_of(corpus, kind, real):
+    """Makes a pool for one round of 20 steps."""
+    return SyntheticPool(corpus, [kind], ZeroShotTrainingArguments("unused", max_steps=20, seed=0), real)
+
+
 class MostlySilent:
     """A generator that gives one good sentence in a round, and otherwise nothing."""
 
@@ -82,8 +86,7 @@ def test_a_round_is_not_filled_by_repeating_the_few_rows_that_were_kept(first_st
     translator = Translator(small_demo / "zs")
 
     kind = Distillation(1, directions=[("qab", "qac")])
-    schedule = Schedule(20, 20, 1, 1, BatchSize(None, 4), rows_per_batch=4, seed=0, real_length=lambda _: 0)
-    pool = SyntheticPool(corpus, {kind: kind.routes(corpus)}, schedule)
+    pool = pool_of(corpus, kind, RealBatches(BatchSize(None, 4), 4))
     pool.renew(0, MostlySilent(translator), ())
     assert pool.kept == {"": 1 / 80, "_qab-qac": 1 / 80} and "only 1 of 80" in caplog.text
     assert [step for step in range(20) for _ in pool.batches(step, 0)] == [0, 10]
@@ -95,7 +98,7 @@ def test_the_teacher_is_a_mean_and_then_a_moving_average(tmp_path):
     def follow(teacher, steps):
         for step in steps:
             student.weight.data.fill_(step)
-            teacher.follow(step, student, lambda: nullcontext(student))
+            teacher.follow(step, student, lambda: snapshot(student))
         return teacher.model and teacher.model.weight.item()
 
     teacher = EmaTeacher(span=4, needed_at=10, checkpoint=None)
@@ -123,7 +126,7 @@ def test_under_lora_the_teacher_shares_the_base_weights_and_averages_only_the_ad
         {"base": torch.nn.Linear(2, 2).requires_grad_(False), "adapter": torch.nn.Linear(2, 2)}
     )
     teacher = EmaTeacher(span=4, needed_at=0, checkpoint=None)
-    teacher.follow(0, student, lambda: nullcontext(student))
+    teacher.follow(0, student, lambda: snapshot(student))
     assert teacher.model["base"].weight is student["base"].weight
     assert teacher.model["adapter"].weight.data_ptr() != student["adapter"].weight.data_ptr()
 
@@ -188,9 +191,7 @@ def test_a_language_with_only_monolingual_text_is_translated_and_trained_in_reve
 def test_synthetic_batches_have_the_length_of_the_real_ones_that_they_go_with(first_step):
     corpus, kind = first_step()[0].data_module.corpus, Autoencoding(1)
     real_lengths = np.random.default_rng(0).permutation(20).tolist()
-    pool = SyntheticPool(
-        corpus, {kind: kind.routes(corpus)}, Schedule(20, 20, 1, 1, BatchSize(200, 8), 20, 0, real_lengths.__getitem__)
-    )
+    pool = pool_of(corpus, kind, RealBatches(BatchSize(200, 8), 20, real_lengths.__getitem__))
     pool.renew(0, None)
     batches = [pool.batches(step, 0)[0] for step in np.argsort(real_lengths).tolist()]
     lengths = [max(batch.input_ids.size(1), batch.labels.size(1)) for batch in batches]

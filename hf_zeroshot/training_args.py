@@ -204,17 +204,8 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
         return {kind: ratio for kind, ratio in ratios.items() if ratio}
 
     @property
-    def uses_synthetic_data(self) -> bool:
-        return bool(self.synthetic_ratios)
-
-    @property
     def uses_monolingual_text(self) -> bool:
         return bool(self.autoencoding_ratio or self.denoising_ratio or self.back_translation_ratio)
-
-    @property
-    def uses_terms(self) -> bool:
-        """Tells whether anything is added to the cross-entropy of a real batch."""
-        return bool(self.active_terms)
 
     @property
     def first_synthetic_step(self) -> int:

@@ -213,7 +213,7 @@ def time_stages(recipe: Recipe, data: TrainingData) -> DryRun:
         del job
         gc.collect()
         aligned_step, rereading = step, 0.0
-        if args.uses_terms or args.alignment_start_step:
+        if args.active_terms or args.alignment_start_step:
             aligned_step, rereading = _step_seconds(_short_job(recipe, data, scratch, alignment_start_step=0))
     steps_per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
     rereading = 0.0 if stays_frozen else rereading

@@ -90,7 +90,7 @@ class TrainingJob:
         start = make_model() if checkpoint or not is_new else None
         self.choices: dict[str, Choice] = {}
         # Without `method`, only the settings of synthetic pairs are chosen.
-        if args.method or args.uses_synthetic_data:
+        if args.method or args.synthetic_ratios:
             self.choices = on_main_process(lambda: Facts.gather(recipe, data, start, args).choices(recipe))
         recipe = resolved(recipe, {key: choice.value for key, choice in self.choices.items()})
         args = training_arguments(recipe)

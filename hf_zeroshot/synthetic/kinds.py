@@ -20,6 +20,7 @@ from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 # A source and its target. For soft targets a third sentence follows, which the teacher reads in place of the source.
 Row = tuple[Sentence, ...]
+Directions = Sequence[Direction]
 
 # Reading a language fades more slowly than writing it, so only one retained sentence in this many is also a source.
 _READ_BACK = 3
@@ -75,7 +76,7 @@ class Sample:
     origin: Sentence
 
 
-def route_to(real: str, generated: str, trained: Sequence[Direction], from_real: bool = False) -> Route | None:
+def route_to(real: str, generated: str, trained: Directions, from_real: bool = False) -> Route | None:
     """Finds the shortest chain of trained directions into `generated` from a language that is paired with `real`."""
     pivots = [other for pair in trained if real in pair for other in pair if other not in (real, generated)]
     if not pivots:
@@ -87,7 +88,7 @@ def route_to(real: str, generated: str, trained: Sequence[Direction], from_real:
     return Route(real, chain[0], chain)
 
 
-def _chain(source: str, target: str, trained: Sequence[Direction]) -> tuple[str, ...]:
+def _chain(source: str, target: str, trained: Directions) -> tuple[str, ...]:
     # Without a trained chain, as for a language that only the checkpoint knows, go directly.
     return (source, *(pivot_route((source, target), trained) or ()), target)
 
@@ -199,9 +200,7 @@ class _ZeroShotKind(Kind):
         trained = [direction for direction in corpus.directions if direction not in corpus.family.metadata.joined]
         return self.routes_for(trained, [part.direction[0] for part in corpus.monolingual], corpus.family)
 
-    def routes_for(
-        self, trained: Sequence[Direction], monolingual: Sequence[str], family: Family | None
-    ) -> list[Route]:
+    def routes_for(self, trained: Directions, monolingual: Sequence[str], family: Family | None) -> list[Route]:
         """Finds the routes from the data's languages alone. `family` is None for a model that is not made yet."""
         wanted = untrained_directions(trained, dict.fromkeys(monolingual))
         if self.directions is not None:
@@ -211,9 +210,7 @@ class _ZeroShotKind(Kind):
         routes = self._plan(trained, wanted, monolingual)
         return [route for route in routes if route and (not family or family.languages.can_write(route.languages[-1]))]
 
-    def _plan(
-        self, trained: Sequence[Direction], wanted: Sequence[Direction], monolingual: Collection[str]
-    ) -> Iterator[Route | None]:
+    def _plan(self, trained: Directions, wanted: Directions, monolingual: Sequence[str]) -> Iterator[Route | None]:
         raise NotImplementedError
 
 
@@ -224,9 +221,7 @@ class BackTranslation(_ZeroShotKind):
     name = "back_translation"
     generated_from: str = "pivot"
 
-    def _plan(
-        self, trained: Sequence[Direction], wanted: Sequence[Direction], monolingual: Collection[str]
-    ) -> Iterator[Route | None]:
+    def _plan(self, trained: Directions, wanted: Directions, monolingual: Sequence[str]) -> Iterator[Route | None]:
         if self.generated_from != "monolingual":
             yield from (route_to(target, source, trained, self.generated_from == "target") for source, target in wanted)
         for source, target in (*trained, *wanted):
@@ -244,9 +239,7 @@ class Distillation(_ZeroShotKind):
 
     name = "distillation"
 
-    def _plan(
-        self, trained: Sequence[Direction], wanted: Sequence[Direction], monolingual: Collection[str]
-    ) -> Iterator[Route | None]:
+    def _plan(self, trained: Directions, wanted: Directions, monolingual: Sequence[str]) -> Iterator[Route | None]:
         # The model is still learning to write a language that has nothing but monolingual text.
         unlearnt = set(monolingual) - set(languages_of(trained))
         return (route_to(source, target, trained) for source, target in wanted if target not in unlearnt)
@@ -359,15 +352,9 @@ class Denoising(Autoencoding):
 
 def kinds_of(args: ZeroShotTrainingArguments, first_marked_step: int = 0) -> list[Kind]:
     """Lists the kinds of synthetic pair that the arguments turn on."""
-    start, directions = args.first_synthetic_step, args.zero_shot_directions
+    start, directions, origin = args.first_synthetic_step, args.zero_shot_directions, args.back_translation_from
     kinds = [
-        BackTranslation(
-            args.back_translation_ratio,
-            start,
-            args.back_translation_teacher_share,
-            directions,
-            args.back_translation_from,
-        ),
+        BackTranslation(args.back_translation_ratio, start, args.back_translation_teacher_share, directions, origin),
         Distillation(args.distillation_ratio, start, args.distillation_teacher_share, directions),
         Autoencoding(args.autoencoding_ratio, start),
         Denoising(args.denoising_ratio, start),

@@ -312,8 +312,14 @@ def _script_summary(args: ZeroShotTrainingArguments, data: DataModule) -> _Summa
         text[target].append(data.family.text_tokenizer.detokenize(example.y.as_target))
     trained = list(dict.fromkeys(directions))
     if not has_length(data.dataset):
-        if args.zero_shot_directions != [] and not untrained_directions(trained):
-            _refuse_sorted_stream(data.dataset, languages_of(trained))
+        # A stream may have one corpus after another.
+        feature = (getattr(data.dataset, "features", None) or {}).get("translation", ())
+        declared, met = getattr(feature, "languages", feature) or (), len(languages_of(trained))
+        if 0 < met < len(declared) and args.zero_shot_directions != [] and not untrained_directions(trained):
+            raise UsageError(
+                f"The stream is of {', '.join(declared)}, but its first {SAMPLED_ROWS:,} rows have only {met} of them. "
+                f"So method='auto' can't tell which directions it lacks. Use interleave_datasets. {WITHOUT_A_CURE}"
+            )
         return _Summary(trained, _STREAM_EXAMPLES, tokens, text, FROM_A_STREAM)
     has_sources = all(source for source, _ in trained)
     # Decoding every row takes long, and is of no use where no synthetic batch could follow.
@@ -321,16 +327,6 @@ def _script_summary(args: ZeroShotTrainingArguments, data: DataModule) -> _Summa
     if has_sources and may_draw and not data.cannot_align:
         return _text_summary(data.corpus, data.sampled_text())
     return _Summary(trained, len(data.dataset), tokens, text, None if has_sources else WITHOUT_SOURCES)
-
-
-def _refuse_sorted_stream(stream: object, met: Sequence[str]) -> None:
-    """Stops at a stream that has one corpus after another, whose first rows would show no direction to teach."""
-    feature = (getattr(stream, "features", None) or {}).get("translation", ())
-    if met and len(declared := getattr(feature, "languages", feature) or ()) > len(met):
-        raise UsageError(
-            f"The stream is of {', '.join(declared)}, but its first {SAMPLED_ROWS:,} rows have only {', '.join(met)}, "
-            f"so method='auto' can't tell which directions it lacks. Use interleave_datasets. {WITHOUT_A_CURE}"
-        )
 
 
 def _directions_of(rows: Sequence[Inputs], args: ZeroShotTrainingArguments, data: DataModule) -> list[Direction]:

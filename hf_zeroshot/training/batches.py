@@ -330,7 +330,7 @@ class DataModule:
             raise UsageError(
                 f"This checkpoint can't train with {', '.join(wanted)}: {reason}. Set that to 0, or use another model."
             )
-        if self._args.uses_synthetic_data and not has_length(dataset):
+        if self._args.synthetic_ratios and not has_length(dataset):
             raise UsageError(f"Synthetic batches are asked for, but {FROM_A_STREAM} Or set their ratios to 0.")
         if not (self._is_from_recipe or is_text(dataset)):
             for row in self.sampled_rows(SAMPLED_ROWS if has_length(dataset) else 1):
@@ -417,7 +417,7 @@ class DataModule:
         rows = tokenised_rows(inputs, family.pad_id)
         directions = dict.fromkeys(row_direction(family, row) for row in rows)
         self._note_trained([pair for pair in directions if all(map(family.languages.can_read, pair))])
-        return replace(batch, examples=[row_example(family, row) for row in rows]) if self._args.uses_terms else batch
+        return replace(batch, examples=[row_example(family, row) for row in rows]) if self._args.active_terms else batch
 
     def prepare_step(self, micro_batches: Sequence[Inputs], accelerator: Accelerator) -> list[Inputs]:
         """Moves one optimiser step's micro-batches to the device, and attaches the step's totals.

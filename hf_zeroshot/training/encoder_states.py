@@ -3,8 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence, Sized
 from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Self
@@ -20,10 +19,8 @@ from transformers.masking_utils import create_bidirectional_mask
 from transformers.trainer_utils import has_length
 
 from hf_zeroshot.common.cache import cache_path, fingerprint
-from hf_zeroshot.common.changes import changed
 from hf_zeroshot.common.devices import to_device
 from hf_zeroshot.data.corpus import Corpus
-from hf_zeroshot.models.family import has_pretrained_encoder
 from hf_zeroshot.models.memory import GIGABYTE
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
@@ -183,13 +180,16 @@ class FrozenStates:
     Before `alignment_start_step` every layer counts as frozen, so that a new decoder's first gradients can't harm it.
 
     Args:
-        encoder: The model's, or None where its layers can't be run apart.
+        encoder: The model's. It reads through this object while that is its `frozen_states`.
         args: The trainer's.
         dataset: The training data. The states of a stream are not kept, and those of a `Corpus` are sized beforehand.
+        is_plain: False if it is sharded or has adapters, so that its layers can't be run apart.
     """
 
-    def __init__(self, encoder: PreTrainedModel | None, args: ZeroShotTrainingArguments, dataset: object) -> None:
-        self._encoder, self._first_learning_step = encoder, args.alignment_start_step
+    def __init__(
+        self, encoder: PreTrainedModel, args: ZeroShotTrainingArguments, dataset: object, is_plain: bool = True
+    ) -> None:
+        self._encoder, self._first_learning_step, self._is_plain = encoder, args.alignment_start_step, is_plain
         self._dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
         self._keeps = has_length(dataset)
         self._tokens = sum(int(part.sum()) for part in dataset.lengths) if isinstance(dataset, Corpus) else 0
@@ -204,24 +204,15 @@ class FrozenStates:
     def begin_step(self, step: int) -> None:
         """Settles how many layers are frozen in this step."""
         self._waits = step < self._first_learning_step
-        if self._encoder is None:
-            return
-        layers = self._encoder.encoder.layer
-        if self._waits:
-            depth = len(layers)
-        else:
-            frozen = takewhile(_is_frozen, [self._encoder.embeddings, *layers])
-            depth = max(0, len(list(frozen)) - 1)
-        if depth != self._depth:
-            self._depth, self._packed, self._file = depth, None, None
-            if depth:
-                self._packed = PackedEncoder(self._encoder, depth, self._dtype)
-                self._file = self._opened(self._packed.identity(), self._encoder.config.hidden_size)
+        frozen = [self._encoder.embeddings, *self._encoder.encoder.layer]
+        if not self._waits:
+            frozen = list(takewhile(lambda part: not any(w.requires_grad for w in part.parameters()), frozen))
+        if self._is_plain and (depth := max(0, len(frozen) - 1)) != self._depth:
+            self._depth, self._packed = depth, PackedEncoder(self._encoder, depth, self._dtype) if depth else None
+            self._file = self._opened(self._packed.identity()) if self._packed and self._keeps else None
 
-    def _opened(self, identity: str, width: int) -> StateFile | None:
-        if not self._keeps:
-            return None
-        folder = cache_path(f"states-{identity}")
+    def _opened(self, identity: str) -> StateFile:
+        folder, width = cache_path(f"states-{identity}"), self._encoder.config.hidden_size
         file, needed = StateFile(folder, width), 2 * width * self._tokens
         size = f"up to {_size(needed)}" if needed else f"{2 * width / 1000:.1f} kB a token"
         message = f"The encoder's frozen layers read each sentence once. Their states take {size} in {folder}"
@@ -269,24 +260,5 @@ class FrozenStates:
             logger.info(f"The encoder has read {len(file.starts):,} sentences, in {_size(file.rows.nbytes)} of states.")
 
 
-def _is_frozen(module: nn.Module) -> bool:
-    return not any(weight.requires_grad for weight in module.parameters())
-
-
 def _size(size: float) -> str:
     return f"{size / GIGABYTE:.1f} GB" if size >= GIGABYTE else f"{size / 10**6:.0f} MB"
-
-
-@contextmanager
-def frozen_states(
-    model: PreTrainedModel, args: ZeroShotTrainingArguments, dataset: object, is_sharded: bool = False
-) -> Iterator[FrozenStates]:
-    """Has the model's backbone read its sources through a `FrozenStates` while the block runs.
-
-    Another kind of model is left as it is. An encoder that is sharded or has adapters in it keeps no states.
-    """
-    is_ours = has_pretrained_encoder(model.config)
-    is_plain = is_ours and not is_sharded and not hasattr(model, "peft_config")
-    states = FrozenStates(model.encoder if is_plain else None, args, dataset)
-    with changed(model.encoder, frozen_states=states) if is_ours else nullcontext():
-        yield states

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import partial
-from itertools import chain, count, pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -30,6 +30,7 @@ from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.losses.objective import Step, StepSeed, StockStep, Term
 from hf_zeroshot.models.backbones import IGNORED_LABEL, Backbone, backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, REAL, Batch, Inputs
+from hf_zeroshot.models.family import has_pretrained_encoder
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.synthetic.kinds import start_steps
 from hf_zeroshot.training import sharding
@@ -37,7 +38,7 @@ from hf_zeroshot.training.auto import dropout_rates
 from hf_zeroshot.training.batches import DataModule, without_peft
 from hf_zeroshot.training.callbacks import Monitor, Stopwatch
 from hf_zeroshot.training.checkpoints import Checkpoints, diverged, load_weights, refuse_non_finite
-from hf_zeroshot.training.encoder_states import frozen_states
+from hf_zeroshot.training.encoder_states import FrozenStates
 from hf_zeroshot.training.synthetic_data import SyntheticData, snapshot
 from hf_zeroshot.training_args import BUILT_IN_TERMS, ZeroShotTrainingArguments
 
@@ -245,8 +246,8 @@ class GradientAccumulator:
         added = together - _padded_tokens(group) - _padded_tokens([batch])
         return together <= min(self._most_shared_tokens, self._most_tokens) and added <= self._spare_tokens
 
-    def fitting(self, work: Callable[[], Result]) -> Result:
-        """Repeats work on ever smaller `pieces` until it fits."""
+    def fitting(self, work: Callable[[], Result], start_again: Callable[[], Result] | None = None) -> Result:
+        """Does the work. If it does not fit, repeats it, or what `start_again` does, on ever smaller `pieces`."""
         while True:
             try:
                 return work()
@@ -256,20 +257,19 @@ class GradientAccumulator:
                 self._shrink()
             # Only now has the error let go of the failed pass's tensors.
             release_memory(self._args.device)
+            work = start_again or work
 
     def add(self, model: nn.Module, passes: Callable[[], Tensor], ends_step: bool) -> Tensor:
         """Runs the forward and backward passes over the `pieces` of one micro-batch, and returns their loss."""
-        attempts = count()
 
-        def attempt() -> Tensor:
-            if next(attempts):
-                model.zero_grad()
-                self._on_repeat()
-                for earlier in self._step:
-                    earlier()
+        def start_again() -> Tensor:
+            model.zero_grad()
+            self._on_repeat()
+            for earlier in self._step:
+                earlier()
             return passes()
 
-        loss = self.fitting(attempt)
+        loss = self.fitting(passes, start_again)
         self._step = [] if ends_step else [*self._step, passes]
         return loss
 
@@ -364,6 +364,7 @@ class Session:
         self._monitor = Monitor(trainer.accelerator, [*BUILT_IN_TERMS, *(trainer.args.extra_losses or ())])
         self._accumulator = GradientAccumulator(trainer.args, self._monitor.forget_step)
         self._starting_model: PreTrainedModel | None = None
+        self._states: FrozenStates | None = None
         self._last_step: list[Inputs] = []
         self._first_loss = self.checkpoints.saved.get("first_loss")
         self._work: dict[str, Tensor | float] = {"samples": 0, "tokens": 0}
@@ -404,9 +405,11 @@ class Session:
         self._rows_read = data.dataset.rows_read if isinstance(data.dataset, TextStream) else []
         if len(saved.get("rows_read", ())) == len(self._rows_read):
             self._rows_read[:] = saved.get("rows_read", ())
-        text = data.corpus if data.is_whole_text else data.dataset
-        self._states = lasting(frozen_states(model, args, text, is_sharded))
-        if args.uses_synthetic_data:
+        if has_pretrained_encoder(model.config):
+            text = data.corpus if data.is_whole_text else data.dataset
+            self._states = FrozenStates(model.encoder, args, text, not (is_sharded or hasattr(model, "peft_config")))
+            lasting(changed(model.encoder, frozen_states=self._states))
+        if args.synthetic_ratios:
             self.synthetic = SyntheticData(self._trainer, steps, size, loader, self.checkpoints, self._starting_model)
             # Under FSDP every process must make the same passes.
             if not is_sharded:
@@ -436,7 +439,8 @@ class Session:
         """Renews the synthetic pairs that are due, and readies the real micro-batches. Every process must call it."""
         state = self._trainer.state
         self._stages.begin_step(state)
-        self._states.begin_step(state.global_step)
+        if self._states:
+            self._states.begin_step(state.global_step)
         if self.synthetic:
             self.synthetic.prepare(state.global_step)
         self._last_step = self._data.prepare_step(micro_batches, self._accelerator)
@@ -460,7 +464,7 @@ class Session:
         args, share, step = self._args, inputs[BATCH_KEY].share, self._trainer.state.global_step
         synthetic = self.synthetic.batches(step, share.place) if self.synthetic else []
         batches = [*(replace(batch, share=share).to(args.device).as_inputs() for batch in synthetic), inputs]
-        is_aligning = args.uses_terms and step >= args.alignment_start_step
+        is_aligning = args.active_terms and step >= args.alignment_start_step
 
         def sharing(batch: Batch) -> bool:
             # The alignment terms read the real batch's own encoder states.

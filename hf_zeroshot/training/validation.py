@@ -4,13 +4,13 @@ import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import permutations
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
-from transformers import EvalPrediction, GenerationConfig, PreTrainedModel
+from transformers import EvalPrediction, PreTrainedModel
 
 from hf_zeroshot.common.changes import changed, evaluating
 from hf_zeroshot.common.directions import Direction, languages_of, untrained_directions
@@ -102,8 +102,9 @@ class Validation:
             raise UsageError(
                 f"training.metric_for_best_model is '{wanted}'. Choose one of: {', '.join(dict.fromkeys(known))}."
             )
-        references = [output for output in self._outputs if output.test_set.references]
-        if wanted and wanted.endswith(HEADLINE.name) and all(map(_has_no_headline_score, references)):
+        sets = (output.test_set for output in self._outputs if output.test_set.references)
+        perfect = (corpus_scores(each.references, each.references, each.direction[1]) for each in sets)
+        if wanted and wanted.endswith(HEADLINE.name) and all(scores[HEADLINE.name] is None for scores in perfect):
             raise UsageError(
                 f"training.metric_for_best_model is '{wanted}', but the validation text is too short for that score. "
                 "Choose chrf or loss."
@@ -140,11 +141,6 @@ class Validation:
         return loss / tokens if tokens else None
 
 
-def _has_no_headline_score(output: Output) -> bool:
-    pairs = output.test_set
-    return corpus_scores(pairs.references, pairs.references, pairs.direction[1])[HEADLINE.name] is None
-
-
 def generate(
     model: PreTrainedModel, family: Family | None, inputs: Inputs, asked: Inputs, stock_step: Callable[..., tuple]
 ) -> tuple[Tensor, Tensor | None]:
@@ -154,31 +150,19 @@ def generate(
     # The stock step writes its own defaults into the config, which would then be saved.
     config = copy.deepcopy(model.generation_config)
     if family is not None:
-        asked = _adapt(config, family, inputs, asked, model.generation_config, model.device)
+        template = family.template
+        template.adapt_generation(config)
+        config.eos_token_id, config.max_length = template.end_ids(id_list(config.eos_token_id)), None
+        targets = [row_direction(family, row)[1] for row in tokenised_rows(inputs, family.pad_id)]
+        asked = asked | (template.prompt_arguments(targets, model.device) if all(targets) else {})
+        # As a number of new tokens, since `generate` counts a decoder-only model's source in `max_length`.
+        longest = asked.pop("max_length", None) or resolved_config(model.generation_config, family, {}).max_length
+        if not asked.get("max_new_tokens"):
+            asked["max_new_tokens"] = longest - (len(template.prompt(targets[0])) if all(targets) else 1)
     sources = backbone.generation_inputs(stock)
     with changed(model, generation_config=config):
         generated = backbone.written(stock_step(sources, False, **asked)[1], sources)
     return generated, backbone.split_inputs(stock)["labels"] if "labels" in stock else None
-
-
-def _adapt(
-    config: GenerationConfig,
-    family: Family,
-    inputs: Inputs,
-    asked: Inputs,
-    saved: GenerationConfig,
-    device: torch.device,
-) -> Inputs:
-    """Fits a copy of the saved config to the family, and returns the arguments of `generate`."""
-    family.template.adapt_generation(config)
-    config.eos_token_id, config.max_length = family.template.end_ids(id_list(config.eos_token_id)), None
-    targets = [row_direction(family, row)[1] for row in tokenised_rows(inputs, family.pad_id)]
-    arguments = asked | (family.template.prompt_arguments(targets, device) if all(targets) else {})
-    # As a number of new tokens, since `generate` counts a decoder-only model's source in `max_length`.
-    longest = cast(int, arguments.pop("max_length", None) or resolved_config(saved, family, {}).max_length)
-    if not asked.get("max_new_tokens"):
-        arguments["max_new_tokens"] = longest - (len(family.template.prompt(targets[0])) if all(targets) else 1)
-    return arguments
 
 
 def make_decodable(predictions: object, pad_id: int) -> None:

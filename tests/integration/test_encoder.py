@@ -13,6 +13,7 @@ import torch
 import transformers as hf
 
 from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
+from hf_zeroshot.common.changes import changed
 from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.freezing import freeze_encoder
@@ -21,7 +22,7 @@ from hf_zeroshot.models.memory import ModelSize
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.train import train
 from hf_zeroshot.shipping.export import export_model
-from hf_zeroshot.training.encoder_states import frozen_states
+from hf_zeroshot.training.encoder_states import FrozenStates
 from tests import tiny_models
 from tests.recipes import assert_same_weights, lines_of, tiny_recipe, weights, write_recipe
 from tests.training import QUIET, pairs
@@ -71,8 +72,9 @@ def test_a_run_is_a_stock_model_whose_encoder_reads_as_before(kind, on_encoder, 
 
 
 def read(model, inputs, dataset=(), rows=slice(None), step=0, **settings):
-    with frozen_states(model, ZeroShotTrainingArguments("unused", use_cpu=True, **settings), dataset) as states:
-        states.begin_step(step)
+    states = FrozenStates(model.encoder, ZeroShotTrainingArguments("unused", use_cpu=True, **settings), dataset)
+    states.begin_step(step)
+    with changed(model.encoder, frozen_states=states):
         mask = inputs.attention_mask[rows].bool()
         return backbone_of(model).read(inputs.input_ids[rows], mask).states * mask.unsqueeze(2)
 
@@ -150,8 +152,8 @@ def test_a_resumed_run_equals_an_unbroken_one_from_checkpoints_without_frozen_we
     assert_same_weights(run, again)
 
     early, final = load_model(run / "checkpoint-2", load_config(run / "checkpoint-2")).state_dict(), weights(run)
-    changed = [name for name in final if name.startswith("encoder.") and not torch.equal(early[name], final[name])]
-    assert changed and set(changed) <= set(saved)
+    learnt = [name for name in final if name.startswith("encoder.") and not torch.equal(early[name], final[name])]
+    assert learnt and set(learnt) <= set(saved)
 
 
 def test_fine_tuning_again_adds_a_target_and_keeps_what_was_learnt(on_encoder, command, checkpoint, corpus, tmp_path):

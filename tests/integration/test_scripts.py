@@ -108,7 +108,7 @@ def test_a_stream_that_starts_with_one_corpus_alone_is_refused(make, tmp_path):
     given = make()
     stream = concatenate_datasets([given.train_dataset.select([0] * 1000), given.train_dataset]).to_iterable_dataset()
     args = ZeroShotTrainingArguments(str(tmp_path), method="auto", max_steps=2, **QUIET)
-    with pytest.raises(UsageError, match=r"have only en, de.*interleave_datasets"):
+    with pytest.raises(UsageError, match=r"have only 2 of them.*interleave_datasets"):
         ZeroShotTrainer(new(given.model), args, None, stream, processing_class=given.processing_class)
 
 

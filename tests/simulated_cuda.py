@@ -25,6 +25,7 @@ _INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default,
 # The host needs their result, or its size.
 _READING = {aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default, aten.masked_select.default}
 _REBINDING = {aten.set_.source_Storage_storage_offset, aten._has_compatible_shallow_copy_type.default}
+_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 _FROM_DATA = ("tensor", "as_tensor")
 _FACTORIES = ("arange", "eye", "rand", "randint", "randn", "scalar_tensor", "empty", "full", "ones", "zeros")
 
@@ -107,7 +108,11 @@ class Card(TorchDispatchMode):
         if not self._is_hidden:
             self._check(function, args, kwargs, tensors)
         with self._hidden():
-            result = function(*args, **kwargs)
+            if function in _PRODUCTS and len({tensor.dtype for tensor in tensors}) == 1:
+                # A card sums in float32 too, and most processors take a hundred times as long in half precision.
+                result = function(*(tensor.float() for tensor in args), **kwargs).to(args[0].dtype)
+            else:
+                result = function(*args, **kwargs)
         if not function._schema.is_mutable:
             for tensor in _tensors_in(result):
                 _placed(tensor, True)

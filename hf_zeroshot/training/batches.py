@@ -19,7 +19,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, default_data_
 from transformers.trainer_utils import has_length
 
 from hf_zeroshot.common.devices import to_device
-from hf_zeroshot.common.directions import Direction, languages_of
+from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data import training_data as script_data
 from hf_zeroshot.data.batches import (
@@ -33,6 +33,7 @@ from hf_zeroshot.data.batches import (
 )
 from hf_zeroshot.data.cleaning import Cleaner, TextPair
 from hf_zeroshot.data.corpus import Corpus
+from hf_zeroshot.data.pairs import text_by_language
 from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.models.backbones import IGNORED_LABEL, backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs, StepShare
@@ -313,11 +314,7 @@ class DataModule:
 
     def sampled_text(self) -> dict[str, list[str]]:
         """Takes some of the corpus's sentences in each language."""
-        corpus, detokenize = self.corpus, self.family.text_tokenizer.detokenize
-        return {
-            language: [detokenize(each.as_source) for each in corpus.language_sample(language, SAMPLED_ROWS)]
-            for language in languages_of(corpus.directions)
-        }
+        return text_by_language(self.corpus.pairs, SAMPLED_ROWS)
 
     # What is refused
 

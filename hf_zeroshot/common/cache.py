@@ -4,7 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -32,8 +32,7 @@ _MAX_DEFAULT_WORKERS = 8
 Columns = dict[str, list[str]]
 
 
-def cache_error(error: BaseException) -> RunError:
-    """Returns the error to raise when the cache can't be written."""
+def _cache_error(error: BaseException) -> RunError:
     return RunError(
         f"Can't write to the data cache, {datasets.config.HF_DATASETS_CACHE}: {error}. Nothing half-written will be "
         "used. Make room there, or set HF_DATASETS_CACHE to another folder, and run the command again."
@@ -63,7 +62,7 @@ def cache_path(name: str) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise cache_error(error) from None
+        raise _cache_error(error) from None
     with suppress(OSError):
         os.utime(folder / name)
     _sweep_once(folder)
@@ -77,18 +76,16 @@ def cached_folder(key: str, fill: Callable[[Path], object]) -> Path:
         return folder
     unfinished = folder.with_name(key + _UNFINISHED)
     try:
-        with locked(unfinished.with_suffix(".lock")):
+        with locked(unfinished.with_suffix(".lock")), ExitStack() as cleaning:
             # Another process may have made it while this one waited.
             if not folder.exists():
-                try:
-                    shutil.rmtree(unfinished, ignore_errors=True)
-                    unfinished.mkdir()
-                    fill(unfinished)
-                    unfinished.rename(folder)
-                finally:
-                    shutil.rmtree(unfinished, ignore_errors=True)
+                shutil.rmtree(unfinished, ignore_errors=True)
+                cleaning.callback(shutil.rmtree, unfinished, ignore_errors=True)
+                unfinished.mkdir()
+                fill(unfinished)
+                unfinished.rename(folder)
     except OSError as error:
-        raise cache_error(error) from None
+        raise _cache_error(error) from None
     return folder
 
 
@@ -97,19 +94,15 @@ def sweep(folder: Path) -> None:
     for path in folder.iterdir():
         # Another process may be writing it or sweeping too. `Timeout` is an OSError.
         with suppress(OSError):
+            is_old = time.time() - path.stat().st_mtime > _KEPT_SECONDS
             if path.suffix == _UNFINISHED:
                 with locked(path.with_suffix(".lock"), timeout=0):
                     shutil.rmtree(path)
-            elif time.time() - path.stat().st_mtime > _KEPT_SECONDS:
-                _remove(path)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        # Renamed first, so that a half-removed folder is never taken for a whole one.
-        shutil.rmtree(path.rename(path.with_name(path.name + _UNFINISHED)))
-    else:
-        path.unlink()
+            elif is_old and path.is_dir():
+                # Renamed first, so that a half-removed folder is never taken for a whole one.
+                shutil.rmtree(path.rename(path.with_name(path.name + _UNFINISHED)))
+            elif is_old:
+                path.unlink()
 
 
 _sweep_once = cache(sweep)

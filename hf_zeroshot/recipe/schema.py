@@ -69,6 +69,7 @@ def _unquoted_number(value: object) -> object:
 
 
 AnyCase = BeforeValidator(lambda choice: choice.strip().lower() if isinstance(choice, str) else choice)
+FalseIsOff = BeforeValidator(lambda limit: None if limit is False else limit)
 Hyphenated = BeforeValidator(lambda direction: direction.split("-") if isinstance(direction, str) else direction)
 Code = Annotated[str, AfterValidator(_checked_code)]
 Pair = Annotated[tuple[Code, Code], Hyphenated, AfterValidator(_checked_direction)]
@@ -205,6 +206,9 @@ class Entry(Section):
         return slice(*(int(bound) if bound else None for bound in (self.lines or ":").split(":")))
 
 
+Entries = Annotated[list[Entry], BeforeValidator(lambda entries: [] if entries is None else entries)]
+
+
 class Filters(Section):
     """`data.filters`: which training pairs are dropped."""
 
@@ -212,29 +216,22 @@ class Filters(Section):
     wrappers: bool = True
     damaged: bool = True
     empty: bool = True
-    max_tokens: PositiveInt | None = 256
-    max_length_ratio: Annotated[float, Field(ge=1)] | None = 3.0
+    max_tokens: Annotated[PositiveInt | None, FalseIsOff] = 256
+    max_length_ratio: Annotated[Annotated[float, Field(ge=1)] | None, FalseIsOff] = 3.0
     untranslated: bool = True
     duplicates: bool = True
     held_out: bool = True
     wrong_language: bool | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _false_switches_off(cls, keys: object) -> object:
-        if not isinstance(keys, dict):
-            return keys
-        return {key: None if key.startswith("max_") and value is False else value for key, value in keys.items()}
 
 
 class Data(Section):
     """`data`: the entries of each split, and how they are cleaned and drawn."""
 
     root: str = "."
-    train: list[Entry] = []
-    validation: list[Entry] = []
-    test: list[Entry] = []
-    monolingual: list[Entry] = []
+    train: Entries = []
+    validation: Entries = []
+    test: Entries = []
+    monolingual: Entries = []
     zero_shot_directions: list[Pair] | None = None
     join_on: Code | None = None
     retain: list[Code] = []
@@ -243,13 +240,6 @@ class Data(Section):
     streaming: bool = False
     workers: PositiveInt | None = None
     stable_splits: bool = True  # false keeps the held-out and scored rows of a recipe from before format 3
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_no_entries(cls, keys: object) -> object:
-        if not isinstance(keys, dict):
-            return keys
-        return {key: [] if key in SPLITS and value is None else value for key, value in keys.items()}
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
@@ -317,10 +307,10 @@ class Recipe(Section):
     @classmethod
     def _score_what_is_trained(cls, keys: object) -> object:
         """Repeats under `data` the two lists that `training` also takes, since scoring reads them there."""
-        if not (isinstance(keys, dict) and isinstance(keys.get("training"), dict)):
+        if not isinstance(keys, dict):
             return keys
-        data, training = keys.get("data") or {}, keys["training"]
-        if not isinstance(data, dict):
+        data, training = keys.get("data") or {}, keys.get("training")
+        if not (isinstance(data, dict) and isinstance(training, dict)):
             return keys
         if isinstance(training.get("retain"), list):
             data = data | {"retain": training["retain"]}
@@ -395,7 +385,7 @@ def training_settings(recipe: Recipe) -> dict[str, Any]:
             continue
         if key in KEYS_WITHOUT_EFFECT:
             raise UsageError(f"training.{key} has no effect in a recipe. {KEYS_WITHOUT_EFFECT[key]} Remove it.")
-        settings[key] = _typed(key, value, types[key])
+        settings[key] = str(value).strip().lower() if key in TRAINING_CHOICES else _typed(key, value, types[key])
     try:
         refuse_bad_values(settings)
     except UsageError as error:

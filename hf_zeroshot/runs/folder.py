@@ -40,7 +40,7 @@ from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.saving import save_model, update_metadata
 from hf_zeroshot.readers.source import resolve
 from hf_zeroshot.recipe.files import dump_recipe, load_recipe, parse_recipe, recipe_from_text, stated_keys, upgrade
-from hf_zeroshot.recipe.schema import FORMAT, SCORED_SPLITS, SPLITS, Entry, Recipe, weight_settings
+from hf_zeroshot.recipe.schema import FORMAT, SCORED_SPLITS, SPLITS, Entry, Recipe, training_settings, weight_settings
 from hf_zeroshot.runs.arguments import resolved, with_every_default, with_stock_defaults
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
@@ -83,7 +83,9 @@ class RunInputs(BaseModel):
         for role, content in self.contents.items():
             now = contents.get(role)
             # A run no longer needs the checkpoint that it continued from, which its own run may have dropped.
-            if now.digest != content.digest if now else not role.startswith("training.continue_from"):
+            if now is None and role.startswith("training.continue_from"):
+                continue
+            if now is None or now.digest != content.digest:
                 changes.append(f"{role} ({(now or content).origin})")
         return changes
 
@@ -208,7 +210,7 @@ class RunFolder:
         if recipe.format is None:
             recipe = parse_recipe(upgrade(stated_keys(recipe), inputs.recipe_format if inputs else 1), recipe.name)
         chosen = inputs.chosen if inputs else {}
-        if inputs and inputs.method not in (None, recipe.training.get("method") or ""):
+        if inputs and inputs.method not in (None, training_settings(recipe).get("method", "")):
             # The method was added or removed, so what it would choose has to be compared too.
             decoding = {key: value for key, value in chosen.items() if key.startswith("decoding.")}
             return resolved(recipe, decoding) if inputs.method else recipe

@@ -38,6 +38,12 @@ def test_extends_merges_mappings_and_overrides_reach_into_lists(load, tmp_path):
 def test_choices_may_have_capitals_and_numbers_may_be_quoted(load):
     typed = load("model: {architecture: mBART, config: {d_model: '64', dropout: '0.1', activation_function: relu}}")
     assert typed == load("model: {architecture: mbart, config: {d_model: 64, dropout: 0.1, activation_function: relu}}")
+    assert given_settings(load("training: {method: Auto}")) == {"training.method": "auto"}
+
+
+def test_false_or_null_switches_a_limit_or_a_split_off(load):
+    data = load("data: {filters: {max_tokens: false, max_length_ratio: false}, test: null}").data
+    assert (data.filters.max_tokens, data.filters.max_length_ratio, data.test) == (None, None, [])
 
 
 def test_a_recipe_as_people_type_it_survives_a_round_trip_without_its_token(load):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import cast
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.common.languages import parse_code
+from hf_zeroshot.common.languages import base_language, parse_code
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.documents.job import Input, Job, Output, TranslateRequest, json_line, write_now
@@ -62,9 +62,11 @@ def open_job(source: Input, request: TranslateRequest, format_name: str | None =
     if kind := FORMATS.get(format_name) if format_name else format_of(source.file_name):
         return FileJob(source, request, kind)
     _, dot, suffix = source.file_name.rpartition(".")
-    given = None if request.source == AUTO else request.source
-    # Qt's `.ts` is far commoner than text in Tsonga.
-    is_language = is_same(suffix, given) if given else suffix != "ts" and language_in_name(Path(f"text.{suffix}"))
+    if request.source and request.source != AUTO:
+        is_language = base_language(suffix) == base_language(request.source)
+    else:
+        # Qt's `.ts` is far commoner than text in Tsonga.
+        is_language = suffix != "ts" and bool(language_in_name(Path(f"text.{suffix}")))
     if dot and not (format_name or is_language or _TEXT_SUFFIX.fullmatch(suffix)):
         raise UsageError(
             f"{source.name} is in none of the formats ({', '.join(FORMATS)}), so its keys and code would be translated "

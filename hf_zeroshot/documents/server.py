@@ -270,8 +270,8 @@ class Api:
 
     async def languages(self, request: Request) -> JSONResponse:
         self._access.check_headers(request.headers)
-        targets = _tags(self._targets)
-        listed = {tag: [] for tag in _tags(self._languages)} | dict.fromkeys(_tags(self._sources), targets)
+        sources, targets = _tags(self._sources), _tags(self._targets)
+        listed = {tag: targets if tag in sources else [] for tag in _tags(self._languages)}
         return JSONResponse([{"code": tag, "name": full_english_name(tag), "targets": listed[tag]} for tag in listed])
 
     async def detect(self, request: Request) -> JSONResponse:

@@ -428,7 +428,7 @@ def test_auto_reads_what_the_model_reads_and_leaves_the_rest(translate):
 
 @pytest.mark.parametrize("name", ["a", "a.txt", "news.en", "news.eng", "a.src", "part.01"])
 def test_a_text_file_is_read_as_lines(translate, name):
-    assert translate({name: "door\n"}, "out", source="en").text == "DOOR\n"
+    assert translate({name: "door\n"}, "out", source="en-GB").text == "DOOR\n"
 
 
 @pytest.mark.parametrize(

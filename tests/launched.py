@@ -1,17 +1,21 @@
-"""What the distributed tests launch: a command, or several recipes, since starting takes longer than training."""
+"""What the distributed tests launch: several recipes and then a command, since starting takes longer than those."""
 
 import atexit
 import gc
 import json
 import os
+import signal
 import sys
 from collections import Counter
+from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hf_zeroshot import cli
 from hf_zeroshot.common.devices import leave_processes
@@ -65,6 +69,21 @@ def train_unequally(recipe, report):
     report.write_text(json.dumps(seen))
 
 
+def train_after_a_stop(recipe):
+    """Sends only the second process SIGTERM, in step 16, and then gives the same command again."""
+    steps = count(1)
+
+    def stop(*_):
+        if next(steps) == 16 and os.environ["RANK"] == "1":
+            signal.raise_signal(signal.SIGTERM)
+
+    with register_optimizer_step_post_hook(stop):
+        with pytest.raises(SystemExit):
+            train(recipe)
+        train(recipe)
+    assert next(steps) - 1 == recipe.training["max_steps"]
+
+
 def train_all(runs):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if os.environ.get("ACCELERATE_USE_FSDP"):
@@ -75,10 +94,12 @@ def train_all(runs):
         recipe = load_recipe(path, overrides)
         if overrides[-1].endswith("unequal"):
             train_unequally(recipe, Path(path).with_name(f"unequal-{os.environ['RANK']}.json"))
+        elif overrides[-1].endswith("stopped"):
+            train_after_a_stop(recipe)
         else:
             train(recipe)
-    leave_processes()
     if os.environ.get("ACCELERATE_USE_FSDP"):
+        leave_processes()
         # Sharding keeps the group alive, so its threads can't be joined. Only this stand-in for GPUs shards over gloo.
         os._exit(0)
 
@@ -87,7 +108,5 @@ if __name__ == "__main__":
     # Each run collects garbage, which is slow while it has to visit all that has been imported.
     gc.freeze()
     atexit.register(fail_if_gloo_still_runs)
-    if sys.argv[1].endswith(".json"):
-        train_all(json.loads(Path(sys.argv[1]).read_text()))
-    else:
-        cli.main()
+    train_all(json.loads(Path(sys.argv.pop(1)).read_text()))
+    cli.main()

@@ -22,6 +22,7 @@ def from_the_baseline(small_demo, output_dir, *overrides):
         small_demo / "zs" / "recipe.yaml",
         f"model.name_or_path={small_demo}/zs",
         f"training.output_dir={output_dir}",
+        "data.stable_splits=false",  # or each run would score the baseline's test set too
         "training.alignment_start_step=0",
         "training.synthetic_start_step=0",
         "training.warmup_steps=0",

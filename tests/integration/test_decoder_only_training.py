@@ -2,7 +2,6 @@
 
 import json
 import re
-from functools import partial
 
 import numpy as np
 import peft
@@ -26,7 +25,10 @@ from tests.tiny_models import causal_model, load
 from tests.training import QUIET, SGD, TERMS, gradients, pairs, trained_weights
 
 MODELS = ("llama", "qwen3", "gemma2")
-LORA = partial(peft.get_peft_model, peft_config=peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+
+def with_lora(model):
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
 
 
 def stock_rows(tokenizer, corpus):
@@ -112,7 +114,7 @@ def plain_terms(model, family, examples, mixed):
     [
         ("qwen3", {"ot_weight": 0.3, "agreement_weight": 0.2}, {}),
         *((name, TERMS, {}) for name in MODELS),
-        ("qwen2", TERMS, {"wrap": LORA}),
+        ("qwen2", TERMS, {"wrap": with_lora}),
         ("llama", TERMS, {"tokenised": True}),
         ("gemma2", TERMS, {"tokenised": True, "side": "left"}),
     ],
@@ -135,7 +137,7 @@ def test_the_loss_and_its_gradient_equal_the_plain_version(make, name, terms, op
     [
         ("qwen2", {"collator": DataCollatorForSeq2Seq, "gradient_accumulation_steps": 2}),
         ("gemma2", {"collator": DataCollatorForSeq2Seq, "label_smoothing_factor": 0.1}),
-        ("qwen3", {"collator": DataCollatorForSeq2Seq, "wrap": LORA, "activation_checkpointing": True}),
+        ("qwen3", {"collator": DataCollatorForSeq2Seq, "wrap": with_lora, "activation_checkpointing": True}),
     ],
 )
 def test_without_weights_it_is_the_stock_trainer(make, name, options):

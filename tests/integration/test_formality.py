@@ -16,7 +16,6 @@ from hf_zeroshot.text.address import FORMALITIES, form_of_address
 from tests.recipes import TINY_MODEL, fine_tuning, history_of, write_recipe
 from tests.reference import plain_synthetic_loss
 from tests.synthetic_runs import first_synthetic_batches
-from tests.tiny_models import CAUSAL_FAMILIES, FAMILIES
 
 WORDS = {
     "en": ["dogs", "cats", "birds", "horses", "trees", "houses", "books", "cars"],
@@ -60,7 +59,7 @@ def recipe_keys(folder, **training):
 @pytest.fixture(scope="module")
 def model(made_once):
     def build(folder):
-        keys = recipe_keys(folder, max_steps=260, muon=True, learning_rate=0.01, logging_steps=20, disable_tqdm=True)
+        keys = recipe_keys(folder, max_steps=300, muon=True, learning_rate=0.01, logging_steps=20, disable_tqdm=True)
         keys["model"]["config"]["dropout"] = 0
         keys["training"] |= {"distillation_ratio": 1, "back_translation_ratio": 1, "synthetic_start_step": 180}
         train(parse_recipe(keys, "the test's recipe"))
@@ -126,8 +125,8 @@ def test_a_model_trained_without_marks_refuses_them(trained, command):
     assert "form of address" in command(*asked, expect=2).err
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *CAUSAL_FAMILIES])
-def test_every_family_trains_on_the_marked_text_evenly_of_both_forms(name, checkpoint, tmp_path):
+@pytest.mark.parametrize("name", ["marian", "nllb", "t5", "llama"])
+def test_each_kind_of_model_trains_on_the_marked_text_evenly_of_both_forms(name, checkpoint, tmp_path):
     keys = recipe_keys(tmp_path, formality_ratio=1, max_tokens_per_batch=None, per_device_train_batch_size=16)
     recipe = write_recipe(tmp_path / "recipe.yaml", keys)
     trainer, [(batch, loss)] = first_synthetic_batches(

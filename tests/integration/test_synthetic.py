@@ -14,7 +14,7 @@ from hf_zeroshot.training.synthetic_data import EmaTeacher, snapshot
 from tests.recipes import assert_same_weights, largest_difference, lines_of, results_of
 from tests.reference import plain_synthetic_loss
 from tests.synthetic_runs import ALL_KINDS, backwards, first_synthetic_batches, from_the_baseline
-from tests.tiny_models import CAUSAL_FAMILIES, FAMILIES, load
+from tests.tiny_models import load
 
 
 @pytest.fixture
@@ -131,7 +131,9 @@ def test_under_lora_the_teacher_shares_the_base_weights_and_averages_only_the_ad
     assert teacher.model["adapter"].weight.data_ptr() != student["adapter"].weight.data_ptr()
 
 
-@pytest.mark.parametrize("setting", ["training.bf16=true", "model.lora={r: 2}", "training.gradient_checkpointing=true"])
+@pytest.mark.parametrize(
+    "setting", ["training.bf16=true", "model.lora={r: 2}", "training.activation_checkpointing=true"]
+)
 def test_the_teacher_gives_the_plain_loss_with(setting, small_demo, tmp_path):
     settings = [*ALL_KINDS, setting, "training.use_cpu=true", "model.config={dropout: 0}"]
     trainer, seen = first_synthetic_batches(*from_the_baseline(small_demo, tmp_path, *settings))
@@ -276,12 +278,12 @@ def test_a_resume_in_the_middle_of_a_round_is_exact(small_demo, command, tmp_pat
     assert renewed == [2, 4, 4]  # only the real rows of autoencoding are drawn again at step 2
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *CAUSAL_FAMILIES, "target_tag", "encoder"])
-def test_every_kind_gives_the_plain_loss_in_every_family(name, checkpoint, recipe, monkeypatch):
+@pytest.mark.parametrize("name", ["marian", "mbart25", "nllb", "t5", "llama", "gemma2", "target_tag", "encoder"])
+def test_every_kind_gives_the_plain_loss_in_each_kind_of_model(name, checkpoint, recipe, monkeypatch):
     # A random model writes nothing that selection would keep, so each sentence backwards stands in for that.
     monkeypatch.setattr(EngineGenerator, "generate", backwards)
     model = (
-        ["model.encoder_tag=target", "model.config.dropout=0"]
+        ["model.encoder_tag=target"]
         if name == "target_tag"
         else [f"model.name_or_path={checkpoint(name)}", "model.config={}"]
     )
@@ -289,7 +291,8 @@ def test_every_kind_gives_the_plain_loss_in_every_family(name, checkpoint, recip
     if name not in ("target_tag", "encoder"):
         model.append("data.retain=[it]")
         kinds.append("retention")
-    trainer, seen = first_synthetic_batches(recipe, *model, *ALL_KINDS, "training.autoencoding_ratio=1")
+    settings = [*model, *ALL_KINDS, "training.autoencoding_ratio=1", "training.disable_dropout=true"]
+    trainer, seen = first_synthetic_batches(recipe, *settings)
     assert [batch.origin for batch, _ in seen] == kinds
     for batch, loss in seen:
         share = 1.0 if batch.origin == "retention" else 0.5

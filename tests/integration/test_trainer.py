@@ -2,9 +2,10 @@ import json
 import os
 import re
 import signal
-import subprocess
 import sys
 from functools import partial
+from importlib import import_module
+from unittest.mock import patch
 
 import numpy as np
 import peft
@@ -22,7 +23,6 @@ from hf_zeroshot.models.batch import BATCH_KEY, Batch
 from hf_zeroshot.synthetic.teachers import EngineGenerator
 from hf_zeroshot.training import session
 from hf_zeroshot.training.session import seeded
-from tests.recipes import ROOT
 from tests.reference import plain_loss
 from tests.synthetic_runs import backwards
 from tests.tiny_models import FAMILIES, load, stock_translation
@@ -50,6 +50,7 @@ def test_all_terms_together_equal_the_plain_version_in_every_family(make, family
     assert_equals_reference(make(family, **TERMS))
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 def test_an_adapter_on_the_head_still_trains_correctly(make):
     lora = peft.LoraConfig(target_modules=["lm_head", "q_proj"], init_lora_weights=False)
     assert_equals_reference(make(wrap=partial(peft.get_peft_model, peft_config=lora), **TERMS))
@@ -246,10 +247,12 @@ def test_a_cpu_does_not_pad_short_rows_to_share_a_pass_with_long_ones(make):
 
 
 def test_importing_the_trainer_loads_no_reader_format_or_shipping_code():
-    code = "import sys, hf_zeroshot.trainer; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
     unwanted = r"hf_zeroshot\.(formats|shipping|documents|runs|readers\.(?!source)).*|openpyxl|polib|matplotlib"
-    assert "hf_zeroshot.trainer" in loaded and not [name for name in loaded.split() if re.fullmatch(unwanted, name)]
+    with patch.dict(sys.modules):
+        for name in [name for name in sys.modules if re.fullmatch(rf"hf_zeroshot.*|{unwanted}", name)]:
+            del sys.modules[name]
+        import_module("hf_zeroshot.trainer")
+        assert not [name for name in sys.modules if re.fullmatch(unwanted, name)]
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_term_and_step(make, tmp_path):

@@ -5,12 +5,10 @@ import socket
 import subprocess
 import sys
 
-import psutil
 import pytest
 import torch
 
 from hf_zeroshot.data.batches import BatchPlan
-from tests.long_runs import LONG, wait_for
 from tests.recipes import (
     ROOT,
     assert_same_weights,
@@ -37,7 +35,6 @@ CASES = {
         "training.activation_checkpointing=true",
         "training.activation_checkpointing_kwargs={use_reentrant: false}",
     ],
-    "muon": ["training.muon=true", "training.adam_epsilon=1", "training.learning_rate=0.003"],
     "rows": ["training.ot_weight=0.5", "training.max_tokens_per_batch=null", "training.per_device_train_batch_size=50"],
     "shared": ["training.denoising_ratio=1.5", "training.autoencoding_ratio=0.5", "training.synthetic_start_step=0"],
 }
@@ -50,9 +47,12 @@ TWO_STAGES = [
     "training.alignment_start_step=2",
     "training.ot_weight=0.5",
 ]
+# An epoch has fewer than 16 steps.
+STOPPED = [*SGD, *LAYERDROP, "training.max_steps=19", "training.alignment_start_step=12", "training.ot_weight=0.1"]
 
 
-def launch(config, *arguments, **options):
+def launch(config, *arguments):
+    """Runs `accelerate launch`, and returns what it printed."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -63,20 +63,10 @@ def launch(config, *arguments, **options):
         "--config_file",
         ROOT / "recipes" / "accelerate" / f"{config}.yaml",
     ]
-    return subprocess.Popen(
-        [*launcher, "--main_process_port", str(port), *map(str, arguments)],
-        cwd=ROOT,
-        text=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        **options,
-    )
-
-
-def finish(process):
-    out, err = process.communicate(timeout=600)
-    assert process.returncode == 0, err[-6000:]
-    return out
+    command = [*launcher, "--main_process_port", str(port), *map(str, arguments)]
+    result = subprocess.run(command, cwd=ROOT, text=True, capture_output=True, timeout=900)
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result.stdout
 
 
 CONTRASTIVE = [
@@ -104,11 +94,23 @@ DECODER_ONLY = [
 ]
 
 
+def evaluating(model, output):
+    return [
+        "evaluate",
+        model,
+        model / "recipe.yaml",
+        "decoding.beams=1",
+        "data.test.0.lines=:7",
+        "--output-dir",
+        output,
+    ]
+
+
 @pytest.fixture(scope="module")
-def in_two_processes(made_once, corpus, checkpoint, small_demo):
+def in_two_processes(made_once, corpus, checkpoint, small_demo, trained):
     def build(folder):
         recipe = write_recipe(folder / "tiny.yaml", tiny_recipe(corpus, folder))
-        cases = {name: [*SGD, *settings] for name, settings in CASES.items()} | {"cl": CONTRASTIVE}
+        cases = {name: [*SGD, *settings] for name, settings in CASES.items()} | {"cl": CONTRASTIVE, "stopped": STOPPED}
         cases["layerdrop"] += UNSAFE
         cases["two_stages"] = [*SGD, *fine_tuning(checkpoint("xlm-roberta")), *TWO_STAGES]
         cases["unequal"] = [*SGD, *CASES["shared"], *LAYERDROP, "training.ddp_bucket_cap_mb=1"]
@@ -116,7 +118,10 @@ def in_two_processes(made_once, corpus, checkpoint, small_demo):
         runs = [[recipe, *settings, f"training.output_dir={folder / name}"] for name, settings in cases.items()]
         runs.append(from_the_baseline(small_demo, folder / "synthetic", *SYNTHETIC))
         (folder / "runs.json").write_text(json.dumps(runs, default=str))
-        finish(launch("cpu", "-m", "tests.launched", folder / "runs.json"))
+        printed = launch(
+            "cpu", "-m", "tests.launched", folder / "runs.json", *evaluating(trained, folder / "evaluated")
+        )
+        (folder / "printed.txt").write_text(printed, encoding="utf-8")
 
     return made_once("two-processes", build)
 
@@ -174,79 +179,52 @@ def test_generating_and_evaluating_are_shared_and_count_each_sentence_once(
     assert len(lines_of(in_two_processes / "synthetic" / "translations" / "synthetic" / "qab-qac.pivot.txt")) == 7
 
 
-def test_a_launched_evaluate_writes_once_what_one_process_writes(trained, command, tmp_path):
-    arguments = ["evaluate", trained, trained / "recipe.yaml", "decoding.beams=1", "data.test.0.lines=:7"]
-    printed = finish(launch("cpu", "-m", "tests.launched", *arguments, "--output-dir", tmp_path / "two"))
+def test_a_launched_evaluate_writes_once_what_one_process_writes(in_two_processes, trained, command, tmp_path):
+    printed = (in_two_processes / "printed.txt").read_text(encoding="utf-8")
     # Each process wraps the verdict at its own terminal's width.
-    assert printed.split() == command(*arguments, "--output-dir", tmp_path / "one").out.split()
-    assert results_of(tmp_path / "two")["directions"] == results_of(tmp_path / "one")["directions"]
+    assert printed.split() == command(*evaluating(trained, tmp_path)).out.split()
+    assert results_of(in_two_processes / "evaluated")["directions"] == results_of(tmp_path)["directions"]
 
 
 def test_fsdp_equals_one_process_with_twice_the_accumulation(recipe, checkpoint, small_demo, command, tmp_path):
     def cases(side):
         # FSDP can't load an optimiser without state. A large epsilon keeps Adam from magnifying rounding errors.
         shared = [recipe, "training.adam_epsilon=1", "training.learning_rate=0.1", "training.save_steps=2"]
-        adapted = [
-            *fine_tuning(checkpoint("t5")),
-            "model.lora={r: 2}",
-            "training.crossconst_weight=0.5",
-            "training.learning_rate=0.01",
-        ]
+        adapted = [*fine_tuning(checkpoint("gemma2")), "model.lora={r: 2}", *DECODER_ONLY, "training.save_steps=1"]
+        muon = ["training.muon=true", "training.learning_rate=0.003"]
         return {
-            "layerdrop": [*shared, *CASES["layerdrop"]],
-            "first": [*shared, "training.sra_weight=0.5"],
-            "continued": [*shared, TERMS[0], f"training.continue_from={tmp_path}/{side}/first/checkpoint-2"],
-            "two_stages": [*shared, *fine_tuning(checkpoint("xlm-roberta")), *TWO_STAGES],
-            "muon": [*shared, *CASES["muon"]],
+            "first": [*shared, *CASES["layerdrop"]],
+            "continued": [*shared, TERMS[3], f"training.continue_from={tmp_path}/{side}/first/checkpoint-2"],
+            "two_stages": [*shared, *fine_tuning(checkpoint("xlm-roberta")), *TWO_STAGES, *muon],
             "lora": [*shared, *adapted, "training.average_checkpoints=2"],
-            "decoder_only_lora": [*shared, *fine_tuning(checkpoint("gemma2")), "model.lora={r: 2}", *DECODER_ONLY],
             # Passes are not shared under FSDP, so dropout would draw other masks.
             "synthetic": from_the_baseline(small_demo, tmp_path, *SYNTHETIC, "training.disable_dropout=true"),
         }
 
     runs = [[*settings, f"training.output_dir={tmp_path}/two/{name}"] for name, settings in cases("two").items()]
     (tmp_path / "runs.json").write_text(json.dumps(runs, default=str))
-    finish(launch("fsdp", "--gpu_ids=-1,-1", "-m", "tests.launched", tmp_path / "runs.json"))
+    launch("fsdp", "--gpu_ids=-1,-1", "-m", "tests.launched", tmp_path / "runs.json")
     for name, settings in cases("one").items():
         command(
             "train", *settings, "training.gradient_accumulation_steps=2", f"training.output_dir={tmp_path}/one/{name}"
         )
-        assert_same_weights(tmp_path / "one" / name, tmp_path / "two" / name, tolerance=1e-5)
+        # A sharded encoder keeps no states, so it does not round them to half precision.
+        tolerance = 1e-4 if name == "two_stages" else 1e-5
+        assert_same_weights(tmp_path / "one" / name, tmp_path / "two" / name, tolerance)
         assert any((tmp_path / "two" / name).glob("checkpoint-*/*fsdp*"))
 
 
-def test_two_killed_processes_resume_exactly_in_a_later_epoch(recipe, command, tmp_path):
-    arguments = [
-        "-m",
-        "tests.launched",
-        "train",
-        recipe,
-        *LONG,
-        *SGD,
-        "data.test=[{files: {en: test.en, de: test.de}, lines: ':1'}]",
-    ]
-    with launch("cpu", *arguments) as process:
-        wait_for(tmp_path / "run" / "checkpoint-15", process)
-        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-            member.kill()
-    assert not (tmp_path / "run" / "model.safetensors").exists()
-    assert finish(launch("cpu", *arguments)).count("tiny (test)") == 1
-    command(
-        "train",
-        recipe,
-        *LONG,
-        *SGD,
-        "training.gradient_accumulation_steps=2",
-        f"training.output_dir={tmp_path}/unbroken",
-    )
-    assert_same_weights(tmp_path / "run", tmp_path / "unbroken", tolerance=1e-5)
+def test_a_signal_to_one_process_stops_both_and_they_resume_exactly(in_two_processes, recipe, command, tmp_path):
+    command("train", recipe, *STOPPED, "training.gradient_accumulation_steps=2")
+    assert history_of(tmp_path / "run")[15]["epoch"] > 1
+    assert_same_weights(tmp_path / "run", in_two_processes / "stopped", tolerance=1e-5)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 @pytest.mark.parametrize("config", ["ddp", "fsdp"])
 def test_two_gpus_equal_one_with_twice_the_accumulation(config, recipe, command, tmp_path):
-    finish(launch(config, "-m", "hf_zeroshot", "train", recipe, *SGD, *CASES["layerdrop"]))
+    launch(config, "-m", "hf_zeroshot", "train", recipe, *SGD, *CASES["layerdrop"])
     command(
         "train",
         recipe,

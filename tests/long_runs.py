@@ -1,7 +1,5 @@
 """What tests that stop a running process share."""
 
-import time
-
 LONG = [
     "training.max_steps=40",
     "training.save_steps=3",
@@ -12,9 +10,3 @@ LONG = [
     "training.agreement_fraction=0.5",
     "model.config.encoder_layerdrop=0.2",
 ]
-
-
-def wait_for(path, process):
-    while not path.exists():
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.002)

@@ -2,6 +2,7 @@
 
 import doctest
 import shutil
+import string
 from importlib import import_module
 from pathlib import Path
 
@@ -22,7 +23,14 @@ MODULES = [
 
 @pytest.mark.parametrize("module", MODULES)
 def test_the_examples_run(module, made_once, corpus, tmp_path, monkeypatch):
-    made = made_once("mine", lambda folder: train(parse_recipe(tiny_recipe(corpus, folder / "run"), "the recipe")))
+    def build(folder):
+        # The made-up corpus lacks letters that the examples have.
+        (folder / "letters.txt").write_text(" ".join(string.ascii_letters))
+        keys = tiny_recipe(corpus, folder / "run")
+        keys["data"]["monolingual"] = [{"files": {"en": str(folder / "letters.txt")}, "verify": False}]
+        train(parse_recipe(keys, "the recipe"))
+
+    made = made_once("mine", build)
     shutil.copytree(made / "run", tmp_path / "runs" / "mine")
     monkeypatch.chdir(tmp_path)
     # Without the module's own names, so that an example works when a reader pastes it.

@@ -191,11 +191,11 @@ def test_fsdp_equals_one_process_with_twice_the_accumulation(recipe, checkpoint,
         # FSDP can't load an optimiser without state. A large epsilon keeps Adam from magnifying rounding errors.
         shared = [recipe, "training.adam_epsilon=1", "training.learning_rate=0.1", "training.save_steps=2"]
         adapted = [*fine_tuning(checkpoint("gemma2")), "model.lora={r: 2}", *DECODER_ONLY, "training.save_steps=1"]
-        muon = ["training.muon=true", "training.learning_rate=0.003"]
         return {
             "first": [*shared, *CASES["layerdrop"]],
             "continued": [*shared, TERMS[3], f"training.continue_from={tmp_path}/{side}/first/checkpoint-2"],
-            "two_stages": [*shared, *fine_tuning(checkpoint("xlm-roberta")), *TWO_STAGES, *muon],
+            "two_stages": [*shared, *fine_tuning(checkpoint("xlm-roberta")), *TWO_STAGES],
+            "muon": [*shared, "training.muon=true", "training.learning_rate=0.003"],
             "lora": [*shared, *adapted, "training.average_checkpoints=2"],
             # Passes are not shared under FSDP, so dropout would draw other masks.
             "synthetic": from_the_baseline(small_demo, tmp_path, *SYNTHETIC, "training.disable_dropout=true"),

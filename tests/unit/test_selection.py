@@ -27,7 +27,7 @@ STAR = [("en", "de"), ("de", "en"), ("en", "fr"), ("fr", "en")]
     ],
 )
 def test_a_generated_sentence_is_judged_by_its_text(french, faults, reasons, checkpoint):
-    model, tokenizer = load(checkpoint("nllb"))
+    model, tokenizer = load(checkpoint("llama"))  # Its bytes spell any text.
     rows = [{"en": "Have you time today?", "de": "Hast du heute Zeit?"}], [{"en": "It pours.", "fr": HELD_OUT}]
     train, scored = (Dataset.from_dict({"translation": each}) for each in rows)
     corpus = dataset_corpus(train, detect_family(model.config, tokenizer), [scored], verify=False)

@@ -77,6 +77,7 @@ def _plot(systems: Sequence[System], key: str) -> str:
     """Plots one value of the training log by step. A system has the same colour in every plot."""
     axes, names = Figure((3.6, 2.3)).subplots(), []
     axes.spines[["top", "right"]].set_visible(False)
+    axes.locator_params(nbins=4)
     axes.set_xlabel("step", loc="right", labelpad=0)
     for system, (_, colour) in zip(systems, cycle(_LOOKS)):
         points: dict[Any, Any] = {e["step"]: e[key] for e in system.runs[0].results.history if key in e}

@@ -566,6 +566,9 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
         own = stored_recipe(folder)
         has_same_start = own is not None and own.model.name_or_path == recipe.model.name_or_path
         data = TrainingData(recipe, run=folder if has_same_start else None)
+        if own and has_same_start and own.data.test != recipe.data.test:
+            # Other test data than the run's own is scored by itself, without that of the runs that it updated.
+            data.entries.history = replace(data.entries.history, test_sets={})
         evaluator = Evaluator(recipe, data)
         evaluator.check()
         if not (data.entries.test_sets(split) if is_saved_text else evaluator.has(split)):

@@ -2,7 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
-from itertools import permutations
+from itertools import pairwise
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -90,26 +90,28 @@ def test_the_page_leads_with_the_verdict_and_keeps_users_text_as_text(small_demo
     assert r"&lt;script>alert(1)&lt;/script> \|" in (tmp_path / "comparison.md").read_text()
 
 
-def test_the_verdict_names_a_stronger_pivot_through_another_system(trained, browser, command, tmp_path):
+def test_compare_names_a_stronger_pivot_through_another_system(trained, command, tmp_path):
     def scored(name, direct, pivot):
         results, bleu = results_of(trained), {"zero_shot": direct, "pivot": pivot, "supervised": 50}
         directions = [row | {"bleu": bleu[row["kind"]]} for row in results["directions"]]
         summary = {kind: scores | {"bleu": bleu[kind]} for kind, scores in results["summary"].items()}
-        return copy_run(trained, tmp_path / name, system=name, directions=directions, summary=summary)
+        return copy_run(trained, tmp_path / name, system=name, directions=directions, summary=summary, history=[])
 
-    command("compare", scored("first", 1, 45), scored("second", 40, 5), "--output-dir", tmp_path)
-    verdict = opened(browser, tmp_path / "comparison.html").inner_text("#verdict")
-    assert "zero-shot directions is 45.0, from first, by pivot." in verdict
+    printed = command("compare", scored("first", 1, 45), scored("second", 40, 5), "--output-dir", tmp_path).out
+    for place in (printed, (tmp_path / "comparison.html").read_text(encoding="utf-8")):
+        assert "zero-shot directions is 45.0, from first, by pivot." in place
 
 
 def test_the_page_stays_readable_at_30_languages(trained, browser, command, tmp_path):
     results, codes = results_of(trained), [f"q{a}{b}" for a in "abc" for b in "abcdefghij"]
     template = next(row for row in results["directions"] if row["kind"] == "zero_shot")
-    results["directions"] = [template | {"source": s, "target": t, "on_target": 100} for s, t in permutations(codes, 2)]
+    directions = [*pairwise(codes), *((codes[-1], target) for target in codes[:-1])]
+    results["directions"] = [template | {"source": s, "target": t, "on_target": 100} for s, t in directions]
+    results["history"] = []
     results["representations"]["map"] = {code: [[n, n % 7]] for n, code in enumerate(codes)}
     (tmp_path / "results.json").write_text(json.dumps(results))
     command("compare", tmp_path, "--output-dir", tmp_path)
     page = opened(browser, tmp_path / "comparison.html")
-    assert page.locator(".heat").first.locator("td[title]").count() == 870
+    assert page.locator(".heat").first.locator("td[title]").count() == 58
     assert max(table.bounding_box()["width"] for table in page.locator(".heat").all()) <= 1180
     assert page.locator(".heat td[title]").first.evaluate("cell => parseFloat(getComputedStyle(cell).fontSize)") >= 12

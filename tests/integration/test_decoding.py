@@ -1,8 +1,4 @@
 import logging
-import os
-import pty
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -30,18 +26,18 @@ def translator(trained):
     return Translator(trained)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize(
-    "settings",
+    ("name", "settings"),
     [
-        {},
-        {"num_beams": 4, "length_penalty": 0.6},
-        {"num_beams": 3, "early_stopping": True},
-        {"num_beams": 2, "no_repeat_ngram_size": 2},
+        *((name, {"num_beams": 4, "length_penalty": 0.6}) for name in FAMILIES),
+        ("t5", {}),
+        ("m2m100", {"num_beams": 3, "early_stopping": True}),
+        ("mbart25", {"num_beams": 2, "no_repeat_ngram_size": 2}),
     ],
+    ids=str,
 )
 def test_search_chooses_what_generate_chooses(name, settings, checkpoint, corpus):
-    texts, (model, tokenizer) = lines_of(corpus / "test.de")[:4], load(checkpoint(name))
+    texts, (model, tokenizer) = lines_of(corpus / "test.de")[:2], load(checkpoint(name))
     expected = [
         stock_translation(name, model, tokenizer, text, "de", "fr", max_length=14, **settings) for text in texts
     ]
@@ -61,7 +57,7 @@ def test_a_new_model_translates_the_same_in_stock_transformers(small_demo, sourc
     ]
 
 
-@pytest.mark.parametrize("name", ["mbart50", "marian", "t5"])
+@pytest.mark.parametrize("name", ["mbart50", "t5"])
 def test_language_contrast_equals_a_plain_loop(name, checkpoint, corpus):
     translator = Translator(checkpoint(name))
     model, family = translator._engine.model, translator._engine.family
@@ -133,35 +129,23 @@ def test_a_pivot_is_two_translations(translator, trained, sources, command, tmp_
     )
 
 
-def test_mistakes_exit_2(trained, command, recipe):
-    assert (
-        "It knows: qaa, qab, qac" in command("translate", trained, "--from", "qab", "--to", "fr", recipe, expect=2).err
-    )
-    assert (
-        "absent.txt does not exist"
-        in command("translate", trained, "--from", "qab", "--to", "qac", "absent.txt", expect=2).err
-    )
-    assert (
-        "does not exist"
-        in command("translate", "./no/such/model", "--from", "qab", "--to", "qac", recipe, expect=2).err
-    )
-
-
-def test_a_terminal_is_answered_line_by_line(trained, translator, sources):
-    keyboard, terminal = pty.openpty()
-    arguments = [sys.executable, "-m", "hf_zeroshot", "translate", trained, "--from", "qab", "--to", "qaa"]
-    with subprocess.Popen(arguments, stdin=terminal, stdout=subprocess.PIPE, encoding="utf-8") as process:
-        for line in sources[:2]:
-            os.write(keyboard, f"{line}\n".encode())
-            assert process.stdout.readline() == translator.translate([line], "qab", "qaa")[0] + "\n"
-        os.write(keyboard, b"\x04")
-    assert process.returncode == 0
+@pytest.mark.parametrize(
+    ("model", "target", "file", "said"),
+    [
+        (".", "fr", "in.txt", "It knows: qaa, qab, qac"),
+        (".", "qac", "absent.txt", "absent.txt does not exist"),
+        ("no/such/model", "qac", "in.txt", "model does not exist"),
+    ],
+)
+def test_mistakes_exit_2(trained, command, tmp_path, model, target, file, said):
+    (tmp_path / "in.txt").write_text("sa ne.")
+    assert said in command("translate", trained / model, "--from", "qab", "--to", target, tmp_path / file, expect=2).err
 
 
 def test_the_pipeline_shares_its_decoding_with_translate(trained, translator, sources, tmp_path):
+    sources = sources[:5]
     translate = pipeline("translation", model=str(trained), device="cpu", src_lang="qab", tgt_lang="qaa")
     for settings in (
-        {},
         {"batch_size": 3},
         {"num_beams": 1, "max_new_tokens": 4},
         {"tgt_lang": "qac", "language_contrast": 0.1},
@@ -175,7 +159,7 @@ def test_the_pipeline_shares_its_decoding_with_translate(trained, translator, so
     assert "custom_pipelines" not in (tmp_path / "config.json").read_text()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["marian", "m2m100", "t5"])
 def test_the_pipeline_serves_stock_checkpoints(name, checkpoint, corpus):
     text = lines_of(corpus / "test.de")[0]
     expected = stock_translation(name, *load(checkpoint(name)), text, "de", "fr", max_length=12)

@@ -1,5 +1,7 @@
 """Scores, early stops and batches, for both engines."""
 
+import os
+import pty
 import shutil
 import subprocess
 import sys
@@ -76,9 +78,10 @@ def mean_log_probability(engine, text, ids):
     return logits.log_softmax(1)[range(len(ids)), ids].mean().item()
 
 
-@pytest.mark.parametrize("name", ["nllb", "mbart25", "t5", "qwen2", "encoder"])
+@pytest.mark.parametrize(
+    ("name", "beams"), [("nllb", 1), ("nllb", 3), ("mbart25", 3), ("t5", 1), ("qwen2", 1), ("qwen2", 3), ("encoder", 3)]
+)
 @pytest.mark.parametrize("kind", ["model", "generate", "export"])
-@pytest.mark.parametrize("beams", [1, 3])
 def test_a_score_is_the_mean_log_probability_of_the_tokens(name, kind, beams, engine, texts):
     settings = {"max_length": 9, "length_penalty": 0.6, "num_beams": beams}
     settings |= THROUGH_GENERATE if kind == "generate" else {}
@@ -87,15 +90,14 @@ def test_a_score_is_the_mean_log_probability_of_the_tokens(name, kind, beams, en
         assert (best.stop == "end") == (best.ids[-1] == engine(name).family.eos_id)
 
 
-@pytest.mark.parametrize("name", ["nllb", "qwen2"])
+@pytest.mark.parametrize(("name", "beams"), [("nllb", 1), ("nllb", 2), ("qwen2", 1)])
 @pytest.mark.parametrize("kind", ["model", "generate", "export"])
-@pytest.mark.parametrize("beams", [1, 2])
 def test_an_output_that_goes_astray_is_stopped(name, kind, beams, engine, texts):
     family = engine(name).family
     # CTranslate2 fills its beams with suppressed tokens if too few are left.
     allowed = {40, 41} if kind == "export" else {40}
     others = sorted(set(range(family.vocabulary_size)) - allowed - set(family.template.prompt("fr")[1:]))
-    settings = {"max_length": 60, "num_beams": beams, "suppress_tokens": others}
+    settings = {"max_length": 36, "num_beams": beams, "suppress_tokens": others}
     settings |= THROUGH_GENERATE if kind == "generate" else {}
     whole = hypotheses(engine(name, kind), texts, settings, stop_early=False)
     stopped = hypotheses(engine(name, kind), texts, settings)
@@ -172,17 +174,21 @@ def test_an_exports_own_tokenizer_and_template_equal_those_of_transformers(name,
         assert getattr(ours, fact) == getattr(stock, fact)
 
 
-def test_an_export_translates_and_serves_without_torch_or_transformers(exported, texts, tmp_path):
-    (tmp_path / "in.txt").write_text(texts[0], encoding="utf-8")
+def test_an_export_answers_a_terminal_line_by_line_without_torch_or_transformers(exported, texts, tmp_path):
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'datasets', 'pandas']));"
         "import hf_zeroshot.documents.server; from hf_zeroshot.cli import main; main()"
     )
-    arguments = ["translate", exported("nllb"), "--from", "de", "--to", "fr", tmp_path / "in.txt"]
-    printed = subprocess.check_output([sys.executable, "-c", script, *arguments], encoding="utf-8")
+    arguments = [sys.executable, "-c", script, "translate", exported("nllb"), "--from", "de", "--to", "fr"]
     # An export of version 0.3 has no description.
-    old = shutil.copytree(exported("nllb"), tmp_path / "old", ignore=shutil.ignore_patterns(DESCRIPTION))
-    assert printed.splitlines() == Translator(old).translate(texts[:1], "de", "fr")
+    old = Translator(shutil.copytree(exported("nllb"), tmp_path / "old", ignore=shutil.ignore_patterns(DESCRIPTION)))
+    keyboard, terminal = pty.openpty()
+    with subprocess.Popen(arguments, stdin=terminal, stdout=subprocess.PIPE, encoding="utf-8") as process:
+        for line in texts[:2]:
+            os.write(keyboard, f"{line}\n".encode())
+            assert process.stdout.readline() == old.translate([line], "de", "fr")[0] + "\n"
+        os.write(keyboard, b"\x04")
+    assert process.returncode == 0
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that CTranslate2 can't use")

@@ -52,18 +52,7 @@ def test_another_tools_translations_score_as_the_sacrebleu_command_scores_them(n
     assert results["summary"]["pivot"]["bleu"] is None
     for row in results["directions"]:
         pair = f"{row['source']}-{row['target']}"
-        arguments = [
-            tmp_path / row["target"],
-            "-i",
-            folder / f"{pair}.txt",
-            "-l",
-            pair,
-            "-m",
-            "bleu",
-            "chrf",
-            "-w",
-            "6",
-        ]
+        arguments = [tmp_path / row["target"], "-i", folder / f"{pair}.txt", "-l", pair, "-w6", "-m", "bleu", "chrf"]
         bleu, chrf = json.loads(subprocess.check_output([sys.executable, "-m", "sacrebleu", *arguments]))
         assert (row["bleu"], row["chrf"]) == pytest.approx((bleu["score"], chrf["score"]), abs=1e-5)
         assert (row["signature"], row["chrf_signature"]) == (bleu["signature"], chrf["signature"])
@@ -107,7 +96,7 @@ def test_misses_are_sorted_by_where_they_went(ntrex):
 
 
 def test_kazakh_is_told_from_russian_by_n_grams(ntrex):
-    texts = {code: text_of(ntrex(name)) for code, name in (("kk", "kaz"), ("ru", "rus"), ("en", "eng"))}
+    texts = {code: text_of(ntrex(name), 1200) for code, name in (("kk", "kaz"), ("ru", "rus"), ("en", "eng"))}
     judge = LanguageJudge(lambda: {code: lines[:1000] for code, lines in texts.items()})
     into_kazakh = judge.judge(texts["ru"][1000:], texts["kk"][1000:], ("ru", "kk"))
     assert (
@@ -186,6 +175,7 @@ def test_directions_without_references_are_still_translated(trained, command, tm
         trained / "recipe.yaml",
         pairs,
         "data.zero_shot_directions=[[qab, qac]]",
+        "evaluation.representation_sentences=0",
         "--output-dir",
         tmp_path,
     )

@@ -90,8 +90,12 @@ def stock(engine, sentences, settings):
     return [[token for token in row if token not in (family.eos_id, family.pad_id)] for row in rows]
 
 
-@pytest.mark.parametrize("name", ["marian", "mbart50"])
-@pytest.mark.parametrize(("common", "setting"), SETTINGS, ids=str)
+# The two models differ in the length of their prompts, which only some settings meet.
+@pytest.mark.parametrize(
+    ("name", "common", "setting"),
+    [("mbart50", *each) for each in SETTINGS] + [("marian", *each) for each in SETTINGS if "length" in str(each)],
+    ids=str,
+)
 def test_a_setting_changes_our_search_as_it_changes_generate(name, common, setting, made):
     engine, sentences = made(name)
     expected = stock(engine, sentences, common | setting)

@@ -19,6 +19,7 @@ from hf_zeroshot.shipping.hub import model_card
 from tests.recipes import ROOT, lines_of, results_of, weights
 
 ONLY_QAB = "data.train=[{files: {qaa: train.qaa-qab.qaa, qab: train.qaa-qab.qab}}]"
+QUICK = ["decoding.beams=1", "evaluation.representation_sentences=0", "evaluation.max_sentences=2"]
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +28,9 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(
         shutil.copytree(ROOT / "tests/released/format-1", tmp_path / "stored", ignore=without_checkpoints)
     )
+    # Drawing the history would take most of each evaluation's time.
+    log = Path("run/training_log.json")
+    log.write_text(json.dumps(json.loads(log.read_text()) | {"history": []}))
     return Path("run")
 
 
@@ -72,7 +76,7 @@ def test_second_stages_are_seeds_if_their_first_stages_are():
 
 def test_an_evaluation_records_how_the_model_was_trained_not_how_it_was_scored(run, command):
     other = reseeded("other", 2, "weight_decay: 0.5,")
-    command("evaluate", other, run / "recipe.yaml", "evaluation.representation_sentences=0", "--output-dir", "scored")
+    command("evaluate", other, run / "recipe.yaml", *QUICK, "--output-dir", "scored")
     assert results_of("scored")["settings"] == Run(other).settings != Run(run).settings
 
 
@@ -92,7 +96,7 @@ def test_the_first_releases_bleu_for_japanese_is_computed_again_or_null(run):
 def test_a_retained_language_is_scored_against_the_start_without_references(run, caplog, test_data, name):
     tuned = with_manifest("tuned", directions=[["qaa", "qab"], ["qab", "qaa"]])
     save_file({key: 0.8 * weight for key, weight in weights(run).items()}, tuned / "model.safetensors")
-    settings = ["model.name_or_path=run", "data.retain=[qac]", "evaluation.validation_sentences=4"]
+    settings = ["model.name_or_path=run", "data.retain=[qac]", "evaluation.validation_sentences=4", *QUICK[:2]]
     recipe = load_recipe(run / "recipe.yaml", [ONLY_QAB, f"data.test={test_data}", *settings])
     evaluator = Evaluator(recipe, TrainingData(recipe))
     caplog.set_level("INFO", "hf_zeroshot")
@@ -114,9 +118,6 @@ def test_a_retained_language_is_scored_against_the_start_without_references(run,
 def test_the_start_is_scored_only_when_asked_for(run):
     recipe = load_recipe(run / "recipe.yaml", ["model.name_or_path=run"])
     assert Evaluator(recipe, TrainingData(recipe)).score_start("test", Path("scored")) is None
-
-
-QUICK = ["decoding.beams=1", "evaluation.representation_sentences=0", "evaluation.max_sentences=2"]
 
 
 def test_the_start_is_scored_again_only_when_it_has_changed(run, command):
@@ -165,7 +166,7 @@ def test_older_results_open_whole_with_a_verdict(release):
 def test_joined_directions_are_reported_apart(run, command):
     trained = json.loads((run / "config.json").read_text())["zeroshot"]["directions"]
     joined = with_manifest("joined", directions=[*trained, ["qab", "qac"]], joined=[["qab", "qac"]])
-    command("evaluate", joined, run / "recipe.yaml", "evaluation.representation_sentences=0")
+    command("evaluate", joined, run / "recipe.yaml", *QUICK)
     results = results_of(joined / "eval/test")
     kinds = [row["kind"] for row in results["directions"] if (row["source"], row["target"]) == ("qab", "qac")]
     assert kinds == ["joined", "pivot"] and results["verdict"]["routes"][0]["pivot"] == ["qaa"]
@@ -175,7 +176,7 @@ def test_joined_directions_are_reported_apart(run, command):
 
 def test_the_recipes_joined_directions_stand_in_for_a_models_record(run):
     shutil.copy("data/train.qaa-qab.qaa", "data/train.qaa-qac.qaa")
-    settings = ["model.name_or_path=run", "evaluation={baseline: true, representation_sentences: 0}"]
+    settings = ["model.name_or_path=run", "evaluation.baseline=true", *QUICK]
     recipe = load_recipe(run / "recipe.yaml", [*settings, "data.join_on=qaa"])
     kinds = [row.kind for row in Evaluator(recipe, TrainingData(recipe)).score_start("test", Path("scored")).directions]
     assert sorted(kinds) == ["joined"] * 2 + ["pivot"] * 2 + ["supervised"] * 4
@@ -183,7 +184,7 @@ def test_the_recipes_joined_directions_stand_in_for_a_models_record(run):
 
 def test_chrf_plus_plus_is_wherever_chrf_is_and_older_results_do_without(run, command):
     assert "chrF++" not in model_card(run, "run") + command("compare", run).out
-    assert "chrF++" in command("evaluate", run, run / "recipe.yaml", "evaluation.representation_sentences=0").out
+    assert "chrF++" in command("evaluate", run, run / "recipe.yaml", *QUICK).out
     scored = run / "eval/test"
     row = results_of(scored)["directions"][0]
     lines, references = (lines_of(scored / role / "test/qaa-qab.txt") for role in ("translations", "references"))

@@ -525,7 +525,8 @@ class TextTranslator:
         hops, fallback = _hops(direct, pivots), _hops(direct, other_pivots) if other_pivots else []
         _check_formality(family, tgt_lang, formality)
         family.warn_of_untrained([src_lang, *pivots, tgt_lang])
-        self._warn_of_unusable(src_lang, tgt_lang, lines)
+        if lines:
+            self._warn_of_unusable(src_lang, tgt_lang, pivots)
         patterns, opened = compiled_patterns(keep), self._glossary(glossary, src_lang, tgt_lang)
         terms = opened.between(src_lang, tgt_lang) if opened else None
 
@@ -541,15 +542,17 @@ class TextTranslator:
             accelerators.append(accelerator)
         return list(map(_as_translation, marked, _translate_texts(hops, fallback, marked), accelerators))
 
-    def _warn_of_unusable(self, src_lang: str, tgt_lang: str, lines: Sequence[str]) -> None:
-        """Says once for each direction that is asked for that the model's verdict found it unusable."""
+    def _warn_of_unusable(self, src_lang: str, tgt_lang: str, pivots: Sequence[str]) -> None:
+        """Says once for each direction that the verdict found it unusable, unless a pivot saves it and is taken."""
         family = self._engine.family
         direction = family.languages.code(src_lang), family.languages.code(tgt_lang)
-        if lines and direction in self._unusable:
+        has_way_out = _stored_route(family, *direction)
+        if direction in self._unusable and not (has_way_out and pivots):
             self._unusable.remove(direction)
+            advice = " Its pivot is usable: pass --via auto, or via='auto' in Python." if has_way_out else ""
             logger.warning(
-                f"warning: this model's verdict found {direction[0]}→{direction[1]} unusable: when it was scored, it "
-                "was no better than copying the source."
+                f"warning: this model's verdict found {'→'.join(direction)} unusable: when it was scored, it was no "
+                f"better than copying the source.{advice}"
             )
 
     def _glossary(self, source: GlossarySource | None, src_lang: str, tgt_lang: str) -> Glossary | None:

@@ -104,10 +104,10 @@ def sound_routes(candidates: Sequence[Route], directions: Sequence[Quality]) -> 
     return [min(routes, key=rank) for direction, routes in by_direction.items() if direction not in unusable]
 
 
-def unusable_directions(directions: Sequence[Quality]) -> list[Direction]:
-    """Lists the directions that are unusable by both routes, on each of their test sets."""
-    usable = {(each.source, each.target) for each in directions if each.pivot_is_usable or not each.unusable}
-    return sorted({(each.source, each.target) for each in directions} - usable)
+def unusable_directions(directions: Sequence[Quality], even_by_pivot: bool = True) -> list[Direction]:
+    """Lists the directions that are unusable on each of their test sets: by both routes, or at least directly."""
+    usable = [each for each in directions if not each.unusable or (even_by_pivot and each.pivot_is_usable)]
+    return sorted({(each.source, each.target) for each in directions} - {(each.source, each.target) for each in usable})
 
 
 def pivots_to_take(routes: Iterable[Route]) -> dict[Direction, tuple[str, ...]]:

@@ -33,7 +33,7 @@ class ModelMetadata:
         chat: Whether that prompt is the user's turn in the chat template.
         formality: The target languages that it was trained to write under a mark for the form of address.
         routes: For each direction with a verdict, the pivot languages to go through; none for a direct translation.
-        unusable: The directions that its verdict found unfit to use by any route.
+        unusable: The directions that its verdict found unfit to translate directly. A route may save one.
         reads: The languages that its pretrained encoder knows and that it was never trained on. They are only sources.
         retained: The languages that its last training kept without data.
         monolingual: The languages that its last training had only monolingual text of.

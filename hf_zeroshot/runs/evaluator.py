@@ -492,8 +492,9 @@ class Evaluator:
         return {(code(source), code(target)): tuple(map(code, via)) for (source, target), via in routes.items()}
 
     def unusable(self, engine: Engine) -> tuple[Direction, ...]:
-        """Gives the `unusable` directions to store with the model."""
-        code, directions = engine.family.languages.code, unusable_directions(self._judged(engine).directions)
+        """Gives the `unusable` directions to store with the model: those whose direct route failed."""
+        directions = unusable_directions(self._judged(engine).directions, even_by_pivot=False)
+        code = engine.family.languages.code
         return tuple((code(source), code(target)) for source, target in directions)
 
     def _judged(self, engine: Engine) -> Verdict:

@@ -153,6 +153,7 @@ def test_an_unusable_direction_gets_no_route_and_an_unusable_route_is_never_take
     assert pivots_to_take(saved_by_the_pivot.routes) == {("qab", "qac"): ("qaa",)}
     assert opening(saved_by_the_pivot) == "qab→qac (through the pivot) is fit to use (1 of 1)."
     assert not unusable_directions(saved_by_the_pivot.directions)
+    assert unusable_directions(saved_by_the_pivot.directions, even_by_pivot=False) == [("qab", "qac")]
 
 
 def test_the_opening_claims_nothing_of_a_few_sentences():

@@ -187,6 +187,15 @@ def test_a_catalogue_is_a_memory_of_whole_segments_with_contexts_and_plural_form
     assert memory.recall("%d file", "en", "ru") == ("%d файл", "%d файла", "%d файлов")
 
 
+def test_a_direction_that_needs_its_pivot_is_warned_of_only_when_translated_directly(caplog):
+    family = THROUGH_ENGLISH.with_metadata(unusable=(("de", "fr"),), routes={("de", "fr"): ("en",)})
+    translator = TextTranslator(copying_in_zero_shot(family), warns=True)
+    translator.translate_checked([GERMAN], "de", "fr", via="auto")
+    assert not caplog.messages
+    translator.translate_checked([GERMAN], "de", "fr")
+    assert "de→fr unusable" in caplog.text and "--via auto" in caplog.text
+
+
 def test_a_direction_that_the_verdict_found_unusable_is_warned_of_once(caplog):
     family = THROUGH_ENGLISH.with_metadata(unusable=(("de", "fr"),))
     translator = TextTranslator(Scripted(family=family), warns=True)

@@ -20,6 +20,7 @@ from tests.recipes import ROOT, lines_of, results_of, weights
 
 ONLY_QAB = "data.train=[{files: {qaa: train.qaa-qab.qaa, qab: train.qaa-qab.qab}}]"
 QUICK = ["decoding.beams=1", "evaluation.representation_sentences=0", "evaluation.max_sentences=2"]
+BRIEF = [*QUICK, "data.test=[{files: {qaa: test.qaa, qab: test.qab}}]", "data.zero_shot_directions=[]"]
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +77,7 @@ def test_second_stages_are_seeds_if_their_first_stages_are():
 
 def test_an_evaluation_records_how_the_model_was_trained_not_how_it_was_scored(run, command):
     other = reseeded("other", 2, "weight_decay: 0.5,")
-    command("evaluate", other, run / "recipe.yaml", *QUICK, "--output-dir", "scored")
+    command("evaluate", other, run / "recipe.yaml", *BRIEF, "--output-dir", "scored")
     assert results_of("scored")["settings"] == Run(other).settings != Run(run).settings
 
 
@@ -122,7 +123,7 @@ def test_the_start_is_scored_only_when_asked_for(run):
 
 def test_the_start_is_scored_again_only_when_it_has_changed(run, command):
     start = shutil.copytree(run, "start")
-    settings = [run / "recipe.yaml", *QUICK, f"model.name_or_path={start}", "evaluation.baseline=true"]
+    settings = [run / "recipe.yaml", *BRIEF, f"model.name_or_path={start}", "evaluation.baseline=true"]
     recipe = load_recipe(settings[0], settings[1:])
     first = Evaluator(recipe, TrainingData(recipe)).score_start("test", run)
 
@@ -143,7 +144,7 @@ def test_a_report_that_fails_leaves_the_scores_and_translations(run, command, mo
         raise failure
 
     monkeypatch.setattr(evaluation_folder, "report_page", fail)
-    ended = command("evaluate", run, run / "recipe.yaml", *QUICK, expect=status)
+    ended = command("evaluate", run, run / "recipe.yaml", *BRIEF, expect=status)
     assert status or "report could not be drawn" in ended.err
     assert all(len(text.translations) == 2 for text in Run(run / "eval/test").texts.values())
 
@@ -184,7 +185,7 @@ def test_the_recipes_joined_directions_stand_in_for_a_models_record(run):
 
 def test_chrf_plus_plus_is_wherever_chrf_is_and_older_results_do_without(run, command):
     assert "chrF++" not in model_card(run, "run") + command("compare", run).out
-    assert "chrF++" in command("evaluate", run, run / "recipe.yaml", *QUICK).out
+    assert "chrF++" in command("evaluate", run, run / "recipe.yaml", *QUICK[:2]).out
     scored = run / "eval/test"
     row = results_of(scored)["directions"][0]
     lines, references = (lines_of(scored / role / "test/qaa-qab.txt") for role in ("translations", "references"))

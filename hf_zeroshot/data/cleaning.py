@@ -28,8 +28,8 @@ _ADDED_ACCELERATOR = re.compile(r"[(（][&_~][A-Za-z0-9][)）]")
 _ENTITY = re.compile(r"&(#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,30});")
 _TAG = re.compile(r"</?[A-Za-z][\w:.-]{0,40}(?:\s[^<>]{0,500})?/?>")
 _MOST_ESCAPINGS = 4
-_WRAPPED = re.compile(r"<([A-Za-z][\w:.-]{0,40})(?:\s[^<>]{0,500})?>((?:(?!</\1>).)*+)</\1>")
-_ALL_WRAPPED = re.compile(rf"(?:{_WRAPPED.pattern}\s*)+")
+_WRAPPED = re.compile(r"<([A-Za-z][\w:.-]{0,40})(?:\s[^<>]{0,500})?>((?:(?!</\1>).)*+)</\1>", re.IGNORECASE)
+_ALL_WRAPPED = re.compile(rf"(?:{_WRAPPED.pattern}\s*)+", re.IGNORECASE)
 _NEARLY_EVERY, _FEWEST_WRAPPED, JUDGED_ROWS = 0.9, 3, 1000
 # ftfy registers the sloppy codecs, which decode every byte.
 _MISTAKEN_FOR = ("latin-1", "sloppy-windows-1252", "sloppy-windows-1251", "sloppy-windows-1250", "macroman", "cp437")
@@ -110,7 +110,7 @@ class Repair(NamedTuple):
 def _without_entities(texts: Sequence[str]) -> list[str]:
     """Undoes entities that only escape the text, as in `L&apos;eau`. In a row with tags they are markup, and stay."""
     for _ in range(_MOST_ESCAPINGS):
-        if not any(map(_TAG.search, texts)):
+        if any("&" in text for text in texts) and not any(map(_TAG.search, texts)):
             texts = [_ENTITY.sub(_character, text) for text in texts]
     return list(texts)
 
@@ -176,7 +176,9 @@ def _differs_in_length(pair: TextPair, most: float) -> bool:
 
 
 def _is_untranslated(pair: TextPair) -> bool:
-    """Tells whether the sides have the same words. A number is its own translation."""
+    """Tells whether the sides have the same words. A number is its own translation, as is monolingual text."""
+    if pair.direction[0] == pair.direction[1]:
+        return False
     first, second = pair.source[:_COMPARED_FIRST], pair.target[:_COMPARED_FIRST]
     # Most pairs differ in their first letter, which is much quicker to see.
     if first[:1].isalnum() and second[:1].isalnum() and bare_text(first)[:1] != bare_text(second)[:1]:
@@ -233,7 +235,8 @@ class Cleaner:
         """The repairs that are on, by name and in order."""
         if not any(self.wrapping):
             return _REPAIRS if self.settings.repair else {}
-        return {"wrappers": Repair("<", lambda texts: list(map(_unwrapped, texts, self.wrapping))), **_REPAIRS}
+        wrappers = Repair("<|&lt;", lambda texts: list(map(_unwrapped, _without_entities(texts), self.wrapping)))
+        return {"wrappers": wrappers, **_REPAIRS}
 
     @cached_property
     def filters(self) -> dict[str, Callable[[TextPair], bool]]:
@@ -258,7 +261,8 @@ class Cleaner:
         """Returns a cleaner for the corpus that starts with these rows, which removes its wrappers too."""
         if not (self.settings.wrappers and self.settings.repair):
             return self
-        return replace(self, wrapping=tuple(map(_wrapping_depth, zip(*islice(rows, JUDGED_ROWS), strict=True))))
+        sides = zip(*(_without_entities(list(row)) for row in islice(rows, JUDGED_ROWS)), strict=True)
+        return replace(self, wrapping=tuple(map(_wrapping_depth, sides)))
 
     def for_mixed_languages(self) -> "Cleaner":
         """Returns a cleaner with the language filter on, unless the settings turn it off."""

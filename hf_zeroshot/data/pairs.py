@@ -88,6 +88,12 @@ def cleaned_pairs(
     return _without_duplicates(parts, earlier) if cleaner.settings.duplicates else parts
 
 
+def cleaned_sentences(entries: Sequence[StoredEntry], cleaner: Cleaner) -> list[Pairs]:
+    """Returns each language's monolingual sentences that pass the filters, as pairs with themselves."""
+    parts = [_filtered(Pairs(each, (code, code), each.rows()), cleaner) for each in entries for code in each.languages]
+    return _without_duplicates(parts, ()) if cleaner.settings.duplicates else parts
+
+
 def _filtered(part: Pairs, cleaner: Cleaner) -> Pairs:
     stored = part.stored
     if stored.findings.mixes_languages:

@@ -19,7 +19,6 @@ from hf_zeroshot.data.cleaning import (
     HELD_OUT,
     NO_HASHES,
     Cleaner,
-    among,
     distinct_hashes,
     loose_hash,
     loose_hashes,
@@ -30,6 +29,7 @@ from hf_zeroshot.data.held_out import HISTORY_FILE, SCORED_SPLITS, History, Scor
 from hf_zeroshot.data.pairs import (
     Pairs,
     cleaned_pairs,
+    cleaned_sentences,
     counted,
     evenly_spaced,
     joined_entries,
@@ -156,13 +156,8 @@ class TrainingData:
     @cached_property
     def monolingual(self) -> list[Pairs]:
         """Each language's sentences, as pairs with themselves."""
-        parts = []
-        for stored in self.entries.stored("monolingual"):
-            for language in stored.languages:
-                hashes = stored.loose_hashes(language)
-                is_kept = (hashes != 0) & ~among(hashes, self.entries.cleaner.held_out)
-                parts.append(Pairs(stored, (language, language), stored.rows()[is_kept]))
-        return parts
+        entries = self.entries.stored("monolingual")
+        return cleaned_sentences(entries, self.entries.cleaner) if entries else []
 
     @property
     def directions(self) -> list[Direction]:

@@ -225,11 +225,14 @@ def _language(word: str) -> str | None:
 
 
 def _pairs(text: str) -> list[re.Match[str]]:
-    return [
-        match
-        for match in _PAIR.finditer(text)
-        if _language(match[1]) and _language(match[2]) and not _is_qualified(f"{match[1]}-{match[2]}")
-    ]
+    pairs: list[re.Match[str]] = []
+    for match in _PAIR.finditer(text):
+        # In ENG-DEU.ENG_hi_quality, the second ENG is the file's language, and starts no pair.
+        earlier = [pair.groups() for pair in pairs if re.fullmatch("[^/]+", text[pair.end(2) : match.start()])]
+        is_side = any(match[1] in pair and match[2] not in pair for pair in earlier)
+        if _language(match[1]) and _language(match[2]) and not (is_side or _is_qualified(f"{match[1]}-{match[2]}")):
+            pairs.append(match)
+    return pairs
 
 
 def _ends_in_phrase(pair: re.Match[str]) -> bool:

@@ -230,7 +230,8 @@ def delimited_table(location: Location, wanted: Wanted, fewest: int) -> Table:
     top = [line.rstrip("\r\n").replace("\r", " ") for line in islice(location.lines(), SAMPLE_ROWS)]
     usual = "," if location.file_name.endswith(".csv") else "\t"
     declared = _SEPARATOR_LINE.fullmatch(top[0]) if top else None
-    delimiters = list(dict.fromkeys([usual, "\t", ";", "|", ","]))
+    is_plain = usual == "," and _is_even_csv(top, wanted, fewest)
+    delimiters = [","] if is_plain else list(dict.fromkeys([usual, "\t", ";", "|", ","]))
     split = {
         delimiter: [_loose_row(n, line, delimiter) for n, line in enumerate(top[:HEADER_WITHIN], 1)][bool(declared) :]
         for delimiter in ([declared[1]] if declared else delimiters)
@@ -262,6 +263,20 @@ def delimited_table(location: Location, wanted: Wanted, fewest: int) -> Table:
         titles = [Row(row.line, row.cells) for row in titles]
     version = f"{location.version}{delimiter}{quoted}"
     return _grid_table(location.name, version, grid, wanted, fewest, titles)
+
+
+def _is_even_csv(top: Sequence[str], wanted: Wanted, fewest: int) -> bool:
+    """Tells whether `csv` reads an even table with a header or a quoted cell. No other separator is then tried."""
+    rows: list[list[str]] = []
+    reader = csv.reader((f"{line}\n" for line in top), strict=True)
+    try:
+        rows.extend(filter(None, reader))
+    except csv.Error:
+        # The sample may end inside a cell.
+        if reader.line_num < SAMPLE_ROWS:
+            return False
+    is_even = len(set(map(len, rows))) == 1 and len(rows[0]) > 1
+    return is_even and (is_header(rows[0], wanted, fewest) or any(re.search('(^|,)"', line) for line in top))
 
 
 def _loose_row(number: int, line: str, delimiter: str) -> Row:

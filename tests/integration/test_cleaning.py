@@ -85,7 +85,8 @@ def as_dataset(rows):
 @pytest.fixture
 def family(recipe, tmp_path):
     (tmp_path / "letters").write_text(f"{string.ascii_letters}{string.punctuation}ü¼Ãx\ufffd", encoding="utf-8")
-    loaded = load_recipe(recipe, [f"data.monolingual=[{{files: {{de: {tmp_path / 'letters'}}}}}]"])
+    letters = f"data.monolingual=[{{files: {{de: {tmp_path / 'letters'}}}}}]"
+    loaded = load_recipe(recipe, [letters, "data.filters.damaged=false"])
     return starting_family(loaded, TrainingData(loaded))
 
 
@@ -104,6 +105,14 @@ def test_a_recipe_a_stream_and_a_script_keep_the_same_pairs(tmp_path, family):
 
     drawn = corpus.draw_text(corpus.pairs, 2, 6, seed=1)
     assert {(pair.source, pair.target) for pair in drawn} == {*CLEANED, *(pair[::-1] for pair in CLEANED)}
+
+
+def test_monolingual_text_passes_the_same_repairs_and_filters(tmp_path):
+    lines = ["Die TÃ¼r", "Die Tür", "", "Der Schl\ufffdssel", "schlaf gut", "Das Ende"]
+    (tmp_path / "a.de").write_text("\n".join(lines), encoding="utf-8")
+    data = Data(monolingual=[{"files": {"de": str(tmp_path / "a.de")}}], test=[table(tmp_path / "b.tsv", TESTED)])
+    (part,) = TrainingData(Recipe(data=data)).monolingual
+    assert [pair.target for pair in part.text_pairs()] == ["Die Tür", "Das Ende"]
 
 
 def test_a_merged_verse_is_found_across_lines_and_in_test_data(tmp_path):

@@ -116,6 +116,11 @@ def test_markup_around_nearly_every_line_is_not_text(tmp_path, form):
     assert data(train=[entry], filters={"wrappers": False}).text_by_language(99)["qaa"] == wrapped
 
 
+@pytest.mark.parametrize("text", ["<P ID=1>Go &amp; see.</p>", "&lt;s id=&quot;1&quot;&gt;Go &amp;amp; see.&lt;/s&gt;"])
+def test_a_wrapper_may_be_escaped_or_in_either_case(text):
+    assert repaired_rows([{"en": text}] * 3) == [{"en": "Go & see."}] * 3
+
+
 def test_a_line_may_hold_several_wrapped_sentences():
     assert repaired_rows([{"en": '<s id="1">Go.</s> <s id="2">Now.</s>'}] * 3) == [{"en": "Go. Now."}] * 3
 

@@ -51,6 +51,8 @@ def write(folder, files):
         {"de": "de/train.de", "en": "en/train.en"},
         {"en": "ENG-DEU.ENG_no_tag.txt", "de": "ENG-DEU.DEU_no_tag.txt"},
         {"en": "en-de.en_in_domain.txt", "de": "en-de.de_in_domain.txt"},
+        {"en": "ENG-DEU.ENG_hi_quality.txt", "de": "ENG-DEU.DEU_hi_quality.txt"},
+        {"fr": "fr-de.fr_en_route.txt", "de": "fr-de.de_en_route.txt"},
         {"en": "en_no_corpus.en", "no": "en_no_corpus.no"},
         {"de": "notice_board.de", "en": "notice_board.en"},
     ],

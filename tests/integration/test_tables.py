@@ -113,6 +113,12 @@ def test_what_csv_reads_as_an_even_table_is_that_table(tmp_path_factory, delimit
     assert [[cell.split() for cell in row] for row in found] == [[cell.split() for cell in row] for row in rows]
 
 
+@pytest.mark.parametrize(("header", "columns"), [([("en", "de")], None), ([], POSITIONS)])
+def test_a_cell_that_holds_a_table_of_its_own_is_one_cell(tmp_path, header, columns):
+    text = delimited([*header, ("Words:\nit\tes\nhe\ter\nend", "Wörter")])
+    assert pairs_in(tmp_path, "a.csv", text, columns) == [("Words: it es he er end", "Wörter")]
+
+
 def test_a_quote_after_a_space_opens_a_cell_only_where_the_table_stays_even(tmp_path):
     assert pairs_in(tmp_path, "a.csv", 'en, de\nGo, "Geh, bitte"\n') == [("Go", "Geh, bitte")]
     assert pairs_in(tmp_path, "b.csv", 'en,de\nSay go, "Geh" sagen\n') == [("Say go", '"Geh" sagen')]

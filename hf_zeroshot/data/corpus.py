@@ -240,7 +240,7 @@ def unsampled_characters(parts: Sequence[Pairs], sample: Sequence[str]) -> list[
     any_other = "[^" + "".join(f"\\x{{{ord(character):x}}}" for character in known) + "]"
     found: set[str] = set()
     for language in languages_of(part.direction for part in parts):
-        for stored, is_kept in rows_by_entry(part for part in parts if language in part.direction).items():
+        for stored, is_kept in rows_by_entry(parts, language).items():
             has_other = pyarrow.compute.match_substring_regex(stored.text.data.table[language], any_other).to_numpy()
             found.update(*stored.sentences(language, np.flatnonzero(is_kept & has_other)))
     return sorted(found - known)

@@ -137,11 +137,12 @@ def _without_duplicates(parts: Sequence[Pairs], earlier: Sequence[Pairs]) -> lis
     return [part.without(is_duplicate[part], DUPLICATE) for part in parts]
 
 
-def rows_by_entry(parts: Iterable[Pairs]) -> dict[StoredEntry, np.ndarray]:
-    """Marks, for each of the parts' entries, the rows that any of them keeps."""
+def rows_by_entry(parts: Iterable[Pairs], language: str) -> dict[StoredEntry, np.ndarray]:
+    """Marks, for each entry, the rows whose sentence in this language any of the parts keeps."""
     kept: dict[StoredEntry, np.ndarray] = {}
     for part in parts:
-        kept.setdefault(part.stored, np.zeros(len(part.stored.text), bool))[part.rows] = True
+        if language in part.direction:
+            kept.setdefault(part.stored, np.zeros(len(part.stored.text), bool))[part.rows] = True
     return kept
 
 
@@ -235,7 +236,7 @@ class _Translations:
 
     def __init__(self, parts: Sequence[Pairs], language: str, shared: str) -> None:
         self.language = language
-        kept = rows_by_entry(parts)
+        kept = rows_by_entry(parts, language)
         self._entries = list(kept)
         keys, texts = (np.concatenate([stored.hashes(code) for stored in kept]) for code in (shared, language))
         # A place is a row of the entries laid end to end.

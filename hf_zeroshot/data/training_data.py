@@ -14,15 +14,7 @@ from hf_zeroshot.common.directions import Direction, languages_of, untrained_dir
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.stored import RECIPE_FILE, TRAINING_LOG
 from hf_zeroshot.data import held_out
-from hf_zeroshot.data.cleaning import (
-    EMPTY,
-    HELD_OUT,
-    NO_HASHES,
-    Cleaner,
-    distinct_hashes,
-    loose_hash,
-    loose_hashes,
-)
+from hf_zeroshot.data.cleaning import EMPTY, HELD_OUT, NO_HASHES, Cleaner, distinct_hashes, loose_hash, loose_hashes
 from hf_zeroshot.data.corpus import Corpus, unknown_rate, unsampled_characters
 from hf_zeroshot.data.entries import Entries
 from hf_zeroshot.data.held_out import HISTORY_FILE, SCORED_SPLITS, History, ScoredPair, ScoredPairs, TestSet
@@ -84,7 +76,7 @@ class TrainingData:
         hashes = distinct_hashes(
             stored.loose_hashes(language)[is_kept]
             for language in languages_of(part.direction for part in parts)
-            for stored, is_kept in rows_by_entry(part for part in parts if language in part.direction).items()
+            for stored, is_kept in rows_by_entry(parts, language).items()
         )
         scored = {split: self.entries.held_out_hashes(split) for split in SCORED_SPLITS}
         return History(hashes, scored, self.entries.scored_pairs("test"))

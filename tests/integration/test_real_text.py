@@ -10,6 +10,7 @@ from hf_zeroshot.data.batches import BatchSize
 from hf_zeroshot.data.corpus import unsampled_characters
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.runs.inspect import inspect_recipe, inspection_text
 from hf_zeroshot.runs.starting_model import starting_family
 from tests.recipes import write_recipe
 
@@ -75,11 +76,11 @@ def test_characters_outside_a_sample_are_found(catalogue, monkeypatch):
     assert {"\u00a0", "ê", "\u200c"} <= set("".join(data.tokenizer_text()))
 
 
-def test_inspect_names_what_a_checkpoint_cannot_learn_and_what_joining_gives(catalogue, command):
-    rows = json.loads(command("inspect", catalogue, f"model.name_or_path={T5}", "--json").out)
-    assert [row["lost_characters"] for row in rows] == [{"\u200c": 1}, {"\u00a0": 1}]
-    text = command("inspect", catalogue, f"model.name_or_path={T5}").out
-    assert "U+200C zero width non-joiner (1)" in text and "U+00A0 no-break space (1)" in text
+def test_inspect_names_what_a_checkpoint_cannot_learn_and_what_joining_gives(catalogue, checkpoint, command):
+    rows = inspect_recipe(load_recipe(catalogue, [f"model.name_or_path={checkpoint('t5')}"]), examples=1)
+    assert [row["lost_characters"] for row in rows] == [{}, {"\u00a0": 1}]
+    text = inspection_text(rows)
+    assert "U+00A0 no-break space (1)" in text
     assert "data.join_on: en gives 4 pairs" in text
     joined = json.loads(command("inspect", catalogue, "data.join_on=en", "--json").out)
     assert [(row["kind"], row["lost_characters"]) for row in joined] == [("supervised", {})] * 2 + [("joined", {})] * 2

@@ -165,6 +165,7 @@ def test_monolingual_text_is_used_for(kind, first_step, small_demo, tmp_path):
             "training.max_tokens_per_batch=null",
             "training.per_device_train_batch_size=60",
             f"data.monolingual={entries}",
+            "data.filters.duplicates=false",
         )
         assert (
             line

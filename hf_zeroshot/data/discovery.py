@@ -292,7 +292,7 @@ def with_holdouts(entries: Entries, splits: Sequence[str]) -> list[Entry] | None
     keys = [distinct_hashes(new_keys[entry] for entry in group) for group in groups]
     fractions = [_fractions(its, splits, is_update=len(entries.history.trained) > 0) for its in keys]
     are_enough = _are_enough(keys, fractions)
-    holdouts = {}
+    holdouts: dict[StoredEntry, Holdout] = {}
     for group, sizes in zip(groups, fractions, strict=True):
         if are_enough:
             holdouts |= {entry: Holdout(**sizes, by=by[entry]) for entry in group}

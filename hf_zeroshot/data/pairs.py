@@ -11,7 +11,7 @@ import xxhash
 from datasets import Features, Value
 
 from hf_zeroshot.common.cache import CHUNK_ROWS, Columns, cached_map, fingerprint, in_chunks
-from hf_zeroshot.common.directions import Direction
+from hf_zeroshot.common.directions import Direction, languages_of
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.data.cleaning import (
@@ -204,14 +204,12 @@ def sample_text(pairs: Sequence[Pairs], temperature: float, most: int) -> list[s
 
 def text_by_language(pairs: Sequence[Pairs], most: int) -> dict[str, list[str]]:
     """Takes up to about `most` different sentences of each language, spread over the parts."""
-    holding, texts = defaultdict(list), defaultdict(list)
-    for part in pairs:
-        for language in part.direction:
-            holding[language].append(part)
-    for language, parts in holding.items():
+    texts: dict[str, list[str]] = {}
+    for language in languages_of(part.direction for part in pairs):
+        parts = [part for part in pairs for code in part.direction if code == language]
         for part in parts:
             rows = evenly_spaced(part.rows, min(len(part.rows), 2 * most // len(parts) + 1))
-            texts[language] += part.stored.sentences(language, rows)
+            texts.setdefault(language, []).extend(part.stored.sentences(language, rows))
     return {language: list(dict.fromkeys(sentences)) for language, sentences in texts.items()}
 
 

@@ -279,7 +279,8 @@ def _language_problems(sample: dict[str, Lines], languages: Sequence[str]) -> tu
 
 
 def _passages(lines: Lines) -> Lines:
-    passages, start, words = {}, 0, ""
+    passages: Lines = {}
+    start, words = 0, ""
     # Rows that differ only in their numbers are one piece of evidence, not many.
     for line in sorted({_NUMBER.sub("", text): line for line, text in lines.items()}.values()):
         start, words = (start, f"{words} {lines[line]}") if words else (line, lines[line])

@@ -226,7 +226,9 @@ def choose_columns(
 
 def _is_ambiguous(name: str, language: str) -> bool:
     """Tells whether a header as often means something else: a code such as `id`, or a small language's name."""
-    return name.casefold() == language and language in _TWO_MEANINGS if coded_language(name) else not is_major(language)
+    if coded_language(name):
+        return name.casefold() == language and language in _TWO_MEANINGS
+    return not is_major(language)
 
 
 def _settle(language: str, cells: list[str], others: list[list[str]], all_languages: bool) -> tuple[bool, str]:

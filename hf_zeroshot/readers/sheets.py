@@ -123,10 +123,8 @@ def _grid_table(name: str, version: str, grid: Grid, wanted: Wanted, fewest: int
         if not wanted and languages and below and find_columns(below[0].cells, None).keys() == languages:
             # A header of two rows: names, and then codes.
             header = below.pop(0)
-        layout, width = (
-            choose_columns(name, header.cells, [row.cells for row in below], wanted, fewest),
-            len(header.cells),
-        )
+        layout = choose_columns(name, header.cells, [row.cells for row in below], wanted, fewest)
+        width = len(header.cells)
         if not wanted:
             above = [*titles, *(row for row in top if row.line < header.line)]
             layout.guesses.extend(_check_rows_above(name, above, header, below, layout))
@@ -280,11 +278,8 @@ def _is_even_csv(top: Sequence[str], wanted: Wanted, fewest: int) -> bool:
 
 
 def _loose_row(number: int, line: str, delimiter: str) -> Row:
-    return Row(
-        number,
-        next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t"), []),
-        _split_sentence(line, delimiter),
-    )
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t"), [])
+    return Row(number, cells, _split_sentence(line, delimiter))
 
 
 def _evenness(
@@ -438,7 +433,8 @@ class _Workbook:
     def rows(self, title: str, width: int, last: int = _MAX_ROWS) -> Iterator[Row]:
         """Yields the rows up to `last` that are not blank, each cut after its last filled cell within `width`."""
         # Given bounds, the library ignores the size that the file records, which is often wrong.
-        bounds, blank, results = {"max_col": width, "max_row": last}, None, None
+        bounds, blank = {"max_col": width, "max_row": last}, None
+        results: Iterator[tuple[int, Any]] | None = None
         with self._reading():
             for number, cells in enumerate(self._book[title].iter_rows(**bounds), 1):
                 # One object stands for every row of a gap, of which there may be a million.

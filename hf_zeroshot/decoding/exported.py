@@ -191,6 +191,8 @@ class _Tokenizer:
             text = self.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
         else:
             pieces = [self._tokens[row] for row in ids if not (skip_special_tokens and row in self.all_special_ids)]
+            # The conversion gives this name to a row that has no token.
+            pieces = [piece for piece in pieces if not piece.startswith("<unused ")]
             text = self._pieces[0].decode_pieces(pieces).replace("▁", " ").strip()
         return _LOOSE_SPACE.sub(r"\1", text) if self.cleans_up_spaces else text
 

@@ -168,6 +168,8 @@ def test_an_exports_own_tokenizer_and_template_equal_those_of_transformers(name,
     for sentence in sentences:
         assert ours.template.encoder_input(sentence, "fr") == stock.template.encoder_input(sentence, "fr")
         assert ours.text_tokenizer.detokenize(sentence.as_target) == stock.text_tokenizer.detokenize(sentence.as_target)
+    last_row = [stock.vocabulary_size - 1]
+    assert ours.text_tokenizer.detokenize(last_row) == stock.text_tokenizer.detokenize(last_row)
     assert ours.template.prompt("fr") == stock.template.prompt("fr")
     assert ours.template.end_ids([]) == stock.template.end_ids([])
     for fact in ("known_languages", "max_positions", "vocabulary_size", "pad_id"):

@@ -26,6 +26,10 @@ def nllb_shape(hidden_size, layers, feed_forward):
 
 
 SHAPES = {"nllb-600m": nllb_shape(1024, 12, 4096), "nllb-3.3b": nllb_shape(2048, 24, 8192)}
+# An untrained model never stops writing, so each direction that is scored or generated takes long.
+BRIEF = ["training.max_steps=2", "training.max_tokens_per_batch=100", "training.synthetic_refresh_steps=2"]
+BRIEF += ["training.eval_strategy=no", "data.zero_shot_directions=[de-fr]", "decoding.beams=1"]
+BRIEF += ["evaluation.max_sentences=1", "evaluation.representation_sentences=0"]
 
 
 @pytest.fixture(autouse=True)
@@ -63,8 +67,7 @@ def test_what_it_writes_trains_and_scores_the_zero_shot_directions(files, checkp
     assert len(text.splitlines()) < 40 and recipe.data.retain == ["it"] and recipe.training["distillation_ratio"]
     assert all(entry.holdout.validation and not entry.holdout.test for entry in recipe.data.train)
     assert not (tmp_path / "runs").exists()
-    brief = ["training.max_steps=1", "decoding.beams=1", "evaluation.validation_sentences=2"]
-    command("train", "new/mine.yaml", *brief, "evaluation.representation_sentences=0")
+    command("train", "new/mine.yaml", *BRIEF, "data.test.0.directions=[en-de, de-fr]")
     results = results_of(tmp_path / "runs" / "mine")
     assert {"supervised", "zero_shot", "retained"} <= results["summary"].keys() & results["baseline"]["summary"].keys()
 
@@ -83,9 +86,9 @@ def test_the_minutes_are_a_ceiling_on_the_whole_command(files, command, timed_as
     assert "will not know it" in said.err and "trains from nothing" in said.err
 
 
-def test_the_advised_budget_is_enough(files, checkpoint, command, timed_as):
+def test_the_advised_budget_is_enough(files, command, timed_as):
     timed_as(step=7, sentence=2)
-    arguments = ["init", files, "--model", checkpoint("nllb"), "--minutes"]
+    arguments = ["init", files, "--from-scratch", "--minutes"]
     advised = re.search(r"Allow at least (\d+) minutes", command(*arguments, 1).err)[1]
     assert "too little" not in command(*arguments, advised, "--output", "again.yaml").err
 
@@ -123,7 +126,8 @@ def test_dropout_is_off_for_a_short_run_and_the_saved_model_keeps_its_own(files,
     shutil.copytree(checkpoint("nllb"), "start")
     AutoConfig.from_pretrained("start", dropout=0.2).save_pretrained("start")
     command("init", files, "--model", "start", "--minutes", 1)
-    command("train", "recipe.yaml", "training.max_steps=1", "data.test=null", "data.train.0.holdout=null")
+    unscored = ["data.test=null", "data.train.0.holdout=null", "data.train.1.holdout=null"]
+    command("train", "recipe.yaml", *BRIEF, *unscored)
     assert load_recipe("runs/recipe/recipe.yaml").training["disable_dropout"]
     assert AutoConfig.from_pretrained("runs/recipe").dropout == 0.2
 
@@ -276,13 +280,14 @@ def test_an_encoders_run_uses_monolingual_text_scores_what_it_reads_and_can_be_u
     (files / "test.nl").write_text("\n".join(sentences("nl", "test", 2)))
     command("init", files, "--model", checkpoint("xlm-roberta"), "--minutes", 0.1)
     assert [list(entry.files) for entry in load_recipe("recipe.yaml").data.monolingual] == [["qaa"]]
-    brief = ["decoding.beams=1", "evaluation.validation_sentences=1", "evaluation.representation_sentences=0"]
     small = "model.config={d_model: 16, decoder_layers: 1, decoder_attention_heads: 2, decoder_ffn_dim: 32}"
     inspected = json.loads(command("inspect", "recipe.yaml", "--json").out)
     assert {"unseen_source", "monolingual"} <= {row["kind"] for row in inspected}
-    command("train", "recipe.yaml", *brief, small, "training.max_tokens_per_batch=100")
-    scored = {(row["source"], row["target"]) for row in results_of("runs/recipe")["directions"]}
-    assert {("nl", "de"), ("de", "qaa")} <= scored and ("de", "nl") not in scored
+    tested = {(row["source"], row["target"]) for row in inspected if row["split"] == "test"}
+    assert {("nl", "de"), ("de", "qaa")} <= tested and ("de", "nl") not in tested
+    few = ["data.zero_shot_directions=[de-qaa, de-fr]", "data.test.0.directions=[nl-de, de-qaa, de-fr]"]
+    command("train", "recipe.yaml", *BRIEF, *few, small)
+    assert {"unseen_source", "monolingual"} <= results_of("runs/recipe")["summary"].keys()
 
     for language in ("de", "fr"):
         english, other = (lines_of(corpus / f"train.en-{language}.{side}") for side in ("en", language))
@@ -291,7 +296,7 @@ def test_an_encoders_run_uses_monolingual_text_scores_what_it_reads_and_can_be_u
             tmp_path / "next", language, *(old + added for old, added in zip((english, other), new, strict=True))
         )
     assert "Wrote recipe-2.yaml" in command("init", "next", "--model", "runs/recipe", "--minutes", 0.1).out
-    command("train", "recipe-2.yaml", *brief, "evaluation.max_sentences=1", "training.max_tokens_per_batch=100")
+    command("train", "recipe-2.yaml", *BRIEF)
     results = results_of("runs/recipe-2")
     assert len({row["test_set"] for row in results["directions"]}) > 1 and results["baseline"]
 

@@ -1,4 +1,4 @@
-"""One recipe of each kind runs for a few steps, and the others are checked up to their training arguments."""
+"""One recipe of each kind runs for a few steps. Of the others, the data and the training arguments are checked."""
 
 import json
 import re
@@ -16,6 +16,7 @@ RECIPES = sorted(
     for path in (ROOT / "recipes").glob("*/*.yaml")
     if path.parent.name not in ("accelerate", "decoder_only") and path.name != "base.yaml"
 )
+INSPECTED = ["multi30k/best", "godot/best", "tatoeba/zs", "iwslt_b/ot_at", "pc6/ot_at", "opus7/ot_at"]
 SHORT = [
     "training.max_steps=2",
     "training.alignment_start_step=1",
@@ -25,6 +26,7 @@ SHORT = [
     "training.max_tokens_per_batch=200",
     "training.logging_steps=1",
     "training.eval_strategy=no",
+    "data.validation=null",
     "decoding.beams=1",
     "evaluation.representation_sentences=0",
 ]
@@ -34,7 +36,6 @@ SMALL = [
 ]
 # How to write each corpus's layout, and how many supervised and zero-shot directions its test data has.
 CORPORA = {
-    "iwslt17": (layouts.write_iwslt, 8, 12),
     "iwslt_b": (layouts.write_iwslt, 8, 12),
     "pc6": (layouts.write_pc6, 10, 20),
     "opus7": (layouts.write_opus, 12, 30),
@@ -69,14 +70,15 @@ def test_the_recipe_is_valid_and_reaches_its_terms(name):
 def test_a_shortened_run_that_would_never_reach_its_terms_is_refused_with_a_fix_that_works(command, tmp_path):
     settings = ["train", ROOT / "recipes/multi30k/ot_at.yaml", *small_run("multi30k", tmp_path), *SHORT]
     settings += ["training.alignment_start_step=2500", "training.synthetic_start_step=null"]
+    settings += ["data.test.0.directions=[en-de, de-fr]", "data.zero_shot_directions=[de-fr]"]
     said = command(*settings, expect=2).err
     assert not (tmp_path / "run").exists()
     command(*settings, *re.findall(r"training\.\w+=\d+", said))
     assert history_of(tmp_path / "run")[1].keys() >= {"ot_loss", "agreement_loss"}
-    assert counted_kinds(results_of(tmp_path / "run")["directions"]) == CORPORA["multi30k"][1:]
+    assert counted_kinds(results_of(tmp_path / "run")["directions"]) == (1, 1)
 
 
-@pytest.mark.parametrize("name", ["godot/best", "tatoeba/zs", "iwslt17/ot_at", "pc6/ot_at", "opus7/ot_at"])
+@pytest.mark.parametrize("name", INSPECTED)
 def test_the_recipe_finds_its_corpus(name, command, tmp_path):
     group = name.partition("/")[0]
     rows = json.loads(command("inspect", ROOT / f"recipes/{name}.yaml", *small_run(group, tmp_path), "--json").out)
@@ -84,16 +86,17 @@ def test_the_recipe_finds_its_corpus(name, command, tmp_path):
 
 
 def test_a_chain_of_languages_is_pivoted_along(command, tmp_path):
-    command("train", ROOT / "recipes/iwslt_b/ot_at.yaml", *small_run("iwslt_b", tmp_path), *SHORT)
-    rows = results_of(tmp_path / "run")["directions"]
-    assert counted_kinds(rows) == CORPORA["iwslt_b"][1:] and ["de", "en", "it"] in [row["via"] for row in rows]
+    ends = {code: f"IWSLT17.TED.tst2010.nl-ro.{code}.xml" for code in ("nl", "ro")}
+    settings = [*small_run("iwslt_b", tmp_path), *SHORT, f"data.test={[{'files': ends}]}"]
+    command("train", ROOT / "recipes/iwslt_b/ot_at.yaml", *settings)
+    assert ["de", "en", "it"] in [row["via"] for row in results_of(tmp_path / "run")["directions"]]
 
 
 def test_fine_tuning_scores_what_training_retains(checkpoint, corpus, command, tmp_path):
-    settings = [f"model.name_or_path={checkpoint('nllb')}", f"data.root={corpus}", "data.test.0.lines=:2"]
-    settings += ["training.retain=[it]", "evaluation.baseline=false", "evaluation.validation_sentences=2"]
-    settings += [f"training.output_dir={tmp_path}/run"]
+    settings = [f"model.name_or_path={checkpoint('nllb')}", f"data.root={corpus}", "data.test.0.lines=:1"]
+    settings += ["data.test.0.directions=[en-de, de-fr]", "data.zero_shot_directions=[de-fr]"]
+    settings += ["training.retain=[it]", "evaluation.baseline=false", f"training.output_dir={tmp_path}/run"]
     command("train", ROOT / "recipes/finetune/nllb.yaml", *SHORT, *settings)
     results = results_of(tmp_path / "run")
-    assert counted_kinds(results["directions"]) == (4, 2)
+    assert counted_kinds(results["directions"]) == (1, 1)
     assert "retained" in results["summary"].keys() & results["baseline"]["summary"].keys()

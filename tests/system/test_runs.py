@@ -13,10 +13,11 @@ import torch
 
 from hf_zeroshot import ZeroShotTrainer
 from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.runs.demo import GRAMMARS
 from tests.long_runs import LONG
 from tests.recipes import ROOT, assert_same_weights, history_of, largest_difference, results_of, weights
 
-VALIDATION = ["data.validation=[{files: {en: valid.en, de: valid.de, fr: valid.fr}, lines: ':2'}]"]
+VALIDATION = "data.validation=[{files: {en: valid.en, de: valid.de, fr: valid.fr}, lines: ':1'}]"
 
 
 def test_the_demo_at_a_smaller_size_shows_the_method_working(small_demo):
@@ -29,6 +30,7 @@ def test_the_demo_at_a_smaller_size_shows_the_method_working(small_demo):
 
 
 def test_the_demo_command_prints_both_systems_side_by_side(command, tmp_path, monkeypatch):
+    monkeypatch.delitem(GRAMMARS, "qad")
     monkeypatch.setattr("hf_zeroshot.runs.demo._STAGE_STEPS", (2, 2))
     monkeypatch.setattr("hf_zeroshot.runs.demo._TEST_SENTENCES", 3)
     monkeypatch.setattr("hf_zeroshot.runs.demo._PAIRS", 50)
@@ -224,7 +226,15 @@ def test_validation_logs_both_kinds_of_direction_and_can_choose_the_checkpoint(r
         "training.metric_for_best_model=loss",
         "training.greater_is_better=true",
     ]
-    command("train", recipe, *VALIDATION, *best, "training.save_steps=1", "training.save_total_limit=2")
+    command(
+        "train",
+        recipe,
+        VALIDATION,
+        "data.validation.0.directions=[en-de, de-fr]",
+        *best,
+        "training.save_steps=1",
+        "training.save_total_limit=2",
+    )
     logged = [entry for entry in history_of(tmp_path / "run") if "eval_loss" in entry]
     assert logged[0].keys() >= {
         f"eval_{kind}_{measure}" for kind in ("supervised", "zero_shot") for measure in ("bleu", "on_target")

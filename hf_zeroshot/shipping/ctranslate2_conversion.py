@@ -1,10 +1,9 @@
-"""Converting a model to CTranslate2."""
+"""Converts a model to CTranslate2."""
 
 from pathlib import Path
 
 import numpy as np
 import torch
-from ctranslate2.converters import Converter
 from ctranslate2.converters import transformers as loaders
 from ctranslate2.specs import ModelSpec, TransformerDecoderSpec, TransformerEncoderSpec, TransformerSpec
 from transformers import PretrainedConfig, PreTrainedModel
@@ -14,6 +13,8 @@ from hf_zeroshot.common.stored import EXPORTED_CONFIG
 from hf_zeroshot.models.backbones import OutputHead
 from hf_zeroshot.models.family import Family, has_pretrained_encoder, text_config
 from hf_zeroshot.models.pretrained_encoder import first_position
+
+_SEVEN_BITS = np.float32(64 / 127)
 
 
 class _PretrainedEncoderLoader(loaders.BartLoader):
@@ -70,38 +71,46 @@ class _PretrainedEncoderLoader(loaders.BartLoader):
         return spec
 
 
-class _Converter(Converter):
+def _spec(model: PreTrainedModel, family: Family, loader: loaders.ModelLoader) -> ModelSpec:
     """Copies the weights with CTranslate2's own loader, and takes the vocabulary and start token from the family."""
+    with torch.no_grad():
+        spec = loader.get_model_spec(model)
+    known = {row: token for token, row in family.text_tokenizer.vocabulary().items()}
+    tokens = [known.get(row, f"<unused {row}>") for row in range(family.vocabulary_size)]
+    if has_pretrained_encoder(model.config):
+        spec.register_source_vocabulary([known[row] for row in range(len(known))])
+        spec.register_target_vocabulary(tokens)
+    else:
+        loader.set_vocabulary(spec, tokens)
+    if not model.config.is_encoder_decoder:
+        loader.set_config(spec.config, model, family.tokenizer)
+        # Several loaders take a head's size to be the hidden size over the number of heads.
+        if head_dim := getattr(text_config(model.config), "head_dim", None):
+            for layer in spec.decoder.layer:
+                vars(layer.self_attention).setdefault("head_dim", np.int32(head_dim))
+    else:
+        start = family.template.fixed_start_id
+        spec.config.decoder_start_token = None if start is None else known[start]
+        # The loaders go by whether the head is tied, which transformers 5 always says.
+        if hasattr(model.config, "scale_decoder_outputs"):
+            spec.decoder.scale_outputs = OutputHead(model).scale
+    spec.config.bos_token = spec.config.eos_token = known[family.eos_id]
+    spec.config.unk_token = family.tokenizer.unk_token or known[family.eos_id]
+    return spec
 
-    def __init__(self, model: PreTrainedModel, family: Family, loader: loaders.ModelLoader) -> None:
-        self._model, self._family, self._loader = model, family, loader
 
-    def _load(self) -> ModelSpec:
-        model, family, loader, tokenizer = self._model, self._family, self._loader, self._family.tokenizer
-        with torch.no_grad():
-            spec = loader.get_model_spec(model)
-        known = {row: token for token, row in family.text_tokenizer.vocabulary().items()}
-        tokens = [known.get(row, f"<unused {row}>") for row in range(family.vocabulary_size)]
-        if has_pretrained_encoder(model.config):
-            spec.register_source_vocabulary([known[row] for row in range(len(known))])
-            spec.register_target_vocabulary(tokens)
-        else:
-            loader.set_vocabulary(spec, tokens)
-        if not model.config.is_encoder_decoder:
-            loader.set_config(spec.config, model, tokenizer)
-            # Several loaders take a head's size to be the hidden size over the number of heads.
-            if head_dim := getattr(text_config(model.config), "head_dim", None):
-                for layer in spec.decoder.layer:
-                    vars(layer.self_attention).setdefault("head_dim", np.int32(head_dim))
-        else:
-            start = family.template.fixed_start_id
-            spec.config.decoder_start_token = None if start is None else known[start]
-            # The loaders go by whether the head is tied, which transformers 5 always says.
-            if hasattr(model.config, "scale_decoder_outputs"):
-                spec.decoder.scale_outputs = OutputHead(model).scale
-        spec.config.bos_token = spec.config.eos_token = known[family.eos_id]
-        spec.config.unk_token = tokenizer.unk_token or known[family.eos_id]
-        return spec
+def _prevent_overflow(spec: ModelSpec) -> None:
+    """Narrows the int8 matrices that are multiplied to seven bits, in place.
+
+    A processor without VNNI adds two products of an input and a weight in 16 bits, and clips what does not fit.
+    That costs a pretrained encoder's model far more than the lost bit does. T5 gains nothing by it.
+    """
+    variables = spec.variables()
+    for name, value in variables.items():
+        if name.endswith("/weight_scale") and not name.startswith("encoder/embeddings"):
+            weight = variables[name.removesuffix("_scale")]
+            weight.array = np.rint(weight.array * _SEVEN_BITS).astype(np.int8)
+            value.array *= _SEVEN_BITS
 
 
 def _architecture(config: PretrainedConfig, family: Family) -> str:
@@ -119,7 +128,7 @@ def _architecture(config: PretrainedConfig, family: Family) -> str:
 
 
 def write_ctranslate2(model: PreTrainedModel, family: Family, folder: Path, quantization: str | None) -> None:
-    """Writes the converted model into a new folder, with the configs that `translate` needs."""
+    """Writes the converted model into an empty folder, with the configs that `translate` needs."""
     config = model.config.to_json_string()
     if has_pretrained_encoder(model.config):
         loader = _PretrainedEncoderLoader()
@@ -128,7 +137,13 @@ def write_ctranslate2(model: PreTrainedModel, family: Family, folder: Path, quan
     if loader is None:
         raise UsageError(f"CTranslate2 has no '{model.config.model_type}' architecture. Use --format pipeline.")
     try:
-        _Converter(model, family, loader).convert(str(folder), quantization=quantization)
+        spec = _spec(model, family, loader)
+        spec.validate()
+        spec.optimize(quantization)
+        if has_pretrained_encoder(model.config) and (quantization or "").startswith("int8"):
+            _prevent_overflow(spec)
+        folder.mkdir(exist_ok=True)
+        spec.save(str(folder))
     except (ValueError, KeyError, AttributeError, NotImplementedError) as error:
         raise UsageError(f"CTranslate2 can't convert this model ({error}). Use --format pipeline.") from None
     (folder / EXPORTED_CONFIG).write_text(config, encoding="utf-8")

@@ -3,7 +3,7 @@
 import ast
 import inspect
 from base64 import b64encode
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib import import_module, metadata
 from itertools import chain, product
 from pathlib import Path
@@ -82,7 +82,6 @@ def write_pipeline(model: PreTrainedModel, family: Family, folder: Path) -> None
     model.config.custom_pipelines = {
         "translation": {"impl": f"{_ENTRY_FILE}.TranslationTask", "pt": [family.auto_class]}
     }
-    folder.mkdir(parents=True, exist_ok=True)
     sources = {**pipeline_sources(), _file_name(language_data.__name__): _language_data_source(family)}
     for name, source in sources.items():
         (folder / f"{name}.py").write_text(source, encoding="utf-8")
@@ -118,7 +117,9 @@ def _file_name(module: str) -> str:
 
 def _language_data_source(family: Family) -> str:
     codes = {spelling: language_data.plain_code(spelling) for spelling in family.languages.aliases}
-    languages = sorted({"en", *_likely_languages(family, codes.values())})
+    # A stock language model lists none, and gets the tables of the common languages.
+    known = family.known_languages or filter(can_identify, set(codes.values()))
+    languages = sorted({"en", *map(language_data.plain_code, known)})
     licence = metadata.distribution("py3langid").read_text("licenses/LICENSE") or "BSD 3-Clause"
     return _LANGUAGE_DATA.format(
         licence="\n".join(f"# {line}".rstrip() for line in licence.splitlines()),
@@ -128,11 +129,6 @@ def _language_data_source(family: Family) -> str:
         magnitudes={code: language_data.magnitude_names(code) for code in languages},
         model=b64encode(language_data.ngram_model()).decode(),
     )
-
-
-def _likely_languages(family: Family, codes: Iterable[str]) -> Iterable[str]:
-    """Gives the languages that the model is known to have learnt or, for a stock language model, the common ones."""
-    return map(language_data.plain_code, family.known_languages or filter(can_identify, set(codes)))
 
 
 def export_model(
@@ -154,8 +150,6 @@ def export_model(
     if export_format == "ctranslate2":
         require_extra("ctranslate2", "--format ctranslate2")
     with writing_alone(folder, "DIR"), WrittenFiles(folder, "export").staging() as staged:
-        # The writers make their own folder.
-        staged.rmdir()
         _convert(name, staged, export_format, quantization, edit)
         try:
             _decode_a_sentence(staged)

@@ -55,15 +55,6 @@ class OutputHead:
         return (logits / self.soft_cap).tanh() * self.soft_cap if self.soft_cap else logits
 
 
-def _with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
-    """Returns a copy of a module with these children in place of its own, so that the user's is never patched."""
-    variant = copy.copy(module)
-    variant._modules = {**module._modules, **children}
-    # A patched forward is bound to the original.
-    vars(variant).pop("forward", None)
-    return variant
-
-
 Tensors = dict[str, Tensor]
 Arguments = dict[str, object]
 Stack = Callable[..., tuple[Tensor, ...]]
@@ -94,7 +85,6 @@ class DecoderState(Protocol):
         """
 
 
-_CROSS_ATTENTIONS = ("encoder_attn", "EncDecAttention")
 _CPU_READING_TOKENS = 1024
 
 
@@ -230,37 +220,6 @@ class PretrainedEncoderBackbone(Backbone):
         return [self.model.encoder, self.model.decoder.model.decoder]
 
 
-class _AmongBeams(nn.Module):
-    """Runs cross-attention with a sentence's beams as so many queries to one copy of its keys and values."""
-
-    def __init__(self, attention: nn.Module) -> None:
-        super().__init__()
-        self.attention = attention
-        self.beams = 1
-
-    def forward(self, hidden_states: Tensor, **arguments: object) -> tuple[object, ...]:
-        for name in ("mask", "attention_mask"):
-            if isinstance(mask := arguments.get(name), Tensor):
-                arguments[name] = mask[:: self.beams]
-        queries = hidden_states.reshape(len(hidden_states) // self.beams, -1, hidden_states.size(2))
-        output, *rest = self.attention(queries, **arguments)
-        return output.reshape(hidden_states.shape), *rest
-
-
-def _sharing_among_beams(module: nn.Module) -> nn.Module:
-    children = {
-        name: _AmongBeams(child) if name in _CROSS_ATTENTIONS else _sharing_among_beams(child)
-        for name, child in module.named_children()
-    }
-    is_same = all(child is module.get_submodule(name) for name, child in children.items())
-    return module if is_same else _with_children(module, children)
-
-
-def _is_managed(decoder: nn.Module) -> bool:
-    """Tells whether a decoder is sharded or offloaded, by hooks that know only its own parts."""
-    return any(hasattr(part, "unshard") or "forward" in vars(part) for part in decoder.modules())
-
-
 def _takes_ready_mask(decoder: PreTrainedModel, tokens: Tensor) -> bool:
     """Tells whether an accelerator decodes one token, with attention that takes any mask. FlashAttention does not."""
     return tokens.size(1) == 1 and not tokens.is_cpu and decoder.config._attn_implementation in ("sdpa", "eager")
@@ -273,11 +232,7 @@ def _ready_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 class _EncoderDecoderState:
     def __init__(self, decoder: nn.Module, head: OutputHead, encoded: EncoderOutput, tokens: Tensor) -> None:
-        # Some of the attention kernels for accelerators take the queries to have the keys' padding.
-        if tokens.device.type == "cpu" and not _is_managed(decoder):
-            decoder = _sharing_among_beams(decoder)
         self._decoder, self._head, self._tokens = decoder, head, tokens
-        self._shared = [part for part in decoder.modules() if isinstance(part, _AmongBeams)]
         self._states, self._mask = encoded.states, encoded.mask
         self._cache: EncoderDecoderCache = None
 
@@ -303,17 +258,12 @@ class _EncoderDecoderState:
         if rows is None:
             return
         self._cache.self_attention_cache.reorder_cache(rows)
+        # A sentence's beams have the same source, so its keys and values need no reordering among them.
         if sources is None and len(rows) == len(self._mask):
             return
         # From now on the cache stands in for the states, of which only the shape is read.
         self._states, self._mask = self._states[:1].expand(len(rows), -1, -1), self._mask[rows]
-        cross_cache = self._cache.cross_attention_cache
-        if not self._shared:
-            cross_cache.reorder_cache(rows)
-        elif sources is not None:
-            cross_cache.reorder_cache(sources)
-        for attention in self._shared:
-            attention.beams = len(rows) // len(cross_cache.layers[0].keys)
+        self._cache.cross_attention_cache.reorder_cache(rows)
 
 
 # A sentence's states are those after this fraction of the layers, under the model's final norm.
@@ -384,9 +334,13 @@ class CausalBackbone(Backbone):
 
     @cached_property
     def _lower_layers(self) -> Stack:
-        decoder = self.model.get_decoder()
+        """A view of the decoder with fewer layers. It is a shallow copy, so that the user's is never patched."""
+        decoder = copy.copy(self.model.get_decoder())
         name, layers = next((name, part) for name, part in decoder.named_children() if isinstance(part, nn.ModuleList))
-        return _with_children(decoder, {name: layers[: max(1, round(ALIGNED_DEPTH * len(layers)))]})
+        decoder._modules = {**decoder._modules, name: layers[: max(1, round(ALIGNED_DEPTH * len(layers)))]}
+        # A patched forward is bound to the original.
+        vars(decoder).pop("forward", None)
+        return decoder
 
     def _states_at(self, stack: Stack, ids: Tensor, indices: Tensor) -> Tensor:
         # Checkpointed layers keep no cache, and shards need every process to make the same passes.

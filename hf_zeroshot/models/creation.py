@@ -1,4 +1,4 @@
-"""A new joint tokenizer and a new model, both of stock classes."""
+"""Makes a new joint tokenizer and the config of a new model, both of stock classes."""
 
 import json
 import unicodedata
@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import MarianConfig, MBartConfig, NllbTokenizer, PretrainedConfig, PreTrainedTokenizerBase
 
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.models.family import SOURCE_TAG
 from hf_zeroshot.models.loading import refuse_unknown_fields
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.tokenizer import single_spaced
@@ -30,11 +31,6 @@ _FEWEST_ROWS = 3
 _TEXTS_AT_ONCE = 10_000
 
 
-def tag_of(language: str) -> str:
-    """Returns a new model's tag for a language. A bare code would break apart the words that contain it."""
-    return f"__{language}__"
-
-
 def learn_tokenizer(texts: Sequence[str], languages: Sequence[str], vocab_size: int) -> NllbTokenizer:
     """Learns a joint BPE tokenizer with every character of the texts, and no longer piece that few rows have.
 
@@ -45,7 +41,7 @@ def learn_tokenizer(texts: Sequence[str], languages: Sequence[str], vocab_size: 
         languages: Each gets a tag.
         vocab_size: The most tokens. Characters beyond three quarters of it come on top.
     """
-    tags = [tag_of(language) for language in sorted(languages)]
+    tags = [SOURCE_TAG.new_tag.format(code=language) for language in sorted(languages)]
     specials = ["</s>", "<unk>", "<mask>", *tags]
     texts = [single_spaced(unicodedata.normalize("NFC", text)) for text in texts]
     counts: Counter[str] = Counter()
@@ -126,6 +122,6 @@ def new_config(recipe: Model, tokenizer: PreTrainedTokenizerBase, languages: Seq
         raise UsageError(f"model.config is not valid: {error}") from None
     if hidden_size % config.encoder_attention_heads or hidden_size % config.decoder_attention_heads:
         raise UsageError(f"model.config: d_model ({hidden_size}) must be a multiple of the number of attention heads.")
-    tags = {language: tag_of(language) for language in languages}
+    tags = {language: SOURCE_TAG.new_tag.format(code=language) for language in languages}
     ModelMetadata(f"{recipe.encoder_tag}_tag", tags, from_scratch=True).write(config)
     return config

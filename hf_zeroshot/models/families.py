@@ -265,11 +265,10 @@ def _with_prompt(
         return metadata
     own = Prompt(metadata.prompt, metadata.chat) if metadata.prompt else _known_prompt(config.name_or_path)
     if own and asked in (None, own.template):
-        chosen = own
-    else:
-        is_chat = own.chat if own and (own.chat or metadata.prompt) else _is_chat_model(config, tokenizer)
-        chosen = checked_prompt(asked, is_chat) if asked is not None else CHAT_PROMPT if is_chat else PLAIN_PROMPT
-    return replace(metadata, prompt=chosen.template, chat=chosen.chat)
+        return replace(metadata, prompt=own.template, chat=own.chat)
+    is_chat = own.chat if own and (own.chat or metadata.prompt) else _is_chat_model(config, tokenizer)
+    default = CHAT_PROMPT if is_chat else PLAIN_PROMPT
+    return replace(metadata, prompt=default.template if asked is None else checked_prompt(asked, is_chat), chat=is_chat)
 
 
 def _is_named(name_or_path: str, pattern: str) -> bool:

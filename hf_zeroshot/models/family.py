@@ -63,7 +63,7 @@ class FamilyKind:
     encoder_tag: str | None = None
 
 
-# M2M100, NLLB, mBART-50 and new models.
+# M2M100, NLLB, mBART-50 and new models. As a tag, a bare code would break apart the words that contain it.
 SOURCE_TAG = FamilyKind("source_tag", _BART_LIKE, "{src} X </s>", "{tgt} Y </s>", encoder_tag="source")
 TARGET_TAG = FamilyKind("target_tag", _BART_LIKE, "{tgt} X </s>", "{tgt} Y </s>", encoder_tag="target")
 # The first tokenizers of NLLB put a source's tag last. Its decoder must still be given the target's first.

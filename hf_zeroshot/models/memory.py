@@ -1,4 +1,4 @@
-"""The one account of memory: what a model needs to train and to decode, from its config alone."""
+"""Estimates the memory that a model needs to train and to decode, from its config alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""What a model remembers of its training, kept under `zeroshot` in its config.json."""
+"""Stores what a model remembers of its training, under `zeroshot` in its config.json."""
 
 from __future__ import annotations
 

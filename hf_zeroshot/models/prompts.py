@@ -79,7 +79,7 @@ PLAIN_PROMPT = Prompt(
 )
 
 
-def checked_prompt(template: str, chat: bool) -> Prompt:
+def checked_prompt(template: str, chat: bool) -> str:
     """Validates the recipe's prompt. Without a chat template, one that ends in `{text}` gains a line after it."""
     try:
         fields = [(field, spec, how) for _, field, spec, how in Formatter().parse(template) if field is not None]
@@ -94,7 +94,7 @@ def checked_prompt(template: str, chat: bool) -> Prompt:
         )
     if not chat and template.rstrip(" ").endswith("{text}"):
         template += "\n{target_language}:"
-    return Prompt(template, chat)
+    return template
 
 
 _LONGEST_TRANSLATION = 512

@@ -1,4 +1,4 @@
-"""Text as token ids and back, without tags or other control tokens."""
+"""Turns text into token ids and back, without tags or other control tokens."""
 
 from __future__ import annotations
 

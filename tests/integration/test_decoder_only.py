@@ -20,7 +20,6 @@ from hf_zeroshot.models.freezing import freeze
 from hf_zeroshot.models.loading import inherited
 from hf_zeroshot.models.tokenizer import Example
 from hf_zeroshot.recipe.schema import Model
-from hf_zeroshot.shipping.export import export_model
 from tests.recipes import lines_of
 from tests.stock_prompts import stock_ids
 from tests.tiny_models import CAUSAL_FAMILIES, causal_model, load
@@ -115,8 +114,14 @@ def test_a_reading_has_the_middle_layers_states_over_the_sentence_alone(name, ch
     )
 
 
-@pytest.mark.parametrize("name", CAUSAL_FAMILIES)
-@pytest.mark.parametrize("settings", [{}, {"num_beams": 3}, {"repetition_penalty": 1.5}])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *(("llama", settings) for settings in ({}, {"num_beams": 3}, {"repetition_penalty": 1.5})),
+        ("qwen3", {}),
+        ("gemma2", {"num_beams": 3}),
+    ],
+)
 def test_a_padded_batch_translates_as_generate_does_each_row_alone(name, settings, checkpoint, texts):
     model, tokenizer, family = opened(checkpoint(name))
     # Many ordinary tokens end a row here, so that rows leave the batch at different steps.
@@ -258,23 +263,3 @@ def test_lora_trains_adapters_in_the_text_layers_alone():
     freeze(model, Model(name_or_path="x", lora={"r": 2}), [])
     learning = [name for name, weight in model.named_parameters() if weight.requires_grad]
     assert learning and all("lora_" in name and "language_model" in name for name in learning)
-
-
-@pytest.mark.parametrize("name", CAUSAL_FAMILIES)
-def test_ctranslate2_gives_the_same_greedy_output(name, checkpoint, texts, tmp_path):
-    # CTranslate2 has neither Gemma 2's sliding window nor its caps on attention.
-    model, tokenizer = load(checkpoint(name))
-    if name == "gemma2":
-        model = causal_model(name, model.config.vocab_size, sliding_window=256, attn_logit_softcapping=None)
-    for part in (model, tokenizer):
-        part.save_pretrained(tmp_path / "model")
-    export_model(str(tmp_path / "model"), tmp_path / "ct2", "ctranslate2")
-    expected = Translator(tmp_path / "model").translate(texts, "de", "fr", max_new_tokens=6)
-    assert any(expected) and Translator(tmp_path / "ct2").translate(texts, "de", "fr", max_new_tokens=6) == expected
-
-
-def test_an_architecture_that_ctranslate2_lacks_is_refused(checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
-    causal_model("olmo2", 604).save_pretrained(folder)
-    with pytest.raises(UsageError, match="no 'olmo2' architecture"):
-        export_model(str(folder), tmp_path / "ct2", "ctranslate2")

@@ -19,7 +19,9 @@ from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.freezing import freeze_encoder
 from hf_zeroshot.models.loading import load_config, load_model
 from hf_zeroshot.models.memory import ModelSize
+from hf_zeroshot.models.pretrained_encoder import planned_family
 from hf_zeroshot.recipe.files import load_recipe
+from hf_zeroshot.recipe.schema import Model
 from hf_zeroshot.runs.train import train
 from hf_zeroshot.shipping.export import export_model
 from hf_zeroshot.training.encoder_states import FrozenStates
@@ -69,6 +71,13 @@ def test_a_run_is_a_stock_model_whose_encoder_reads_as_before(kind, on_encoder, 
     ids = family.text_tokenizer.tokenize([name], as_target=True)[0]
     assert max(ids) < model.config.decoder.vocab_size < len(tokenizer)
     assert tokenizer.decode(ids) == name
+
+
+def test_a_language_on_the_card_is_listed_once_and_not_as_only_read_when_it_is_trained(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("bert"), tmp_path / "encoder")
+    (folder / "README.md").write_text("---\nlanguage: [de, en, pt, az, aze, roa, no]\nlanguage_bcp47: [zh-tw]\n---\n")
+    family = planned_family(Model(name_or_path=str(folder)), {"deu": ["a"], "en": ["a"], "pt-BR": ["a"]})
+    assert family.metadata.reads == ("az", "no", "zh") and all(map(family.languages.can_read, ("de", "pt", "nb")))
 
 
 def read(model, inputs, dataset=(), rows=slice(None), step=0, **settings):

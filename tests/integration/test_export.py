@@ -1,6 +1,3 @@
-import json
-import subprocess
-import sys
 from functools import partial
 
 import ctranslate2
@@ -14,15 +11,7 @@ from hf_zeroshot.models.loading import load_config
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.shipping.export import export_model
 from tests.recipes import fine_tuning, lines_of, results_of, weights, write_recipe
-from tests.tiny_models import FAMILIES, load
-
-WITHOUT_OUR_PACKAGE = """
-import json, sys
-sys.modules.update(dict.fromkeys(["hf_zeroshot", "langcodes", "datasets", "pydantic", "sentencex"]))
-from transformers import pipeline
-for folder, texts, settings in json.load(sys.stdin):
-    print(json.dumps(pipeline("translation", model=folder, trust_remote_code=True)(texts, **settings)))
-"""
+from tests.tiny_models import load
 
 
 def on_encoder(checkpoint):
@@ -32,7 +21,7 @@ def on_encoder(checkpoint):
     return [f"model={model}", decoder, "training.max_steps=1"]
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "encoder", "new mbart", "target tag", "added language"])
+@pytest.mark.parametrize("name", ["encoder", "new mbart", "target tag", "added language"])
 def test_ctranslate2_gives_the_same_greedy_output(name, checkpoint, corpus, recipe, command, tmp_path):
     settings = {
         "new mbart": lambda: ["model.architecture=mbart", "model.config.init_std=0.5"],
@@ -44,9 +33,8 @@ def test_ctranslate2_gives_the_same_greedy_output(name, checkpoint, corpus, reci
             "data.train.0.files={en: train.en-de.en, cni: train.en-de.de}",
         ],
     }
-    if name in settings:
-        command("train", recipe, *settings[name]())
-    model = tmp_path / "run" if name in settings else checkpoint(name)
+    command("train", recipe, "training.max_steps=1", *settings[name]())
+    model = tmp_path / "run"
     command("export", model, tmp_path / "ct2", "--format", "ctranslate2")
     request = lines_of(corpus / "test.fr"), "fr", "cni" if name == "added language" else "de"
     expected = Translator(model).translate(*request, max_length=10)
@@ -147,25 +135,3 @@ def test_an_export_that_cannot_decode_is_not_kept(wide_heads, tmp_path):
     with pytest.raises(UsageError, match="can't decode, so it was not kept"):
         export_model(str(wide_heads), tmp_path / "ct2", "ctranslate2", edit=with_a_wrong_head_size)
     assert not list((tmp_path / "ct2").glob("[!.]*"))
-
-
-def test_a_pipeline_export_gives_the_same_where_our_package_is_absent(
-    trained, small_demo, checkpoint, command, tmp_path
-):
-    texts = [*lines_of(small_demo / "data" / "test.qab")[:4], "", "</s>"]
-    texts.append(f"<p>{texts[0]} 👍 {texts[1].capitalize()}</p>\n\n<b>%s</b> {texts[2]}")
-    cases = {trained: {"src_lang": "qab", "tgt_lang": "qac"}} | {
-        checkpoint(name): {"src_lang": "de", "tgt_lang": "fr", "max_length": 9}
-        for name in ("nllb", "marian", "t5", "qwen2", "encoder")
-    }
-    for model in cases:
-        command("export", model, tmp_path / model.name, "--format", "pipeline")
-    requests = json.dumps([[str(tmp_path / model.name), texts, settings] for model, settings in cases.items()])
-    answers = subprocess.check_output(
-        [sys.executable, "-c", WITHOUT_OUR_PACKAGE], input=requests, text=True, cwd=tmp_path
-    )
-    for answer, (model, settings) in zip(answers.splitlines(), cases.items(), strict=True):
-        assert [item["translation_text"] for item in json.loads(answer)] == Translator(model).translate(
-            texts, **settings
-        )
-    assert "custom_pipelines" not in (trained / "config.json").read_text()

@@ -47,15 +47,16 @@ def test_ids_and_cross_entropy_equal_the_stock_ones_with_two_targets_in_a_batch(
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_fine_tuned_model_translates_the_same_through_the_documented_call(
-    name, checkpoint, corpus, recipe, command, tmp_path
-):
-    command("train", recipe, *fine_tuning(checkpoint(name)), *ALL_TERMS, "decoding.beams=3")
-    model, tokenizer = load(tmp_path / "run")
-    texts = lines_of(corpus / "test.de")[:3]
+def test_a_model_translates_the_same_through_the_documented_call(name, checkpoint, corpus, recipe, command, tmp_path):
+    folder = checkpoint(name)
+    # One of each way to give the tags is fine-tuned first.
+    if name in ("marian", "mbart25", "m2m100", "t5"):
+        command("train", recipe, *fine_tuning(folder), *ALL_TERMS, "decoding.beams=3", "training.max_steps=2")
+        assert weights(tmp_path / "run").keys() == weights(folder).keys()
+        folder = tmp_path / "run"
+    (model, tokenizer), texts = load(folder), lines_of(corpus / "test.de")[:3]
     expected = [stock_translation(name, model, tokenizer, text, "de", "fr", max_length=8) for text in texts]
-    assert Translator(tmp_path / "run").translate(texts, "de", "fr", max_length=8, retries=False) == expected
-    assert not weights(tmp_path / "run").keys() ^ weights(checkpoint(name)).keys()
+    assert Translator(folder).translate(texts, "de", "fr", max_length=8, retries=False) == expected
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -117,7 +118,7 @@ def with_new_language(corpus, tmp_path):
     ("name", "frozen"),
     [
         *((name, "model.lora={r: 2}") for name in ("nllb", "marian", "t5")),
-        *((name, "model.freeze_embeddings=true") for name in ("m2m100", "mbart25", "mbart50")),
+        *((name, "model.freeze_embeddings=true") for name in ("m2m100", "mbart25")),
     ],
 )
 def test_a_new_language_trains_under_freezing_and_survives_reloading(

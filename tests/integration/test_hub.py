@@ -16,6 +16,8 @@ from huggingface_hub import ModelCard, constants
 from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.saving import save_model
+from hf_zeroshot.models.vocabulary import grow
 from hf_zeroshot.recipe.files import dump_recipe, load_recipe
 from hf_zeroshot.shipping.export import export_model
 from hf_zeroshot.shipping.hub import EXAMPLE_TEXT, check_access, model_card, push
@@ -265,12 +267,13 @@ def test_the_card_names_what_ran_and_its_example_avoids_an_unusable_direction(st
     assert "by its own scores: qab→qac" in card and "from qac to qab" in card
 
 
-def test_the_cards_call_reads_a_language_that_was_added_to_m2m100(checkpoint, recipe, command, tmp_path):
-    added = ["model.new_languages={cni: {like: de}}", "data.train.0.files={cni: train.en-de.de, en: train.en-de.en}"]
-    command("train", recipe, *fine_tuning(checkpoint("m2m100")), *added, "training.max_steps=1")
-    plain, _ = re.findall(r"```python\n(.*?)```", model_card(tmp_path / "run", str(tmp_path / "run")), re.S)
+def test_the_cards_call_reads_a_language_that_was_added_to_m2m100(checkpoint, tmp_path):
+    model, tokenizer = load(checkpoint("m2m100"))
+    family = grow(model, detect_family(model.config, tokenizer), {"cni": "de"}, "").with_directions([("cni", "fr")])
+    family.metadata.write(model.config)
+    save_model(model, family.tokenizer, tmp_path)
+    plain, _ = re.findall(r"```python\n(.*?)```", model_card(tmp_path, str(tmp_path)), re.S)
     exec(plain.replace("**inputs", "**inputs, max_length=4"), names := {"print": str})
-    family = detect_family(names["model"].config, load(tmp_path / "run")[1])
     (source,) = family.text_tokenizer.sentences([EXAMPLE_TEXT], "cni")
     assert names["inputs"]["input_ids"].tolist() == [family.template.encoder_input(source, "fr")]
 
@@ -359,7 +362,7 @@ def test_the_trainer_pushes_an_adapter_privately_to_a_branch_without_its_bases_p
     assert names["model"].peft_config
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "encoder", "source", "target"])
+@pytest.mark.parametrize("name", ["marian", "mbart25", "m2m100", "nllb", "t5", "encoder", "source", "target"])
 def test_the_cards_examples_run(name, checkpoint, corpus, recipe, command, tmp_path):
     run = tmp_path / "run"
     if name == "encoder":

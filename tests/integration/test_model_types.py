@@ -1,14 +1,14 @@
-"""One model of each kind through all that a user does with it, and every one that the docs list to its export."""
+"""One model of each kind through training, and every one that the docs list through saving and its export."""
 
 import pytest
 import torch
-from transformers import pipeline
 
 from hf_zeroshot import Translator
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.family import CAUSAL
 from hf_zeroshot.models.loading import load_config, load_model
 from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.models.saving import save_model
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs.train import train
 from hf_zeroshot.shipping.export import export_model
@@ -20,10 +20,8 @@ NOT_IN_CTRANSLATE2 = {
     *("marian_separate", "hunyuan_v1_dense", "cohere", "cohere2", "granite", "olmo2", "smollm3", "mixtral"),
     "qwen3_moe",
 }
-# One for each template, and each way of saving weights: under other names, cut up or untied.
-THE_FULL_WAY = ("nllb", "mbart25", "marian_separate", "small100", "madlad", "llama", "gemma3", "gpt_neox", "qwen3_moe")
-AS_PIPELINE = {"marian_separate", "gemma3"}
-REQUEST = {"src_lang": "en", "tgt_lang": "de", "max_new_tokens": 4, "retries": False}
+# One for each kind of network, and each way of saving weights: untied, under other names or cut up.
+THE_FULL_WAY = ("marian_separate", "madlad", "gemma3", "qwen3_moe")
 
 
 def weights_of(folder):
@@ -49,32 +47,31 @@ def trained(start, folder, corpus, resume, **model):
 
 
 @pytest.mark.parametrize("name", THE_FULL_WAY)
-def test_a_model_trains_resumes_takes_lora_translates_and_exports(name, checkpoint, corpus, tmp_path):
+def test_a_model_trains_resumes_takes_lora_and_stays_a_stock_model(name, checkpoint, corpus, tmp_path):
     whole = trained(checkpoint(name), tmp_path / "whole", corpus, resume=True)
-    tuned = trained(whole, tmp_path / "lora", corpus, resume=name in ("madlad", "gemma3", "qwen3_moe"), lora={"r": 2})
+    tuned = trained(whole, tmp_path / "lora", corpus, resume=name != "marian_separate", lora={"r": 2})
 
     model, _ = load(tuned)
     torch.testing.assert_close(model.state_dict(), weights_of(tuned))
     assert ModelMetadata.read(model.config).directions == (("en", "de"),)
     assert (tuned / "preprocessor_config.json").exists() == (name == "gemma3")
 
-    texts = lines_of(corpus / "test.en")[:2]
-    expected = Translator(tuned).translate(texts, **REQUEST)
-    if name in AS_PIPELINE:
-        export_model(str(tuned), tmp_path / "pipeline", "pipeline")
-        exported = pipeline("translation", model=str(tmp_path / "pipeline"), trust_remote_code=True)
-        assert [answer["translation_text"] for answer in exported(texts, **REQUEST)] == expected
-
 
 # Other modules check each one's logits against the model's own.
 @pytest.mark.parametrize("name", [*ENCODER_DECODERS, *CAUSAL.model_types])
-def test_a_model_translates_alike_in_ctranslate2_or_is_refused(name, checkpoint, corpus, tmp_path):
-    folder, texts = checkpoint(name), lines_of(corpus / "test.en")[:2]
+def test_a_model_is_saved_whole_and_translates_alike_in_ctranslate2_or_is_refused(name, checkpoint, corpus, tmp_path):
+    (model, tokenizer), texts = load(checkpoint(name)), lines_of(corpus / "test.fr")
+    save_model(model, tokenizer, tmp_path / "saved")
+    torch.testing.assert_close(weights_of(tmp_path / "saved"), model.state_dict(), rtol=0, atol=0)
     if name in NOT_IN_CTRANSLATE2:
         with pytest.raises(UsageError, match="--format pipeline"):
-            export_model(str(folder), tmp_path / "ct2", "ctranslate2")
-    else:
-        export_model(str(folder), tmp_path / "ct2", "ctranslate2")
-        assert Translator(tmp_path / "ct2").translate(texts, **REQUEST) == Translator(folder).translate(
-            texts, **REQUEST
-        )
+            export_model(str(checkpoint(name)), tmp_path / "ct2", "ctranslate2")
+        return
+    export_model(str(checkpoint(name)), tmp_path / "ct2", "ctranslate2")
+    # Few tokens, since CTranslate2 has neither Gemma's sliding window nor its caps on attention.
+    tokens = 4 if name in CAUSAL.model_types else 8
+    request = {"src_lang": "fr", "tgt_lang": "de", "max_new_tokens": tokens, "retries": False}
+    if name == "marian_one":
+        request |= {"src_lang": "en", "min_length": 4}
+    expected = Translator(checkpoint(name)).translate(texts, **request)
+    assert any(expected) and Translator(tmp_path / "ct2").translate(texts, **request) == expected

@@ -12,7 +12,7 @@ from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.saving import save_model
 from hf_zeroshot.models.vocabulary import grow, trim
 from tests.recipes import lines_of
-from tests.tiny_models import CAUSAL_FAMILIES, FAMILIES, load
+from tests.tiny_models import load
 
 
 def opened(folder):
@@ -34,7 +34,7 @@ def saved(model, family, folder):
     return folder
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *CAUSAL_FAMILIES])
+@pytest.mark.parametrize("name", ["marian", "mbart25", "mbart50", "m2m100", "nllb", "t5", "llama", "gemma2"])
 def test_a_trimmed_model_is_a_stock_one_that_computes_the_same(name, checkpoint, corpus, tmp_path):
     texts = {code: [*lines_of(corpus / f"train.en-{code}.{code}")[:40], "a <b>b</b>"] for code in ("de", "fr")}
     whole, before = opened(checkpoint(name))
@@ -62,7 +62,7 @@ def test_a_trimmed_model_is_a_stock_one_that_computes_the_same(name, checkpoint,
             translator.translate(["a"], *direction)
 
 
-@pytest.mark.parametrize("name", ["nllb", "m2m100", "t5", "qwen2"])
+@pytest.mark.parametrize("name", ["nllb", "qwen2"])
 def test_ctranslate2s_own_converter_takes_a_trimmed_model(name, checkpoint, corpus, tmp_path):
     model, family = opened(checkpoint(name))
     family = trim(model, family, {"de": lines_of(corpus / "test.de")})

@@ -240,7 +240,9 @@ def model_card(folder: Path, name: str, given: Mapping[str, Names] | None = None
     trained = metadata.directions
     zero_shot = [direction for direction in untrained_directions(trained) if family.languages.can_write(direction[1])]
     languages = [*languages_of(trained), *metadata.monolingual, *metadata.reads]
-    usable = [direction for direction in (*zero_shot, *trained) if direction not in metadata.unusable]
+    # The example is zero-shot if it can be, but never into a language that the model was not taught to write.
+    written = {target for _, target in trained}
+    usable = [each for each in (*zero_shot, *trained) if each[1] in written and each not in metadata.unusable]
     is_export, is_adapter = is_ctranslate2(folder), Adapter.find(folder) is not None
     ours = {
         "language": sorted({base_language(code) for code in languages}) or None,

@@ -72,6 +72,6 @@ def test_a_model_is_saved_whole_and_translates_alike_in_ctranslate2_or_is_refuse
     tokens = 4 if name in CAUSAL.model_types else 8
     request = {"src_lang": "fr", "tgt_lang": "de", "max_new_tokens": tokens, "retries": False}
     if name == "marian_one":
-        request |= {"src_lang": "en", "min_length": 4}
+        request |= {"src_lang": "en", "suppress_tokens": [tokenizer.eos_token_id]}
     expected = Translator(checkpoint(name)).translate(texts, **request)
     assert any(expected) and Translator(tmp_path / "ct2").translate(texts, **request) == expected

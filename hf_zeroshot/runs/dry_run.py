@@ -167,11 +167,13 @@ class _StepTimer(TrainerCallback):
         self._skipped, self._most = skipped, most
 
     def on_step_begin(self, args: ZeroShotTrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        if state.global_step == self._skipped:
+        if state.global_step == 0:
             self._clock = _clock(args.device)
 
-    def on_step_end(self, args: object, state: TrainerState, *_: object, **__: object) -> None:
-        if state.global_step > self._skipped:
+    def on_step_end(self, args: ZeroShotTrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        if state.global_step <= self._skipped:
+            self._clock = _clock(args.device)
+        else:
             self.steps, self.seconds = state.global_step - self._skipped, self._clock()
             if self.steps == self._most or self.seconds > _STAGE_SECONDS:
                 raise _Timed

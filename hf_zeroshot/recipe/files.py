@@ -46,10 +46,11 @@ def upgrade(keys: Keys, from_format: int) -> Keys:
     if from_format == 1:
         keys = _from_format_1(keys)
     if from_format <= 2:
-        model, data = dict(keys.get("model") or {}), {"stable_splits": False, **(keys.get("data") or {})}
+        model = dict(keys.get("model") or {})
         if model.get("name_or_path"):
             # It was stored with every checkpoint, and did nothing there.
             model.pop("vocab_size", None)
+        data: Keys = {"stable_splits": False} | (keys.get("data") or {})
         data["filters"] = {"wrappers": False} | (data.get("filters") or {})
         keys = keys | {"model": model, "data": data}
     return keys | {"format": FORMAT}

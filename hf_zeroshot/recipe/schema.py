@@ -376,7 +376,8 @@ def training_types() -> dict[str, Any]:
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:
     """Returns the `training` section with its keys, types and ranges checked. Null stands for the default."""
-    types, settings = training_types(), {}
+    types = training_types()
+    settings: dict[str, Any] = {}
     for key, value in recipe.training.items():
         if key not in types:
             raise UsageError(f"training: unknown key '{key}'.{did_you_mean(key, types, cutoff=0)}")

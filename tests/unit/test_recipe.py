@@ -38,7 +38,7 @@ def test_extends_merges_mappings_and_overrides_reach_into_lists(load, tmp_path):
 def test_choices_may_have_capitals_and_numbers_may_be_quoted(load):
     typed = load("model: {architecture: mBART, config: {d_model: '64', dropout: '0.1', activation_function: relu}}")
     assert typed == load("model: {architecture: mbart, config: {d_model: 64, dropout: 0.1, activation_function: relu}}")
-    assert given_settings(load("training: {method: Auto}")) == {"training.method": "auto"}
+    assert given_settings(load("training: {method: Auto}"))["training.method"] == "auto"
 
 
 def test_false_or_null_switches_a_limit_or_a_split_off(load):

@@ -281,7 +281,8 @@ def chosen_arguments(args: ZeroShotTrainingArguments, chosen: Mapping[str, Any])
     """Returns new arguments that hold the chosen values."""
     values = {key.removeprefix(_SECTION): value for key, value in chosen.items() if key.startswith(_SECTION)}
     # The stock arguments refuse bf16 on a CPU that was not asked for.
-    return replace(args, **values, use_cpu=args.use_cpu or args.device.type == "cpu", method=None)
+    values["use_cpu"] = args.use_cpu or args.device.type == "cpu"
+    return replace(args, **values, method=None)
 
 
 def adapt_model(model: PreTrainedModel, chosen: Mapping[str, Any]) -> None:

@@ -370,8 +370,8 @@ class DataModule:
         args = self._args
         if args.max_steps > 0:
             return args.max_steps
-        loader = PlannedLoader(self.corpus, BatchSize(args.max_tokens_per_batch, args.train_batch_size), args)
-        return math.ceil(args.num_train_epochs * loader.steps_per_epoch)
+        size = BatchSize(args.max_tokens_per_batch, args.per_device_train_batch_size)
+        return math.ceil(args.num_train_epochs * PlannedLoader(self.corpus, size, args).steps_per_epoch)
 
     # Batches
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping, Sequence, Sized
 from itertools import groupby, takewhile
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -90,11 +90,11 @@ class PackedEncoder:
             self._cast[linear] = linear.weight.detach().to(self._dtype), linear.bias.detach().to(self._dtype)
         return functional.linear(inputs.to(self._dtype), *self._cast[linear])
 
-    def _added(self, output: nn.Module, inputs: Tensor, residual: Tensor) -> Tensor:
+    def _added(self, output: Any, inputs: Tensor, residual: Tensor) -> Tensor:
         norm, total = output.LayerNorm, residual + self._linear(output.dense, inputs)
         return functional.layer_norm(total, norm.normalized_shape, norm.weight.float(), norm.bias.float(), norm.eps)
 
-    def _attended(self, attention: nn.Module, states: Tensor, shapes: Sequence[tuple[int, ...]]) -> Tensor:
+    def _attended(self, attention: Any, states: Tensor, shapes: Sequence[tuple[int, ...]]) -> Tensor:
         """Runs self-attention for each group of sentences of one length, which then needs no mask."""
         parts = states.to(self._dtype).split(self._rows)
         projected = [

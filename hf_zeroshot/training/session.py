@@ -514,7 +514,7 @@ class Session:
         trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
         refuse_non_finite(chain(trained, state), step, self._accelerator if trainer.is_fsdp_enabled else None)
         vocabulary = getattr(self._data.model.get_output_embeddings(), "out_features", None)
-        if not (self._last_step and vocabulary):
+        if first is None or not (self._last_step and vocabulary):
             return
         loss, guessing = self._cross_entropy(), math.log(vocabulary)
         if not loss <= max(_TIMES_GUESSING * guessing, _TIMES_FIRST * first):

@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from itertools import starmap
 from pathlib import Path, PureWindowsPath
 from typing import Any
 from urllib.parse import urlsplit
 
 from huggingface_hub import (
     CommitInfo,
+    CommitOperation,
     CommitOperationAdd,
     CommitOperationDelete,
     EvalResult,
@@ -386,8 +386,8 @@ def push(
         whole_name, present = _open_repository(api, repository, private, revision)
         if whole_name != repository:
             files[CARD] = card_to_upload(folder, whole_name, card).encode()
-        stale = [name for name in present if name not in files and _is_ours(name)]
-        operations = [*starmap(CommitOperationAdd, sorted(files.items())), *map(CommitOperationDelete, stale)]
+        operations: list[CommitOperation] = [CommitOperationAdd(name, files[name]) for name in sorted(files)]
+        operations += [CommitOperationDelete(name) for name in present if name not in files and _is_ours(name)]
         return api.create_commit(
             whole_name, operations, commit_message=message or "Upload the model", revision=revision
         )

@@ -105,7 +105,8 @@ class PackedEncoder:
         for sentences, length in shapes:
             rows = slice(start, start := start + sentences * length)
             heads = (one[rows].view(sentences, length, attention.num_attention_heads, -1) for one in projected)
-            attended = functional.scaled_dot_product_attention(*(one.transpose(1, 2) for one in heads))
+            query, key, value = (one.transpose(1, 2) for one in heads)
+            attended = functional.scaled_dot_product_attention(query, key, value)
             context[rows] = attended.transpose(1, 2).reshape(sentences * length, -1)
         return context
 

@@ -156,8 +156,8 @@ def generate(
         targets = [row_direction(family, row)[1] for row in tokenised_rows(inputs, family.pad_id)]
         asked = asked | (template.prompt_arguments(targets, model.device) if all(targets) else {})
         # As a number of new tokens, since `generate` counts a decoder-only model's source in `max_length`.
-        saved: Any = resolved_config(model.generation_config, family, {})
-        longest = asked.pop("max_length", None) or saved.max_length
+        saved = resolved_config(model.generation_config, family, {})
+        longest: Any = asked.pop("max_length", None) or saved.max_length
         if not asked.get("max_new_tokens"):
             asked["max_new_tokens"] = longest - (len(template.prompt(targets[0])) if all(targets) else 1)
     sources = backbone.generation_inputs(stock)

@@ -15,19 +15,21 @@ from tests.recipes import ROOT, lines_of, results_of
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
 SHRUNK = ["training.max_steps=2", "training.synthetic_refresh_steps=1", "decoding.beams=1"]
 SHRUNK += ["evaluation.validation_sentences=2", "evaluation.representation_sentences=0"]
+SHRUNK += ["model.config={d_model: 16, decoder_layers: 1, decoder_attention_heads: 2, decoder_ffn_dim: 32}"]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 
 
-def test_the_readmes_examples_run(corpus, checkpoint, command, tmp_path, monkeypatch):
+def test_the_readmes_examples_run(corpus, checkpoint, command, timed_as, tmp_path, monkeypatch):
+    timed_as(step=1)
+    monkeypatch.setattr("hf_zeroshot.runs.init.DEFAULT_ENCODER", str(checkpoint("xlm-roberta")))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     for path in [*corpus.glob("train.en-[df][er].*"), *(corpus / f"test.{code}" for code in ("en", "de", "fr"))]:
         (tmp_path / "data" / path.name).write_text("\n".join(lines_of(path)[: 3 if "test" in path.name else 40]))
     lines = [line for block in blocks(ROOT / "README.md", "sh") for line in block.splitlines()]
-    lines = [line.replace("facebook/nllb-200-distilled-600M", str(checkpoint("nllb"))) for line in lines]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("hf-zeroshot ")]
     printed = {words[0]: command(*words, *(SHRUNK if "recipe.yaml" in words else ())).out for words in commands}
     assert list(printed) == ["init", "train", "translate"] and printed["translate"].count("\n") == 3

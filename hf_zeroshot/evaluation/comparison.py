@@ -19,12 +19,11 @@ from hf_zeroshot.evaluation.measures import (
     half_interval,
     paired_difference,
 )
-from hf_zeroshot.evaluation.records import Difference, RowKey
-from hf_zeroshot.evaluation.results import FORM_OF_ADDRESS, KINDS, ON_TARGET, PIVOTED_KINDS, mean_of, metrics_in
+from hf_zeroshot.evaluation.records import KIND_NAMES, KINDS, Difference, RowKey
+from hf_zeroshot.evaluation.results import FORM_OF_ADDRESS, ON_TARGET, PIVOTED_KINDS, mean_of, metrics_in
 from hf_zeroshot.evaluation.results_file import Run, System, keep_shared_sentences, scored_sentences
 from hf_zeroshot.evaluation.verdict import (
     FEWEST_SENTENCES,
-    KIND_NAMES,
     Table,
     direction_name,
     figure,

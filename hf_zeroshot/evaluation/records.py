@@ -1,6 +1,6 @@
 """The contents of `results.json`, as typed records. Field names are the stored keys, so they never change."""
 
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, NamedTuple, TypedDict, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -11,6 +11,8 @@ FORMAT = 3
 Scores = dict[str, float | None]  # the mean of each measure, by its name
 Summary = dict[str, Scores]  # the scores of each kind of direction
 Kind = Literal["supervised", "zero_shot", "joined", "pivot", "unseen_source", "monolingual", "retained"]
+KINDS = get_args(Kind)
+KIND_NAMES = {kind: kind.replace("_", "-") for kind in KINDS}
 Age = Literal["new", "old"]  # of test data, to the earlier run that a model was updated from
 
 

@@ -20,11 +20,10 @@ from hf_zeroshot.common.files import WrittenFiles, writing_alone
 from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.evaluation.comparison import Comparison, latex_table, markdown_table, markdown_text
 from hf_zeroshot.evaluation.measures import BY_CHARACTER, HEADLINE, MISSES
-from hf_zeroshot.evaluation.records import RowKey, Sample, Verdict
+from hf_zeroshot.evaluation.records import KIND_NAMES, RowKey, Sample, Verdict
 from hf_zeroshot.evaluation.results import ON_TARGET, PIVOTED_KINDS, ScoredText, mean_of
 from hf_zeroshot.evaluation.results_file import Run, System, load_systems
 from hf_zeroshot.evaluation.verdict import (
-    KIND_NAMES,
     Table,
     direction_name,
     fault_table,

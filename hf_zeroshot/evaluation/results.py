@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations, pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import cast, get_args
+from typing import cast
 
 from hf_zeroshot.common.directions import Direction, direction_kind, pivot_route
 from hf_zeroshot.common.errors import UsageError
@@ -29,7 +29,7 @@ from hf_zeroshot.evaluation.measures import (
     mutual_bleu,
     share_kept,
 )
-from hf_zeroshot.evaluation.records import Kind, PairwiseRow, Row, Sample, Scores, Summary
+from hf_zeroshot.evaluation.records import KINDS, Kind, PairwiseRow, Row, Sample, Scores, Summary
 from hf_zeroshot.readers.source import Location, sentence_of
 from hf_zeroshot.text.checks import FAULTS, TEXT_FAULTS, find_faults
 
@@ -37,7 +37,6 @@ logger = logging.getLogger(__name__)
 
 Translate = Callable[[list[str], str, str], Sequence[Translation]]
 
-KINDS = get_args(Kind)
 _KINDS_ALWAYS_LISTED = ("supervised", "zero_shot", "pivot")
 # The kinds of direction that are also translated through a pivot.
 PIVOTED_KINDS = ("zero_shot", "joined")

@@ -21,10 +21,20 @@ from hf_zeroshot.evaluation.measures import (
     paired_difference,
     shuffled,
 )
-from hf_zeroshot.evaluation.records import Age, Difference, Quality, Results, Route, Row, Sample, Verdict
+from hf_zeroshot.evaluation.records import (
+    KIND_NAMES,
+    KINDS,
+    Age,
+    Difference,
+    Quality,
+    Results,
+    Route,
+    Row,
+    Sample,
+    Verdict,
+)
 from hf_zeroshot.evaluation.results import (
     FORM_OF_ADDRESS,
-    KINDS,
     ON_TARGET,
     PIVOTED_KINDS,
     START_AGREEMENT,
@@ -395,7 +405,6 @@ def _middle(values: Sequence[float], lines: Sequence[int], count: int) -> list[i
     return sorted(lines, key=values.__getitem__)[start : start + count]
 
 
-KIND_NAMES = {kind: kind.replace("_", "-") for kind in KINDS}
 MEASURE_NAMES = {metric.name: metric.label for metric in (*METRICS, ON_TARGET)}
 _WIDEST_TEXT = 120
 # A rate that rests on fewer lines shows their number.

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_zeroshot.common.files import WrittenFiles, writing_alone
+from hf_zeroshot.evaluation.records import KIND_NAMES
 from hf_zeroshot.evaluation.results import MEASURES, read_lines, text_path
-from hf_zeroshot.evaluation.verdict import KIND_NAMES, MEASURE_NAMES, figure, plain_table
+from hf_zeroshot.evaluation.verdict import MEASURE_NAMES, figure, plain_table
 from hf_zeroshot.recipe.files import parse_recipe
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.dry_run import only_errors_logged

@@ -41,10 +41,10 @@ from hf_zeroshot.common.stored import (
     run_files,
 )
 from hf_zeroshot.evaluation.comparison import markdown_table, markdown_text
-from hf_zeroshot.evaluation.records import Results
+from hf_zeroshot.evaluation.records import KIND_NAMES, Results
 from hf_zeroshot.evaluation.results import ON_TARGET, metrics_in
 from hf_zeroshot.evaluation.results_file import RESULTS_FILE, read_results, stored_recipe
-from hf_zeroshot.evaluation.verdict import KIND_NAMES, findings, means_table, opening
+from hf_zeroshot.evaluation.verdict import findings, means_table, opening
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.family import Family, has_pretrained_encoder
 from hf_zeroshot.models.folders import Adapter, is_ctranslate2, is_hub_id, local_folder

@@ -21,6 +21,7 @@ from transformers import (
 )
 
 from hf_zeroshot.common.progress import progress_bar, write_line
+from hf_zeroshot.evaluation.records import KIND_NAMES
 from hf_zeroshot.training.checkpoints import diverged
 
 logger = logging.getLogger(__name__)
@@ -143,6 +144,7 @@ class LogLines(PrinterCallback):
         if not (state.is_world_process_zero and logs) or "train_runtime" in logs:
             return
         step = state.global_step
+        chrf = {name: logs[key] for kind, name in KIND_NAMES.items() if (key := f"eval_{kind}_chrf") in logs}
         if "loss" in logs:
             terms = {name.removesuffix("_loss"): value for name, value in logs.items() if name.endswith("_loss")}
             is_early = (step - self._last_step) * _LINES_IN_A_RUN < state.max_steps and step < state.max_steps
@@ -150,6 +152,8 @@ class LogLines(PrinterCallback):
                 return
             self._last_step, self._last_time = step, time.monotonic()
             text = f"loss {logs['loss']:.3f}" + (f" ({_listed(terms)})" if len(terms) > 1 else "")
+        elif chrf and "eval_loss" in logs:
+            text = f"validation loss {logs['eval_loss']:.3f}; chrF {_listed(chrf)}"
         else:
             text = _listed({name: value for name, value in logs.items() if not name.endswith(_TIMINGS)})
             text = f"validation {text.replace('eval_', '')}" if text.startswith("eval_") else text

@@ -3,8 +3,10 @@ import sys
 import threading
 
 import pytest
+from transformers import TrainerState
 
 from hf_zeroshot.common import progress
+from hf_zeroshot.training.callbacks import LogLines
 
 
 class Terminal(io.StringIO):
@@ -48,3 +50,11 @@ def test_a_closed_stderr_stops_neither_the_work_nor_later_bars(stderr):
     with progress.progress_bar("Scoring", 2) as bar:
         bar.update()
     assert "Scoring" in log.getvalue()
+
+
+def test_a_validation_is_one_short_line(stderr):
+    logs = {"eval_loss": 2.54, "eval_chrf": 37.4, "eval_supervised_chrf": 40.21, "eval_zero_shot_chrf": 35.3}
+    logs |= {"eval_zero_shot_bleu": 15.9, "eval_zero_shot_chrf++": 35.1, "eval_zero_shot_on_target": 87.7}
+    log = stderr(io.StringIO())
+    LogLines().on_log(None, TrainerState(global_step=5, max_steps=9), None, logs)
+    assert log.getvalue() == "Step 5 of 9: validation loss 2.540; chrF supervised 40.2, zero-shot 35.3\n"

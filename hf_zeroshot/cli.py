@@ -132,8 +132,8 @@ def read_recipe(path: Path, overrides: list[str] | None) -> "Recipe":
 
 def refuse_missing_files(recipe: "Recipe") -> None:
     """Looks for the model's folder and the data's files, so that a misspelt path need not wait for torch."""
+    from hf_zeroshot.common.sources import Location
     from hf_zeroshot.models.folders import opening
-    from hf_zeroshot.readers.source import Location
 
     if name := recipe.model.name_or_path:
         with opening(name):

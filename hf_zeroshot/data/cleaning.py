@@ -15,7 +15,7 @@ import xxhash
 
 from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.languages import base_language
-from hf_zeroshot.readers.source import sentence_of
+from hf_zeroshot.common.sources import sentence_of
 from hf_zeroshot.recipe.schema import Filters
 from hf_zeroshot.text.address import form_of_address
 from hf_zeroshot.text.checks import length_in_letters

@@ -13,6 +13,7 @@ from datasets import Features, List, Value
 
 from hf_zeroshot.common.cache import Columns, cached_map, fingerprint
 from hf_zeroshot.common.directions import Direction, languages_of
+from hf_zeroshot.common.sources import Source
 from hf_zeroshot.data.cleaning import (
     DUPLICATE,
     EMPTY,
@@ -28,7 +29,6 @@ from hf_zeroshot.data.pairs import ADD_CHARACTERS, Pairs, cleaned_pairs, counted
 from hf_zeroshot.data.verification import Problem, report
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Example, Sentence
-from hf_zeroshot.readers.source import Source
 from hf_zeroshot.recipe.schema import Entry
 
 # No model here takes a sentence of this many characters, so it is not worth tokenising.

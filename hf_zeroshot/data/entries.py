@@ -28,11 +28,10 @@ from hf_zeroshot.common.directions import Direction, languages_of
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.common.progress import progress_bar
+from hf_zeroshot.common.sources import Source
 from hf_zeroshot.data.cleaning import JUDGED_ROWS, MERGED_VERSE, Cleaner, distinct_hashes, loose_hash, sentence_hash
 from hf_zeroshot.data.held_out import SCORED_SPLITS, History, ScoredPair, ScoredPairs, TestSet, held_out_rows
 from hf_zeroshot.data.verification import Findings, report, verify, warn_of_preprocessing
-from hf_zeroshot.readers import open_entry
-from hf_zeroshot.readers.source import Source
 from hf_zeroshot.recipe.schema import Data, Entry
 
 # Below this many rows, hashing and filtering end before other processes would have started.
@@ -227,6 +226,9 @@ class Entries:
         return [self._open(entry, split) for entry in getattr(self.data, split)]
 
     def _open(self, entry: Entry, split: str) -> Source:
+        # Not at the top, since the trainer imports this module, and a script's data may need no reader.
+        from hf_zeroshot.readers import open_entry
+
         if entry.dataset and entry.dataset in self._loaded:
             return self._loaded[entry.dataset]
         streaming = self.data.streaming and split == "train"

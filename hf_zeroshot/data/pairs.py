@@ -14,6 +14,7 @@ from hf_zeroshot.common.cache import CHUNK_ROWS, Columns, cached_map, fingerprin
 from hf_zeroshot.common.directions import Direction, languages_of
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.progress import progress_bar
+from hf_zeroshot.common.sources import Source
 from hf_zeroshot.data.cleaning import (
     DUPLICATE,
     FILLER,
@@ -26,7 +27,6 @@ from hf_zeroshot.data.cleaning import (
     combined_hash,
 )
 from hf_zeroshot.data.entries import QUICK_PASS_ROWS, StoredEntry
-from hf_zeroshot.readers.source import Source
 from hf_zeroshot.recipe.schema import Entry
 
 ADD_CHARACTERS = "Add the missing characters with a recipe's model.new_languages, or use a checkpoint that has them."

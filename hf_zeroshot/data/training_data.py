@@ -12,6 +12,7 @@ from datasets import Dataset
 from hf_zeroshot.common.cache import fingerprint
 from hf_zeroshot.common.directions import Direction, languages_of, untrained_directions
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.sources import Source, sentence_of
 from hf_zeroshot.common.stored import RECIPE_FILE, TRAINING_LOG
 from hf_zeroshot.data import held_out
 from hf_zeroshot.data.cleaning import EMPTY, HELD_OUT, NO_HASHES, Cleaner, distinct_hashes, loose_hash, loose_hashes
@@ -32,7 +33,6 @@ from hf_zeroshot.data.pairs import (
 )
 from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.models.family import Family
-from hf_zeroshot.readers.source import Source, sentence_of
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.recipe.schema import SPLITS, Data, Entry, Filters, Recipe
 

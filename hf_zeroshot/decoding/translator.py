@@ -116,9 +116,9 @@ def _terms_without_languages(path: Path) -> dict[str, str]:
 
 def _catalogue_entries(path: Path) -> Iterator[GlossaryEntry]:
     """Reads a PO file's finished entries with their contexts and plural forms, which rows do not have."""
+    from hf_zeroshot.common.sources import Location
     from hf_zeroshot.formats.document import SEVERAL, State, Text, texts_of
     from hf_zeroshot.formats.po import Catalogue
-    from hf_zeroshot.readers.source import Location
 
     with Location(str(path), ".").open() as file:
         catalogue = Catalogue.read(file, path.name)

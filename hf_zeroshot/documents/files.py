@@ -14,6 +14,7 @@ from typing import cast
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language, parse_code
 from hf_zeroshot.common.progress import progress_bar
+from hf_zeroshot.common.sources import text_lines
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.documents.job import Input, Job, Output, TranslateRequest, json_line, write_now
 from hf_zeroshot.documents.messages import MessageTranslator, TranslatedMessage, has_prose, is_same, is_unclosed
@@ -37,7 +38,6 @@ from hf_zeroshot.formats.document import (
 )
 from hf_zeroshot.formats.po import Catalogue
 from hf_zeroshot.readers.names import language_in_name
-from hf_zeroshot.readers.source import text_lines
 from hf_zeroshot.text.checks import FAULTS
 from hf_zeroshot.text.identification import AUTO, each_language, likelier_language, main_language, other_language
 from hf_zeroshot.text.segments import LINE_BREAKS

@@ -23,10 +23,10 @@ import zstandard
 from hf_zeroshot.common.errors import RunError, UsageError
 from hf_zeroshot.common.files import replacing
 from hf_zeroshot.common.progress import clear_bar
+from hf_zeroshot.common.sources import Location
 from hf_zeroshot.decoding.text_translator import FaultSummary, Translation
 from hf_zeroshot.documents.messages import MessageTranslator
 from hf_zeroshot.formats.document import Document, language_tag
-from hf_zeroshot.readers.source import Location
 
 logger = logging.getLogger(__name__)
 

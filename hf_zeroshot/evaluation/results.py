@@ -13,6 +13,7 @@ from hf_zeroshot.common.directions import Direction, direction_kind, pivot_route
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language
 from hf_zeroshot.common.progress import progress_bar
+from hf_zeroshot.common.sources import Location, sentence_of
 from hf_zeroshot.data.held_out import TestSet
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.evaluation.measures import (
@@ -30,7 +31,6 @@ from hf_zeroshot.evaluation.measures import (
     share_kept,
 )
 from hf_zeroshot.evaluation.records import KINDS, Kind, PairwiseRow, Row, Sample, Scores, Summary
-from hf_zeroshot.readers.source import Location, sentence_of
 from hf_zeroshot.text.checks import FAULTS, TEXT_FAULTS, find_faults
 
 logger = logging.getLogger(__name__)

@@ -1,6 +1,6 @@
 """Opens every kind of recipe entry as rows with one cell a language.
 
-Each reader is imported when its kind of file is met, so that the trainer and `translate` load none of them.
+Each reader is imported when its kind of file is met, so that `translate` loads none of them.
 """
 
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.readers.source import Location, Source
+from hf_zeroshot.common.sources import Location, Source
 from hf_zeroshot.recipe.schema import Entry
 
 DELIMITED = (".tsv", ".tab", ".txt", ".csv")

@@ -11,13 +11,13 @@ from xml.etree.ElementTree import Element, ParseError, iterparse
 import polib
 
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.sources import Location, RowWarning, Source, Wanted
 from hf_zeroshot.formats import format_of
 from hf_zeroshot.formats.document import MAX_FILE_BYTES, SEVERAL, Document, Message, State, Text, TextBuilder, is_blank
 from hf_zeroshot.formats.po import Catalogue
 from hf_zeroshot.formats.xliff import CLOSING_CODES, OPENING_CODES, is_deleted, read_segments
 from hf_zeroshot.readers.columns import Side, open_units
 from hf_zeroshot.readers.names import coded_language, language_in_name, named_language
-from hf_zeroshot.readers.source import Location, RowWarning, Source, Wanted
 
 _STANDALONE_CODES = ("ph", "x", "it", "ut")
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"

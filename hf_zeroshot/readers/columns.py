@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import CODE_SHAPE, parse_code
+from hf_zeroshot.common.sources import FIRST_RECORDS, Cells, RowWarning, Source, Wanted, sentence_of
 from hf_zeroshot.readers.names import (
     code_without_variety,
     coded_language,
@@ -17,7 +18,6 @@ from hf_zeroshot.readers.names import (
     named_language,
     split_named,
 )
-from hf_zeroshot.readers.source import FIRST_RECORDS, Cells, RowWarning, Source, Wanted, sentence_of
 
 ONLY_LATE = f"only after row {FIRST_RECORDS:,}. List the languages to read in `columns`."
 SPLIT_HEADERS = ("split", "set", "subset", "partition", "data split", "data_split", "dataset")

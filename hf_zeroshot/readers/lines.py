@@ -7,8 +7,8 @@ from itertools import zip_longest
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import parse_code
+from hf_zeroshot.common.sources import Location, RowWarning, Source
 from hf_zeroshot.readers.catalogues import xml_units
-from hf_zeroshot.readers.source import Location, RowWarning, Source
 
 _IWSLT_PREFIX = "train.tags."
 _IWSLT_METADATA = re.compile(r"\s*</?(doc|url|talkid|keywords|speaker|reviewer|translator|title|description)\b")

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language
+from hf_zeroshot.common.sources import Location, RowWarning, sentence_of
 from hf_zeroshot.readers import DELIMITED, TABLE_SUFFIXES, WORKBOOKS, open_entry
 from hf_zeroshot.readers.catalogues import is_compiled, is_keyed, stated_language
 from hf_zeroshot.readers.columns import holds_text
@@ -30,7 +31,6 @@ from hf_zeroshot.readers.names import (
 )
 from hf_zeroshot.readers.records import has_keys, text_column
 from hf_zeroshot.readers.sheets import filled_sheets
-from hf_zeroshot.readers.source import Location, RowWarning, sentence_of
 from hf_zeroshot.recipe.schema import Entry
 from hf_zeroshot.text.checks import length_in_letters
 from hf_zeroshot.text.identification import can_identify, identify_language, other_language

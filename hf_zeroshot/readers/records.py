@@ -13,6 +13,7 @@ from pyarrow import parquet
 
 from hf_zeroshot.common.cache import cache_path, fingerprint
 from hf_zeroshot.common.errors import UsageError, is_full_disk
+from hf_zeroshot.common.sources import FIRST_RECORDS, Location, Source, Wanted, resolve, sentence_of
 from hf_zeroshot.readers.catalogues import is_keyed, texts_by_key
 from hf_zeroshot.readers.columns import (
     ONLY_LATE,
@@ -25,7 +26,6 @@ from hf_zeroshot.readers.columns import (
     open_table,
     plain_name,
 )
-from hf_zeroshot.readers.source import FIRST_RECORDS, Location, Source, Wanted, resolve, sentence_of
 from hf_zeroshot.recipe.schema import Entry
 
 Record = Mapping[str, object]

@@ -19,6 +19,7 @@ from openpyxl.utils.escape import unescape
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language
+from hf_zeroshot.common.sources import MAX_LINE_BYTES, Cells, Location, RowWarning, Wanted, sentence_of
 from hf_zeroshot.readers.columns import (
     Columns,
     LanguageLabels,
@@ -32,7 +33,6 @@ from hf_zeroshot.readers.columns import (
     plain_name,
     texts_at,
 )
-from hf_zeroshot.readers.source import MAX_LINE_BYTES, Cells, Location, RowWarning, Wanted, sentence_of
 from hf_zeroshot.text.identification import identify_language
 
 HEADER_WITHIN = 30

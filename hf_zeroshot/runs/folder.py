@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.files import PREFIX, files_in, read_record, write_whole
+from hf_zeroshot.common.sources import resolve
 from hf_zeroshot.common.stored import (
     CARD,
     MODEL_FILES,
@@ -38,7 +39,6 @@ from hf_zeroshot.evaluation.records import TrainingLog
 from hf_zeroshot.evaluation.results_file import BASELINE_FOLDER, evaluation_files
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.saving import save_model, update_metadata
-from hf_zeroshot.readers.source import resolve
 from hf_zeroshot.recipe.files import dump_recipe, load_recipe, parse_recipe, recipe_from_text, stated_keys, upgrade
 from hf_zeroshot.recipe.schema import FORMAT, SCORED_SPLITS, SPLITS, Entry, Recipe, training_settings, weight_settings
 from hf_zeroshot.runs.arguments import resolved, with_every_default, with_stock_defaults

@@ -247,7 +247,7 @@ def test_a_cpu_does_not_pad_short_rows_to_share_a_pass_with_long_ones(make):
 
 
 def test_importing_the_trainer_loads_no_reader_format_or_shipping_code():
-    unwanted = r"hf_zeroshot\.(formats|shipping|documents|runs|readers\.(?!source)).*|openpyxl|polib|matplotlib"
+    unwanted = r"hf_zeroshot\.(formats|shipping|documents|runs|readers).*|openpyxl|polib|matplotlib"
     with patch.dict(sys.modules):
         for name in [name for name in sys.modules if re.fullmatch(rf"hf_zeroshot.*|{unwanted}", name)]:
             del sys.modules[name]

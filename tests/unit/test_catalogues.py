@@ -4,8 +4,8 @@ import polib
 import pytest
 
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.common.sources import Location
 from hf_zeroshot.readers.catalogues import is_keyed, texts_by_key
-from hf_zeroshot.readers.source import Location
 from tests.reading import opened, pairs_in, read
 
 CATALOGUE = r"""

@@ -213,7 +213,8 @@ class Entries:
         self.history = history or History()
         self._loaded = loaded or {}
         self._test_sets: dict[str, list[TestSet]] = {}
-        self._sources: dict[tuple[object, ...], Source] = {}
+        self._sources: dict[tuple[str, str], Source] = {}
+        self._by_text: dict[tuple[str, ...], Source] = {}
         self._stored: dict[tuple[str, int], StoredEntry] = {}
         self._compared: set[str] = set()
         # Only the languages that the recipe spells out, since finding the others could mean a download.
@@ -231,10 +232,11 @@ class Entries:
 
         if entry.dataset and entry.dataset in self._loaded:
             return self._loaded[entry.dataset]
-        streaming = self.data.streaming and split == "train"
-        key = (entry.model_dump_json(exclude=_USES), streaming, split == "monolingual", entry.dataset and split)
-        if key not in self._sources:
-            source = self._sources[key] = open_entry(entry, self.data.root, split, streaming)
+        if (key := (entry.model_dump_json(exclude=_USES), split)) not in self._sources:
+            source = open_entry(entry, self.data.root, split, self.data.streaming and split == "train")
+            # Entries that read the same rows share a source, and so its warnings.
+            source = self._by_text.setdefault((source.name, source.version, *source.languages), source)
+            self._sources[key] = source
             for guess in source.guesses:
                 source.warn(guess)
         return self._sources[key]

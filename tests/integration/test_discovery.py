@@ -295,8 +295,10 @@ def test_a_split_column_keeps_test_rows_out_of_training(tmp_path, form):
         split: [x for x, _ in pairs_found(tmp_path, split)["en", "de"]] for split in ("train", "validation", "test")
     }
     assert sources == {"train": ["One.", "Ten."], "validation": ["Two."], "test": ["Six."]}
-    by_hand = Entries(Data(root=str(tmp_path), train=[{"table": form}, {"table": form, "split": "all"}]))
+    entry = {"table": form}
+    by_hand = Entries(Data(root=str(tmp_path), train=[entry, entry | {"split": "all"}], test=[entry]))
     assert [len(stored.text) for stored in by_hand.stored("train")] == [2, 4]
+    assert by_hand.test_sets("test")[0].sources == ["Six."]
 
 
 def test_every_sheet_of_a_workbook_is_used_or_named(tmp_path):

@@ -21,7 +21,7 @@ from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.recipe.schema import Recipe
-from hf_zeroshot.runs.arguments import training_arguments
+from hf_zeroshot.runs.arguments import given_settings, training_arguments
 from hf_zeroshot.runs.train import TrainingJob
 
 
@@ -66,9 +66,7 @@ def measured(folder: Path, plan: Plan, root: str | None, tokens: int, lines: lis
     # A GPU's batch grows to what is free, which says nothing of what is needed.
     settings = {"beams": 5, "max_new_tokens": 20, "retries": False, "batch_size": 16 if on_gpu else None}
     translator.translate_checked(lines, "de", "en", **settings)
-    estimate = ModelSize.of(job.model.config).training_bytes(
-        tokens, device=device.type, mixed_precision=on_gpu, **vars(plan)
-    )
+    estimate = ModelSize.of(job.model.config).training_bytes(given_settings(recipe), device.type)
     return estimate, after_training, peak_bytes(device)
 
 

@@ -1,8 +1,8 @@
 """Estimates the memory that a model needs to train and to decode, from its config alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,8 +18,6 @@ _FLOAT = 4
 _LOGIT_BYTES = 2 * _FLOAT
 # What the process holds before any model: on a CPU the libraries, and on a GPU their workspaces.
 _CPU_OVERHEAD, _ACCELERATOR_OVERHEAD = 0.7 * GIGABYTE, 0.3 * GIGABYTE
-# A pretrained encoder's tokenizer and embeddings are held in two orders while the decoder's tokens are put first.
-_ENCODER_TOKEN_BYTES = 4000
 # LoRA's weights at rank 16, for each layer and unit of hidden size.
 _LORA_WEIGHTS = 16 * 24
 # Numbers kept for the backward pass, for each number that enters or leaves a linear layer.
@@ -46,14 +44,10 @@ class ModelSize:
     Attributes:
         weights: All of them.
         embedding_weights: Those in matrices with a row for each token.
-        vocabulary: The number of those rows.
-        layers: Of the encoder and the decoder together.
+        vocabulary: The number of tokens that the model writes.
+        layers: Of the encoder and the decoder together. A pretrained encoder's, which are mostly frozen, don't count.
         features: The numbers that enter and leave all linear layers, for one token.
         decoding_row_bytes: The keys and values of one typical beam, in float32.
-        written: The tokens of a decoder that has fewer of them than its encoder.
-        encoder_layers: Those of a pretrained encoder, which may be frozen. The embeddings above are then its own.
-        encoder_layer_weights: The weights of one of those layers.
-        encoder_layer_features: The features of one.
         has_new_rows: Whether tokens were added. Their rows learn, so Adam then holds the whole embedding matrix.
     """
 
@@ -64,10 +58,6 @@ class ModelSize:
     layers: int
     features: int
     decoding_row_bytes: int
-    written: int = 0
-    encoder_layers: int = 0
-    encoder_layer_weights: int = 0
-    encoder_layer_features: int = 0
     has_new_rows: bool = False
 
     @classmethod
@@ -75,23 +65,17 @@ class ModelSize:
         with torch.device("meta"):
             model = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_config(config)
         backbone = backbone_of(model)
-        pretrained = list(model.encoder.encoder.layer) if has_pretrained_encoder(config) else []
-        embeddings = [model.get_input_embeddings().weight] if pretrained else backbone.embeddings()
         lists = [part for stack in backbone.stacks() for part in stack.children() if type(part) is nn.ModuleList]
-        layers, written = [*pretrained, *chain(*lists)], len(backbone.head.projection.weight)
+        vocabulary, hidden_size = backbone.head.projection.weight.shape
         row = decoding_bytes(config, torch.float32, source=0, output=_TYPICAL_TOKENS, beams=1)
         return cls(
-            weights=_weights([model]),
-            embedding_weights=sum(weight.numel() for weight in embeddings),
-            vocabulary=embeddings[0].size(0),
-            hidden_size=backbone.head.projection.weight.size(1),
-            layers=len(layers),
-            features=_features(layers),
-            decoding_row_bytes=row - _LOGIT_BYTES * written,
-            written=written if pretrained else 0,
-            encoder_layers=len(pretrained),
-            encoder_layer_weights=_weights(pretrained[:1]),
-            encoder_layer_features=_features(pretrained[:1]),
+            weights=model.num_parameters(),
+            embedding_weights=sum(weight.numel() for weight in backbone.embeddings()),
+            vocabulary=vocabulary,
+            hidden_size=hidden_size,
+            layers=sum(map(len, lists)),
+            features=linear_features(lists),
+            decoding_row_bytes=row - _LOGIT_BYTES * vocabulary,
         )
 
     def with_vocabulary(self, tokens: int) -> "ModelSize":
@@ -100,73 +84,45 @@ class ModelSize:
         weights = self.weights - self.embedding_weights + embeddings
         return replace(self, weights=weights, embedding_weights=embeddings, vocabulary=tokens)
 
-    def training_bytes(
-        self,
-        tokens: int,
-        lora: bool = False,
-        teachers: int = 0,
-        recomputes: bool = False,
-        *,
-        device: str = "cpu",
-        mixed_precision: bool = False,
-        trains_embeddings: bool = False,
-        aligns: bool = False,
-        frozen_encoder: bool | int | None = None,
-    ) -> int:
-        """Estimates the peak memory of a whole run: its steps, and its decoding for pairs, validation and scores.
+    def training_bytes(self, settings: Mapping[str, Any], device: str) -> int:
+        """Estimates the peak memory of a whole run on one device: its steps, and its decoding for pairs and scores.
 
         Args:
-            tokens: The padded tokens of a micro-batch, as `max_tokens_per_batch` counts them.
-            lora: Whether only LoRA's weights are trained in the layers.
-            teachers: The copies of the trained weights: one for an EMA teacher, and one for `retain`.
-            recomputes: Whether activation checkpointing is on.
+            settings: The run's, by recipe keys such as `training.max_tokens_per_batch`.
             device: Torch's name for the device's type.
-            mixed_precision: Whether bf16 or fp16 is on.
-            trains_embeddings: Whether any row of the embeddings learns.
-            aligns: Whether a term such as OT or agreement is on.
-            frozen_encoder: The recipe's `model.freeze_encoder`.
         """
-        on_cpu, trains_embeddings = device == "cpu", trains_embeddings or self.has_new_rows
-        frozen, written = 0, self.written or self.vocabulary
-        if self.encoder_layers:
-            trains_embeddings = frozen_encoder is False
-            is_whole = frozen_encoder is None or frozen_encoder is True
-            frozen = self.encoder_layers if is_whole else min(frozen_encoder or 0, self.encoder_layers)
+        on = {key.partition(".")[2] for key, value in settings.items() if value}
+        on_cpu, tokens = device == "cpu", settings.get("training.max_tokens_per_batch") or 0
+        lora, mixed_precision = "lora" in on, bool(on & {"bf16", "fp16"})
+        trains_embeddings = self.has_new_rows or not on & {"lora", "freeze_embeddings", "freeze_encoder"}
         trained = _LORA_WEIGHTS * self.layers * self.hidden_size if lora else self.weights - self.embedding_weights
-        trained += (self.embedding_weights if trains_embeddings else 0) - frozen * self.encoder_layer_weights
+        trained += self.embedding_weights if trains_embeddings else 0
+        generates = bool(on & {"distillation_ratio", "back_translation_ratio"})
+        has_ema_teacher = generates and settings.get("training.teacher_average_steps") != 0
         # The weights, Adam's two moments and the teachers stay for the whole run.
-        resident = _FLOAT * (self.weights + trained * (2 + teachers))
+        resident = _FLOAT * (self.weights + trained * (2 + has_ema_teacher + ("retain" in on)))
 
-        kept = (self.features - frozen * self.encoder_layer_features) * (
-            _KEPT_UNDER_LORA if lora else _KEPT_PER_FEATURE
-        )
+        kept = self.features * (_KEPT_UNDER_LORA if lora else _KEPT_PER_FEATURE)
         kept *= _KEPT_IN_MIXED_PRECISION if mixed_precision else 1
-        if recomputes:
+        if on & {"activation_checkpointing", "gradient_checkpointing"}:
             kept = self.layers * self.hidden_size + 2 * kept / self.layers
-        kept *= tokens * (_KEPT_WITH_ALIGNMENT if aligns else 1)
-        logits = max(_CPU_LOSS_POSITIONS * written, 0 if on_cpu else _ACCELERATOR_LOGITS)
-        logits = min(logits, tokens * written)
+        kept *= tokens * (_KEPT_WITH_ALIGNMENT if any(name.endswith("_weight") for name in on) else 1)
+        logits = max(_CPU_LOSS_POSITIONS * self.vocabulary, 0 if on_cpu else _ACCELERATOR_LOGITS)
+        logits = min(logits, tokens * self.vocabulary)
         # The head's gradient and the embedding's exist apart before they are added up.
         spare_gradient = self.vocabulary * self.hidden_size if trains_embeddings else 0
-        multiplied = self.weights - (self.embedding_weights if self.encoder_layers else 0)
-        half_copies = 2 * multiplied if mixed_precision else 0
-        step = _FLOAT * (trained + spare_gradient + kept + logits * (2 if mixed_precision else 1)) + half_copies
+        half_copies = 2 * self.weights if mixed_precision else 0
+        step = _FLOAT * (trained + spare_gradient + kept + logits * (2 if mixed_precision else 1))
 
         # On an accelerator a decoding batch shrinks to what is free, so a small one is enough.
         rows = _CPU_DECODING_TOKENS // _TYPICAL_TOKENS if on_cpu else _FEWEST_DECODING_ROWS
-        batch = min(rows * (self.decoding_row_bytes + _LOGIT_BYTES * written), _CPU_DECODING_BYTES)
-        decoding = batch + half_copies
-        if self.encoder_layers and on_cpu:
-            resident += _ENCODER_TOKEN_BYTES * self.vocabulary
-        return int(resident + max(step, decoding) + (_CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD))
+        decoding = min(rows * (self.decoding_row_bytes + _LOGIT_BYTES * self.vocabulary), _CPU_DECODING_BYTES)
+        return int(resident + half_copies + max(step, decoding) + (_CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD))
 
 
-def _weights(modules: Sequence[nn.Module]) -> int:
-    return sum(weight.numel() for module in modules for weight in module.parameters())
-
-
-def _features(layers: Sequence[nn.Module]) -> int:
-    linears = (part for layer in layers for part in layer.modules() if isinstance(part, nn.Linear))
+def linear_features(modules: Iterable[nn.Module]) -> int:
+    """Counts the numbers that enter and leave all the modules' linear layers, for one token."""
+    linears = (part for module in modules for part in module.modules() if isinstance(part, nn.Linear))
     return sum(part.in_features + part.out_features for part in linears)
 
 

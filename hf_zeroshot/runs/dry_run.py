@@ -34,7 +34,7 @@ from hf_zeroshot.runs.starting_model import starting_model
 from hf_zeroshot.runs.train import TrainingJob, is_made_to_measure
 from hf_zeroshot.synthetic.kinds import kinds_of
 from hf_zeroshot.training.auto import machine_facts
-from hf_zeroshot.training.defaults import MachineFacts, ModelFacts, needed_bytes
+from hf_zeroshot.training.defaults import MachineFacts, ModelFacts
 from hf_zeroshot.training_args import SYNTHETIC_RATIOS, ZeroShotTrainingArguments
 
 # A stage is timed for this long or for so many steps.
@@ -326,7 +326,7 @@ def measure(recipe: Recipe, data: TrainingData, minutes: float | None = None) ->
 
 def refuse_too_large(size: ModelSize, machine: MachineFacts, settings: Mapping[str, Any]) -> None:
     """Refuses a model that would not fit the free memory with these settings."""
-    if (needed := needed_bytes(size, machine, settings)) > machine.free_bytes:
+    if (needed := size.training_bytes(settings, machine.device)) > machine.free_bytes:
         raise UsageError(
             f"{'Even with LoRA, this' if settings.get('model.lora') else 'This'} model needs at least "
             f"{needed / GIGABYTE:.1f} GB to train, and {machine.free_bytes / GIGABYTE:.1f} GB are free. "

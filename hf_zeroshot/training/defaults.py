@@ -173,26 +173,6 @@ def choose_dependent(settings: Mapping[str, Any], steps: int, is_pretrained: boo
     return {key: Choice(*choice, is_detail=True) for key, choice in choices.items() if key not in settings}
 
 
-def needed_bytes(size: ModelSize, machine: MachineFacts, settings: Mapping[str, Any]) -> int:
-    """Estimates the bytes that a run needs on one device, from its settings by recipe key."""
-
-    def is_on(*keys: str) -> bool:
-        return any(map(settings.get, keys))
-
-    has_ema_teacher = is_on(*_RATIOS) and settings.get("training.teacher_average_steps") != 0
-    return size.training_bytes(
-        settings.get("training.max_tokens_per_batch") or 0,
-        lora=is_on("model.lora"),
-        teachers=has_ema_teacher + is_on("data.retain", "training.retain"),
-        recomputes=is_on(_RECOMPUTES, "training.gradient_checkpointing"),
-        device=machine.device,
-        mixed_precision=is_on("training.bf16", "training.fp16"),
-        trains_embeddings=not is_on("model.lora", "model.freeze_embeddings"),
-        aligns=is_on(*_WEIGHTS),
-        frozen_encoder=settings.get("model.freeze_encoder"),
-    )
-
-
 # For each setting that names a step: the fraction of the run before it, and the reason.
 _Stages = dict[str, tuple[float, str]]
 
@@ -380,7 +360,7 @@ class _Chooser:
         for (lora, recomputes), split in product([(False, False), (True, False), (True, True)], splits):
             settings |= {"model.lora": lora, "model.freeze_embeddings": True, _RECOMPUTES: recomputes, **given}
             settings["training.max_tokens_per_batch"] = given_tokens or step_tokens // split
-            if fits := needed_bytes(model.size, self._machine, settings) <= _USABLE_MEMORY * self._machine.free_bytes:
+            if fits := model.size.training_bytes(settings, device) <= _USABLE_MEMORY * self._machine.free_bytes:
                 break
         lora, recomputes = settings["model.lora"], settings[_RECOMPUTES]
         if model.is_half_precision and not lora and (fits or self._is_on("training.fp16")):

@@ -31,6 +31,7 @@ from hf_zeroshot.losses.objective import Step, StepSeed, StockStep, Term
 from hf_zeroshot.models.backbones import IGNORED_LABEL, Backbone, backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, REAL, Batch, Inputs
 from hf_zeroshot.models.family import has_pretrained_encoder
+from hf_zeroshot.models.memory import linear_features
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.synthetic.kinds import start_steps
 from hf_zeroshot.training import sharding
@@ -204,11 +205,9 @@ class GradientAccumulator:
     def allow_sharing(self, backbone: Backbone) -> None:
         """Lets batches share a pass if the padding that this adds costs less than a pass, and memory has room."""
         device, weights = self._args.device, backbone.model.parameters()
-        linears = [part for stack in backbone.stacks() for part in stack.modules() if isinstance(part, nn.Linear)]
         # Gradients, the optimiser's two moments and a teacher are still to come.
         room = free_bytes(device) - 4 * sum(weight.nbytes for weight in weights if weight.requires_grad)
-        features = max(1, sum(part.in_features + part.out_features for part in linears))
-        self._most_shared_tokens = room / (_BYTES_PER_FEATURE * features)
+        self._most_shared_tokens = room / (_BYTES_PER_FEATURE * max(1, linear_features(backbone.stacks())))
         width = backbone.head.projection.weight.size(1)
         self._spare_tokens = (_CPU_PASS_COST if device.type == "cpu" else _ACCELERATOR_PASS_COST) / width**2
 

@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-from itertools import pairwise
 from types import SimpleNamespace
 
 import ctranslate2
@@ -293,11 +292,9 @@ def test_a_language_that_is_only_read_is_a_source_of_files_and_no_target(learnt,
         assert message in command(*arguments, expect=2).err
 
 
-def test_only_the_layers_that_learn_count_towards_the_optimisers_memory(checkpoint):
-    model = tiny_models.load(checkpoint("encoder"))[0]
-    size = ModelSize.of(model.config)
-    assert (size.vocabulary, size.written) == (model.config.encoder.vocab_size, model.config.decoder.vocab_size)
-    needed = [size.training_bytes(0, frozen_encoder=frozen) for frozen in (None, True, 1, 0, False)]
-    layer = sum(weight.numel() for weight in model.encoder.encoder.layer[0].parameters())
-    moments = [2 * 4 * weights for weights in (layer, layer, size.embedding_weights)]
-    assert [after - before for before, after in pairwise(needed)] == [0, *moments]
+def test_a_frozen_encoders_embeddings_do_not_count_towards_the_optimisers_memory(checkpoint):
+    config = load_config(checkpoint("encoder"))
+    size = ModelSize.of(config)
+    frozen, learning = (size.training_bytes({"model.freeze_encoder": each}, "cpu") for each in (True, False))
+    assert size.vocabulary == config.decoder.vocab_size
+    assert learning - frozen >= 2 * 4 * config.encoder.vocab_size * config.encoder.hidden_size

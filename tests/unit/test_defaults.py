@@ -10,7 +10,6 @@ from hf_zeroshot.training.defaults import (
     MachineFacts,
     ModelFacts,
     choose_settings,
-    needed_bytes,
 )
 
 SIZE = ModelSize(
@@ -68,14 +67,14 @@ def test_a_setting_is_not_chosen_against_its_given_rival():
 def test_the_choices_fit_the_card_and_keep_the_size_of_a_step(gigabytes):
     choices = choose_settings(CHECKPOINT, DATA, card(gigabytes), {"training.method": "auto"})
     settings = {key: choice.value for key, choice in choices.items()}
-    assert needed_bytes(SIZE, card(gigabytes), settings) < gigabytes * GIGABYTE
+    assert SIZE.training_bytes(settings, "cuda") < gigabytes * GIGABYTE
     assert settings["training.max_tokens_per_batch"] * settings.get("training.gradient_accumulation_steps", 1) == 4000
     assert ("model.lora" in settings) == (gigabytes <= 8)
 
 
 def test_added_tokens_count_the_optimisers_state_for_the_whole_embedding_matrix():
     settings = {"model.lora": True, "training.max_tokens_per_batch": 500}
-    frozen, grown = (needed_bytes(replace(SIZE, has_new_rows=new), card(16), settings) for new in (False, True))
+    frozen, grown = (replace(SIZE, has_new_rows=new).training_bytes(settings, "cuda") for new in (False, True))
     assert grown - frozen >= 8 * SIZE.embedding_weights
 
 

@@ -18,10 +18,10 @@ from hf_zeroshot.formats.document import (
     malformed,
     unwrapped,
 )
-from hf_zeroshot.formats.xml_tree import Node, XmlDocument, children, elements, escaped
+from hf_zeroshot.formats.xml_tree import Node, XmlDocument, children, escaped
 
 OPENING_CODES, CLOSING_CODES = ("bpt", "bx", "sc"), ("ept", "ex", "ec")
-_UNITS = ("trans-unit", "unit")
+UNIT_TAGS = ("trans-unit", "unit")
 _UNTRANSLATED = ("new", "initial", "needs-translation", "NotStarted")
 _UNFINISHED = re.compile(
     r"new|initial|(?:.*:)?needs-.*|Draft|Rejected.*|NotStarted|PartiallyEdited|MachineTranslated|AssembledFromFragments"
@@ -50,22 +50,17 @@ class Segment:
     keeps_space: bool
 
 
-def read_segments(chunks: Iterable[bytes], name: str) -> Iterator[Segment]:
-    """Reads a file of any size, a unit at a time."""
-    for node, ancestors in elements(chunks, name, "XLIFF", _UNITS):
-        yield from _segments(node, ancestors, name)
-
-
 def is_deleted(element: Element) -> bool:
     """Says whether the element holds text that a translator deleted while changes were tracked."""
     return "delet" in element.get("mtype", "") or element.get("mq:tctype") == "del" or element.tag == "del"
 
 
-def _segments(unit: Node, ancestors: Sequence[Node], name: str) -> Iterator[Segment]:
+def segments_of(unit: Node, ancestors: Sequence[Node], name: str) -> Iterator[Segment]:
+    """Yields the segments of an element of the file called `name`. Only a unit has any."""
     root = (*ancestors, unit)[0]
     if root.tag != "xliff":
         raise malformed(name, root.line, f"XLIFF starts with <xliff>, not <{root.tag}>")
-    if unit.tag not in _UNITS:
+    if unit.tag not in UNIT_TAGS:
         return
     # Inner elements override outer ones.
     stated = {key: value for element in (*ancestors, unit) for key, value in element.attrib.items()}
@@ -139,11 +134,11 @@ class Xliff(XmlDocument):
 
     def _read(self) -> Iterable[Unit]:
         self._segments: dict[Unit, Segment] = {}
-        self._parse("XLIFF", _UNITS)
+        self._parse("XLIFF", UNIT_TAGS)
         self._is_version_2 = self._root.get("version", "").startswith("2")
         for node, ancestors in self._ancestors.items():
             self.language = self.language or node.get("target-language") or node.get("trgLang", "")
-            for segment in _segments(node, ancestors, self.name):
+            for segment in segments_of(node, ancestors, self.name):
                 source, target = (self._text_of(node, segment.keeps_space) for node in (segment.source, segment.target))
                 key = f"{segment.unit.get('id')}\x04{source.words}"
                 languages = segment.source_language, segment.target_language
@@ -181,7 +176,7 @@ class Xliff(XmlDocument):
     def _template_edits(self, language: str) -> Iterator[Edit]:
         yield from self._labels(language)
         for node in self._ancestors:
-            if node.tag in _UNITS:
+            if node.tag in UNIT_TAGS:
                 yield from self._without_translations(node)
 
     def _labels(self, language: str) -> list[Edit]:
@@ -253,8 +248,8 @@ class Xliff(XmlDocument):
         if files := [nodes[0] for name, nodes in theirs.items() if name not in own]:
             yield from self._with_copies(self._root, template, files)
         for name in [name for name in theirs if name in own]:
-            old = {(node.get("id"), _source_of(node)) for node in own[name] if node.tag in _UNITS}
-            new = [x for x in theirs[name] if x.tag in _UNITS and (x.get("id"), _source_of(x)) not in old]
+            old = {(node.get("id"), _source_of(node)) for node in own[name] if node.tag in UNIT_TAGS}
+            new = [x for x in theirs[name] if x.tag in UNIT_TAGS and (x.get("id"), _source_of(x)) not in old]
             ids = {key for key, _ in old}
             yield from (Conflict(node.get("id", "")) for node in new if node.get("id") in ids)
             if missing := [node for node in new if node.get("id") not in ids]:

@@ -69,7 +69,12 @@ def elements(
             builder = parser.CharacterDataHandler = None
         ended.append((node, tuple(ancestors)))
 
-    parser.StartElementHandler, parser.EndElementHandler = start, end
+    def skipped(entity: str, _: bool) -> None:
+        # Android's strings are read from their bytes, where an entity of another file stays.
+        if builder and ancestors[0].tag != "resources":
+            raise malformed(name, parser.CurrentLineNumber, f"not valid {kind}: &{entity}; is not defined")
+
+    parser.StartElementHandler, parser.EndElementHandler, parser.SkippedEntityHandler = start, end, skipped
     try:
         for chunk in chunks:
             parser.Parse(chunk)

@@ -2,10 +2,9 @@
 
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import PurePosixPath
-from typing import IO
 from xml.etree.ElementTree import Element, ParseError, iterparse
 
 import polib
@@ -15,20 +14,16 @@ from hf_zeroshot.common.sources import Location, RowWarning, Source, Wanted
 from hf_zeroshot.formats import format_of
 from hf_zeroshot.formats.document import MAX_FILE_BYTES, SEVERAL, Document, Message, State, Text, TextBuilder, is_blank
 from hf_zeroshot.formats.po import Catalogue
-from hf_zeroshot.formats.xliff import CLOSING_CODES, OPENING_CODES, is_deleted, read_segments
+from hf_zeroshot.formats.xliff import CLOSING_CODES, OPENING_CODES, UNIT_TAGS, is_deleted, segments_of
+from hf_zeroshot.formats.xml_tree import Node, elements
 from hf_zeroshot.readers.columns import Side, open_units
 from hf_zeroshot.readers.names import coded_language, language_in_name, named_language
 
 _STANDALONE_CODES = ("ph", "x", "it", "ut")
-_XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _CHUNK_BYTES = 2**18
 _COMPILED_STARTS = (b"\xde\x12\x04\x95", b"\x95\x04\x12\xde")
 
 Units = Iterator[list[Side] | RowWarning]
-
-
-def _local_name(element: Element) -> str:
-    return element.tag.rpartition("}")[2]
 
 
 def _unit_texts(segments: Iterable[Element], native: Mapping[str, str]) -> Iterator[str]:
@@ -61,7 +56,7 @@ def _collect(element: Element, builder: TextBuilder, native: Mapping[str, str], 
 
     builder.words(element.text or "")
     for child in element:
-        kind = _local_name(child)
+        kind = child.tag
         start, end, whole = (native.get(child.get(name, "")) for name in ("dataRefStart", "dataRefEnd", "dataRef"))
         if is_deleted(child):
             pass
@@ -87,58 +82,41 @@ def _collect(element: Element, builder: TextBuilder, native: Mapping[str, str], 
 
 
 def xml_units(location: Location) -> Units:
-    """Reads the file in the format that its root element tells."""
-    kind = location.file_name.rpartition(".")[2].upper().replace("XLF", "XLIFF")
+    """Reads the file, a unit at a time, in the format that its root element tells."""
+    kind = location.suffix[1:].upper().replace("XLF", "XLIFF")
     try:
-        root = root_tag(location)
-        if root != "xliff" and root not in _FORMATS:
-            raise UsageError(
-                f"{location.name} starts with <{root}>, so it is not TMX, XLIFF or WMT's XML. List a file of one "
-                "language under `files`."
-            )
         with location.open() as file:
-            yield from _xliff_units(file, location.name) if root == "xliff" else _units(file, *_FORMATS[root])
+            chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
+            for node, ancestors in elements(chunks, location.name, kind, ("tu", "doc", *UNIT_TAGS)):
+                root = (*ancestors, node)[0].tag
+                if root == "xliff":
+                    yield from _xliff_units(node, ancestors, location.name)
+                elif root not in ("tmx", "dataset"):
+                    raise UsageError(
+                        f"{location.name} starts with <{root}>, so it is not TMX, XLIFF or WMT's XML. List a file of "
+                        "one language under `files`."
+                    )
+                elif node.tag == "tu":
+                    yield _tmx_unit(node)
+                elif node.tag == "doc":
+                    yield from _wmt_units(node)
     except UsageError:
         raise
-    except (ParseError, RecursionError) as error:
-        raise UsageError(f"{location.name} is not valid {kind}: {error}. Correct it there.") from None
     except (ValueError, LookupError) as error:
         raise UsageError(
             f'Can\'t read {location.name}: {error}. Save it as UTF-8, with encoding="UTF-8" in its first line.'
         ) from None
 
 
-def root_tag(location: Location) -> str:
-    """Reads just the name of the file's first element."""
-    with location.open() as file:
-        return _local_name(next(iterparse(file, ("start",)))[1])
-
-
-def _units(file: IO[bytes], tag: str, read: Callable[[Element], Units]) -> Units:
-    ancestors: list[Element] = []
-    for event, element in iterparse(file, ("start", "end")):
-        if event == "start":
-            ancestors.append(element)
-            continue
-        ancestors.pop()
-        if _local_name(element) == tag:
-            yield from read(element)
-            # Frees it. Looking for it among the children would take ever longer.
-            del ancestors[-1][:]
-
-
-def _tmx_unit(unit: Element) -> Units:
-    segments = {tuv: segment for tuv in unit.iterfind("{*}tuv") if (segment := tuv.find("{*}seg")) is not None}
+def _tmx_unit(unit: Element) -> list[Side]:
+    segments = {tuv: segment for tuv in unit.findall("tuv") if (segment := tuv.find("seg")) is not None}
     texts = dict(zip(segments, _unit_texts(segments.values(), {}), strict=True))
-    yield [Side("", tuv.get(_XML_LANG) or tuv.get("lang") or "", texts.get(tuv, "")) for tuv in unit.iterfind("{*}tuv")]
+    return [Side("", tuv.get("xml:lang") or tuv.get("lang", ""), texts.get(tuv, "")) for tuv in unit.findall("tuv")]
 
 
-def _xliff_units(file: IO[bytes], name: str) -> Units:
-    unit, native = None, {}
-    for segment in read_segments(iter(partial(file.read, _CHUNK_BYTES), b""), name):
-        if segment.unit is not unit:
-            unit = segment.unit
-            native = {data.get("id", ""): next(_unit_texts([data], {})) for data in unit.iterfind("originalData/data")}
+def _xliff_units(unit: Node, ancestors: Sequence[Node], name: str) -> Units:
+    native = {data.get("id", ""): next(_unit_texts([data], {})) for data in unit.iterfind("originalData/data")}
+    for segment in segments_of(unit, ancestors, name):
         if segment.state is State.DRAFT:
             yield RowWarning(f"line {segment.source.line}", "a translation whose state is unfinished is left out.")
         elif segment.state is State.FINISHED and segment.target is not None:
@@ -146,26 +124,21 @@ def _xliff_units(file: IO[bytes], name: str) -> Units:
             yield [Side("source", segment.source_language, source), Side("target", segment.target_language, target)]
 
 
-def _wmt_document(document: Element) -> Units:
+def _wmt_units(document: Element) -> Iterable[list[Side]]:
     """Pairs segments by their ids. Of several references, the first counts. Systems' outputs are left out."""
     segments: dict[str, list[Side]] = {}
-    for role in ("src", "ref"):
-        for side in document.iterfind(f"{{*}}{role}"):
-            for number, segment in enumerate(side.iterfind(".//{*}seg"), 1):
-                if text := "".join(segment.itertext()).strip():
-                    segments.setdefault(segment.get("id", str(number)), []).append(
-                        Side(role, side.get("lang", ""), text)
-                    )
-    yield from segments.values()
-
-
-# By root element: the tag of a unit, and what reads one.
-_FORMATS = {"tmx": ("tu", _tmx_unit), "dataset": ("doc", _wmt_document)}
+    for side in [*document.findall("src"), *document.findall("ref")]:
+        for number, segment in enumerate(side.iter("seg"), 1):
+            if text := "".join(segment.itertext()).strip():
+                segments.setdefault(segment.get("id", str(number)), []).append(
+                    Side(side.tag, side.get("lang", ""), text)
+                )
+    return segments.values()
 
 
 def open_catalogue(location: Location, wanted: Wanted) -> Source:
     """Opens a catalogue's finished entries. A context is not part of the text, and a plural entry gives two rows."""
-    catalogue = _catalogue(location)
+    catalogue = _document(location)
     if catalogue.has_keys_for_ids and not wanted:
         raise UsageError(
             f"The msgids of {location.name} are keys, not text. Pair it with another language's catalogue, as in "
@@ -191,9 +164,10 @@ def is_keyed(location: Location) -> bool:
     """Says whether the file holds one language's messages under keys. One that can't be read does not."""
     try:
         if location.file_name.endswith(".xml"):
-            return root_tag(location) == "resources"
+            with location.open() as file:
+                return next(iterparse(file, ("start",)))[1].tag.rpartition("}")[2] == "resources"
         if location.file_name.endswith(".po"):
-            return _catalogue(location).has_keys_for_ids
+            return _document(location).has_keys_for_ids
         if location.file_name.endswith(".json"):
             return _document(location).text.lstrip().startswith("{")
     except (ValueError, LookupError, ParseError):
@@ -209,7 +183,7 @@ def is_compiled(location: Location) -> bool:
 
 def stated_language(location: Location) -> str:
     """Returns the language in a .po file's header, or nothing."""
-    return _tag(_catalogue(location).language) if location.file_name.endswith(".po") else ""
+    return _tag(_document(location).language) if location.file_name.endswith(".po") else ""
 
 
 def texts_by_key(location: Location, language: str = "en") -> dict[str, str]:
@@ -224,27 +198,21 @@ def texts_by_key(location: Location, language: str = "en") -> dict[str, str]:
 
 
 def _document(location: Location) -> Document:
-    kind = format_of(location.file_name)
-    assert kind is not None
     with location.open() as file:
-        return kind.read(file, location.name)
-
-
-def _catalogue(location: Location) -> Catalogue:
-    with location.open() as file:
-        if location.suffix == ".mo":
-            return Catalogue(_decompiled(file.read(MAX_FILE_BYTES), location.name), location.name)
-        return Catalogue.read(file, location.name)
+        if kind := format_of(location.file_name):
+            return kind.read(file, location.name)
+        return Catalogue(_decompiled(file.read(MAX_FILE_BYTES), location.name), location.name)
 
 
 def _decompiled(compiled: bytes, name: str) -> bytes:
     """Turns a .mo file back into a .po file, so that one reader serves both."""
-    if not (compiled.startswith(_COMPILED_STARTS) and compiled.endswith(b"\0")):
-        raise UsageError(f"{name} is not a whole compiled catalogue. Name the .po file instead.")
     try:
+        # polib reads a file that was cut short without a word.
+        if not compiled.endswith(b"\0"):
+            raise ValueError("it ends within a message")
         catalogue = polib.mofile(compiled, wrapwidth=0)
     except (OSError, ValueError, struct.error) as error:
-        raise UsageError(f"Can't read {name} as a compiled catalogue: {error}. Name the .po file instead.") from None
+        raise UsageError(f"{name} is not a whole compiled catalogue: {error}. Name the .po file instead.") from None
     catalogue.metadata["Content-Type"] = "text/plain; charset=UTF-8"
     return str(catalogue).encode()
 

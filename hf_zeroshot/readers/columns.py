@@ -401,16 +401,7 @@ def open_units(
         return [sides[language].text if language in sides else "" for language in languages]
 
     def cells() -> Iterator[list[str] | RowWarning]:
-        met = {tag for _, tag in kinds}
-        for number, unit in enumerate(units(), 1):
-            if isinstance(unit, RowWarning):
-                yield unit
-                continue
-            yield row_of(unit)
-            for tag in [side.tag for side in unit if side.tag not in met and not wanted]:
-                met.add(tag)
-                if merged := merged_varieties(code_without_variety(tag), [*tags[code_without_variety(tag)], tag]):
-                    yield RowWarning(f"unit {number}", merged)
+        return (unit if isinstance(unit, RowWarning) else row_of(unit) for unit in units())
 
     row_of(first[0])
     headers = {code: next(iter(found.values())) if len(found) == 1 else code for code, found in tags.items()}

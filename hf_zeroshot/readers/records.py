@@ -94,12 +94,8 @@ def parquet_rows(location: Location) -> Iterator[Record]:
         try:
             for batch in parquet.ParquetFile(file).iter_batches(10_000):
                 yield from batch.to_pylist(maps_as_pydicts="strict")
-        except pyarrow.ArrowInvalid as error:
-            raise UsageError(f"{location.name} is not a whole Parquet file: {error}") from None
-        except UnicodeDecodeError as error:
-            raise UsageError(
-                f"{location.name} holds text that is not UTF-8: {error.object[:60]!r}. Correct it."
-            ) from None
+        except (pyarrow.ArrowInvalid, UnicodeDecodeError) as error:
+            raise UsageError(f"{location.name} is not a whole Parquet file of UTF-8 text: {error}") from None
 
 
 RECORD_READERS = {".jsonl": json_lines, ".ndjson": json_lines, ".json": json_lines, ".parquet": parquet_rows}

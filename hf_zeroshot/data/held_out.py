@@ -18,13 +18,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import xxhash
 
-from hf_zeroshot.common.directions import Direction
+from hf_zeroshot.common.directions import Direction, pivot_language
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.files import PREFIX
 from hf_zeroshot.data.cleaning import NO_HASHES, among, combined_hash, distinct_hashes, loose_hash, loose_hashes
+from hf_zeroshot.recipe.schema import Entry, Holdout
 
 if TYPE_CHECKING:
-    from hf_zeroshot.data.entries import StoredEntry
+    from hf_zeroshot.data.entries import Entries, StoredEntry
 
 logger = logging.getLogger(__name__)
 
@@ -298,3 +299,79 @@ def _is_drained(sentences: np.ndarray, asked: int, chosen: Mapping[str, np.ndarr
     """Tells whether larger entries' choices would take far more of this one than it can spare."""
     lost = sum(int(among(sentences, hashes).sum()) for hashes in chosen.values())
     return lost > max(2 * asked, _MOST_SPARED * len(sentences))
+
+
+# What `init` holds out where there are no validation or test files.
+
+# The fraction of the rows that each split sets aside, and about how many rows are enough.
+_HELD_OUT = {"validation": (0.03, 200), "test": (0.06, 500)}
+_FEWEST_ROWS_TO_HOLD_OUT = 10
+# Of the sentences that corpora share, which alone give test pairs in the zero-shot directions.
+_FEWEST_SHARED, _ENOUGH_SHARED = 20, 100
+# An update with few new rows tests on more of them, since a verdict takes 20 sentences.
+_FEWEST_NEW_TEST_ROWS = 25
+_LARGER_FRACTIONS = (0.09, 0.12, 0.15, 0.2, 0.25, 0.3)
+
+
+def with_holdouts(entries: Entries, splits: Sequence[str]) -> list[Entry] | None:
+    """Returns the training entries with a `holdout` for these splits, or None if all are too small to spare a row.
+
+    It is a fraction, which takes the same rows whatever is added. Where that would leave a split without rows, or the
+    zero-shot directions with few, it is a number of rows from the largest corpus of each set of languages.
+    """
+    stored, pivot = entries.stored("train"), pivot_language(entries.declared_directions())
+    rows = {entry: its for entry in stored if len(its := distinct_rows(entry)) >= _FEWEST_ROWS_TO_HOLD_OUT}
+    if not rows:
+        return None
+    by = {entry: pivot if len(rows) > 1 and pivot in entry.languages else None for entry in rows}
+    new_keys = {
+        entry: entry.row_keys(by[entry])[its[entries.history.is_new(entry)[its]]] for entry, its in rows.items()
+    }
+    groups = [
+        [entry for entry in rows if set(entry.languages) == languages]
+        for languages in {frozenset(entry.languages) for entry in rows}
+    ]
+    keys = [distinct_hashes(new_keys[entry] for entry in group) for group in groups]
+    fractions = [_fractions(its, splits, is_update=len(entries.history.trained) > 0) for its in keys]
+    are_enough = _are_enough(keys, fractions)
+    holdouts: dict[StoredEntry, Holdout] = {}
+    for group, sizes in zip(groups, fractions, strict=True):
+        if are_enough:
+            holdouts |= {entry: Holdout(**sizes, by=by[entry]) for entry in group}
+        else:
+            largest = max(group, key=lambda entry: len(new_keys[entry]))
+            counts = {
+                split: _count(len(rows[largest]), len(new_keys[largest]), split, sizes[split]) for split in splits
+            }
+            holdouts[largest] = Holdout(**counts, by=by[largest])
+    return [entry.entry.model_copy(update={"holdout": holdouts.get(entry)}) for entry in stored]
+
+
+def _fractions(new_keys: np.ndarray, splits: Sequence[str], is_update: bool) -> dict[str, float]:
+    """Halves the usual fractions for a large corpus. They change in steps, so a corpus can grow and keep them."""
+    usual, enough = _HELD_OUT["test"]
+    halvings = round(math.log2(max(1, usual * len(new_keys) / enough)))
+    fractions = {split: _HELD_OUT[split][0] / 2**halvings for split in splits}
+    if is_update and "test" in splits:
+        tried = (fractions["test"], *_LARGER_FRACTIONS)
+        large_enough = (size for size in tried if in_fraction(new_keys, "test", size).sum() >= _FEWEST_NEW_TEST_ROWS)
+        fractions["test"] = next(large_enough, usual)
+    return fractions
+
+
+def _count(rows: int, new_rows: int, split: str, fraction: float) -> int:
+    """Returns the number of all rows to ask for. An update holds out only the new rows' part of it."""
+    usual, enough = _HELD_OUT[split]
+    return max(1, min(enough * rows // max(new_rows, 1), int(max(usual, fraction) * rows)))
+
+
+def _are_enough(keys: Sequence[np.ndarray], fractions: Sequence[Mapping[str, float]]) -> bool:
+    """Tells whether the fractions give each split some of the new rows, and enough of those that corpora share."""
+    shared = int((np.unique(np.concatenate(keys), return_counts=True)[1] > 1).sum())
+    for its, sizes in zip(keys, fractions, strict=True):
+        for split, fraction in sizes.items():
+            by_count = min(shared, _count(len(its), len(its), split, fraction), _ENOUGH_SHARED)
+            shares_few = by_count >= _FEWEST_SHARED and 2 * fraction * shared < by_count
+            if shares_few or (len(its) and not in_fraction(its, split, fraction).any()):
+                return False
+    return True

@@ -17,7 +17,8 @@ from hf_zeroshot.common.directions import Direction, pivot_language, untrained_d
 from hf_zeroshot.common.errors import UsageError, require_extra
 from hf_zeroshot.common.files import write_whole
 from hf_zeroshot.common.languages import bare_code, base_language, is_language
-from hf_zeroshot.data.discovery import Discovered, discover, with_holdouts
+from hf_zeroshot.data.discovery import Discovered, discover
+from hf_zeroshot.data.held_out import with_holdouts
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.families import DEFAULT_ENCODER, DEFAULT_ENCODER_MEGABYTES
 from hf_zeroshot.models.family import Family

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.data.discovery import discover, with_holdouts
-from hf_zeroshot.data.held_out import HISTORY_FILE
+from hf_zeroshot.data.discovery import discover
+from hf_zeroshot.data.held_out import HISTORY_FILE, with_holdouts
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.verdict import FEWEST_SENTENCES
 from hf_zeroshot.recipe.files import dump_recipe, load_recipe

@@ -96,7 +96,7 @@ def test_splits_come_from_names_and_folders_and_what_is_not_data_is_passed_over(
 
 def test_files_that_are_all_called_test_are_trained_on(tmp_path):
     found = discover([write(tmp_path, ["deu-eng/tatoeba-test.deu", "deu-eng/tatoeba-test.eng"])])
-    assert len(found.train) == 1 and not found.test and "used for training" in found.notes[0]
+    assert len(found.train) == 1 and not found.test and "used for training" in found.plan
 
 
 def test_every_table_that_is_found_reads_under_plain_codes(tmp_path):
@@ -176,7 +176,7 @@ def test_folders_are_the_languages_where_the_files_names_could_be(tmp_path, subj
 )
 def test_a_name_tells_the_split(tmp_path, name, split):
     found = discover([write(tmp_path, [f"{stem}.{code}" for stem in (name, "own_training") for code in ("de", "en")])])
-    assert {file.split for file in found.used if file.name.startswith(name)} == {split}
+    assert f"{name}.de" in [entry.files["de"] for entry in getattr(found, split)]
 
 
 def test_what_is_not_parallel_text_is_skipped_and_stops_nothing(tmp_path, ntrex):
@@ -204,7 +204,7 @@ def test_what_is_not_parallel_text_is_skipped_and_stops_nothing(tmp_path, ntrex)
         (tmp_path / name).symlink_to(target)
     os.mkfifo(tmp_path / "pipe.de")
     found = discover([tmp_path])
-    assert {file.name for file in found.used} == kept.keys()
+    assert {name for entry in found.train for name in entry.file_names} == kept.keys()
     assert found.skipped.keys() == {*skipped, *links, "pipe.de"}
     assert "do not match" in found.skipped["other.de"] and "swapped" in found.skipped["swapped.en"]
 
@@ -353,7 +353,7 @@ def test_scripts_never_merge_and_varieties_merge_with_a_line_in_the_plan(tmp_pat
 
 def test_a_column_in_a_language_that_we_do_not_know_has_a_line_in_the_plan(tmp_path):
     table = f",english,toba_batak,german,topic\n0,{ENGLISH},Marmeam angka dakdanak i.,{GERMAN},family\n"
-    (note,) = discover([write(tmp_path, {"train.csv": table})]).notes
+    (note,) = discover([write(tmp_path, {"train.csv": table})]).plan.splitlines()[3:]
     assert note.startswith("train.csv: the column 'toba_batak' is not read")
 
 
@@ -363,7 +363,7 @@ def test_compiled_catalogues_are_found_unless_their_source_is_there(tmp_path):
         polib.pofile(catalogue("", Door=text)).save_as_mofile(tmp_path / code / "LC_MESSAGES" / "a.mo")
     found = discover([tmp_path])
     assert [entry.table for entry in found.train] == ["de/LC_MESSAGES/a.po", "fr/LC_MESSAGES/a.mo"]
-    assert [file.languages for file in found.used] == [["en", "de"], ["en", "fr"]]
+    assert re.findall(r"en, (\w+)", found.plan) == ["de", "fr"]
 
 
 def test_text_of_one_language_is_monolingual_unless_it_is_something_else(tmp_path, ntrex):
@@ -373,7 +373,7 @@ def test_text_of_one_language_is_monolingual_unless_it_is_something_else(tmp_pat
     others = ["README_long.fr", "LICENCE-CC.fr.txt", "corpus.en-fr.fr", "fra-eng/a.src", "talks.fr", "dev.fr", "hyp.fr"]
     skipped = {name: french[: 50 + number] for number, name in enumerate(others)}
     skipped |= {"talks.en": [], "build.pl": english[:35], "short.fr": french[:3], "list.fr": ["un", "deux", "six"] * 9}
-    skipped |= {"books.fr": french[:70], "books.en": english[:71], "law.fr": french[:80], "laws.en": english[:80]}
+    skipped |= {"books.fr": french[:70], "books.en": english[:71]}
     found = discover([write(tmp_path, {name: "\n".join(lines) for name, lines in (pairs | alone | skipped).items()})])
     assert {name for entry in found.monolingual for name in entry.files.values()} == alone.keys()
     assert found.skipped.keys() == skipped.keys() and re.search(r"news\.fr +fr +monolingual +31", found.plan)

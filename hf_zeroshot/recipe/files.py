@@ -7,13 +7,13 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
-from itertools import accumulate, chain
+from itertools import accumulate, count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, SafeConstructor, ScalarNode, YAMLError
-from ruamel.yaml.nodes import CollectionNode, MappingNode, Node
+from ruamel.yaml import YAML, ScalarNode, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.recipe.schema import FORMAT, KEYS_WITHOUT_EFFECT, SPLITS, Recipe, training_types
@@ -172,73 +172,46 @@ def yaml_text(keys: object, inline: bool = False) -> str:
     return text.getvalue()
 
 
-class _Scalar(NamedTuple):
-    """A number or a truth value, with the text that YAML made it from."""
-
-    value: object
-    text: str
-
-
-class _Constructor(SafeConstructor):
-    """Gives each number and truth value as a `_Scalar`, and dates, which no key takes, as text."""
-
-    def construct_with_text(self, node: ScalarNode) -> object:
-        try:
-            return _Scalar(SafeConstructor.yaml_constructors[node.tag](self, node), node.value)
-        except (ValueError, KeyError, IndexError):  # It only looks like a number, as `0x_` does.
-            return node.value
-
-
-for _name in ("int", "float", "bool"):
-    _Constructor.add_constructor(_TAG + _name, _Constructor.construct_with_text)
-for _name in ("timestamp", "value"):
-    _Constructor.add_constructor(_TAG + _name, SafeConstructor.construct_yaml_str)
-
-
 def _takes_text(path: Sequence[str]) -> bool:
-    if len(path) == 2 and path[0] == "training":
-        return training_types().get(path[1]) is str
-    return bool(_TEXT_KEY.fullmatch(".".join(path)))
-
-
-def _settled(value: object, path: Sequence[str]) -> object:
-    """Gives each `_Scalar` the type of its key, and copies what aliases share, so an override changes one place."""
-    if isinstance(value, _Scalar):
-        return value.text if _takes_text(path) else value.value
-    if isinstance(value, dict):
-        named = {key.text if isinstance(key, _Scalar) else str(key): item for key, item in value.items()}
-        return {key: _settled(item, [*path, key]) for key, item in named.items()}
-    if isinstance(value, list):
-        return [_settled(item, [*path, str(index)]) for index, item in enumerate(value)]
-    return value
+    # What a merge key brings in belongs to the mapping around it.
+    key = re.sub(r"<<\.(\d+\.)?", "", ".".join(path))
+    if key.startswith("training."):
+        return training_types().get(key.removeprefix("training.")) is str
+    return bool(_TEXT_KEY.fullmatch(key))
 
 
 def _parse_yaml(text: str | bytes, origin: str, path: Sequence[str] = ()) -> object:
     """Parses a recipe, or the value of the key at `path`, as YAML 1.2: `no` is Norwegian and 2e-3 is a number."""
-    reader = YAML(typ="safe", pure=True)
-    reader.Constructor = _Constructor
+    reader, values = YAML(typ="safe", pure=True), count()
+
+    def expanded(node: Node, path: Sequence[str]) -> Node:
+        """Copies what aliases share, so that an override changes one place, and keeps keys and text as typed."""
+        # Aliases and merge keys can double the values on each line.
+        if next(values) > MAX_RECIPE_VALUES:
+            raise OverflowError
+        if isinstance(node, MappingNode):
+            return MappingNode(node.tag, [(_key(key), expanded(item, [*path, key.value])) for key, item in node.value])
+        if isinstance(node, SequenceNode):
+            return SequenceNode(node.tag, [expanded(item, [*path, str(n)]) for n, item in enumerate(node.value)])
+        kind = node.tag.removeprefix(_TAG)
+        is_text = kind in ("timestamp", "value") or (kind in ("int", "float", "bool") and _takes_text(path))
+        return ScalarNode(_TAG + "str", node.value) if is_text else node
+
     try:
         document = reader.compose(text)
-        if document is None:
-            return None
-        _refuse_explosion(document, origin)
-        return _settled(reader.constructor.construct_document(document), path)
-    except YAMLError as error:
+        return reader.constructor.construct_document(expanded(document, path)) if document else None
+    except (OverflowError, RecursionError):
+        raise UsageError(
+            f"{origin} is nested too deeply, or has over {MAX_RECIPE_VALUES:,} values. Use fewer YAML aliases."
+        ) from None
+    except (YAMLError, ValueError, TypeError, LookupError) as error:
         raise UsageError(f"{origin} is not valid YAML in UTF-8: {error}") from None
-    except RecursionError:
-        raise UsageError(f"{origin} is nested too deeply.") from None
 
 
-def _refuse_explosion(document: Node, origin: str) -> None:
-    """Counts the values before any is made, since aliases and merge keys can double them on each line."""
-    waiting, count = [document], 0
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, CollectionNode):
-            count += len(node.value)
-            waiting += chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value
-        if count > MAX_RECIPE_VALUES:
-            raise UsageError(f"{origin} expands to more than {MAX_RECIPE_VALUES:,} values. Use fewer YAML aliases.")
+def _key(node: Node) -> Node:
+    if not isinstance(node, ScalarNode):
+        raise YAMLError(f"a key is a list or a mapping. Put text with braces in quotes.\n{node.start_mark}")
+    return node if node.value == "<<" else ScalarNode(_TAG + "str", node.value, node.start_mark)
 
 
 def _recipe_keys(text: str | bytes, origin: str) -> dict[str, Any]:

@@ -9,7 +9,6 @@ import logging
 import math
 import os
 import re
-import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
@@ -22,7 +21,6 @@ import typer
 from typer import Argument, Exit, Option
 from typer.core import TyperCommand
 
-from hf_zeroshot.common.changes import handling
 from hf_zeroshot.common.errors import UsageError, causes, explained, require_extra
 from hf_zeroshot.common.progress import silence, surviving_lost_output, without_library_bars, write_line
 
@@ -80,20 +78,12 @@ class MessageHandler(logging.Handler):
 @contextmanager
 def without_tracebacks(memory_advice: str) -> Iterator[None]:
     """Wraps a command, so that whatever the machine or the keyboard does to it ends in one line and an exit status."""
-    interrupted = False
-
-    def interrupt(*_: object) -> None:
-        # An import may swallow the exception, and fail later in another way.
-        nonlocal interrupted
-        interrupted = True
-        raise KeyboardInterrupt
-
     try:
-        with handling(signal.SIGINT, interrupt), ExitStack() as ending:
+        with ExitStack() as ending:
             ending.callback(_flush_results)
             yield
     except (Exception, KeyboardInterrupt) as error:
-        if interrupted or any(isinstance(cause, KeyboardInterrupt) for cause in causes(error)):
+        if any(isinstance(cause, KeyboardInterrupt) for cause in causes(error)):
             write_line("Interrupted.")
             raise SystemExit(130) from None
         if not (ours := explained(error, memory_advice)):
@@ -168,22 +158,13 @@ class InitCommand(TyperCommand):
     """Reads `--retain ro it` as `--retain ro --retain it`, since the parser has no options of open length."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        takes_value = {name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts}
-        option = ""
-        paths: list[int] = []
-        codes: list[int] = []
-        for index, word in enumerate(args):
-            if word.startswith("-"):
-                option = word.partition("=")[0]
-            elif index == 0 or args[index - 1] not in takes_value:
-                # A corpus may well have a folder called `it`, so a word that looks like a code is taken for one.
-                is_code = option == "--retain" and (_CODES.fullmatch(word) or not os.path.exists(word))
-                (codes if is_code else paths).append(index)
-                option = option if is_code else ""
-        if codes and not paths and os.path.exists(args[codes[-1]]):
-            codes.pop()
-        spelt_out = [["--retain", word] if index in codes else [word] for index, word in enumerate(args)]
-        return super().parse_args(ctx, [word for words in spelt_out for word in words])
+        spelt_out: list[str] = []
+        for word in args:
+            # A corpus may well have a folder called `it`, so a word that looks like a code is taken for one.
+            if spelt_out[-2:-1] == ["--retain"] and _CODES.fullmatch(word):
+                spelt_out.append("--retain")
+            spelt_out.append(word)
+        return super().parse_args(ctx, spelt_out)
 
 
 @app.command(cls=InitCommand)
@@ -286,8 +267,10 @@ def inspect(
 
     with working():
         rows = inspect_recipe(loaded, examples)
-    print(json.dumps(rows, ensure_ascii=False, indent=1) if as_json else inspection_text(rows), flush=True)
-    if not as_json:
+    if as_json:
+        print(json.dumps(list(map(vars, rows)), ensure_ascii=False, indent=1))
+    else:
+        print(inspection_text(rows), flush=True)
         with working():
             forecast = forecast_text(loaded)
         print(f"\n{forecast}")
@@ -381,7 +364,7 @@ def evaluate(
     ],
     recipe: RecipePath,
     overrides: Overrides = None,
-    split: Annotated[str, Option(help="test or validation.")] = "test",
+    split: Annotated[Literal["test", "validation"], Option(help="Which of the recipe's data.")] = "test",
     output_dir: Annotated[Path | None, Option(metavar="DIR", help="By default, MODEL/eval/SPLIT.")] = None,
 ) -> None:
     """Score a model, or another tool's translations, on a recipe's data."""

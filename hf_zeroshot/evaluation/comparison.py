@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, product
 from pathlib import Path
-from statistics import stdev
+from statistics import fmean, stdev
 
 import numpy as np
 
@@ -53,23 +53,25 @@ class Estimate:
     p_value: float | None = None
     mark: str = ""
 
-    @property
-    def mean(self) -> float:
-        return float(np.mean(self.per_seed))
-
     def __str__(self) -> str:
-        text = figure(self.mean, self.digits)
+        text = figure(fmean(self.per_seed), self.digits)
         text += "" if self.resampled is None else f" ±{figure(half_interval(self.resampled), self.digits)}"
         text += f" (sd {figure(stdev(self.per_seed), self.digits)})" if len(self.per_seed) > 1 else ""
         return text if self.p_value is None else f"{text} p={self.p_value:.3f} {self.mark}".strip()
 
 
-def _averaged(estimates: Sequence[Estimate]) -> Estimate | None:
-    if not estimates:
-        return None
-    resampled = [estimate.resampled for estimate in estimates if estimate.resampled is not None]
-    per_seed = np.mean([estimate.per_seed for estimate in estimates], axis=0).tolist()
-    return Estimate(per_seed, np.mean(resampled, axis=0) if len(resampled) == len(estimates) else None)
+_Estimates = dict[tuple[Metric, RowKey], Estimate]
+
+
+def _mean_headline(system: System, estimates: _Estimates, kind: str) -> str:
+    """Averages the headline metric over the system's directions of one kind."""
+    keys = [key for key, text in system.runs[0].texts.items() if text.row.kind == kind]
+    found = [estimates[HEADLINE, key] for key in keys if (HEADLINE, key) in estimates]
+    if not found:
+        return figure(None)
+    resampled = [estimate.resampled for estimate in found if estimate.resampled is not None]
+    per_seed = np.mean([estimate.per_seed for estimate in found], axis=0).tolist()
+    return str(Estimate(per_seed, np.mean(resampled, axis=0) if len(resampled) == len(found) else None))
 
 
 def _statistics(run: Run, metric: Metric, key: RowKey) -> SentenceStatistics | None:
@@ -124,7 +126,7 @@ class Comparison:
         # One system's on-target rates are in the report's heat map. Only a comparison has something to test.
         if len(systems) > 1:
             metrics.append(ON_TARGET)
-        self._estimates: list[dict[tuple[Metric, RowKey], Estimate]] = [{} for _ in systems]
+        self._estimates: list[_Estimates] = [{} for _ in systems]
         with progress_bar("Resampling", len(self.rows), "directions") as bar:
             for key in self.rows:
                 for metric, (system, found) in product(metrics, zip(systems, self._estimates, strict=True)):
@@ -182,33 +184,28 @@ class Comparison:
     def _best_route(self) -> str | None:
         """Names the system and route with the best zero-shot mean, since a weak pivot of one's own is easy to beat."""
         scores: dict[str, float] = {}
-        for index, system in enumerate(self.systems):
-            direct, pivot = self._headline(index, "zero_shot"), self._headline(index, "pivot")
-            shared = {key: twin for key in direct if (twin := key._replace(pivoted=True)) in pivot}
-            if not shared or len(shared) < len(direct):
-                continue
-            scores[f"{system.name}, directly"] = float(np.mean([direct[key].mean for key in shared]))
-            scores[f"{system.name}, by pivot"] = float(np.mean([pivot[key].mean for key in shared.values()]))
+        for system in self.systems:
+            direct = [row for row in system.rows if row.kind == "zero_shot" and row.score(HEADLINE.name) is not None]
+            twins = {row.pivot_key for row in direct}
+            pivoted = [row for row in system.rows if row.key in twins]
+            if direct and len(pivoted) == len(direct):
+                for route, rows in (("directly", direct), ("by pivot", pivoted)):
+                    scores[f"{system.name}, {route}"] = mean_of(row.score(HEADLINE.name) for row in rows) or 0
         if len(scores) <= 2:
             return None
         best = max(scores, key=scores.__getitem__)
         return f"The highest mean {HEADLINE.label} in zero-shot directions is {scores[best]:.1f}, from {best}."
 
-    def _headline(self, index: int, kind: str) -> dict[RowKey, Estimate]:
-        texts = self.systems[index].runs[0].texts
-        found = {key: each for (metric, key), each in self._estimates[index].items() if metric is HEADLINE}
-        return {key: each for key, each in found.items() if texts[key].row.kind == kind}
-
     def summary(self) -> Table:
         """Tabulates each system's means, and counts its directions that fell in any metric."""
-        systems, numbers = self.systems, range(len(self.systems))
+        systems = self.systems
         columns = {"system": [system.name for system in systems]}
         if any(len(system.runs) > 1 for system in systems):
             columns["seeds"] = [str(len(system.runs)) for system in systems]
-        kinds = [kind for kind in KINDS if any(row.kind == kind for row in self.rows.values())]
-        for kind in kinds:
-            means = [_averaged(list(self._headline(number, kind).values())) for number in numbers]
-            columns[f"{KIND_NAMES[kind]} {HEADLINE.label}"] = [str(mean or "–") for mean in means]
+        for kind, name in KIND_NAMES.items():
+            columns[f"{name} {HEADLINE.label}"] = [
+                _mean_headline(system, found, kind) for system, found in zip(systems, self._estimates, strict=True)
+            ]
         others = [(kind, metric) for kind in PIVOTED_KINDS for metric in (*self.metrics[1:], ON_TARGET)]
         for kind, metric in [*others, *((kind, FORM_OF_ADDRESS) for kind in (*PIVOTED_KINDS, "pivot"))]:
             columns[f"{KIND_NAMES[kind]} {metric.label}"] = [

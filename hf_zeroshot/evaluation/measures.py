@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
@@ -162,9 +163,9 @@ def corpus_score(metric: Metric, lines: Sequence[str], references: Sequence[str]
     return statistics.score if statistics else None
 
 
-def corpus_scores(lines: Sequence[str], references: Sequence[str], language: str) -> dict[str, float | str | None]:
+def corpus_scores(lines: Sequence[str], references: Sequence[str], language: str) -> dict[str, Any]:
     """Gives each metric's score and signature, under their keys in `results.json`."""
-    scores: dict[str, float | str | None] = {}
+    scores: dict[str, Any] = {}
     for name, signature_key in SIGNATURE_KEYS.items():
         statistics = measure(name, lines, references, language)
         scores[name], scores[signature_key] = (statistics.score, statistics.signature) if statistics else (None, None)
@@ -315,17 +316,12 @@ class ExtraMetric:
                 f"{self._setting} failed ({type(error).__name__}: {error}). It is called as "
                 "fn(sources, outputs, references). Correct it, and run `evaluate`."
             ) from error
-        wanted = f"{self._setting} must return a finite number for each of the {len(outputs)} sentences"
-        try:
-            # These would give their keys or characters, or lose the sentences' order.
-            if isinstance(returned, Mapping | set | str | bytes):
-                raise TypeError
-            scores = list(map(float, returned))
-        except (TypeError, ValueError, RuntimeError):
-            raise UsageError(f"{wanted}, and returned {returned!r:.80}.") from None
-        if len(scores) != len(outputs):
-            raise UsageError(f"{wanted}, and returned {len(scores)}.")
-        for line, score in enumerate(scores, 1):
-            if not math.isfinite(score):
-                raise UsageError(f"{wanted}, and returned {score} for sentence {line}.")
-        return scores
+        # A mapping, a set or text would give its keys or characters, or lose the sentences' order.
+        with suppress(TypeError, ValueError, RuntimeError):
+            scores = [] if isinstance(returned, Mapping | set | str | bytes) else list(map(float, returned))
+            if len(scores) == len(outputs) and all(map(math.isfinite, scores)):
+                return scores
+        raise UsageError(
+            f"{self._setting} must return a list with a finite number for each of the {len(outputs)} sentences, "
+            f"and returned {returned!r:.80}."
+        )

@@ -133,27 +133,17 @@ def report_page(comparison: Comparison) -> str:
     environment = Environment(loader=PackageLoader("hf_zeroshot.evaluation", "."), autoescape=True, trim_blocks=True)
     with progress_bar("Drawing the report"), rc_context(_STYLE):
         return environment.get_template("report.html.jinja").render(
+            comparison=comparison,
             names=[system.name for system in systems],
             results=systems[0].runs[0].results,
             verdicts={name: _verdict(run) for name, run in comparison.runs().items()},
-            conclusions=comparison.conclusions(),
-            summary=comparison.summary(),
-            directions=[(metric.label, comparison.directions(metric)) for metric in comparison.metrics],
-            legend=comparison.legend(),
-            baselines=[
-                means_table(run.results, f"{name}, before → after")
-                for name, run in comparison.runs().items()
-                if run.results.baseline
-            ],
             before="the starting checkpoint" if is_alone else systems[0].name,
             falls=worst_falls(last.texts_at_start if is_alone else systems[0].runs[0].texts, last.texts),
             heat_maps=[(system.name, _heat_maps(system)) for system in systems],
             misses=[row for system in systems for row in _misses(system)],
             maps=[found for system in systems if (found := _map(system))],
             curves=_curves(systems),
-            speed=_speed(systems),
             faults=[(system.name, table) for system in systems if (table := fault_table(system.rows)).rows],
-            address=_address(systems),
             samples=weakest_directions(systems),
             signatures=signatures(comparison.rows.values()),
             ranked_by=BY_CHARACTER.label,
@@ -167,6 +157,7 @@ def _verdict(run: Run) -> Part:
         "opening": opening(verdict),
         "findings": findings(verdict),
         "samples": ordinary_samples(run.texts.values(), verdict),
+        "means": means_table(run.results, "before → after" if run.results.baseline else "means"),
         "evidence": _evidence(verdict),
     }
 
@@ -248,29 +239,6 @@ def _curves(systems: Sequence[System]) -> dict[str, str]:
     logged = {key for system in systems for entry in system.runs[0].results.history for key in entry}
     keys = sorted((key for key in logged if key.endswith(plotted)), key=lambda key: (key.startswith("eval_"), key))
     return {key: _plot(systems, key) for key in keys}
-
-
-def _speed(systems: Sequence[System]) -> Table:
-    rows = []
-    for system in systems:
-        times = [run.results.training for run in system.runs]
-        steps, seconds = mean_of(each.steps for each in times), mean_of(each.seconds for each in times)
-        work = mean_of(each.processor_seconds for each in times)
-        if steps and seconds:
-            rows.append([system.name, f"{steps:,.0f}", figure(work and work / 60), figure(seconds / 60)])
-    return Table(["system", "steps", "processor minutes", "minutes by the clock"], rows)
-
-
-def _address(systems: Sequence[System]) -> Table:
-    rows = []
-    for system in systems:
-        for kind, name in KIND_NAMES.items():
-            if counts := [row.address_counts for row in system.rows if row.kind == kind and row.address_counts]:
-                pairs = sum(count.pairs for count in counts)
-                parts = zip(*((count.polite_pairs, count.kept, count.switched) for count in counts), strict=True)
-                shares = [figure(100 * sum(part) / pairs) for part in parts]
-                rows.append([system.name, name, str(pairs // len(system.runs)), *shares])
-    return Table(["system", "directions", "pairs", "formal %", "kept %", "switched %"], rows, 2)
 
 
 def compare_runs(folders: Sequence[Path], output_dir: Path) -> str:

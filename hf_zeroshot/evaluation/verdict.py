@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+import regex
 from tabulate import tabulate
 
 from hf_zeroshot.common.directions import Direction
@@ -405,7 +406,6 @@ def _middle(values: Sequence[float], lines: Sequence[int], count: int) -> list[i
     return sorted(lines, key=values.__getitem__)[start : start + count]
 
 
-MEASURE_NAMES = {metric.name: metric.label for metric in (*METRICS, ON_TARGET)}
 _WIDEST_TEXT = 120
 # A rate that rests on fewer lines shows their number.
 _MANY_LINES = 100
@@ -420,7 +420,9 @@ class Table:
     text_columns: int = 1
 
     def __str__(self) -> str:
-        return plain_table(self.rows, self.headers, self.text_columns)
+        alignment = ["left"] * self.text_columns + ["right"] * (len(self.headers) - self.text_columns)
+        headers, *rows = (list(map(printable, row)) for row in (self.headers, *self.rows))
+        return tabulate(rows, headers, disable_numparse=True, colalign=alignment if rows else None)
 
 
 def figure(value: float | None, digits: int = 1) -> str:
@@ -439,14 +441,8 @@ def mean_figure(rows: Sequence[Row], metric: Metric, runs: int = 1) -> str:
 
 
 def printable(text: object) -> str:
-    """Replaces the control characters in users' text, which a terminal would act on."""
-    return "".join(c if c >= " " and not "\x7f" <= c <= "\x9f" else " " for c in str(text))
-
-
-def plain_table(rows: Sequence[Sequence[object]], headers: Sequence[str], text_columns: int = 1) -> str:
-    alignment = ["left"] * text_columns + ["right"] * (len(headers) - text_columns)
-    cells = [list(map(printable, row)) for row in rows]
-    return tabulate(cells, list(map(printable, headers)), disable_numparse=True, colalign=alignment if rows else None)
+    """Replaces the line breaks and control characters in users' text, which a terminal or a parser would act on."""
+    return regex.sub(r"[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\uFFFE\uFFFF]", " ", str(text))
 
 
 def direction_name(row: Row) -> str:
@@ -492,17 +488,9 @@ def fault_table(rows: Sequence[Row]) -> Table:
     table = Table(["lines with a fault", "of", *faults], [])
     for kind, name in KIND_NAMES.items():
         if faults and (of_kind := [row for row in rows if row.kind == kind]):
-            lines = sum(row.sentences for row in of_kind)
-            counts = (_frequency([row.faults.get(fault) for row in of_kind], lines) for fault in faults)
-            table.rows.append([name, str(lines), *counts])
+            counts = [sum(row.faults.get(fault) or 0 for row in of_kind) for fault in faults]
+            table.rows.append([name, str(sum(row.sentences for row in of_kind)), *map(str, counts)])
     return table
-
-
-def _frequency(counts: Sequence[int | None], lines: int) -> str:
-    if None in counts:
-        return figure(None)
-    count = sum(filter(None, counts))
-    return f"{count} ({count / lines:.1%})" if count else "0"
 
 
 def _directions_table(rows: Sequence[Row]) -> Table:
@@ -523,20 +511,15 @@ def verdict_text(verdict: Verdict) -> str:
     return "\n".join(wrapper.fill(printable(part)) for part in (opening(verdict), *findings(verdict)))
 
 
-def _sample_text(sample: Sample) -> str:
+def sample_text(sample: Sample) -> str:
     texts = {sample.label: sample.source} | {f"  {name}": text for name, text in sample.texts.items()}
     return "\n".join(printable(f"{name:<12} {text}") for name, text in texts.items())
-
-
-def start_text(results: Results) -> str:
-    """Shows the starting checkpoint's means before training."""
-    return str(means_table(results, f"before training ({results.split})"))
 
 
 def closing_text(results: Results) -> str:
     """Shows the means, the verdict and some ordinary translations, with which a run ends."""
     title = f"{results.system} ({results.split}{', before → after' if results.baseline else ''})"
-    parts = [str(means_table(results, title)), verdict_text(results.verdict), *map(_sample_text, results.samples)]
+    parts = [str(means_table(results, title)), verdict_text(results.verdict), *map(sample_text, results.samples)]
     return "\n\n".join(parts)
 
 

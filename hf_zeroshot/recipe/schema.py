@@ -428,6 +428,7 @@ _AT_MOST_ONE = ("agreement_fraction", "back_translation_teacher_share", "distill
 _BELOW = {"adam_beta1": 1, "adam_beta2": 1, "label_smoothing_factor": 1, "seed": 2**32, "data_seed": 2**32}
 TRAINING_CHOICES = {
     "method": ("auto",),
+    "log_level": ("passive", "detail", "debug", "info", "warning", "error", "critical"),
     "ot_solver": ("relaxed", "exact", "sinkhorn"),
     "back_translation_from": ("pivot", "target", "monolingual"),
 }

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import SchedulerType, Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
-from transformers.training_args import OptimizerNames, trainer_log_levels
+from transformers.training_args import OptimizerNames
 
 from hf_zeroshot.common.devices import on_cpu, prefer_loopback
 from hf_zeroshot.common.errors import UsageError
@@ -72,27 +72,13 @@ def training_arguments(recipe: Recipe) -> ZeroShotTrainingArguments:
     except (ValueError, TypeError, ImportError, FileNotFoundError) as error:
         names_a_key = str(error).partition(" ")[0] in training_types()
         raise UsageError(f"training{'.' if names_a_key else ': '}{error}") from None
-    _check_choices(args)
+    for tracker in set(args.report_to or ()) - {"none"}:
+        if tracker not in get_available_reporting_integrations():
+            raise UsageError(f"training.report_to has '{tracker}', which is not installed. Install it, or remove it.")
     # With `method`, they are tried once it has chosen them.
     if not args.method:
         _try_optimiser_and_schedule(args)
     return args
-
-
-def _check_choices(args: ZeroShotTrainingArguments) -> None:
-    """Looks up the names that the trainer would look up only once it is running."""
-    choices = {key: list(trainer_log_levels) for key in ("log_level", "log_level_replica")}
-    if args.report_to:
-        choices["report_to"] = ["none", *get_available_reporting_integrations()]
-    if args.torch_compile_backend:
-        choices["torch_compile_backend"] = torch.compiler.list_backends(exclude_tags=())
-    for key, known in choices.items():
-        value = getattr(args, key)
-        for name in value if isinstance(value, list) else [value]:
-            if name not in known:
-                raise UsageError(
-                    f"training.{key} is '{name}', which is not available. Choose from: {', '.join(known)}."
-                )
 
 
 def _try_optimiser_and_schedule(args: ZeroShotTrainingArguments) -> None:

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_zeroshot.common.files import WrittenFiles, writing_alone
-from hf_zeroshot.evaluation.records import KIND_NAMES
-from hf_zeroshot.evaluation.results import MEASURES, read_lines, text_path
-from hf_zeroshot.evaluation.verdict import MEASURE_NAMES, figure, plain_table
+from hf_zeroshot.evaluation.measures import METRICS
+from hf_zeroshot.evaluation.records import KIND_NAMES, RowKey
+from hf_zeroshot.evaluation.results import ON_TARGET
+from hf_zeroshot.evaluation.results_file import Run
+from hf_zeroshot.evaluation.verdict import Table, figure, sample_text
 from hf_zeroshot.recipe.files import parse_recipe
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.dry_run import only_errors_logged
@@ -176,7 +178,6 @@ def run_demo(folder: Path, seed: int, overwrite: bool) -> str:
     """
     others = [code for code in GRAMMARS if code != HUB]
     recipes = demo_recipes(folder, seed, others, _STAGE_STEPS)
-    results = {}
     with writing_alone(folder, "--output-dir"), writing_alone(folder / "data", "--output-dir"):
         for name, recipe in recipes.items():
             RunFolder(folder / name).checkpoint_to_resume(recipe, overwrite)
@@ -189,30 +190,21 @@ def run_demo(folder: Path, seed: int, overwrite: bool) -> str:
         for name, recipe in recipes.items():
             logger.info(f"Training {SYSTEMS[name]}.")
             with only_errors_logged():
-                results[name] = train(recipe, overwrite)
-    summaries = [result.summary for result in results.values() if result]
+                train(recipe, overwrite)
+    runs = {title: Run(folder / name) for name, title in SYSTEMS.items()}
     scores = [
-        [KIND_NAMES[kind], MEASURE_NAMES[measure], *(figure(summary[kind][measure]) for summary in summaries)]
+        [KIND_NAMES[kind], metric.label, *(figure(run.results.summary[kind][metric.name]) for run in runs.values())]
         for kind in ("supervised", "zero_shot", "pivot")
-        for measure in MEASURES
+        for metric in (*METRICS, ON_TARGET)
     ]
+    texts = {title: run.texts[RowKey("synthetic", others[0], others[1])] for title, run in runs.items()}
     blocks = [
         f"This corpus is synthetic: {len(GRAMMARS)} made-up languages with their own words and word orders. "
         f"Training pairs {', '.join(others)} only with {HUB}.",
         f"Both systems trained for {sum(_STAGE_STEPS)} steps. OT+AT adds its two terms in the second stage.",
-        plain_table(scores, ["", "", *SYSTEMS.values()], 2),
+        str(Table(["", "", *runs], scores, 2)),
         f"The first test sentences from {others[0]} to {others[1]}, which were never paired:",
-        *_examples(folder, (others[0], others[1])),
+        *(sample_text(texts["ZS"].sample(line, "source", texts)) for line in range(_EXAMPLES)),
         f"The models and their reports are in {folder / 'zs'} and {folder / 'ot_at'}.",
     ]
     return "\n\n".join(blocks)
-
-
-def _examples(folder: Path, direction: tuple[str, str]) -> list[str]:
-    places = {"source": ("zs", "sources"), "reference": ("zs", "references")}
-    places |= {title: (name, "translations") for name, title in SYSTEMS.items()}
-    columns = [
-        [f"  {title:<10}{line}" for line in read_lines(text_path(folder / run, role, "synthetic", direction))]
-        for title, (run, role) in places.items()
-    ]
-    return ["\n".join(lines) for lines in zip(*columns, strict=True)][:_EXAMPLES]

@@ -30,8 +30,8 @@ from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.recipe.files import with_values
 from hf_zeroshot.recipe.schema import SPLITS, Recipe
 from hf_zeroshot.runs.arguments import Facts, given_settings, training_arguments
-from hf_zeroshot.runs.starting_model import starting_model
-from hf_zeroshot.runs.train import TrainingJob, is_made_to_measure
+from hf_zeroshot.runs.starting_model import is_made_to_measure, starting_model
+from hf_zeroshot.runs.train import TrainingJob
 from hf_zeroshot.synthetic.kinds import kinds_of
 from hf_zeroshot.training.auto import machine_facts
 from hf_zeroshot.training.defaults import MachineFacts, ModelFacts
@@ -239,7 +239,7 @@ def _short_job(recipe: Recipe, data: TrainingData, scratch: str, alignment_start
         eval_on_start=False,
         disable_tqdm=True,
     )
-    short = with_values(short, {"data.retain": []})
+    short = with_values(short, {"data.retain": [], "evaluation.baseline": False, "evaluation.extra_metrics": {}})
     job = TrainingJob(short, training_arguments(short), data=data, is_dry_run=True)
     job.trainer.remove_callback(PrinterCallback)
     return job

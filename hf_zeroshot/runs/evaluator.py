@@ -17,7 +17,7 @@ from accelerate import PartialState
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_zeroshot.common.devices import is_main_process, on_main_process, release_memory
-from hf_zeroshot.common.directions import Direction, languages_of, pivot_language
+from hf_zeroshot.common.directions import languages_of, pivot_language
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.files import files_in, writing_alone
 from hf_zeroshot.common.languages import base_language
@@ -65,12 +65,13 @@ from hf_zeroshot.evaluation.results_file import (
 )
 from hf_zeroshot.evaluation.verdict import judge, ordinary_samples, pivots_to_take, unusable_directions
 from hf_zeroshot.models.families import detect_family
-from hf_zeroshot.models.family import Family, is_bare_encoder
+from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.folders import is_ctranslate2, optional_file
 from hf_zeroshot.models.loading import load_config, load_tokenizer
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.recipe.schema import Data, Entry, Recipe
 from hf_zeroshot.runs.folder import RunFolder
+from hf_zeroshot.runs.starting_model import is_made_to_measure
 
 logger = logging.getLogger(__name__)
 
@@ -208,38 +209,6 @@ def _is_at_hand(entry: Entry, data: Data) -> bool:
     return bool(entry.holdout) or not (data.streaming or entry.dataset or any("://" in place for place in places))
 
 
-def refuse_replacing(
-    folder: Path, entries: Entries, split: str, setting: str, baseline: bool, in_place: bool = False
-) -> None:
-    """Refuses a folder where scoring the split would replace something of the user's.
-
-    Args:
-        folder: Where the evaluation will go.
-        entries: The recipe's data.
-        split: `test` or `validation`.
-        setting: What the user named the folder with.
-        baseline: Whether the starting checkpoint is scored too, into `baseline/`.
-        in_place: Whether the translations in the folder are what is scored.
-    """
-    test_sets = entries.test_sets(split)
-    directions = [test_set.direction for test_set in test_sets] + entries.declared_directions()
-    languages = {*languages_of(directions), *entries.data.retain}
-    # Retained languages may be scored on any of the data, and always beside the start.
-    names = ["*"] if entries.data.retain else [test_set.name for test_set in test_sets]
-    roles = ("sources", "references") if in_place else ROLES
-    for place in [folder, folder / BASELINE_FOLDER] if baseline or entries.data.retain else [folder]:
-        if place.is_file():
-            evaluation_files(folder).refuse_replacing([place.name], setting)
-        scored = [text_path(Path(), role, part.name, part.direction).as_posix() for role in roles for part in test_sets]
-        # Pivots, and directions without references, are known only once the model is open.
-        possible = [
-            name
-            for name in files_in(place, *{f"{role}/{part}/*-*.txt" for role in roles for part in names})
-            if languages.issuperset(Path(name).stem.removesuffix(".pivot").split("-"))
-        ]
-        evaluation_files(place).refuse_replacing([RESULTS_FILE, _REPORT, *scored, *possible], setting)
-
-
 def write_evaluation(
     results: Results, texts: list[ScoredText], folder: Path, engine: Engine | None, sample: int, in_place: bool = False
 ) -> Results:
@@ -273,8 +242,8 @@ def write_evaluation(
 class StartingCheckpoint:
     """Scores `model.name_or_path` into a `baseline/` folder, and translates only what no such folder holds yet."""
 
-    def __init__(self, name: str, recipe: Recipe, data: TrainingData, score: Score) -> None:
-        self._name, self._recipe, self._data, self._score = name, recipe, data, score
+    def __init__(self, recipe: Recipe, data: TrainingData, score: Score) -> None:
+        self._name, self._recipe, self._data, self._score = str(recipe.model.name_or_path), recipe, data, score
         self._engine: Engine | None = None
 
     def evaluate(
@@ -405,25 +374,39 @@ class Evaluator:
     def __init__(self, recipe: Recipe, data: TrainingData) -> None:
         self._recipe = recipe
         self._data = data
-        self._extra_metrics: list[ExtraMetric] = []
+        self._extra_metrics = [ExtraMetric(*each) for each in recipe.evaluation.extra_metrics.items()]
         self._verdict: Verdict | None = None
         self.judge = LanguageJudge(partial(data.text_by_language, _IDENTIFIER_SENTENCES))
-        name, is_wanted = recipe.model.name_or_path, recipe.evaluation.baseline or recipe.data.retain
-        self._start = StartingCheckpoint(name, recipe, data, self._score) if name and is_wanted else None
-
-    def check(self) -> None:
-        """Finds mistakes in the settings, and imports the functions of `extra_metrics`, before any long work."""
-        if self._start and is_bare_encoder(load_config(name := str(self._recipe.model.name_or_path))):
+        scores_start = recipe.evaluation.baseline or recipe.data.retain
+        if scores_start and is_made_to_measure(recipe):
             raise UsageError(
-                f"{name} is an encoder, so it has no translations to score or to keep. "
-                "Remove evaluation.baseline and data.retain."
+                f"{'data.retain' if recipe.data.retain else 'evaluation.baseline'} needs a starting checkpoint that "
+                "translates, which a bare encoder does not. Remove it, or name one in model.name_or_path."
             )
-        self._extra_metrics = [ExtraMetric(*each) for each in self._recipe.evaluation.extra_metrics.items()]
+        self._start = StartingCheckpoint(recipe, data, self._score) if scores_start else None
 
     def has(self, split: str) -> bool:
         """Says whether there is anything to score. Retained languages need no test data."""
         retains = self._start and self._recipe.data.retain and self._recipe.data.train
         return bool(self._data.entries.test_sets(split) or retains)
+
+    def refuse_replacing(self, folder: Path, split: str, setting: str, in_place: bool = False) -> None:
+        """Refuses a folder, which the user named with `setting`, where scoring would replace something of theirs."""
+        entries, retained = self._data.entries, self._recipe.data.retain
+        test_sets = entries.test_sets(split)
+        directions = [test_set.direction for test_set in test_sets] + entries.declared_directions()
+        languages = {*languages_of(directions), *retained}
+        # Retained languages may be scored on any of the data.
+        names = ["*"] if retained else [test_set.name for test_set in test_sets]
+        roles = ("sources", "references") if in_place else ROLES
+        scored = [text_path(Path(), role, part.name, part.direction).as_posix() for role in roles for part in test_sets]
+        for place in [folder, folder / BASELINE_FOLDER] if self._start else [folder]:
+            if place.is_file():
+                evaluation_files(folder).refuse_replacing([place.name], setting)
+            # Pivots, and directions without references, are known only once the model is open.
+            found = files_in(place, *{f"{role}/{part}/*-*.txt" for role in roles for part in names})
+            possible = [name for name in found if languages >= set(Path(name).stem.removesuffix(".pivot").split("-"))]
+            evaluation_files(place).refuse_replacing([RESULTS_FILE, _REPORT, *scored, *possible], setting)
 
     def score_start(self, split: str, folder: Path, beside: PreTrainedModel | None = None) -> Results | None:
         """Scores the starting checkpoint into `folder/baseline`, if `evaluation.baseline` or `data.retain` asks.
@@ -432,7 +415,6 @@ class Evaluator:
         """
         if not (self._start and self.has(split)):
             return None
-        self.check()
         task = Task(self._recipe, self._data, split, beside.generation_config if beside else None, None)
         texts = self._start.evaluate(task, folder, [], beside)
         return read_results(folder / BASELINE_FOLDER) if texts and is_main_process() else None
@@ -452,7 +434,6 @@ class Evaluator:
 
         `name` is the folder or Hub id that it was opened from, unless it has just been trained into `output_dir`.
         """
-        self.check()
         recipe, family, task = self._recipe, engine.family, self._task(engine, split)
         planned = task.plan(family, recipe.evaluation.max_sentences)
         for output in planned:
@@ -486,23 +467,17 @@ class Evaluator:
         self._verdict = results.verdict
         return results if is_main_process() else None
 
-    def choose_routes(self, engine: Engine) -> dict[Direction, tuple[str, ...]]:
-        """Gives the `routes` to store with the model."""
-        code, routes = engine.family.languages.code, pivots_to_take(self._judged(engine).routes)
-        return {(code(source), code(target)): tuple(map(code, via)) for (source, target), via in routes.items()}
-
-    def unusable(self, engine: Engine) -> tuple[Direction, ...]:
-        """Gives the `unusable` directions to store with the model: those whose direct route failed."""
-        directions = unusable_directions(self._judged(engine).directions, even_by_pivot=False)
-        code = engine.family.languages.code
-        return tuple((code(source), code(target)) for source, target in directions)
-
-    def _judged(self, engine: Engine) -> Verdict:
-        """Returns the verdict of `of_model`, or else draws one from validation data alone."""
-        if self._verdict is None:
+    def routes_and_unusable(self, engine: Engine) -> dict[str, Any]:
+        """Gives what the model's metadata keeps of the verdict of `of_model`, or else of one on validation data."""
+        verdict, code = self._verdict, engine.family.languages.code
+        if verdict is None:
             outputs = self._on_validation(engine, only_pivoted=False)
-            self._verdict = on_main_process(lambda: judge("validation", score_outputs(outputs, self.judge)))
-        return self._verdict
+            verdict = on_main_process(lambda: judge("validation", score_outputs(outputs, self.judge)))
+        routes, unusable = pivots_to_take(verdict.routes), unusable_directions(verdict.directions, even_by_pivot=False)
+        return {
+            "routes": {(code(source), code(target)): tuple(map(code, via)) for (source, target), via in routes.items()},
+            "unusable": tuple((code(source), code(target)) for source, target in unusable),
+        }
 
     def _task(self, engine: Engine, split: str) -> Task:
         return Task(self._recipe, self._data, split, engine.generation_config, engine.family)
@@ -555,8 +530,6 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
     Returns:
         The results, in the main process.
     """
-    if split not in ("test", "validation"):
-        raise UsageError(f"--split is '{split}'. Choose test or validation.")
     folder = Path(model)
     output = output_dir or (folder / "eval" / split if folder.is_dir() else Path("eval", folder.name, split))
     if (output / "config.json").exists() or RunFolder(output).is_run:
@@ -571,12 +544,10 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
             # Other test data than the run's own is scored by itself, without that of the runs that it updated.
             data.entries.history = replace(data.entries.history, test_sets={})
         evaluator = Evaluator(recipe, data)
-        evaluator.check()
         if not (data.entries.test_sets(split) if is_saved_text else evaluator.has(split)):
             raise UsageError(f"The recipe has no {split} data. List it in data.{split}, or choose another --split.")
-        baseline = recipe.evaluation.baseline and not is_saved_text
         in_place = is_saved_text and output.resolve() == folder.resolve()
-        on_main_process(lambda: refuse_replacing(output, data.entries, split, _OUTPUT_DIR, baseline, in_place))
+        on_main_process(lambda: evaluator.refuse_replacing(output, split, _OUTPUT_DIR, in_place))
         # Without the filter, the verdict says it.
         if recipe.data.filters.held_out and (overlap := on_main_process(lambda: overlap_warning(data.entries, split))):
             logger.warning(f"warning: {overlap}")

@@ -20,6 +20,7 @@ from hf_zeroshot.common.languages import bare_code, base_language, is_language
 from hf_zeroshot.data.discovery import Discovered, discover
 from hf_zeroshot.data.held_out import with_holdouts
 from hf_zeroshot.data.training_data import TrainingData
+from hf_zeroshot.evaluation.verdict import printable
 from hf_zeroshot.models.families import DEFAULT_ENCODER, DEFAULT_ENCODER_MEGABYTES
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import encoder_languages, refuse_untrainable
@@ -29,8 +30,7 @@ from hf_zeroshot.recipe.schema import FORMAT, SCORED_SPLITS, SECTIONS, Entry, Re
 from hf_zeroshot.runs.arguments import Facts
 from hf_zeroshot.runs.dry_run import DryRun, duration_text, measure, time_stages
 from hf_zeroshot.runs.folder import RunFolder
-from hf_zeroshot.runs.starting_model import starting_family
-from hf_zeroshot.runs.train import is_made_to_measure
+from hf_zeroshot.runs.starting_model import is_made_to_measure, starting_family
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Draft:
 
     def text(self, heading: str = "") -> str:
         """Returns the YAML, with the heading and the warnings as comments above it."""
-        lines = [f"# {line}" for text in (heading, *self._warnings) for line in textwrap.wrap(_printable(text), _WIDTH)]
+        lines = [f"# {line}" for text in (heading, *self._warnings) for line in textwrap.wrap(printable(text), _WIDTH)]
         lines.append(f"format: {FORMAT}")
         for section in SECTIONS:
             chosen = {key.split(".")[1]: made for key, made in self._choices.items() if key.startswith(f"{section}.")}
@@ -72,14 +72,9 @@ class Draft:
             for key, (value, reason) in chosen.items():
                 entries = value if isinstance(value, list) and value and isinstance(value[0], Entry) else ()
                 head = f"  {key}:" if entries else f"  {key}: {_inline(value)}"
-                lines.append(f"{head:{_COMMENT_COLUMN}}  # {_printable(reason)}")
+                lines.append(f"{head:{_COMMENT_COLUMN}}  # {printable(reason)}")
                 lines += [f"    - {_inline(entry.model_dump(mode='json', exclude_defaults=True))}" for entry in entries]
         return "\n".join(lines) + "\n"
-
-
-def _printable(text: str) -> str:
-    """Replaces such characters as a line break in a file's name, which would end a comment."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _inline(value: object) -> str:

@@ -4,17 +4,17 @@ import logging
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import NotRequired, TypedDict
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from hf_zeroshot.common.directions import Direction, direction_kind
+from hf_zeroshot.common.directions import Direction, direction_kind, pivot_language
 from hf_zeroshot.data.corpus import unknown_rate
 from hf_zeroshot.data.pairs import Pairs, counted, evenly_spaced
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.records import KIND_NAMES
-from hf_zeroshot.evaluation.verdict import figure, plain_table, printable
+from hf_zeroshot.evaluation.verdict import Table, figure, printable
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import NO_BREAK_SPACES
 from hf_zeroshot.recipe.files import with_values
@@ -29,7 +29,8 @@ _SHOWN_CHARACTERS = 100
 _NAMED_CHARACTERS = 8
 
 
-class InspectedDirection(TypedDict):
+@dataclass
+class InspectedDirection:
     """One direction of one split, as `--json` prints it. The measures by side have `source` and `target`."""
 
     split: str
@@ -37,21 +38,21 @@ class InspectedDirection(TypedDict):
     target: str
     kind: str
     pairs: int
-    dropped: dict[str, int]
-    dropped_examples: dict[str, list[list[str]]]  # by reason, each a source and a target
-    repaired: dict[str, int]
-    repaired_examples: dict[str, list[list[str]]]  # by repair, each a text before and after
-    split_rows: int  # rows that were too long, and are trained on as sentences
     examples: list[list[str]]
     example_tokens: list[list[list[str]]]
     mean_tokens: dict[str, float]
     max_tokens: dict[str, float]
     unk_rate: dict[str, float]
     lost_characters: dict[str, int]  # of the target, which the model can't learn to write -> sentences that have it
-    share: float | None
-    test_set: NotRequired[str]
+    dropped: dict[str, int] = field(default_factory=dict)
+    dropped_examples: dict[str, list[list[str]]] = field(default_factory=dict)  # by reason: a source and a target
+    repaired: dict[str, int] = field(default_factory=dict)
+    repaired_examples: dict[str, list[list[str]]] = field(default_factory=dict)  # by repair: a text before and after
+    split_rows: int = 0  # rows that were too long, and are trained on as sentences
+    share: float | None = None
+    test_set: str | None = None
     # On the first row: a language -> the pairs that `join_on` with it adds to each direction, such as `de-fr`.
-    joinable_pairs: NotRequired[dict[str, dict[str, int]]]
+    joinable_pairs: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 def inspect_recipe(recipe: Recipe, examples: int) -> list[InspectedDirection]:
@@ -72,13 +73,12 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[InspectedDirection]:
     shares: dict[Direction, float] = defaultdict(float)
     for part, share in zip(corpus.pairs, corpus.shares.tolist(), strict=True):
         shares[part.direction] += share
-    kind_of = partial(
-        direction_kind,
-        trained=corpus.directions,
-        joined=data.joined_directions,
-        targets=data.monolingual_only,
-        reads=family.metadata.reads,
-    )
+
+    def measured(split: str, direction: Direction, count: int, sample: Sequence[tuple[str, ...]]) -> InspectedDirection:
+        known = corpus.directions, data.joined_directions, data.monolingual_only, family.metadata.reads
+        measures = _measures(sample, direction, family, examples)
+        return InspectedDirection(split, *direction, direction_kind(direction, *known), count, **measures)
+
     rows: list[InspectedDirection] = []
     for direction in dict.fromkeys(part.direction for part in corpus.all_pairs):
         parts = [part for part in corpus.all_pairs if part.direction == direction]
@@ -90,56 +90,39 @@ def inspect_recipe(recipe: Recipe, examples: int) -> list[InspectedDirection]:
             wanted = min(len(part.rows), max(examples, _MEASURED_PAIRS * len(part.rows) // max(count, 1)))
             chosen = np.union1d(part.rows[:examples], evenly_spaced(part.rows, wanted))
             sample += zip(*(part.stored.sentences(language, chosen) for language in direction), strict=True)
-        row = _row("train", direction, kind_of(direction), count, sample, family, examples)
+        row = measured("train", direction, count, sample)
         for part in parts:
             _add_cleaning(row, part, examples)
-        row["split_rows"], row["share"] = corpus.split_rows.get(direction, 0), shares[direction]
+        row.split_rows, row.share = corpus.split_rows.get(direction, 0), shares[direction]
         rows.append(row)
-    rows[0]["joinable_pairs"] = {} if streams else _joinable_pairs(data)
+    pivot = data.settings.join_on or pivot_language(data.directions)
+    if pivot and not streams and (joinable := data.joinable_pairs(pivot)):
+        rows[0].joinable_pairs[pivot] = {"-".join(direction): count for direction, count in joinable.items()}
     for split in SCORED_SPLITS:
         for test_set in data.scorable_sets(split, family):
-            pairs, direction = list(zip(test_set.sources, test_set.references, strict=True)), test_set.direction
-            measured = pairs[: max(examples, _MEASURED_PAIRS)]
-            rows.append(_row(split, direction, kind_of(direction), len(pairs), measured, family, examples))
-            rows[-1]["test_set"] = test_set.name
+            pairs = list(zip(test_set.sources, test_set.references, strict=True))
+            rows.append(measured(split, test_set.direction, len(pairs), pairs[: max(examples, _MEASURED_PAIRS)]))
+            rows[-1].test_set = test_set.name
     return rows
 
 
 def _add_cleaning(row: InspectedDirection, part: Pairs, examples: int) -> None:
     """Counts what each filter dropped from the part and what each repair changed, with a few rows of each."""
     for reason, count in part.dropped.items():
-        row["dropped"][reason] = row["dropped"].get(reason, 0) + count
-        shown = row["dropped_examples"].setdefault(reason, [])
+        row.dropped[reason] = row.dropped.get(reason, 0) + count
+        shown = row.dropped_examples.setdefault(reason, [])
         chosen = evenly_spaced(part.dropped_rows[reason], min(count, examples - len(shown)))
         shown += [[pair.source, pair.target] for pair in part.text_pairs(chosen)]
     for name, rows in part.stored.repaired.items():
-        row["repaired"][name] = row["repaired"].get(name, 0) + len(rows)
-        shown, first = row["repaired_examples"].setdefault(name, []), rows[:examples]
+        row.repaired[name] = row.repaired.get(name, 0) + len(rows)
+        shown, first = row.repaired_examples.setdefault(name, []), rows[:examples]
         for language in part.direction:
             texts = zip(part.stored.original(language, first), part.stored.sentences(language, first), strict=True)
             shown += [[before, after] for before, after in texts if before != after][: examples - len(shown)]
 
 
-def _joinable_pairs(data: TrainingData) -> dict[str, dict[str, int]]:
-    """Counts the pairs that a join adds: on the recipe's `join_on`, or else on the language with the most partners."""
-    partners: dict[str, set[str]] = defaultdict(set)
-    for source, target in data.directions:
-        partners[source].add(target)
-        partners[target].add(source)
-    language = data.settings.join_on or max(partners, key=lambda code: (len(partners[code]), code == "en"))
-    counts = data.joinable_pairs(language) if len(partners[language]) > 1 else {}
-    return {language: {"-".join(direction): count for direction, count in counts.items()}} if counts else {}
-
-
-def _row(
-    split: str,
-    direction: Direction,
-    kind: str,
-    count: int,
-    sample: Sequence[tuple[str, ...]],
-    family: Family,
-    examples: int,
-) -> InspectedDirection:
+def _measures(sample: Sequence[tuple[str, ...]], direction: Direction, family: Family, examples: int) -> dict[str, Any]:
+    """Tokenises the pairs, for the fields of `InspectedDirection` that depend on the model."""
     tokenizer = family.text_tokenizer
     sources, targets = ([training_text(pair, side, tokenizer) for pair in sample] for side in (0, 1))
     sides = {"source": tokenizer.sentences(sources, direction[0]), "target": tokenizer.sentences(targets, direction[1])}
@@ -155,31 +138,20 @@ def _row(
         for x, y in zip(sides["source"][:examples], sides["target"], strict=False)
     ]
     return {
-        "split": split,
-        "source": direction[0],
-        "target": direction[1],
-        "kind": kind,
-        "pairs": count,
-        "dropped": {},
-        "dropped_examples": {},
-        "repaired": {},
-        "repaired_examples": {},
-        "split_rows": 0,
         "examples": [list(pair) for pair in sample[:examples]],
         "example_tokens": [list(map(family.tokenizer.convert_ids_to_tokens, pair)) for pair in framed],
         "mean_tokens": {name: float(np.mean(side)) for name, side in lengths.items()},
         "max_tokens": {name: max(side) for name, side in lengths.items()},
         "unk_rate": {name: unknown_rate(family, side) for name, side in sides.items()},
         "lost_characters": dict(lost.most_common()),
-        "share": None,
     }
 
 
 def _notes_on_characters(rows: Sequence[InspectedDirection]) -> Iterator[str]:
     by_target: dict[str, Counter[str]] = defaultdict(Counter)
     for row in rows:
-        if row["split"] == "train":
-            by_target[row["target"]].update(row["lost_characters"])
+        if row.split == "train":
+            by_target[row.target].update(row.lost_characters)
     for language, lost in by_target.items():
         # One that can't be seen is the likeliest to go unnoticed, so it comes first.
         characters = sorted(lost, key=lambda character: (character.isprintable(), -lost[character]))
@@ -196,7 +168,7 @@ def _notes_on_characters(rows: Sequence[InspectedDirection]) -> Iterator[str]:
 
 
 def _notes_on_joining(first: InspectedDirection) -> Iterator[str]:
-    for language, counts in first["joinable_pairs"].items():
+    for language, counts in first.joinable_pairs.items():
         listed = ", ".join(f"{count:,} {direction}" for direction, count in counts.items())
         yield f"data.join_on: {language} gives {sum(counts.values()):,} pairs: {listed}."
 
@@ -208,15 +180,15 @@ def _notes_on_cleaning(rows: Sequence[InspectedDirection]) -> Iterator[str]:
         cut = (f"{text[:_SHOWN_CHARACTERS]}…" if len(text) > _SHOWN_CHARACTERS else text for text in texts)
         return printable("    " + between.join(text or "(nothing)" for text in cut))
 
-    by_languages = {frozenset((row["source"], row["target"])): row for row in reversed(rows) if row["split"] == "train"}
+    by_languages = {frozenset((row.source, row.target)): row for row in reversed(rows) if row.split == "train"}
     for row in reversed(by_languages.values()):
-        lines = [f"  {row['split_rows']:,} too long, and split into sentences"] if row["split_rows"] else []
-        for name, count in row["repaired"].items():
-            lines += [f"  {count:,} repaired: {name}", *(short(x, "  =>  ") for x in row["repaired_examples"][name])]
-        for name, count in row["dropped"].items():
-            lines += [f"  {count:,} dropped: {name}", *(short(x, "  |  ") for x in row["dropped_examples"][name])]
+        lines = [f"  {row.split_rows:,} too long, and split into sentences"] if row.split_rows else []
+        for name, count in row.repaired.items():
+            lines += [f"  {count:,} repaired: {name}", *(short(x, "  =>  ") for x in row.repaired_examples[name])]
+        for name, count in row.dropped.items():
+            lines += [f"  {count:,} dropped: {name}", *(short(x, "  |  ") for x in row.dropped_examples[name])]
         if lines:
-            yield "\n".join([f"cleaning {row['source']}→{row['target']}", *lines])
+            yield "\n".join([f"cleaning {row.source}→{row.target}", *lines])
 
 
 def inspection_text(rows: Sequence[InspectedDirection]) -> str:
@@ -226,25 +198,25 @@ def inspection_text(rows: Sequence[InspectedDirection]) -> str:
         return " / ".join(figure(scale * value, digits) for value in values.values())
 
     def title(row: InspectedDirection) -> str:
-        return row["split"] + (f" ({row['test_set']})" if row.get("test_set", row["split"]) != row["split"] else "")
+        return row.split if row.test_set in (None, row.split) else f"{row.split} ({row.test_set})"
 
     table = [
         [
             title(row),
-            f"{row['source']}→{row['target']}",
-            KIND_NAMES[row["kind"]],
-            counted(row["dropped"]) or "–",
-            f"{row['pairs']:,}",
-            figure(row["share"] and 100 * row["share"]),
-            both(row["mean_tokens"], 1),
-            both(row["max_tokens"], 0),
-            both(row["unk_rate"], 1, scale=100),
+            f"{row.source}→{row.target}",
+            KIND_NAMES[row.kind],
+            counted(row.dropped) or "–",
+            f"{row.pairs:,}",
+            figure(row.share and 100 * row.share),
+            both(row.mean_tokens, 1),
+            both(row.max_tokens, 0),
+            both(row.unk_rate, 1, scale=100),
         ]
         for row in rows
     ]
     headers = ["split", "direction", "kind", "dropped", "pairs", "% of batches", "mean tokens", "longest", "<unk> %"]
     blocks = [
-        plain_table(table, headers, 4),
+        str(Table(headers, table, 4)),
         f"Lengths and <unk> are for source / target, on up to {_MEASURED_PAIRS:,} pairs.",
         *_notes_on_characters(rows),
         *_notes_on_joining(rows[0]),
@@ -253,10 +225,10 @@ def inspection_text(rows: Sequence[InspectedDirection]) -> str:
     for row in rows:
         lines = [
             printable(f"  {label} {text}")
-            for texts, tokens in zip(row["examples"], row["example_tokens"], strict=True)
+            for texts, tokens in zip(row.examples, row.example_tokens, strict=True)
             for side in (0, 1)
             for label, text in (("xy"[side] + ":", texts[side]), ("  ", " ".join(tokens[side])))
         ]
         if lines:
-            blocks.append("\n".join([f"{title(row)} {row['source']}→{row['target']}", *lines]))
+            blocks.append("\n".join([f"{title(row)} {row.source}→{row.target}", *lines]))
     return "\n\n".join(blocks)

@@ -32,7 +32,7 @@ from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.pretrained_encoder import assembled, planned_config, planned_family
 from hf_zeroshot.models.tokenizer import Example
 from hf_zeroshot.models.vocabulary import grow, missing_characters, missing_letters, trim
-from hf_zeroshot.recipe.schema import SCORED_SPLITS, SPLITS, Model, Recipe
+from hf_zeroshot.recipe.schema import NEW_VOCAB_SIZE, SCORED_SPLITS, SPLITS, Model, Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +56,12 @@ class StartingModel:
     family: Family
     new_rows: list[int]
     saved_dtype: torch.dtype = torch.float32
+
+
+def is_made_to_measure(recipe: Recipe) -> bool:
+    """Tells whether the model, or its decoder, is new, so that its shape is chosen before it is made."""
+    name = recipe.model.name_or_path
+    return name is None or is_bare_encoder(load_config(name))
 
 
 def starting_model(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
@@ -152,7 +158,7 @@ def _new_family(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> 
 def _learnt_tokenizer(recipe: Recipe, data: TrainingData) -> NllbTokenizer:
     """Learns a tokenizer, and keeps it with the data's cache so that a second start need not."""
     versions = [source.version for split in SPLITS for source in data.entries.sources(split)]
-    size = recipe.model.vocab_size
+    size = recipe.model.vocab_size or NEW_VOCAB_SIZE
 
     def learn(folder: Path) -> None:
         learn_tokenizer(data.tokenizer_text(), data.languages, size).save_pretrained(folder)

@@ -11,7 +11,7 @@ from pathlib import Path
 from transformers import GenerationConfig, set_seed
 
 from hf_zeroshot.common.devices import inference_dtype, on_main_process, release_memory
-from hf_zeroshot.common.errors import Diverged, UsageError
+from hf_zeroshot.common.errors import Diverged
 from hf_zeroshot.common.files import writing_alone
 from hf_zeroshot.common.stored import newest_whole_checkpoint, refuse_partial
 from hf_zeroshot.data.corpus import Corpus
@@ -20,17 +20,22 @@ from hf_zeroshot.data.streaming import STREAMING_NOTICE, TextStream
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.evaluation.records import Results, TrainingLog
-from hf_zeroshot.evaluation.verdict import start_text
-from hf_zeroshot.models.families import is_bare_encoder
+from hf_zeroshot.evaluation.verdict import means_table
 from hf_zeroshot.models.freezing import freeze, merge_lora
-from hf_zeroshot.models.loading import load_config, refuse_untrainable
+from hf_zeroshot.models.loading import refuse_untrainable
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.models.saving import cast_for_saving
 from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import Facts, resolved, training_arguments
-from hf_zeroshot.runs.evaluator import Evaluator, refuse_replacing
+from hf_zeroshot.runs.evaluator import Evaluator
 from hf_zeroshot.runs.folder import SETTING, RunFolder
-from hf_zeroshot.runs.starting_model import StartingModel, fit_new_characters, guessed_tokens, starting_model
+from hf_zeroshot.runs.starting_model import (
+    StartingModel,
+    fit_new_characters,
+    guessed_tokens,
+    is_made_to_measure,
+    starting_model,
+)
 from hf_zeroshot.shipping.hub import check_access, model_card, push
 from hf_zeroshot.trainer import ZeroShotTrainer
 from hf_zeroshot.training.auto import choices_text
@@ -161,12 +166,6 @@ class TrainingJob:
         return log
 
 
-def is_made_to_measure(recipe: Recipe) -> bool:
-    """Tells whether the model, or its decoder, is new, so that its shape is chosen before it is made."""
-    name = recipe.model.name_or_path
-    return name is None or is_bare_encoder(load_config(name))
-
-
 def _finite(entry: dict[str, float]) -> dict[str, object]:
     """Leaves out what JSON can't hold, such as the gradient's norm after an overflow in fp16."""
     return {name: value for name, value in entry.items() if not isinstance(value, float) or math.isfinite(value)}
@@ -219,12 +218,7 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
         The results, in the main process of a recipe that has test data.
     """
     args = training_arguments(recipe)
-    if (recipe.evaluation.baseline or recipe.data.retain) and is_made_to_measure(recipe):
-        raise UsageError(
-            f"{'data.retain' if recipe.data.retain else 'evaluation.baseline'} needs a starting checkpoint that "
-            "translates, and there is none. Remove it, or name one in model.name_or_path."
-        )
-    Evaluator(recipe, TrainingData(recipe)).check()
+    Evaluator(recipe, TrainingData(recipe))  # It refuses mistakes in what is to be scored, before any data is read.
     # The run has this name on the Hub, and in its card.
     name = (args.push_to_hub and args.hub_model_id) or Path(args.output_dir).resolve().name
     if args.push_to_hub:
@@ -236,7 +230,7 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
         if resumed:
             logger.info(f"Resuming from {resumed}.")
         elif start := job.evaluator.score_start("test", folder.path, beside=job.model):
-            show(start_text(start))
+            show(str(means_table(start, "before training (test)")))
         try:
             log = job.run()
         except Diverged as error:
@@ -248,9 +242,9 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
         cast_for_saving(model, inference_dtype(model.device, model.dtype, model_type=model.config.model_type))
         engine = ModelEngine(model, job.family)
         results = evaluator.of_model(engine, "test", folder.path, log) if evaluator.has("test") else None
-        routes, unusable = evaluator.choose_routes(engine), evaluator.unusable(engine)
+        found = evaluator.routes_and_unusable(engine)
         if args.process_index == 0:
-            folder.store_verdict(routes=routes, unusable=unusable)
+            folder.store_verdict(**found)
             folder.finish(model_card(folder.path, name))
             logger.info(f"The model is in {folder.path}.")
             if args.push_to_hub:
@@ -276,7 +270,7 @@ def _begin(
 
     def check_and_begin() -> None:
         if job.evaluator.has("test"):
-            refuse_replacing(folder.path, job.data.entries, "test", SETTING, job.recipe.evaluation.baseline)
+            job.evaluator.refuse_replacing(folder.path, "test", SETTING)
         chosen = {f"decoding.{key}": value for key, value in job.recipe.decoding if dict(recipe.decoding)[key] is None}
         chosen |= {key: choice.value for key, choice in job.choices.items()}
         folder.begin(job.recipe, args, chosen, job.data, resumed)

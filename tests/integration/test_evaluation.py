@@ -199,7 +199,7 @@ def test_languages_without_pairs_are_scored_as_kinds_of_their_own(checkpoint, co
     assert kinds == {("de", "fr"): "monolingual", ("fr", "de"): "monolingual", ("it", "de"): "unseen_source"}
     assert results["system"] == "model"
     start = [f"model.name_or_path={checkpoint('bert')}", "evaluation.baseline=true"]
-    assert "is an encoder" in command("evaluate", model, recipe, *start, expect=2).err
+    assert "a bare encoder" in command("evaluate", model, recipe, *start, expect=2).err
 
 
 def test_another_tools_whole_file_is_cut_to_the_same_sample_as_its_references(tmp_path):

@@ -59,8 +59,8 @@ def test_a_name_must_be_free_and_plain(name):
         (lambda *_: "12", "returned '12'"),
         (lambda *_: {0: 1, 1: 1}, "returned {0"),
         (lambda *_: [1, None], "returned .1, None"),
-        (lambda *_: [1], "2 sentences, and returned 1"),
-        (lambda *_: [1, float("nan")], "nan for sentence 2"),
+        (lambda *_: [1], "2 sentences, and returned .1"),
+        (lambda *_: [1, float("nan")], "finite .* returned .1, nan"),
         (lambda outputs: [1, 1], "TypeError"),
     ],
 )

@@ -78,7 +78,7 @@ def test_characters_outside_a_sample_are_found(catalogue, monkeypatch):
 
 def test_inspect_names_what_a_checkpoint_cannot_learn_and_what_joining_gives(catalogue, checkpoint, command):
     rows = inspect_recipe(load_recipe(catalogue, [f"model.name_or_path={checkpoint('t5')}"]), examples=1)
-    assert [row["lost_characters"] for row in rows] == [{}, {"\u00a0": 1}]
+    assert [row.lost_characters for row in rows] == [{}, {"\u00a0": 1}]
     text = inspection_text(rows)
     assert "U+00A0 no-break space (1)" in text
     assert "data.join_on: en gives 4 pairs" in text

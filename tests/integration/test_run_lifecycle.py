@@ -115,7 +115,8 @@ def test_the_end_of_a_run(recipe, checkpoint, command, tmp_path, monkeypatch):
 
 
 def test_the_routes_of_the_verdict_are_stored_in_the_model(recipe, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(Evaluator, "choose_routes", lambda *_: {("de", "fr"): ("en",), ("fr", "de"): ()})
+    routes = {("de", "fr"): ("en",), ("fr", "de"): ()}
+    monkeypatch.setattr("hf_zeroshot.runs.evaluator.pivots_to_take", lambda _: routes)
     command("train", recipe)
     assert json.loads((tmp_path / "run/config.json").read_bytes())["zeroshot"]["routes"] == [
         {"source": "de", "target": "fr", "via": ["en"]},

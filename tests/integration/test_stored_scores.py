@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.evaluation.results_file import Run, load_systems
-from hf_zeroshot.evaluation.verdict import closing_text, start_text, unusable_directions
+from hf_zeroshot.evaluation.verdict import closing_text, unusable_directions
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.runs import evaluator as evaluation_folder
 from hf_zeroshot.runs.evaluator import Evaluator
@@ -102,7 +102,7 @@ def test_a_retained_language_is_scored_against_the_start_without_references(run,
     evaluator = Evaluator(recipe, TrainingData(recipe))
     caplog.set_level("INFO", "hf_zeroshot")
 
-    assert evaluator.has("test") and "retained" in start_text(evaluator.score_start("test", Path("scored")))
+    assert evaluator.has("test") and "retained" in evaluator.score_start("test", Path("scored")).summary
     ending = closing_text(
         Evaluator(recipe, TrainingData(recipe)).of_model(open_engine(tuned), "test", Path("scored"), {})
     )

@@ -306,5 +306,5 @@ def test_the_terminal_the_report_the_file_and_the_card_say_the_same(small_demo, 
     assert not [each for each in samples if each.source in (run / "results.json").read_text(encoding="utf-8")]
 
     recipe = load_recipe(run / "recipe.yaml", [*settings, "data.test=null"])
-    chosen = Evaluator(recipe, TrainingData(recipe)).choose_routes(open_engine(run))
+    chosen = Evaluator(recipe, TrainingData(recipe)).routes_and_unusable(open_engine(run))["routes"]
     assert chosen == {("qab", "qac"): ("qaa",), ("qac", "qab"): ("qaa",)}

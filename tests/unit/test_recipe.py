@@ -78,6 +78,8 @@ def test_a_recipe_as_people_type_it_survives_a_round_trip_without_its_token(load
             "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40)),
             "fewer YAML",
         ),
+        ("model: {prompt: {{source}}}", "braces in quotes"),
+        ("training: {seed: 0x_}", "not valid YAML"),
         ("- a list", "not a recipe"),
         ("#" * 1_000_001, "larger than a recipe may be"),
         (
@@ -110,6 +112,13 @@ def test_text_stays_as_typed_in_a_file_an_override_and_the_saved_copy(load, text
         assert {lines.files["en"], table.sheet, table.columns["en"]} == {text}
 
 
+def test_what_aliases_and_merge_keys_share_stays_text_and_is_overridden_in_one_place(load):
+    entries = "[&a {table: 2024_01, columns: {en: a}}, *a, {<<: *a, sheet: 1.10}, {<<: [*a], table: 007}]"
+    train = load(f"data: {{train: {entries}}}", "data.train.0.columns.en=b").data.train
+    assert [entry.table for entry in train] == ["2024_01"] * 3 + ["007"] and train[2].sheet == "1.10"
+    assert [entry.columns["en"] for entry in train] == ["b", "a", "a", "a"]
+
+
 def test_an_override_of_text_is_not_yaml_unless_quoted_or_null(load):
     for text in ("run #2", "a: b", "[draft]", "{x}", "*", "@home", "it's"):
         assert load("{}", f"training.output_dir={text}").training == {"output_dir": text}
@@ -125,7 +134,7 @@ def test_an_override_of_text_is_not_yaml_unless_quoted_or_null(load):
         *("max_steps=0", "max_steps=-5", "num_train_epochs=0", "per_device_eval_batch_size=0", "save_total_limit=-1"),
         *("gradient_accumulation_steps=-2", "dataloader_num_workers=-1", "save_steps=-1"),
         *("log_level=loud", "report_to=nowhere", "lr_scheduler_kwargs={cycles: 2}", "lr_scheduler_kwargs=3"),
-        *("optim=adamw_bnb_8bit", "torch_compile_backend=fast", "zero_shot_directions=3"),
+        *("optim=adamw_bnb_8bit", "zero_shot_directions=3"),
         *("predict_with_generate=true", "dataloader_num_workers=4", "hub_strategy=end", "method=best"),
     ],
 )

@@ -131,4 +131,4 @@ def test_saved_translations_show_the_faults_that_text_can_show():
     rows = [text.row for text in score_outputs([replace(output, lines=lines)], LanguageJudge())]
     expected = {"loop": 1, "empty": 1, "length": 1, "numbers": 1, "placement": None}
     assert expected.items() <= rows[0].faults.items()
-    assert fault_table(rows).rows == [["supervised", "4", *["1 (25.0%)"] * 4]]
+    assert fault_table(rows).rows == [["supervised", "4", *["1"] * 4]]

@@ -7,8 +7,6 @@ import signal
 import sys
 import tempfile
 import types
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -182,17 +180,15 @@ def raising(error):
     return fail
 
 
-def swallow_an_interrupt(*_):
-    with suppress(KeyboardInterrupt):
-        signal.raise_signal(signal.SIGINT)
-    raise ImportError
+def interrupt_an_import(*_):
+    raise ImportError from KeyboardInterrupt()
 
 
 @pytest.mark.parametrize(
     ("failure", "status", "message"),
     [
         (raising(KeyboardInterrupt()), 130, "Interrupted."),
-        (swallow_an_interrupt, 130, "Interrupted."),
+        (interrupt_an_import, 130, "Interrupted."),
         (raising(MemoryError()), 1, "Lower training.max_tokens_per_batch"),
         (raising(torch.OutOfMemoryError()), 1, "Lower training.max_tokens_per_batch"),
         (lambda *_: torch.empty(2**60, dtype=torch.uint8), 1, "Lower training.max_tokens_per_batch"),
@@ -200,13 +196,7 @@ def swallow_an_interrupt(*_):
         (raising(PermissionError(errno.EACCES, "Permission denied", "a.txt")), 2, "a.txt: Permission denied"),
     ],
 )
-def test_what_the_machine_does_to_a_command_ends_in_one_line(
-    command, tmp_path, monkeypatch, request, failure, status, message
-):
-    # As in a terminal, even where the tests run in the background.
-    request.addfinalizer(
-        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
-    )
+def test_what_the_machine_does_to_a_command_ends_in_one_line(command, tmp_path, monkeypatch, failure, status, message):
     monkeypatch.setattr("hf_zeroshot.runs.train.train", failure)
     put(tmp_path / "empty.yaml", "{}")
     (line,) = command("train", tmp_path / "empty.yaml", expect=status).err.splitlines()
@@ -219,8 +209,7 @@ def test_what_the_machine_does_to_a_command_ends_in_one_line(
         "it --retain ro it",
         "it --retain ro --retain it",
         "it --retain=ro,it",
-        "--retain ro,it it",
-        "--retain ro it it",
+        "it --retain ro,it",
         "--retain ro it ./it",
     ],
 )

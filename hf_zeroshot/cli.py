@@ -11,7 +11,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -237,15 +237,8 @@ def train(
     from hf_zeroshot.evaluation.verdict import closing_text
     from hf_zeroshot.runs import train as workflow
 
-    results_stream = sys.stdout
-
-    def show(text: str) -> None:
-        # A reader that has gone must not stop the training that follows.
-        with suppress(OSError):
-            print(text, end="\n\n", file=results_stream, flush=True)
-
     with working():
-        results = workflow.train(loaded, overwrite, show)
+        results = workflow.train(loaded, overwrite)
         leave_processes()
     if results:
         print(closing_text(results))

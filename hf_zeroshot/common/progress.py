@@ -20,9 +20,6 @@ class ProgressBar(tqdm):
     monitor_interval = 0
 
 
-_drawn: list[ProgressBar] = []
-
-
 class _Log:
     """Stands in for a terminal, and writes each drawing of a bar as a line of its own."""
 
@@ -41,17 +38,10 @@ def write_line(text: str) -> None:
         sys.stderr.flush()
 
 
-def clear_bar() -> None:
-    """Erases the bars until they are next drawn, to make room for output on stdout."""
-    for bar in list(_drawn):
-        bar.clear()
-
-
-@contextmanager
 def progress_bar(
     title: str, total: int | None = None, unit: str | None = None, shown: bool = True, done: int = 0
-) -> Iterator[ProgressBar]:
-    """Shows a bar while the block runs, in the main process only. A log gets a line of it each minute.
+) -> ProgressBar:
+    """Makes a bar for a `with` block, in the main process only. A log gets a line of it each minute.
 
     Args:
         title: What is being done.
@@ -71,7 +61,7 @@ def progress_bar(
     if not in_terminal:
         seconds = _SECONDS_BETWEEN_LOG_LINES
         options = {"file": _Log(), "delay": seconds, "mininterval": seconds, "position": 0}
-    bar = ProgressBar(
+    return ProgressBar(
         desc=title,
         total=total,
         initial=done,
@@ -83,12 +73,6 @@ def progress_bar(
         disable=not (shown and is_open and os.environ.get("RANK", "0") in ("0", "-1")),
         **options,
     )
-    with bar:
-        _drawn.append(bar)
-        try:
-            yield bar
-        finally:
-            _drawn.pop()
 
 
 @contextmanager

@@ -22,7 +22,7 @@ import zstandard
 
 from hf_zeroshot.common.errors import RunError, UsageError
 from hf_zeroshot.common.files import replacing
-from hf_zeroshot.common.progress import clear_bar
+from hf_zeroshot.common.progress import ProgressBar
 from hf_zeroshot.common.sources import Location
 from hf_zeroshot.decoding.text_translator import FaultSummary, Translation
 from hf_zeroshot.documents.messages import MessageTranslator
@@ -154,9 +154,9 @@ def _locale_name(language: str, pattern: str) -> str:
 
 def write_now(file: IO[bytes], data: bytes) -> None:
     """Writes for a reader who may be waiting, on a terminal that may show a progress bar."""
-    clear_bar()
-    file.write(data)
-    file.flush()
+    with ProgressBar.external_write_mode(nolock=True):
+        file.write(data)
+        file.flush()
 
 
 def _status(place: Path | IO[Any]) -> os.stat_result | None:

@@ -28,7 +28,7 @@ from hf_zeroshot.models.families import has_pretrained_encoder
 from hf_zeroshot.models.loading import load_config
 from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.recipe.files import with_values
-from hf_zeroshot.recipe.schema import SPLITS, Recipe
+from hf_zeroshot.recipe.schema import Recipe
 from hf_zeroshot.runs.arguments import Facts, given_settings, training_arguments
 from hf_zeroshot.runs.starting_model import is_made_to_measure, starting_model
 from hf_zeroshot.runs.train import TrainingJob
@@ -294,11 +294,9 @@ def duration_text(seconds: float) -> str:
 def forecast_text(recipe: Recipe) -> str:
     """Says what the recipe's run will cost, or why that can't be told: `inspect` may well run on a smaller machine."""
     uncounted = [f"training.{key}" for key in ("teacher", "extra_losses") if recipe.training.get(key)]
-    # `inspect` has warned of what verifying found, and goes on.
-    splits = {split: [dict(entry) | {"verify": False} for entry in getattr(recipe.data, split)] for split in SPLITS}
-    recipe = with_values(recipe, {"data.streaming": False} | {f"data.{split}": each for split, each in splits.items()})
+    recipe = with_values(recipe, {"data.streaming": False})
     try:
-        data = TrainingData(recipe)
+        data = TrainingData(recipe, strict=False)
         recipe = measure(recipe, data).resolve(recipe)
         text = time_stages(recipe, data).cost_text(recipe)
     except Exception as error:

@@ -233,7 +233,7 @@ def write_evaluation(
             (staged / _REPORT).write_text(page, encoding="utf-8")
     except Exception as error:  # No picture is worth a run's card, routes and upload.
         logger.warning(
-            f"warning: the report could not be drawn ({type(error).__name__}: {error}). The scores and translations "
+            f"The report could not be drawn ({type(error).__name__}: {error}). The scores and translations "
             f"are in {folder}, and `hf-zeroshot compare` draws a report from that folder."
         )
     return results
@@ -550,7 +550,7 @@ def evaluate(model: str, recipe: Recipe, split: str = "test", output_dir: Path |
         on_main_process(lambda: evaluator.refuse_replacing(output, split, _OUTPUT_DIR, in_place))
         # Without the filter, the verdict says it.
         if recipe.data.filters.held_out and (overlap := on_main_process(lambda: overlap_warning(data.entries, split))):
-            logger.warning(f"warning: {overlap}")
+            logger.warning(overlap)
         if is_saved_text:
             return evaluator.of_saved_translations(folder, split, output) if is_main_process() else None
         log = _training_log(folder / TRAINING_LOG)

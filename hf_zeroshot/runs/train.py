@@ -3,7 +3,6 @@
 import logging
 import math
 import shlex
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -206,13 +205,12 @@ def _set_decoding(
         generation.max_length = max_positions
 
 
-def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] = logger.info) -> Results | None:
+def train(recipe: Recipe, overwrite: bool = False) -> Results | None:
     """Trains a recipe or resumes it, and scores it. Every process must call it.
 
     Args:
         recipe: What `load_recipe` gives.
         overwrite: Start again in a `training.output_dir` that holds a run. Its model stays until the new one is saved.
-        show: Gets the starting checkpoint's scores before training, where the recipe asks for them.
 
     Returns:
         The results, in the main process of a recipe that has test data.
@@ -230,7 +228,7 @@ def train(recipe: Recipe, overwrite: bool = False, show: Callable[[str], None] =
         if resumed:
             logger.info(f"Resuming from {resumed}.")
         elif start := job.evaluator.score_start("test", folder.path, beside=job.model):
-            show(str(means_table(start, "before training (test)")))
+            logger.info(means_table(start, "before training (test)"))
         try:
             log = job.run()
         except Diverged as error:

@@ -187,9 +187,8 @@ def test_the_starting_scores_are_printed_before_training_and_beside_the_last(rel
     settings = ["train", *STORED, "model={name_or_path: run}", "evaluation.baseline=true", "training.output_dir=tuned"]
     with monkeypatch.context() as patched:
         patched.setattr("hf_zeroshot.runs.train.TrainingJob.run", lambda _: sys.exit(3))
-        start = command(*settings, expect=3).out
-    whole = command(*settings).out
-    assert "before training" in start and whole.startswith(start) and "before → after" in whole
+        start = command(*settings, expect=3).err
+    assert "before training" in start and "before → after" in command(*settings).out
     assert Path("tuned/baseline/results.json").exists()
     command(*settings, "evaluation.baseline=false", "--overwrite")
     assert not Path("tuned/baseline").exists()

@@ -95,7 +95,10 @@ class TextTokenizer:
         self.has_two_tokenizers = has_two_tokenizers
         self.unknown_id = tokenizer.unk_token_id
         self.control_ids = frozenset({*tokenizer.all_special_ids, *tags} - {tokenizer.unk_token_id})
-        self._control_text = re.compile("|".join(map(re.escape, [*tokenizer.all_special_tokens, *tags.values()])))
+        controls = [*tokenizer.all_special_tokens, *tags.values()]
+        self._control_text = re.compile("|".join(map(re.escape, controls)))
+        # A sign of each, such as `<` or `_`. Text without any is spared a search for hundreds of tags.
+        self._control_signs = {min(token, key=str.isalnum) for token in controls if token}
         # Characters met so far, as a source's and as a target's.
         self._held: tuple[set[str], set[str]] = ({" "}, {" "})
         self._lost: tuple[set[str], set[str]] = (set(), set())
@@ -255,7 +258,6 @@ class TextTokenizer:
         """Returns the text that the ids spell, less control tokens."""
         words = [token for token in ids if token not in self.control_ids]
         text = self.tokenizer.decode(words, skip_special_tokens=True)
-        removed = 1
-        while removed:
-            text, removed = self._control_text.subn("", text)
+        while not self._control_signs.isdisjoint(text) and self._control_text.search(text):
+            text = self._control_text.sub("", text)
         return single_spaced(text)

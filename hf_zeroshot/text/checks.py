@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache, cached_property
-from itertools import filterfalse, islice, pairwise, product, zip_longest
+from itertools import filterfalse, islice, pairwise, product
 from typing import Self
 
 import regex
@@ -295,7 +295,8 @@ def _each_word_once(text: str) -> str:
 
 def _is_untranslated(source: str, translation: str, source_language: str, target_language: str) -> bool:
     """Tells whether the translation has just the source's words, and those are neither a name nor in the target."""
-    if not _have_same_letters(source, translation) or are_alike(source_language, target_language):
+    own, theirs = ("".join(filter(str.isalpha, text)).casefold() for text in (source, translation))
+    if own != theirs or are_alike(source_language, target_language):
         return False
     words = set(_WORD.findall(source))
     ordinary = sum(len(word) > 1 and word == word.lower() for word in words)
@@ -306,12 +307,6 @@ def _is_untranslated(source: str, translation: str, source_language: str, target
         if evidence.fits(target_language):
             return False
     return ordinary > max(1, len(words) / 2)
-
-
-def _have_same_letters(one: str, other: str) -> bool:
-    # Lazily, since nearly all texts differ in their first word.
-    own, theirs = ((x for word in _WORD.finditer(text) for x in word[0].casefold()) for text in (one, other))
-    return all(a == b for a, b in zip_longest(own, theirs))
 
 
 def missing_character(before: str, after: str, language: str, tokenizer: Tokenizer) -> str:

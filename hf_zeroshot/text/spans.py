@@ -181,6 +181,12 @@ _PATTERNS = {
     "entity": r"&(?:[A-Za-z][A-Za-z0-9]{1,30}+|#\d++|#[xX][0-9A-Fa-f]++);",
     "code": rf"{OPTION}(?:=[\w<>/-]++(?:[.:]\w++)*+)?|&&|\|\||\\(?![nrt])[A-Za-z][A-Za-z0-9]*+"
     r"|(?<![A-Za-z0-9_:])[A-Za-z0-9_]*+(?:::~?[A-Za-z_][A-Za-z0-9_]*+)++(?:\(\))?",
+    # A call, or a name with underscores. One with a single capital is a label with an accelerator, as `E_xit` is.
+    "identifier": rf"(?<!{_NAME_PART}|\w\.)(?:[A-Za-z_][A-Za-z0-9_]*+\.)*+[A-Za-z_][A-Za-z0-9_]*+\(\)"
+    rf"|(?<!{_NAME_PART})(?:__[a-z][a-z0-9]*+__|_*+[a-z][a-z0-9]*+(?:_++[A-Za-z0-9]++)++_*+"
+    rf"|[A-Z][A-Z0-9]*+(?:_[A-Z0-9]++)++)(?!{_NAME_PART})",
+    # A capital after a dash may start a line of dialogue: `-I know.`
+    "short_option": r"""(?<=(?:^|[\s(])["']?)-(?:[a-z]|(?<=[\w,] -)[A-Z]|[A-Z](?=, -))(?![\w-]|['’]\w)""",
     # reStructuredText's, before a block of code.
     "colons": r"::++",
     # Vue and Laravel put a bar between plural forms, and Laravel a range before each. Hindi types it for a full stop.
@@ -188,7 +194,7 @@ _PATTERNS = {
 }
 _MARKUP = regex.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _PATTERNS.items()))
 # Much faster, and true wherever `_MARKUP` matches.
-_MARKUP_SIGN = re.compile(r"[%{<\[\]@&$\\`~/|\x1b]|www\.|:[:\w]|--|\.\d+\.\d|\.[a-z]{2}")
+_MARKUP_SIGN = re.compile(r"[%{<\[\]@&$\\`~/|_\x1b]|www\.|:[:\w]|--|(?<!\w)-[A-Za-z]|\(\)|\.\d+\.\d|\.[a-z]{2}")
 # Matches a start tag whose element must not be translated.
 UNTRANSLATABLE_TAG = regex.compile(
     r"""<(?!(?:img|input|meta|area|br|hr)\b)[^<>]*?\s"""

@@ -43,6 +43,7 @@ def without_masks(text, config):
         *("%,d", "%n", "%1$tY", "%'d", "%<PRIu64>", "%08<PRIx32>", "%<n>d", "%L1", "%Ln", "%Y", "%(n)s", "%,.2f"),
         *("%[1]d", "%I64d", "<%= user.name %>", r"\(name)"),
         *("--force", "--dry-run", "--out=a.txt", "std::vector", "::", "&&", "||", r"\begin", "[[an anchor]]"),
+        *("__name__", "my_function()", "os.path.join()", "_ready()", "max_length", "_my_name", "MAX_SIZE", "-v"),
         *('<span translate="no">a <span>b</span> c</span>', "<b class='x notranslate'>Go on</b>"),
     ],
 )
@@ -62,6 +63,8 @@ def test_markup_is_found_whole(span):
         "AT&T; US$5 and/or 1.000.000",
         "It costs $2, or $1.50, not $1 million or $25. They get $3 a day.",
         "I have $5.",
+        'Nyomd meg az "OK"-t',
+        "-I know. -A well-known T-shirt, -5 degrees, the file(s), Ein- und -ausgabe, E_xit, _very_ good, a ____ gap",
         "At 10:30 :) he said: yes :D -- or no--never, 5%,so R&D :-P",
     ],
 )
@@ -87,6 +90,7 @@ def test_prose_is_not_markup(prose):
         ("You have $1 new messages from $4.", "YOU HAVE $1 NEW MESSAGES FROM $4."),
         ("Read $LINK_START$our rules$LINK_END$ on page :page", "READ $LINK_START$OUR RULES$LINK_END$ ON PAGE :page"),
         ("Pass --force, as in this example::", "PASS --force, AS IN THIS EXAMPLE::"),
+        ("Call my_function() on __name__ with -v or -R", "CALL my_function() ON __name__ WITH -v OR -R"),
         ("See [[Main page|the start]] or [[help]]", "SEE [[Main page|THE START]] OR [[help]]"),
         ('Use <span translate="no">Big. Name</span> now', 'USE <span translate="no">Big. Name</span> NOW'),
         ('<p translate="no">one<br>two</p><p>three</p>', '<p translate="no">one<br>two</p><p>THREE</p>'),
@@ -115,10 +119,8 @@ def test_placeholders_are_listed_without_other_markup_and_a_format_has_whole_con
         ("%s to &disk", "[1] to disk", "[1] auf die Platte", "%s auf &die Platte"),
         ("&Save...", "Save...", "保存...", "保存(&S)..."),
         ("保存(&S)", "保存", "Save", "&Save"),
-        *(
-            (text, text, text, text)
-            for text in ("R&D is done at AT&T", "rock&roll", "Tom & Mary", "_Very_ good", "a my_name")
-        ),
+        ("a my_name", "a [1]", "a [1]", "a my_name"),
+        *((text, text, text, text) for text in ("R&D is done at AT&T", "rock&roll", "Tom & Mary", "_Very_ good")),
         *((text, text, text, text) for text in ("Make the _Build folder.", "The bitwise NOT (~a)")),
     ],
 )

@@ -1,6 +1,7 @@
 """The one loop that batches sentences, generates their translations and survives a lack of memory."""
 
 import copy
+import gc
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,10 +28,7 @@ class Engine(Protocol):
         """Returns how many sentences up to this one's length suit one batch, given the memory that is free now."""
 
     def decode(self, requests: Sequence[Request], target: str, config: Generation) -> list[Hypothesis]:
-        """Returns the best hypothesis for each request of one batch."""
-
-    def release_memory(self) -> None:
-        """Frees what a batch that ran out of memory has left behind."""
+        """Returns the best hypothesis for each request of one batch, in which the longest come first."""
 
 
 def generate(
@@ -60,14 +58,17 @@ def generate(
     family = engine.family
     least_tokens = max(config.min_length or 0, config.min_new_tokens or 0) if stop_early else math.inf
     requests = [Request(family, sentence, target, least_tokens) for sentence in sentences]
-    groups: dict[tuple[int, ...], list[int]] = {}
+    groups: dict[tuple[tuple[int, ...], int], list[int]] = {}
     # The longest come first, so that a lack of memory shows at once.
     for index in sorted(range(len(requests)), key=lambda index: -len(requests[index].input_ids)):
-        groups.setdefault(family.foreign_tokens(target, sentences[index].as_source), []).append(index)
+        # Where a source takes positions from its translation, its limit must not depend on the rest of the batch.
+        limit = min(config.max_length, family.template.output_room(len(requests[index].input_ids)))
+        groups.setdefault((family.foreign_tokens(target, sentences[index].as_source), limit), []).append(index)
     outputs: dict[int, Hypothesis] = {}
-    for foreign, indices in groups.items():
-        # Letters that were added for another language would otherwise turn up in this one.
+    for (foreign, limit), indices in groups.items():
         own = copy.copy(config)
+        own.max_length = limit
+        # Letters that were added for another language would otherwise turn up in this one.
         own.suppress_tokens = [*id_list(config.suppress_tokens), *foreign] if foreign else config.suppress_tokens
         decoded = _in_batches(engine, [requests[index] for index in indices], target, own, batch_size)
         outputs.update(zip(indices, decoded, strict=True))
@@ -100,6 +101,6 @@ def _in_batches(
                     "with --dtype bfloat16, or use a smaller model, such as one with a trimmed vocabulary."
                 ) from error
         # Only here has the error let go of the batch's tensors.
-        engine.release_memory()
+        gc.collect()
         fraction = len(batch) // 2 / planned
     return outputs

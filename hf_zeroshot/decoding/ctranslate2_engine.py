@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import psutil
@@ -32,7 +33,7 @@ _MOST_BATCH_BYTES, _MOST_OF_FREE_MEMORY = 2 * 10**9, 0.6
 _MOST_TOKENS_PER_CHARACTER = 1.5
 _PASSED_ON = ("no_repeat_ngram_size", "repetition_penalty")
 _DEVICE = re.compile(r"(cpu|mps|cuda)(?::(\d+))?")
-_COMPUTE_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_COMPUTE_TYPES = {"auto": "default", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _CUDA_ADVICE = (
     "It needs CUDA 12's libraries, whichever torch has: pip install nvidia-cublas-cu12, and add that package's lib "
     "folder to LD_LIBRARY_PATH."
@@ -52,9 +53,7 @@ class CTranslate2Engine:
         require_extra("ctranslate2", "A CTranslate2 export")
         import ctranslate2
 
-        self._compute_type = {"auto": "default", **_COMPUTE_TYPES}.get(dtype, dtype)
-        if dtype != "auto" and self._compute_type not in _COMPUTE_TYPES.values():
-            raise UsageError(f"'{dtype}' is not a precision to translate in. Use float32, bfloat16, float16 or auto.")
+        self._compute_type = _COMPUTE_TYPES.get(dtype, dtype)
         best = "cuda" if ctranslate2.get_cuda_device_count() else "cpu"
         named = _DEVICE.fullmatch(best if device == "auto" else device)
         if not named or (named[1] == "cuda" and int(named[2] or 0) >= ctranslate2.get_cuda_device_count()):
@@ -92,7 +91,7 @@ class CTranslate2Engine:
 
         if workers not in self._runtimes:
             if self._compute_type not in ("default", *ctranslate2.get_supported_compute_types(self.device)):
-                raise UsageError(f"CTranslate2 can't compute in {self._compute_type} here. Leave the dtype out.")
+                raise UsageError(f"CTranslate2 can't compute in '{self._compute_type}' here. Leave the dtype out.")
             threads = _cpu_threads()
             runtime = ctranslate2.Translator if self.family.config.is_encoder_decoder else ctranslate2.Generator
             self._runtimes[workers] = runtime(
@@ -107,9 +106,6 @@ class CTranslate2Engine:
             if torch := sys.modules.get("torch"):
                 torch.set_num_threads(threads)
         return self._runtimes[workers]
-
-    def release_memory(self) -> None:
-        """Does nothing, since CTranslate2 frees a failed batch itself."""
 
     def batch_size(self, longest: Request, config: Generation) -> int:
         batches = self._threads * _BATCHES_PER_WORKER if self._threads > 1 else 1
@@ -129,16 +125,11 @@ class CTranslate2Engine:
         workers = self._threads if len(requests) >= self._threads * min(size, 8) else 1
         size = min(size, math.ceil(len(requests) / workers))
         # In a batch of unequal prompts, CTranslate2 would count the rest of the longer ones as output.
-        groups: dict[int, list[int]] = {}
-        for index, request in enumerate(requests):
-            groups.setdefault(0 if family.config.is_encoder_decoder else len(request.input_ids), []).append(index)
-        pending: dict[int, Any] = {}
-        for group in groups.values():
-            for start in range(0, len(group), size):
-                batch = group[start : start + size]
-                started = self._start(self._runtime(workers), [requests[n] for n in batch], search, options)
-                pending.update(zip(batch, started, strict=True))
-        return [self._hypothesis(pending[index].result(), request, search) for index, request in enumerate(requests)]
+        by_length = groupby(requests, lambda each: 0 if family.config.is_encoder_decoder else len(each.input_ids))
+        groups = [list(group) for _, group in by_length]
+        batches = [group[start : start + size] for group in groups for start in range(0, len(group), size)]
+        pending = [each for batch in batches for each in self._start(self._runtime(workers), batch, search, options)]
+        return [self._hypothesis(each.result(), asked, search) for each, asked in zip(pending, requests, strict=True)]
 
     def _options(self, search: Search) -> dict[str, object]:
         config = search.config
@@ -170,10 +161,9 @@ class CTranslate2Engine:
     def _start(self, runtime: Any, requests: list[Request], search: Search, options: dict[str, object]) -> list[Any]:
         """Queues one batch, and returns its future results."""
         family, prompt = self.family, search.prompt
-        longest = min(search.max_length, family.template.output_room(len(requests[0].input_ids)))
         # Its search can't be stopped from outside, so an output that goes astray is cut afterwards.
         astray = max(max(each.least_tokens, _MOST_TOKENS_PER_CHARACTER * each.most_characters) for each in requests)
-        longest = int(min(longest - len(search.forced_last), len(prompt) + astray))
+        longest = int(min(search.max_length - len(search.forced_last), len(prompt) + astray))
         if not family.config.is_encoder_decoder:
             prompts = [self._spelt(request.input_ids + prompt) for request in requests]
             return runtime.generate_batch(
@@ -182,7 +172,7 @@ class CTranslate2Engine:
         # The export starts the decoder by itself, except where the tag is the start token.
         prefix = prompt if family.template.fixed_start_id is None else prompt[1:]
         return runtime.translate_batch(
-            [[self._export.source_tokens[token] for token in request.input_ids] for request in requests],
+            [list(map(family.tokenizer.convert_ids_to_tokens, request.input_ids)) for request in requests],
             target_prefix=[self._spelt(prefix)] * len(requests) if prefix else None,
             max_input_length=0,
             min_decoding_length=0,

@@ -89,8 +89,7 @@ class Export:
     own `tags` or `prompt`.
 
     Attributes:
-        source_tokens: CTranslate2's name for each id that the model reads.
-        target_tokens: The same for each id that it writes.
+        target_tokens: CTranslate2's name for each id that the model writes.
         bytes_per_token: The memory that decoding takes, for each token of a source and each beam.
     """
 
@@ -100,16 +99,15 @@ class Export:
         if description["format"] > _FORMAT:
             raise UsageError(f"The export in {folder} is from a newer hf-zeroshot. Upgrade to open it.")
         self.folder = folder
-        shared = next(filter(Path.exists, (folder / "shared_vocabulary.json", folder / "vocabulary.json")), None)
-        self.source_tokens: list[str] = _read(shared or folder / "source_vocabulary.json")
-        self.target_tokens: list[str] = self.source_tokens if shared else _read(folder / "target_vocabulary.json")
+        shared = filter(Path.exists, (folder / "shared_vocabulary.json", folder / "vocabulary.json"))
+        self.target_tokens: list[str] = _read(next(shared, folder / "target_vocabulary.json"))
         self.bytes_per_token: float = description["bytes_per_token"]
 
         config = _Config(description["config"])
         if is_described:
             # Scoring may have changed the metadata since.
             config.zeroshot = _read(folder / EXPORTED_CONFIG)["zeroshot"]
-        tokenizer = _Tokenizer(folder, description["tokenizer"], self.source_tokens)
+        tokenizer = _Tokenizer(folder, description["tokenizer"], self.target_tokens)
         self.family = make_family(config, tokenizer, ModelMetadata.from_dict(config.zeroshot), description["aliases"])
         settings = dict.fromkeys(description["generation_settings"]) | _read(folder / "generation_config.json")
         self.generation_config = SimpleNamespace(**settings)
@@ -176,7 +174,7 @@ class _Tokenizer:
         return self.unk_token_id if row is None else row
 
     def convert_ids_to_tokens(self, row: int) -> str:
-        return self._tokens[row]
+        return self.backend_tokenizer.id_to_token(row) if self.is_fast else self._tokens[row]
 
     def encode(self, text: str, add_special_tokens: bool = True, split_special_tokens: bool = False) -> list[int]:
         self.backend_tokenizer.encode_special_tokens = split_special_tokens

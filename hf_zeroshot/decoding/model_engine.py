@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, PreTrainedModel
 
 from hf_zeroshot.common.changes import evaluating
-from hf_zeroshot.common.devices import release_memory, without_cudnn_attention
+from hf_zeroshot.common.devices import without_cudnn_attention
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.decoding.hypotheses import (
     Hypothesis,
@@ -75,21 +75,8 @@ class ModelEngine:
         family, search = self.family, Search(self.family, target, config)
         is_plain = not unusual_settings(config, family) and all(len(word) == 1 for word in forbidden_sequences(config))
         run = self._search if is_plain and self.model.config.model_type in family.kind.model_types else self._generate
-        # Where a source takes positions from its translation, its limit must not depend on the rest of the batch.
-        by_limit: dict[int, list[int]] = {}
-        for index, request in enumerate(requests):
-            room = family.template.output_room(len(request.input_ids))
-            by_limit.setdefault(min(config.max_length, room), []).append(index)
-
-        outputs: dict[int, Hypothesis] = {}
         with evaluating(self.model), torch.no_grad(), without_cudnn_attention():
-            for limit, indices in by_limit.items():
-                search.max_length = limit
-                outputs.update(zip(indices, run([requests[index] for index in indices], search), strict=True))
-        return [outputs[index] for index in range(len(requests))]
-
-    def release_memory(self) -> None:
-        release_memory(self.device)
+            return run(requests, search)
 
     def _search(self, requests: Sequence[Request], search: Search) -> list[Hypothesis]:
         backbone, template, pad_id = backbone_of(self.model), self.family.template, self.family.pad_id

@@ -17,7 +17,7 @@ from hf_zeroshot.decoding.batching import Engine, generate
 from hf_zeroshot.decoding.hypotheses import Generation, Hypothesis, resolved_config
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Sentence
-from hf_zeroshot.text.address import with_mark
+from hf_zeroshot.text.address import FORMALITIES, with_mark
 from hf_zeroshot.text.checks import FAULTS, OFF_TARGET, find_faults, missing_character, rounds_in, without_loops
 from hf_zeroshot.text.language_data import plain_code
 from hf_zeroshot.text.masking import (
@@ -341,7 +341,7 @@ def _pivots(direct: Retrier, via: str | Sequence[str] | None) -> tuple[Sequence[
     known = _known_pivots(family, *direction)
     # A model learns to obey the mark only in the directions that it has real pairs for.
     needs_pivot = direct.formality and direction not in family.metadata.directions
-    return (known, ()) if needs_pivot or (via and _stored_route(family, *direction)) else ((), known)
+    return (known, ()) if needs_pivot or (via and family.metadata.routes.get(direction)) else ((), known)
 
 
 def _hops(direct: Retrier, pivots: Sequence[str]) -> list[Retrier]:
@@ -358,36 +358,23 @@ def _known_pivots(family: Family, source: str, target: str) -> Sequence[str]:
     if languages.plain_code(source) == languages.plain_code(target):
         return ()
     others = [direction for direction in metadata.directions if direction != (source, target)]
-    chain = _stored_route(family, source, target) or pivot_route((source, target), others)
-    if chain and _can_pass_through(family, chain):
-        return chain
-    has_english_end = "en" in map(languages.plain_code, (source, target))
-    return ("en",) if not has_english_end and _can_pass_through(family, ["en"]) else ()
-
-
-def _stored_route(family: Family, source: str, target: str) -> Sequence[str]:
-    """Gives the pivots that scoring chose, unless trimming has since taken one of them away."""
-    chain = family.metadata.routes.get((source, target), ())
-    return chain if _can_pass_through(family, chain) else ()
-
-
-def _can_pass_through(family: Family, pivots: Sequence[str]) -> bool:
-    return all(family.languages.can_write(pivot) and family.languages.can_read(pivot) for pivot in pivots)
+    english = () if "en" in map(languages.plain_code, (source, target)) else ("en",)
+    for chain in (metadata.routes.get((source, target)), pivot_route((source, target), others), english):
+        # Trimming may have taken a language away.
+        if chain and all(languages.can_write(pivot) and languages.can_read(pivot) for pivot in chain):
+            return chain
+    return ()
 
 
 def _check_formality(family: Family, target: str, formality: str | None) -> None:
-    if formality is None:
-        return
-    if formality not in ("formal", "informal"):
+    if formality not in (None, *FORMALITIES):
         raise UsageError(f"'{formality}' is not a formality. Use formal or informal.")
     marked = family.metadata.formality
-    if not marked:
+    if formality and family.languages.code(target) not in map(family.languages.code, marked):
+        others = f", but only in {', '.join(marked)}" if marked else ""
         raise UsageError(
-            "This model was not trained to obey a form of address. Leave the formality out, or train with method: auto."
-        )
-    if family.languages.code(target) not in map(family.languages.code, marked):
-        raise UsageError(
-            f"This model obeys a form of address in {', '.join(marked)}, not in '{target}'. Leave the formality out."
+            f"This model was not trained to obey a form of address in '{target}'{others}. Leave the formality out, or "
+            "train with method: auto."
         )
 
 
@@ -546,7 +533,7 @@ class TextTranslator:
         """Says once for each direction that the verdict found it unusable, unless a pivot saves it and is taken."""
         family = self._engine.family
         direction = family.languages.code(src_lang), family.languages.code(tgt_lang)
-        has_way_out = _stored_route(family, *direction)
+        has_way_out = family.metadata.routes.get(direction)
         if direction in self._unusable and not (has_way_out and pivots):
             self._unusable.remove(direction)
             advice = " Its pivot is usable: pass --via auto, or via='auto' in Python." if has_way_out else ""

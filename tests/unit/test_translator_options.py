@@ -52,7 +52,7 @@ def test_the_mark_goes_before_each_segment_of_the_last_hop_and_is_not_checked():
     (translation,) = translator.translate_checked([f"{GERMAN} {GERMAN}"], "de", "fr", formality="informal")
     assert (translation.text, translation.faults) == (f"{FRENCH} {FRENCH}", set())
     assert engine.seen == [GERMAN, f"tu: {ENGLISH}"]
-    with pytest.raises(UsageError, match="in fr, not in 'de'"):
+    with pytest.raises(UsageError, match="in 'de', but only in fr"):
         translator.translate([], "en", "de", formality="formal")
     with pytest.raises(UsageError, match="Use formal or informal"):
         translator.translate([], "en", "fr", formality="polite")

@@ -13,7 +13,6 @@ import regex
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.text.spans import (
     CLOSING,
-    DIVIDER,
     MARK,
     MARK_RUN,
     MARKS,
@@ -22,6 +21,7 @@ from hf_zeroshot.text.spans import (
     UNSPACED,
     VALUE,
     MarkedText,
+    Placed,
     Span,
     Terms,
     Tokenizer,
@@ -42,8 +42,6 @@ _WITHIN_WORD = regex.compile(r"(?<=[\p{L}\p{M}])[’ʼ‐‑\p{Cf}](?=\p{L})")
 _PLAINER = {"’": "'", "ʼ": "'", "‐": "-", "‑": "-"}
 _ENTITY = regex.compile(r"&(?:[A-Za-z]{3,8}|#[0-9]{2,6}|#[xX][0-9A-Fa-f]{2,5});")
 _SAME_MEANING = ("<wide>", "<narrow>", "<small>", "<vertical>", "<isolated>", "<initial>", "<medial>", "<final>")
-
-_Placed = tuple[int, int, Span]  # with its start and end
 
 
 def compiled_patterns(keep: Iterable[str | re.Pattern[str]] | str | None) -> list[regex.Pattern[str]]:
@@ -103,17 +101,16 @@ def _with_letters_unescaped(text: str) -> str:
     return "".join([*parts, text[position:]])
 
 
-def _with_terms(found: list[_Placed], text: str, terms: Terms) -> list[_Placed]:
+def _with_terms(found: list[Placed], text: str, terms: Terms) -> list[Placed]:
     """Adds a span for each term that lies within no other span. Its translation replaces the spans within it."""
     within = {offset for start, end, _ in found for offset in range(start + 1, end)}
     others = {start: (start, end, span) for start, end, span in found}
-    for term in terms.find(text, within):
+    for start, end, term in terms.find(text, within):
         # A catalogue may have an entry for a lone sign or placeholder, which is no term.
-        is_span = term.start in others and others[term.start][1] == term.end
-        if not is_span and any(map(str.isalpha, text[term.start : term.end])):
-            held = [others.pop(offset)[2] for offset in range(term.start, term.end) if offset in others]
-            span = Span(term.translation, DIVIDER if term.is_whole_sentence else VALUE, any(x.is_bound for x in held))
-            others[term.start] = term.start, term.end, span
+        is_span = start in others and others[start][1] == end
+        if not is_span and any(map(str.isalpha, text[start:end])):
+            held = [others.pop(offset)[2] for offset in range(start, end) if offset in others]
+            others[start] = start, end, replace(term, keeps_order=any(span.is_bound for span in held))
     return [others[start] for start in sorted(others)]
 
 
@@ -148,9 +145,9 @@ def _matches(pattern: regex.Pattern[str], text: str) -> list[tuple[int, Span]]:
     return [(found.start(), Span(found[0], VALUE)) for found in matches if found[0]]
 
 
-def _without_overlaps(found: list[tuple[int, Span]], text: str) -> list[_Placed]:
+def _without_overlaps(found: list[tuple[int, Span]], text: str) -> list[Placed]:
     """Drops each span that lies within another, and joins two that overlap."""
-    kept: list[_Placed] = []
+    kept: list[Placed] = []
     for start, span in sorted(found, key=lambda item: (item[0], -len(item[1].text))):
         end = start + len(span.text)
         if not kept or start >= kept[-1][1]:

@@ -55,6 +55,9 @@ class Span:
         return self.keeps_order or self.pair is not None
 
 
+Placed = tuple[int, int, Span]  # with its start and end
+
+
 @dataclass(frozen=True, slots=True)
 class MarkedText:
     """A text with a mark in each span's place, and the spans in the order of their marks."""
@@ -385,16 +388,6 @@ _SENTENCE_START = regex.compile(r"(?<=(?:^|\n|\p{Sentence_Terminal}\s|[。！？
 _SENTENCE_END = regex.compile(r"(?<=\p{Sentence_Terminal})(?=\s)|(?<=[。！？])|[^\S\n]{0,20}(?:\n|$)")
 
 
-@dataclass(frozen=True)
-class FoundTerm:
-    """Where a term stands in a text, and what must stand for it in the translation."""
-
-    start: int
-    end: int
-    translation: str
-    is_whole_sentence: bool
-
-
 class Terms:
     """Finds a glossary's entries for one direction in a text, or with `only_sentences` those that are a whole one.
 
@@ -415,20 +408,20 @@ class Terms:
     def __bool__(self) -> bool:
         return bool(self._entries)
 
-    def find(self, text: str, within_spans: Container[int] = ()) -> list[FoundTerm]:
-        """Finds the terms that stand as whole words in a text with composed accents. Of two, the longer is taken.
+    def find(self, text: str, within_spans: Container[int] = ()) -> list[Placed]:
+        """Gives a span with the translation of each term that stands as whole words. Of two, the longer is taken.
 
-        No term starts or ends at an offset `within_spans`, such as those of a tag or an address.
+        The text's accents must be composed. No term starts or ends at an offset `within_spans`, such as a tag's.
         """
-        found: list[FoundTerm] = []
+        found: list[Placed] = []
         taken = bytearray(len(text))
-        for term in sorted(self._matches(text), key=lambda term: term.start - term.end):
-            if not (term.start in within_spans or term.end in within_spans or any(taken[term.start : term.end])):
-                taken[term.start : term.end] = b"\1" * (term.end - term.start)
-                found.append(term)
-        return sorted(found, key=lambda term: term.start)
+        for start, end, span in sorted(self._matches(text), key=lambda term: term[0] - term[1]):
+            if not (start in within_spans or end in within_spans or any(taken[start:end])):
+                taken[start:end] = b"\1" * (end - start)
+                found.append((start, end, span))
+        return found
 
-    def _matches(self, text: str) -> Iterator[FoundTerm]:
+    def _matches(self, text: str) -> Iterator[Placed]:
         units = list(_UNIT.finditer(text))
         keys = tuple(unit[0].casefold() for unit in units)
         for first, unit in enumerate(units):
@@ -442,7 +435,7 @@ class Terms:
                     continue
                 translation = _translation(entries, " ".join(text[start:end].split()), starts_sentence)
                 if translation and translation.count("\n") == text.count("\n", start, end):
-                    yield FoundTerm(start, end, translation, is_whole)
+                    yield start, end, Span(translation, DIVIDER if is_whole else VALUE)
 
 
 def _translation(entries: Mapping[str, str], written: str, starts_sentence: bool) -> str | None:

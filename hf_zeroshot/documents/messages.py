@@ -1,7 +1,7 @@
 """Translates messages: plain text, plurals, ICU messages and Java's choices."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import starmap
@@ -89,13 +89,6 @@ def _counted(singular: str, general: str, count: str) -> str | None:
     if index is None or not own[index].isalpha() or own[index + 1][:3] != other[index + 1][:3]:
         return None
     return " ".join([*own[:index], count, *own[index + 1 :]])
-
-
-def ordinal_forms(rule: PluralRule) -> Iterator[Form]:
-    """Chooses a number for each form."""
-    for name, numbers in rule.items():
-        number = next((n for n in numbers if n >= _SMALLEST_ORDINAL), max(numbers, default=None))
-        yield Form(name, number, number)
 
 
 CHOICE = re.compile(r"\{\s*+[^\s{},]++\s*+,\s*+(?:plural|selectordinal|select)\s*+,(?:\s*+offset:\s*+-?\d++)?")
@@ -203,7 +196,8 @@ class IcuTranslation:
         if "=0" in options and not choice["offset"]:
             rule = {name: [number for number in numbers if number] or numbers for name, numbers in rule.items()}
         if is_ordinal:
-            return [(form, branch(form.number)) for form in ordinal_forms(rule)]
+            shown = (next((n for n in x if n >= _SMALLEST_ORDINAL), max(x, default=None)) for x in rule.values())
+            return [(Form(name, number, number), branch(number)) for name, number in zip(rule, shown, strict=True)]
         count = next((x for x in branch(None) if isinstance(x, dict) and x["name"] == choice["name"]), None)
         one, other = ("".join(x if isinstance(x, str) else "\0" for x in branch(n)) for n in (1, None))
         counted = _counted(one, other, "\0") if count and "\0" not in one else None
@@ -458,8 +452,6 @@ def _translated(assemble: Callable[[Say], Message], known: dict[str, Translation
 
     result = assemble(say)
     words = "\n".join(text.words for text in texts_of(result))
-    if len(used) == 1:
-        return TranslatedMessage(result, used[0] if used[0].text == words else replace(used[0], text=words))
     # With nothing used, it has a choice that can't be taken apart, whose keywords the model would translate.
     faults = frozenset().union(*(part.faults for part in used)) if used else frozenset({"untranslated"})
     confidence = min((part.confidence for part in used), default=0.0)

@@ -310,10 +310,8 @@ class Api:
         texts, source, target = _texts_in(fields), self._language(fields, "source"), self._language(fields, "target")
         if fields.get("format") not in (None, "", "text", "html"):
             raise UsageError("The field format must be text or html.")
-        alternatives = str(fields.get("alternatives") or 0)
-        if not alternatives.isdecimal():
-            raise UsageError("The field alternatives must be a whole number.")
-        answer: dict[str, Sequence[object]] = {"alternatives": [[] for _ in texts]} if alternatives.strip("0") else {}
+        has_alternatives = fields.get("alternatives") not in (None, "", 0, "0")
+        answer: dict[str, Sequence[object]] = {"alternatives": [[] for _ in texts]} if has_alternatives else {}
         languages = [source] * len(texts)
         if source == AUTO:
             detected = await asyncio.to_thread(each_language, texts, self._sources)

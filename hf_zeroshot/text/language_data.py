@@ -6,7 +6,6 @@ The pipeline export runs without those libraries, so it replaces this module wit
 import io
 import lzma
 import re
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +13,6 @@ from functools import cache
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
-from zipfile import BadZipFile
 
 import numpy as np
 from babel import Locale, localedata
@@ -26,6 +24,7 @@ from hf_zeroshot.common.errors import RunError
 from hf_zeroshot.common.files import replacing
 from hf_zeroshot.common.languages import parse_code
 
+_NGRAM_ARRAYS = ("classes", "nextmove", "nextmove_row", "out_feat", "ptc")
 # py3langid knows these in two scripts, and every other language only in its usual one.
 _IN_TWO_SCRIPTS = {"sr": ("Cyrl", "Latn"), "uz": ("Cyrl", "Latn"), "zh": ("Hans", "Hant")}
 _UNITS = [
@@ -54,17 +53,17 @@ def ngram_model() -> bytes:
 
 
 def ngram_arrays() -> dict[str, np.ndarray]:
-    """Reads the model's arrays. Unpacking their 68 MB takes half a second, so a copy is kept in the Hub's cache."""
-    path = Path(HF_ASSETS_CACHE, "hf_zeroshot", f"py3langid-{version('py3langid')}.npz")
-    with suppress(OSError, ValueError, EOFError, BadZipFile):
-        return dict(np.load(path))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch, scratch.open("wb") as file, lzma.open(io.BytesIO(ngram_model())) as packed:
-            shutil.copyfileobj(packed, file)
-    except (OSError, RunError):
-        return dict(np.load(io.BytesIO(lzma.decompress(ngram_model()))))
-    return dict(np.load(path))
+    """Maps the model's arrays from a copy in the Hub's cache. Unpacking their 68 MB takes half a second."""
+    folder = Path(HF_ASSETS_CACHE, "hf_zeroshot", f"py3langid-{version('py3langid')}")
+    with suppress(OSError, ValueError, EOFError):
+        return {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in _NGRAM_ARRAYS}
+    arrays = dict(np.load(io.BytesIO(lzma.decompress(ngram_model()))))
+    with suppress(OSError, RunError):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in _NGRAM_ARRAYS:
+            with replacing(folder / f"{name}.npy") as scratch, scratch.open("wb") as file:
+                np.save(file, arrays[name])
+    return arrays
 
 
 @cache

@@ -123,12 +123,13 @@ def test_the_identifier_answers_in_the_callers_spelling_and_is_silent_where_it_c
 
 
 def test_the_identifiers_arrays_are_the_same_from_a_new_damaged_or_unwritable_cache(tmp_path, monkeypatch):
-    np.savez(packed := io.BytesIO(), rates=[1, 2])
+    np.savez(packed := io.BytesIO(), **dict.fromkeys(language_data.ngram_arrays(), np.array([1, 2])))
     monkeypatch.setattr(language_data, "ngram_model", lambda: lzma.compress(packed.getvalue()))
     monkeypatch.setattr(language_data, "HF_ASSETS_CACHE", tmp_path)
-    assert language_data.ngram_arrays()["rates"].tolist() == [1, 2]
-    (kept,) = tmp_path.rglob("*.npz")
-    kept.write_bytes(packed.getvalue()[:-30])
-    assert language_data.ngram_arrays()["rates"].tolist() == [1, 2] and kept.read_bytes() == packed.getvalue()
+    assert [language_data.ngram_arrays()["ptc"].tolist() for _ in ("new", "kept")] == [[1, 2]] * 2
+    (kept,) = tmp_path.rglob("ptc.npy")
+    whole = kept.read_bytes()
+    kept.write_bytes(whole[:-4])
+    assert language_data.ngram_arrays()["ptc"].tolist() == [1, 2] and kept.read_bytes() == whole
     monkeypatch.setattr(language_data, "HF_ASSETS_CACHE", kept)
-    assert language_data.ngram_arrays()["rates"].tolist() == [1, 2]
+    assert language_data.ngram_arrays()["ptc"].tolist() == [1, 2]

@@ -24,8 +24,8 @@ from hf_zeroshot.data.cleaning import (
     TextPair,
     sentence_pairs,
 )
-from hf_zeroshot.data.entries import StoredEntry
-from hf_zeroshot.data.pairs import ADD_CHARACTERS, Pairs, cleaned_pairs, counted, refuse_empty, rows_by_entry, shares
+from hf_zeroshot.data.entries import Entries, StoredEntry
+from hf_zeroshot.data.pairs import Pairs, cleaned_pairs, counted, fix_for, refuse_empty, rows_by_entry, shares
 from hf_zeroshot.data.verification import Problem, report
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Example, Sentence
@@ -50,11 +50,9 @@ class Corpus:
 
     Args:
         pairs: What `cleaned_pairs` gave.
-        family: Whose tokenizer and template to use.
-        cleaner: The one that cleaned the pairs. The sentences of split rows pass it too.
-        temperature: Above 1, small directions get more than their share of batches.
         monolingual: Sentences as pairs with themselves.
-        strict: False to warn of an entry that loses most of its rows, and go on.
+        family: Whose tokenizer and template to use.
+        entries: Where the pairs came from. The sentences of split rows pass the same cleaner.
 
     Attributes:
         pairs: The parts that have rows. An example is one of these with a position in its rows.
@@ -63,17 +61,9 @@ class Corpus:
         split_rows: For each direction, how many rows were too long and are trained on as sentences.
     """
 
-    def __init__(
-        self,
-        pairs: Sequence[Pairs],
-        family: Family,
-        cleaner: Cleaner,
-        temperature: float,
-        monolingual: Sequence[Pairs],
-        strict: bool,
-    ) -> None:
+    def __init__(self, pairs: Sequence[Pairs], monolingual: Sequence[Pairs], family: Family, entries: Entries) -> None:
         self.family = family
-        self.cleaner = cleaner
+        self.cleaner = entries.cleaner
         self.all_pairs: list[Pairs] = []
         self.split_rows: dict[Direction, int] = {}
         self._heavy_losses: dict[str, Problem] = {}
@@ -84,11 +74,11 @@ class Corpus:
             self._add(self._trainable(part), pairs)
         self.pairs = [part for part in self.all_pairs if len(part.rows)]
         for name, problem in self._heavy_losses.items():
-            report(name, [problem], strict or not self.pairs)
+            report(name, [problem], entries.strict or not self.pairs)
         if not self.pairs:
             refuse_empty(self.all_pairs)
         self.lengths = [self._row_lengths(part).astype(np.uint16) for part in self.pairs]
-        self.shares = shares(self.pairs, temperature)
+        self.shares = shares(self.pairs, entries.data.temperature)
         self.monolingual = [part for part in map(self._trainable, monolingual) if len(part.rows)]
 
     def __len__(self) -> int:
@@ -160,22 +150,11 @@ class Corpus:
         total = len(part.rows) + lost.total()
         if not part.stored.entry.verify or total < _FEWEST_ROWS_JUDGED or 2 * (lost.total() - rescued) <= total:
             return
-        commonest = lost.most_common(1)[0][0]
-        if commonest == UNWRITABLE:
-            fix = f"The tokenizer can't spell the '{part.direction[1]}' text. {ADD_CHARACTERS}"
-        elif commonest != TOO_LONG:
-            fix = "Check the files, or loosen data.filters. `hf-zeroshot inspect` shows examples."
-        else:
-            or_raise = ", or raise data.filters.max_tokens" if self._limit < self.family.max_positions else ""
-            fix = (
-                f"A row may take {self._limit:,} tokens, and a longer one is split only if both sides have equally "
-                f"many sentences. Put one sentence in each row{or_raise}."
-            )
         evidence = (
             f"Most of it is lost: {lost.total() - round(rescued):,} of {total:,} {'→'.join(part.direction)} pairs "
             f"(dropped: {counted(lost)})."
         )
-        self._heavy_losses.setdefault(part.stored.name, Problem(evidence, fix, is_certain=True))
+        self._heavy_losses.setdefault(part.stored.name, Problem(evidence, fix_for(lost), is_certain=True))
 
     def _sentence(self, stored: StoredEntry, language: str, row: int) -> Sentence:
         table = self._table(stored, language)

@@ -38,8 +38,6 @@ from hf_zeroshot.recipe.schema import Data, Entry
 QUICK_PASS_ROWS = 500_000
 # Stands for the source's name in stored warnings, since the same text may be read again under another.
 _NAME = "\0"
-# The keys of an entry that do not change what its files are read as.
-_USES = {"lines", "weight", "holdout", "name", "verify"}
 
 Row = dict[str, str]  # a sentence for each language
 
@@ -73,8 +71,8 @@ class StoredEntry:
         self._whole = self.text.data.table
         self.positions = range(len(self._whole))[entry.line_slice]
         if not self.positions:
-            count = len(self._whole)
-            raise UsageError(f"The corpus is empty: `lines` leaves 0 of the {count:,} rows of {self.name}. Widen it.")
+            fix = f"Widen `lines`: it has {len(self._whole):,}" if len(self._whole) else "Check the files"
+            raise UsageError(f"The corpus is empty: {self.name} gave 0 rows. {fix}.")
         cleaner = cleaner.for_rows(row.values() for row in self._whole.slice(0, JUDGED_ROWS).to_pylist())
         key = fingerprint(self.key, self.positions, list(cleaner.repairs), cleaner.wrapping)
         folder = cached_folder(key, partial(self._write_repaired, cleaner))
@@ -119,9 +117,8 @@ class StoredEntry:
 
     def original(self, language: str, rows: np.ndarray) -> list[str]:
         """Returns the text of these rows as it was before any repair."""
-        return gathered(
-            self._whole[language], self.positions.start + self.positions.step * rows.astype(int)
-        ).to_pylist()
+        positions = self.positions.start + self.positions.step * rows.astype(int)
+        return gathered(self._whole[language], positions).to_pylist()
 
     def has_merged_verse(self, language: str) -> np.ndarray:
         """Tells for each row whether `<range>` follows it, so that it also holds the text of the next."""
@@ -161,10 +158,8 @@ class StoredEntry:
             return {language: np.fromiter(map(hash_of, batch[language]), np.uint64) for language in batch}
 
         if hash_of not in self._hashes:
-            features, key = (
-                Features(dict.fromkeys(self.languages, Value("uint64"))),
-                fingerprint(self.key, hash_of.__name__),
-            )
+            features = Features(dict.fromkeys(self.languages, Value("uint64")))
+            key = fingerprint(self.key, hash_of.__name__)
             table = cached_map(self.text, hashed, features, key, self.workers, "Hashing", parallel_from=QUICK_PASS_ROWS)
             self._hashes[hash_of] = table
         return self._hashes[hash_of]
@@ -186,10 +181,7 @@ def _read(source: Source, key: str) -> Dataset:
     folder = cached_folder(key, fill)
     for warning in json.loads((folder / "warnings.json").read_text()):
         source.warn(warning.replace(_NAME, source.name))
-    table = text_in(folder)
-    if not len(table):
-        raise UsageError(f"The corpus is empty: {source.name} gave 0 rows. Check that these are the right files.")
-    return table
+    return text_in(folder)
 
 
 class Entries:
@@ -232,7 +224,7 @@ class Entries:
 
         if entry.dataset and entry.dataset in self._loaded:
             return self._loaded[entry.dataset]
-        if (key := (entry.model_dump_json(exclude=_USES), split)) not in self._sources:
+        if (key := (entry.model_dump_json(), split)) not in self._sources:
             source = open_entry(entry, self.data.root, split, self.data.streaming and split == "train")
             # Entries that read the same rows share a source, and so its warnings.
             source = self._by_text.setdefault((source.name, source.version, *source.languages), source)

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from datasets import Features, Value
 
-from hf_zeroshot.common.cache import CHUNK_ROWS, Columns, cached_map, fingerprint, in_chunks
+from hf_zeroshot.common.cache import CHUNK_ROWS, Columns, cached_map, fingerprint
 from hf_zeroshot.common.directions import Direction, languages_of
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.progress import progress_bar
@@ -20,6 +20,7 @@ from hf_zeroshot.data.cleaning import (
     FILLER,
     HELD_OUT,
     NO_HASHES,
+    TOO_LONG,
     UNWRITABLE,
     Cleaner,
     TextPair,
@@ -29,7 +30,10 @@ from hf_zeroshot.data.cleaning import (
 from hf_zeroshot.data.entries import QUICK_PASS_ROWS, StoredEntry
 from hf_zeroshot.recipe.schema import Entry
 
-ADD_CHARACTERS = "Add the missing characters with a recipe's model.new_languages, or use a checkpoint that has them."
+_FIXES = {
+    UNWRITABLE: "Add the missing characters with a recipe's model.new_languages, or use a checkpoint that has them.",
+    TOO_LONG: "Put one sentence in each row, or raise data.filters.max_tokens if the model takes longer ones.",
+}
 NO_ROWS = np.zeros(0, np.uint32)
 # Identifying languages takes twenty times as long as the other filters, so other processes pay sooner.
 _IDENTIFIED_ALONE = 50_000
@@ -151,6 +155,12 @@ def counted(dropped: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in dropped.items() if count)
 
 
+def fix_for(dropped: Counter[str]) -> str:
+    """Says what to do about the commonest reason for which rows were dropped."""
+    commonest = max(dropped, key=dropped.__getitem__, default="")
+    return _FIXES.get(commonest, "Check the files, or loosen data.filters. `hf-zeroshot inspect` shows examples.")
+
+
 def refuse_empty(pairs: Sequence[Pairs]) -> None:
     """Stops at an entry of the recipe that leaves nothing to train on."""
     others_have_pairs = any(len(part.rows) for part in pairs)
@@ -159,11 +169,8 @@ def refuse_empty(pairs: Sequence[Pairs]) -> None:
         # An entry that only repeats other entries, of any split, does no harm.
         only_repeats = any(part.dropped[DUPLICATE] or part.dropped[HELD_OUT] for part in parts)
         if not any(len(part.rows) for part in parts) and not (only_repeats and others_have_pairs):
-            dropped = parts[0].dropped
-            fix = ADD_CHARACTERS if dropped[UNWRITABLE] else "Check the files and `lines`, or loosen data.filters."
-            raise UsageError(
-                f"The corpus is empty: {stored.name} leaves 0 pairs (dropped: {counted(dropped) or 'none'}). {fix}"
-            )
+            dropped = counted(parts[0].dropped) or "none"
+            raise UsageError(f"{stored.name} leaves 0 pairs (dropped: {dropped}). {fix_for(parts[0].dropped)}")
 
 
 def shares(pairs: Sequence[Pairs], temperature: float) -> np.ndarray:
@@ -251,8 +258,8 @@ class _Translations:
         groups = groups[np.argsort(self._places[self._bounds[groups]])]
         others = np.searchsorted(other.shared, self.shared[groups])
         places = chain.from_iterable(map(_combined, map(self._group, groups), map(other._group, others)))
-        for ours, theirs in in_chunks(places):
-            yield from zip(self._sentences(np.array(ours)), other._sentences(np.array(theirs)), strict=True)
+        while len(chunk := np.array(list(islice(places, CHUNK_ROWS)))):
+            yield from zip(self._sentences(chunk[:, 0]), other._sentences(chunk[:, 1]), strict=True)
 
     def _group(self, number: int) -> list[int]:
         return self._places[self._bounds[number] : self._bounds[number + 1]].tolist()
@@ -290,10 +297,8 @@ def joined_entries(pairs: Sequence[Pairs], shared: str, cleaner: Cleaner, worker
     entries = []
     for first, second in combinations(sides, 2):
         if among(first.shared, second.shared).any():
-            name, version = (
-                f"{first.language}–{second.language} joined on {shared}",
-                repr([first.version, second.version]),
-            )
+            name = f"{first.language}–{second.language} joined on {shared}"
+            version = repr([first.version, second.version])
             source = Source(name, [first.language, second.language], version, partial(first.joined_with, second))
             entries.append(StoredEntry(Entry(dataset=name, verify=False), source, cleaner, workers))
     return entries

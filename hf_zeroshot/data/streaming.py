@@ -1,6 +1,5 @@
 """Reads, cleans and tokenises training text as it is needed, without a first pass."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice, pairwise
 
@@ -10,7 +9,7 @@ from hf_zeroshot.common.cache import CHUNK_ROWS, text_table
 from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.batches import BatchSize
-from hf_zeroshot.data.cleaning import MERGED_VERSE, TOO_LONG, UNWRITABLE, TextPair, sentence_pairs
+from hf_zeroshot.data.cleaning import MERGED_VERSE, Cleaner, TextPair, sentence_pairs
 from hf_zeroshot.data.corpus import token_limit
 from hf_zeroshot.data.entries import Entries, entry_directions
 from hf_zeroshot.data.verification import report, verify
@@ -23,40 +22,39 @@ STREAMING_NOTICE = (
 )
 _POOL_ROWS = 10_000
 _MOST_BARREN_POOLS = 10
+_ALL_DROPPED = "The stream gives no pair that can be trained on. `hf-zeroshot inspect` shows why."
 
 
 class TextStream:
     """Cleans and tokenises a recipe's training entries as they are read.
 
+    Making one runs the verifier on the first rows of each entry.
+
     Attributes:
         rows_read: How far into each entry the stream is. A checkpoint stores it.
-        dropped: How many pairs were dropped so far, for each reason.
     """
 
     def __init__(self, entries: Entries) -> None:
         self._entries = entries.data.train
         self._sources = entries.sources("train")
         self.cleaner = entries.cleaner
-        self._cleaners = [self.cleaner.for_rows(source.rows()) for source in self._sources]
-        self._is_verified = False
         self.directions = entries.declared_directions()
         self.rows_read = [0] * len(self._entries)
-        self.dropped: Counter[str] = Counter()
-        for entry in self._entries:
-            if "-" in (entry.lines or ""):
-                raise UsageError(f"lines: {entry.lines} counts from the end, which streaming can't know. Count from 0.")
+        self._cleaners = [self._verified_cleaner(index) for index in range(len(self._entries))]
 
-    def verify_start(self) -> None:
-        """Runs the verifier on the first rows of each entry, once."""
-        for index, (entry, source) in enumerate(zip(self._entries, self._sources, strict=True)):
-            if entry.verify and not self._is_verified:
-                rows = [self._cleaners[index].repair(row)[0] for row in islice(self._rows(index), CHUNK_ROWS)]
-                text, positions = text_table(source.languages, rows), range(2**62)[entry.line_slice]
-                findings = verify(text, entry_directions(entry, source), positions, self.cleaner.languages)
-                report(source.name, findings.problems)
-                if findings.mixes_languages:
-                    self._cleaners[index] = self._cleaners[index].for_mixed_languages()
-        self._is_verified = True
+    def _verified_cleaner(self, index: int) -> Cleaner:
+        """Checks the start of an entry, and returns the cleaner that suits it."""
+        entry, source = self._entries[index], self._sources[index]
+        if "-" in (entry.lines or ""):
+            raise UsageError(f"lines: {entry.lines} counts from the end, which streaming can't know. Count from 0.")
+        cleaner = self.cleaner.for_rows(source.rows())
+        if not entry.verify:
+            return cleaner
+        rows = [cleaner.repair(row)[0] for row in islice(self._rows(index), CHUNK_ROWS)]
+        text, positions = text_table(source.languages, rows), range(2**62)[entry.line_slice]
+        findings = verify(text, entry_directions(entry, source), positions, cleaner.languages)
+        report(source.name, findings.problems)
+        return cleaner.for_mixed_languages() if findings.mixes_languages else cleaner
 
     def _rows(self, index: int) -> Iterator[list[str]]:
         lines, rows = self._entries[index].line_slice, self._sources[index].rows()
@@ -71,9 +69,7 @@ class TextStream:
             text = dict(zip(source.languages, cleaner.repair(row)[0], strict=True))
             for direction in directions:
                 pair = TextPair(text[direction[0]], text[direction[1]], direction)
-                if reason := cleaner.dropped_as(pair):
-                    self.dropped[reason] += 1
-                else:
+                if not cleaner.dropped_as(pair):
                     yield pair
 
     def first_text(self, most: int) -> dict[str, list[str]]:
@@ -83,9 +79,8 @@ class TextStream:
             for pair in self._kept(index, islice(self._rows(index), rows)):
                 for language, side in zip(pair.direction, (pair.source, pair.target), strict=True):
                     texts.setdefault(language, {})[side] = None
-        self.dropped.clear()
         if not texts:
-            raise UsageError(f"The corpus is empty: {self._sources[0].name} starts with no usable pair. Check it.")
+            raise UsageError(_ALL_DROPPED)
         return {language: list(sentences) for language, sentences in texts.items()}
 
     def _quotas(self, rows: int) -> list[int]:
@@ -95,14 +90,11 @@ class TextStream:
     def _endless_rows(self, index: int) -> Iterator[list[str]]:
         """Yields the entry's rows from where `rows_read` stands, and then from the start again."""
         while True:
-            skipped = self.rows_read[index]
-            for row in islice(self._rows(index), skipped, None):
+            for row in islice(self._rows(index), self.rows_read[index], None):
                 self.rows_read[index] += 1
                 yield row
             if not self.rows_read[index]:
-                raise UsageError(
-                    f"The corpus is empty: {self._sources[index].name} gave 0 rows. Check it, and `lines`."
-                )
+                raise UsageError(f"The corpus is empty: {self._sources[index].name} gave 0 rows. Check `lines`.")
             self.rows_read[index] = 0
 
     def batches(
@@ -118,13 +110,13 @@ class TextStream:
             examples = self._examples(family, pairs, may_split=self.cleaner.settings.repair)
             barren_pools = 0 if examples else barren_pools + 1
             if barren_pools == _MOST_BARREN_POOLS:
-                raise UsageError(f"The filters drop every pair ({dict(self.dropped)}). Check the data, or loosen them.")
+                raise UsageError(_ALL_DROPPED)
             generator = np.random.default_rng([seed, pool, process, *self.rows_read])
             for batch in size.split(list(map(family.template.framed_length, examples)), generator):
                 yield [examples[position] for position in batch]
 
     def _examples(self, family: Family, pairs: Iterable[TextPair], may_split: bool) -> list[Example]:
-        """Tokenises the pairs. One that is too long is replaced by its sentences, or else dropped."""
+        """Tokenises the pairs. A long one gives way to its sentences, and one with `<unk>` in its target goes."""
         by_direction: dict[Direction, list[TextPair]] = {}
         for pair in pairs:
             by_direction.setdefault(pair.direction, []).append(pair)
@@ -135,13 +127,11 @@ class TextStream:
             encoded = family.text_tokenizer.encode_pairs([(pair.source, pair.target) for pair in group], direction)
             for pair, example in zip(group, encoded, strict=True):
                 if family.tokenizer.unk_token_id in example.y.as_target:
-                    self.dropped[UNWRITABLE] += 1
-                elif family.template.framed_length(example) <= limit:
+                    continue
+                if family.template.framed_length(example) <= limit:
                     examples.append(example)
-                elif may_split and (split := sentence_pairs(pair)):
-                    sentences += [sentence for sentence in split if not self.cleaner.dropped_as(sentence)]
-                else:
-                    self.dropped[TOO_LONG] += 1
+                elif may_split:
+                    sentences += [each for each in sentence_pairs(pair) if not self.cleaner.dropped_as(each)]
         return examples + (self._examples(family, sentences, may_split=False) if sentences else [])
 
 

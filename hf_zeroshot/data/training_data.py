@@ -96,7 +96,7 @@ class TrainingData:
         for split in ("validation", "test"):
             self.entries.test_sets(split)
         if self.settings.streaming:
-            self.stream.verify_start()
+            self.text_by_language(_RATE_SAMPLE)  # This opens the stream, and so verifies its start.
         else:
             refuse_empty(self.pairs)
             for name in dict.fromkeys(p.stored.name for p in self.pairs if p.dropped[HELD_OUT] > len(p.rows)):
@@ -155,7 +155,7 @@ class TrainingData:
     def directions(self) -> list[Direction]:
         """The directions with training pairs, joined ones too."""
         if self.settings.streaming:
-            return self.stream.directions
+            return self.entries.declared_directions()
         return list(dict.fromkeys(part.direction for part in self.pairs if len(part.rows)))
 
     @property
@@ -194,8 +194,7 @@ class TrainingData:
 
     def corpus(self, family: Family) -> Corpus:
         """Tokenises the pairs for the family's model, and stops if an entry then has lost most of its rows."""
-        cleaner, strict = self.entries.cleaner, self.entries.strict
-        return Corpus(self.pairs, family, cleaner, self.settings.temperature, self.monolingual, strict)
+        return Corpus(self.pairs, self.monolingual, family, self.entries)
 
     def warn_of_unknown_tokens(self, family: Family) -> None:
         """Names each language that the tokenizer spells badly, and the fix."""
@@ -262,8 +261,7 @@ def _history_of_ancestors(recipe: Recipe) -> History:
 
 def _without_downloads(data: Data) -> Data:
     def is_local(entry: Entry) -> bool:
-        names = [data.root, entry.table or "", *(entry.files or {}).values()]
-        return not entry.dataset and not any("://" in name for name in names)
+        return not entry.dataset and not any("://" in name for name in (data.root, *entry.file_names))
 
     return data.model_copy(update={split: list(filter(is_local, getattr(data, split))) for split in SPLITS})
 

@@ -211,11 +211,7 @@ def warn_of_preprocessing(training: Mapping[str, Preprocessing], scored: Mapping
         training: The training corpora, by name.
         scored: The validation and test corpora. Where no training text of a language is known, they meet plain text.
     """
-    consequences = (
-        "A model would learn to write like that, and be scored on plain text.",
-        "Plain translations score far too low against such references.",
-    )
-    for corpora, others, consequence in zip((training, scored), (scored, training), consequences, strict=True):
+    for corpora, others in ((training, scored), (scored, training)):
         for name, sides in corpora.items():
             found = []
             for language, done in sides.items():
@@ -224,7 +220,7 @@ def warn_of_preprocessing(training: Mapping[str, Preprocessing], scored: Mapping
                 if named := [step for step in done if step == SUBWORDS or any(step not in other for other in met)]:
                     found.append(f"the '{language}' text is {' and '.join(named)}")
             if found:
-                logger.warning(f"warning: {name}: {', and '.join(found)}. {consequence} Use the original text.")
+                logger.warning(f"warning: {name}: {', and '.join(found)}. That lowers scores. Use the original text.")
 
 
 # Finds a side that is, in whole or in part, in another language than it claims.
@@ -239,6 +235,8 @@ _WORTH_A_WARNING = 0.03
 _CERTAIN = 0.3
 # A few passages are certain evidence only if they are nearly all that there is.
 _FEW, _NEARLY_ALL = 5, 0.8
+_MISLABELLED = "If the sides are swapped or mislabelled, correct `files` or `columns`. Else remove those rows."
+_FILTERED = "Training leaves such pairs out unless data.filters.wrong_language is false, and scoring keeps them."
 
 
 def _language_problems(sample: dict[str, Lines], languages: Sequence[str]) -> tuple[list[Problem], bool]:
@@ -257,22 +255,13 @@ def _language_problems(sample: dict[str, Lines], languages: Sequence[str]) -> tu
         strays = [line for line in found if found[line] == language]
         if len(strays) < max(_FEWEST_PASSAGES, _WORTH_A_WARNING * len(passages)):
             continue
-        between, middle = sum(strays[0] <= line <= strays[-1] for line in passages), strays[len(strays) // 2]
-        is_one_stretch = between < _NEARLY_ALL * len(passages) and 2 * len(strays) > between
-        where = f", from about line {strays[0]:,} to {strays[-1]:,}" if is_one_stretch else ""
+        middle = strays[len(strays) // 2]
         evidence = (
-            f"{len(strays)} of {len(passages)} samples of the '{code}' text are in {english_name(language)}{where} "
-            f"(line {middle:,}: {passages[middle][:_QUOTED_CHARACTERS]!r})."
+            f"{len(strays)} of {len(passages)} samples of the '{code}' text are in {english_name(language)}, from "
+            f"about line {strays[0]:,} to {strays[-1]:,} (line {middle:,}: {passages[middle][:_QUOTED_CHARACTERS]!r})."
         )
         is_certain = len(strays) / len(passages) >= (_CERTAIN if len(strays) >= _FEW else _NEARLY_ALL)
-        if not is_certain:
-            fix = "Training leaves such pairs out unless data.filters.wrong_language is false, and scoring keeps them."
-        elif is_one_stretch or 2 * len(strays) < len(passages):
-            fix = "Remove those rows, or leave them out with `lines`."
-        elif language in sample:
-            fix = "The sides seem to be swapped or given twice: correct `files` or `columns`."
-        else:
-            fix = "Correct the language's code, or name another file."
+        fix = _MISLABELLED if is_certain else _FILTERED
         problems.append(Problem(evidence, fix, is_certain))
     # A corpus that is plainly mislabelled needs another entry, not a filter.
     return problems, has_strays and not any(problem.is_certain for problem in problems)

@@ -237,9 +237,6 @@ class Conflict:
     cause: str = "entries whose source has changed are left; delete them to have them translated again"
 
 
-OTHER_LENGTH = "lists of another length are left, as items match only by position; add an empty item for each new one"
-
-
 def spliced(text: str, edits: Iterable[Edit]) -> str:
     """Applies edits that don't overlap. Insertions at one place keep their order."""
     parts, position = [], 0

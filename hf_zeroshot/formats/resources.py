@@ -13,7 +13,6 @@ import regex
 
 from hf_zeroshot.formats.document import (
     MAX_DEPTH,
-    OTHER_LENGTH,
     Conflict,
     Draft,
     Edit,
@@ -34,6 +33,7 @@ from hf_zeroshot.text.spans import PRINTF, UNTRANSLATABLE_TAG
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"|[{}\[\]]|[^\s,:{}\[\]"]++')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep"
+_OTHER_LENGTH = "lists of another length are left, as items match only by position; add an empty item for each new one"
 _OTHER_KIND = "entries that hold another kind of value are left; delete them to have them translated again"
 # ARB's and MediaWiki's metadata, a schema, and what people write for want of comments.
 _REMARK = re.compile(r"\$schema$|(?:.*\.)?(?:@\S*+$|//|[_$]+comments?_*(?:\.|$))")
@@ -118,7 +118,7 @@ class JsonMessages(KeyedDocument):
             elif (bracket := self._bracket(old)) != template._bracket(value):
                 yield Conflict(value.key, _OTHER_KIND)
             elif bracket == "[" and old.size not in (0, value.size):
-                yield Conflict(value.key, OTHER_LENGTH)
+                yield Conflict(value.key, _OTHER_LENGTH)
             else:
                 matched.add(value.key)
         for key, values in missing.items():
@@ -309,7 +309,7 @@ class AndroidStrings(XmlDocument):
     def _additions(self, template: Self) -> Iterator[Edit | Conflict]:
         for key, node in template._resources.items():
             if (old := self._resources.get(key)) is not None and node.tag == "string-array" and len(old) != len(node):
-                yield Conflict(key, OTHER_LENGTH) if len(old) else self._with_content(old, template._content(node))
+                yield Conflict(key, _OTHER_LENGTH) if len(old) else self._with_content(old, template._content(node))
         if missing := [node for key, node in template._resources.items() if key not in self._resources]:
             yield from self._with_copies(self._root, template, missing)
 

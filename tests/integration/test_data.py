@@ -187,11 +187,12 @@ def test_a_target_that_the_tokenizer_cannot_spell_is_not_trained_on(recipe, tmp_
     (tmp_path / "a.tsv").write_text("en\tde\nthe dog\tder 犬\nthe man\tder mann\n", encoding="utf-8")
     data = TrainingData(Recipe(data={"train": [{"table": str(tmp_path / "a.tsv")}], "streaming": streaming}))
     if streaming:
-        examples, dropped = next(data.stream.batches(family, BatchSize(None, 8), 0, 0, 1)), data.stream.dropped
+        examples = next(data.stream.batches(family, BatchSize(None, 8), 0, 0, 1))
     else:
         corpus = data.corpus(family)
-        examples, dropped = corpus.draw(corpus.pairs, 0, len(corpus), 0), corpus.dropped
-    assert len(examples) == 3 and dropped == {"unknown_character": 1}
+        examples = corpus.draw(corpus.pairs, 0, len(corpus), 0)
+        assert corpus.dropped == {"unknown_character": 1}
+    assert len(examples) == 3
     assert not any(family.tokenizer.unk_token_id in example.y.as_target for example in examples)
 
 

@@ -172,7 +172,7 @@ def read_outputs(planned: Sequence[Output], folder: Path, most: int | None = Non
     if not found:
         raise UsageError(f"{folder} has no translations of this recipe's test sets. Name the files like {absent[0]}.")
     if absent:
-        logger.warning(f"warning: {len(absent)} direction(s) have no file and are not scored, such as {absent[0]}.")
+        logger.warning(f"{len(absent)} direction(s) have no file and are not scored, such as {absent[0]}.")
     return found
 
 

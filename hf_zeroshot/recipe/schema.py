@@ -129,17 +129,14 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _check_and_size_the_vocabulary(self) -> Self:
-        if self.name_or_path is None and (self.new_languages or self.lora):
-            raise ValueError("new_languages and lora adapt a checkpoint. Set name_or_path, or remove them.")
-        if self.name_or_path is None and self.trim_vocabulary:
-            raise ValueError("trim_vocabulary is for a pretrained checkpoint. For a new model, set vocab_size.")
+        adapting = ("new_languages", "lora", "trim_vocabulary", "encoder_layers", "freeze_encoder")
+        if self.name_or_path is None and (stated := [key for key in adapting if getattr(self, key)]):
+            raise ValueError(
+                f"{stated[0]} is for a pretrained checkpoint or encoder. Set name_or_path, or remove it. "
+                "A new model is shaped by vocab_size and config."
+            )
         if self.name_or_path is not None and self.encoder_tag == "target":
             raise ValueError("encoder_tag is for new models: a checkpoint keeps its own tags. Remove it.")
-        if self.name_or_path is None and (self.encoder_layers or self.freeze_encoder):
-            raise ValueError(
-                "encoder_layers and freeze_encoder are for a pretrained encoder. Set name_or_path, or remove them. "
-                "A new model's depth is config.encoder_layers."
-            )
         if self.name_or_path is None and self.vocab_size is None:
             self.vocab_size = NEW_VOCAB_SIZE
             # It is a default, so `method: auto` may still choose it.

@@ -167,12 +167,6 @@ def _notes_on_characters(rows: Sequence[InspectedDirection]) -> Iterator[str]:
             )
 
 
-def _notes_on_joining(first: InspectedDirection) -> Iterator[str]:
-    for language, counts in first.joinable_pairs.items():
-        listed = ", ".join(f"{count:,} {direction}" for direction, count in counts.items())
-        yield f"data.join_on: {language} gives {sum(counts.values()):,} pairs: {listed}."
-
-
 def _notes_on_cleaning(rows: Sequence[InspectedDirection]) -> Iterator[str]:
     """Shows what cleaning did to each pair of languages. Both of its directions lose the same rows."""
 
@@ -219,9 +213,11 @@ def inspection_text(rows: Sequence[InspectedDirection]) -> str:
         str(Table(headers, table, 4)),
         f"Lengths and <unk> are for source / target, on up to {_MEASURED_PAIRS:,} pairs.",
         *_notes_on_characters(rows),
-        *_notes_on_joining(rows[0]),
-        *_notes_on_cleaning(rows),
     ]
+    for language, counts in rows[0].joinable_pairs.items():
+        listed = ", ".join(f"{count:,} {direction}" for direction, count in counts.items())
+        blocks.append(f"data.join_on: {language} gives {sum(counts.values()):,} pairs: {listed}.")
+    blocks += _notes_on_cleaning(rows)
     for row in rows:
         lines = [
             printable(f"  {label} {text}")

@@ -73,14 +73,24 @@ def starting_model(recipe: Recipe, data: TrainingData, checkpoint: Path | None) 
         checkpoint: One to resume or continue from, whose vocabulary is then taken as it is. Where the model began
             as a pretrained one, loading this checkpoint's weights is left to the trainer.
     """
-    name = recipe.model.name_or_path
+    settings, name = recipe.model, recipe.model.name_or_path
     if name is None:
-        start = _new(recipe, data, checkpoint)
-    elif _starts_from_encoder(name, recipe.model):
-        start = _on_encoder(name, recipe, data, checkpoint)
+        family = _new_family(recipe, data, checkpoint)
+        if checkpoint:
+            model = load_model(checkpoint, family.config, torch.float32)
+        else:
+            model = AutoModelForSeq2SeqLM.from_config(family.config)
+        family = detect_family(model.config, family.tokenizer, prompt=settings.prompt)
+    elif _starts_from_encoder(name, settings):
+        family = _encoder_family(name, recipe, data, checkpoint)
+        model = assembled(settings, family)
+        family.metadata.write(model.config)
+        family = detect_family(model.config, family.tokenizer)
+        if settings.trim_vocabulary and not checkpoint:
+            family = _trimmed(model, family, recipe, data)
     else:
-        start = _pretrained(name, recipe, data, checkpoint)
-    return replace(start, family=_with_languages(start.family, recipe, data))
+        return _pretrained(name, recipe, data, checkpoint)
+    return StartingModel(model, _with_languages(family, recipe, data), [])
 
 
 def starting_family(recipe: Recipe, data: TrainingData) -> Family:
@@ -128,15 +138,6 @@ def _with_added_letters(family: Family, added: set[str], texts: Mapping[str, Seq
     family = family.with_metadata(added_letters=letters)
     family.metadata.write(family.config)
     return family
-
-
-def _new(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
-    family = _new_family(recipe, data, checkpoint)
-    if checkpoint:
-        model = load_model(checkpoint, family.config, torch.float32)
-    else:
-        model = AutoModelForSeq2SeqLM.from_config(family.config)
-    return StartingModel(model, detect_family(model.config, family.tokenizer, prompt=recipe.model.prompt), [])
 
 
 def _new_family(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> Family:
@@ -190,16 +191,6 @@ def _starts_from_encoder(name: str, settings: Model) -> bool:
     return True
 
 
-def _on_encoder(name: str, recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
-    family = _encoder_family(name, recipe, data, checkpoint)
-    model = assembled(recipe.model, family)
-    family.metadata.write(model.config)
-    family = detect_family(model.config, family.tokenizer)
-    if recipe.model.trim_vocabulary and not checkpoint:
-        family = _trimmed(model, family, recipe, data)
-    return StartingModel(model, family, [])
-
-
 def _encoder_family(name: str, recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> Family:
     """Chooses the decoder's tokens from the data, or takes those of the checkpoint."""
     settings = recipe.model
@@ -242,7 +233,7 @@ def _checkpoint_family(name: str, settings: Model) -> Family:
 def _pretrained(name: str, recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> StartingModel:
     settings = recipe.model
     family = _checkpoint_family(name, settings)
-    is_bf16 = family.config.dtype == torch.bfloat16
+    saved_dtype = torch.bfloat16 if family.config.dtype == torch.bfloat16 else torch.float32
     # Adam's small steps would vanish in half-precision weights.
     model = load_model(name, family.config, torch.float32)
     family = detect_family(model.config, family.tokenizer, settings.languages, settings.prompt)
@@ -251,7 +242,7 @@ def _pretrained(name: str, recipe: Recipe, data: TrainingData, checkpoint: Path 
     family = _with_vocabulary(model, family, recipe, data, checkpoint)
     family.template.adapt_generation(model.generation_config)
     new_rows = sorted(row for token, row in family.text_tokenizer.vocabulary().items() if token not in before)
-    return StartingModel(model, family, new_rows, torch.bfloat16 if is_bf16 else torch.float32)
+    return StartingModel(model, _with_languages(family, recipe, data), new_rows, saved_dtype)
 
 
 def _with_vocabulary(

@@ -261,7 +261,7 @@ class _Translations:
         while len(chunk := np.array(list(islice(places, CHUNK_ROWS)))):
             yield from zip(self._sentences(chunk[:, 0]), other._sentences(chunk[:, 1]), strict=True)
 
-    def _group(self, number: int) -> list[int]:
+    def _group(self, number: np.integer) -> list[int]:
         return self._places[self._bounds[number] : self._bounds[number + 1]].tolist()
 
     def _sentences(self, places: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ from transformers import (
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 
 from hf_zeroshot.common.changes import changed, kept, kept_modes
-from hf_zeroshot.common.devices import release_memory, without_cudnn_attention
+from hf_zeroshot.common.devices import without_cudnn_attention
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.progress import progress_bar, without_library_bars
 from hf_zeroshot.data.batches import (
@@ -43,15 +43,13 @@ from hf_zeroshot.data.batches import (
     BatchSize,
     KeepingLanguages,
     model_inputs,
-    row_direction,
-    tokenised_rows,
 )
 from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.objective import Step, StepSeed
 from hf_zeroshot.models.backbones import backbone_of
-from hf_zeroshot.models.batch import BATCH_KEY, Inputs, StepShare, with_own_labels
+from hf_zeroshot.models.batch import BATCH_KEY, Inputs, StepShare
 from hf_zeroshot.models.freezing import FrozenRows
 from hf_zeroshot.models.saving import complete_saved_model, without_frozen_weights
 from hf_zeroshot.training import auto, sharding
@@ -100,6 +98,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
     args: ZeroShotTrainingArguments
     data_collator: DataCollator
     optimizer: Optimizer
+    frozen_rows: FrozenRows | None = None  # of the embeddings
+    not_retained: Sequence[int] = ()  # the tokens that the teacher of the retained languages may not write
 
     def __init__(
         self,
@@ -160,8 +160,6 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         self.stopwatch, self._progress = Stopwatch({}), Progress()
         compiler = partial(torch.compile, dynamic=True, backend=args.torch_compile_backend)
         self._compiler = cache(compiler) if args.torch_compile else lambda stack: stack
-        self._frozen_rows: FrozenRows | None = None
-        self._not_retained: Sequence[int] = ()
         self._whole_copy: sharding.WholeCopy | None = None
         self._text_of_loader: WeakKeyDictionary[DataLoader, Rows] = WeakKeyDictionary()
         self._session: Session | None = None
@@ -200,14 +198,6 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         auto.adapt_model(without_peft(model), self._chosen)
         return model
 
-    def train_only_rows(self, learning: Tensor) -> None:
-        """Freezes the embeddings of every token that is false in the mask."""
-        self._frozen_rows = FrozenRows(learning)
-
-    def retain_without(self, tokens: Sequence[int]) -> None:
-        """Forbids these tokens to the copy of the starting model that writes and teaches the retained languages."""
-        self._not_retained = tokens
-
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         if self.args.muon and self.optimizer is None:
             trained = self.model if model is None else model
@@ -216,26 +206,19 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         names = super().get_decay_parameter_names(model)
-        return self._frozen_rows.without_decay(model, names) if self._frozen_rows else names
-
-    def release_optimizer(self) -> None:
-        """Frees the optimiser's state, which takes twice the memory of the trained weights. Call it after `train`."""
-        if self.optimizer is not None:
-            self.optimizer.state.clear()
-        self.model.zero_grad()
-        release_memory(self.args.device)
+        return self.frozen_rows.without_decay(model, names) if self.frozen_rows else names
 
     # Feeding
 
     @property
-    def _batch_size(self) -> BatchSize:
+    def batch_size(self) -> BatchSize:
         return BatchSize(self.args.max_tokens_per_batch, self._train_batch_size)
 
     def get_train_dataloader(self) -> Iterable[Inputs]:
         if self.train_dataset is not None and not self.data_module.uses_stock_loader:
             columns = self._signature_columns if self.args.remove_unused_columns else None
             collator = KeepingLanguages(self.data_collator, columns)
-            return self.data_module.loader(self._batch_size, collator, lambda: self.state.global_step)
+            return self.data_module.loader(self.batch_size, collator, lambda: self.state.global_step)
         loader = super().get_train_dataloader()
         if isinstance(loader, DataLoaderShard):
             # Each batch is read before it is moved: reading from a GPU would make the host wait.
@@ -246,14 +229,6 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         if isinstance(dataloader, PlannedLoader | Generator):  # Ours find their own place.
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
-
-    def _in_own_tokens(self, inputs: Inputs) -> Inputs:
-        """Spells a collator's labels anew, if the model's decoder writes only some of the tokenizer's tokens."""
-        family = self.data_module.family_if_any
-        if BATCH_KEY in inputs or not (family and family.text_tokenizer.written):
-            return inputs
-        targets = [row_direction(family, row)[1] for row in tokenised_rows(inputs, family.pad_id)]
-        return with_own_labels(family, inputs, targets)
 
     # Training
 
@@ -278,7 +253,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         """
         session = Session(self, resume_from_checkpoint)
         start = session.checkpoints.start
-        with changed(self, _session=session), session.running(trial, self._not_retained), self._progress.open_bars:
+        with changed(self, _session=session), session.running(trial), self._progress.open_bars:
             return super().train(start and str(start), trial, ignore_keys_for_eval)
 
     def set_initial_training_values(
@@ -288,7 +263,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         values = super().set_initial_training_values(args, dataloader)
         self._take_arguments()
         if self._session:
-            self._session.begin(self._batch_size, dataloader, steps=values[-1])
+            self._session.begin(dataloader, steps=values[-1])
         if self.is_fsdp_enabled and not sharding.is_sharded(self.model):
             self._whole_copy = sharding.WholeCopy(self._base_model)
             sharding.shard(self.model, self.accelerator.state.fsdp_plugin)
@@ -306,7 +281,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Inputs], num_batches: int, device: torch.device
     ) -> tuple[list[Inputs], Tensor | float | None]:
-        micro_batches = [self._in_own_tokens(dict(inputs)) for inputs in islice(epoch_iterator, num_batches)]
+        micro_batches = [self.data_module.in_own_tokens(dict(inputs)) for inputs in islice(epoch_iterator, num_batches)]
         if not (micro_batches and self._session):
             return micro_batches, None
         micro_batches = self._session.prepare_step(micro_batches)
@@ -319,8 +294,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         # A `compute_loss` of the user's own expects one batch at a time.
         is_ours = getattr(self.compute_loss, "__func__", None) is ZeroShotTrainer.compute_loss
         loss = self._session.accumulate(model, inputs, backward, may_share=is_ours and not self.compute_loss_func)
-        if self._frozen_rows:
-            self._frozen_rows.clear_gradients(self._base_model)
+        if self.frozen_rows:
+            self.frozen_rows.clear_gradients(self._base_model)
         return loss
 
     def compute_loss(
@@ -341,7 +316,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         """
         if return_outputs and not torch.is_grad_enabled() and BATCH_KEY not in inputs:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        inputs = self._in_own_tokens(inputs)
+        inputs = self.data_module.in_own_tokens(inputs)
         step, *others = self._steps(model, inputs)
         batch = step.batch
         tokens = batch.tokens if num_items_in_batch is None else num_items_in_batch
@@ -359,8 +334,6 @@ class ZeroShotTrainer(Seq2SeqTrainer):
                         self._session.record(term, each)
             return sum(parts[1:], parts[0]), stock_pass()
 
-        if self._session:
-            self._session.restore_eval_modes()
         loss, outputs = inside_wrapper(model, self.accelerator, passes)
         # Processes average their gradients, and these are parts of a sum.
         loss = loss * self.args.world_size if batch.share else loss
@@ -437,11 +410,9 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         if generates:
             make_decodable(output.predictions, pad_id)
         if generates and description == "Evaluation" and dataloader in self._text_of_loader:
-            validation, prefix = (
-                Validation.of_text(self._text_of_loader[dataloader], data),
-                keywords["metric_key_prefix"],
-            )
-            output.metrics.update(self._scores(validation, prefix, **self._gen_kwargs) | output.metrics)
+            validation = Validation.of_text(self._text_of_loader[dataloader], data)
+            scores = self._scores(validation, keywords["metric_key_prefix"], **self._gen_kwargs)
+            output.metrics.update(scores | output.metrics)
         return output
 
     def prediction_step(
@@ -453,7 +424,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         **gen_kwargs: object,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         stock_step = partial(super().prediction_step, model, ignore_keys=ignore_keys)
-        inputs = self._in_own_tokens(inputs)
+        inputs = self.data_module.in_own_tokens(inputs)
         stock = backbone_of(self._base_model).completed(model_inputs(inputs))
         if prediction_loss_only or not self.args.predict_with_generate:
             return stock_step(stock, prediction_loss_only)

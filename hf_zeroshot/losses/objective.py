@@ -280,7 +280,8 @@ class StockStep(Step):
         if self.users_loss:
             return self.users_loss(outputs, labels, num_items_in_batch=self.tokens) * self.tokens
         if smoothing:
-            return LabelSmoother(smoothing)(outputs, labels, self.backbone.shifts_labels) * self.tokens
+            shifts_labels = not self.backbone.model.config.is_encoder_decoder
+            return LabelSmoother(smoothing)(outputs, labels, shifts_labels) * self.tokens
         return outputs["loss"] * self.tokens
 
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch.nn import functional
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.models.batch import by_length, pad_rows
+from hf_zeroshot.models.batch import pad_rows
 from hf_zeroshot.models.family import Family, has_pretrained_encoder, text_config
 from hf_zeroshot.models.templates import IGNORED_LABEL
 
@@ -91,8 +91,6 @@ _CPU_READING_TOKENS = 1024
 class Backbone:
     """Runs a model's encoder, decoder and head apart. Its subclasses make other kinds of network look the same."""
 
-    shifts_labels: ClassVar[bool] = False  # whether its own loss takes each label from the next position
-
     def __init__(self, model: PreTrainedModel, compiler: Compiler) -> None:
         self.model = model
         self.head = OutputHead(model)
@@ -163,10 +161,6 @@ class Backbone:
         answers = ("labels", "decoder_input_ids", "decoder_attention_mask") if "labels" in stock else ()
         return {name: value for name, value in stock.items() if name not in answers}
 
-    def written(self, generated: Tensor, inputs: Tensors) -> Tensor:
-        """Takes any of the source out of what `generate` gave for `generation_inputs`."""
-        return generated
-
     def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> DecoderState:
         """Starts to translate, from the template's `encoder_input` of each source and its `prompt`."""
         ids, mask = (part.to(self.model.device) for part in pad_rows(sources, pad_id))
@@ -178,11 +172,14 @@ class Backbone:
     def _read_in_groups(self, ids: Tensor, mask: Tensor) -> EncoderOutput:
         """Encodes sources in groups of like length. Only the decoder needs many rows at once to be quick."""
         lengths, states = mask.sum(1).tolist(), None
-        for rows in by_length(lengths, _CPU_READING_TOKENS, len(lengths)):
-            place = rows, slice(lengths[rows[0]])
-            part = self.read(ids[place], mask[place]).states
+        unread = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+        while unread:
+            width = lengths[unread[0]]
+            count = max(1, _CPU_READING_TOKENS // (width + 2))
+            rows, unread = unread[:count], unread[count:]
+            part = self.read(ids[rows, :width], mask[rows, :width]).states
             states = part.new_zeros(*ids.shape, part.size(2)) if states is None else states
-            states[place] = part
+            states[rows, :width] = part
         assert states is not None
         return EncoderOutput(states, mask)
 
@@ -284,12 +281,12 @@ class PromptOutput(EncoderOutput):
         return self._backbone.sentence_indices(self.ids, self.lengths)
 
     @cached_property
-    def states(self) -> Tensor:
+    def states(self) -> Tensor:  # type: ignore[override]
         with torch.set_grad_enabled(self._tracks_gradients):
             return self._backbone.aligned_states(self.ids, self._indices[0])
 
     @cached_property
-    def mask(self) -> Tensor:
+    def mask(self) -> Tensor:  # type: ignore[override]
         return self._indices[1]
 
     def detached(self) -> EncoderOutput:
@@ -299,8 +296,6 @@ class PromptOutput(EncoderOutput):
 
 class CausalBackbone(Backbone):
     """Runs a decoder-only model. Its encoder output is the prompt itself, which each prediction continues."""
-
-    shifts_labels = True
 
     def __init__(self, model: PreTrainedModel, compiler: Compiler, family: Family | None) -> None:
         super().__init__(model, compiler)
@@ -378,9 +373,6 @@ class CausalBackbone(Backbone):
         prompts = [prompt for prompt, _, _ in _prompts_and_answers(stock)]
         ids, mask = _padded_on_the_left(prompts, 0, stock["input_ids"].device)
         return {"input_ids": ids, "attention_mask": mask.long()}
-
-    def written(self, generated: Tensor, inputs: Tensors) -> Tensor:
-        return generated[:, inputs["input_ids"].size(1) :]
 
     def begin(self, sources: Sequence[Sequence[int]], prompt: Sequence[int], pad_id: int) -> DecoderState:
         rows = [[*source, *prompt] for source in sources]

@@ -1,6 +1,6 @@
 """Holds one micro-batch, and pads rows of token ids into tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Self
@@ -10,9 +10,6 @@ import torch
 from torch import Tensor
 
 from hf_zeroshot.common.devices import to_device
-from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.models.family import Family
-from hf_zeroshot.models.templates import IGNORED_LABEL
 from hf_zeroshot.models.tokenizer import Example, Sentence
 
 
@@ -23,16 +20,6 @@ def pad_rows(rows: Sequence[Sequence[int]], value: int) -> tuple[Tensor, Tensor]
     ids = np.full(mask.shape, value, np.int64)
     ids[mask] = np.fromiter(chain.from_iterable(rows), np.int64)
     return torch.from_numpy(ids), torch.from_numpy(mask)
-
-
-def by_length(lengths: Sequence[int], most_tokens: int, most_rows: int) -> Iterator[list[int]]:
-    """Groups the indices of rows of like length into batches, the longest first."""
-    order = sorted(range(len(lengths)), key=lambda position: -lengths[position])
-    start = 0
-    while start < len(order):
-        size = max(1, min(most_rows, most_tokens // (lengths[order[start]] + 2)))
-        yield order[start : start + size]
-        start += size
 
 
 REAL = "real"
@@ -96,25 +83,3 @@ class Batch:
     def with_tensors_of(self, inputs: Inputs) -> Self:
         """Takes the tensors of `inputs`, which a subclass of the trainer may have replaced since `as_inputs`."""
         return replace(self, **{name: inputs[name] for name in _MODEL_INPUTS if name in inputs})
-
-
-def with_own_labels(family: Family, inputs: Inputs, targets: Sequence[str | None]) -> Inputs:
-    """Spells a collator's labels anew for a decoder that writes only some tokens, and puts each row's tag first.
-
-    A script's tokenizer knows nothing of that decoder. For any other model, the inputs come back as they are.
-    """
-    if not family.text_tokenizer.written or "labels" not in inputs:
-        return inputs
-    rows = []
-    for labels, target in zip(inputs["labels"].tolist(), targets, strict=True):
-        if target is None:
-            raise UsageError(
-                "This model's decoder starts from the target's tag, so each tokenised row must name that language. "
-                "Add a `tgt_lang` column, or give text in a `translation` column."
-            )
-        y = family.text_tokenizer.sentence(
-            [token for token in labels if token != IGNORED_LABEL], target, is_target=True
-        )
-        rows.append(family.template.prompt(target) + family.template.labels(y)[: family.max_positions])
-    others = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
-    return others | {"labels": pad_rows(rows, IGNORED_LABEL)[0].to(inputs["labels"].device)}

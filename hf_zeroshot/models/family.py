@@ -269,10 +269,8 @@ def make_family(
         text_tokenizer=_text_tokenizer(kind, config, tokenizer, languages),
         eos_id=tokenizer.eos_token_id,
         max_positions=positions,
-        source=kind.source,
-        target=kind.target,
+        kind=kind,
         fixed_start_id=None if kind in (MBART25, PRETRAINED_ENCODER) else _start_id(config, tokenizer),
-        tag_is_typed=kind.tags_are_typed,
     )
     return Family(kind, config, tokenizer, metadata, template)
 

@@ -16,12 +16,8 @@ from hf_zeroshot.models.family import has_pretrained_encoder
 from hf_zeroshot.recipe.schema import Model
 
 
-def freeze(model: PreTrainedModel, recipe: Model, new_rows: Sequence[int]) -> Tensor | None:
-    """Adds LoRA and freezes weights as the recipe says, in place.
-
-    Returns:
-        Where only some rows of the embeddings may learn, such as `new_rows`, a mask of them.
-    """
+def freeze(model: PreTrainedModel, recipe: Model, new_rows: Sequence[int]) -> "FrozenRows | None":
+    """Adds LoRA and freezes weights as the recipe says, in place. Single rows it leaves for the trainer to freeze."""
     if has_pretrained_encoder(model.config):
         freeze_encoder(model, True if recipe.freeze_encoder is None else recipe.freeze_encoder)
         if recipe.freeze_embeddings:
@@ -52,11 +48,11 @@ def freeze(model: PreTrainedModel, recipe: Model, new_rows: Sequence[int]) -> Te
         learning[:] = False
         learning[list(new_rows)] = True
         backbone.head.projection.learning_rows = list(new_rows) or None
-        return learning if new_rows else None
+        return FrozenRows(learning) if new_rows else None
     if recipe.name_or_path is None and model.config.decoder_start_token_id == model.config.pad_token_id:
         # CTranslate2's Marian converter takes the start token's row to be zero, but the tied head would train it.
         learning[model.config.pad_token_id] = False
-        return learning
+        return FrozenRows(learning)
     return None
 
 

@@ -103,8 +103,8 @@ class ModelMetadata:
                 f"This model is in format {saved['format']}, from a newer hf-zeroshot. Upgrade to open it."
             )
         values = {key.name: _with_tuples(saved[key.name]) for key in fields(cls) if key.name in saved}
-        routes = {(route["source"], route["target"]): tuple(route["via"]) for route in saved.get("routes", ())}
-        return cls(**values | {"routes": routes})
+        values["routes"] = {(way["source"], way["target"]): tuple(way["via"]) for way in saved.get("routes", ())}
+        return cls(**values)
 
     def to_dict(self) -> dict[str, Any]:
         routes = [{"source": source, "target": target, "via": via} for (source, target), via in self.routes.items()]

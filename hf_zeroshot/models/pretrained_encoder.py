@@ -164,7 +164,7 @@ def _letters(
     """Lists the tokens that it takes to spell the texts and any name in their scripts, less the first `written`."""
     vocabulary = tokenizer.get_vocab()
     # A sign that the decoder lacked would be made plain for the encoder too.
-    characters, scripts = {*string.printable, *(sign for sign in PLAIN_SIGNS if sign in vocabulary)}, set()
+    characters, scripts = {*string.printable, *(sign for sign in PLAIN_SIGNS if sign in vocabulary)}, set[str]()
     for sentences in texts:
         counts = Counter(unicodedata.normalize("NFC", " ".join(sentences)))
         by_script: Counter[str] = Counter()

@@ -210,9 +210,6 @@ class PromptTemplate(Template):
         prompt, labels = self.encoder_input(x, y.language) + self.prompt(y.language), self.labels(y)
         return {"input_ids": prompt + labels, "labels": [IGNORED_LABEL] * len(prompt) + labels}
 
-    def framed_length(self, example: Example) -> int:
-        return len(self.stock_row(example.x, example.y)["input_ids"])
-
     def row_lengths(self, sources: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return sources + 1 + labels
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import torch
     from transformers import GenerationConfig
 
+    from hf_zeroshot.models.family import FamilyKind
+
 IGNORED_LABEL = -100
 _LONGEST_PREFIX = 64  # tokens
 
@@ -68,7 +70,8 @@ class Lengths(Framing):
 
     def framed_length(self, example: Example) -> int:
         """Counts the model's positions that an example needs."""
-        return max(len(self.encoder_input(example.x, example.y.language)), len(self.labels(example.y)))
+        source, labels = self.encoder_input(example.x, example.y.language), self.labels(example.y)
+        return int(self.row_lengths(np.array(len(source)), np.array(len(labels))))
 
     def overhead(self, source: str, target: str) -> tuple[int, int]:
         """Counts the tokens that framing adds to the encoder's input and to the labels."""
@@ -141,17 +144,9 @@ _Frame = tuple[list[int], list[int]]  # the ids before and after a sentence
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TagTemplate(Template):
-    """Puts tags where two patterns say, such as `{src} X </s>` and `{tgt} Y </s>`.
+    """Puts tags where its kind's patterns say. Without a `fixed_start_id`, the target's tag starts the decoder."""
 
-    Attributes:
-        source: The encoder's input, with X for the sentence. A tag stands first or last.
-        target: The labels, with Y for the sentence. Without a `fixed_start_id`, the target's tag starts the decoder.
-        tag_is_typed: Whether users of the stock tokenizer type the tag before their text, or else set `src_lang`.
-    """
-
-    source: str
-    target: str
-    tag_is_typed: bool
+    kind: FamilyKind
     _frames: dict[tuple[str, str, str], _Frame] = field(default_factory=dict, init=False, repr=False)
 
     def tag_id(self, language: str) -> int:
@@ -170,20 +165,20 @@ class TagTemplate(Template):
         return self._frames[pattern, source, target]
 
     def encoder_input(self, x: Sentence, target: str) -> list[int]:
-        before, after = self._frame(self.source, x.language, target)
+        before, after = self._frame(self.kind.source, x.language, target)
         return [*before, *x.as_source, *after]
 
     def labels(self, y: Sentence) -> list[int]:
-        before, after = self._frame(self.target, y.language, y.language)
+        before, after = self._frame(self.kind.target, y.language, y.language)
         return [*before, *self.text_tokenizer.without_unknown(y.as_target), *after]
 
     def prompt(self, target: str) -> list[int]:
-        before, _ = self._frame(self.target, target, target)
+        before, _ = self._frame(self.kind.target, target, target)
         return [self.tag_id(target) if self.fixed_start_id is None else self.fixed_start_id, *before]
 
     @property
     def tags_decoder(self) -> bool:
-        return self.fixed_start_id is None or "{tgt}" in self.target
+        return self.fixed_start_id is None or "{tgt}" in self.kind.target
 
     def prompt_arguments(self, targets: Sequence[str], device: torch.device) -> dict[str, object]:
         import torch
@@ -207,22 +202,22 @@ class TagTemplate(Template):
     def read_direction(self, input_ids: list[int], labels: list[int]) -> tuple[str | None, str | None]:
         # A tag stands last, or first, or after a token that the tokenizer puts before a typed one.
         in_source, in_labels = (self._language_among([*ids[:2], *ids[-1:]]) for ids in (input_ids, labels))
-        if "{tgt}" in self.source:
+        if "{tgt}" in self.kind.source:
             return None, in_labels if self.tags_decoder else in_source
-        return in_source if "{src}" in self.source else None, in_labels if self.tags_decoder else None
+        return in_source if "{src}" in self.kind.source else None, in_labels if self.tags_decoder else None
 
     def _typed_prefix(self, source: str, target: str) -> str:
         """Returns the text that a user of the stock tokenizer puts before the source."""
-        source_tag = self.languages.tag(source) if "{src}" in self.source else ""
-        return self.source.partition("X")[0].format(src=source_tag, tgt=self.languages.tag(target, as_target=True))
+        source_tag = self.languages.tag(source) if "{src}" in self.kind.source else ""
+        return self.kind.source.partition("X")[0].format(src=source_tag, tgt=self.languages.tag(target, as_target=True))
 
     def stock_call(self, source: str, target: str) -> dict[str, str]:
         call, numbered = {}, self.text_tokenizer.numbered_tags
-        if self.tag_is_typed:
+        if self.kind.tags_are_typed:
             call["prefix"] = self._typed_prefix(source, target)
-        elif "{" in self.source:
+        elif "{" in self.kind.source:
             # The tokenizer places whatever it takes for the source's tag, and M2M100's wants the bare code.
-            tag = self.languages.tag(source if "{src}" in self.source else target)
+            tag = self.languages.tag(source if "{src}" in self.kind.source else target)
             call["src_lang"] = tag.strip("_") if numbered else tag
             if numbered and tag not in numbered:
                 # Its class has a fixed list of languages, which no saved file can add to.
@@ -251,7 +246,7 @@ class PrefixTemplate(TagTemplate):
             # The tokenizer may put a lone space before the tag.
             return None, self._language_among(input_ids[:2])
         text = self.text_tokenizer.tokenizer.decode(input_ids[:_LONGEST_PREFIX])
-        names = re.match(self.source.partition(" X")[0].format(src="(.+?)", tgt="(.+?)"), text, re.IGNORECASE)
+        names = re.match(self.kind.source.partition(" X")[0].format(src="(.+?)", tgt="(.+?)"), text, re.IGNORECASE)
         fits = [self.languages.aliases.get(alias_key(name), []) for name in names.groups()] if names else [[]]
         if any(len(tags) != 1 for tags in fits):
             return None, None
@@ -259,7 +254,7 @@ class PrefixTemplate(TagTemplate):
         return source, target
 
     def read_example(self, input_ids: list[int], labels: list[int], source: str, target: str) -> Example:
-        prefix, _ = self._frame(self.source, source, target)
+        prefix, _ = self._frame(self.kind.source, source, target)
         words = input_ids[len(prefix) :] if input_ids[: len(prefix)] == prefix else input_ids
         return super().read_example(words, labels, source, target)
 

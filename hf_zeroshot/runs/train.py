@@ -119,21 +119,17 @@ class TrainingJob:
         _set_decoding(generation, recipe, dataset, start.family.max_positions)
         self.evaluator = Evaluator(recipe, data)
 
-        learning_rows = freeze(start.model, recipe.model, start.new_rows)
+        frozen_rows = freeze(start.model, recipe.model, start.new_rows)
         most = recipe.evaluation.validation_sentences
         sets = [part.sample(most) for part in data.scorable_sets("validation", self.family)]
         trained, wanted = dataset.directions, data.wanted_directions(dataset.directions)
-        validation = Validation.of_test_sets(
-            sets, self.family, trained, wanted, data.joined_directions, self.evaluator.judge
-        )
+        validation = Validation(sets, self.family, trained, wanted, data.joined_directions, self.evaluator.judge)
         validation.refuse_unknown_metric(args.metric_for_best_model)
         self.args, self.model, self._saved_dtype = args, start.model, start.saved_dtype
         self.trainer = ZeroShotTrainer(
             start.model, args, None, dataset, validation or None, processing_class=start.family.tokenizer
         )
-        if learning_rows is not None:
-            self.trainer.train_only_rows(learning_rows)
-        self.trainer.retain_without(guessed_tokens(start))
+        self.trainer.frozen_rows, self.trainer.not_retained = frozen_rows, guessed_tokens(start)
         # The trainer would refuse them too, but only after the folder was changed and the baseline scored.
         if not resumed:
             self.trainer.data_module.refuse_idle_terms()
@@ -157,7 +153,7 @@ class TrainingJob:
         # Mixed precision wraps it.
         vars(model).pop("forward", None)
         self.family.metadata.write(model.config)
-        trainer.release_optimizer()
+        trainer.optimizer.state.clear()
         del trainer, self.trainer, self.model
         cast_for_saving(model, self._saved_dtype)
         release_memory(self.args.device)

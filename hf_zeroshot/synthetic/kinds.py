@@ -364,6 +364,12 @@ def kinds_of(args: ZeroShotTrainingArguments, first_marked_step: int = 0) -> lis
     return [kind for kind in kinds if kind.ratio]
 
 
+def taught_directions(args: ZeroShotTrainingArguments, corpus: Corpus) -> list[Direction]:
+    """Lists the directions that the run's teacher is asked to translate in."""
+    routes = (route for kind in kinds_of(args) if not kind.uses_starting_model for route in kind.routes(corpus))
+    return [hop for route in routes for hop in route.hops]
+
+
 def start_steps(args: ZeroShotTrainingArguments) -> dict[str, int]:
     """Returns the step at which each weight and each ratio that is on joins the loss."""
     terms = dict.fromkeys(args.active_terms, args.alignment_start_step)

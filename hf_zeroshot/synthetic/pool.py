@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from hf_zeroshot.common.directions import Direction, languages_of
@@ -23,7 +24,7 @@ from hf_zeroshot.models.batch import Batch
 from hf_zeroshot.models.families import has_pretrained_encoder
 from hf_zeroshot.models.tokenizer import Example, Sentence
 from hf_zeroshot.synthetic.kinds import Kind, Route, Row, Sample, pairs_by_form
-from hf_zeroshot.synthetic.teachers import Generator, own_part
+from hf_zeroshot.synthetic.teachers import Generator
 from hf_zeroshot.text.address import (
     FORMALITIES,
     Formality,
@@ -67,7 +68,7 @@ class Sampler:
             route: Which pairs to draw, and through which languages.
             numbers: This process's pairs, as steps of the corpus's endless walk.
             seed: Of that walk.
-            generator: Every process must call it, so every process must call this.
+            generator: What translates them.
             student_marks: The languages in which the teacher that gives soft targets obeys a mark.
 
         Returns:
@@ -306,6 +307,12 @@ class SyntheticPool:
         if number is not None and self._steps_of(number) and rows.keys() == {kind.name for kind in self.kinds}:
             self.kept = state.get("kept", {})
             self._deal(number, {name: self._measured(map(_sentences, rows[name])) for name in rows})
+
+
+def own_part(numbers: range) -> range:
+    """Cuts a range into one stretch for each process, in order, and returns this process's."""
+    index, count = PartialState().process_index, PartialState().num_processes
+    return numbers[len(numbers) * index // count : len(numbers) * (index + 1) // count]
 
 
 def _sentences(row: PlainRow) -> Row:

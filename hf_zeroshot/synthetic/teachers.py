@@ -2,20 +2,17 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from accelerate import PartialState
-from accelerate.utils import gather_object
 
 from hf_zeroshot.common.cache import cache_path, content_hash, fingerprint
 from hf_zeroshot.common.devices import release_memory
 from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.errors import RunError, UsageError
-from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.decoding.batching import Engine
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator, Translation
@@ -23,18 +20,11 @@ from hf_zeroshot.decoding.translator import open_engine
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.folders import optional_file
 from hf_zeroshot.models.loading import load_config, load_tokenizer
-from hf_zeroshot.synthetic.kinds import kinds_of
 from hf_zeroshot.text.address import Formality
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 # A stopped run loses at most this many of each process's translations by an external teacher.
 _KEPT_AT_ONCE = 1024
-
-
-def own_part(numbers: range) -> range:
-    """Cuts a range into one stretch for each process, in order, and returns this process's."""
-    index, count = PartialState().process_index, PartialState().num_processes
-    return numbers[len(numbers) * index // count : len(numbers) * (index + 1) // count]
 
 
 @dataclass(frozen=True)
@@ -68,36 +58,25 @@ class ExternalTeacher:
     """Generates with a model of any vocabulary, and keeps its translations on disk. It loads only for a new sentence.
 
     Args:
-        name: A folder, a Hub id or a CTranslate2 export.
-        tags: The recipe's `model.languages`. A tag that only the student has is passed over.
-        beams: For its search.
-        device: Where it generates.
+        args: They name it in `teacher`. A tag in `teacher_languages` that only the student has is passed over.
+        directions: Those that it will be asked for. It is refused unless it has them all.
     """
 
-    def __init__(self, name: str, tags: Mapping[str, str], beams: int, device: torch.device) -> None:
-        self._name, self._beams, self._device = name, beams, device
+    def __init__(self, args: ZeroShotTrainingArguments, directions: Iterable[Direction]) -> None:
+        self._name, self._beams, self._device = str(args.teacher), args.synthetic_beams, args.device
         with _naming_the_setting():
-            config = load_config(name)
-            tokenizer = load_tokenizer(name, config)
-            own = detect_family(config, tokenizer).languages
+            config = load_config(self._name)
+            tokenizer = load_tokenizer(self._name, config)
+            own, tags = detect_family(config, tokenizer).languages, args.teacher_languages or {}
             self._tags = {code: tag for code, tag in tags.items() if own.can_write(tag) or tag in own.tags}
-            self._family = detect_family(config, tokenizer, self._tags)
-        key = fingerprint("teacher", _revision(name), sorted(self._tags.items()), beams)
-        self._path, self.formality = cache_path(f"{key}.sqlite"), self._family.metadata.formality
-        self._engine: Engine | None = None
-
-    @classmethod
-    def of_run(cls, args: ZeroShotTrainingArguments, corpus: Corpus) -> "ExternalTeacher":
-        """Opens `args.teacher`, and stops unless it has the languages of every route that it is to generate on."""
-        teacher = cls(str(args.teacher), args.teacher_languages or {}, args.synthetic_beams, args.device)
-        routes = (route for kind in kinds_of(args) if not kind.uses_starting_model for route in kind.routes(corpus))
-        teacher.check_languages([hop for route in routes for hop in route.hops])
-        return teacher
-
-    def check_languages(self, directions: Iterable[Direction]) -> None:
-        with _naming_the_setting():
+            family = detect_family(config, tokenizer, self._tags)
             for direction in directions:
-                self._family.template.check(*direction)
+                family.template.check(*direction)
+        key = fingerprint("teacher", _revision(self._name), sorted(self._tags.items()), self._beams)
+        # Each process has a file of its own, since SQLite's locks are not safe on a shared file system.
+        self._path = cache_path(f"{key}-{args.process_index}.sqlite")
+        self.formality = family.metadata.formality
+        self._engine: Engine | None = None
 
     def check_weights(self) -> None:
         """Loads the weights now, unless they have generated before, since the first round may come hours into a run."""
@@ -107,35 +86,24 @@ class ExternalTeacher:
             self.leave_device()
 
     def generate(self, texts: Sequence[str], direction: Direction, formality: Formality | None) -> list[Translation]:
-        """Translates this process's texts. Every process must call it, even with none."""
-        processes = PartialState()
-        keys = {text: json.dumps([*direction, formality, text]) for text in gather_object(list(texts))}
-        # Other nodes may not see the same disk, so only the main process uses the store.
-        known = dict(gather_object(self._find(keys.values()) if processes.is_main_process else []))
-        missing = sorted((text for text, key in keys.items() if key not in known), key=len)
-        at_once = _KEPT_AT_ONCE * processes.num_processes
-        for start in range(0, len(missing), at_once):
-            part = missing[start : start + at_once]
-            own = [part[index] for index in own_part(range(len(part)))]
-            with _naming_the_setting():
-                generator = EngineGenerator(self._on_device(), self._beams)
-                translations = gather_object(generator.generate(own, direction, formality))
-            found = dict(zip(map(keys.__getitem__, part), translations, strict=True))
-            if processes.is_main_process:
-                rows = [(key, one.text, " ".join(one.faults), one.confidence) for key, one in found.items()]
-                with self._store() as database:
-                    database.executemany("INSERT OR REPLACE INTO candidates VALUES (?, ?, ?, ?)", rows)
-            known |= found
-        return [known[keys[text]] for text in texts]
-
-    def _find(self, keys: Iterable[str]) -> list[tuple[str, Translation]]:
+        keys = {text: json.dumps([*direction, formality, text]) for text in texts}
         query = "SELECT text, faults, confidence FROM candidates WHERE key = ?"
         with self._store() as database:
-            return [
-                (key, Translation(text, frozenset(faults.split()), confidence))
-                for key in keys
-                for text, faults, confidence in database.execute(query, [key])
-            ]
+            known = {
+                text: Translation(output, frozenset(faults.split()), confidence)
+                for text, key in keys.items()
+                for output, faults, confidence in database.execute(query, [key])
+            }
+        missing = sorted((text for text in keys if text not in known), key=len)
+        for start in range(0, len(missing), _KEPT_AT_ONCE):
+            part = missing[start : start + _KEPT_AT_ONCE]
+            with _naming_the_setting():
+                translations = EngineGenerator(self._on_device(), self._beams).generate(part, direction, formality)
+            known.update(zip(part, translations, strict=True))
+            rows = [(keys[x], known[x].text, " ".join(known[x].faults), known[x].confidence) for x in part]
+            with self._store() as database:
+                database.executemany("INSERT OR REPLACE INTO candidates VALUES (?, ?, ?, ?)", rows)
+        return [known[text] for text in texts]
 
     @contextmanager
     def _store(self) -> Iterator[sqlite3.Connection]:

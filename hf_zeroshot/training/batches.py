@@ -36,12 +36,12 @@ from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.pairs import text_by_language
 from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.models.backbones import IGNORED_LABEL, backbone_of
-from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs, StepShare
+from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs, StepShare, pad_rows
 from hf_zeroshot.models.families import MODEL_TYPES, detect_family, has_pretrained_encoder
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import with_origin
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.synthetic.kinds import kinds_of, start_steps
+from hf_zeroshot.synthetic.kinds import kinds_of, start_steps, taught_directions
 from hf_zeroshot.synthetic.teachers import ExternalTeacher
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
@@ -350,7 +350,7 @@ class DataModule:
             if not kind.routes(self.corpus):
                 raise UsageError(f"{kind.name}_ratio is set, but {kind.lack}, or set {prefix}{kind.name}_ratio=0.")
         if args.teacher:
-            ExternalTeacher.of_run(args, self.corpus)
+            ExternalTeacher(args, taught_directions(args, self.corpus))
         if (idle := [name for name in args.active_terms if name in _OF_STATES]) and self.has_frozen_encoder:
             raise UsageError(
                 f"{idle[0]} teaches only the encoder, which is frozen. Let it learn, or set {prefix}{idle[0]}=0."
@@ -393,6 +393,22 @@ class DataModule:
             dataset = self.corpus
             self._note_trained(dataset.directions)
         return PlannedLoader(dataset, size, args, collator, step)
+
+    def in_own_tokens(self, inputs: Inputs) -> Inputs:
+        """Spells a collator's labels anew for a decoder that writes only some tokens, and puts each row's tag first.
+
+        A script's tokenizer knows nothing of that decoder. For any other model, the inputs come back as they are.
+        """
+        family, rows = self.family_if_any, []
+        if BATCH_KEY in inputs or "labels" not in inputs or not (family and family.text_tokenizer.written):
+            return inputs
+        for row in tokenised_rows(inputs, family.pad_id):
+            if not (target := row_direction(family, row)[1]):
+                raise UsageError("This model's decoder starts from the target's tag. Add a tgt_lang column.")
+            y = family.text_tokenizer.sentence(row["labels"], target, is_target=True)
+            rows.append(family.template.prompt(target) + family.template.labels(y)[: family.max_positions])
+        others = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
+        return others | {"labels": pad_rows(rows, IGNORED_LABEL)[0].to(inputs["labels"].device)}
 
     def batch_of(self, inputs: Inputs) -> Batch:
         """Returns the inputs as a `Batch`. A user's rows are read back, and their directions noted as trained."""

@@ -1,6 +1,7 @@
 """Watches a run: its time, each term's value and a request to stop, and reports it in plain words."""
 
 import logging
+import math
 import signal
 import threading
 import time
@@ -28,7 +29,6 @@ logger = logging.getLogger(__name__)
 
 # Looking makes the host wait for an accelerator, so there it happens less often than every step.
 _ACCELERATOR_CHECK_STEPS = 10
-_NEVER = 2**62
 # The loss gets a line this often in a run, and more often in a long one. `log_history` has every value.
 _LINES_IN_A_RUN = 5
 _SECONDS_BETWEEN_LINES = 300
@@ -57,7 +57,6 @@ class Monitor(TrainerCallback):
         self._this_step: list[tuple[str, Tensor, int]] = []
         self._totals = torch.zeros(len(self._names), device=accelerator.device)
         self._counts = [0] * len(self._names)
-        self._first_bad_step = torch.full((len(self._names),), _NEVER, device=accelerator.device)
         self._signal = self._stopped_by = self._last_step = 0
         self.is_extra_save = False  # whether the checkpoint that is due is one that only a signal asked for
 
@@ -104,7 +103,6 @@ class Monitor(TrainerCallback):
             index = self._names.index(name)
             self._totals[index] += total
             self._counts[index] += count
-            self._first_bad_step[index].clamp_(max=torch.where(total.isfinite(), _NEVER, state.global_step))
         self.forget_step()
         due = control.should_save or control.should_log or control.should_evaluate or control.should_training_stop
         if due or args.device.type == "cpu" or state.global_step % _ACCELERATOR_CHECK_STEPS == 0:
@@ -113,17 +111,17 @@ class Monitor(TrainerCallback):
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self._stopped_by:
             control.should_save = control.should_evaluate = False
-        elif control.should_save:
+        elif control.should_save or control.should_log:
             self._check(args, state, control)
 
     def _check(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
-        local = torch.cat([self._first_bad_step, self._first_bad_step.new_tensor([-self._signal])])
-        *steps, negated_signal = self._accelerator.gather(local.unsqueeze(0)).amin(0).tolist()
-        if min(steps) != _NEVER:
-            names = [f"{name}_loss" for name, step in zip(self._names, steps, strict=True) if step == min(steps)]
-            raise diverged(f"the loss is not finite ({', '.join(names)} at step {min(steps)})")
-        if negated_signal:
-            self._stopped_by, self._last_step = -negated_signal, state.global_step
+        local = torch.cat([self._totals, self._totals.new_tensor([self._signal])])
+        *totals, number = self._accelerator.gather(local.unsqueeze(0)).abs().amax(0).tolist()
+        names = [f"{name}_loss" for name, total in zip(self._names, totals, strict=True) if not math.isfinite(total)]
+        if names:
+            raise diverged(f"the loss is not finite ({', '.join(names)} by step {state.global_step})")
+        if number:
+            self._stopped_by, self._last_step = int(number), state.global_step
             ends_saved_epoch = args.save_strategy == "epoch" and float(state.epoch).is_integer()
             self.is_extra_save = not (control.should_save or ends_saved_epoch)
             control.should_save = control.should_training_stop = True

@@ -58,11 +58,7 @@ def load_weights(model: nn.Module, checkpoints: Sequence[Path]) -> None:
     """Gives a model the weights of a checkpoint, or the mean of several. Under FSDP every process must call it."""
     mean: Weights = {}
     for count, checkpoint in enumerate(checkpoints, 1):
-        saved = _read(checkpoint)
-        if mean:
-            missing, unexpected = mean.keys() - saved.keys(), saved.keys() - mean.keys()
-            refuse_unfit_weights(checkpoint, _ADVICE, missing=missing, unexpected=unexpected)
-        for name, weight in saved.items():
+        for name, weight in _read(checkpoint).items():
             is_averaged = name in mean and weight.is_floating_point()
             mean[name] = mean[name].float().lerp(weight.float(), 1 / count) if is_averaged else weight
     last = checkpoints[-1]

@@ -25,7 +25,7 @@ from hf_zeroshot.common.changes import changed, evaluating, kept_modes
 from hf_zeroshot.common.devices import free_bytes, release_memory, without_cudnn_attention
 from hf_zeroshot.common.errors import RunError, is_out_of_memory
 from hf_zeroshot.common.progress import surviving_lost_output, write_line
-from hf_zeroshot.data.batches import BatchSize, model_inputs
+from hf_zeroshot.data.batches import model_inputs
 from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.losses.objective import Step, StepSeed, StockStep, Term
 from hf_zeroshot.models.backbones import IGNORED_LABEL, Backbone, backbone_of
@@ -370,20 +370,15 @@ class Session:
         self._cleanup = ExitStack()
 
     @contextmanager
-    def running(self, trial: object, not_retained: Sequence[int]) -> Iterator[None]:
-        """Surrounds the stock loop, and then averages the last checkpoints if that is asked for.
-
-        Args:
-            trial: That of a hyperparameter search.
-            not_retained: The tokens that the teacher of the retained languages may not write.
-        """
+    def running(self, trial: object) -> Iterator[None]:
+        """Surrounds the stock loop, and then averages the last checkpoints if that is asked for."""
         trainer = self._trainer
         if self._args.retain:
             # Before a checkpoint's weights replace those of the start.
             new = trainer.model_init and without_peft(trainer.call_model_init(trial))
             self._starting_model = snapshot(new) if new else trainer.copy_of_model()
             generation = self._starting_model.generation_config
-            generation.suppress_tokens = [*(generation.suppress_tokens or ()), *not_retained] or None
+            generation.suppress_tokens = [*(generation.suppress_tokens or ()), *trainer.not_retained] or None
         trainer.add_callback(self._monitor)
         self._cleanup.callback(trainer.remove_callback, self._monitor)
         # With a limit, the stock trainer ends by deleting whatever is named like a checkpoint.
@@ -394,7 +389,7 @@ class Session:
             load_weights(unwrapped(trainer.model), averaged)
         self._refuse_diverged()
 
-    def begin(self, size: BatchSize, loader: object, steps: int) -> None:
+    def begin(self, loader: object, steps: int) -> None:
         """Starts the parts that need the final model and the run's length."""
         args, saved, is_sharded = self._args, self.checkpoints.saved, self._trainer.is_fsdp_enabled
         data = self._data = self._trainer.data_module
@@ -409,7 +404,7 @@ class Session:
             self._states = FrozenStates(model.encoder, args, text, not (is_sharded or hasattr(model, "peft_config")))
             lasting(changed(model.encoder, frozen_states=self._states))
         if args.synthetic_ratios:
-            self.synthetic = SyntheticData(self._trainer, steps, size, loader, self.checkpoints, self._starting_model)
+            self.synthetic = SyntheticData(self._trainer, steps, loader, self.checkpoints, self._starting_model)
             # Under FSDP every process must make the same passes.
             if not is_sharded:
                 self._accumulator.allow_sharing(backbone_of(model))
@@ -417,8 +412,6 @@ class Session:
             for module, name in dropout_rates(model):
                 lasting(changed(module, **{name: 0.0}))
         lasting(kept_modes(model))
-        # A model that is in eval mode as a whole was only loaded so.
-        self._kept_in_eval = [part for part in model.modules() if model.training and not part.training]
         if args.world_size > 1 and not is_sharded:
             self._prepare_for_ddp(model)
         self._stacks = backbone_of(model).stacks() if data.has_known_passes else []
@@ -483,11 +476,6 @@ class Session:
                 return torch.stack([run(piece) for piece in self._accumulator.pieces(batches, sharing)]).sum()
 
         return self._accumulator.add(model, passes, ends_step=self._accelerator.sync_gradients)
-
-    def restore_eval_modes(self) -> None:
-        """Puts back the submodules that the user had in eval mode. The stock loop sets all to train at each step."""
-        for part in self._kept_in_eval:
-            part.eval()
 
     def record(self, term: Term, step: Step) -> None:
         """Notes a term's value for the log."""

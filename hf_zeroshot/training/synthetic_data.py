@@ -11,11 +11,9 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_zeroshot.common.progress import progress_bar
-from hf_zeroshot.data.batches import BatchSize
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.models.batch import Batch
-from hf_zeroshot.models.folders import refuse_unfit_weights
-from hf_zeroshot.synthetic.kinds import FormalityMarks, Kind, kinds_of
+from hf_zeroshot.synthetic.kinds import FormalityMarks, Kind, kinds_of, taught_directions
 from hf_zeroshot.synthetic.pool import RealBatches, SyntheticPool
 from hf_zeroshot.synthetic.teachers import EngineGenerator, ExternalTeacher, Generator
 from hf_zeroshot.training.batches import PlannedLoader
@@ -59,21 +57,15 @@ class EmaTeacher:
         if self.model is None and (step >= self._first_step or self._saved):
             self.model, self._updates, self._last_step = copy_of_student(), 1, step
             if self._saved:
-                self._load(self.model, self._saved)
+                state = torch.load(self._saved, map_location="cpu", weights_only=True)
+                self._updates, self._last_step = state["updates"], state["step"]
+                self.model.load_state_dict(state["weights"], strict=False)
         if self.model is not None and step >= self._last_step + self._interval:
             self._updates, self._last_step = self._updates + 1, step
             # A plain mean at first, so that the earliest weights don't count for more than the others.
             weight = max(self._least_weight, 1 / self._updates)
             for name, average in _trained_weights(self.model).items():
                 average.lerp_(whole(student.get_parameter(name)).to(average.device), weight)
-
-    def _load(self, model: PreTrainedModel, file: Path) -> None:
-        state = torch.load(file, map_location="cpu", weights_only=True)
-        self._updates, self._last_step = state["updates"], state["step"]
-        trained, saved = _trained_weights(model).keys(), state["weights"].keys()
-        advice = "Resume with that run's model settings."
-        refuse_unfit_weights(file, advice, missing=trained - saved, unexpected=saved - trained)
-        model.load_state_dict(state["weights"], strict=False)
 
     def save(self, checkpoint: Path) -> None:
         if self.model is not None:
@@ -91,8 +83,7 @@ class SyntheticData:
     Args:
         trainer: Has the real pairs, the model and the arguments.
         max_steps: The run's length.
-        size: Of a real micro-batch.
-        loader: Gives those.
+        loader: Gives the real micro-batches.
         checkpoints: Has the pools and the teacher of the checkpoint that the run resumes from.
         starting_model: A copy of the model before training, if a kind uses it.
 
@@ -104,7 +95,6 @@ class SyntheticData:
         self,
         trainer: "ZeroShotTrainer",
         max_steps: int,
-        size: BatchSize,
         loader: object,
         checkpoints: Checkpoints,
         starting_model: PreTrainedModel | None,
@@ -122,16 +112,16 @@ class SyntheticData:
         self._first_marked_step = saved.get("first_marked_step", checkpoints.start_step)
         self._family, self._kinds = data.corpus.family, kinds_of(args, self._first_marked_step)
         self._starting_model = starting_model and starting_model.to(args.device)
-        self._external = ExternalTeacher.of_run(args, data.corpus) if args.teacher else None
+        self._external = ExternalTeacher(args, taught_directions(args, data.corpus)) if args.teacher else None
         if self._external:
             self._external.check_weights()
         self._ema = None
         if args.teacher_average_steps and any(k.generates and not k.uses_starting_model for k in self._kinds):
             self._ema = EmaTeacher(args.teacher_average_steps, args.first_synthetic_step, checkpoints.start)
 
-        self._real = RealBatches(size, size.rows)
+        self._real = RealBatches(trainer.batch_size, trainer.batch_size.rows)
         if isinstance(loader, PlannedLoader):
-            self._real = RealBatches(size, loader.rows_per_batch, loader.row_length)
+            self._real = RealBatches(trainer.batch_size, loader.rows_per_batch, loader.row_length)
         self._pools = {
             name: SyntheticPool(data.corpus, [kind for kind in self._kinds if kind.pool == name], args, self._real)
             for name in dict.fromkeys(kind.pool for kind in self._kinds)

@@ -24,7 +24,6 @@ from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.evaluation.measures import HEADLINE, LanguageJudge, corpus_scores
 from hf_zeroshot.evaluation.results import (
     MEASURES,
-    Output,
     mean_of,
     plan_outputs,
     score_outputs,
@@ -47,28 +46,21 @@ _OVERALL = (HEADLINE.name, "chrf")
 class Validation:
     """Translates validation text directly and scores each kind of direction. The trainer takes it as `eval_dataset`."""
 
-    def __init__(self, outputs: Sequence[Output], judge: LanguageJudge, family: Family) -> None:
-        self._outputs = outputs
-        self._judge = judge
-        self._family = family
-
-    @classmethod
-    def of_test_sets(
-        cls,
+    def __init__(
+        self,
         test_sets: Sequence[TestSet],
         family: Family,
         trained: Sequence[Direction],
         wanted: Sequence[Direction],
         joined: Sequence[Direction],
         judge: LanguageJudge,
-    ) -> "Validation":
+    ) -> None:
         """Validates on the test sets, and on the `wanted` directions for which they have only source text."""
-        known = family.metadata
+        self._family, self._judge, known = family, judge, family.metadata
         planned = plan_outputs(test_sets, trained, wanted, joined, monolingual=known.monolingual, reads=known.reads)
-        direct = [
+        self._outputs = [
             each for each in planned if each.kind != "pivot" and family.languages.can_write(each.test_set.direction[1])
         ]
-        return cls(direct, judge, family)
 
     @classmethod
     def of_text(cls, rows: Rows, data: DataModule) -> "Validation":
@@ -88,7 +80,7 @@ class Validation:
         spelt = {code: spelling.get(family.languages.code(code), code) for code in languages_of(trained)}
         trained = list(dict.fromkeys((spelt[source], spelt[target]) for source, target in trained))
         judge = LanguageJudge(data.sampled_text if data.is_whole_text else dict)
-        return cls.of_test_sets(list(test_sets.values()), family, trained, untrained_directions(trained), [], judge)
+        return cls(list(test_sets.values()), family, trained, untrained_directions(trained), [], judge)
 
     def __len__(self) -> int:
         return sum(len(output.test_set.sources) for output in self._outputs)
@@ -162,7 +154,9 @@ def generate(
             asked["max_new_tokens"] = longest - (len(template.prompt(targets[0])) if all(targets) else 1)
     sources = backbone.generation_inputs(stock)
     with changed(model, generation_config=config):
-        generated = backbone.written(stock_step(sources, False, **asked)[1], sources)
+        generated = stock_step(sources, False, **asked)[1]
+    if not model.config.is_encoder_decoder:
+        generated = generated[:, sources["input_ids"].size(1) :]
     return generated, backbone.split_inputs(stock)["labels"] if "labels" in stock else None
 
 

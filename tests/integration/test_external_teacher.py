@@ -1,9 +1,8 @@
 import shutil
 
 import pytest
-import torch
 
-from hf_zeroshot import Translator
+from hf_zeroshot import Translator, ZeroShotTrainingArguments
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.shipping.export import export_model
 from hf_zeroshot.synthetic import teachers as external_teacher
@@ -81,12 +80,14 @@ def test_the_cache_of_a_hub_teacher_follows_its_commit(teacher, tmp_path, monkey
 
 def test_the_teacher_gets_the_tags_that_the_recipe_chose_and_it_has(checkpoint):
     def teacher(**tags):
-        return external_teacher.ExternalTeacher(str(checkpoint("nllb")), tags, 1, torch.device("cpu"))
+        args = ZeroShotTrainingArguments(
+            "unused", teacher=str(checkpoint("nllb")), teacher_languages=tags, distillation_ratio=1, use_cpu=True
+        )
+        return external_teacher.ExternalTeacher(args, [("en", "qaa"), ("en", "fr")])
 
     with pytest.raises(UsageError, match="qaa"):
-        teacher().check_languages([("en", "qaa")])
+        teacher()
     mapped = teacher(qaa="deu_Latn", fr="fr_only_the_student_has")
-    mapped.check_languages([("en", "qaa"), ("en", "fr")])
     assert (
         mapped.generate(["ta na"], ("en", "qaa"), None)[0].text
         == mapped.generate(["ta na"], ("en", "de"), None)[0].text

@@ -258,7 +258,7 @@ def test_importing_the_trainer_loads_no_reader_format_or_shipping_code():
 def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_term_and_step(make, tmp_path):
     broken = {"mine": {"function": lambda step: step.h_x.sum((1, 2)) * torch.nan, "weight": 1}}
     trainer = make(extra_losses=broken, alignment_start_step=2, max_steps=5, save_strategy="steps", save_steps=1)
-    with pytest.raises(RunError, match="mine_loss at step 3"):
+    with pytest.raises(RunError, match="mine_loss by step 3"):
         trainer.train()
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["checkpoint-1", "checkpoint-2"]
 

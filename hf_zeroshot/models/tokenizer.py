@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
@@ -33,6 +34,7 @@ _TYPOGRAPHIC = re.compile(f"[{''.join(PLAIN_SIGNS)}]")
 _INNER_SPACE = re.compile(r"(?:(?<=^«)|(?<=[\s(’']«))\s+|\s+(?=»(?!\w))")
 # In a script without spaces, a whole sentence is one word.
 _LONGEST_WORD = 1000
+_SCORED_PIECE = re.compile(rb'\["(?:[^"\\]|\\.)*",[^\]]+\]')  # in JSON, such as ["▁the",-3.5]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,11 +67,15 @@ def writing_backend(backend: Tokenizer, size: int) -> Tokenizer:
     An encoder's own tokenizer forgets what a translation needs: XLM-R's that Chinese commas are wide, and BERT's the
     spaces around punctuation.
     """
-    saved = json.loads(backend.model.__getstate__())
-    if saved["type"] == "Unigram":
-        writer = Tokenizer(models.Unigram(list(map(tuple, saved["vocab"][:size])), saved["unk_id"]))
+    state = backend.model.__getstate__()
+    if isinstance(backend.model, models.Unigram):
+        # The others are cut out first, since parsing XLM-R's 250,000 pieces takes half a second and 70 MB.
+        *_, last = islice(_SCORED_PIECE.finditer(state), size)
+        saved = json.loads(state[: last.end()] + state[state.rindex(b"]") :])
+        writer = Tokenizer(models.Unigram(list(map(tuple, saved["vocab"])), saved["unk_id"]))
         writer.pre_tokenizer = backend.pre_tokenizer
     else:
+        saved = json.loads(state)
         vocabulary = {token: row for token, row in saved["vocab"].items() if row < size}
         pieces = models.WordPiece(vocabulary, unk_token=saved["unk_token"], max_input_chars_per_word=_LONGEST_WORD)
         writer = Tokenizer(pieces)

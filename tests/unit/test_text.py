@@ -6,10 +6,12 @@ import string
 import unicodedata
 
 import pytest
+from tokenizers import Tokenizer, models
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.decoding.text_translator import MAX_TEXT_CHARACTERS, TextTranslator
 from hf_zeroshot.models.families import detect_family
+from hf_zeroshot.models.tokenizer import writing_backend
 from hf_zeroshot.text import masking as protection
 from hf_zeroshot.text import segments
 from hf_zeroshot.text.masking import training_text
@@ -359,3 +361,10 @@ def test_a_new_tokenizer_holds_every_character_that_it_was_shown():
     assert family.text_tokenizer.detokenize(family.text_tokenizer.tokenize([text])[0]) == text
     assert ASCII.text_tokenizer.tokenize(["Oui\u00a0!"]) == ASCII.text_tokenizer.tokenize(["Oui !"])
     assert "[" not in family.text_tokenizer.vocabulary() and "[" in new_family("Hello %s").text_tokenizer.vocabulary()
+
+
+@pytest.mark.parametrize("size", [2, 5, 7])
+def test_a_target_is_spelt_in_just_the_first_pieces_whatever_signs_they_have(size):
+    pieces = [(piece, -1 / (row + 1)) for row, piece in enumerate(["<unk>", '"', '["a",-1]', "\\", "]", "a", "é"])]
+    writer = writing_backend(Tokenizer(models.Unigram(pieces, 0)), size)
+    assert writer.model.__getstate__() == models.Unigram(pieces[:size], 0).__getstate__()

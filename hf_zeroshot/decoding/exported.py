@@ -173,7 +173,7 @@ class _Tokenizer:
         row = self.backend_tokenizer.token_to_id(tokens) if self.is_fast else self._ids.get(tokens)
         return self.unk_token_id if row is None else row
 
-    def convert_ids_to_tokens(self, row: int) -> str:
+    def convert_ids_to_tokens(self, row: int) -> str | None:
         return self.backend_tokenizer.id_to_token(row) if self.is_fast else self._tokens[row]
 
     def encode(self, text: str, add_special_tokens: bool = True, split_special_tokens: bool = False) -> list[int]:

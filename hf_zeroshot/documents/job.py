@@ -12,7 +12,7 @@ import stat
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -70,12 +70,12 @@ class Input:
     @contextmanager
     def open(self) -> Iterator[io.BufferedReader]:
         """Opens its bytes. `peek` gives a block of a file, and of a pipe whatever has arrived, without waiting."""
-        opened: AbstractContextManager[Any]
-        if self.path:
-            opened = self._location.open() if self._location else self.path.open("rb", buffering=0)
-        else:
-            opened = nullcontext(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer))
-        with opened as file:
+        with ExitStack() as stack:
+            file: Any
+            if self.path:
+                file = stack.enter_context(self._location.open() if self._location else self.path.open("rb", 0))
+            else:
+                file = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
             yield io.BufferedReader(file, _BLOCK_BYTES)
 
     def read_as(self, kind: type[_Document]) -> _Document:

@@ -40,7 +40,7 @@ class _NgramModel:
     def __init__(self) -> None:
         arrays = ngram_arrays()
         self.labels: list[str] = arrays["classes"].tolist()
-        self._moves = memoryview(arrays["nextmove"])
+        self._moves = arrays["nextmove"].data
         self._rows = (arrays["nextmove_row"].astype(np.int64) << 8).tolist()
         self._ngrams = arrays["out_feat"].tolist()
         self._log_rates = arrays["ptc"]

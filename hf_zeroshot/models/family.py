@@ -11,13 +11,13 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.models.languages import NO_TAG, Aliases, LanguageTags, source_aliases
 from hf_zeroshot.models.metadata import ModelMetadata
-from hf_zeroshot.models.prompts import prompt_template
+from hf_zeroshot.models.prompts import Prompt, PromptTemplate
 from hf_zeroshot.models.templates import EncoderTemplate, PrefixTemplate, TagTemplate, Template
 from hf_zeroshot.models.tokenizer import TextTokenizer
 
@@ -50,7 +50,7 @@ class FamilyKind:
         new_tag: The tag of a language that is added, from its `{code}` or its English `{name}`.
         tags_are_tokens: Whether tags are in the vocabulary.
         tags_are_typed: Whether users of the stock tokenizer type them before their text, so that they aren't special.
-        encoder_tag: The value of `model.encoder_tag` that makes a new model of this kind.
+        starts_from_tag: Whether the target's tag is the decoder's first token.
     """
 
     scheme: str
@@ -60,15 +60,15 @@ class FamilyKind:
     new_tag: str = "__{code}__"
     tags_are_tokens: bool = True
     tags_are_typed: bool = False
-    encoder_tag: str | None = None
+    starts_from_tag: bool = False
 
 
 # M2M100, NLLB, mBART-50 and new models. As a tag, a bare code would break apart the words that contain it.
-SOURCE_TAG = FamilyKind("source_tag", _BART_LIKE, "{src} X </s>", "{tgt} Y </s>", encoder_tag="source")
-TARGET_TAG = FamilyKind("target_tag", _BART_LIKE, "{tgt} X </s>", "{tgt} Y </s>", encoder_tag="target")
+SOURCE_TAG = FamilyKind("source_tag", _BART_LIKE, "{src} X </s>", "{tgt} Y </s>")
+TARGET_TAG = FamilyKind("target_tag", _BART_LIKE, "{tgt} X </s>", "{tgt} Y </s>")
 # The first tokenizers of NLLB put a source's tag last. Its decoder must still be given the target's first.
 LEGACY_NLLB = FamilyKind("nllb_legacy", _BART_LIKE, "X </s> {src}", "{tgt} Y </s>")
-MBART25 = FamilyKind("mbart25", _BART_LIKE, "X </s> {src}", "Y </s> {tgt}")
+MBART25 = FamilyKind("mbart25", _BART_LIKE, "X </s> {src}", "Y </s> {tgt}", starts_from_tag=True)
 SMALL100 = FamilyKind("small100", _BART_LIKE, "{tgt} X </s>")
 MARIAN = FamilyKind("marian", ("marian",), "{tgt} X </s>", new_tag=">>{code}<<", tags_are_typed=True)
 ONE_TARGET_MARIAN = replace(MARIAN, scheme="marian_one_target", source="X </s>", new_tag=NO_TAG, tags_are_tokens=False)
@@ -76,8 +76,9 @@ MADLAD = FamilyKind("madlad", _T5_TYPES, "{tgt} X </s>", new_tag="<2{code}>", ta
 T5 = replace(MADLAD, scheme="t5", source="translate {src} to {tgt}: X </s>", new_tag="{name}", tags_are_tokens=False)
 CAUSAL = FamilyKind("causal", _CAUSAL_TYPES, new_tag="{name}", tags_are_tokens=False)
 TRANSLATEGEMMA = FamilyKind("translategemma", _CAUSAL_TYPES, new_tag="{code}", tags_are_tokens=False)
-PRETRAINED_ENCODER = FamilyKind("pretrained_encoder", ("encoder-decoder",), "<s> X </s>")
+PRETRAINED_ENCODER = FamilyKind("pretrained_encoder", ("encoder-decoder",), "<s> X </s>", starts_from_tag=True)
 
+_PROMPTED = (CAUSAL, TRANSLATEGEMMA)
 KINDS = (
     SOURCE_TAG,
     TARGET_TAG,
@@ -88,8 +89,7 @@ KINDS = (
     ONE_TARGET_MARIAN,
     MADLAD,
     T5,
-    CAUSAL,
-    TRANSLATEGEMMA,
+    *_PROMPTED,
     PRETRAINED_ENCODER,
 )
 
@@ -126,28 +126,26 @@ class Family:
     kind: FamilyKind
     config: PretrainedConfig
     tokenizer: PreTrainedTokenizerBase
-    metadata: ModelMetadata
-    template: Template
+    languages: LanguageTags
+    text_tokenizer: TextTokenizer
+    eos_id: int  # the token that ends a translation
+    max_positions: int  # the longest row that the model can hold
 
     @property
-    def languages(self) -> LanguageTags:
-        return self.template.languages
+    def metadata(self) -> ModelMetadata:
+        return self.languages.metadata
 
-    @property
-    def text_tokenizer(self) -> TextTokenizer:
-        return self.template.text_tokenizer
-
-    @property
-    def eos_id(self) -> int:
-        return self.template.eos_id
+    @cached_property
+    def template(self) -> Template:
+        if self.kind in _PROMPTED:
+            return PromptTemplate(self)
+        if self.kind in (T5, MADLAD):
+            return PrefixTemplate(self)
+        return EncoderTemplate(self) if self.kind is PRETRAINED_ENCODER else TagTemplate(self)
 
     @property
     def pad_id(self) -> int:
         return self.eos_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
-
-    @property
-    def max_positions(self) -> int:
-        return self.template.max_positions
 
     @property
     def vocabulary_size(self) -> int:
@@ -214,9 +212,7 @@ class Family:
 
     def with_metadata(self, **changes: Any) -> Family:
         """Returns a copy with other values for some fields of `ModelMetadata`. The config is not written to."""
-        metadata = replace(self.metadata, **changes)
-        languages = replace(self.languages, metadata=metadata)
-        return replace(self, metadata=metadata, template=replace(self.template, languages=languages))
+        return replace(self, languages=replace(self.languages, metadata=replace(self.metadata, **changes)))
 
     def with_directions(self, trained: Iterable[tuple[str, str]], joined: Iterable[tuple[str, str]] = ()) -> Family:
         """Returns a copy whose metadata also lists these directions, or this family if it lists them already.
@@ -243,8 +239,7 @@ class Family:
         unread = self.languages.unread(dict.fromkeys(codes))
         for code in unread:
             _warn_once(f"The checkpoint was not made to read '{code}', so it has to learn that from your data alone.")
-        languages = replace(self.languages, aliases=self.languages.aliases | source_aliases(unread))
-        return replace(self, template=replace(self.template, languages=languages))
+        return replace(self, languages=replace(self.languages, aliases=self.languages.aliases | source_aliases(unread)))
 
 
 @cache
@@ -256,39 +251,25 @@ def make_family(
     config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, aliases: Aliases
 ) -> Family:
     """Puts a family together once its metadata and aliases are known, as they are in an exported pipeline."""
-    kind = kind_of(metadata)
-    positions = getattr(text_config(config), "max_position_embeddings", None) or _DEFAULT_POSITIONS
-    if kind in (CAUSAL, TRANSLATEGEMMA):
-        return Family(kind, config, tokenizer, metadata, prompt_template(tokenizer, metadata, aliases, positions))
+    kind, prompt = kind_of(metadata), Prompt(metadata.prompt, metadata.chat)
     # A new model reads only the languages that it has tags for, wherever its tags go.
-    needs_source = "{src}" in kind.source or kind is TARGET_TAG
+    needs_source = prompt.names_source if kind in _PROMPTED else "{src}" in kind.source or kind is TARGET_TAG
     languages = LanguageTags(aliases, metadata, kind.tags_are_tokens, needs_source)
-    template_class = {T5: PrefixTemplate, MADLAD: PrefixTemplate, PRETRAINED_ENCODER: EncoderTemplate}
-    template = template_class.get(kind, TagTemplate)(
-        languages=languages,
-        text_tokenizer=_text_tokenizer(kind, config, tokenizer, languages),
-        eos_id=tokenizer.eos_token_id,
-        max_positions=positions,
-        kind=kind,
-        fixed_start_id=None if kind in (MBART25, PRETRAINED_ENCODER) else _start_id(config, tokenizer),
-    )
-    return Family(kind, config, tokenizer, metadata, template)
-
-
-def _start_id(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int:
-    """Returns the decoder's first token. mBART's own shift ignores the config, and T5 starts from padding."""
-    if config.model_type == "mbart":
-        return tokenizer.eos_token_id
-    start = getattr(config, "decoder_start_token_id", None)
-    return tokenizer.pad_token_id if start is None else start
+    eos_id = prompt.around_answer(tokenizer, languages.tag("en"))[1] if kind in _PROMPTED else tokenizer.eos_token_id
+    positions = getattr(text_config(config), "max_position_embeddings", None) or _DEFAULT_POSITIONS
+    text_tokenizer = _text_tokenizer(kind, config, tokenizer, languages, eos_id)
+    return Family(kind, config, tokenizer, languages, text_tokenizer, eos_id, positions)
 
 
 def _text_tokenizer(
-    kind: FamilyKind, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, languages: LanguageTags
+    kind: FamilyKind, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, languages: LanguageTags, eos_id: int
 ) -> TextTokenizer:
     if kind is PRETRAINED_ENCODER:
         return TextTokenizer(tokenizer, {}, has_two_tokenizers=True, written=config.decoder.vocab_size)
-    if kind is MADLAD:
+    if kind in _PROMPTED:
+        added = tokenizer.added_tokens_decoder
+        tags = {row: token.content for row, token in added.items() if token.special or row == eos_id}
+    elif kind is MADLAD:
         # T5Tokenizer gives an unknown character the id 2, which here ends the sentence.
         if tokenizer.eos_token_id in tokenizer.encode("\U000f0000", add_special_tokens=False):
             tokenizer = copy.deepcopy(tokenizer)

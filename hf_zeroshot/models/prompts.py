@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from string import Formatter
@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.models.languages import NO_TAG, Aliases, LanguageTags
-from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.models.languages import NO_TAG
 from hf_zeroshot.models.templates import IGNORED_LABEL, Template
-from hf_zeroshot.models.tokenizer import Example, Sentence, TextTokenizer
+from hf_zeroshot.models.tokenizer import Example, Sentence
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+    from hf_zeroshot.models.family import Family
 
 # Stands for the user's text while templates are filled, so that none of them ever reads it.
 SLOT = "\ue000"
@@ -38,6 +39,10 @@ class Prompt:
 
     template: str | None
     chat: bool
+
+    @property
+    def names_source(self) -> bool:
+        return self.template is None or "{source_language}" in self.template
 
     def rendered(
         self, tokenizer: PreTrainedTokenizerBase, source: str, target: str, target_code: str, answer: str | None = None
@@ -63,6 +68,10 @@ class Prompt:
 
     def around_answer(self, tokenizer: PreTrainedTokenizerBase, english: str) -> tuple[str, int]:
         """Returns the space before an answer, if there is one, and the token that ends the answer."""
+        if not tokenizer.is_fast or tokenizer.eos_token_id is None:
+            raise UsageError("A decoder-only model needs a tokenizer.json with an end token. Use another one.")
+        if self.chat and not tokenizer.chat_template:
+            raise UsageError("This model is asked through its chat template. Put chat_template.jinja in its folder.")
         ending = self.rendered(tokenizer, english, english, "en").rpartition(SLOT)[2]
         if not self.chat:
             return "" if ending[-1:].isspace() else " ", tokenizer.eos_token_id
@@ -118,19 +127,15 @@ def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(unequal, min(len(first), len(second)))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class PromptTemplate(Template):
-    """Treats the prompt less its last token as the encoder's input, and that token as the decoder's start.
+    """Treats the prompt less its last token as the encoder's input, and that token as the decoder's start."""
 
-    Attributes:
-        wording: The prompt as text.
-        separator: The space before an answer, if there is one.
-    """
-
-    wording: Prompt
-    separator: str
-    _frames: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict, init=False, repr=False)
-    _edges: dict[tuple[str, str], tuple[list[int], list[int]]] = field(default_factory=dict, init=False, repr=False)
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
+        self.wording = Prompt(family.metadata.prompt, family.metadata.chat)
+        self.separator, _ = self.wording.around_answer(family.tokenizer, self.languages.tag("en"))
+        self._frames: dict[tuple[str, str], tuple[str, str]] = {}
+        self._edges: dict[tuple[str, str], tuple[list[int], list[int]]] = {}
 
     def check(self, source: str, target: str) -> None:
         super().check(source, target)
@@ -307,27 +312,3 @@ class PromptTemplate(Template):
             "tokenize": "" if self._lead else ", add_special_tokens=False",
             "generate": f", do_sample=False, eos_token_id={self.eos_id}, max_new_tokens={self._longest_translation}",
         }
-
-
-def prompt_template(
-    tokenizer: PreTrainedTokenizerBase, metadata: ModelMetadata, aliases: Aliases, max_positions: int
-) -> PromptTemplate:
-    """Makes the template of a decoder-only model, from the prompt in its metadata."""
-    if not tokenizer.is_fast or tokenizer.eos_token_id is None:
-        raise UsageError("A decoder-only model needs a tokenizer.json with an end token. Use another one.")
-    if metadata.chat and not tokenizer.chat_template:
-        raise UsageError("This model is asked through its chat template. Put chat_template.jinja in its folder.")
-    wording = Prompt(metadata.prompt, metadata.chat)
-    names_source = wording.template is None or "{source_language}" in wording.template
-    languages = LanguageTags(aliases, metadata, are_tokens=False, needs_source=names_source)
-    separator, eos_id = wording.around_answer(tokenizer, languages.tag("en"))
-    added = tokenizer.added_tokens_decoder
-    controls = {row: token.content for row, token in added.items() if token.special or row == eos_id}
-    return PromptTemplate(
-        languages=languages,
-        text_tokenizer=TextTokenizer(tokenizer, controls, has_two_tokenizers=False),
-        eos_id=eos_id,
-        max_positions=max_positions,
-        wording=wording,
-        separator=separator,
-    )

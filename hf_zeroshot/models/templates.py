@@ -5,40 +5,32 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hf_zeroshot.models.languages import LanguageTags, alias_key
-from hf_zeroshot.models.tokenizer import Example, Sentence, TextTokenizer
+from hf_zeroshot.models.languages import alias_key
+from hf_zeroshot.models.tokenizer import Example, Sentence
 
 if TYPE_CHECKING:
     import torch
     from transformers import GenerationConfig
 
-    from hf_zeroshot.models.family import FamilyKind
+    from hf_zeroshot.models.family import Family
 
 IGNORED_LABEL = -100
 _LONGEST_PREFIX = 64  # tokens
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Framing(ABC):
-    """Frames a sentence's ids as one kind of model wants them.
+    """Frames a sentence's ids as one family's model wants them."""
 
-    Attributes:
-        eos_id: The token that ends a translation.
-        max_positions: The longest row that the model can hold.
-        fixed_start_id: The token that the decoder starts with, if it is the same for every target.
-    """
+    fixed_start_id: int | None = None  # the token that the decoder starts with, if it is the same for every target
 
-    languages: LanguageTags
-    text_tokenizer: TextTokenizer
-    eos_id: int
-    max_positions: int
-    fixed_start_id: int | None = None
+    def __init__(self, family: Family) -> None:
+        self.kind, self.languages, self.text_tokenizer = family.kind, family.languages, family.text_tokenizer
+        self.eos_id, self.max_positions = family.eos_id, family.max_positions
 
     def check(self, source: str, target: str) -> None:
         """Raises a `UsageError` unless the model can be asked for this direction."""
@@ -142,12 +134,17 @@ class Template(Lengths, RowReading, Generating):
 _Frame = tuple[list[int], list[int]]  # the ids before and after a sentence
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class TagTemplate(Template):
-    """Puts tags where its kind's patterns say. Without a `fixed_start_id`, the target's tag starts the decoder."""
+    """Puts tags where its kind's patterns say, such as `{src} X </s>` and `{tgt} Y </s>`."""
 
-    kind: FamilyKind
-    _frames: dict[tuple[str, str, str], _Frame] = field(default_factory=dict, init=False, repr=False)
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
+        self._frames: dict[tuple[str, str, str], _Frame] = {}
+        if not self.kind.starts_from_tag:
+            # mBART's own shift ignores the config, and T5 starts from padding.
+            config = family.config
+            start = self.eos_id if config.model_type == "mbart" else getattr(config, "decoder_start_token_id", None)
+            self.fixed_start_id = family.pad_id if start is None else start
 
     def tag_id(self, language: str) -> int:
         return self.text_tokenizer.tokenizer.convert_tokens_to_ids(self.languages.tag(language, as_target=True))

@@ -117,9 +117,7 @@ class Facts:
         minutes: float | None = None,
     ) -> "Facts":
         """Measures the model, the data and the machine. `start` is None for a new model that is not made yet."""
-        if start is None:
-            return cls(*recipe_facts(recipe, data, args, minutes=minutes))
-        return cls(*recipe_facts(recipe, data, args, start.model, start.family, bool(start.new_rows), minutes))
+        return cls(*recipe_facts(recipe, data, start, args, minutes))
 
     def resolve(self, recipe: Recipe) -> Recipe:
         """Returns the recipe as it would be trained."""

@@ -149,7 +149,7 @@ def _new_family(recipe: Recipe, data: TrainingData, checkpoint: Path | None) -> 
         tokenizer = on_main_process(lambda: _learnt_tokenizer(recipe, data))
         config = new_config(settings, tokenizer, data.languages)
     family = detect_family(config, tokenizer, prompt=settings.prompt)
-    if family.kind.encoder_tag not in (None, settings.encoder_tag):
+    if family.metadata.scheme in {"source_tag", "target_tag"} - {f"{settings.encoder_tag}_tag"}:
         raise UsageError(
             f"model.encoder_tag is {settings.encoder_tag}, and {checkpoint} was trained otherwise. Make them agree."
         )

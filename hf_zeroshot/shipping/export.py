@@ -103,7 +103,7 @@ def pipeline_sources() -> dict[str, str]:
             continue
         source = inspect.getsource(import_module(module))
         lines = source.split("\n")
-        for node in ast.parse(source).body:
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("hf_zeroshot"):
                 lines[node.lineno - 1] = lines[node.lineno - 1].replace(node.module, f".{_file_name(node.module)}", 1)
                 pending.append(node.module)

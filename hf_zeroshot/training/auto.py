@@ -50,6 +50,7 @@ from hf_zeroshot.training_args import ZeroShotTrainingArguments, stock_default
 
 if TYPE_CHECKING:
     from hf_zeroshot.data.training_data import TrainingData
+    from hf_zeroshot.runs.starting_model import StartingModel
 
 _SECTION, _ROWS = "training.", "per_device_train_batch_size"
 _DTYPE, _FROZEN = "model.dtype", "model.freeze_encoder"
@@ -95,20 +96,12 @@ def _text_summary(data: "Corpus | TrainingData", text: Text, tokens: float = 0.0
 def recipe_facts(
     recipe: Recipe,
     data: "TrainingData",
+    start: "StartingModel | None",
     args: ZeroShotTrainingArguments,
-    model: PreTrainedModel | None = None,
-    family: Family | None = None,
-    has_new_rows: bool = False,
-    minutes: float | None = None,
+    minutes: float | None,
 ) -> Facts:
-    """Measures a recipe's model, data and machine.
-
-    Args:
-        model: The starting model. None for a new one, or a new decoder, whose shape is still to be chosen.
-        family: The model's.
-        has_new_rows: Whether tokens were added to it.
-        minutes: The time that the user allows.
-    """
+    """Measures a recipe's model, data and machine. `start` is None for a model or decoder that is not made yet."""
+    model, family = (start.model, start.family) if start else (None, None)
     text = data.text_by_language(_SAMPLED_SENTENCES)
     tokens = statistics.fmean(len(each) for texts in text.values() for each in texts) / _CHARACTERS_PER_TOKEN + _TAGS
     if recipe.data.streaming:
@@ -117,9 +110,9 @@ def recipe_facts(
         summary = _text_summary(data.corpus(family) if family else data, text, tokens)
     config = load_config(name) if (name := recipe.model.name_or_path) else None
     facts: ModelFacts | EncoderFacts | None = None
-    if model and family:
-        facts = _model_facts(model, family.cannot_align, config is not None and not is_bare_encoder(config))
-        facts = replace(facts, size=replace(facts.size, has_new_rows=has_new_rows))
+    if start:
+        facts = _model_facts(start.model, start.family.cannot_align, config is not None and not is_bare_encoder(config))
+        facts = replace(facts, size=replace(facts.size, has_new_rows=bool(start.new_rows)))
     elif config:
         facts = EncoderFacts(config.num_hidden_layers)
     metric = "chrf" if data.entries.test_sets("validation") else None

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers.trainer_pt_utils import LabelSmoother
 
@@ -20,7 +19,7 @@ from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.losses import chunked, rivals
 from hf_zeroshot.losses.paper import fused_agreement_divergence, mixed_sequence, state_movers_distance
 from hf_zeroshot.models.backbones import IGNORED_LABEL, Backbone, EncoderOutput, backbone_of
-from hf_zeroshot.models.batch import REAL, Batch, StepShare, pad_rows
+from hf_zeroshot.models.batch import REAL, Batch, StepShare, pad_rows, stacked
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Sentence
 from hf_zeroshot.recipe.files import imported
@@ -301,10 +300,6 @@ def share_passes(steps: Sequence[Step]) -> None:
 def _joined(steps: Sequence[Step]) -> Step:
     batches, family = [step.batch for step in steps], steps[0].family
     assert family is not None
-
-    def stacked(parts: Sequence[Tensor], padding: int) -> Tensor:
-        width = max(part.size(1) for part in parts)
-        return torch.cat([functional.pad(part, (0, width - part.size(1)), value=padding) for part in parts])
 
     labels, positions = stacked([batch.labels for batch in batches], IGNORED_LABEL), []
     for batch, first_row in zip(batches, accumulate((batch.rows for batch in batches), initial=0), strict=False):

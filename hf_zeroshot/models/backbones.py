@@ -13,7 +13,7 @@ from torch.nn import functional
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.models.batch import pad_rows
+from hf_zeroshot.models.batch import pad_rows, stacked
 from hf_zeroshot.models.family import Family, has_pretrained_encoder, text_config
 from hf_zeroshot.models.templates import IGNORED_LABEL
 
@@ -126,13 +126,8 @@ class Backbone:
 
     def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
         """Joins the given rows of two encoder outputs, so that one decoder pass predicts from both."""
-        width = max(first.mask.size(1), second.mask.size(1))
-        states, masks = [], []
-        for encoded in (first, second):
-            padding = width - encoded.mask.size(1)
-            states.append(functional.pad(encoded.states.index_select(0, rows), (0, 0, 0, padding)))
-            masks.append(functional.pad(encoded.mask[rows], (0, padding)))
-        return EncoderOutput(torch.cat(states), torch.cat(masks))
+        states = stacked([first.states.index_select(0, rows), second.states.index_select(0, rows)])
+        return EncoderOutput(states, stacked([first.mask[rows], second.mask[rows]]))
 
     def completed(self, stock: Tensors) -> Tensors:
         """Adds to a collator's batch what the forward pass needs once its labels are taken away."""
@@ -312,10 +307,8 @@ class CausalBackbone(Backbone):
 
     def stacked(self, first: EncoderOutput, second: EncoderOutput, rows: Tensor) -> EncoderOutput:
         assert isinstance(first, PromptOutput) and isinstance(second, PromptOutput)
-        width = max(first.ids.size(1), second.ids.size(1))
-        ids = [functional.pad(encoded.ids[rows], (0, width - encoded.ids.size(1))) for encoded in (first, second)]
         lengths = torch.cat([first.lengths[rows], second.lengths[rows]])
-        return PromptOutput(self, torch.cat(ids), lengths, torch.is_grad_enabled())
+        return PromptOutput(self, stacked([first.ids[rows], second.ids[rows]]), lengths, torch.is_grad_enabled())
 
     def sentence_indices(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Finds the positions (B,m) of each prompt's sentence, with a mask. Without a family, all tokens count."""

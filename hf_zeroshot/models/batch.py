@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hf_zeroshot.common.devices import to_device
 from hf_zeroshot.models.tokenizer import Example, Sentence
@@ -20,6 +21,12 @@ def pad_rows(rows: Sequence[Sequence[int]], value: int) -> tuple[Tensor, Tensor]
     ids = np.full(mask.shape, value, np.int64)
     ids[mask] = np.fromiter(chain.from_iterable(rows), np.int64)
     return torch.from_numpy(ids), torch.from_numpy(mask)
+
+
+def stacked(parts: Sequence[Tensor], padding: int = 0) -> Tensor:
+    """Joins the rows of tensors (B,n,…), and pads each on the right to the largest n."""
+    width, inner = max(part.size(1) for part in parts), (0, 0) * (parts[0].ndim - 2)
+    return torch.cat([functional.pad(part, (*inner, 0, width - part.size(1)), value=padding) for part in parts])
 
 
 REAL = "real"

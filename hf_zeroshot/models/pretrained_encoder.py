@@ -22,7 +22,6 @@ from torch import Tensor, nn
 from transformers import (
     EncoderDecoderConfig,
     EncoderDecoderModel,
-    GenerationConfig,
     MBartConfig,
     PretrainedConfig,
     PreTrainedModel,
@@ -253,13 +252,6 @@ def assembled(recipe: Model, family: Family) -> PreTrainedModel:
         config.encoder = encoder.config
         model = EncoderDecoderModel(config, encoder=encoder)
         _start_decoder(model, family)
-        model.generation_config = GenerationConfig(
-            decoder_start_token_id=config.decoder_start_token_id,
-            bos_token_id=config.bos_token_id,
-            eos_token_id=family.eos_id,
-            forced_eos_token_id=family.eos_id,
-            pad_token_id=family.pad_id,
-        )
         return model
     sized = copy.deepcopy(config)
     sized.encoder.vocab_size, sized.decoder.vocab_size = own_config.encoder.vocab_size, own_config.decoder.vocab_size

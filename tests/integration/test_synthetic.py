@@ -17,6 +17,12 @@ from tests.synthetic_runs import ALL_KINDS, backwards, first_synthetic_batches, 
 from tests.tiny_models import load
 
 
+@pytest.fixture(autouse=True)
+def _small_identifier(monkeypatch):
+    """Each run fits an identifier to the demo's languages, which a tenth of the usual text tells apart as well."""
+    monkeypatch.setattr("hf_zeroshot.synthetic.pool._IDENTIFIER_SENTENCES", 200)
+
+
 @pytest.fixture
 def first_step(small_demo, tmp_path):
     def run(*overrides):

@@ -236,21 +236,23 @@ def learnt(made_once, checkpoint, corpus):
 
 def test_the_cards_call_the_pipeline_and_the_exports_all_translate_alike(learnt, command, corpus, tmp_path):
     texts = lines_of(corpus / "train.en-de.en")[:4]
-    expected = Translator(learnt / "run").translate(texts, "en", "de")
+    # Under so short a limit, a loop is neither cut nor tried again, as in `generate`.
+    short = {"max_length": 20}
+    expected = Translator(learnt / "run").translate(texts, "en", "de", **short)
     assert len(set(expected)) > 1
 
     model, tokenizer = tiny_models.load(learnt / "run")
     assert 'decoder_start_token_id=tokenizer.convert_tokens_to_ids("__' in (learnt / "run" / "README.md").read_text()
     inputs = tokenizer(texts, padding=True, return_tensors="pt")
-    outputs = model.generate(**inputs, decoder_start_token_id=tokenizer.convert_tokens_to_ids("__de__"))
+    outputs = model.generate(**inputs, **short, decoder_start_token_id=tokenizer.convert_tokens_to_ids("__de__"))
     assert tokenizer.batch_decode(outputs, skip_special_tokens=True) == expected
 
     trim = "--trim", learnt / "recipe.yaml"
     for name, options in {"pipeline": trim, "ctranslate2": ()}.items():
         command("export", learnt / "run", tmp_path / name, "--format", name, *options)
-        assert Translator(tmp_path / name).translate(texts, "en", "de") == expected
+        assert Translator(tmp_path / name).translate(texts, "en", "de", **short) == expected
     translate = hf.pipeline("translation", model=str(tmp_path / "pipeline"), trust_remote_code=True)
-    assert [item["translation_text"] for item in translate(texts, src_lang="en", tgt_lang="de")] == expected
+    assert [item["translation_text"] for item in translate(texts, src_lang="en", tgt_lang="de", **short)] == expected
     trimmed = family_of(tmp_path / "pipeline")
     assert len(trimmed.tokenizer) < len(tokenizer) and not trimmed.languages.can_read("nl")
 

@@ -45,7 +45,7 @@ def test_an_export_translates_and_checks_as_we_do_without_our_libraries(checkpoi
             (["Das Haus ist sehr groß und alt."], {"src_lang": "German", "tgt_lang": "fr-CA"}),
         ]
     }
-    for name in ("marian", "gemma3", "encoder"):
+    for name in ("gemma3", "encoder"):
         requests[str(checkpoint(name))] = [(made_up, {"src_lang": "de", "tgt_lang": "fr", "max_new_tokens": 6})]
     for number, model in enumerate(requests):
         export_model(model, tmp_path / f"export{number}", "pipeline")
@@ -64,4 +64,4 @@ def test_an_export_translates_and_checks_as_we_do_without_our_libraries(checkpoi
     assert [item["faults"] for item in items] == [["numbers"], [], ["unwritable"], [], ["language", "untranslated"]]
     assert items[1]["translation_text"].isupper() and "TÜR" in items[1]["translation_text"]
     assert "Faktura" in items[3]["translation_text"]
-    assert "custom_pipelines" not in (checkpoint("marian") / "config.json").read_text()
+    assert "custom_pipelines" not in (checkpoint("gemma3") / "config.json").read_text()

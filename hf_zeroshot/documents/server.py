@@ -24,6 +24,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
+from hf_zeroshot.common.changes import handling
 from hf_zeroshot.common.errors import RunError, UsageError
 from hf_zeroshot.common.languages import full_english_name, parse_code
 from hf_zeroshot.documents.messages import CHOICE, MessageTranslator, is_same
@@ -379,8 +380,8 @@ def run_server(translator: MessageTranslator, listener: socket.socket, access: A
     # An access log would hold whatever a client puts in an address, a key included.
     config = uvicorn.Config(Api(translator, access).app(), log_config=None, access_log=False, lifespan="off")
     server = uvicorn.Server(config)
-    # uvicorn sends the signal again when it has finished, which would otherwise kill the process.
-    signal.signal(signal.SIGTERM, server.handle_exit)
     host, port = listener.getsockname()[:2]
-    logger.info(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}. Ctrl-C stops it.")
-    server.run([listener])
+    # uvicorn sends the signal again when it has finished, which would otherwise kill the process.
+    with handling(signal.SIGTERM, lambda number, _: server.handle_exit(number, None)):
+        logger.info(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}. Ctrl-C stops it.")
+        server.run([listener])

@@ -301,6 +301,7 @@ def test_every_kind_gives_the_plain_loss_in_each_kind_of_model(name, checkpoint,
     settings = [*model, *ALL_KINDS, "training.autoencoding_ratio=1", "training.disable_dropout=true"]
     trainer, seen = first_synthetic_batches(recipe, *settings)
     assert [batch.origin for batch, _ in seen] == kinds
+    trainer.model.eval()  # A new model is left in training mode, with its dropout back.
     for batch, loss in seen:
         share = 1.0 if batch.origin == "retention" else 0.5
         expected = plain_synthetic_loss(trainer.model, trainer.model, trainer.data_module.family, batch, share)

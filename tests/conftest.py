@@ -1,3 +1,4 @@
+import copy
 import gc
 import os
 import sys
@@ -21,6 +22,7 @@ from accelerate.state import AcceleratorState, GradientState  # noqa: E402
 from filelock import FileLock  # noqa: E402
 
 from hf_zeroshot import cli  # noqa: E402
+from hf_zeroshot.decoding.model_engine import ModelEngine  # noqa: E402
 from hf_zeroshot.runs.demo import demo_recipes, write_corpus  # noqa: E402
 from hf_zeroshot.runs.dry_run import DryRun  # noqa: E402
 from hf_zeroshot.runs.train import train  # noqa: E402
@@ -136,6 +138,19 @@ def timed_as(monkeypatch):
         return time_stages
 
     return fix
+
+
+@pytest.fixture
+def brief_output(monkeypatch):
+    """Stops each translation after a few tokens, since a model with random weights never ends one."""
+    decode = ModelEngine.decode
+
+    def briefly(engine, requests, target, config):
+        config = copy.copy(config)
+        config.max_length = min(config.max_length, 8)
+        return decode(engine, requests, target, config)
+
+    monkeypatch.setattr(ModelEngine, "decode", briefly)
 
 
 @pytest.fixture

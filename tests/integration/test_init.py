@@ -35,6 +35,7 @@ BRIEF += ["evaluation.max_sentences=1", "evaluation.representation_sentences=0"]
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(dry_run, "_MOST_STEPS", 2)
 
 
 def facts_of(recipe):
@@ -59,6 +60,7 @@ def write_pairs(folder, language, english, other):
         (folder / f"train.en-{language}.{code}").write_text("\n".join(lines))
 
 
+@pytest.mark.usefixtures("brief_output")
 def test_what_it_writes_trains_and_scores_the_zero_shot_directions(files, checkpoint, command, tmp_path):
     said = command("init", files, "--model", checkpoint("nllb"), "--retain", "it", "--output", "new/mine.yaml")
     assert "hf-zeroshot train new/mine.yaml" in said.out
@@ -271,6 +273,7 @@ def test_the_default_encoder_is_chosen_only_if_it_knows_the_languages(
         assert load_recipe(f"{number}.yaml").model.name_or_path == (str(encoder) if "MB" in said else None)
 
 
+@pytest.mark.usefixtures("brief_output")
 def test_an_encoders_run_uses_monolingual_text_scores_what_it_reads_and_can_be_updated(
     files, corpus, checkpoint, command, tmp_path, timed_as
 ):

@@ -90,6 +90,7 @@ def test_a_run_stores_what_auto_chose_and_a_resume_chooses_nothing_anew(
     assert_same_weights(run, tmp_path / "unbroken")
 
 
+@pytest.mark.usefixtures("brief_output")
 def test_the_end_of_a_run(recipe, checkpoint, command, tmp_path, monkeypatch):
     run, optimisers, alive = tmp_path / "run", [], []
     create, score = ZeroShotTrainer.create_optimizer, Evaluator.of_model

@@ -29,12 +29,12 @@ def test_the_demo_at_a_smaller_size_shows_the_method_working(small_demo):
     assert ot_at["representations"]["relative_distance"] < zs["representations"]["relative_distance"]
 
 
+@pytest.mark.usefixtures("brief_output")
 def test_the_demo_command_prints_both_systems_side_by_side(command, tmp_path, monkeypatch):
     monkeypatch.delitem(GRAMMARS, "qad")
     monkeypatch.setattr("hf_zeroshot.runs.demo._STAGE_STEPS", (2, 2))
     monkeypatch.setattr("hf_zeroshot.runs.demo._TEST_SENTENCES", 3)
     monkeypatch.setattr("hf_zeroshot.runs.demo._PAIRS", 50)
-    monkeypatch.setattr("hf_zeroshot.runs.train._SHORTEST_OUTPUT_LIMIT", 0)
     printed = command("demo", "--output-dir", tmp_path)
     out = printed.out
     assert ": loss " not in printed.err and printed.err.count("\n") < 12
@@ -219,6 +219,7 @@ def test_checkpoint_averaging(recipe, command, tmp_path):
     )
 
 
+@pytest.mark.usefixtures("brief_output")
 def test_validation_logs_both_kinds_of_direction_and_can_choose_the_checkpoint(recipe, command, tmp_path):
     # The highest loss is an early one's, so this can't pass by keeping the last.
     best = [

@@ -1,5 +1,4 @@
-from dataclasses import fields
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import pytest
 from transformers.training_args import OptimizerNames
@@ -202,8 +201,9 @@ def test_an_encoder_keeps_what_was_stated_apart_from_what_was_not(load):
 
 
 def test_the_keys_that_are_read_from_source_are_those_of_the_arguments():
-    declared, real = training_types(), {each.name: each.type for each in fields(ZeroShotTrainingArguments)}
-    assert declared.keys() == real.keys()
+    # Not the types of the fields, which any HfArgumentParser changes for good.
+    declared, real = training_types(), get_type_hints(ZeroShotTrainingArguments)
+    assert declared.keys() == ZeroShotTrainingArguments.__dataclass_fields__.keys()
     assert set(get_args(declared["optim"])) == {name.value for name in OptimizerNames}
     plain = {key: kind for key, kind in declared.items() if kind is not Any and get_origin(kind) is not Literal}
     assert len(plain) > 100 and all(real[key] in (kind, kind | None) for key, kind in plain.items())

@@ -17,6 +17,7 @@ from hf_zeroshot.common.progress import progress_bar
 from hf_zeroshot.common.sources import Source
 from hf_zeroshot.data.cleaning import (
     DUPLICATE,
+    EMPTY,
     FILLER,
     HELD_OUT,
     NO_HASHES,
@@ -156,8 +157,8 @@ def counted(dropped: Mapping[str, int]) -> str:
 
 
 def fix_for(dropped: Counter[str]) -> str:
-    """Says what to do about the commonest reason for which rows were dropped."""
-    commonest = max(dropped, key=dropped.__getitem__, default="")
+    """Says what to do about the commonest reason for which rows with both sides were dropped."""
+    commonest = max((reason for reason in dropped if reason != EMPTY), key=dropped.__getitem__, default="")
     return _FIXES.get(commonest, "Check the files, or loosen data.filters. `hf-zeroshot inspect` shows examples.")
 
 

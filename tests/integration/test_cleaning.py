@@ -181,7 +181,7 @@ def test_a_corpus_that_still_loses_most_of_its_rows_stops_unless_overruled(tmp_p
 
 def test_a_script_is_told_when_the_model_cannot_write_its_text(family):
     with pytest.raises(UsageError, match=r"unknown_character.*model\.new_languages"):
-        dataset_corpus(as_dataset([("犬", "猫")]), family)
+        dataset_corpus(as_dataset([("犬", "猫"), ("Alone", "")]), family)
 
 
 def test_only_joined_pairs_must_agree_in_their_form_of_address(tmp_path):

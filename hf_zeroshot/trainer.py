@@ -448,7 +448,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         """Checks the repository before training. It is created only when there is a model to upload."""
         from hf_zeroshot.shipping import hub
 
-        hub.check_access(self._repository, token or self.args.hub_token)
+        private = bool(self.args.hub_private_repo if private is None else private)
+        hub.check_access(self._repository, token or self.args.hub_token, private)
         self.hub_model_id = self._repository
 
     @property

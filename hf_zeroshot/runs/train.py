@@ -216,7 +216,7 @@ def train(recipe: Recipe, overwrite: bool = False) -> Results | None:
     # The run has this name on the Hub, and in its card.
     name = (args.push_to_hub and args.hub_model_id) or Path(args.output_dir).resolve().name
     if args.push_to_hub:
-        check_access(name, args.hub_token)
+        check_access(name, args.hub_token, bool(args.hub_private_repo))
     folder = RunFolder(args.output_dir)
     with ExitStack() as held:
         on_main_process(lambda: held.enter_context(writing_alone(folder.path, SETTING)))

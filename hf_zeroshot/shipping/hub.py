@@ -6,6 +6,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -313,14 +314,28 @@ def _eval_results(results: Results) -> list[EvalResult] | None:
 _OUR_FILES = (*MODEL_FILES, *EXPORT_FILES, *PICKLED_WEIGHT_FILES, RESULTS_FILE, RECIPE_FILE)
 
 
-def check_access(repository: str, token: str | None) -> None:
-    """Refuses a bad name and a missing token, before any long work."""
+def check_access(repository: str, token: str | None, private: bool = False) -> None:
+    """Refuses, before any long work, a bad name, a missing token, and a public repository where privacy is asked."""
     try:
         validate_repo_id(repository)
     except HFValidationError:
         raise UsageError(f"'{repository}' is not a Hub repository's name. Write one like my-name/my-model.") from None
     if not (token or get_token()):
         raise UsageError("Uploading needs a Hub token with write access. Run `hf auth login`, or set HF_TOKEN.")
+    is_public = False
+    if private and "/" in repository:
+        # The repository may not exist yet, or the Hub may be out of reach. `push` asks again before it sends a file.
+        with suppress(Exception):
+            is_public = not HfApi(token=token).model_info(repository).private
+    if is_public:
+        raise _public_error(repository)
+
+
+def _public_error(repository: str) -> UsageError:
+    return UsageError(
+        f"You asked for a private upload, but {repository} exists and is public, so nothing was uploaded. "
+        "Make it private in its settings on the Hub, or choose another name."
+    )
 
 
 def push(
@@ -395,10 +410,7 @@ def _open_repository(api: HfApi, repository: str, private: bool, revision: str |
     address = api.create_repo(repository, private=private or None, exist_ok=True)
     found = api.model_info(address.repo_id)
     if private and not found.private:
-        raise UsageError(
-            f"You asked for a private upload, but {address.repo_id} exists and is public, so nothing was uploaded. "
-            "Make it private in its settings on the Hub, or choose another name."
-        )
+        raise _public_error(address.repo_id)
     branch = f", on the branch {revision}" if revision else ""
     logger.info(f"Uploading to {address}{branch}. The repository is {'private' if found.private else 'public'}.")
     if revision not in (None, "main"):

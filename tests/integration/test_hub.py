@@ -20,7 +20,7 @@ from hf_zeroshot.models.saving import save_model
 from hf_zeroshot.models.vocabulary import grow
 from hf_zeroshot.recipe.files import dump_recipe, load_recipe
 from hf_zeroshot.shipping.export import export_model
-from hf_zeroshot.shipping.hub import EXAMPLE_TEXT, model_card, push
+from hf_zeroshot.shipping.hub import EXAMPLE_TEXT, check_access, model_card, push
 from tests.integration.test_export import on_encoder
 from tests.recipes import ROOT, fine_tuning, lines_of
 from tests.tiny_models import FAMILIES, load
@@ -191,6 +191,8 @@ def test_every_push_says_who_can_see_the_repository(hub, stored, command, exists
 def test_a_public_repository_is_refused_wherever_privacy_is_asked(hub, stored, command):
     hub.private = False
     assert "exists and is public" in command("push", stored, "model", "--private", expect=2).err
+    with pytest.raises(UsageError, match="exists and is public"):
+        check_access("me/model", TOKEN, private=True)
     recipe = load_recipe(stored / "recipe.yaml", ["training.hub_private_repo=true"])
     (stored / "recipe.yaml").write_text(dump_recipe(recipe))
     assert "exists and is public" in command("push", stored, "me/model", expect=2).err and not hub.files

@@ -24,7 +24,9 @@ from hf_zeroshot.evaluation.records import KIND_NAMES, RowKey, Sample, Verdict
 from hf_zeroshot.evaluation.results import ON_TARGET, PIVOTED_KINDS, ScoredText, mean_of
 from hf_zeroshot.evaluation.results_file import Run, System, load_systems
 from hf_zeroshot.evaluation.verdict import (
+    ABOUT_SAMPLES,
     Table,
+    ceiling_note,
     direction_name,
     fault_table,
     figure,
@@ -136,7 +138,7 @@ def report_page(comparison: Comparison) -> str:
             comparison=comparison,
             names=[system.name for system in systems],
             results=systems[0].runs[0].results,
-            verdicts={name: _verdict(run) for name, run in comparison.runs().items()},
+            verdicts={name: _verdict(name, run) for name, run in comparison.runs().items()},
             before="the starting checkpoint" if is_alone else systems[0].name,
             falls=worst_falls(last.texts_at_start if is_alone else systems[0].runs[0].texts, last.texts),
             heat_maps=[(system.name, _heat_maps(system)) for system in systems],
@@ -147,17 +149,19 @@ def report_page(comparison: Comparison) -> str:
             samples=weakest_directions(systems),
             signatures=signatures(comparison.rows.values()),
             ranked_by=BY_CHARACTER.label,
+            about_samples=ABOUT_SAMPLES,
             figure=figure,
         )
 
 
-def _verdict(run: Run) -> Part:
+def _verdict(name: str, run: Run) -> Part:
     verdict = run.results.verdict
     return {
         "opening": opening(verdict),
         "findings": findings(verdict),
         "samples": ordinary_samples(run.texts.values(), verdict),
-        "means": means_table(run.results, "before → after" if run.results.baseline else "means"),
+        "means": means_table(run.results, f"{name}, before → after" if run.results.baseline else name),
+        "ceiling": ceiling_note(run.results.directions),
         "evidence": _evidence(verdict),
     }
 
@@ -189,17 +193,16 @@ def _heat_maps(system: System) -> list[Part]:
 
     direct, pivot = layer(BY_CHARACTER.name), layer(BY_CHARACTER.name, pivoted=True)
     gaps = {direction: direct[direction] - pivot[direction] for direction in pivot.keys() & direct.keys()}
-    shared = {
-        "languages": sorted({language for row in rows for language in row.direction}),
-        "trained": {row.direction for row in rows if row.kind in ("supervised", "joined")},
-    }
+    trained = {row.direction for row in rows if row.kind in ("supervised", "joined")}
     # Fixed scales, so that a colour means the same for every system.
     layers = (
         (HEADLINE.label, layer(HEADLINE.name), 50),
         ("On target %", layer(ON_TARGET.name), 100),
         (f"Direct minus pivot, {BY_CHARACTER.label}", gaps, 10),
     )
-    return [{"title": title, "cells": cells, "scale": scale, **shared} for title, cells, scale in layers if cells]
+    return [
+        {"title": title, "cells": cells, "scale": scale, "trained": trained} for title, cells, scale in layers if cells
+    ]
 
 
 def _misses(system: System) -> list[Part]:

@@ -296,7 +296,8 @@ def findings(verdict: Verdict) -> list[Finding]:
     found += [*(Finding("Warning", note, is_bad=True) for note in verdict.notes), *_of_routes(verdict.routes)]
     if verdict.routes and (margins := verdict.direct_minus_pivot):
         figures = " and ".join(f"{margins[metric.name]} {metric.label}" for metric in METRICS if metric.name in margins)
-        found.append(Finding("Direct minus pivot over all zero-shot directions", f"{figures}, with 95% intervals."))
+        detail = f"{figures}, with 95% intervals, on the same data as the scores."
+        found.append(Finding("Direct minus pivot over all zero-shot directions", detail))
     return sorted(found, key=lambda finding: not finding.is_bad)
 
 
@@ -360,7 +361,7 @@ def _of_routes(routes: Sequence[Route]) -> Iterator[Finding]:
     for answer, title in _ROUTE_TITLES.items():
         if chosen := [route for route in routes if route.answer == answer]:
             splits = " or ".join(sorted({route.chosen_on for route in chosen}))
-            evidence = f", by direct minus pivot in {BY_CHARACTER.label} on {splits} data."
+            evidence = f". The figures are direct minus pivot, in {BY_CHARACTER.label} on {splits} data."
             ending = f". {_TOO_FEW}" if answer == "not_known" else evidence
             yield Finding(title, _listed(list(map(_route_text, chosen))) + ending)
 
@@ -406,9 +407,11 @@ def _middle(values: Sequence[float], lines: Sequence[int], count: int) -> list[i
     return sorted(lines, key=values.__getitem__)[start : start + count]
 
 
+ABOUT_SAMPLES = 'Ordinary translations, weakest direction first. Even output that is "fit to use" needs review.'
 _WIDEST_TEXT = 120
 # A rate that rests on fewer lines shows their number.
 _MANY_LINES = 100
+_SURE_IDENTIFIER = 99
 
 
 @dataclass
@@ -482,6 +485,14 @@ def means_table(results: Results, title: str) -> Table:
     return Table([title, *(metric.label for metric in columns)], cells)
 
 
+def ceiling_note(rows: Sequence[Row]) -> str:
+    """Explains an on-target rate that the language identifier holds down, as it does on short sentences."""
+    ceiling = mean_of(row.reference_on_target for row in rows)
+    if ceiling is None or ceiling >= _SURE_IDENTIFIER:
+        return ""
+    return f"The language identifier finds only {ceiling:.1f}% of the references on target, so expect no more."
+
+
 def fault_table(rows: Sequence[Row]) -> Table:
     """Counts each kind's lines with each fault that occurs at all."""
     faults = list(dict.fromkeys(fault for row in rows for fault, count in row.faults.items() if count))
@@ -519,8 +530,10 @@ def sample_text(sample: Sample) -> str:
 def closing_text(results: Results) -> str:
     """Shows the means, the verdict and some ordinary translations, with which a run ends."""
     title = f"{results.system} ({results.split}{', before → after' if results.baseline else ''})"
-    parts = [str(means_table(results, title)), verdict_text(results.verdict), *map(sample_text, results.samples)]
-    return "\n\n".join(parts)
+    parts = [str(means_table(results, title)), ceiling_note(results.directions), verdict_text(results.verdict)]
+    if results.samples:
+        parts.append("\n".join([ABOUT_SAMPLES, *map(sample_text, results.samples)]))
+    return "\n\n".join(filter(None, parts))
 
 
 def results_text(results: Results) -> str:

@@ -193,7 +193,7 @@ def _parse_yaml(text: str | bytes, origin: str, path: Sequence[str] = ()) -> obj
             return MappingNode(node.tag, [(_key(key), expanded(item, [*path, key.value])) for key, item in node.value])
         if isinstance(node, SequenceNode):
             return SequenceNode(node.tag, [expanded(item, [*path, str(n)]) for n, item in enumerate(node.value)])
-        kind = node.tag.removeprefix(_TAG)
+        kind = str(node.tag).removeprefix(_TAG)
         is_text = kind in ("timestamp", "value") or (kind in ("int", "float", "bool") and _takes_text(path))
         return ScalarNode(_TAG + "str", node.value) if is_text else node
 

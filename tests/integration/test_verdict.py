@@ -186,6 +186,12 @@ def test_a_rate_of_few_lines_shows_their_number():
     assert means_table(results_for([text]), "").rows[0][-2:] == ["90.0", "66.7 (n=6)"]
 
 
+@pytest.mark.parametrize("ceiling", [80, 100])
+def test_an_identifier_that_misses_references_is_named_beside_the_means(ceiling):
+    text = closing_text(results_for([scored(0.1, on_target=79, reference_on_target=ceiling)]))
+    assert (f"only {ceiling}.0% of the references" in text) == (ceiling < 100)
+
+
 @pytest.mark.parametrize(("noise", "said"), [(0.2, "no worse"), (0.5, "worse")])
 def test_an_update_is_judged_on_the_new_data_and_the_old_apart(noise, said):
     def aged(new, old, seed):

@@ -158,13 +158,22 @@ class InitCommand(TyperCommand):
     """Reads `--retain ro it` as `--retain ro --retain it`, since the parser has no options of open length."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spelt_out: list[str] = []
-        for word in args:
-            # A corpus may well have a folder called `it`, so a word that looks like a code is taken for one.
-            if spelt_out[-2:-1] == ["--retain"] and _CODES.fullmatch(word):
-                spelt_out.append("--retain")
-            spelt_out.append(word)
-        return super().parse_args(ctx, spelt_out)
+        takes_value = {name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts}
+        option = ""
+        paths: list[int] = []
+        codes: list[int] = []
+        for index, word in enumerate(args):
+            if word.startswith("-"):
+                option = word.partition("=")[0]
+            elif index == 0 or args[index - 1] not in takes_value:
+                # A corpus may well have a folder called `it`, so a word that looks like a code is taken for one.
+                is_code = option == "--retain" and (_CODES.fullmatch(word) or not os.path.exists(word))
+                (codes if is_code else paths).append(index)
+                option = option if is_code else ""
+        if codes and not paths and os.path.exists(args[codes[-1]]):
+            codes.pop()
+        spelt_out = [["--retain", word] if index in codes else [word] for index, word in enumerate(args)]
+        return super().parse_args(ctx, [word for words in spelt_out for word in words])
 
 
 @app.command(cls=InitCommand)

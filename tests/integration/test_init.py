@@ -179,6 +179,13 @@ def test_trimming_is_suggested_and_written_only_on_request(files, checkpoint, co
     assert [load_recipe(name).model.trim_vocabulary for name in ("recipe.yaml", "small.yaml")] == [False, True]
 
 
+def test_a_folder_that_is_named_like_a_language_may_follow_retain(files, checkpoint, command, timed_as):
+    timed_as(step=1)
+    shutil.copytree(files, "raw")
+    command("init", "--model", checkpoint("nllb"), "--retain", "it", "raw")
+    assert load_recipe("recipe.yaml").data.retain == ["it"]
+
+
 def test_a_mistake_writes_nothing(files, checkpoint, command, tmp_path):
     (tmp_path / "mine.yaml").write_text("mine")
     for arguments, cause in [

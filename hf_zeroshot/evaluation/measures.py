@@ -1,6 +1,7 @@
 """Measures translations: against their references, with intervals, and by their language and form of address."""
 
 import math
+import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import regex
-from langdetect import DetectorFactory, LangDetectException
+from langdetect import DetectorFactory
 from langdetect.detector_factory import PROFILES_DIRECTORY
 from sacrebleu.metrics import BLEU, CHRF
 
@@ -34,6 +35,8 @@ _LETTER = regex.compile(r"[\p{L}\p{M}]")
 _SAMPLED_LINES = 200
 # Sorted, since the order of loading would otherwise vary with the file system.
 _PROFILES = sorted(Path(PROFILES_DIRECTORY).iterdir())
+# langdetect asks whether a trial has converged after its first n-gram, and then after each so many.
+_NGRAMS_AT_ONCE = 5
 
 MISSES = ("english", "source", "other")
 RESAMPLES = 1000
@@ -182,7 +185,6 @@ def mutual_bleu(first: Sequence[str], second: Sequence[str], language: str) -> f
 def _detectors() -> DetectorFactory:
     factory = DetectorFactory()
     factory.load_json_profile([profile.read_text(encoding="utf-8") for profile in _PROFILES])
-    factory.set_seed(0)
     return factory
 
 
@@ -195,13 +197,33 @@ def comparable(language: str) -> str:
 
 @lru_cache(maxsize=100_000)
 def identify(text: str) -> str | None:
-    """Gives seeded langdetect's answer, as a `comparable` code, or None for text without letters."""
-    detector = _detectors().create()
+    """Gives langdetect's answer under the seed 0, as a `comparable` code, or None for text without letters.
+
+    Its own loop would take most of the time of scoring. This one draws the same n-grams, multiplies in NumPy, and
+    leaves out the trials that can no longer change the answer.
+    """
+    detector, generator = _detectors().create(), random.Random(0)
     detector.append(text)
-    try:
-        return comparable(detector.detect())
-    except LangDetectException:
+    detector.cleaning_text()
+    frequencies = np.array([detector.word_lang_prob_map[ngram] for ngram in detector._extract_ngrams()])
+    if not len(frequencies):
         return None
+    rows, votes = range(len(frequencies)), np.zeros(len(detector.langlist))
+    for trials_left in reversed(range(detector.n_trial)):
+        smoothed = frequencies + (detector.alpha + generator.gauss(0, 1) * detector.ALPHA_WIDTH) / detector.BASE_FREQ
+        chances = np.ones(len(votes))
+        for count in [1] + [_NGRAMS_AT_ONCE] * (detector.ITERATION_LIMIT // _NGRAMS_AT_ONCE):
+            for _ in range(count):
+                chances *= smoothed[generator.choice(rows)]
+            chances /= chances.sum()
+            if chances[chances.argmax()] > detector.CONV_THRESHOLD:
+                break
+        votes += chances
+        second, first = np.sort(votes)[-2:]
+        if first - second > trials_left:
+            break
+    is_known = first / detector.n_trial > detector.PROB_THRESHOLD
+    return comparable(detector.langlist[votes.argmax()] if is_known else detector.UNKNOWN_LANG)
 
 
 class NgramIdentifier:

@@ -1,6 +1,7 @@
 import random
 from dataclasses import replace
 
+import langdetect
 import pytest
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
@@ -10,8 +11,10 @@ from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.evaluation.measures import (
     LanguageJudge,
     bleu_tokenizer,
+    comparable,
     corpus_scores,
     half_interval,
+    identify,
     measure,
     mutual_bleu,
     paired_difference,
@@ -62,6 +65,15 @@ def test_a_perfect_translation_without_spaces_gets_100(language, line):
 def test_bleu_is_null_for_a_glossary():
     scores = corpus_scores(["Haus", "rotes Auto"], ["Haus", "rotes Auto"], "de")
     assert (scores["bleu"], scores["signature"], scores["chrf"]) == (None, None, 100)
+
+
+def test_the_language_is_the_one_that_langdetects_own_loop_finds(monkeypatch):
+    monkeypatch.setattr(langdetect.DetectorFactory, "seed", 0)
+    sentences = ["Tom ist nicht da.", "No es mi casa, Tom.", "Je ne sais pas où aller.", "Он не знает, где дом."]
+    # Single words are close calls, on which the trials disagree.
+    texts = [*sentences, *" ".join(sentences).split(), UNSPACED["ja"], "OK a", "Это Linux и только"]
+    assert list(map(identify, texts)) == [comparable(langdetect.detect(text)) for text in texts]
+    assert identify("12 + 3") is None
 
 
 def test_langdetect_does_not_judge_a_script_that_it_never_saw():

@@ -24,15 +24,16 @@ from hf_zeroshot.data.pairs import evenly_spaced
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
+from hf_zeroshot.evaluation.results import plan_outputs
 from hf_zeroshot.models.families import has_pretrained_encoder
 from hf_zeroshot.models.loading import load_config
 from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.recipe.files import with_values
-from hf_zeroshot.recipe.schema import Recipe
+from hf_zeroshot.recipe.schema import SCORED_SPLITS, Recipe
 from hf_zeroshot.runs.arguments import Facts, given_settings, training_arguments
 from hf_zeroshot.runs.starting_model import is_made_to_measure, starting_model
 from hf_zeroshot.runs.train import TrainingJob
-from hf_zeroshot.synthetic.kinds import kinds_of
+from hf_zeroshot.synthetic.kinds import Denoising, FormalityMarks, kinds_of
 from hf_zeroshot.training.auto import machine_facts
 from hf_zeroshot.training.defaults import MachineFacts, ModelFacts
 from hf_zeroshot.training_args import SYNTHETIC_RATIOS, ZeroShotTrainingArguments
@@ -43,8 +44,12 @@ _STAGE_SECONDS, _MOST_STEPS = 4.0, 12
 _SLOW_WEIGHTS = 30_000_000
 # Enough for a batch that keeps a processor, or a GPU, busy.
 _CPU_SENTENCES, _GPU_SENTENCES = 32, 256
-# Starting Python, saving the model, working out the scores and drawing the report.
+# Starting Python, saving the model and drawing the report.
 _FIXED_SECONDS = 25
+# Finding the language of one translation and of its reference, and its scores. No GPU makes that faster.
+_JUDGING_SECONDS = 0.003
+# A teacher's pass has no gradients, and so takes this fraction of a step.
+_TEACHER_FRACTION = 1 / 3
 # These would reach beyond this process, run the user's code, or need checkpoints.
 _LEFT_OUT = (
     *("push_to_hub", "report_to", "fsdp", "fsdp_config", "extra_losses", "teacher", "continue_from"),
@@ -67,6 +72,7 @@ class DryRun:
     rereading: float  # the same in the second stage, if that leaves fewer layers frozen
     greedy: float  # translating one sentence, as validation and synthetic pairs do
     search: float  # the same with the recipe's beams
+    judging: float = 0.0  # scoring one translation
 
     @cached_property
     def rows_per_step(self) -> float:
@@ -79,6 +85,23 @@ class DryRun:
         parts = [*self.data.pairs, *self.data.monolingual]
         hashes = [part.stored.hashes(part.direction[0])[part.rows] for part in parts]
         return len(np.unique(np.concatenate(hashes))) / self.rows_per_step
+
+    @cached_property
+    def _scored(self) -> dict[str, list[tuple[int, bool]]]:
+        """Gives the size of each test set of a split, and whether it also goes through the pivot.
+
+        A zero-shot direction is translated even where it has no references.
+        """
+        data = self.data
+        wanted, joined = data.wanted_directions(data.directions), data.joined_directions
+        return {
+            split: [
+                (len(output.test_set.sources), output.kind != "supervised")
+                for output in plan_outputs(data.entries.test_sets(split), data.directions, wanted, joined)
+                if output.kind != "pivot"
+            ]
+            for split in SCORED_SPLITS
+        }
 
     def steps(self, recipe: Recipe) -> int:
         """Counts the run's steps."""
@@ -95,7 +118,9 @@ class DryRun:
         generated: dict[str, float] = defaultdict(float)
         for kind in kinds_of(args):
             batches = kind.batches_in(0, steps, steps)
-            seconds += batches * self.step
+            seconds += batches * self.step * (1 + _TEACHER_FRACTION if kind.soft_target_weight else 1)
+            if isinstance(kind, Denoising | FormalityMarks):
+                seconds += batches * self.reading  # Their sources are new to the encoder.
             if kind.generates:
                 # The kinds of one pool share their translations.
                 generated[kind.pool] = max(generated[kind.pool], batches / args.synthetic_reuse)
@@ -108,21 +133,21 @@ class DryRun:
     def validation_seconds(self, recipe: Recipe) -> float:
         """Estimates the time of validating once during training."""
         most = recipe.evaluation.validation_sentences
-        rows = sum(min(most, len(test_set.sources)) for test_set in self.data.entries.test_sets("validation"))
-        return rows * self.greedy
+        rows = sum(min(most, size) for size, _ in self._scored["validation"])
+        # The pass for the loss takes no longer than translating.
+        return rows * (2 * self.greedy + self.judging)
 
     def scoring_seconds(self, recipe: Recipe) -> float:
         """Estimates the time of scoring: the test data, and the validation data that chooses each direction's route."""
-        data, settings = self.data, recipe.evaluation
-        trained, most = set(data.directions) - set(data.joined_directions), settings.max_sentences
-        count = 0
-        for test_set in data.entries.test_sets("test"):
-            translations = 1 if test_set.direction in trained else _ZERO_SHOT_TRANSLATIONS
-            count += len(test_set.sources[:most]) * translations * (2 if settings.baseline else 1)
-        for test_set in data.entries.test_sets("validation"):
-            if test_set.direction not in trained:
-                count += len(test_set.sources[:most][: settings.validation_sentences]) * _ZERO_SHOT_TRANSLATIONS
-        return count * self.search
+        settings, count = recipe.evaluation, 0
+        for size, is_pivoted in self._scored["test"]:
+            translations = _ZERO_SHOT_TRANSLATIONS if is_pivoted else 1
+            count += min(size, settings.max_sentences or size) * translations * (2 if settings.baseline else 1)
+        for size, is_pivoted in self._scored["validation"]:
+            if is_pivoted:
+                sentences = min(size, settings.max_sentences or size, settings.validation_sentences)
+                count += sentences * _ZERO_SHOT_TRANSLATIONS
+        return count * (self.search + self.judging)
 
     def seconds(self, recipe: Recipe) -> float:
         """Estimates the time of the whole command."""
@@ -219,7 +244,7 @@ def time_stages(recipe: Recipe, data: TrainingData) -> DryRun:
             aligned_step, rereading = _step_seconds(_short_job(recipe, data, scratch, alignment_start_step=0))
     steps_per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
     rereading = 0.0 if stays_frozen else rereading
-    return DryRun(data, steps_per_epoch, setup, step, aligned_step, reading, rereading, greedy, search)
+    return DryRun(data, steps_per_epoch, setup, step, aligned_step, reading, rereading, greedy, search, _JUDGING_SECONDS)
 
 
 def _short_job(recipe: Recipe, data: TrainingData, scratch: str, alignment_start_step: int) -> TrainingJob:

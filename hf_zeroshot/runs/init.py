@@ -300,8 +300,11 @@ def _validation(recipe: Recipe, dry_run: DryRun) -> dict[str, object]:
         fewer = with_values(recipe, {"evaluation.validation_sentences": sentences})
         rounds = min(_MOST_VALIDATIONS, int(allowed / dry_run.validation_seconds(fewer)))
         if rounds >= _FEWEST_VALIDATIONS:
-            return {"training.eval_steps": math.ceil(steps / rounds), "evaluation.validation_sentences": sentences}
-    return {"training.eval_strategy": "no"}
+            break
+    if rounds < _FEWEST_VALIDATIONS and not overfits:
+        return {"training.eval_strategy": "no"}
+    every = math.ceil(steps / max(rounds, _FEWEST_VALIDATIONS))
+    return {"training.eval_steps": every, "evaluation.validation_sentences": sentences}
 
 
 def _limit_scoring(draft: Draft, recipe: Recipe, dry_run: DryRun, seconds: float) -> None:

@@ -1,5 +1,6 @@
 import json
 import logging
+import math
 import re
 import shutil
 
@@ -103,6 +104,25 @@ def test_a_frozen_encoder_is_paid_for_once_and_each_stage_at_its_own_rate(recipe
     # 160 examples make 8 steps an epoch.
     for steps, read in ((4, 80), (8, 160), (80, 160)):
         assert seconds(f"training.max_steps={steps}", "training.alignment_start_step=3") == 2 * steps - 3 + 10 * read
+
+
+def test_the_estimate_counts_directions_without_references_and_sources_that_are_new(recipe, timed_as):
+    holdouts = [f"data.train.{entry}.holdout={{validation: 2, test: 5}}" for entry in (0, 1)]
+    loaded = load_recipe(recipe, [*holdouts, "training.eval_strategy=no"])
+    timed = timed_as(step=1, sentence=1, reading=10)(loaded, TrainingData(loaded))
+    # Four directions have references. de→fr and fr→de have none, and each goes directly and through two hops.
+    assert timed.scoring_seconds(loaded) == 4 * 5 + 2 * 3 * (5 + 2)
+    assert timed.validation_seconds(loaded) == 2 * 6 * 2
+    copied, damaged = (with_values(loaded, {f"training.{kind}_ratio": 1}) for kind in ("autoencoding", "denoising"))
+    copied, damaged = (with_values(each, {"training.synthetic_start_step": 0}) for each in (copied, damaged))
+    assert timed.training_seconds(damaged) - timed.training_seconds(copied) == 4 * 10
+
+
+def test_a_run_that_may_overfit_is_validated_whatever_that_costs(files, command, timed_as):
+    timed_as(step=0.001, sentence=1)
+    command("init", files, "--from-scratch")
+    training = load_recipe("recipe.yaml").training
+    assert "eval_strategy" not in training and training["eval_steps"] == math.ceil(training["max_steps"] / 4)
 
 
 def test_scoring_that_would_take_much_of_the_time_is_capped(files, corpus, command, timed_as):

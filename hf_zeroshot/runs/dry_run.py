@@ -244,7 +244,9 @@ def time_stages(recipe: Recipe, data: TrainingData) -> DryRun:
             aligned_step, rereading = _step_seconds(_short_job(recipe, data, scratch, alignment_start_step=0))
     steps_per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
     rereading = 0.0 if stays_frozen else rereading
-    return DryRun(data, steps_per_epoch, setup, step, aligned_step, reading, rereading, greedy, search, _JUDGING_SECONDS)
+    return DryRun(
+        data, steps_per_epoch, setup, step, aligned_step, reading, rereading, greedy, search, _JUDGING_SECONDS
+    )
 
 
 def _short_job(recipe: Recipe, data: TrainingData, scratch: str, alignment_start_step: int) -> TrainingJob:

@@ -142,7 +142,7 @@ def _without_places(value: object, key: str = "") -> object:
         # A password or a signed query is as secret as a token.
         address = urlsplit(value)
         return address._replace(netloc=address.netloc.rpartition("@")[2], query="", fragment="").geturl()
-    is_path = PureWindowsPath(value).anchor or value.startswith(("~", "./", "../", ".\\", "..\\", "file:"))
+    is_path = PureWindowsPath(value).root or value.startswith(("~", "./", "../", ".\\", "..\\", "file:"))
     if is_path or key == "table" or (key in _HUB_IDS and not is_hub_id(value)):
         return PureWindowsPath(value).name
     return value

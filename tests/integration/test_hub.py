@@ -230,7 +230,8 @@ def test_no_folder_password_or_tracker_is_named(hub, stored):
     places = [
         "data.train.0.files={qaa: clients/SECRET/a.txt, qab: 'C:\\SECRET\\b.txt'}",
         "data.train.1={table: 'https://me:SECRET@example.org/c.tsv?key=SECRET#SECRET'}",
-        "data.test=[{dataset: data/SECRET/test}]",
+        "data.test=[{dataset: data/SECRET/test, lines: '0:1000'}]",
+        "evaluation.extra_metrics.comet=m:comet",
         "model={name_or_path: ~/SECRET/start}",
         "training.project=SECRET",
         "training.hub_model_id=SECRET/other",
@@ -240,6 +241,8 @@ def test_no_folder_password_or_tracker_is_named(hub, stored):
     (stored / "zeroshot_experiment.py").write_text("SECRET")
     push(stored, "me/model")
     assert b"example.org/c.tsv" in hub.files["recipe.yaml"] and b"b.txt" in hub.files["recipe.yaml"]
+    # A character and a colon are no drive.
+    assert b"0:1000" in hub.files["recipe.yaml"] and b"m:comet" in hub.files["recipe.yaml"]
     assert not [name for name, content in hub.files.items() if b"SECRET" in content]
 
 

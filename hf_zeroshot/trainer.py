@@ -215,6 +215,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         return BatchSize(self.args.max_tokens_per_batch, self._train_batch_size)
 
     def get_train_dataloader(self) -> Iterable[Inputs]:
+        self.data_module.warn_of_unwritable()
         if self.train_dataset is not None and not self.data_module.uses_stock_loader:
             columns = self._signature_columns if self.args.remove_unused_columns else None
             collator = KeepingLanguages(self.data_collator, columns)

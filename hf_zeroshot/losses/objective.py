@@ -174,7 +174,10 @@ class Step:
         count = max(1, math.floor(fraction * self.pairs + 0.5))
         rows = np.sort(np.random.default_rng(astuple(self.seed)).permutation(self.pairs)[:count])
         examples = [self.batch.examples[row] for row in rows.tolist()]
-        x, mask_x = pad_rows([template.decoder_input(example.x) for example in examples], pad_id)
+        # A source whose language is unknown, or is only read, has no tag to start the decoder with.
+        can_write = self.family.languages.can_write
+        sources = [e.x if can_write(e.x.language) else replace(e.x, language=e.y.language) for e in examples]
+        x, mask_x = pad_rows([template.decoder_input(source) for source in sources], pad_id)
         y, mask_y = pad_rows([template.decoder_input(example.y) for example in examples], pad_id)
         width = min(x.size(1), y.size(1))
         keys = [hash((*example.x.as_source, -2, *example.y.as_target)) % 2**63 for example in examples]

@@ -332,7 +332,11 @@ def _directions_of(rows: Sequence[Inputs], args: ZeroShotTrainingArguments, data
         return []
     directions = [row_direction(family, row) for row in rows]
     if directions and all(target for _, target in directions):
-        return directions
+        if family.config.is_encoder_decoder or (wants_cure and len(languages_of(directions)) > 2):
+            return directions
+        # Sentences can't be read back from under the script's own prompt, and here no cure needs them.
+        has_our_prompt = all(family.template.read_direction(row["input_ids"], row["labels"])[1] for row in rows)
+        return directions if has_our_prompt else []
     if wants_cure:
         raise UsageError(
             "method='auto' can't tell which directions the data lacks, since the rows have no input_ids with language "

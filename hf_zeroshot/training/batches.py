@@ -1,6 +1,7 @@
 """Turns any accepted dataset into micro-batches that know the totals of their step."""
 
 import copy
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -31,9 +32,9 @@ from hf_zeroshot.data.batches import (
     row_example,
     tokenised_rows,
 )
-from hf_zeroshot.data.cleaning import Cleaner, TextPair
+from hf_zeroshot.data.cleaning import UNWRITABLE, Cleaner, TextPair
 from hf_zeroshot.data.corpus import Corpus
-from hf_zeroshot.data.pairs import text_by_language
+from hf_zeroshot.data.pairs import NO_ROWS, text_by_language
 from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.models.backbones import IGNORED_LABEL, backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, Batch, Inputs, StepShare, pad_rows
@@ -41,14 +42,19 @@ from hf_zeroshot.models.families import MODEL_TYPES, detect_family, has_pretrain
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import with_origin
 from hf_zeroshot.models.metadata import ModelMetadata
+from hf_zeroshot.models.tokenizer import Example
+from hf_zeroshot.models.vocabulary import missing_characters
 from hf_zeroshot.synthetic.kinds import kinds_of, start_steps, taught_directions
 from hf_zeroshot.synthetic.teachers import ExternalTeacher
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
+
+logger = logging.getLogger(__name__)
 
 # The stock trainer takes anything that can be indexed or iterated.
 Rows: TypeAlias = Any
 
 SAMPLED_ROWS = 1000
+_LISTED_CHARACTERS = 20
 FROM_A_STREAM = "those are drawn from the whole corpus, which a stream never has. Load the data without streaming."
 WITHOUT_SOURCES = "those need each row's source language, which the rows don't say. Add a src_lang column."
 _PROMPT_TUNING = "running its parts one by one passes prompt tuning by, which is not so with LoRA"
@@ -98,15 +104,19 @@ def tokenised(dataset: Rows, family: Family, is_training: bool) -> Dataset | Ite
     return dataset.map(tokenise, batched=True, remove_columns=_columns(dataset))
 
 
-def _every_direction(batch: Inputs, family: Family, is_training: bool) -> Inputs:
-    examples, cleaner = [], Cleaner()
-    for texts in script_data.repaired_rows(batch["translation"]):
+def _encoded_pairs(translations: Iterable[object], family: Family) -> Iterator[tuple[TextPair, Example]]:
+    for texts in script_data.repaired_rows(translations):
         for direction in permutations(texts, 2):
             pair = TextPair(texts[direction[0]], texts[direction[1]], direction)
-            example = family.text_tokenizer.encode_pair(pair.source, pair.target, direction)
-            is_unfit = family.tokenizer.unk_token_id in example.y.as_target or cleaner.dropped_as(pair)
-            if not (is_training and (is_unfit or family.template.framed_length(example) > family.max_positions)):
-                examples.append(example)
+            yield pair, family.text_tokenizer.encode_pair(pair.source, pair.target, direction)
+
+
+def _every_direction(batch: Inputs, family: Family, is_training: bool) -> Inputs:
+    examples, cleaner = [], Cleaner()
+    for pair, example in _encoded_pairs(batch["translation"], family):
+        is_unfit = family.tokenizer.unk_token_id in example.y.as_target or cleaner.dropped_as(pair)
+        if not (is_training and (is_unfit or family.template.framed_length(example) > family.max_positions)):
+            examples.append(example)
     rows = [family.template.stock_row(example.x, example.y) for example in examples]
     return {
         "input_ids": [row["input_ids"] for row in rows],
@@ -262,8 +272,14 @@ class DataModule:
             return
         stored, name = self.metadata, self.model.config.name_or_path
         # A recipe has noted the model's origin already.
-        if name and not (self._recorded or self._is_from_recipe):
-            stored = with_origin(stored, name)
+        if not (self._recorded or self._is_from_recipe):
+            # An earlier verdict was on other weights.
+            stored = replace(with_origin(stored, name) if name else stored, routes={}, unusable=())
+        if stored.added_letters and not self._is_from_recipe:
+            # A script's targets may have any letter that was added for another language, so none is forbidden in them.
+            letters = "".join(sorted(set().union(*stored.added_letters.values())))
+            freed = {self.family.languages.code(target): letters for _, target in directions}
+            stored = replace(stored, added_letters={**stored.added_letters, **freed})
         self._recorded.update(directions)
         family = self.family.with_metadata(**vars(stored)).with_directions(directions, stored.joined)
         family.metadata.write(self.model.config)
@@ -315,6 +331,29 @@ class DataModule:
     def sampled_text(self) -> dict[str, list[str]]:
         """Takes some of the corpus's sentences in each language."""
         return text_by_language(self.corpus.pairs, SAMPLED_ROWS)
+
+    def warn_of_unwritable(self) -> None:
+        """Says how many of a script's pairs are left out for a character of their target, and how to keep them."""
+        if self.dataset is None or self._is_from_recipe or not is_text(self.dataset):
+            return
+        if self.is_whole_text:
+            parts = self.corpus.all_pairs
+            lost = [pair for part in parts for pair in part.text_pairs(part.dropped_rows.get(UNWRITABLE, NO_ROWS))]
+            among = f"the {len(self.corpus) + len(lost):,} pairs"
+        else:
+            translations = (row["translation"] for row in islice(self.dataset, SAMPLED_ROWS))
+            first = list(_encoded_pairs(translations, self.family))
+            lost = [pair for pair, example in first if self.family.tokenizer.unk_token_id in example.y.as_target]
+            among = f"the stream's first {len(first):,} pairs"
+        if not lost or self._args.process_index > 0:
+            return
+        counts = missing_characters(self.family, [pair.target for pair in lost])
+        missing = [one for one, _ in counts.most_common() if not self.family.text_tokenizer.has_plain_form(one)]
+        logger.warning(
+            f"warning: {len(lost):,} of {among} are left out, since the tokenizer can't write a character of their "
+            f"target: {' '.join(missing[:_LISTED_CHARACTERS])}. To keep them, train from a recipe, which adds missing "
+            "letters (`hf-zeroshot init DATA --model MODEL`), or replace those characters in your text."
+        )
 
     # What is refused
 

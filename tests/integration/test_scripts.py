@@ -1,5 +1,6 @@
 """What a user's own script gets: chosen settings, cleaned text, scores and a readable log."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -217,6 +218,49 @@ def test_a_scripts_text_is_filtered_like_a_recipes(make, corpus):
     copied = {"translation": {"en": "the same words.", "de": "The same words."}}
     trainer = make(rows=[*rows, rows[0], copied], extra={"eval_dataset": Dataset.from_list(rows[-1:])})
     assert len(trainer.data_module.corpus) == 2 * (len(rows) - 1)
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_pairs_that_the_tokenizer_cannot_write_are_counted_with_the_fix(make, corpus, caplog, is_stream):
+    rows = [{"translation": {"en": x, "de": y}} for x, y, _, target in pairs(corpus) if target == "de"]
+    rows[0]["translation"]["de"] += "œ"
+    trainer = make("t5", rows=rows, max_steps=1)
+    if is_stream:
+        trainer.train_dataset = trainer.train_dataset.to_iterable_dataset()
+    trainer.train()
+    assert re.search(r"1 of the .*12 pairs are left out.*target: œ\. .*hf-zeroshot init", caplog.text)
+
+
+def test_a_script_drops_the_old_verdict_and_frees_added_letters_in_its_targets(make):
+    def from_a_run(model):
+        verdict = {"routes": {("de", "fr"): ("en",)}, "unusable": (("de", "fr"),)}
+        ModelMetadata("t5", added_letters={"de": "Ö", "fr": "œ", "ro": "ș"}, **verdict).write(model.config)
+        return model
+
+    trainer = make("t5", wrap=from_a_run, max_steps=1)
+    trainer.train()
+    stored = ModelMetadata.read(trainer.model.config)
+    assert not stored.routes and not stored.unusable
+    assert (stored.added_letters["fr"], stored.added_letters["ro"]) == ("Öœș", "ș")
+
+
+def test_rows_with_only_a_target_language_train_agreement_over_a_pretrained_encoder(make, checkpoint, corpus):
+    tokenizer = load(checkpoint("encoder"))[1]
+    rows = [tokenizer(x, text_target=y).data | {"tgt_lang": target} for x, y, _, target in pairs(corpus)]
+    assert "agreement" in methods_of(make("encoder", True, rows=rows, method="auto"))
+
+
+@pytest.mark.parametrize(("count", "settings"), [(6, {}), (12, {"zero_shot_directions": []})])
+def test_rows_under_a_prompt_of_their_own_train_plainly_if_no_direction_is_to_be_taught(
+    make, checkpoint, corpus, count, settings
+):
+    tokenizer, rows = load(checkpoint("llama"))[1], []
+    for x, y, source, target in pairs(corpus)[:count]:
+        prompt, answer = tokenizer.encode(f"{x} ="), tokenizer.encode(y, add_special_tokens=False)
+        row = {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+        rows.append(row | {"src_lang": source, "tgt_lang": target})
+    trainer = make("llama", rows=rows, method="auto", max_steps=1, **settings)
+    assert not trainer.args.active_settings and trainer.train().global_step == 1
 
 
 @pytest.mark.parametrize("family", ["nllb", "llama"])

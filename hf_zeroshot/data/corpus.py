@@ -25,7 +25,16 @@ from hf_zeroshot.data.cleaning import (
     sentence_pairs,
 )
 from hf_zeroshot.data.entries import Entries, StoredEntry
-from hf_zeroshot.data.pairs import Pairs, cleaned_pairs, counted, fix_for, refuse_empty, rows_by_entry, shares
+from hf_zeroshot.data.pairs import (
+    Pairs,
+    cleaned_pairs,
+    cleaned_sentences,
+    counted,
+    fix_for,
+    refuse_empty,
+    rows_by_entry,
+    shares,
+)
 from hf_zeroshot.data.verification import Problem, report
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Example, Sentence
@@ -71,15 +80,16 @@ class Corpus:
         self._tokens: dict[tuple[str, str], pyarrow.Table] = {}
         self._limit = token_limit(family, self.cleaner.settings.max_tokens)
         for part in pairs:
-            self._add(self._trainable(part), pairs)
+            self.all_pairs += self._with_long_rows_split(self._trainable(part), pairs)
         self.pairs = [part for part in self.all_pairs if len(part.rows)]
+        alone = (each for part in monolingual for each in self._with_long_rows_split(self._trainable(part), ()))
+        self.monolingual = [part for part in alone if len(part.rows)]
         for name, problem in self._heavy_losses.items():
             report(name, [problem], entries.strict or not self.pairs)
         if not self.pairs:
             refuse_empty(self.all_pairs)
         self.lengths = [self._row_lengths(part).astype(np.uint16) for part in self.pairs]
         self.shares = shares(self.pairs, entries.data.temperature)
-        self.monolingual = [part for part in map(self._trainable, monolingual) if len(part.rows)]
 
     def __len__(self) -> int:
         return sum(map(len, self.lengths))
@@ -128,31 +138,37 @@ class Corpus:
         has_unknown = self._table(part.stored, part.direction[1])["has_unknown"].to_numpy()
         return part.without(has_unknown[part.rows], UNWRITABLE)
 
-    def _add(self, part: Pairs, cleaned: Sequence[Pairs]) -> None:
-        """Adds a part, and as another part the sentences of its rows that are too long."""
+    def _with_long_rows_split(self, part: Pairs, cleaned: Sequence[Pairs]) -> list[Pairs]:
+        """Returns a part, and as another part the sentences of its rows that are too long."""
         long_rows = part.dropped_rows.get(TOO_LONG)
         rescued, parts = 0.0, [part]
         if long_rows is not None and self.cleaner.settings.repair:
             can_split = np.fromiter((bool(sentence_pairs(pair)) for pair in part.text_pairs(long_rows)), bool)
             if can_split.any():
                 split = _sentences_of(part, long_rows[can_split], self.cleaner)
-                sentences = self._trainable(cleaned_pairs([split], self.cleaner, earlier=cleaned)[0])
+                (sentences,) = (
+                    cleaned_pairs([split], self.cleaner, earlier=cleaned)
+                    if split.directions
+                    else cleaned_sentences([split], self.cleaner)
+                )
+                sentences = self._trainable(sentences)
                 rescued = can_split.sum() * (1 - _lost_rows(sentences).total() / len(split.text))
                 whole = replace(part, dropped_rows={**part.dropped_rows, TOO_LONG: long_rows[~can_split]})
                 parts = [whole, replace(sentences, joined=part.joined)]
                 self.split_rows[part.direction] = self.split_rows.get(part.direction, 0) + int(can_split.sum())
         if not part.joined:
             self._note_heavy_loss(part, rescued)
-        self.all_pairs += parts
+        return parts
 
     def _note_heavy_loss(self, part: Pairs, rescued: float) -> None:
         lost = _lost_rows(part)
         total = len(part.rows) + lost.total()
         if not part.stored.entry.verify or total < _FEWEST_ROWS_JUDGED or 2 * (lost.total() - rescued) <= total:
             return
+        source, target = part.direction
+        rows = "lines" if source == target else f"{source}→{target} pairs"
         evidence = (
-            f"Most of it is lost: {lost.total() - round(rescued):,} of {total:,} {'→'.join(part.direction)} pairs "
-            f"(dropped: {counted(lost)})."
+            f"Most of it is lost: {lost.total() - round(rescued):,} of {total:,} {rows} (dropped: {counted(lost)})."
         )
         self._heavy_losses.setdefault(part.stored.name, Problem(evidence, fix_for(lost), is_certain=True))
 
@@ -197,14 +213,16 @@ def _walk(parts: Sequence[Pairs], start: int, count: int, seed: int) -> tuple[np
 
 def _sentences_of(part: Pairs, rows: np.ndarray, cleaner: Cleaner) -> StoredEntry:
     """Stores the sentences of these rows as an entry of their own, with the weight of the part's entry."""
+    languages = languages_of([part.direction])  # Monolingual text has one, and so no direction.
+    directions = [part.direction] if len(languages) == 2 else None
 
-    def cells() -> Iterator[tuple[str, str]]:
+    def cells() -> Iterator[tuple[str, ...]]:
         for pair in part.text_pairs(rows):
-            yield from ((sentence.source, sentence.target) for sentence in sentence_pairs(pair))
+            yield from ((sentence.source, sentence.target)[: len(languages)] for sentence in sentence_pairs(pair))
 
     name, version = f"the sentences of {part.stored.name}", fingerprint(part.stored.key, rows.tobytes())
-    entry = Entry(dataset=name, directions=[part.direction], weight=part.stored.entry.weight, verify=False)
-    return StoredEntry(entry, Source(name, list(part.direction), version, cells), cleaner, part.stored.workers)
+    entry = Entry(dataset=name, directions=directions, weight=part.stored.entry.weight, verify=False)
+    return StoredEntry(entry, Source(name, languages, version, cells), cleaner, part.stored.workers)
 
 
 def unknown_rate(family: Family, sentences: Sequence[Sentence]) -> float:

@@ -170,6 +170,18 @@ def test_paragraphs_that_are_too_long_are_trained_on_as_their_sentences(tmp_path
     assert len(next(stream.batches(family, BatchSize(None, 1000), 0, 0, 1))) == len(corpus)
 
 
+def test_monolingual_paragraphs_are_split_too_and_losing_most_of_them_stops(tmp_path, family, paragraphs):
+    sentences, rows = paragraphs
+    keys = {"train": [table(tmp_path / "a.tsv", sentences[1:])], "test": [table(tmp_path / "b.tsv", sentences[:1])]}
+    keys |= {"monolingual": [{"files": {"de": str(tmp_path / "a.de")}}], "filters": {"max_tokens": 40}}
+    (tmp_path / "a.de").write_text("\n".join(german for _, german in rows), encoding="utf-8")
+    (part,) = TrainingData(Recipe(data=Data(**keys))).corpus(family).monolingual
+    assert [pair.target for pair in part.text_pairs()] == [german for _, german in sentences[1:]]
+    (tmp_path / "a.de").write_text("\n".join(german.replace(". ", ", ") for _, german in rows), encoding="utf-8")
+    with pytest.raises(UsageError, match="Most of it is lost: 12 of 12 lines"):
+        TrainingData(Recipe(data=Data(**keys))).corpus(family)
+
+
 def test_a_corpus_that_still_loses_most_of_its_rows_stops_unless_overruled(tmp_path, family, paragraphs):
     rows = [(x, y.replace(". ", ", ", 1) if n else y) for n, (x, y) in enumerate(paragraphs[1])]
     entry = table(tmp_path / "a.tsv", rows)

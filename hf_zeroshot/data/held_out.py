@@ -95,7 +95,7 @@ class History:
     """What one or more runs trained on and held out.
 
     Attributes:
-        trained: The `loose_hash` of each training sentence, sorted.
+        trained: The `loose_hash` of each training sentence, sorted. Those of faulty pairs count too.
         held_out: The same for each of the scored splits.
         test_sets: The text of the test pairs, so that they can be scored again when their files are gone.
     """

@@ -79,7 +79,16 @@ class TrainingData:
             for stored, is_kept in rows_by_entry(parts, language).items()
         )
         scored = {split: self.entries.held_out_hashes(split) for split in SCORED_SPLITS}
-        return History(hashes, scored, self.entries.scored_pairs("test"))
+        # An update would otherwise take the rows that were dropped for a fault to be new, and be scored on them.
+        faulty = distinct_hashes(
+            part.stored.loose_hashes(language)[rows]
+            for part in parts
+            for reason, rows in part.dropped_rows.items()
+            for language in part.direction
+            if reason not in (EMPTY, HELD_OUT)
+        )
+        faulty = np.setdiff1d(faulty, distinct_hashes([*scored.values(), self.entries.cleaner.held_out]))
+        return History(np.union1d(hashes, faulty), scored, self.entries.scored_pairs("test"))
 
     def write_history(self, run: Path) -> None:
         """Stores in a run's folder what a later run needs, to update its model. That includes the test text."""

@@ -101,6 +101,14 @@ def test_no_run_is_scored_on_what_an_ancestor_trained_on(tmp_path, holdout):
     assert TrainingData(recipe, run=tmp_path / "c").entries.test_sets("test") == third.entries.test_sets("test")
 
 
+def test_rows_that_an_ancestor_dropped_as_faulty_are_not_new(tmp_path):
+    table = write_rows(tmp_path / "1", range(200), ["qab"]) / "qab.tsv"
+    table.write_text(table.read_text() + "".join(f"Audio {n}\tAudio {n}\n" for n in range(200, 260)))
+    first = as_run(recipe_of(table.parent, COUNTS), tmp_path / "a")
+    again = TrainingData(recipe_of(table.parent, COUNTS, tmp_path / "a"))
+    assert not scored(again, is_old=False) and scored(again) == scored(first)
+
+
 def test_test_files_lose_the_pairs_that_an_ancestor_trained_on(tmp_path, caplog):
     as_run(recipe_of(write_rows(tmp_path / "1", range(50))), tmp_path / "a")
     test = [{"table": str(write_rows(tmp_path / "test", range(45, 55)) / "qab.tsv")}]

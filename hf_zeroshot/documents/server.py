@@ -333,12 +333,12 @@ class Api:
         given = fields.get(name)
         if not (isinstance(given, str) and given.strip()):
             raise UsageError(f"The field {name} is missing. It holds a code from /languages.")
-        offered = [*self._languages, AUTO] if name == "source" else self._languages
+        offered = [*self._languages, AUTO] if name == "source" else self._targets
         if own := next((language for language in offered if language.lower() == given.strip().lower()), None):
             return own
         if len(given) > 40 or (code := parse_code(given)) is None:
             raise UsageError(f"That language is not supported. These are: {', '.join(_tags(self._languages))}.")
-        alike = {other.full: own for own in self._languages if (other := parse_code(own)) and other.plain == code.plain}
+        alike = {other.full: own for own in offered if (other := parse_code(own)) and other.plain == code.plain}
         return alike.get(code.full) or alike.get(code.plain) or next(iter(alike.values()), code.plain)
 
 

@@ -20,7 +20,7 @@ from libretranslatepy import LibreTranslateAPI
 from starlette.testclient import TestClient
 
 from hf_zeroshot import Translator
-from hf_zeroshot.decoding.text_translator import TextTranslator
+from hf_zeroshot.decoding.text_translator import TextTranslator, Translation
 from hf_zeroshot.documents.messages import MessageTranslator
 from hf_zeroshot.documents.server import (
     MAX_BODY_BYTES,
@@ -246,6 +246,18 @@ def test_auto_names_a_language_that_the_model_lacks_and_finds_a_retained_one():
     assert refused.status_code == 400 and "Spanish" in refused.json()["error"]
     answer = client.post("/translate", json={"q": french, "source": "auto", "target": "en"})
     assert answer.json()["detectedLanguage"]["language"] == "fr"
+
+
+def test_a_target_finds_the_variety_that_the_model_writes_and_not_the_language_that_it_only_reads():
+    def translate_checked(texts, source, target, via, **options):
+        return [Translation(target, frozenset()) for _ in texts]
+
+    model = SimpleNamespace(
+        languages=["en", "pt_BR"], sources=["en", "pt_BR", "pt"], translate_checked=translate_checked
+    )
+    client = TestClient(Api(MessageTranslator(model), Access("")).app(), "http://localhost")
+    answer = client.post("/translate", json={"q": "Hello", "source": "en", "target": "pt"})
+    assert answer.json() == {"translatedText": "pt_BR"}
 
 
 def test_the_log_names_an_unusable_direction_and_a_failure_but_no_text(caplog):

@@ -58,7 +58,7 @@ class Input:
         if self.path and not self._status and not any(map(Path.is_file, self.path.parents)):
             raise UsageError(f"The file {self.path} does not exist. Correct its name.")
         self._location = Location(self.name, ".") if self.path and not self.is_pipe else None
-        self.file_name = self._location.file_name if self._location else self.name
+        self.file_name = self._location.file_name if self._location else Path(self.name).name
         if not self.is_pipe and self.is_at(sys.stdout):
             raise UsageError(f"{self.name} is also where the output goes. Write to another file.")
 

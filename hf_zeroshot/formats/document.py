@@ -17,7 +17,7 @@ from babel import Locale, localedata
 from babel.messages.plurals import get_plural
 
 from hf_zeroshot.common.errors import UsageError
-from hf_zeroshot.common.languages import LanguageCode, parse_code
+from hf_zeroshot.common.languages import MACROLANGUAGE_OF, LanguageCode, parse_code
 from hf_zeroshot.text.spans import PRINTF, UNSPACED
 
 MAX_FILE_BYTES = 200_000_000
@@ -273,7 +273,10 @@ def names_another_language(stated: str, language: str, by_region: bool = True) -
     own, other = stated_code(stated), parse_code(language)
     if not (own and other):
         return False
-    return own.full != other.full if by_region and own.variety and other.variety else own.plain != other.plain
+    if by_region and own.variety and other.variety and own.variety != other.variety:
+        return True
+    # Files say `nb` where a model says `no`, and `qu` where it says `quy`.
+    return MACROLANGUAGE_OF.get(own.plain, own.plain) != MACROLANGUAGE_OF.get(other.plain, other.plain)
 
 
 def language_tag(language: str) -> str:

@@ -18,7 +18,7 @@ import zstandard
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.decoding.translator import load_glossary
-from hf_zeroshot.documents.files import open_job
+from hf_zeroshot.documents.files import LinesJob, open_job
 from hf_zeroshot.documents.job import Input, TranslateRequest, outputs_for
 from hf_zeroshot.documents.messages import MessageTranslator
 from hf_zeroshot.text.spans import markup_spans
@@ -185,6 +185,20 @@ def test_another_region_is_another_language_but_no_region_is_not(translate):
         translate(files, "b.po", "fr-BE")
     assert "HOUSE" in translate(files, "b.po", "fr").text
     assert translate({"b.po": files["b.po"]}, "de.po", "de", "fr-FR").asked == [("fr-FR", "porte")]
+
+
+@pytest.mark.parametrize(("to", "output"), [("no", "nb.json"), ("nob_Latn", "no.json"), ("quy_Latn", "qu.json")])
+def test_an_output_may_be_named_for_the_variety_that_a_code_usually_means(to, output):
+    Path("en.json").write_text(json.dumps({"a": ENGLISH}))
+    assert list(open_job(Input(Path("en.json")), TranslateRequest([to], output=output)).outputs) == [to]
+    with pytest.raises(UsageError, match="is for 'nn'"):
+        open_job(Input(Path("en.json")), TranslateRequest([to], output="nn.json"))
+
+
+def test_a_pipe_is_read_as_lines_whatever_its_folder_is_called():
+    Path("tmp.x").mkdir()
+    os.mkfifo("tmp.x/pipe")
+    assert isinstance(open_job(Input(Path("tmp.x/pipe")), TranslateRequest(["fr"], "en")), LinesJob)
 
 
 PLURAL = 'msgid "%d file"\nmsgid_plural "{}"\nmsgstr[0] "%d fichier"\nmsgstr[1] "%d fichiers"'

@@ -49,6 +49,7 @@ _HIDDEN = (".", "__", "~$")
 _DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|notice|changelog|citation)(\..*|[-_][a-z]{2}(\..*)?)?", re.I)
 _OTHER_SUFFIXES = re.compile(
     r"\.(md|rst|ya?ml|toml|ini|cfg|log|py|sh|ipynb|js|css|html?|pdf|docx?|odt|srt|vtt|pot|"
+    r"strings(dict)?|xcstrings|resx|ftl|php|"
     r"png|jpe?g|gif|svg|webp|ico|mp[34]|wav|flac|ogg|ttf|bin|idx|npy|pkl|model|safetensors|arrow)"
 )
 _NOT_IN_CORPORA = ("trainer_state.json", "training_log.json", "tokenizer_config.json", "pyvenv.cfg")

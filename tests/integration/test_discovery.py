@@ -374,6 +374,7 @@ def test_text_of_one_language_is_monolingual_unless_it_is_something_else(tmp_pat
     skipped = {name: french[: 50 + number] for number, name in enumerate(others)}
     skipped |= {"talks.en": [], "build.pl": english[:35], "short.fr": french[:3], "list.fr": ["un", "deux", "six"] * 9}
     skipped |= {"books.fr": french[:70], "books.en": english[:71]}
+    skipped |= {"fr.lproj/Main.strings": [f'"key{n}" = "{line}";' for n, line in enumerate(french[:30])]}
     found = discover([write(tmp_path, {name: "\n".join(lines) for name, lines in (pairs | alone | skipped).items()})])
     assert {name for entry in found.monolingual for name in entry.files.values()} == alone.keys()
     assert found.skipped.keys() == skipped.keys() and re.search(r"news\.fr +fr +monolingual +31", found.plan)

@@ -44,8 +44,6 @@ from hf_zeroshot.data.batches import (
     KeepingLanguages,
     model_inputs,
 )
-from hf_zeroshot.data.corpus import Corpus
-from hf_zeroshot.data.streaming import TextStream
 from hf_zeroshot.losses import objective
 from hf_zeroshot.losses.objective import Step, StepSeed
 from hf_zeroshot.models.backbones import backbone_of
@@ -167,7 +165,7 @@ class ZeroShotTrainer(Seq2SeqTrainer):
 
         ours = {ProgressCallback: self._progress, PrinterCallback: LogLines()}
         self.callback_handler.callbacks[:] = [ours.get(type(each), each) for each in self.callback_handler.callbacks]
-        if not (is_auto or args.active_settings or isinstance(train_dataset, Corpus | TextStream)):
+        if not (is_auto or args.active_settings or self.data_module.is_from_recipe):
             logger.warning('Every zero-shot weight is 0, so this trains on cross-entropy alone. Try method="auto".')
 
     # Setting up
@@ -425,7 +423,8 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         **gen_kwargs: object,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         stock_step = partial(super().prediction_step, model, ignore_keys=ignore_keys)
-        inputs = self.data_module.in_own_tokens(inputs)
+        # The stock collator gives rows without labels `labels=None`.
+        inputs = self.data_module.in_own_tokens({name: value for name, value in inputs.items() if value is not None})
         stock = backbone_of(self._base_model).completed(model_inputs(inputs))
         if prediction_loss_only or not self.args.predict_with_generate:
             return stock_step(stock, prediction_loss_only)
@@ -506,7 +505,9 @@ class ZeroShotTrainer(Seq2SeqTrainer):
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         """Writes a checkpoint whole or not at all. The stock method writes in place, so a kill leaves half of one."""
         saving = self._session.saving() if self._session else nullcontext(self.args)
-        with saving as args, changed(self, args=args), without_frozen_weights(self._base_model):
+        # Only a recipe's frozen weights are sure to be those of the model that it names. A script may change them.
+        thinning = without_frozen_weights(self._base_model) if self.data_module.is_from_recipe else nullcontext()
+        with saving as args, changed(self, args=args), thinning:
             super()._save_checkpoint(model, trial)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:

@@ -272,10 +272,10 @@ class DataModule:
             return
         stored, name = self.metadata, self.model.config.name_or_path
         # A recipe has noted the model's origin already.
-        if not (self._recorded or self._is_from_recipe):
+        if not (self._recorded or self.is_from_recipe):
             # An earlier verdict was on other weights.
             stored = replace(with_origin(stored, name) if name else stored, routes={}, unusable=())
-        if stored.added_letters and not self._is_from_recipe:
+        if stored.added_letters and not self.is_from_recipe:
             # A script's targets may have any letter that was added for another language, so none is forbidden in them.
             letters = "".join(sorted(set().union(*stored.added_letters.values())))
             freed = {self.family.languages.code(target): letters for _, target in directions}
@@ -287,13 +287,13 @@ class DataModule:
     # The data
 
     @property
-    def _is_from_recipe(self) -> bool:
+    def is_from_recipe(self) -> bool:
         return isinstance(self.dataset, Corpus | TextStream)
 
     @cached_property
     def is_whole_text(self) -> bool:
         """Tells text that is not streamed from a stream, and from rows that the user tokenised."""
-        return has_length(self.dataset) and (self._is_from_recipe or is_text(self.dataset))
+        return has_length(self.dataset) and (self.is_from_recipe or is_text(self.dataset))
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -334,7 +334,7 @@ class DataModule:
 
     def warn_of_unwritable(self) -> None:
         """Says how many of a script's pairs are left out for a character of their target, and how to keep them."""
-        if self.dataset is None or self._is_from_recipe or not is_text(self.dataset):
+        if self.dataset is None or self.is_from_recipe or not is_text(self.dataset):
             return
         if self.is_whole_text:
             parts = self.corpus.all_pairs
@@ -368,7 +368,7 @@ class DataModule:
             )
         if self._args.synthetic_ratios and not has_length(dataset):
             raise UsageError(f"Synthetic batches are asked for, but {FROM_A_STREAM} Or set their ratios to 0.")
-        if not (self._is_from_recipe or is_text(dataset)):
+        if not (self.is_from_recipe or is_text(dataset)):
             for row in self.sampled_rows(SAMPLED_ROWS if has_length(dataset) else 1):
                 row_example(self.family, row)
 
@@ -380,7 +380,7 @@ class DataModule:
         """
         args, starts = self._args, start_steps(self._args)
         # A recipe's message shows the override to type.
-        prefix = "training." if self._is_from_recipe else ""
+        prefix = "training." if self.is_from_recipe else ""
         if args.retain and not args.retention_ratio:
             raise UsageError(
                 f"retain is set, but retention_ratio is 0. Set {prefix}retention_ratio=0.25, or remove retain."
@@ -416,7 +416,7 @@ class DataModule:
 
     @property
     def uses_stock_loader(self) -> bool:
-        return not (self._args.max_tokens_per_batch or self._is_from_recipe or self.is_whole_text)
+        return not (self._args.max_tokens_per_batch or self.is_from_recipe or self.is_whole_text)
 
     def loader(self, size: BatchSize, collator: KeepingLanguages, step: Callable[[], int]) -> Iterable[Inputs]:
         """Makes the loader for all that the stock one does not serve."""

@@ -13,6 +13,7 @@ from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.decoding.text_translator import Translation
 from hf_zeroshot.models.metadata import ModelMetadata
 from hf_zeroshot.synthetic.teachers import EngineGenerator
+from hf_zeroshot.training import batches
 from tests.recipes import lines_of
 from tests.tiny_models import load, stock_row
 from tests.training import QUIET, pairs
@@ -242,6 +243,22 @@ def test_a_script_drops_the_old_verdict_and_frees_added_letters_in_its_targets(m
     stored = ModelMetadata.read(trainer.model.config)
     assert not stored.routes and not stored.unusable
     assert (stored.added_letters["fr"], stored.added_letters["ro"]) == ("Öœș", "ș")
+
+
+def test_a_scripts_checkpoint_has_frozen_weights_that_the_script_changed(make):
+    trainer = make("encoder", method="auto", max_steps=1, save_strategy="steps", zero_shot_directions=[])
+    trainer.model.encoder.encoder.layer[-1].output.dense.weight.data += 1
+    trainer.train()
+    saved = load(f"{trainer.args.output_dir}/checkpoint-1")[0]
+    torch.testing.assert_close(saved.encoder.state_dict(), trainer.model.encoder.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["t5", "encoder"])
+def test_rows_without_labels_are_predicted_as_those_with_them(make, family):
+    trainer = make(family, predict_with_generate=True, generation_max_length=6)
+    labelled = batches.tokenised(trainer.train_dataset.select([0, 11]), trainer.data_module.family, is_training=False)
+    expected = trainer.predict(labelled).predictions
+    assert trainer.predict(labelled.remove_columns("labels")).predictions.tolist() == expected.tolist()
 
 
 def test_rows_with_only_a_target_language_train_agreement_over_a_pretrained_encoder(make, checkpoint, corpus):

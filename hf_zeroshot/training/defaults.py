@@ -280,7 +280,9 @@ class _Chooser:
 
     def _choose_cure_over_encoder(self) -> _Stages:
         data, stages = self._data, self._choose_unfreezing()
-        if "autoencoding" in data.kinds:
+        # Even two languages leave directions untrained: those from the others that the encoder reads.
+        wants_none = [] in (self._given.get(f"{section}.zero_shot_directions") for section in ("data", "training"))
+        if "autoencoding" in data.kinds and (data.monolingual_directions or not wants_none):
             reason = "the decoder learns to write from the states of other languages than the pivot"
             self._choose("training.autoencoding_ratio", 0.5, reason)
         if data.has_monolingual_target:

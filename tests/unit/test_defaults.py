@@ -112,6 +112,12 @@ def test_the_cure_suits_the_model_and_the_data(model, data, expected):
     assert cure({"training.max_steps": 100}, model, data, machine=replace(LAPTOP, free_bytes=10**11)) == expected
 
 
+def test_an_encoder_autoencodes_two_languages_unless_no_zero_shot_direction_is_wanted():
+    data = replace(DATA, untrained_directions=0, kinds=["autoencoding"])
+    assert cure({}, ENCODER, data, machine=LAPTOP) == {"autoencoding"}
+    assert cure({"training.zero_shot_directions": []}, ENCODER, data, machine=LAPTOP) == set()
+
+
 @pytest.mark.parametrize(
     ("model", "data", "reason"),
     [

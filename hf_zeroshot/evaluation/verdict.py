@@ -471,9 +471,11 @@ def means_table(results: Results, title: str) -> Table:
     columns = columns_of(results.directions)
     at_start = {row.key: row for row in results.baseline.directions} if results.baseline else {}
     kinds_at_start = {row.kind for row in results.directions if row.key in at_start}
+    # A run that only continues another has nothing but old data, and is no update.
+    is_update = bool(at_start) or any(row.age == "new" for row in results.directions)
     lines = defaultdict(list)
     for row in sorted(results.directions, key=lambda row: (KINDS.index(row.kind), row.key not in at_start)):
-        name = f"{KIND_NAMES[row.kind]}, {row.age} data" if row.age else KIND_NAMES[row.kind]
+        name = f"{KIND_NAMES[row.kind]}, {row.age} data" if row.age and is_update else KIND_NAMES[row.kind]
         lines[f"{name}, the rest" if row.kind in kinds_at_start and row.key not in at_start else name].append(row)
 
     def cell(rows: Sequence[Row], metric: Metric) -> str:

@@ -204,6 +204,9 @@ def test_an_update_is_judged_on_the_new_data_and_the_old_apart(noise, said):
     results = results_for(aged(0.1, noise, seed=0), aged(0.5, 0.2, seed=1))
     assert re.search(rf"This update: better on the new data \(.*\), {said} on the old data", words(results.verdict))
     assert [row[0] for row in means_table(results, "").rows] == ["zero-shot, new data", "zero-shot, old data"]
+    old = [row for row in results.directions if row.age == "old"]
+    continued = results.model_copy(update={"directions": old, "baseline": None})
+    assert [row[0] for row in means_table(continued, "").rows] == ["zero-shot"]
 
 
 def test_a_rising_mean_does_not_hide_a_fall():

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
-_PAIRS = {"deu-eng": ("de", "en"), "eng-fra": ("en", "fr"), "deu-fra": ("de", "fr")}
-_ROWS = {"train": slice(None), "dev": slice(0, None, 40), "test": slice(10, None, 20)}
+from benchmarks.corpora import HELD_OUT, tatoeba_rows
+
+_PAIRS = {("deu", "eng"): ("de", "en"), ("eng", "fra"): ("en", "fr"), ("deu", "fra"): ("de", "fr")}
+_ROWS = {"train": slice(None), **HELD_OUT}
 
 
 def write_split(tatoeba: Path, folder: Path) -> dict[str, list[dict[str, dict[str, str]]]]:
@@ -18,9 +20,9 @@ def write_split(tatoeba: Path, folder: Path) -> dict[str, list[dict[str, dict[st
             if split == "train" and "en" not in codes:
                 continue
             files = {code: f"{split}.{'-'.join(codes)}.{code}" for code in codes}
-            for suffix, name in zip(pair.split("-"), files.values(), strict=True):
-                lines = (tatoeba / pair / f"tatoeba-test-v2021-08-07.{suffix}").read_bytes().splitlines(keepends=True)
+            sides = zip(*tatoeba_rows(tatoeba, *pair)[rows], strict=True)
+            for name, side in zip(files.values(), sides, strict=True):
                 if not (folder / name).exists():
-                    (folder / name).write_bytes(b"".join(lines[rows]))
+                    (folder / name).write_text("\n".join(side) + "\n", encoding="utf-8")
             entries.setdefault("validation" if split == "dev" else split, []).append({"files": files})
     return entries

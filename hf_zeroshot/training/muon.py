@@ -12,8 +12,9 @@ from hf_zeroshot.common.devices import has_fast_bf16
 from hf_zeroshot.training.sharding import whole
 
 _MOMENTUM = 0.95
-_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
-_ITERATIONS = 5
+# Each iteration's odd quintic is the nearest to 1 over the range that the one before leaves (Amsel et al. 2025). The
+# first range is 0.012 to 1, and each has 2% to spare for rounding. So three do about the work of Muon's usual five.
+_NEWTON_SCHULZ = ((7.8659, -21.9975, 15.6024), (3.495, -2.5206, 0.4826), (2.5316, -1.8124, 0.4092))
 # Updates are scaled to the size of AdamW's (Liu et al. 2025), so that one learning rate serves both.
 _ADAMW_UPDATE_SIZE = 0.2
 
@@ -22,12 +23,18 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     """Returns matrices (k,r,c) with the same singular vectors, and singular values near 1."""
     if matrices.size(1) > matrices.size(2):
         return orthogonalised(matrices.mT).mT
-    a, b, c = _NEWTON_SCHULZ
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
-    for _ in range(_ITERATIONS):
+    x = matrices / _norms(matrices)
+    for number, (a, b, c) in enumerate(_NEWTON_SCHULZ):
         gram = x @ x.mT
+        if number == 0:  # The Gram matrix bounds the largest singular value more tightly, which saves an iteration.
+            bound = _norms(gram)
+            x, gram = x / bound.sqrt(), gram / bound
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    return matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
 
 
 class MuonWithAdamW(torch.optim.AdamW):

@@ -14,18 +14,32 @@ def test_an_update_keeps_its_singular_vectors_and_evens_out_their_values(shape):
     values = left.mT @ orthogonalised(matrices) @ right.mT
     diagonal = values.diagonal(dim1=1, dim2=2)
     torch.testing.assert_close(values, torch.diag_embed(diagonal), rtol=0, atol=1e-4)
-    assert diagonal.min() > 0.6 and diagonal.max() < 1.25
+    assert diagonal.min() > 0.75 and diagonal.max() < 1.25
     assert not orthogonalised(torch.zeros(1, *shape)).any()
 
 
-def test_it_equals_torchs_muon_on_the_layers_and_adamw_on_the_rest(checkpoint, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rank", [1, 2, 64])
+def test_no_direction_of_an_update_overshoots_whatever_the_rank_scale_and_rounding(rank, dtype):
+    left, right = torch.randn(2, 50, 64, rank, generator=torch.Generator().manual_seed(0))
+    matrices = left @ right.mT * torch.logspace(-8, 3, 50)[:, None, None]
+    largest = torch.linalg.matrix_norm(orthogonalised(matrices.to(dtype)).float(), 2)
+    assert largest.min() > 0.7 and largest.max() < 1.35
+
+
+def test_it_equals_torchs_muon_on_the_layers_and_adamw_on_the_rest(checkpoint, tmp_path, monkeypatch):
+    # Each has its own quick approximation, so both get the slow iteration that converges.
+    exact = {"ns_coefficients": (1.875, -1.25, 0.375), "ns_steps": 20}
+    monkeypatch.setattr("hf_zeroshot.training.muon._NEWTON_SCHULZ", [exact["ns_coefficients"]] * exact["ns_steps"])
     ours, theirs, start = (load(checkpoint("nllb"))[0] for _ in range(3))
     args = ZeroShotTrainingArguments(output_dir=str(tmp_path), learning_rate=0.01, weight_decay=0.1)
     named = dict(theirs.named_parameters())
     matrices = [name for name, weight in named.items() if ".layers." in name and weight.dim() == 2]
     optimisers = [
         MuonWithAdamW.of(ours, args, decayed=matrices),
-        torch.optim.Muon([named[name] for name in matrices], 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(
+            [named[name] for name in matrices], 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw", **exact
+        ),
         torch.optim.AdamW([named[name] for name in named if name not in matrices], 0.01, weight_decay=0),
     ]
     generator = torch.Generator().manual_seed(0)

@@ -15,9 +15,9 @@ from hf_zeroshot.common.directions import pivot_route
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.decoding.batching import Engine, generate
 from hf_zeroshot.decoding.hypotheses import Generation, Hypothesis, resolved_config
-from hf_zeroshot.models.family import Family
+from hf_zeroshot.models.family import Family, has_pretrained_encoder
 from hf_zeroshot.models.tokenizer import Sentence
-from hf_zeroshot.text.address import FORMALITIES, with_mark
+from hf_zeroshot.text.address import FORMALITIES, form_of_address, lost_form, with_mark
 from hf_zeroshot.text.checks import FAULTS, OFF_TARGET, find_faults, missing_character, rounds_in, without_loops
 from hf_zeroshot.text.language_data import plain_code
 from hf_zeroshot.text.masking import (
@@ -211,16 +211,28 @@ class Retrier:
 
     def needs_pivot(self, segment: MarkedText, attempt: Attempt) -> bool:
         """Tells whether an attempt is off target, and may be tried again."""
-        return self.retries and bool(attempt.faults & OFF_TARGET) and self._may_retry(segment)
+        return self.retries and bool(attempt.faults & OFF_TARGET) and self.may_retry(segment)
+
+    @property
+    def obeys_marks(self) -> bool:
+        """Tells whether the model writes the form of address that it is asked for, in this direction.
+
+        It learns that from real pairs. Only over a pretrained encoder does it carry over to other sources.
+        """
+        family = self.engine.family
+        direction = family.languages.code(self.source), family.languages.code(self.target)
+        is_learnt = direction in family.metadata.directions or has_pretrained_encoder(family.config)
+        return is_learnt and direction[1] in map(family.languages.code, family.metadata.formality)
 
     def _is_worth_retrying(self, segment: MarkedText, attempt: Attempt) -> bool:
         # No other search cures the wrong language; a pivot may.
         if not attempt.faults or attempt.faults & OFF_TARGET or not self.retries:
             return False
         # Where the source repeats itself too, the loop that was cut to its length is the translation.
-        return self._may_retry(segment) and not (attempt.faults == {"loop"} and rounds_in(segment.text) > 1)
+        return self.may_retry(segment) and not (attempt.faults == {"loop"} and rounds_in(segment.text) > 1)
 
-    def _may_retry(self, segment: MarkedText) -> bool:
+    def may_retry(self, segment: MarkedText) -> bool:
+        """Tells whether the caller's limit, if any, leaves room for a whole translation."""
         if not self.has_callers_limit:
             return True
         (ids,) = self.engine.family.text_tokenizer.tokenize([MARK_RUN.sub(" ", segment.text)])
@@ -260,12 +272,12 @@ class Retrier:
         style = style if segment.spans else MASK_STYLES[0]
         parsed = read_output(output, segment, style, masks)
         faults = find_faults(words, parsed.words, *languages)
-        if "loop" in faults and self._may_retry(segment):
+        if "loop" in faults and self.may_retry(segment):
             parsed = read_output(without_loops(words, output), segment, style, masks)
             faults = find_faults(words, parsed.words, *languages) | {"loop"}
         elif hypothesis.stop != "end":
             faults |= {_FAULT_OF_STOP[hypothesis.stop]}
-        if "empty" in faults and self._may_retry(segment):
+        if "empty" in faults and self.may_retry(segment):
             return Attempt(segment, faults, -math.inf, tokens=1)
         translation, guessed = restore(segment, parsed)
         faults |= {"placement"} if guessed else set()
@@ -311,11 +323,26 @@ def _translate_texts(hops: Sequence[Retrier], fallback: Sequence[Retrier], texts
         for number, attempt in zip(astray, _along(fallback, [recased[n] for n in astray]), strict=True):
             if not attempt.faults & {*OFF_TARGET, "empty"}:
                 best[number] = attempt
+    if last.retries and not last.formality and last.obeys_marks:
+        _keep_address(hops, recased, best)
 
     for number, (segment, attempt) in enumerate(zip(segments, best, strict=True)):
         if recased[number] is not segment:
             best[number] = replace(attempt, translation=with_case_of(segment, attempt.translation, target))
     return joined_attempts(cut, best)
+
+
+def _keep_address(hops: Sequence[Retrier], segments: Sequence[MarkedText], best: list[Attempt]) -> None:
+    """Replaces each attempt that switches its segment's form of address, if asking for that form gives a better one."""
+    source, target = hops[0].code_of(hops[0].source), hops[-1].code_of(hops[-1].target)
+    lost = [lost_form(x.text, y.translation.text, (source, target)) for x, y in zip(segments, best, strict=True)]
+    for form in FORMALITIES:
+        switched = [n for n, each in enumerate(lost) if each == form and hops[0].may_retry(segments[n])]
+        asking = [*hops[:-1], replace(hops[-1], formality=form)]
+        for number, attempt in zip(switched, _along(asking, [segments[n] for n in switched]), strict=True):
+            is_kept = form_of_address(attempt.translation.text, target, known_to_address=True) == form
+            if is_kept and attempt.badness <= best[number].badness:
+                best[number] = attempt
 
 
 def _along(hops: Sequence[Retrier], segments: Sequence[MarkedText]) -> list[Attempt]:
@@ -339,8 +366,7 @@ def _pivots(direct: Retrier, via: str | Sequence[str] | None) -> tuple[Sequence[
     family.template.check(direct.source, direct.target)
     direction = family.languages.code(direct.source), family.languages.code(direct.target)
     known = _known_pivots(family, *direction)
-    # A model learns to obey the mark only in the directions that it has real pairs for.
-    needs_pivot = direct.formality and direction not in family.metadata.directions
+    needs_pivot = direct.formality and not direct.obeys_marks
     return (known, ()) if needs_pivot or (via and family.metadata.routes.get(direction)) else ((), known)
 
 

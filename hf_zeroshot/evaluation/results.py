@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import combinations, pairwise
 from pathlib import Path
 from statistics import fmean
@@ -31,11 +32,12 @@ from hf_zeroshot.evaluation.measures import (
     share_kept,
 )
 from hf_zeroshot.evaluation.records import KINDS, Kind, PairwiseRow, Row, Sample, Scores, Summary
+from hf_zeroshot.text.address import lost_form
 from hf_zeroshot.text.checks import FAULTS, TEXT_FAULTS, find_faults
 
 logger = logging.getLogger(__name__)
 
-Translate = Callable[[list[str], str, str], Sequence[Translation]]
+Translate = Callable[..., Sequence[Translation]]  # as `translate_checked`
 
 _KINDS_ALWAYS_LISTED = ("supervised", "zero_shot", "pivot")
 # The kinds of direction that are also translated through a pivot.
@@ -106,10 +108,12 @@ def plan_outputs(
     return direct + pivots
 
 
-def translate_outputs(planned: Sequence[Output], translate: Translate) -> list[Output]:
+def translate_outputs(planned: Sequence[Output], translate: Translate, marked: Collection[str] = ()) -> list[Output]:
     """Translates the outputs hop by hop, sharing the work among the processes, which must all call this.
 
-    A sentence goes through each hop once, so a pivot reuses what the supervised direction wrote.
+    A sentence goes through each hop once, so a pivot reuses what the supervised direction wrote. But no hop can see
+    that the route has switched the form of address. So into a `marked` language, whose form can be asked for, such a
+    sentence then takes the whole route in one call, as a user's would.
     """
     done: dict[Direction, dict[str, Translation]] = {}
     outputs = []
@@ -127,12 +131,19 @@ def translate_outputs(planned: Sequence[Output], translate: Translate) -> list[O
                 known.update(_translated_together(new, hop, translate, bar.update))
                 faults = [earlier | known[line].faults for earlier, line in zip(faults, lines, strict=True)]
                 lines = [known[line].text for line in lines]
+            if output.via and target in marked:
+                pairs = zip(output.test_set.sources, lines, strict=True)
+                switched = list(dict.fromkeys(x for x, y in pairs if lost_form(x, y, (source, target))))
+                whole = dict(_translated_together(switched, (source, target), partial(translate, via=output.via)))
+                for number, line in enumerate(output.test_set.sources):
+                    if line in whole:
+                        lines[number], faults[number] = whole[line].text, whole[line].faults
             outputs.append(replace(output, lines=lines, faults=faults))
     return outputs
 
 
 def _translated_together(
-    lines: list[str], hop: Direction, translate: Translate, count: Callable[[int], object]
+    lines: list[str], hop: Direction, translate: Translate, count: Callable[[int], object] = lambda _: None
 ) -> Iterator[tuple[str, Translation]]:
     from accelerate import PartialState
     from accelerate.utils import gather_object

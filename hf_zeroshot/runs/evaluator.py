@@ -129,7 +129,7 @@ class Task:
         No hop falls back to a pivot, so that the direct route's scores are the model's own.
         """
         translate = partial(TextTranslator(engine).translate_checked, via=(), **self.search.model_dump())
-        return translate_outputs(possible_for(engine.family, planned), translate)
+        return translate_outputs(possible_for(engine.family, planned), translate, engine.family.metadata.formality)
 
     def results(self, texts: Sequence[ScoredText], verdict: Verdict, **fields: Any) -> Results:
         """Sums the rows up. `fields` are those of `Results` that describe the system."""

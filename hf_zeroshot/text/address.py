@@ -123,6 +123,12 @@ def form_in_translation(text: str, language: str, original: str) -> Formality | 
     return form_of_address(text, language, known_to_address=bool(_ENGLISH_YOU.search(original)))
 
 
+def lost_form(source: str, translation: str, direction: tuple[str, str]) -> Formality | None:
+    """Returns the form that a source shows, if its translation shows the other one."""
+    form = form_of_address(source, direction[0])
+    return form if form and form_of_address(translation, direction[1], True) not in (form, None) else None
+
+
 def with_mark(source: str, formality: str | None, language: str) -> str:
     """Puts the mark that asks for a form of address in the target `language` before a source, as in `du: Come in.`
 

@@ -78,9 +78,30 @@ def test_the_form_that_is_asked_for_is_written(model, source, target, form):
 def test_a_direct_translation_keeps_the_form_that_the_pivot_loses(model):
     sources, translator = [say("de", things, "formal") for things in THINGS[::30]], Translator(model)
     for via, form in (((), "formal"), ("en", "informal")):
-        assert {form_of_address(output, "fr") for output in translator.translate(sources, "de", "fr", via)} == {form}
+        outputs = translator.translate(sources, "de", "fr", via, retries=False)
+        assert {form_of_address(output, "fr") for output in outputs} == {form}
     # Without marks, the formal seventh of the pairs would have been dropped.
     assert [entry["synthetic_kept"] for entry in history_of(model) if "synthetic_kept" in entry][-1] > 0.9
+
+
+def test_a_sentence_whose_form_was_switched_is_asked_for_again_and_scored_so(model, command, tmp_path):
+    rows = list(product(THINGS[::60], FORMALITIES))
+    for code in ("de", "fr"):
+        (tmp_path / f"test.{code}").write_text("".join(f"{say(code, *row)}\n" for row in rows), encoding="utf-8")
+    sources, translator = [say("de", *row) for row in rows], Translator(model)
+    outputs = translator.translate(sources, "de", "fr", "en")
+    assert [form_of_address(output, "fr") for output in outputs] == [form for _, form in rows]
+    first = translator.translate(sources, "de", "fr", "en", retries=False)
+    assert first[1::2] == outputs[1::2] and first[::2] != outputs[::2]
+    # The user's own wish overrules the source.
+    asked = translator.translate(sources, "de", "fr", "en", formality="informal")
+    assert {form_of_address(output, "fr") for output in asked} == {"informal"}
+
+    keys = recipe_keys(tmp_path)
+    keys["data"]["test"] = [{"files": {code: str(tmp_path / f"test.{code}") for code in ("de", "fr")}}]
+    command("evaluate", model, write_recipe(tmp_path / "recipe.yaml", keys), "--output-dir", tmp_path / "scores")
+    (scored,) = (tmp_path / "scores").rglob("de-fr.pivot.txt")
+    assert scored.read_text(encoding="utf-8").splitlines() == outputs
 
 
 @pytest.mark.parametrize(("earlier_steps", "earlier_ratio", "intensive_steps"), [(0, 0, 4), (8, 0, 4), (8, 0.25, 0)])

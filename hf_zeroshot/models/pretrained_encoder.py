@@ -56,11 +56,13 @@ from hf_zeroshot.recipe.schema import Model
 
 DECODER_TOKENS = 6000
 _DECODER_SHAPE = {"d_model": 192, "decoder_layers": 2, "dropout": 0.05, "scale_embedding": True}
-_HEAD_SIZE = 64
+_MOST_HEADS = 8
 _COUNTED_SENTENCES = 50_000
 _CONTINUATION = "##"
 # Beside embeddings whose numbers have a spread of 1.
 _POSITION_SPREAD = 0.3
+# The head is tied to the embeddings. So a weak input and a strong output let the layers decide the logits sooner.
+_INPUT_GAIN, _OUTPUT_GAIN = 0.5, 2.0
 _RIDGE = 1e-2
 
 
@@ -98,7 +100,7 @@ def _decoder_config(recipe: Model, positions: int) -> MBartConfig:
             )
     try:
         hidden_size = recipe.config.get("d_model", _DECODER_SHAPE["d_model"])
-        heads = next(count for count in range(max(1, hidden_size // _HEAD_SIZE), 0, -1) if hidden_size % count == 0)
+        heads = next(count for count in range(_MOST_HEADS, 0, -1) if hidden_size % count == 0)
         shape = _DECODER_SHAPE | {"decoder_ffn_dim": 3 * hidden_size, "decoder_attention_heads": heads}
         shape |= {"max_position_embeddings": positions, "vocab_size": recipe.vocab_size or DECODER_TOKENS}
         config = MBartConfig(**shape | recipe.config, is_decoder=True, is_encoder_decoder=False)
@@ -269,6 +271,8 @@ def _start_decoder(model: PreTrainedModel, family: Family) -> None:
         if isinstance(part, nn.Linear):
             part.reset_parameters()
     nn.init.normal_(decoder.embed_positions.weight, std=_POSITION_SPREAD)
+    decoder.layernorm_embedding.weight.fill_(_INPUT_GAIN)
+    decoder.layer_norm.weight.fill_(_OUTPUT_GAIN)
     if projection := getattr(model, "enc_to_dec_proj", None):
         # The encoder's last norm shifts and scales its states. The projection starts by undoing that.
         norm = model.encoder.encoder.layer[-1].output.LayerNorm

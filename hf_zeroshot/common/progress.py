@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
+import regex
 from tqdm import tqdm
 
 from hf_zeroshot.common.changes import handling
@@ -29,6 +30,11 @@ class _Log:
 
     def flush(self) -> None:
         pass
+
+
+def printable(text: object) -> str:
+    """Replaces the line breaks and control characters in users' text, which a terminal or a parser would act on."""
+    return regex.sub(r"[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\uFFFE\uFFFF]", " ", str(text))
 
 
 def write_line(text: str) -> None:

@@ -15,6 +15,7 @@ from tabulate import tabulate
 
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.common.languages import base_language, parse_code
+from hf_zeroshot.common.progress import printable
 from hf_zeroshot.common.sources import Location, RowWarning, sentence_of
 from hf_zeroshot.data.cleaning import EMPTY, Cleaner
 from hf_zeroshot.data.entries import StoredEntry
@@ -431,11 +432,6 @@ def _skipped_lines(skipped: Mapping[str, str]) -> list[str]:
     return lines
 
 
-def _shown(lines: Iterable[str]) -> str:
-    """Joins lines, in which a file's name may hold line breaks or a terminal's escape codes."""
-    return "\n".join("".join(sign if sign.isprintable() else " " for sign in line) for line in lines)
-
-
 @dataclass(frozen=True)
 class Discovered:
     """The `data` section that some files suggest."""
@@ -472,12 +468,13 @@ def discover(paths: Sequence[Path]) -> Discovered:
         listing.skip(alone, "monolingual text is used only beside parallel text.")
         problems = [f"- {line}" for line in _skipped_lines(listing.skipped)[:_SHOWN_PROBLEMS]]
         fix = "Name line-aligned files as in train.en and train.de, or head a table's columns en and de."
-        raise UsageError(_shown([f"Found no parallel text to train on in {listing.root}.", *problems, fix]))
+        lines = [f"Found no parallel text to train on in {listing.root}.", *problems, fix]
+        raise UsageError("\n".join(map(printable, lines)))
     kept = list(chain.from_iterable(by_split.values()))
     notes += [note.replace(f"{listing.root}/", "") for each in kept for note in each.notes] + _merges(kept, codes)
     lines = [f"Found in {listing.root}:", *_table(kept, codes), *dict.fromkeys(notes), *_skipped_lines(listing.skipped)]
     entries = {split: _entries(its, codes, split) for split, its in by_split.items()}
-    return Discovered(listing.root, **entries, skipped=listing.skipped, plan=_shown(lines))
+    return Discovered(listing.root, **entries, skipped=listing.skipped, plan="\n".join(map(printable, lines)))
 
 
 def _choose_splits(proposals: Sequence[Proposal], listing: Listing) -> list[str]:
@@ -605,7 +602,7 @@ def _table(proposals: Sequence[Proposal], codes: Mapping[str, str]) -> list[str]
     for each in proposals:
         for file in each.files:
             tags = each.tags.values() if each.table else [each.tags[file]]
-            rows.append([_shown([file]), ", ".join(codes[tag] for tag in tags), each.split, f"{each.rows:,}"])
+            rows.append([printable(file), ", ".join(codes[tag] for tag in tags), each.split, f"{each.rows:,}"])
     headers, alignment = ["file", "language", "split", "rows"], ["left", "left", "left", "right"]
     table = tabulate(rows, headers, "plain", colalign=alignment, disable_numparse=True)
     return [f"  {line}" for line in table.splitlines()]

@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from hf_zeroshot.common.progress import progress_bar
+from hf_zeroshot.common.progress import printable, progress_bar
 from hf_zeroshot.evaluation.measures import (
     BY_CHARACTER,
     HEADLINE,
@@ -28,7 +28,6 @@ from hf_zeroshot.evaluation.verdict import (
     direction_name,
     figure,
     mean_figure,
-    printable,
     zero_shot_margins,
 )
 

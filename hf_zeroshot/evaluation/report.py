@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 
 from hf_zeroshot.common.directions import Direction
 from hf_zeroshot.common.files import WrittenFiles, writing_alone
-from hf_zeroshot.common.progress import progress_bar
+from hf_zeroshot.common.progress import printable, progress_bar
 from hf_zeroshot.evaluation.comparison import Comparison, latex_table, markdown_table, markdown_text
 from hf_zeroshot.evaluation.measures import BY_CHARACTER, HEADLINE, MISSES
 from hf_zeroshot.evaluation.records import KIND_NAMES, RowKey, Sample, Verdict
@@ -34,7 +34,6 @@ from hf_zeroshot.evaluation.verdict import (
     means_table,
     opening,
     ordinary_samples,
-    printable,
     signatures,
     verdict_text,
 )

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-import regex
 from tabulate import tabulate
 
 from hf_zeroshot.common.directions import Direction
+from hf_zeroshot.common.progress import printable
 from hf_zeroshot.evaluation.measures import (
     BY_CHARACTER,
     HEADLINE,
@@ -441,11 +441,6 @@ def mean_figure(rows: Sequence[Row], metric: Metric, runs: int = 1) -> str:
     }
     lines = counts.get(metric.name, 0) // runs
     return f"{text} (n={lines})" if 0 < lines < _MANY_LINES else text
-
-
-def printable(text: object) -> str:
-    """Replaces the line breaks and control characters in users' text, which a terminal or a parser would act on."""
-    return regex.sub(r"[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\uFFFE\uFFFF]", " ", str(text))
 
 
 def direction_name(row: Row) -> str:

@@ -17,10 +17,10 @@ from hf_zeroshot.common.directions import Direction, pivot_language, untrained_d
 from hf_zeroshot.common.errors import UsageError, require_extra
 from hf_zeroshot.common.files import write_whole
 from hf_zeroshot.common.languages import bare_code, base_language, is_language
+from hf_zeroshot.common.progress import printable
 from hf_zeroshot.data.discovery import Discovered, discover
 from hf_zeroshot.data.held_out import with_holdouts
 from hf_zeroshot.data.training_data import TrainingData
-from hf_zeroshot.evaluation.verdict import printable
 from hf_zeroshot.models.families import DEFAULT_ENCODER, DEFAULT_ENCODER_MEGABYTES
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.loading import encoder_languages, refuse_untrainable
@@ -31,6 +31,7 @@ from hf_zeroshot.runs.arguments import Facts
 from hf_zeroshot.runs.dry_run import DryRun, duration_text, measure, time_stages
 from hf_zeroshot.runs.folder import RunFolder
 from hf_zeroshot.runs.starting_model import is_made_to_measure, starting_family
+from hf_zeroshot.training.defaults import FEWEST_EPOCHS_TO_OVERFIT
 
 logger = logging.getLogger(__name__)
 
@@ -239,8 +240,8 @@ def choose_start(draft: Draft, languages: Sequence[str]) -> str:
 _FEWEST_STEPS = 10
 # Validation takes this fraction of the time, in so many rounds. Each round is also a checkpoint.
 _VALIDATION_FRACTION, _FEWEST_VALIDATIONS, _MOST_VALIDATIONS = 0.04, 4, 12
-# A run of many epochs may overfit, and has to find its best checkpoint.
-_EPOCHS_THAT_OVERFIT, _OVERFITTING_VALIDATION_FRACTION = 6, 0.1
+# After many epochs the best checkpoint may be any, so it is worth more time to find.
+_MANY_EPOCHS, _LONG_RUNS_VALIDATION_FRACTION = 6, 0.1
 # Fewer real examples than these teach a checkpoint, or a new model, nothing that scores would show.
 _FEWEST_TO_FINE_TUNE, _FEWEST_FOR_A_NEW_MODEL = 500, 20_000
 # Test sentences of each direction, and the largest fraction of the time that scoring so many may take.
@@ -293,15 +294,15 @@ def _validation(recipe: Recipe, dry_run: DryRun) -> dict[str, object]:
     if not dry_run.validation_seconds(recipe):
         return {}
     steps = dry_run.steps(recipe)
-    overfits = steps >= _EPOCHS_THAT_OVERFIT * dry_run.steps_per_epoch
+    epochs = steps / dry_run.steps_per_epoch
     allowed = dry_run.training_seconds(with_values(recipe, {"training.eval_strategy": "no"}))
-    allowed *= _OVERFITTING_VALIDATION_FRACTION if overfits else _VALIDATION_FRACTION
+    allowed *= _LONG_RUNS_VALIDATION_FRACTION if epochs >= _MANY_EPOCHS else _VALIDATION_FRACTION
     for sentences in (recipe.evaluation.validation_sentences, 100, 50):
         fewer = with_values(recipe, {"evaluation.validation_sentences": sentences})
         rounds = min(_MOST_VALIDATIONS, int(allowed / dry_run.validation_seconds(fewer)))
         if rounds >= _FEWEST_VALIDATIONS:
             break
-    if rounds < _FEWEST_VALIDATIONS and not overfits:
+    if rounds < _FEWEST_VALIDATIONS and epochs < FEWEST_EPOCHS_TO_OVERFIT:
         return {"training.eval_strategy": "no"}
     every = math.ceil(steps / max(rounds, _FEWEST_VALIDATIONS))
     return {"training.eval_steps": every, "evaluation.validation_sentences": sentences}

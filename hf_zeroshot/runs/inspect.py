@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from hf_zeroshot.common.directions import Direction, direction_kind, pivot_language
+from hf_zeroshot.common.progress import printable
 from hf_zeroshot.data.corpus import unknown_rate
 from hf_zeroshot.data.pairs import Pairs, counted, evenly_spaced
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.evaluation.records import KIND_NAMES
-from hf_zeroshot.evaluation.verdict import Table, figure, printable
+from hf_zeroshot.evaluation.verdict import Table, figure
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import NO_BREAK_SPACES
 from hf_zeroshot.recipe.files import with_values

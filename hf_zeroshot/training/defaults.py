@@ -29,7 +29,7 @@ _DECODER_DECAY = 0.6  # the fraction of the run in which a new decoder's rate fa
 # An encoder's last layers are fitted to its own task, and translate worse than those below.
 _KEPT_ENCODER_LAYERS = 2 / 3
 _UNFROZEN_LAYERS, _FEWEST_EXAMPLES_TO_UNFREEZE = 2, 1_000_000
-_FEWEST_EPOCHS_TO_OVERFIT, _VALIDATIONS = 3, 10
+FEWEST_EPOCHS_TO_OVERFIT, _VALIDATIONS = 3, 10
 _ROWS, _SCHEDULE_OPTIONS = "training.per_device_train_batch_size", "training.lr_scheduler_kwargs"
 _RECOMPUTES = "training.activation_checkpointing"
 _RATIOS = ("training.distillation_ratio", "training.back_translation_ratio")
@@ -425,10 +425,10 @@ class _Chooser:
         config: dict[str, float] = {"d_model": size}
         sides = ["decoder"] if self._encoder_layers else ["encoder", "decoder"]
         config |= {f"{side}_layers": shape.layers for side in sides}
-        config |= {f"{side}_attention_heads": max(4, size // 64) for side in sides}
         if self._encoder_layers:
-            config["decoder_ffn_dim"] = 3 * size
+            config |= {"decoder_attention_heads": 8, "decoder_ffn_dim": 3 * size}
         else:
+            config |= {f"{side}_attention_heads": max(4, size // 64) for side in sides}
             config["init_std"] = round(0.45 / size**0.5, 2)
         config["dropout"] = 0.0 if epochs < 6 else 0.1 if epochs < 30 else 0.3
         reason = f"sized for {self._data.examples:,} examples and this machine, with dropout for {epochs:.0f} epochs"
@@ -467,7 +467,7 @@ class _Chooser:
     def _choose_saving(self) -> None:
         averaged = self._value("training.average_checkpoints", 0)
         interval = min(math.ceil(self.steps / max(2, 2 * averaged)), 500)
-        if self._can_end_with_best() and self.steps >= _FEWEST_EPOCHS_TO_OVERFIT * self._steps_per_epoch:
+        if self._can_end_with_best() and self.steps >= FEWEST_EPOCHS_TO_OVERFIT * self._steps_per_epoch:
             reason = "several epochs may overfit, so the run ends with its best checkpoint"
             self._choose("training.load_best_model_at_end", True, reason, is_detail=True)
             self._choose("training.metric_for_best_model", self._data.best_metric, "decides which", is_detail=True)

@@ -12,7 +12,7 @@ from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.data.training_data import TrainingData
 from hf_zeroshot.models.memory import GIGABYTE, ModelSize
 from hf_zeroshot.recipe.files import load_recipe, parse_recipe, with_values
-from hf_zeroshot.runs import dry_run
+from hf_zeroshot.runs import dry_run, init
 from hf_zeroshot.runs.arguments import Facts, given_settings
 from hf_zeroshot.runs.init import Draft
 from hf_zeroshot.training.defaults import DataFacts, MachineFacts, ModelFacts
@@ -123,6 +123,11 @@ def test_a_run_that_may_overfit_is_validated_whatever_that_costs(files, command,
     command("init", files, "--from-scratch")
     training = load_recipe("recipe.yaml").training
     assert "eval_strategy" not in training and training["eval_steps"] == math.ceil(training["max_steps"] / 4)
+    recipe = load_recipe("recipe.yaml")
+    timed, facts = timed_as(step=0.001, sentence=1)(recipe, TrainingData(recipe)), facts_of(recipe)
+    for epochs, is_validated in ((2, False), (3, True), (4, True)):
+        shorter = facts.resolve(with_values(recipe, {"training.max_steps": epochs * timed.steps_per_epoch}))
+        assert ("training.eval_steps" in init._validation(shorter, timed)) == is_validated
 
 
 def test_scoring_that_would_take_much_of_the_time_is_capped(files, corpus, command, timed_as):

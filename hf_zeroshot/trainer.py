@@ -349,7 +349,9 @@ class ZeroShotTrainer(Seq2SeqTrainer):
         if scaler := self.accelerator.scaler:
             step.loss_scale = scaler.scale(torch.ones((), device=args.device) / (share or step).tokens)
         steps = [step, *(replace(step, batch=batch) for batch in inputs.get(SHARING_KEY, ()))]
+        sampled_head = self._session.sampled_head(steps) if self._session else None
         for each in steps:
+            each.sampled_head = sampled_head
             each.teacher = synthetic.teacher_of(each.batch) if synthetic else None
         return steps
 

@@ -136,6 +136,9 @@ class ZeroShotTrainingArguments(Seq2SeqTrainingArguments):
     )
 
     muon: bool = _open(False, "Train the layers' matrices with Muon and the rest with AdamW, in place of `optim`.")
+    sampled_tokens: int = _open(
+        0, "Estimate the softmax of cross-entropy from a batch's own tokens and this many others; 0 uses all."
+    )
     average_checkpoints: int | None = _setting(None, "End with the mean weights of this many last checkpoints.")
     logging_nan_inf_filter: bool = _setting(False, "Unused: a loss that is not finite stops the run.")
     disable_dropout: bool = _open(False, "Train without dropout. The saved model keeps its own setting.")

@@ -5,9 +5,10 @@ summed loss and its gradient for each pass.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -86,7 +87,35 @@ def vocabulary_loss(head: OutputHead, kernel: Kernel, *states: Tensor, loss_scal
     if not head.is_plain:
         return _OnLogits.apply(kernel, *head(torch.cat(states)).chunk(len(states)))
     kernel = _soft_capped(kernel, head.soft_cap) if head.soft_cap else kernel
-    return _OnStates.apply(kernel, head, loss_scale, head.projection.weight, *map(head.scaled, states))
+    return _OnStates.apply(kernel, head, loss_scale, head.weight, *map(head.scaled, states))
+
+
+def sampled_tokens(labels: Sequence[Tensor], vocabulary: int, count: int, random: np.random.Generator) -> Tensor:
+    """Chooses the tokens of a sampled softmax (Jean et al. 2015): all labels, and `count` of the others.
+
+    Returns:
+        For each token (V,), the number of tokens that it stands for in the softmax's sum. Most are 0.
+    """
+    weights = np.zeros(vocabulary, np.float32)
+    for part in labels:
+        weights[part.cpu().numpy()] = 1
+    others = np.flatnonzero(weights == 0)
+    weights[random.permutation(others)[:count]] = max(1, len(others) / count)
+    return torch.from_numpy(weights)
+
+
+class SampledHead(OutputHead):
+    """Stands in for a plain head in `vocabulary_loss`, with only the rows that `sampled_tokens` chose."""
+
+    def __init__(self, head: OutputHead, weights: Tensor) -> None:
+        vars(self).update(vars(head), learning_rows=None)
+        rows, device = weights.nonzero()[:, 0], head.weight.device
+        self.rows, offsets = to_device(rows, device), to_device(weights[None, rows].log(), device)
+        self.bias = offsets if head.bias is None else offsets + head.bias[:, self.rows]
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return self.projection.weight.index_select(0, self.rows)
 
 
 def _soft_capped(kernel: Kernel, cap: float) -> Kernel:

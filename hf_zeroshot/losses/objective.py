@@ -138,6 +138,7 @@ class Step:
     teacher: PreTrainedModel | None = None  # gives the batch its soft targets; by default the model itself does
     learns_from_h_y: bool = False
     loss_scale: Tensor | None = None  # under fp16, what a sum over tokens will be multiplied by
+    sampled_head: chunked.SampledHead | None = None  # for a cross-entropy over only some of the vocabulary
 
     def __post_init__(self) -> None:
         self.name = "ce" if self.batch.origin == REAL else self.batch.origin
@@ -203,6 +204,9 @@ class Step:
         """Sums the cross-entropy of p(y | x). A teacher's soft targets take the place of label smoothing."""
         if weight := self.batch.soft_target_weight:
             kernel = chunked.soft_cross_entropy(self.labels, self._teacher_logits(), weight)
+        elif head := self.sampled_head:
+            kernel = chunked.cross_entropy(torch.searchsorted(head.rows, self.labels), smoothing)
+            return chunked.vocabulary_loss(head, kernel, self.translation_states, loss_scale=self.loss_scale)
         else:
             kernel = chunked.cross_entropy(self.labels, smoothing)
         return self.over_vocabulary(kernel, self.translation_states)

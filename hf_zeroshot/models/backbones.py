@@ -46,6 +46,10 @@ class OutputHead:
             and "forward" not in vars(self.projection)
         )
 
+    @property
+    def weight(self) -> Tensor:
+        return self.projection.weight
+
     def scaled(self, states: Tensor) -> Tensor:
         return states if self.scale == 1 else states * self.scale
 

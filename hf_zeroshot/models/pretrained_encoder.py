@@ -1,6 +1,6 @@
 """Gives a pretrained multilingual encoder a small decoder of its own, as a stock `EncoderDecoderModel`.
 
-The decoder writes only a few thousand of the encoder's tokens, since its head would otherwise be most of the work.
+The decoder writes only the commonest of the encoder's tokens, since its head would otherwise be most of the work.
 Those come first in the tokenizer, so one tokenizer reads the source and decodes the translation.
 """
 
@@ -54,7 +54,7 @@ from hf_zeroshot.models.vocabulary import (
 )
 from hf_zeroshot.recipe.schema import Model
 
-DECODER_TOKENS = 6000
+DECODER_TOKENS = 16000
 _DECODER_SHAPE = {"d_model": 192, "decoder_layers": 2, "dropout": 0.05, "scale_embedding": True}
 _MOST_HEADS = 8
 _COUNTED_SENTENCES = 50_000

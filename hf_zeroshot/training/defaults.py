@@ -28,6 +28,7 @@ _AUTOENCODING_WAIT, _ALIGNMENT_WAIT = 0.35, 0.6
 _DECODER_DECAY = 0.6  # the fraction of the run in which a new decoder's rate falls
 # An encoder's last layers are fitted to its own task, and translate worse than those below.
 _KEPT_ENCODER_LAYERS = 2 / 3
+_SAMPLED_TOKENS = 2000
 _UNFROZEN_LAYERS, _FEWEST_EXAMPLES_TO_UNFREEZE = 2, 1_000_000
 FEWEST_EPOCHS_TO_OVERFIT, _VALIDATIONS = 3, 10
 _ROWS, _SCHEDULE_OPTIONS = "training.per_device_train_batch_size", "training.lr_scheduler_kwargs"
@@ -113,9 +114,9 @@ _SHAPES = (
 )
 _DECODER_SHAPES = (
     _Shape(2_000_000, 10_000, 512, 6, 32000, 8000, 1e-3),
-    _Shape(300_000, 600, 384, 3, 16000, 4000, 2e-3),
-    _Shape(0, 120, 256, 2, 6000, 1500, 3e-3),
-    _Shape(0, 0, 192, 2, 6000, 1200, 3e-3),
+    _Shape(300_000, 600, 384, 3, 24000, 4000, 2e-3),
+    _Shape(0, 120, 256, 2, 16000, 1500, 3e-3),
+    _Shape(0, 0, 192, 2, 16000, 1200, 3e-3),
 )
 
 
@@ -392,6 +393,9 @@ class _Chooser:
             self._choose("model.dtype", "float32", "small updates would vanish in half-precision weights")
         if self._encoder_layers:
             self._choose("training.weight_decay", 0.1, "keeps the decoder's weights small", is_detail=True)
+            if self._machine.device == "cpu":
+                reason = "the whole vocabulary's softmax would take most of a step"
+                self._choose("training.sampled_tokens", _SAMPLED_TOKENS, reason, is_detail=True)
         if self.checkpoint:
             self._choose("training.learning_rate", shape.learning_rate / 2, "half that of a new decoder of this size")
             self._choose_length(epochs=4, fewest=300, most=30_000)

@@ -59,7 +59,10 @@ class MuonWithAdamW(torch.optim.AdamW):
             lr=args.learning_rate,
             betas=(args.adam_beta1, args.adam_beta2),
             eps=args.adam_epsilon,
+            fused=args.device.type == "cpu",
         )
+        # A loss scaler would leave unscaling and skipping to the fused AdamW, which Muon's half of the step precedes.
+        optimizer._step_supports_amp_scaling = False
         if args.bf16 or (args.device.type == "cuda" and has_fast_bf16(args.device)):
             optimizer._dtype = torch.bfloat16
         return optimizer

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import fields, replace
+from dataclasses import astuple, fields, replace
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
@@ -27,6 +27,7 @@ from hf_zeroshot.common.errors import RunError, is_out_of_memory
 from hf_zeroshot.common.progress import surviving_lost_output, write_line
 from hf_zeroshot.data.batches import model_inputs
 from hf_zeroshot.data.streaming import TextStream
+from hf_zeroshot.losses.chunked import SampledHead, sampled_tokens
 from hf_zeroshot.losses.objective import Step, StepSeed, StockStep, Term
 from hf_zeroshot.models.backbones import IGNORED_LABEL, Backbone, backbone_of
 from hf_zeroshot.models.batch import BATCH_KEY, REAL, Batch, Inputs
@@ -365,6 +366,7 @@ class Session:
         self._starting_model: PreTrainedModel | None = None
         self._states: FrozenStates | None = None
         self._last_step: list[Inputs] = []
+        self._running: list[Inputs] = []  # a real micro-batch, and the synthetic ones that go with it
         self._first_loss = self.checkpoints.saved.get("first_loss")
         self._work: dict[str, Tensor | float] = {"samples": 0, "tokens": 0}
         self._cleanup = ExitStack()
@@ -471,11 +473,22 @@ class Session:
         def passes() -> Tensor:
             # With nothing of ours in play, even the dropout masks are the stock trainer's.
             is_stock = self._data.uses_stock_loader and not args.active_settings
-            seed = StepSeed(args.seed, step, share.place)
+            seed, self._running = StepSeed(args.seed, step, share.place), batches
             with nullcontext() if is_stock else seeded(self._stacks, seed, args.device, args.torch_compile):
                 return torch.stack([run(piece) for piece in self._accumulator.pieces(batches, sharing)]).sum()
 
         return self._accumulator.add(model, passes, ends_step=self._accelerator.sync_gradients)
+
+    def sampled_head(self, steps: Sequence[Step]) -> SampledHead | None:
+        """Returns the head for `sampled_tokens`. It has the same rows however the micro-batch is split into passes."""
+        head = steps[0].backbone.head
+        if not self._args.sampled_tokens or not head.is_plain or head.soft_cap:
+            return None
+        # A subclass may have changed the labels of those that it passes on.
+        batches = [*(inputs[BATCH_KEY] for inputs in self._running), *(step.batch for step in steps)]
+        labels = [batch.labels[batch.labels != IGNORED_LABEL] for batch in batches]
+        random = np.random.default_rng(astuple(steps[0].seed))
+        return SampledHead(head, sampled_tokens(labels, len(head.weight), self._args.sampled_tokens, random))
 
     def record(self, term: Term, step: Step) -> None:
         """Notes a term's value for the log."""

@@ -150,6 +150,7 @@ def test_a_resumed_run_equals_an_unbroken_one_from_checkpoints_without_frozen_we
     recipe, run, again = on_encoder(), tmp_path / "run", tmp_path / "again"
     settings = ["model.freeze_encoder=1", "training.alignment_start_step=3", "training.max_steps=5"]
     settings += ["training.save_steps=2", "training.autoencoding_ratio=0.5", "training.ot_weight=0.1"]
+    settings += ["training.sampled_tokens=20"]
     assert "read each sentence once" in command("train", recipe, *settings).err
     saved = [name for name in weights(run / "checkpoint-2") if name.startswith("encoder.")]
     assert saved and all(name.startswith("encoder.encoder.layer.1.") for name in saved)

@@ -234,6 +234,7 @@ def short_of_memory(model, most_rows, phase, spared=0):
         ("nllb", "any", {"tokenised": True}),
         ("nllb", "backward", {"ot_weight": 0.3, "agreement_weight": 0.2, "denoising_ratio": 1}),
         ("nllb", "backward", {"denoising_ratio": 1}),
+        ("nllb", "backward", {"denoising_ratio": 1, "sampled_tokens": 20}),
         ("llama", "backward", {"crossconst_weight": 0.2}),
     ],
 )

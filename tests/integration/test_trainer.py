@@ -331,3 +331,12 @@ def test_an_epoch_of_text_is_every_direction_of_every_row_and_the_model_remember
 def test_bad_arguments_are_refused(settings):
     with pytest.raises(UsageError, match=next(iter(settings))):
         ZeroShotTrainingArguments(output_dir="unused", **settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "tokenised"), [("nllb", True), ("marian", False), ("t5", False), ("llama", False), ("encoder", False)]
+)
+def test_sampled_tokens_change_the_gradient_only_where_they_leave_some_out(make, family, tokenised):
+    whole, every, few = (trained_weights(make(family, tokenised, sampled_tokens=n, **SGD)) for n in (0, 10**6, 5))
+    torch.testing.assert_close(every, whole, rtol=0, atol=1e-5)
+    assert max((few[name] - whole[name]).abs().max() for name in whole) > 1e-4

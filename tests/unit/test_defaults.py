@@ -141,6 +141,7 @@ def test_every_stage_starts_within_the_run(model, steps):
 def test_an_encoder_stays_frozen_on_a_laptop_and_learns_in_a_second_stage_on_a_card():
     small, large = values(model=ENCODER, machine=LAPTOP), values(model=ENCODER, data=replace(DATA, examples=500_000))
     assert small["model.freeze_encoder"] is True and small["muon"] and "alignment_start_step" not in small
+    assert small["sampled_tokens"] < small["model.vocab_size"] / 4 and "sampled_tokens" not in large
     assert (large["model.encoder_layers"], large["model.freeze_encoder"]) == (8, 6)
     assert 0 < large["alignment_start_step"] < large["max_steps"]
     assert large["model.config"]["d_model"] > small["model.config"]["d_model"]

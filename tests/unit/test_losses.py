@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import ot
 import pytest
 import torch
@@ -176,6 +177,29 @@ def test_chunked_losses_equal_those_on_whole_logits(checkpoint, monkeypatch, nam
     ]
     torch.testing.assert_close([ours, gradients[0]], [expected, gradients[1]], rtol=1e-6, atol=1e-5)
     assert hooked or largest.size == chunked.MIN_POSITIONS * len(head.projection.weight)
+
+
+@pytest.mark.parametrize("family", ["mbart50", "t5"])
+@pytest.mark.parametrize("count", [40, 10**6])
+def test_a_sampled_softmax_equals_one_over_whole_logits_with_the_samples_weights(checkpoint, family, count):
+    head = OutputHead(AutoModelForSeq2SeqLM.from_pretrained(checkpoint(family)).double())
+    torch.manual_seed(0)
+    if head.bias is not None:
+        head.bias.normal_()
+    states, labels = torch.randn(30, 16, dtype=torch.float64, requires_grad=True), torch.randint(100, (30,))
+    weights = chunked.sampled_tokens(labels.split(10), len(head.weight), count, np.random.default_rng(0))
+    assert (weights[labels] == 1).all() and weights.count_nonzero() == min(len(weights), len(labels.unique()) + count)
+    sampled = chunked.SampledHead(head, weights)
+    kernel = chunked.cross_entropy(torch.searchsorted(sampled.rows, labels), 0)
+    ours = chunked.vocabulary_loss(sampled, kernel, states)
+    expected = torch.nn.functional.cross_entropy(head(states) + weights.log(), labels, reduction="sum")
+    gradients = [torch.autograd.grad(loss, [head.weight, states]) for loss in (ours, expected)]
+    torch.testing.assert_close([ours, gradients[0]], [expected, gradients[1]], rtol=1e-6, atol=1e-5)
+
+
+def test_every_token_counts_once_on_average_in_a_sampled_softmax():
+    draws = [chunked.sampled_tokens([torch.tensor([3, 3, 7])], 50, 12, np.random.default_rng(n)) for n in range(2000)]
+    torch.testing.assert_close(torch.stack(draws).mean(0), torch.ones(50), rtol=0, atol=0.15)
 
 
 def test_in_float16_the_loss_scale_keeps_the_gradient_of_rare_tokens(checkpoint):

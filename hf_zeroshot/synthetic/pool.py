@@ -1,6 +1,7 @@
 """Generates each round's synthetic pairs, keeps those that are fit to train on, and deals them out as batches."""
 
 import logging
+import marshal
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -43,8 +44,9 @@ _LOW_KEPT_FRACTION = 0.25
 # Of three pairs that teach the form of address, one is formal, one informal, and one is any.
 _PREFERRED_FORMS = [("formal",), ("informal",), ()]
 
-# A `Row` as the fields of its sentences. So it is stored, and sent between processes several times as fast.
-PlainRow = Sequence[tuple[str, list[int], list[int]]]
+# A `Row` with its length and its number of sides. Every process gets all the rows of a round, and unpacks only those
+# of its own batches. As lists, they would keep the garbage collector busy.
+PackedRow = tuple[int, int, bytes]
 
 
 class Sampler:
@@ -181,7 +183,7 @@ class SyntheticPool:
         self._round_steps = args.synthetic_refresh_steps or args.max_steps
         self._per_step = args.gradient_accumulation_steps * args.world_size
         self._round: int | None = None
-        self._rows: dict[str, list[PlainRow]] = {}
+        self._rows: dict[str, list[bytes]] = {}
         self._dealt: dict[int, list[tuple[Kind, list[int]]]] = {}  # by the number of a real micro-batch
         self._warned: set[Route] = set()
         # The fraction of the round's generated sentences that was kept, in all and for each pair of languages.
@@ -212,7 +214,7 @@ class SyntheticPool:
         for kind, routes in self.routes.items():
             for route in routes:
                 wanted[route][kind] = math.ceil(real_rows * self._ratio(kind, steps) / self._reuse(kind) / len(routes))
-        made: dict[str, list[tuple[int, PlainRow]]] = {kind.name: [] for kind in self.kinds}
+        made: dict[str, list[PackedRow]] = {kind.name: [] for kind in self.kinds}
         outcomes: dict[Route, Counter[str | None]] = {}
         for seed, (route, counts) in enumerate(wanted.items(), self._args.seed):
             most, fraction = max(counts.values()), len(steps) / self._round_steps
@@ -228,22 +230,22 @@ class SyntheticPool:
                     rows = chain.from_iterable(kind.rows(s) for s in samples if s.number < first + count * fraction)
                 else:
                     rows = kind.real_rows(self._corpus, route, numbers, seed)
-                made[kind.name] += gather_object(self._measured(rows))
+                made[kind.name] += gather_object(self._packed(rows))
         self._report(outcomes)
         self._deal(number, made)
 
-    def _measured(self, rows: Iterable[Row]) -> list[tuple[int, PlainRow]]:
-        """Gives each row with its length, and leaves out those that are too long or whose target has `<unk>`."""
-        template, plain, counts = self._corpus.family.template, [], []
+    def _packed(self, rows: Iterable[Row]) -> list[PackedRow]:
+        """Packs the rows, and leaves out those that are too long or whose target has `<unk>`."""
+        template, packed, counts = self._corpus.family.template, [], []
         overhead = cache(template.overhead)
         unknown = self._corpus.family.tokenizer.unk_token_id
         for row in (row for row in rows if unknown not in row[1].as_target):
-            plain.append([(side.language, side.as_source, side.as_target) for side in row])
+            packed.append((len(row), marshal.dumps([(side.language, side.as_source, side.as_target) for side in row])))
             target = row[1].language
             read = max(len(source.as_source) + overhead(source.language, target)[0] for source in row[::2])
             counts.append((read, len(row[1].as_target) + overhead(row[0].language, target)[1]))
         lengths = template.row_lengths(*np.array(counts, int).reshape(-1, 2).T).tolist()
-        return [(length, row) for length, row in zip(lengths, plain, strict=True) if length <= template.max_positions]
+        return [(length, *row) for length, row in zip(lengths, packed, strict=True) if length <= template.max_positions]
 
     def _report(self, outcomes: Mapping[Route, Counter[str | None]]) -> None:
         """Notes what was kept, from each route's count of every reason for dropping. None counts those kept."""
@@ -264,14 +266,14 @@ class SyntheticPool:
                 )
         self.kept = {key: kept[key] / count for key, count in drawn.items()}
 
-    def _deal(self, number: int, made: Mapping[str, Sequence[tuple[int, PlainRow]]]) -> None:
+    def _deal(self, number: int, made: Mapping[str, Sequence[PackedRow]]) -> None:
         """Gives each real micro-batch of a round synthetic ones of like length, so that they can share a pass.
 
         If selection left too few rows for the round, some steps get none, so that no row is repeated much.
         """
         steps, per_step = self._steps_of(number), self._per_step
         self._round, self._dealt = number, defaultdict(list)
-        self._rows = {name: [row for _, row in rows] for name, rows in made.items()}
+        self._rows = {name: [row for _, _, row in rows] for name, rows in made.items()}
         lengths = {real: self._real.row_length(real) for real in range(steps.start * per_step, steps.stop * per_step)}
         for kind in self.kinds:
             ratio = self._ratio(kind, steps)
@@ -291,7 +293,7 @@ class SyntheticPool:
         """Returns the synthetic batches that go with the step's real micro-batch number `place`."""
         batches = []
         for kind, indices in self._dealt.get(step * self._per_step + place, ()):
-            rows = [_sentences(self._rows[kind.name][index]) for index in indices]
+            rows = [_sentences(marshal.loads(self._rows[kind.name][index])) for index in indices]
             batch = collate(self._corpus.family, [Example(*row[:2]) for row in rows])
             teachers = [source for row in rows for source in row[2:]]
             weight = kind.soft_target_weight if teachers else 0.0
@@ -299,14 +301,15 @@ class SyntheticPool:
         return batches
 
     def state(self) -> dict[str, Any]:
-        return {"round": self._round, "pool": self._rows, "kept": self.kept}
+        rows = {name: list(map(marshal.loads, packed)) for name, packed in self._rows.items()}
+        return {"round": self._round, "pool": rows, "kept": self.kept}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Takes up a checkpoint's round, unless that was made for other kinds or another schedule."""
         number, rows = state["round"], state["pool"]
         if number is not None and self._steps_of(number) and rows.keys() == {kind.name for kind in self.kinds}:
             self.kept = state.get("kept", {})
-            self._deal(number, {name: self._measured(map(_sentences, rows[name])) for name in rows})
+            self._deal(number, {name: self._packed(map(_sentences, rows[name])) for name in rows})
 
 
 def own_part(numbers: range) -> range:
@@ -315,15 +318,13 @@ def own_part(numbers: range) -> range:
     return numbers[len(numbers) * index // count : len(numbers) * (index + 1) // count]
 
 
-def _sentences(row: PlainRow) -> Row:
+def _sentences(row: Sequence[tuple[str, list[int], list[int]]]) -> Row:
     return tuple(Sentence(*side) for side in row)
 
 
-def _batches_by_length(
-    rows: Sequence[tuple[int, PlainRow]], size: BatchSize, random: np.random.Generator
-) -> list[list[int]]:
+def _batches_by_length(rows: Sequence[PackedRow], size: BatchSize, random: np.random.Generator) -> list[list[int]]:
     """Groups the indices of rows into batches, the shortest first. A teacher scores all the rows of a batch or none."""
-    lengths, sides = np.array([length for length, _ in rows]), np.array([len(row) for _, row in rows])
+    lengths, sides = np.array([length for length, _, _ in rows]), np.array([count for _, count, _ in rows])
     groups = [np.flatnonzero(sides == count) for count in np.unique(sides)]
     batches = [group[batch].tolist() for group in groups for batch in size.split(lengths[group].tolist(), random)]
     return sorted(batches, key=lambda batch: lengths[batch[-1]])

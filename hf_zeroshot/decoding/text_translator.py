@@ -28,6 +28,7 @@ from hf_zeroshot.text.masking import (
     protect,
     read_output,
     restore,
+    unwritable_patterns,
     usable_styles,
     with_masks,
 )
@@ -543,7 +544,7 @@ class TextTranslator:
         patterns, opened = compiled_patterns(keep), self._glossary(glossary, src_lang, tgt_lang)
         terms = opened.between(src_lang, tgt_lang) if opened else None
 
-        marked, accelerators = [], []
+        marked, accelerators, tokenizer = [], [], family.text_tokenizer
         for line in lines:
             text, accelerator = without_accelerator(unwrapped(line))
             if opened and (approved := opened.recall(line, src_lang, tgt_lang)):
@@ -551,7 +552,9 @@ class TextTranslator:
             elif is_setting(text):
                 marked.append(MarkedText(DIVIDER, [Span(text, DIVIDER)]))
             else:
-                marked.append(protect(text, family.text_tokenizer, patterns, terms))
+                # A decoder over a pretrained encoder writes fewer characters than that reads.
+                names = unwritable_patterns(text, direct.code_of(src_lang), tokenizer) if tokenizer.written else []
+                marked.append(protect(text, tokenizer, [*patterns, *names], terms))
             accelerators.append(accelerator)
         return list(map(_as_translation, marked, _translate_texts(hops, fallback, marked), accelerators))
 

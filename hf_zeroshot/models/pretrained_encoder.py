@@ -50,9 +50,9 @@ from hf_zeroshot.models.vocabulary import (
     RARE_PIECE_SCORE,
     new_tags,
     renumber_tokenizer_json,
-    script_of,
 )
 from hf_zeroshot.recipe.schema import Model
+from hf_zeroshot.text.masking import script_of
 
 DECODER_TOKENS = 16000
 _DECODER_SHAPE = {"d_model": 192, "decoder_layers": 2, "dropout": 0.05, "scale_embedding": True}

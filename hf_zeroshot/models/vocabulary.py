@@ -30,6 +30,7 @@ from hf_zeroshot.models.family import Family, has_pretrained_encoder, text_confi
 from hf_zeroshot.models.languages import NO_TAG, alias_key
 from hf_zeroshot.models.loading import move_encoder_rows
 from hf_zeroshot.text.address import FORMALITIES, with_mark
+from hf_zeroshot.text.masking import script_of
 
 # Adds tokens to a tokenizer and removes others, by editing its files. The result is of the same stock class.
 
@@ -410,12 +411,6 @@ def _with_parts(kept: set[str], vocabulary: Mapping[str, int]) -> set[str]:
 
 
 @cache
-def script_of(character: str) -> str:
-    """Returns the first word of a letter's Unicode name, such as LATIN or CJK, and nothing for what scripts share."""
-    is_letter = unicodedata.category(character) in ("Ll", "Lu", "Lt", "Lo")
-    return unicodedata.name(character, "").partition(" ")[0] if is_letter else ""
-
-
 class _Scripts:
     """Knows which scripts each piece of a vocabulary is written in."""
 

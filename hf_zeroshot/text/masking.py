@@ -11,6 +11,7 @@ from itertools import count, pairwise
 import regex
 
 from hf_zeroshot.common.errors import UsageError
+from hf_zeroshot.text.language_data import letters_of
 from hf_zeroshot.text.spans import (
     CLOSING,
     MARK,
@@ -58,6 +59,29 @@ def compiled_patterns(keep: Iterable[str | re.Pattern[str]] | str | None) -> lis
                 f"keep: '{pattern}' is not a regular expression ({error}). Put \\ before a sign that means itself."
             ) from None
     return patterns
+
+
+def script_of(character: str) -> str:
+    """Returns the first word of a letter's Unicode name, such as LATIN or CJK, and nothing for what scripts share."""
+    is_letter = unicodedata.category(character) in ("Ll", "Lu", "Lt", "Lo")
+    return unicodedata.name(character, "").partition(" ")[0] if is_letter else ""
+
+
+def unwritable_patterns(text: str, language: str, tokenizer: Tokenizer) -> list[regex.Pattern[str]]:
+    """Gives `protect` a pattern for the symbols and foreign names that a model can read but not write.
+
+    Words in the script of the text's own language are there to be translated, and so is a text that is mostly foreign.
+    """
+    if not (lost := tokenizer.lost_characters(text, as_target=True)):
+        return []
+    foreign = set(map(script_of, lost)) - {"", *map(script_of, letters_of(language))}
+    letters = [character for character in text if script_of(character) in foreign]
+    kept = {character for character in lost if unicodedata.category(character) in ("Sc", "Sm", "So")}
+    if letters_of(language) and 2 * len(letters) < sum(map(str.isalpha, text)):
+        kept.update(letters)
+    # Emoji are spans already, together with what joins them.
+    signs = regex.escape("".join(sorted(character for character in kept if not _EMOJI.match(character))))
+    return [regex.compile(rf"(?:[{signs}](?![\ufe0f\u20e3])[\p{{M}}\p{{Lm}}]*+)++")] if signs else []
 
 
 def protect(

@@ -13,12 +13,14 @@ import transformers as hf
 
 from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.common.changes import changed
+from hf_zeroshot.decoding.model_engine import ModelEngine
+from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.freezing import freeze_encoder
 from hf_zeroshot.models.loading import load_config, load_model
 from hf_zeroshot.models.memory import ModelSize
-from hf_zeroshot.models.pretrained_encoder import planned_family
+from hf_zeroshot.models.pretrained_encoder import assembled, planned_family
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.recipe.schema import Model
 from hf_zeroshot.runs.train import train
@@ -70,6 +72,25 @@ def test_a_run_is_a_stock_model_whose_encoder_reads_as_before(kind, on_encoder, 
     ids = family.text_tokenizer.tokenize([name], as_target=True)[0]
     assert max(ids) < model.config.decoder.vocab_size < len(tokenizer)
     assert tokenizer.decode(ids) == name
+
+
+def test_names_and_symbols_that_only_the_encoder_knows_are_kept_but_a_sources_own_words_are_not(corpus, tmp_path):
+    texts = {code: lines_of(corpus / f"train.en-de.{code}") for code in ("en", "de")}
+    tiny_models.write_encoder("xlm-roberta", tmp_path, [*texts["en"], *texts["de"], *["田中 和 Γιώργος ₹ →"] * 50])
+    (tmp_path / "README.md").write_text("---\nlanguage: [en, de, zh]\n---\n")
+    settings = Model(name_or_path=str(tmp_path), vocab_size=200, config=DECODER)
+    family = planned_family(settings, texts)
+    model = assembled(settings, family)
+    assert not family.text_tokenizer.lost_characters("田中和Γιώργος₹→")
+    translator = TextTranslator(ModelEngine(model, family))
+
+    def kept(text, source):
+        (output,) = translator.translate([text], source, "de", (), beams=1, max_length=6, min_length=5)
+        return [word for word in ("田中", "和", "Γιώργος", "₹", "→") if word in output]
+
+    assert kept("My friends 田中 and Γιώργος pay in ₹ today.", "en") == ["田中", "Γιώργος", "₹"]
+    assert kept("Tom和Mary → Γιώργος, Anna和田中", "zh") == ["Γιώργος", "→"]
+    assert kept("田中和田中", "en") == []
 
 
 def test_a_language_on_the_card_is_listed_once_and_not_as_only_read_when_it_is_trained(checkpoint, tmp_path):

@@ -170,6 +170,7 @@ def _with_routes(
         cannot_draw=data.cannot_draw,
         monolingual_directions=len(reversed_) - len(from_pairs),
         has_monolingual_target=bool(unpaired),
+        wants_zero_shot=args.zero_shot_directions != [],
         best_metric=metric,
         characters=len(set().union(*(sentence for sentences in data.text.values() for sentence in sentences))),
     )

@@ -72,6 +72,7 @@ class DataFacts:
     cannot_draw: str | None = None  # why no synthetic batch can be drawn from it, and the fix
     monolingual_directions: int = 0  # that monolingual text can be back-translated for
     has_monolingual_target: bool = False  # a language that has nothing but such text
+    wants_zero_shot: bool = True  # false for `zero_shot_directions: []`
     best_metric: str | None = None  # what validation logs that can choose a checkpoint
     characters: int = 0  # distinct ones, which only a new tokenizer needs
 
@@ -282,8 +283,7 @@ class _Chooser:
     def _choose_cure_over_encoder(self) -> _Stages:
         data, stages = self._data, self._choose_unfreezing()
         # Even two languages leave directions untrained: those from the others that the encoder reads.
-        wants_none = [] in (self._given.get(f"{section}.zero_shot_directions") for section in ("data", "training"))
-        if "autoencoding" in data.kinds and (data.monolingual_directions or not wants_none):
+        if "autoencoding" in data.kinds and (data.monolingual_directions or data.wants_zero_shot):
             reason = "the decoder learns to write from the states of other languages than the pivot"
             self._choose("training.autoencoding_ratio", 0.5, reason)
         if data.has_monolingual_target:

@@ -115,7 +115,7 @@ def test_the_cure_suits_the_model_and_the_data(model, data, expected):
 def test_an_encoder_autoencodes_two_languages_unless_no_zero_shot_direction_is_wanted():
     data = replace(DATA, untrained_directions=0, kinds=["autoencoding"])
     assert cure({}, ENCODER, data, machine=LAPTOP) == {"autoencoding"}
-    assert cure({"training.zero_shot_directions": []}, ENCODER, data, machine=LAPTOP) == set()
+    assert cure({}, ENCODER, replace(data, wants_zero_shot=False), machine=LAPTOP) == set()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from functools import cache
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
@@ -410,7 +409,6 @@ def _with_parts(kept: set[str], vocabulary: Mapping[str, int]) -> set[str]:
     return kept
 
 
-@cache
 class _Scripts:
     """Knows which scripts each piece of a vocabulary is written in."""
 

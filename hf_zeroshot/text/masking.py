@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import count, pairwise
 
 import regex
@@ -61,6 +62,7 @@ def compiled_patterns(keep: Iterable[str | re.Pattern[str]] | str | None) -> lis
     return patterns
 
 
+@cache
 def script_of(character: str) -> str:
     """Returns the first word of a letter's Unicode name, such as LATIN or CJK, and nothing for what scripts share."""
     is_letter = unicodedata.category(character) in ("Ll", "Lu", "Lt", "Lo")

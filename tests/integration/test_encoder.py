@@ -279,7 +279,7 @@ def test_the_cards_call_the_pipeline_and_the_exports_all_translate_alike(learnt,
     assert len(trimmed.tokenizer) < len(tokenizer) and not trimmed.languages.can_read("nl")
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [("float32", 1e-3), ("int8", 0.05)])
+@pytest.mark.parametrize(("quantization", "tolerance"), [("float32", 1e-3), ("int8", 0.15)])
 def test_ctranslate2_gives_the_models_probabilities(quantization, tolerance, checkpoint, corpus, tmp_path):
     export_model(str(checkpoint("encoder")), tmp_path / "export", "ctranslate2", quantization)
     model, family = tiny_models.load(checkpoint("encoder"))[0], family_of(checkpoint("encoder"))

@@ -215,10 +215,10 @@ class Retrier:
         return self.retries and bool(attempt.faults & OFF_TARGET) and self.may_retry(segment)
 
     @property
-    def obeys_marks(self) -> bool:
-        """Tells whether the model writes the form of address that it is asked for, in this direction.
+    def is_helped_by_marks(self) -> bool:
+        """Tells whether a mark helps the model to keep the source's form of address, in this direction.
 
-        It learns that from real pairs. Only over a pretrained encoder does it carry over to other sources.
+        It learns marks from real pairs. Only over a pretrained encoder do they carry over to other sources.
         """
         family = self.engine.family
         direction = family.languages.code(self.source), family.languages.code(self.target)
@@ -324,7 +324,7 @@ def _translate_texts(hops: Sequence[Retrier], fallback: Sequence[Retrier], texts
         for number, attempt in zip(astray, _along(fallback, [recased[n] for n in astray]), strict=True):
             if not attempt.faults & {*OFF_TARGET, "empty"}:
                 best[number] = attempt
-    if last.retries and not last.formality and last.obeys_marks:
+    if last.retries and not last.formality and last.is_helped_by_marks:
         _keep_address(hops, recased, best)
 
     for number, (segment, attempt) in enumerate(zip(segments, best, strict=True)):
@@ -367,7 +367,8 @@ def _pivots(direct: Retrier, via: str | Sequence[str] | None) -> tuple[Sequence[
     family.template.check(direct.source, direct.target)
     direction = family.languages.code(direct.source), family.languages.code(direct.target)
     known = _known_pivots(family, *direction)
-    needs_pivot = direct.formality and not direct.obeys_marks
+    # Only in the directions that it has real pairs for does a model obey a mark against the source's own form.
+    needs_pivot = direct.formality and direction not in family.metadata.directions
     return (known, ()) if needs_pivot or (via and family.metadata.routes.get(direction)) else ((), known)
 
 

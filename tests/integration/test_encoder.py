@@ -13,6 +13,7 @@ import transformers as hf
 
 from hf_zeroshot import Translator, ZeroShotTrainer, ZeroShotTrainingArguments
 from hf_zeroshot.common.changes import changed
+from hf_zeroshot.decoding.hypotheses import Hypothesis
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
 from hf_zeroshot.models.backbones import backbone_of
@@ -91,6 +92,24 @@ def test_names_and_symbols_that_only_the_encoder_knows_are_kept_but_a_sources_ow
     assert kept("My friends 田中 and Γιώργος pay in ₹ today.", "en") == ["田中", "Γιώργος", "₹"]
     assert kept("Tom和Mary → Γιώργος, Anna和田中", "zh") == ["Γιώργος", "→"]
     assert kept("田中和田中", "en") == []
+
+
+def test_a_form_that_is_asked_for_takes_the_pivot_and_one_that_was_switched_is_tried_again_directly(checkpoint):
+    model, asked = tiny_models.load(checkpoint("encoder"))[0], []
+    family = family_of(checkpoint("encoder")).with_directions([("de", "en"), ("en", "fr")])
+    engine, text = ModelEngine(model, family.with_metadata(formality=("fr",))), family.text_tokenizer
+
+    def decode(requests, target, _):
+        (source,) = (text.detokenize(request.sentence.as_source) for request in requests)
+        asked.append(target)
+        answer = "Do you see it?" if target == "en" else "Tu le vois?" if source.startswith("tu:") else "Vous le voyez?"
+        return [Hypothesis([*text.tokenize([answer], as_target=True)[0], family.eos_id], -1.0)]
+
+    engine.decode = decode
+    for formality, route in ((None, ["fr", "fr"]), ("informal", ["en", "fr"])):
+        asked.clear()
+        assert TextTranslator(engine).translate(["Siehst du es?"], "de", "fr", formality=formality) == ["Tu le vois?"]
+        assert asked == route
 
 
 def test_a_language_on_the_card_is_listed_once_and_not_as_only_read_when_it_is_trained(checkpoint, tmp_path):

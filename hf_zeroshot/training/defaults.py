@@ -312,30 +312,26 @@ class _Chooser:
             self._choose("model.freeze_encoder", True, "so the encoder reads each sentence only once")
         if self._value("model.freeze_encoder") is True:
             return {}
-        self._choose_alignment("keeps the languages together while the encoder learns")
         wait = 0.0 if self.checkpoint else _ALIGNMENT_WAIT
         return {"training.alignment_start_step": (wait, "the encoder learns once the decoder can translate")}
 
     def _choose_cure_without_pairs(self) -> _Stages:
         stages = self._choose_unfreezing() if self._encoder_layers else {}
-        if stages or not self._data.untrained_directions or self._is_on(*_WEIGHTS):
+        if not self._data.untrained_directions or self._is_on(*_WEIGHTS):
             return stages
         if self.checkpoint and not (self.checkpoint.translates_directly or self._encoder_layers):
             raise UsageError(
                 "method: auto can't teach this checkpoint the directions that the data lacks. It needs synthetic "
                 f"pairs, and {self._data.cannot_draw} {WITHOUT_A_CURE}"
             )
-        self._choose_alignment("teaches the untrained directions without synthetic pairs")
+        reason = "teaches the untrained directions without synthetic pairs"
+        # Over a frozen encoder, transport has nothing to move.
+        if self._value("model.freeze_encoder") is not True:
+            self._choose("training.ot_relative_weight", 1.0, f"the paper's optimal transport {reason}")
+        self._choose("training.agreement_weight", 0.1, f"the paper's agreement {reason}")
+        self._choose("training.agreement_fraction", 0.125, "a few rows estimate it well", is_detail=True)
         wait = 0.0 if self.checkpoint else _ALIGNMENT_WAIT
         return {"training.alignment_start_step": (wait, "once the model can translate")}
-
-    def _choose_alignment(self, reason: str) -> None:
-        if not self._is_on(*_WEIGHTS):
-            # Over a frozen encoder, transport has nothing to move.
-            if self._value("model.freeze_encoder") is not True:
-                self._choose("training.ot_relative_weight", 1.0, f"the paper's optimal transport {reason}")
-            self._choose("training.agreement_weight", 0.1, f"the paper's agreement {reason}")
-            self._choose("training.agreement_fraction", 0.125, "a few rows estimate it well", is_detail=True)
 
     def _choose_fine_tuning(self, model: ModelFacts) -> None:
         self._choose_precision(model.size.hidden_size)

@@ -144,6 +144,9 @@ def test_an_encoder_stays_frozen_on_a_laptop_and_learns_in_a_second_stage_on_a_c
     assert small["sampled_tokens"] < small["model.vocab_size"] / 4 and "sampled_tokens" not in large
     assert (large["model.encoder_layers"], large["model.freeze_encoder"]) == (8, 6)
     assert 0 < large["alignment_start_step"] < large["max_steps"]
+    streamed = values(model=ENCODER, data=replace(DATA, cannot_draw="it is a stream."))
+    for weight in ("ot_relative_weight", "agreement_weight"):
+        assert weight not in large and streamed[weight]
     assert large["model.config"]["d_model"] > small["model.config"]["d_model"]
     again = values(model=OVER_ENCODER, machine=LAPTOP)
     assert again["muon"] and again["learning_rate"] < small["learning_rate"] and "model.config" not in again

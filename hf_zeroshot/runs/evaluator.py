@@ -103,11 +103,16 @@ class Task:
                 for directions in (metadata.directions, metadata.joined)
             )
             self.monolingual = [spelling.get(code, code) for code in metadata.monolingual]
-            self.reads = [code for code in languages if base_language(code) in metadata.reads]
+            self.note_reads(family)
         else:
             self.joined, self.monolingual, self.reads = data.joined_directions, data.monolingual_only, []
             self.trained = list(dict.fromkeys([*data.entries.declared_directions(), *self.joined]))
         self.wanted = data.wanted_directions(self.trained)
+
+    def note_reads(self, family: Family) -> None:
+        """Notes the test sets' languages that only the model's pretrained encoder has learnt."""
+        languages = languages_of(each.direction for each in self.test_sets)
+        self.reads = [code for code in languages if base_language(code) in family.metadata.reads]
 
     def plan(self, family: Family | None, most: int | None = None) -> list[Output]:
         """Lists the outputs, each cut to `most` sentences. Without a family, they are another tool's."""
@@ -263,7 +268,7 @@ class StartingCheckpoint:
         with ExitStack() as held:
 
             def scored(planned: Sequence[Output]) -> list[ScoredText]:
-                planned = possible_for(self._family, planned)
+                planned = possible_for(self.family, planned)
                 if missing := [output for output in planned if _request(output) not in known]:
                     outputs = task.translate(self._engine or held.enter_context(self._opened(beside)), missing)
                     new = on_main_process(lambda: self._score(outputs))
@@ -283,7 +288,7 @@ class StartingCheckpoint:
     def _scored_texts(self, task: Task, scored: Score) -> list[ScoredText]:
         """Adds each retained language to the plan, from the pivot language and back again."""
         settings = self._recipe.evaluation
-        planned = task.plan(self._family, settings.max_sentences)
+        planned = task.plan(self.family, settings.max_sentences)
         covered = {output.test_set.direction for output in planned}
         pivot = pivot_language(task.trained) or "en"
         retained = [language for language in dict.fromkeys(self._recipe.data.retain) if language != pivot]
@@ -298,7 +303,7 @@ class StartingCheckpoint:
         return texts + scored(ways_back([t for t in texts if t.row.direction in into_retained], covered))
 
     @cached_property
-    def _family(self) -> Family:
+    def family(self) -> Family:
         config = load_config(self._name)
         return detect_family(config, load_tokenizer(self._name, config), self._recipe.model.languages)
 
@@ -416,6 +421,7 @@ class Evaluator:
         if not (self._start and self.has(split)):
             return None
         task = Task(self._recipe, self._data, split, beside.generation_config if beside else None, None)
+        task.note_reads(self._start.family)
         texts = self._start.evaluate(task, folder, [], beside)
         return read_results(folder / BASELINE_FOLDER) if texts and is_main_process() else None
 

@@ -105,7 +105,7 @@ def sampled_tokens(labels: Sequence[Tensor], vocabulary: int, count: int, random
 
 
 class SampledHead(OutputHead):
-    """Stands in for a plain head in `vocabulary_loss`, with only the rows that `sampled_tokens` chose."""
+    """Stands in for a plain head, with only the rows that `sampled_tokens` chose."""
 
     def __init__(self, head: OutputHead, weights: Tensor) -> None:
         vars(self).update(vars(head), learning_rows=None)
@@ -116,6 +116,9 @@ class SampledHead(OutputHead):
     @cached_property
     def weight(self) -> Tensor:
         return self.projection.weight.index_select(0, self.rows)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.scaled(states) @ self.weight.T + self.bias
 
 
 def _soft_capped(kernel: Kernel, cap: float) -> Kernel:

@@ -18,7 +18,7 @@ from hf_zeroshot.common.devices import to_device
 from hf_zeroshot.common.errors import UsageError
 from hf_zeroshot.losses import chunked, rivals
 from hf_zeroshot.losses.paper import fused_agreement_divergence, mixed_sequence, state_movers_distance
-from hf_zeroshot.models.backbones import IGNORED_LABEL, Backbone, EncoderOutput, backbone_of
+from hf_zeroshot.models.backbones import IGNORED_LABEL, Backbone, EncoderOutput, OutputHead, backbone_of
 from hf_zeroshot.models.batch import REAL, Batch, StepShare, pad_rows, stacked
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.tokenizer import Sentence
@@ -196,20 +196,18 @@ class Step:
         """Turns decoder states (…,d) into whole logits (…,V), in float32."""
         return self.backbone.head(states).float()
 
-    def over_vocabulary(self, kernel: chunked.Kernel, *states: Tensor) -> Tensor:
+    def over_vocabulary(self, kernel: chunked.Kernel, *states: Tensor, head: OutputHead | None = None) -> Tensor:
         """Sums a loss on the logits of decoder states (N,d), without ever holding those logits whole."""
-        return chunked.vocabulary_loss(self.backbone.head, kernel, *states, loss_scale=self.loss_scale)
+        return chunked.vocabulary_loss(head or self.backbone.head, kernel, *states, loss_scale=self.loss_scale)
 
     def cross_entropy(self, smoothing: float = 0.0) -> Tensor:
         """Sums the cross-entropy of p(y | x). A teacher's soft targets take the place of label smoothing."""
         if weight := self.batch.soft_target_weight:
             kernel = chunked.soft_cross_entropy(self.labels, self._teacher_logits(), weight)
-        elif head := self.sampled_head:
-            kernel = chunked.cross_entropy(torch.searchsorted(head.rows, self.labels), smoothing)
-            return chunked.vocabulary_loss(head, kernel, self.translation_states, loss_scale=self.loss_scale)
-        else:
-            kernel = chunked.cross_entropy(self.labels, smoothing)
-        return self.over_vocabulary(kernel, self.translation_states)
+            return self.over_vocabulary(kernel, self.translation_states)
+        head = self.sampled_head
+        labels = torch.searchsorted(head.rows, self.labels) if head else self.labels
+        return self.over_vocabulary(chunked.cross_entropy(labels, smoothing), self.translation_states, head=head)
 
     @cached_property
     def labels(self) -> Tensor:

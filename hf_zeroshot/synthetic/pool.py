@@ -45,7 +45,7 @@ _LOW_KEPT_FRACTION = 0.25
 _PREFERRED_FORMS = [("formal",), ("informal",), ()]
 
 # A `Row` with its length and its number of sides. Every process gets all the rows of a round, and unpacks only those
-# of its own batches. As lists, they would keep the garbage collector busy.
+# of its own batches. As lists or named tuples, they would keep the garbage collector busy.
 PackedRow = tuple[int, int, bytes]
 
 

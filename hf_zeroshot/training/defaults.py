@@ -425,9 +425,7 @@ class _Chooser:
         config: dict[str, float] = {"d_model": size}
         sides = ["decoder"] if self._encoder_layers else ["encoder", "decoder"]
         config |= {f"{side}_layers": shape.layers for side in sides}
-        if self._encoder_layers:
-            config |= {"decoder_attention_heads": 8, "decoder_ffn_dim": 3 * size}
-        else:
+        if not self._encoder_layers:
             config |= {f"{side}_attention_heads": max(4, size // 64) for side in sides}
             config["init_std"] = round(0.45 / size**0.5, 2)
         config["dropout"] = 0.0 if epochs < 6 else 0.1 if epochs < 30 else 0.3

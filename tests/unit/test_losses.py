@@ -192,6 +192,7 @@ def test_a_sampled_softmax_equals_one_over_whole_logits_with_the_samples_weights
     sampled = chunked.SampledHead(head, weights)
     kernel = chunked.cross_entropy(torch.searchsorted(sampled.rows, labels), 0)
     ours = chunked.vocabulary_loss(sampled, kernel, states)
+    torch.testing.assert_close(sampled(states), (head(states) + weights.log())[:, sampled.rows], rtol=1e-6, atol=1e-5)
     expected = torch.nn.functional.cross_entropy(head(states) + weights.log(), labels, reduction="sum")
     gradients = [torch.autograd.grad(loss, [head.weight, states]) for loss in (ours, expected)]
     torch.testing.assert_close([ours, gradients[0]], [expected, gradients[1]], rtol=1e-6, atol=1e-5)

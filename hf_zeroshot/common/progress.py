@@ -33,8 +33,8 @@ class _Log:
 
 
 def printable(text: object) -> str:
-    """Replaces the line breaks and control characters in users' text, which a terminal or a parser would act on."""
-    return regex.sub(r"[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\uFFFE\uFFFF]", " ", str(text))
+    """Replaces the line breaks, control characters and bidi overrides in users' text, which a terminal acts on."""
+    return regex.sub(r"[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\u202A-\u202E\u2066-\u2069\uFFFE\uFFFF]", " ", str(text))
 
 
 def write_line(text: str) -> None:

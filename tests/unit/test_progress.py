@@ -58,3 +58,8 @@ def test_a_validation_is_one_short_line(stderr):
     log = stderr(io.StringIO())
     LogLines().on_log(None, TrainerState(global_step=5, max_steps=9), None, logs)
     assert log.getvalue() == "Step 5 of 9: validation loss 2.540; chrF supervised 40.2, zero-shot 35.3\n"
+
+
+def test_users_text_can_neither_steer_the_terminal_nor_turn_a_line_round():
+    assert progress.printable("a\x1b[2J\nb\u202etxt.exe\u2066") == "a [2J b txt.exe "
+    assert progress.printable("می\u200cروم 👩\u200d💻") == "می\u200cروم 👩\u200d💻"

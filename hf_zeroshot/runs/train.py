@@ -90,8 +90,7 @@ class TrainingJob:
             return start
 
         # The rules measure a model that exists, and choose the shape of one that doesn't.
-        is_new = is_made_to_measure(recipe)
-        start = make_model() if checkpoint or not is_new else None
+        start = make_model() if checkpoint or not is_made_to_measure(recipe) else None
         self.choices: dict[str, Choice] = {}
         # Without `method`, only the settings of synthetic pairs are chosen.
         if args.method or args.synthetic_ratios:
@@ -114,7 +113,7 @@ class TrainingJob:
             _describe(dataset)
             data.warn_of_unknown_tokens(start.family)
         generation = start.model.generation_config
-        decoding = recipe.decoding.resolved(None if is_new else generation)
+        decoding = recipe.decoding.resolved(generation if recipe.model.name_or_path else None)
         self.recipe = recipe = recipe.model_copy(update={"decoding": decoding})
         _set_decoding(generation, recipe, dataset, start.family.max_positions)
         self.evaluator = Evaluator(recipe, data)

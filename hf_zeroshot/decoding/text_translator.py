@@ -21,10 +21,10 @@ from hf_zeroshot.text.address import FORMALITIES, form_of_address, lost_form, wi
 from hf_zeroshot.text.checks import FAULTS, OFF_TARGET, find_faults, missing_character, rounds_in, without_loops
 from hf_zeroshot.text.language_data import plain_code
 from hf_zeroshot.text.masking import (
-    MASK_STYLES,
     MaskStyle,
     compiled_patterns,
     is_unreadable,
+    mask_styles,
     protect,
     read_output,
     restore,
@@ -32,6 +32,7 @@ from hf_zeroshot.text.masking import (
     usable_styles,
     with_masks,
 )
+from hf_zeroshot.text.names import with_lost_names_protected
 from hf_zeroshot.text.segments import (
     LINE_BREAKS,
     Extent,
@@ -60,6 +61,8 @@ _UNREPEATED_TOKENS = 4
 # A source may fill this much of the output's limit, which leaves room for a longer translation.
 _SOURCE_FRACTION = 2 / 3
 _TOKENS_A_MASK = 5
+# A mask is always easy to write. Unless it is this much likelier, in nats, the model knew how to translate the word.
+_LEAST_GAIN_OF_A_MASK = 3
 _FAULT_OF_STOP = {"loop": "loop", "length": "length", "limit": "unfinished"}
 
 
@@ -208,7 +211,23 @@ class Retrier:
         numbers = [number for number in faulty(*placement) if not best[number].carried_runs]
         for number, attempt in zip(numbers, again(numbers, None), strict=True):
             best[number] = min(attempt, best[number], key=lambda candidate: candidate.badness)
+        if self.retries and self.engine.family.text_tokenizer.written:
+            self._keep_names(segments, best)
         return best
+
+    def _keep_names(self, segments: Sequence[MarkedText], best: list[Attempt]) -> None:
+        """Replaces each attempt that has lost a name, if the model is far surer of one with a mask in its place."""
+        tokenizer, direction = self.engine.family.text_tokenizer, (self.code_of(self.source), self.code_of(self.target))
+        masked = {}
+        for number, (segment, attempt) in enumerate(zip(segments, best, strict=True)):
+            protected = with_lost_names_protected(segment, attempt.translation.text, direction, tokenizer)
+            if len(protected.spans) > len(segment.spans) and self.may_retry(segment):
+                masked[number] = protected
+        for number, new in zip(masked, self._attempts(list(masked.values()), mask_styles(tokenizer)[0]), strict=True):
+            old, names = best[number], len(masked[number].spans) - len(segments[number].spans)
+            gain = new.log_probability * new.tokens - old.log_probability * old.tokens
+            if new.badness <= old.badness and gain > _LEAST_GAIN_OF_A_MASK * names:
+                best[number] = new
 
     def needs_pivot(self, segment: MarkedText, attempt: Attempt) -> bool:
         """Tells whether an attempt is off target, and may be tried again."""
@@ -223,7 +242,7 @@ class Retrier:
         family = self.engine.family
         direction = family.languages.code(self.source), family.languages.code(self.target)
         is_learnt = direction in family.metadata.directions or has_pretrained_encoder(family.config)
-        return is_learnt and direction[1] in map(family.languages.code, family.metadata.formality)
+        return is_learnt and _obeys_marks(family, self.target)
 
     def _is_worth_retrying(self, segment: MarkedText, attempt: Attempt) -> bool:
         # No other search cures the wrong language; a pivot may.
@@ -270,7 +289,7 @@ class Retrier:
         words = " ".join(MARK_RUN.sub(" ", segment.text).split())
         output = family.text_tokenizer.detokenize(hypothesis.ids)
         # A model may make a mask up where it was given none.
-        style = style if segment.spans else MASK_STYLES[0]
+        style = style if segment.spans else mask_styles(family.text_tokenizer)[0]
         parsed = read_output(output, segment, style, masks)
         faults = find_faults(words, parsed.words, *languages)
         if "loop" in faults and self.may_retry(segment):
@@ -394,11 +413,15 @@ def _known_pivots(family: Family, source: str, target: str) -> Sequence[str]:
     return ()
 
 
+def _obeys_marks(family: Family, target: str) -> bool:
+    return family.languages.code(target) in map(family.languages.code, family.metadata.formality)
+
+
 def _check_formality(family: Family, target: str, formality: str | None) -> None:
     if formality not in (None, *FORMALITIES):
         raise UsageError(f"'{formality}' is not a formality. Use formal or informal.")
     marked = family.metadata.formality
-    if formality and family.languages.code(target) not in map(family.languages.code, marked):
+    if formality and not _obeys_marks(family, target):
         others = f", but only in {', '.join(marked)}" if marked else ""
         raise UsageError(
             f"This model was not trained to obey a form of address in '{target}'{others}. Leave the formality out, or "
@@ -545,7 +568,7 @@ class TextTranslator:
         patterns, opened = compiled_patterns(keep), self._glossary(glossary, src_lang, tgt_lang)
         terms = opened.between(src_lang, tgt_lang) if opened else None
 
-        marked, accelerators, tokenizer = [], [], family.text_tokenizer
+        marked, accelerators, tokenizer, language = [], [], family.text_tokenizer, direct.code_of(src_lang)
         for line in lines:
             text, accelerator = without_accelerator(unwrapped(line))
             if opened and (approved := opened.recall(line, src_lang, tgt_lang)):
@@ -554,7 +577,7 @@ class TextTranslator:
                 marked.append(MarkedText(DIVIDER, [Span(text, DIVIDER)]))
             else:
                 # A decoder over a pretrained encoder writes fewer characters than that reads.
-                names = unwritable_patterns(text, direct.code_of(src_lang), tokenizer) if tokenizer.written else []
+                names = unwritable_patterns(text, language, tokenizer) if tokenizer.written else []
                 marked.append(protect(text, tokenizer, [*patterns, *names], terms))
             accelerators.append(accelerator)
         return list(map(_as_translation, marked, _translate_texts(hops, fallback, marked), accelerators))

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from random import Random
 from typing import ClassVar
 
 import numpy as np
@@ -14,8 +15,9 @@ from hf_zeroshot.data.corpus import Corpus
 from hf_zeroshot.data.pairs import Pairs, evenly_spaced
 from hf_zeroshot.models.family import Family
 from hf_zeroshot.models.languages import NO_TAG
-from hf_zeroshot.models.tokenizer import Sentence
+from hf_zeroshot.models.tokenizer import Example, Sentence
 from hf_zeroshot.text.address import FORMALITIES, Formality, form_in_translation, has_address_rule, with_mark
+from hf_zeroshot.text.masking import mask_styles, with_practice_masks
 from hf_zeroshot.training_args import ZeroShotTrainingArguments
 
 # A source and its target. For soft targets a third sentence follows, which the teacher reads in place of the source.
@@ -32,6 +34,8 @@ _FEWEST_OF_A_FORM, _ROWS_LOOKED_AT = 10, 5000
 _ROWS_SEARCHED = 50
 # Users mark every sentence of a text, so a fifth of the marks may go on a sentence that addresses nobody.
 _MARKED_FORMS = [("formal",), ("informal",)] * 4 + [("formal", None), ("informal", None)]
+# The encoder has to read each masked row anew, so there are few.
+_ROWS_FOR_A_MASKED_PAIR, _ROWS_FOR_A_MASKED_COPY = 4, 32
 _DELETED, _MASKED, _SHUFFLE_WINDOW = 0.1, 0.2, 3
 
 
@@ -328,8 +332,24 @@ class Autoencoding(Kind):
 
     def real_rows(self, corpus: Corpus, route: Route, numbers: range, seed: int) -> Iterator[Row]:
         parts = [part for part in self.parts(corpus) if part.direction[1] == route.real]
-        for example in corpus.draw(parts, numbers.start, len(numbers), seed):
-            yield example.y, example.y
+        for number, example in zip(numbers, corpus.draw(parts, numbers.start, len(numbers), seed), strict=True):
+            yield self._row(corpus, example, number, seed)
+
+    def _row(self, corpus: Corpus, example: Example, number: int, seed: int) -> Row:
+        """Makes a row of a real pair. For a pretrained encoder's decoder some have masks, which it has never seen.
+
+        Those are best learnt from the pair itself, if its sides share a word. In two scripts they never do.
+        """
+        x, y, tokenizer = example.x, example.y, corpus.family.text_tokenizer
+        if number % _ROWS_FOR_A_MASKED_PAIR or not tokenizer.written:
+            return y, y
+        random = Random(f"{seed} {number}")
+        pair = (y, x) if random.random() < 0.5 and (y.language, x.language) in corpus.directions else (x, y)
+        for sides, is_due in ((pair, x.language != y.language), ((y, y), number % _ROWS_FOR_A_MASKED_COPY == 0)):
+            texts = [tokenizer.detokenize(side.as_target) for side in sides] if is_due else None
+            if texts and (masked := with_practice_masks(texts, mask_styles(tokenizer)[0], random)):
+                return tuple(tokenizer.sentences([t], side.language)[0] for t, side in zip(masked, sides, strict=True))
+        return y, y
 
 
 class Denoising(Autoencoding):
@@ -341,13 +361,12 @@ class Denoising(Autoencoding):
     def parts(self, corpus: Corpus) -> list[Pairs]:
         return [*corpus.pairs, *corpus.monolingual]
 
-    def real_rows(self, corpus: Corpus, route: Route, numbers: range, seed: int) -> Iterator[Row]:
+    def _row(self, corpus: Corpus, example: Example, number: int, seed: int) -> Row:
         family, tokenizer = corpus.family, corpus.family.tokenizer
         masks = (tokenizer.mask_token_id if tokenizer.mask_token else None, tokenizer.unk_token_id, family.pad_id)
         mask_id = next(mask for mask in masks if mask is not None)
-        for number, (source, target) in zip(numbers, super().real_rows(corpus, route, numbers, seed), strict=True):
-            ids = damaged(source.as_source, mask_id, np.random.default_rng([seed, number]))
-            yield Sentence(source.language, ids, ids), target
+        ids = damaged(example.y.as_source, mask_id, np.random.default_rng([seed, number]))
+        return Sentence(example.y.language, ids, ids), example.y
 
 
 def kinds_of(args: ZeroShotTrainingArguments, first_marked_step: int = 0) -> list[Kind]:

@@ -124,9 +124,12 @@ def form_in_translation(text: str, language: str, original: str) -> Formality | 
 
 
 def lost_form(source: str, translation: str, direction: tuple[str, str]) -> Formality | None:
-    """Returns the form that a source shows, if its translation shows the other one."""
-    form = form_of_address(source, direction[0])
-    return form if form and form_of_address(translation, direction[1], True) not in (form, None) else None
+    """Returns the form that a source shows, if its translation shows the other one, alone or beside it."""
+    form, rule = form_of_address(source, direction[0]), _rule_of(direction[1])
+    if form is None or rule is None:
+        return None
+    is_mixed = _has_word(rule.informal, translation) and _has_word(rule.formal, translation)
+    return form if is_mixed or form_of_address(translation, direction[1], True) not in (form, None) else None
 
 
 def with_mark(source: str, formality: str | None, language: str) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count, pairwise
+from random import Random
 
 import regex
 
@@ -69,6 +70,12 @@ def script_of(character: str) -> str:
     return unicodedata.name(character, "").partition(" ")[0] if is_letter else ""
 
 
+@cache
+def scripts_of(language: str) -> frozenset[str]:
+    """Names the scripts of a language's letters, as `script_of` does."""
+    return frozenset(map(script_of, letters_of(language)))
+
+
 def unwritable_patterns(text: str, language: str, tokenizer: Tokenizer) -> list[regex.Pattern[str]]:
     """Gives `protect` a pattern for the symbols and foreign names that a model can read but not write.
 
@@ -76,7 +83,7 @@ def unwritable_patterns(text: str, language: str, tokenizer: Tokenizer) -> list[
     """
     if not (lost := tokenizer.lost_characters(text, as_target=True)):
         return []
-    foreign = set(map(script_of, lost)) - {"", *map(script_of, letters_of(language))}
+    foreign = set(map(script_of, lost)) - {"", *scripts_of(language)}
     letters = [character for character in text if script_of(character) in foreign]
     kept = {character for character in lost if unicodedata.category(character) in ("Sc", "Sm", "So")}
     if letters_of(language) and 2 * len(letters) < sum(map(str.isalpha, text)):
@@ -259,18 +266,23 @@ class MaskStyle:
         return (mask for mask in map(self.template.format, count(1)) if mask not in taken)
 
 
-# Models are trained on the first, so it must not change.
+# Models are trained on the first that `mask_styles` gives them, so the order must not change.
 MASK_STYLES = (
     MaskStyle("[{}]", regex.compile(r"\[ ?([0-9]{1,3}) ?\]")),
     MaskStyle("X{}", regex.compile(r"(?<![A-Za-z0-9])X ?([0-9]{1,3})(?![0-9])")),
 )
 
 
+def mask_styles(tokenizer: Tokenizer) -> Sequence[MaskStyle]:
+    """Lists the styles, the best first. A pretrained encoder takes `[1]` for a footnote, outside the grammar."""
+    return MASK_STYLES[::-1] if tokenizer.written else MASK_STYLES
+
+
 def usable_styles(tokenizer: Tokenizer) -> list[MaskStyle]:
     """Lists the styles that the tokenizer can both read and write, the best first."""
     return [
         style
-        for style in MASK_STYLES
+        for style in mask_styles(tokenizer)
         if not any(tokenizer.lost_characters(style.characters, as_target=side) for side in (False, True))
     ]
 
@@ -326,6 +338,25 @@ def training_text(translations: Sequence[str], side: int, tokenizer: Tokenizer) 
             masks.setdefault(run, []).append(next(unused))
     remaining = {run: iter(numbered) for run, numbered in masks.items()}
     return with_masks(marked, [next(remaining[run]) if run in remaining else None for run in map(str, marked.runs())])
+
+
+_MASKABLE = regex.compile(rf"[{UNSPACED}]{{2}}|[^\W{UNSPACED}]++")
+_MOST_PRACTICE_MASKS = 3
+# A shorter word in small letters is seldom a noun, and two languages often share it by chance.
+_FEWEST_MASKED_BYTES = 5
+
+
+def with_practice_masks(translations: Sequence[str], style: MaskStyle, random: Random) -> list[str] | None:
+    """Masks a few of the words that each of a sentence's translations has once, if there are any."""
+    first, *others = (Counter(_MASKABLE.findall(text)) for text in translations)
+    shared = [word for word in first if all(counts[word] == 1 for counts in (first, *others))]
+    words = [w for w in shared if len(w.encode()) >= _FEWEST_MASKED_BYTES or (len(w) > 2 and w.istitle())]
+    if not words or first.total() < 2:
+        return None
+    count = random.randint(1, min(_MOST_PRACTICE_MASKS, first.total() // 2))
+    drawn = random.choices(words, [3 if word.istitle() else 1 for word in words], k=count)
+    masks = dict(zip(filter(drawn.__contains__, words), style.unused(" ".join(translations)), strict=False))
+    return [_MASKABLE.sub(lambda word: masks.get(word[0], word[0]), text) for text in translations]
 
 
 _SPACED_LETTER = regex.compile(rf"[^\W{UNSPACED}]")

@@ -30,6 +30,8 @@ UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanma
 class Tokenizer(Protocol):
     """What this package asks of a model's tokenizer. `models.tokenizer.TextTokenizer` explains each method."""
 
+    written: int
+
     def tokenize(self, texts: Sequence[str], *, as_target: bool = False) -> list[list[int]]: ...
 
     def lost_characters(self, text: str, *, as_target: bool = False) -> set[str]: ...

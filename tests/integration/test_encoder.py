@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections import Counter
 from types import SimpleNamespace
 
 import ctranslate2
@@ -16,6 +17,7 @@ from hf_zeroshot.common.changes import changed
 from hf_zeroshot.decoding.hypotheses import Hypothesis
 from hf_zeroshot.decoding.model_engine import ModelEngine
 from hf_zeroshot.decoding.text_translator import TextTranslator
+from hf_zeroshot.evaluation.results_file import read_results
 from hf_zeroshot.models.backbones import backbone_of
 from hf_zeroshot.models.families import detect_family
 from hf_zeroshot.models.freezing import freeze_encoder
@@ -24,8 +26,10 @@ from hf_zeroshot.models.memory import ModelSize
 from hf_zeroshot.models.pretrained_encoder import assembled, planned_family
 from hf_zeroshot.recipe.files import load_recipe
 from hf_zeroshot.recipe.schema import Model
-from hf_zeroshot.runs.train import train
+from hf_zeroshot.runs.arguments import training_arguments
+from hf_zeroshot.runs.train import TrainingJob, train
 from hf_zeroshot.shipping.export import export_model
+from hf_zeroshot.synthetic.kinds import Autoencoding
 from hf_zeroshot.training.encoder_states import FrozenStates
 from tests import tiny_models
 from tests.recipes import assert_same_weights, lines_of, tiny_recipe, weights, write_recipe
@@ -110,6 +114,49 @@ def test_a_form_that_is_asked_for_takes_the_pivot_and_one_that_was_switched_is_t
         asked.clear()
         assert TextTranslator(engine).translate(["Siehst du es?"], "de", "fr", formality=formality) == ["Tu le vois?"]
         assert asked == route
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "options", "expected"),
+    [
+        (("Je vois Kolski.", -2.0), ("Je vois X1.", -0.1), {}, "Je vois Kowalski."),
+        (("Je vois Kolski.", -2.0), ("Je vois X1.", -0.1), {"retries": False}, "Je vois Kolski."),
+        (("Je vois Kolski.", -0.1), ("Je vois X1.", -0.1), {}, "Je vois Kolski."),
+        (("Je vois Kolski.", -2.0), ("Je vois.", -0.1), {}, "Je vois Kolski."),
+        (("Je vois Kowalski.", -2.0), None, {}, "Je vois Kowalski."),
+    ],
+    ids=["lost", "no retries", "the model is sure", "the mask is dropped", "kept"],
+)
+def test_a_lost_name_is_tried_again_under_a_mask(first, second, options, expected, checkpoint):
+    family = family_of(checkpoint("encoder"))
+    engine, text = ModelEngine(tiny_models.load(checkpoint("encoder"))[0], family), family.text_tokenizer
+
+    def decode(requests, *_):
+        answer, log_probability = second if "X1" in text.detokenize(requests[0].sentence.as_source) else first
+        return [Hypothesis([*text.tokenize([answer], as_target=True)[0], family.eos_id], log_probability)]
+
+    engine.decode = decode
+    assert TextTranslator(engine).translate(["I see Kowalski."], "en", "fr", (), **options) == [expected]
+
+
+def test_autoencoding_practises_the_masks_that_translation_uses(on_encoder, tmp_path):
+    sides = {"en": "{} sees Anna.", "de": "{} sieht Anna.", "fr": "{} voit Anne."}
+    for code, sentence in sides.items():
+        (tmp_path / f"train.{code}").write_text("".join(f"{sentence.format(n)}\n" for n in range(64)))
+    entries = [{"files": {code: str(tmp_path / f"train.{code}") for code in ("en", x)}} for x in ("de", "fr")]
+    recipe = load_recipe(on_encoder(), [f"data.train={json.dumps(entries)}", "data.filters.wrong_language=false"])
+    corpus, kind = TrainingJob(recipe, training_arguments(recipe)).trainer.data_module.corpus, Autoencoding(1)
+    text = corpus.family.text_tokenizer.detokenize
+
+    def shapes(route):
+        rows = list(kind.real_rows(corpus, route, range(128), 0))
+        assert rows[5:70] == list(kind.real_rows(corpus, route, range(5, 70), 0))
+        return Counter((*(text(side.as_target).split(" ", 1)[1] for side in row), row[1].language) for row in rows)
+
+    german, french = map(shapes, kind.routes(corpus))
+    assert german.pop(("sieht Anna.", "sieht Anna.", "de")) == 96
+    assert german.keys() == {("sees X1.", "sieht X1.", "de"), ("sieht X1.", "sees X1.", "en")}
+    assert french == {("voit Anne.", "voit Anne.", "fr"): 124, ("voit X1.", "voit X1.", "fr"): 4}
 
 
 def test_a_language_on_the_card_is_listed_once_and_not_as_only_read_when_it_is_trained(checkpoint, tmp_path):
@@ -223,6 +270,14 @@ def test_fine_tuning_again_adds_a_target_and_keeps_what_was_learnt(on_encoder, c
         logits.append(tiny_models.load(folder)[0](**inputs, decoder_input_ids=start).logits)
     assert logits[1].size(2) > logits[0].size(2)
     torch.testing.assert_close(logits[1][..., : logits[0].size(2)], logits[0], rtol=0, atol=1e-4)
+
+
+def test_the_start_is_scored_in_the_same_kinds_as_the_run(on_encoder, command, learnt, tmp_path):
+    test = "data.test=[{files: {it: test.it, de: test.de}, directions: [[it, de]], lines: ':3', verify: false}]"
+    settings = [f"model.name_or_path={learnt / 'run'}", "model.vocab_size=null", "model.config={}"]
+    command("train", on_encoder(), *settings, test, "evaluation.baseline=true", "training.zero_shot_directions=[]")
+    for folder in (tmp_path / "run", tmp_path / "run" / "baseline"):
+        assert [row.kind for row in read_results(folder).directions if row.source == "it"] == ["unseen_source"]
 
 
 @pytest.mark.parametrize(

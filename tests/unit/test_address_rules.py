@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from hf_zeroshot.text.address import form_in_translation, form_of_address
+from hf_zeroshot.text.address import form_in_translation, form_of_address, lost_form
 from tests.recipes import lines_of
 
 FORMS = {
@@ -52,3 +52,12 @@ def test_news_is_seldom_marked_where_its_english_addresses_nobody(code, most, nt
     pairs = zip(lines_of(ntrex("eng")), lines_of(ntrex(code)), strict=True)
     marked = [text for english, text in pairs if not re.search("(?i)you", english) and form_of_address(text, code)]
     assert 0 < len(marked) <= most
+
+
+@pytest.mark.parametrize(
+    ("translation", "lost"),
+    [("Tu viens ?", None), ("On y va ?", None), ("Vous venez ?", "informal"), ("Tu sais que vous venez ?", "informal")],
+)
+def test_a_form_is_lost_where_the_translation_shows_the_other_one_at_all(translation, lost):
+    assert lost_form("Kommst du?", translation, ("de", "fr")) == lost
+    assert lost_form("Kommt er?", translation, ("de", "fr")) is None

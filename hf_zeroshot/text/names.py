@@ -1,0 +1,51 @@
+"""Finds the names that a translation has lost, since a small decoder can't spell those that it was not trained on."""
+
+import regex
+
+from hf_zeroshot.text.masking import script_of, scripts_of
+from hf_zeroshot.text.spans import VALUE, MarkedText, Span, Tokenizer
+
+_CAPITALISED = regex.compile(r"(?<!\w)\p{Lu}[\p{L}\p{M}]{2,}+(?!\w)")
+# A capital tells nothing at the start of a sentence or a quotation, nor in a language that gives every noun one.
+_WITHIN_SENTENCE = regex.compile(rf"(?<=[\w,;{VALUE}] |\w['’-]|\b\p{{Lu}}\w{{0,2}}\. )")
+_CAPITALISES_NOUNS = ("de", "lb")
+_FEWEST_PIECES_OF_A_RARE_WORD = 3
+
+
+def with_lost_names_protected(
+    source: MarkedText, translation: str, direction: tuple[str, str], tokenizer: Tokenizer
+) -> MarkedText:
+    """Makes a span of each rare, capitalised word that the translation lacks, if the target is written in its script.
+
+    A word that may be no name counts only if the translation has a rare, capitalised word that the source lacks.
+    """
+    lost = [word for word in _rare_words(source.text, translation, tokenizer) if _may_be_kept(word[0], direction[1])]
+    if lost and not _rare_words(translation, source.text, tokenizer):
+        is_telling = direction[0] not in _CAPITALISES_NOUNS
+        lost = [word for word in lost if is_telling and _WITHIN_SENTENCE.match(source.text, word.start())]
+    offsets: list[int] = []
+    for word in lost:
+        # A first name and a surname need only one mask.
+        if offsets and source.text[offsets[-1] : word.start()] in (" ", "-"):
+            offsets[-1] = word.end()
+        else:
+            offsets += word.span()
+    parts = list(source.cut(offsets))
+    parts[1::2] = [MarkedText(VALUE, [Span(name.text, VALUE)]) for name in parts[1::2]]
+    return MarkedText.joined(parts)
+
+
+def _may_be_kept(word: str, language: str) -> bool:
+    return script_of(word[0]) in scripts_of(language)
+
+
+def _rare_words(text: str, other: str, tokenizer: Tokenizer) -> list[regex.Match[str]]:
+    """Finds the capitalised words that `other` lacks, and that the decoder knows neither whole nor in small letters."""
+    words = [word for word in _CAPITALISED.finditer(text) if word[0] not in other]
+    rows = tokenizer.tokenize([form for word in words for form in (word[0], word[0].lower())])
+    return [
+        word
+        for word, ids, in_small_letters in zip(words, rows[::2], rows[1::2], strict=True)
+        if len(ids) >= _FEWEST_PIECES_OF_A_RARE_WORD or max(ids, default=0) >= tokenizer.written
+        if len(ids) <= len(in_small_letters)
+    ]

@@ -62,7 +62,7 @@ _UNREPEATED_TOKENS = 4
 _SOURCE_FRACTION = 2 / 3
 _TOKENS_A_MASK = 5
 # A mask is always easy to write. Unless it is this much likelier, in nats, the model knew how to translate the word.
-_LEAST_GAIN_OF_A_MASK = 3
+_LEAST_GAIN_OF_A_MASK = 1
 _FAULT_OF_STOP = {"loop": "loop", "length": "length", "limit": "unfinished"}
 
 
@@ -216,7 +216,7 @@ class Retrier:
         return best
 
     def _keep_names(self, segments: Sequence[MarkedText], best: list[Attempt]) -> None:
-        """Replaces each attempt that has lost a name, if the model is far surer of one with a mask in its place."""
+        """Replaces each attempt that has lost a name, if the model is surer of one with a mask in its place."""
         tokenizer, direction = self.engine.family.text_tokenizer, (self.code_of(self.source), self.code_of(self.target))
         masked = {}
         for number, (segment, attempt) in enumerate(zip(segments, best, strict=True)):

@@ -19,12 +19,14 @@ def with_lost_names_protected(
 
     A word that may be no name counts only if the translation has a rare, capitalised word that the source lacks.
     """
-    lost = [word for word in _rare_words(source.text, translation, tokenizer) if _may_be_kept(word[0], direction[1])]
-    if lost and not _rare_words(translation, source.text, tokenizer):
-        is_telling = direction[0] not in _CAPITALISES_NOUNS
-        lost = [word for word in lost if is_telling and _WITHIN_SENTENCE.match(source.text, word.start())]
+    lost = _rare_words(source.text, translation, tokenizer)
+    has_made_up_name = bool(lost and _rare_words(translation, source.text, tokenizer))
     offsets: list[int] = []
-    for word in lost:
+    for word, has_capital_by_habit in lost:
+        is_within = _WITHIN_SENTENCE.match(source.text, word.start())
+        is_name = direction[0] not in _CAPITALISES_NOUNS if is_within else has_capital_by_habit
+        if not (is_name or has_made_up_name) or script_of(word[0][0]) not in scripts_of(direction[1]):
+            continue
         # A first name and a surname need only one mask.
         if offsets and source.text[offsets[-1] : word.start()] in (" ", "-"):
             offsets[-1] = word.end()
@@ -35,16 +37,15 @@ def with_lost_names_protected(
     return MarkedText.joined(parts)
 
 
-def _may_be_kept(word: str, language: str) -> bool:
-    return script_of(word[0]) in scripts_of(language)
+def _rare_words(text: str, other: str, tokenizer: Tokenizer) -> list[tuple[regex.Match[str], bool]]:
+    """Finds the capitalised words that `other` lacks, and that the decoder knows neither whole nor in small letters.
 
-
-def _rare_words(text: str, other: str, tokenizer: Tokenizer) -> list[regex.Match[str]]:
-    """Finds the capitalised words that `other` lacks, and that the decoder knows neither whole nor in small letters."""
+    Each comes with whether the tokenizer knows it better with its capital, and so spells it in fewer pieces.
+    """
     words = [word for word in _CAPITALISED.finditer(text) if word[0] not in other]
     rows = tokenizer.tokenize([form for word in words for form in (word[0], word[0].lower())])
     return [
-        word
+        (word, len(ids) < len(in_small_letters))
         for word, ids, in_small_letters in zip(words, rows[::2], rows[1::2], strict=True)
         if len(ids) >= _FEWEST_PIECES_OF_A_RARE_WORD or max(ids, default=0) >= tokenizer.written
         if len(ids) <= len(in_small_letters)

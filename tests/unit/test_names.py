@@ -13,11 +13,11 @@ WHOLE = {"Berlin", "Herr", "Der", "The", "Das", "Elle", "Paris", "Nous", "Дом
 
 
 def pieces(words):
-    return [[0] * (1 if word in WHOLE else len(word)) for word in words]
+    return [[9] if word == "Siemens" else [0] * (1 if word in WHOLE else len(word)) for word in words]
 
 
 def protected(source, translation, direction):
-    """Lists the spans, for a tokenizer that spells all but a few words letter by letter."""
+    """Lists the spans, for a tokenizer that spells most words letter by letter. Only the encoder has Siemens."""
     source = MarkedText(source, [Span("%s", VALUE)] * source.count(VALUE))
     marked = with_lost_names_protected(source, translation, direction, SimpleNamespace(tokenize=pieces, written=9))
     assert str(marked) == str(source)
@@ -36,6 +36,7 @@ def protected(source, translation, direction):
         ("Svetlana sings.", "Elle chante.", "en fr", []),
         ('He said: "Svetlana sings."', "Il parle.", "en fr", []),
         ("Svetlana sings.", "Sanana chante.", "en fr", ["Svetlana"]),
+        ("Siemens sings.", "Elle chante.", "en fr", ["Siemens"]),
         ("Slowly he sings.", "Lentement il chante.", "en fr", []),
         ("Das ist eine Lokomotive.", "C'est un train.", "de fr", []),
         ("Herr Kowalski singt.", "M. Koalas chante.", "de fr", ["Kowalski"]),

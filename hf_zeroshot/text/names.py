@@ -5,7 +5,8 @@ import regex
 from hf_zeroshot.text.masking import script_of, scripts_of
 from hf_zeroshot.text.spans import VALUE, MarkedText, Span, Tokenizer
 
-_CAPITALISED = regex.compile(r"(?<!\w)\p{Lu}[\p{L}\p{M}]{2,}+(?!\w)")
+_CAPITALISED = regex.compile(r"(?<!\w)\p{Lu}[\p{L}\p{M}]{2}[\p{L}\p{M}\p{N}]*+(?!\w)")
+_CAMEL_CASE = regex.compile(r"\p{Ll}\p{Lu}")
 # A capital tells nothing at the start of a sentence or a quotation, nor in a language that gives every noun one.
 _WITHIN_SENTENCE = regex.compile(rf"(?<=[\w,;{VALUE}] |\w['’-]|\b\p{{Lu}}\w{{0,2}}\. )")
 _CAPITALISES_NOUNS = ("de", "lb")
@@ -25,7 +26,8 @@ def with_lost_names_protected(
     for word, has_capital_by_habit in lost:
         is_within = _WITHIN_SENTENCE.match(source.text, word.start())
         is_name = direction[0] not in _CAPITALISES_NOUNS if is_within else has_capital_by_habit
-        if not (is_name or has_made_up_name) or script_of(word[0][0]) not in scripts_of(direction[1]):
+        is_name = is_name or has_made_up_name or bool(_CAMEL_CASE.search(word[0]))
+        if not is_name or script_of(word[0][0]) not in scripts_of(direction[1]):
             continue
         # A first name and a surname need only one mask.
         if offsets and source.text[offsets[-1] : word.start()] in (" ", "-"):
@@ -48,5 +50,5 @@ def _rare_words(text: str, other: str, tokenizer: Tokenizer) -> list[tuple[regex
         (word, len(ids) < len(in_small_letters))
         for word, ids, in_small_letters in zip(words, rows[::2], rows[1::2], strict=True)
         if len(ids) >= _FEWEST_PIECES_OF_A_RARE_WORD or max(ids, default=0) >= tokenizer.written
-        if len(ids) <= len(in_small_letters)
+        if len(ids) <= len(in_small_letters) or _CAMEL_CASE.search(word[0])
     ]

@@ -9,7 +9,7 @@ from hf_zeroshot.text.masking import MASK_STYLES, with_practice_masks
 from hf_zeroshot.text.names import with_lost_names_protected
 from hf_zeroshot.text.spans import VALUE, MarkedText, Span
 
-WHOLE = {"Berlin", "Herr", "Der", "The", "Das", "Elle", "Paris", "Nous", "Дом", "slowly"}
+WHOLE = {"Berlin", "Herr", "Der", "The", "Das", "Elle", "Paris", "Nous", "Дом", "slowly", "github"}
 
 
 def pieces(words):
@@ -39,6 +39,7 @@ def protected(source, translation, direction):
         ("Siemens sings.", "Elle chante.", "en fr", ["Siemens"]),
         ("Slowly he sings.", "Lentement il chante.", "en fr", []),
         ("Das ist eine Lokomotive.", "C'est un train.", "de fr", []),
+        ("GitHub hat ein NodePath3D.", "Il a un chemin.", "de fr", ["GitHub", "NodePath3D"]),
         ("Herr Kowalski singt.", "M. Koalas chante.", "de fr", ["Kowalski"]),
         ("I saw Svetlana.", "Я видел Санану.", "en ru", []),
         ("Дом у Светланы.", "Дім у Санани.", "ru uk", ["Светланы"]),

@@ -107,6 +107,8 @@ def sampled_tokens(labels: Sequence[Tensor], vocabulary: int, count: int, random
 class SampledHead(OutputHead):
     """Stands in for a plain head, with only the rows that `sampled_tokens` chose."""
 
+    bias: Tensor
+
     def __init__(self, head: OutputHead, weights: Tensor) -> None:
         vars(self).update(vars(head), learning_rows=None)
         rows, device = weights.nonzero()[:, 0], head.weight.device

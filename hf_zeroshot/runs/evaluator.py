@@ -93,6 +93,7 @@ class Task:
         self, recipe: Recipe, data: TrainingData, split: str, saved: GenerationConfig | None, family: Family | None
     ) -> None:
         self.recipe, self.split = recipe, split
+        self.reads: list[str] = []
         self.search = SearchSettings(**recipe.decoding.resolved(saved).model_dump())
         self.test_sets = data.scorable_sets(split, family) if family else data.entries.test_sets(split)
         if family and (metadata := family.metadata).directions:
@@ -105,7 +106,7 @@ class Task:
             self.monolingual = [spelling.get(code, code) for code in metadata.monolingual]
             self.note_reads(family)
         else:
-            self.joined, self.monolingual, self.reads = data.joined_directions, data.monolingual_only, []
+            self.joined, self.monolingual = data.joined_directions, data.monolingual_only
             self.trained = list(dict.fromkeys([*data.entries.declared_directions(), *self.joined]))
         self.wanted = data.wanted_directions(self.trained)
 

@@ -3,12 +3,12 @@
 import regex
 
 from hf_zeroshot.text.masking import script_of, scripts_of
-from hf_zeroshot.text.spans import VALUE, MarkedText, Span, Tokenizer
+from hf_zeroshot.text.spans import CLOSING, OPENING, VALUE, MarkedText, Span, Tokenizer
 
 _CAPITALISED = regex.compile(r"(?<!\w)\p{Lu}[\p{L}\p{M}]{2}[\p{L}\p{M}\p{N}]*+(?!\w)")
 _CAMEL_CASE = regex.compile(r"\p{Ll}\p{Lu}")
 # A capital tells nothing at the start of a sentence or a quotation, nor in a language that gives every noun one.
-_WITHIN_SENTENCE = regex.compile(rf"(?<=[\w,;{VALUE}] |\w['’-]|\b\p{{Lu}}\w{{0,2}}\. )")
+_WITHIN_SENTENCE = regex.compile(rf"(?<=(?:[\w,;{VALUE}{CLOSING}] |\w['’-]|\b\p{{Lu}}\w{{0,2}}\. ){OPENING}*)")
 _CAPITALISES_NOUNS = ("de", "lb")
 _FEWEST_PIECES_OF_A_RARE_WORD = 3
 

@@ -7,7 +7,7 @@ import pytest
 
 from hf_zeroshot.text.masking import MASK_STYLES, with_practice_masks
 from hf_zeroshot.text.names import with_lost_names_protected
-from hf_zeroshot.text.spans import VALUE, MarkedText, Span
+from hf_zeroshot.text.spans import CLOSING, MARK, OPENING, VALUE, MarkedText, Span
 
 WHOLE = {"Berlin", "Herr", "Der", "The", "Das", "Elle", "Paris", "Nous", "Дом", "slowly", "github"}
 
@@ -18,7 +18,7 @@ def pieces(words):
 
 def protected(source, translation, direction):
     """Lists the spans, for a tokenizer that spells most words letter by letter. Only the encoder has Siemens."""
-    source = MarkedText(source, [Span("%s", VALUE)] * source.count(VALUE))
+    source = MarkedText(source, [Span("%s", mark) for mark in MARK.findall(source)])
     marked = with_lost_names_protected(source, translation, direction, SimpleNamespace(tokenize=pieces, written=9))
     assert str(marked) == str(source)
     return [span.text for span in marked.spans]
@@ -31,6 +31,7 @@ def protected(source, translation, direction):
         ("I saw Svetlana.", "Je vis Svetlana.", "en fr", []),
         ("I saw Ana Lima-Costa, Priya and Wei.", "Je vis Wei.", "en fr", ["Ana Lima-Costa", "Priya"]),
         (f"I gave {VALUE} Svetlana's {VALUE}.", "Je donne.", "en fr", ["%s", "Svetlana", "%s"]),
+        (f"I saw {OPENING}Priya{CLOSING} Costa.", "Je vis.", "en fr", ["%s", "Priya", "%s", "Costa"]),
         ("I saw Mr. Kowalski.", "Je vis.", "en fr", ["Kowalski"]),
         ("Le chat d'Oluwaseun.", "The cat.", "fr en", ["Oluwaseun"]),
         ("Svetlana sings.", "Elle chante.", "en fr", []),

@@ -110,6 +110,17 @@ class Corpus:
         """How many pairs were dropped for each reason, counting every direction."""
         return sum((part.dropped for part in self.all_pairs), Counter())
 
+    def source_lengths(self) -> np.ndarray:
+        """Returns how many positions each sentence takes as a source, once however many directions have it."""
+        sides: dict[tuple[str, str], np.ndarray] = {}
+        for part in (*self.pairs, *self.monolingual):
+            tags = self.family.template.overhead(*part.direction)[0]
+            for language in part.direction:
+                lengths = self._table(part.stored, language)["length"].to_numpy()
+                used = sides.setdefault((part.stored.key, language), np.zeros_like(lengths))
+                used[part.rows] = lengths[part.rows] + tags
+        return np.concatenate([lengths[lengths > 0] for lengths in sides.values()])
+
     def _table(self, stored: StoredEntry, language: str) -> pyarrow.Table:
         if (stored.key, language) not in self._tokens:
             sides = ["as_source", "as_target"] if self.family.text_tokenizer.has_two_tokenizers else ["as_source"]

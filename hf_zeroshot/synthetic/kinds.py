@@ -165,6 +165,8 @@ class Kind:
     generates: ClassVar[bool] = True
     # Whether the model as it was before training generates and teaches, in place of the run's teacher.
     uses_starting_model: ClassVar[bool] = False
+    # At most this fraction of its sources are sentences that the corpus does not have.
+    new_source_fraction: ClassVar[float] = 1.0
     # What is wrong where it has no route, for the message.
     lack: ClassVar[str] = ""
 
@@ -242,6 +244,7 @@ class Distillation(_ZeroShotKind):
     """Pairs a real source with a generated target."""
 
     name = "distillation"
+    new_source_fraction = 0.0
 
     def _plan(self, trained: Directions, wanted: Directions, monolingual: Sequence[str]) -> Iterator[Route | None]:
         # The model is still learning to write a language that has nothing but monolingual text.
@@ -319,6 +322,7 @@ class Autoencoding(Kind):
 
     name = pool = "autoencoding"
     generates = False
+    new_source_fraction = 1 / _ROWS_FOR_A_MASKED_PAIR
     lack = "the data has no target language but the pivot. Train in the other direction too"
 
     def parts(self, corpus: Corpus) -> list[Pairs]:
@@ -357,6 +361,7 @@ class Denoising(Autoencoding):
 
     name = "denoising"
     pool = "synthetic"
+    new_source_fraction = 1.0
 
     def parts(self, corpus: Corpus) -> list[Pairs]:
         return [*corpus.pairs, *corpus.monolingual]

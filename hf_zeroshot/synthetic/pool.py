@@ -205,6 +205,12 @@ class SyntheticPool:
     def _reuse(self, kind: Kind) -> float:
         return self._args.synthetic_reuse if kind.generates else 1
 
+    def new_sources(self) -> float:
+        """Estimates, from above, how many sources the whole run makes that the corpus does not have."""
+        end = self._args.max_steps
+        batches = sum(k.batches_in(0, end, end) * k.new_source_fraction / self._reuse(k) for k in self.kinds)
+        return batches * self._per_step * self._real.rows
+
     def renew(self, step: int, generator: Generator | None, student_marks: Collection[str] = ()) -> None:
         """Makes the rows of the round that this step is in. Every process must call it, and makes its part of them."""
         steps = self._steps_of(number := self._round_of(step))

@@ -148,17 +148,19 @@ class StateFile:
         rows, starts = np.asarray(self.rows), self.starts
         return {key: rows[starts[key] : starts[key] + len(ids)] for key, ids in sentences.items() if key in starts}
 
-    def add(self, keys: Sequence[int], lengths: Sequence[int], states: np.ndarray) -> None:
-        """Stores the sentences, if there is room."""
-        if self.rows.nbytes + states.nbytes > self.limit:
+    def add(self, states: Mapping[int, np.ndarray]) -> None:
+        """Stores sentences' states by their keys, if there is room and no other process has stored them meanwhile."""
+        if self.rows.nbytes + sum(one.nbytes for one in states.values()) > self.limit:
             return
         try:
             with self._lock:
                 self.refresh()
-                entries = np.zeros(len(keys), _ENTRY)
+                if not (keys := [key for key in states if key not in self.starts]):
+                    return
+                entries, lengths = np.zeros(len(keys), _ENTRY), [len(states[key]) for key in keys]
                 entries["key"], entries["end"] = np.array(keys, np.uint64), len(self.rows) + np.cumsum(lengths)
                 entries["start"] = entries["end"] - lengths
-                _write_at(self._states_path, self.rows.nbytes, states)
+                _write_at(self._states_path, self.rows.nbytes, np.concatenate([states[key] for key in keys]))
                 _write_at(self._index_path, self._entries * _ENTRY.itemsize, entries)
             self.refresh()
         except OSError as error:
@@ -193,7 +195,8 @@ class FrozenStates:
         self._encoder, self._first_learning_step, self._is_plain = encoder, args.alignment_start_step, is_plain
         self._dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
         self._keeps = has_length(dataset)
-        self._tokens = sum(int(part.sum()) for part in dataset.lengths) if isinstance(dataset, Corpus) else 0
+        lengths = dataset.source_lengths() if isinstance(dataset, Corpus) else np.zeros(1)
+        self._tokens, self._mean_length = int(lengths.sum()), float(lengths.mean())
         self._depth = self._told = 0
         self._waits = False
         self._packed: PackedEncoder | None = None
@@ -201,6 +204,10 @@ class FrozenStates:
 
     def __deepcopy__(self, _: object) -> Self:
         return self
+
+    def expect(self, sentences: float) -> None:
+        """Adds sentences that the run will make, and the dataset does not have, to the size that is stated."""
+        self._tokens += round(sentences * self._mean_length)
 
     def begin_step(self, step: int) -> None:
         """Settles how many layers are frozen in this step."""
@@ -251,7 +258,7 @@ class FrozenStates:
             computed = packed.states([by_key[key] for key in unread])
             found.update(zip(unread, np.split(computed, np.cumsum(lengths)[:-1]), strict=True))
             if file:
-                file.add(unread, lengths, computed)
+                file.add({key: found[key] for key in unread})
                 self._tell_progress(file)
         return np.concatenate([found[key] for key in keys])
 

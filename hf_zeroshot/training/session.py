@@ -407,6 +407,8 @@ class Session:
             lasting(changed(model.encoder, frozen_states=self._states))
         if args.synthetic_ratios:
             self.synthetic = SyntheticData(self._trainer, steps, loader, self.checkpoints, self._starting_model)
+            if self._states:
+                self._states.expect(self.synthetic.new_sources())
             # Under FSDP every process must make the same passes.
             if not is_sharded:
                 self._accumulator.allow_sharing(backbone_of(model))

@@ -138,6 +138,9 @@ class SyntheticData:
             monolingual=[*data.metadata.monolingual, *unpaired],
         )
 
+    def new_sources(self) -> float:
+        return sum(pool.new_sources() for pool in self._pools.values())
+
     def prepare(self, step: int) -> None:
         """Updates the teacher and renews the pools that are due. Every process must call it before each step."""
         if self._ema:

@@ -2,12 +2,14 @@
 
 import json
 import math
+import re
 import shutil
 from collections import Counter
 from types import SimpleNamespace
 
 import ctranslate2
 import datasets
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -30,7 +32,8 @@ from hf_zeroshot.runs.arguments import training_arguments
 from hf_zeroshot.runs.train import TrainingJob, train
 from hf_zeroshot.shipping.export import export_model
 from hf_zeroshot.synthetic.kinds import Autoencoding
-from hf_zeroshot.training.encoder_states import FrozenStates
+from hf_zeroshot.training import encoder_states
+from hf_zeroshot.training.encoder_states import FrozenStates, StateFile
 from tests import tiny_models
 from tests.recipes import assert_same_weights, lines_of, tiny_recipe, weights, write_recipe
 from tests.training import QUIET, pairs
@@ -209,6 +212,29 @@ def test_states_are_the_same_to_the_bit_however_they_come(bf16, frozen, cache, m
     assert torch.equal(read(model, inputs, bf16=bf16), streamed)
     size = cache()[0].stat().st_size
     assert torch.equal(read(model, inputs, bf16=bf16), streamed) and cache()[0].stat().st_size == size
+
+
+def test_a_sentence_that_two_processes_read_at_once_is_stored_once(tmp_path):
+    first, second = StateFile(tmp_path, 4), StateFile(tmp_path, 4)
+    states = {key: np.full((key, 4), key, np.float16) for key in (2, 3, 5)}
+    first.add({3: states[3]})
+    second.add(states)
+    first.add(states)
+    assert (tmp_path / "states").stat().st_size == 10 * 4 * 2
+    assert all(np.array_equal(first.find(states)[key], states[key]) for key in states)
+
+
+@pytest.mark.parametrize("kind", ["denoising", "autoencoding", "monolingual"])
+def test_the_size_stated_beforehand_covers_all_that_the_encoder_reads(kind, on_encoder, command, cache, monkeypatch):
+    monkeypatch.setattr(encoder_states, "_size", lambda size: f"{size:.0f} B")
+    pairs = {"files": {"en": "train.en-de.en", "de": "train.en-de.de"}, "lines": ":12", "verify": False}
+    settings = [f"data.train=[{json.dumps(pairs)}]", "data.validation=[]", "data.test=[]", "training.max_steps=8"]
+    if kind == "monolingual":
+        settings += ["data.monolingual=[{files: {fr: train.en-fr.fr}, lines: ':40', verify: false}]"]
+    ratio = "denoising_ratio" if kind == "denoising" else "autoencoding_ratio"
+    log = command("train", on_encoder(), *settings, f"training.{ratio}=1", "training.synthetic_start_step=0").err
+    stated, taken = int(re.search(r"take up to (\d+) B", log)[1]), cache()[0].stat().st_size
+    assert taken <= stated < 4 * taken
 
 
 def test_other_weights_get_other_states(frozen, cache):

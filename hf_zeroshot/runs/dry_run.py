@@ -33,7 +33,7 @@ from hf_zeroshot.recipe.schema import SCORED_SPLITS, Recipe
 from hf_zeroshot.runs.arguments import Facts, given_settings, training_arguments
 from hf_zeroshot.runs.starting_model import is_made_to_measure, starting_model
 from hf_zeroshot.runs.train import TrainingJob
-from hf_zeroshot.synthetic.kinds import Denoising, FormalityMarks, kinds_of
+from hf_zeroshot.synthetic.kinds import kinds_of
 from hf_zeroshot.training.auto import machine_facts
 from hf_zeroshot.training.defaults import MachineFacts, ModelFacts
 from hf_zeroshot.training_args import SYNTHETIC_RATIOS, ZeroShotTrainingArguments
@@ -119,11 +119,11 @@ class DryRun:
         for kind in kinds_of(args):
             batches = kind.batches_in(0, steps, steps)
             seconds += batches * self.step * (1 + _TEACHER_FRACTION if kind.soft_target_weight else 1)
-            if isinstance(kind, Denoising | FormalityMarks):
-                seconds += batches * self.reading  # Their sources are new to the encoder.
             if kind.generates:
                 # The kinds of one pool share their translations.
                 generated[kind.pool] = max(generated[kind.pool], batches / args.synthetic_reuse)
+            else:
+                seconds += batches * kind.new_source_fraction * self.reading
         seconds += sum(generated.values()) * (self.rows_per_step * self.greedy + self.reading)
         if args.eval_strategy != "no":
             every = self.steps_per_epoch if args.eval_strategy == "epoch" else args.eval_steps

@@ -247,6 +247,8 @@ _FEWEST_TO_FINE_TUNE, _FEWEST_FOR_A_NEW_MODEL = 500, 20_000
 # Test sentences of each direction, and the largest fraction of the time that scoring so many may take.
 _SCORED = {None: 0.1, 2000: 0.1, 1000: 0.1, 500: 0.1, 200: 0.2, 100: 0.4, 50: 0.4, 20: 0.4}
 _FEWEST_TELLING_SENTENCES = 100
+# A timing of a few seconds is off by about this much, and the minutes are a ceiling.
+_HEADROOM = 1.15
 # Without --minutes, scoring that takes no longer than this is never cut short.
 _QUICK_SCORING_SECONDS = 120
 
@@ -263,7 +265,7 @@ def choose_schedule(draft: Draft, facts: Facts, dry_run: DryRun, minutes: float 
         return facts.resolve(with_values(tried, _validation(facts.resolve(tried), dry_run)))
 
     def seconds(steps: int) -> float:
-        return dry_run.seconds(with_steps(steps))
+        return _HEADROOM * dry_run.seconds(with_steps(steps))
 
     most = steps = dry_run.steps(suited)
     if minutes and seconds(most) > 60 * minutes:
@@ -286,7 +288,7 @@ def _minutes_for(recipe: Recipe, dry_run: DryRun) -> int:
     # A tenth more, since the next timing will differ.
     rest = 1.1 * (dry_run.seconds(recipe) - dry_run.scoring_seconds(recipe))
     seconds = max(rest / (1 - _SCORED[200]), rest + least, least / _SCORED[_FEWEST_TELLING_SENTENCES])
-    return math.ceil(seconds / 60)
+    return math.ceil(_HEADROOM * seconds / 60)
 
 
 def _validation(recipe: Recipe, dry_run: DryRun) -> dict[str, object]:

@@ -85,7 +85,7 @@ def test_the_minutes_are_a_ceiling_on_the_whole_command(files, command, timed_as
     command("init", files, "--minutes", 6000, "--output", "plenty.yaml")
     said = command("init", files, "--minutes", 2)
     assert steps_of() < steps_of("suited.yaml") == steps_of("plenty.yaml")
-    assert re.search(r"takes about (11[5-9] seconds|2 minutes), of which .* for scoring", said.out)
+    assert re.search(r"takes about 10[0-4] seconds, of which .* for scoring", said.out)  # 120 less the headroom
     assert "will not know it" in said.err and "trains from nothing" in said.err
 
 
@@ -115,7 +115,9 @@ def test_the_estimate_counts_directions_without_references_and_sources_that_are_
     assert timed.validation_seconds(loaded) == 2 * 6 * 2
     copied, damaged = (with_values(loaded, {f"training.{kind}_ratio": 1}) for kind in ("autoencoding", "denoising"))
     copied, damaged = (with_values(each, {"training.synthetic_start_step": 0}) for each in (copied, damaged))
-    assert timed.training_seconds(damaged) - timed.training_seconds(copied) == 4 * 10
+    # Four batches each. Every damaged source is new to the encoder, and so are the quarter of the copies with masks.
+    assert timed.training_seconds(copied) - timed.training_seconds(loaded) == 4 * (1 + 10 / 4)
+    assert timed.training_seconds(damaged) - timed.training_seconds(loaded) == 4 * (1 + 10)
 
 
 def test_a_run_that_may_overfit_is_validated_whatever_that_costs(files, command, timed_as):
